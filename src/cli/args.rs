@@ -1,0 +1,214 @@
+//! The arguments and their help, which fits 80 columns.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::config::Span;
+use crate::fault::{Because, Reason};
+use crate::image::Location;
+use crate::release::{Digest, Version};
+use crate::slot::Slot;
+use crate::update::run;
+
+/// A/B updater for Kubernetes appliances that boot with U-Boot
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "\
+Examples:
+  slotup status
+  slotup install /mnt/usb/appliance.img.zst --version v1.34.3 --reboot
+  slotup rollback --reboot
+
+Exit status: 0 done, 1 failed, 2 usage or configuration, 75 try again later."
+)]
+pub struct Arguments {
+    /// Look for every default path beneath DIR
+    #[arg(long, global = true, value_name = "DIR", display_order = 100)]
+    pub root: Option<PathBuf>,
+    /// Read FILE, not /etc/slotup/config.yaml
+    #[arg(long, global = true, value_name = "FILE", display_order = 100)]
+    pub config: Option<PathBuf>,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Finish a trial, then install what the OSUpgrade asks for
+    #[command(after_help = "\
+Examples:
+  slotup run --dry-run
+  slotup run --from /mnt/usb/upgrade.yaml")]
+    Run(Run),
+    /// Show both slots, and what boots next
+    #[command(after_help = "Example:\n  slotup status --json")]
+    Status {
+        /// Print JSON, for scripts
+        #[arg(long)]
+        json: bool,
+    },
+    /// Write an image to the spare slot, verify it and arm it
+    #[command(after_help = "\
+The image is raw or zstd. Its SHA-256 and size are those of the raw bytes.
+
+Examples:
+  slotup install appliance.img.zst --version v1.34.3 --reboot
+  slotup install https://host/a.img.zst --version v1.34.3 --sha256 9f86...0a08
+  slotup install /dev/sda1 --version v1.34.3 --slot a   # on a rescue system")]
+    Install(Install),
+    /// Keep the slot that is on trial
+    #[command(after_help = "Example:\n  slotup confirm")]
+    Confirm {
+        /// Keep the running slot, whatever is pending
+        #[arg(long)]
+        force: bool,
+    },
+    /// Go back to the other slot, or disarm it
+    #[command(after_help = "Example:\n  slotup rollback --reboot")]
+    Rollback {
+        /// Reboot, if that is needed
+        #[arg(long)]
+        reboot: bool,
+        /// Try the other slot even if it is not marked good
+        #[arg(long)]
+        force: bool,
+    },
+    /// Keep `run` from starting updates, across reboots
+    #[command(after_help = "Example:\n  slotup hold on")]
+    Hold {
+        #[arg(value_name = "on|off", hide_possible_values = true)]
+        switch: Switch,
+    },
+    /// Read a slot, and compare it with what was installed
+    #[command(after_help = "Example:\n  slotup verify b")]
+    Verify {
+        /// The slot; both if left out
+        #[arg(value_name = "a|b")]
+        slot: Option<Slot>,
+    },
+    /// Read or change the U-Boot environment
+    #[command(
+        subcommand,
+        after_help = "\
+Examples:
+  slotup env get slot
+  slotup env set bootdelay=3 bootlimit=5"
+    )]
+    Env(Env),
+    /// Print the CRDs, the namespace and the RBAC
+    #[command(after_help = "Example:\n  slotup manifests | kubectl apply -f -")]
+    Manifests,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// How long to wait for the apiserver [default: 2m]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        default_value = "2m",
+        hide_default_value = true
+    )]
+    wait: Span,
+    /// Take the OSUpgrade from here, not from a cluster
+    #[arg(long, value_name = "FILE|URL")]
+    from: Option<String>,
+    /// Stop short of rebooting
+    #[arg(long)]
+    no_reboot: bool,
+    /// Say what would be done, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl TryFrom<Run> for run::Options {
+    type Error = anyhow::Error;
+
+    fn try_from(run: Run) -> anyhow::Result<Self> {
+        Ok(Self {
+            wait: run.wait.0,
+            from: run.from.as_deref().map(location).transpose()?,
+            reboot: !run.no_reboot,
+            dry_run: run.dry_run,
+        })
+    }
+}
+
+/// Not parsed by clap, whose error would quote a URL's secrets.
+pub fn location(text: &str) -> anyhow::Result<Location> {
+    text.parse().because(Reason::InvalidConfig)
+}
+
+#[derive(Args)]
+pub struct Install {
+    /// The image; - is standard input
+    #[arg(value_name = "FILE|URL|-")]
+    pub source: String,
+    /// The image's version, such as v1.34.3
+    #[arg(long, value_name = "V")]
+    pub version: Version,
+    /// Its SHA-256; optional for a local file
+    #[arg(long, value_name = "HEX")]
+    pub sha256: Option<Digest>,
+    /// Its size in bytes
+    #[arg(long, value_name = "N")]
+    pub size: Option<u64>,
+    /// The slot to write, where neither is running
+    #[arg(long, value_name = "a|b")]
+    pub slot: Option<Slot>,
+    /// Reboot into it
+    #[arg(long)]
+    pub reboot: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Switch {
+    On,
+    Off,
+}
+
+#[derive(Subcommand)]
+pub enum Env {
+    /// Print every variable
+    List,
+    /// Print one variable's value
+    Get { name: String },
+    /// Set variables, all in one write
+    Set {
+        #[arg(required = true, value_name = "NAME=VALUE")]
+        assignments: Vec<OsString>,
+    },
+    /// Remove variables, all in one write
+    Unset {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    fn check(command: &mut clap::Command) {
+        for line in command.render_long_help().to_string().lines() {
+            assert!(
+                line.len() <= 80 && line.is_ascii(),
+                "{}: {line}",
+                command.get_name()
+            );
+        }
+        command.get_subcommands_mut().for_each(check);
+    }
+
+    #[test]
+    fn help_fits_a_serial_console() {
+        let mut command = Arguments::command();
+        command.build();
+        check(&mut command);
+    }
+}

@@ -1,0 +1,99 @@
+//! Progress: a bar on a terminal, a plain line now and then elsewhere.
+
+use std::io::{self, IsTerminal};
+use std::time::{Duration, Instant};
+
+use bytesize::ByteSize;
+
+use super::output;
+use crate::image::{Activity, Progress};
+
+/// Slow enough that the bar takes a small share of a 115200 baud line.
+const BAR_INTERVAL: Duration = Duration::from_millis(250);
+const LINE_INTERVAL: Duration = Duration::from_secs(10);
+const BAR_WIDTH: usize = 20;
+
+pub struct Meter {
+    is_terminal: bool,
+    last: Option<Progress>,
+    started: Instant,
+    shown: Instant,
+}
+
+impl Meter {
+    pub fn new() -> Self {
+        Self {
+            is_terminal: io::stderr().is_terminal(),
+            last: None,
+            started: Instant::now(),
+            shown: Instant::now(),
+        }
+    }
+
+    pub fn show(&mut self, progress: Progress) {
+        let last = self.last.replace(progress);
+        let is_new = last
+            .is_none_or(|last| last.activity != progress.activity || last.bytes > progress.bytes);
+        if is_new {
+            (self.started, self.shown) = (Instant::now(), Instant::now());
+        }
+        let interval = if self.is_terminal {
+            BAR_INTERVAL
+        } else {
+            LINE_INTERVAL
+        };
+        if self.shown.elapsed() < interval {
+            return;
+        }
+        self.shown = Instant::now();
+        let line = describe(progress, self.started.elapsed(), self.is_terminal);
+        match self.is_terminal {
+            true => output::draw_bar(&line),
+            false => log::info!("{line}"),
+        }
+    }
+}
+
+fn describe(progress: Progress, elapsed: Duration, with_bar: bool) -> String {
+    let mut line = String::from(match progress.activity {
+        Activity::Downloading => return format!("waiting for the image, {}s", elapsed.as_secs()),
+        Activity::Writing => "writing",
+        Activity::Verifying => "verifying",
+    });
+    let fraction = progress.fraction.map(|fraction| fraction.clamp(0.0, 1.0));
+    if let Some(fraction) = fraction {
+        if with_bar {
+            let done = "#".repeat((fraction * BAR_WIDTH as f64) as usize);
+            line += &format!(" [{done:.<BAR_WIDTH$}]");
+        }
+        line += &format!(" {}%", (fraction * 100.0) as u8);
+    }
+    let rate = ByteSize((progress.bytes as f64 / elapsed.as_secs_f64()) as u64);
+    line += &format!(" {}, {rate}/s", ByteSize(progress.bytes));
+    if let Some(fraction) = fraction.filter(|&fraction| fraction >= 0.001) {
+        let left = (elapsed.as_secs_f64() * (1.0 - fraction) / fraction).ceil() as u64;
+        line += &format!(", {}:{:02} left", left / 60, left % 60);
+    }
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_line_has_the_rate_and_the_time_left() {
+        let mut progress = Progress {
+            activity: Activity::Writing,
+            bytes: 256 << 20,
+            fraction: Some(0.25),
+        };
+        let line = |progress, bar| describe(progress, Duration::from_secs(32), bar);
+        assert_eq!(
+            line(progress, true),
+            "writing [#####...............] 25% 256.0 MiB, 8.0 MiB/s, 1:36 left"
+        );
+        progress.fraction = None;
+        assert_eq!(line(progress, false), "writing 256.0 MiB, 8.0 MiB/s");
+    }
+}

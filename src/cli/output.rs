@@ -1,0 +1,97 @@
+//! Results go to standard output; the log and the progress bar share standard
+//! error. On a terminal, lines are folded at 80 columns.
+
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use anyhow::{Context, Result};
+use log::{Level, LevelFilter};
+
+use crate::text;
+
+const COLUMNS: usize = 80;
+
+/// Whether the cursor stands at the end of a progress bar.
+static BAR_IS_OPEN: AtomicBool = AtomicBool::new(false);
+
+/// `SLOTUP_LOG=debug` says more. The libraries' logs are never shown, since
+/// they would hold tokens and whole URLs.
+pub fn init_log() {
+    let level = std::env::var("SLOTUP_LOG")
+        .ok()
+        .and_then(|level| level.parse().ok());
+    env_logger::Builder::new()
+        .filter_module("slotup", level.unwrap_or(LevelFilter::Info))
+        .format(|to, record| {
+            let prefix = match record.level() {
+                Level::Error => "error: ",
+                Level::Warn => "warning: ",
+                _ => "",
+            };
+            let line = format!("slotup: {prefix}{}", record.args());
+            close_bar();
+            writeln!(to, "{}", for_display(&line, io::stderr().is_terminal()))
+        })
+        .init();
+}
+
+pub fn result(text: &str) -> Result<()> {
+    let is_terminal = io::stdout().is_terminal();
+    text.lines()
+        .try_for_each(|line| raw((for_display(line, is_terminal) + "\n").as_bytes()))
+}
+
+/// A reader that has seen enough, as `head` does, is no error.
+pub fn raw(bytes: &[u8]) -> Result<()> {
+    close_bar();
+    match io::stdout().write_all(bytes) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to standard output"),
+    }
+}
+
+/// Uses a bare carriage return, which even the plainest terminal knows.
+pub fn draw_bar(line: &str) {
+    BAR_IS_OPEN.store(true, Relaxed);
+    let _ = write!(io::stderr(), "\r{line:<0$}", COLUMNS - 1);
+}
+
+fn close_bar() {
+    if BAR_IS_OPEN.swap(false, Relaxed) {
+        let _ = write!(io::stderr(), "\r{:1$}\r", "", COLUMNS - 1);
+    }
+}
+
+fn for_display(line: &str, is_terminal: bool) -> String {
+    let line = text::printable(line);
+    if is_terminal { fold(&line) } else { line }
+}
+
+/// Breaks between words. A word longer than a line, such as a URL, stays whole.
+fn fold(line: &str) -> String {
+    let mut folded = String::new();
+    let mut column = 0;
+    for word in line.split_inclusive(' ') {
+        if column + word.trim_end().len() > COLUMNS && !folded.trim().is_empty() {
+            folded.truncate(folded.trim_end().len());
+            folded.push_str("\n  ");
+            column = 2;
+        }
+        folded.push_str(word);
+        column += word.len();
+    }
+    folded
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn folding_keeps_every_word_within_80_columns() {
+        let line = "slot b was armed ".repeat(20);
+        let folded = fold(&line);
+        assert!(folded.lines().all(|line| line.trim_end().len() <= COLUMNS));
+        assert!(folded.split_whitespace().eq(line.split_whitespace()));
+    }
+}

@@ -1,0 +1,204 @@
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: osupgrades.monok8s.io
+spec:
+  group: monok8s.io
+  scope: Cluster
+  names:
+    kind: OSUpgrade
+    plural: osupgrades
+    singular: osupgrade
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: Version, type: string, jsonPath: .spec.version}
+        - {name: Paused, type: boolean, jsonPath: .spec.paused}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          description: >-
+            The version that a set of nodes should run. Of several that select
+            a node, the newest counts.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              type: object
+              required: [version, catalog]
+              properties:
+                version:
+                  description: A version from the catalog, or "stable".
+                  type: string
+                  maxLength: 40
+                  pattern: '^(stable|[vV]?\d+\.\d+\.\d+([-+][-+.0-9A-Za-z]+)?)$'
+                catalog:
+                  description: The images to choose from.
+                  type: object
+                  x-kubernetes-validations:
+                    - rule: has(self.inline) != has(self.url)
+                      message: give either inline or url
+                  properties:
+                    inline:
+                      description: The catalog as YAML or JSON text.
+                      type: string
+                      maxLength: 262144
+                    url:
+                      description: Where the catalog is, over http or https.
+                      type: string
+                      maxLength: 2048
+                      pattern: '^https?://\S+$'
+                nodeSelector:
+                  description: A label selector. Empty selects every node.
+                  type: object
+                  properties:
+                    matchLabels:
+                      type: object
+                      additionalProperties: {type: string}
+                    matchExpressions:
+                      type: array
+                      maxItems: 64
+                      items:
+                        type: object
+                        required: [key, operator]
+                        x-kubernetes-validations:
+                          - rule: >-
+                              (self.operator in ['In', 'NotIn']) ==
+                              (has(self.values) && size(self.values) > 0)
+                            message: In and NotIn need values, others take none
+                        properties:
+                          key: {type: string, minLength: 1}
+                          operator:
+                            type: string
+                            enum: [In, NotIn, Exists, DoesNotExist]
+                          values:
+                            type: array
+                            items: {type: string}
+                retryNonce:
+                  description: Change this to try a failed image once more.
+                  type: string
+                  maxLength: 253
+                  default: ""
+                allowDowngrade:
+                  description: Lets a node that is ahead go back.
+                  type: boolean
+                  default: false
+                paused:
+                  description: Keeps nodes from starting an update.
+                  type: boolean
+                  default: false
+                maxUnavailable:
+                  description: >-
+                    Reserved, and without effect: nodes do not take turns.
+                  type: integer
+                  minimum: 1
+                drain:
+                  description: >-
+                    Reserved, and without effect: nodes are not drained.
+                  type: object
+                  properties:
+                    enabled: {type: boolean}
+                    timeout: {type: string}
+                    force: {type: boolean}
+                    deleteEmptyDirData: {type: boolean}
+                window:
+                  description: >-
+                    Reserved. Nodes refuse an OSUpgrade that has a window.
+                  type: object
+                  nullable: true
+                  properties:
+                    days:
+                      type: array
+                      items: {type: string}
+                    start: {type: string}
+                    duration: {type: string}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: osupgradeprogresses.monok8s.io
+spec:
+  group: monok8s.io
+  scope: Namespaced
+  names:
+    kind: OSUpgradeProgress
+    plural: osupgradeprogresses
+    singular: osupgradeprogress
+    shortNames: [osup]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Node, type: string, jsonPath: .spec.nodeName}
+        - {name: Current, type: string, jsonPath: .status.currentVersion}
+        - {name: Target, type: string, jsonPath: .status.targetVersion}
+        - {name: Phase, type: string, jsonPath: .status.phase}
+        - {name: Reason, type: string, jsonPath: .status.reason}
+        - {name: Percent, type: integer, jsonPath: .status.percent}
+        - {name: Updated, type: date, jsonPath: .status.lastUpdatedAt}
+        - {name: Message, type: string, jsonPath: .status.message, priority: 1}
+      schema:
+        openAPIV3Schema:
+          description: One node's account of one OSUpgrade. The node writes it.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              type: object
+              required: [nodeName, sourceRef]
+              properties:
+                nodeName: {type: string, minLength: 1, maxLength: 253}
+                sourceRef:
+                  description: The OSUpgrade.
+                  type: object
+                  required: [name]
+                  properties:
+                    name: {type: string, minLength: 1, maxLength: 253}
+            status:
+              type: object
+              properties:
+                phase:
+                  type: string
+                  enum:
+                    - Pending
+                    - Downloading
+                    - Writing
+                    - Verifying
+                    - Draining
+                    - Rebooting
+                    - Confirming
+                    - Upgrading
+                    - Completed
+                    - Skipped
+                    - Failed
+                reason:
+                  description: Why it waits, was skipped or failed; one word.
+                  type: string
+                  maxLength: 64
+                message: {type: string, maxLength: 1024}
+                currentVersion: {type: string, maxLength: 40}
+                targetVersion:
+                  description: The final version.
+                  type: string
+                  maxLength: 40
+                plannedPath:
+                  description: The versions still to install, a reboot each.
+                  type: array
+                  items: {type: string, maxLength: 40}
+                percent:
+                  description: Of the present phase.
+                  type: integer
+                  minimum: 0
+                  maximum: 100
+                sourceGeneration:
+                  description: The OSUpgrade's generation that this refers to.
+                  type: integer
+                  format: int64
+                lastUpdatedAt: {type: string, format: date-time}
+                completedAt: {type: string, format: date-time}

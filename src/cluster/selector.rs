@@ -1,0 +1,93 @@
+//! Kubernetes label selectors.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::text::or_default;
+
+pub type Labels = BTreeMap<String, String>;
+
+/// An empty selector selects everything, so a misspelt key is an error.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Selector {
+    #[serde(deserialize_with = "or_default")]
+    match_labels: Labels,
+    #[serde(deserialize_with = "or_default")]
+    match_expressions: Vec<Expression>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Expression {
+    key: String,
+    operator: Operator,
+    #[serde(default, deserialize_with = "or_default")]
+    values: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+enum Operator {
+    In,
+    NotIn,
+    Exists,
+    DoesNotExist,
+}
+
+impl Selector {
+    pub fn matches(&self, labels: &Labels) -> bool {
+        let holds = |expression: &Expression| {
+            let value = labels.get(&expression.key);
+            let listed = value.is_some_and(|value| expression.values.contains(value));
+            match expression.operator {
+                Operator::In => listed,
+                Operator::NotIn => !listed,
+                Operator::Exists => value.is_some(),
+                Operator::DoesNotExist => value.is_none(),
+            }
+        };
+        self.match_labels
+            .iter()
+            .all(|(key, value)| labels.get(key) == Some(value))
+            && self.match_expressions.iter().all(holds)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_term_must_hold() {
+        let labels = Labels::from([("zone".into(), "east".into())]);
+        let expression = |terms: &str| format!("matchExpressions: [{{{terms}}}]");
+        for (text, expected) in [
+            ("{}".to_owned(), true),
+            ("matchLabels: {zone: east}".into(), true),
+            ("matchLabels: {zone: east, role: edge}".into(), false),
+            (
+                expression("key: zone, operator: In, values: [west, east]"),
+                true,
+            ),
+            (expression("key: role, operator: In, values: [edge]"), false),
+            (
+                expression("key: zone, operator: NotIn, values: [east]"),
+                false,
+            ),
+            (
+                expression("key: role, operator: NotIn, values: [edge]"),
+                true,
+            ),
+            (expression("key: zone, operator: Exists"), true),
+            (expression("key: zone, operator: DoesNotExist"), false),
+            (
+                expression("key: role, operator: Exists") + "\nmatchLabels: {zone: east}",
+                false,
+            ),
+        ] {
+            let selector: Selector = serde_norway::from_str(&text).unwrap();
+            assert_eq!(selector.matches(&labels), expected, "{text}");
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! The OSUpgrade: the version that a set of nodes should run.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+
+use super::selector::{Labels, Selector};
+use super::{API_VERSION, Client};
+use crate::fault::{Because, Reason};
+use crate::release::{Tag, Target};
+use crate::text::{self, or_default};
+
+/// An OSUpgrade in the cluster. Its spec is parsed only when it is the one
+/// that counts, so that a broken one stops no other.
+#[derive(Clone, Deserialize)]
+pub struct Upgrade {
+    pub metadata: Metadata,
+    #[serde(default)]
+    spec: Value,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Metadata {
+    pub name: String,
+    pub uid: String,
+    #[serde(default)]
+    pub generation: i64,
+    /// RFC 3339 in UTC, which sorts as text.
+    creation_timestamp: String,
+    deletion_timestamp: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Spec {
+    pub version: Target,
+    pub catalog: CatalogSource,
+    #[serde(default, deserialize_with = "or_default")]
+    pub node_selector: Selector,
+    #[serde(default, deserialize_with = "or_default")]
+    pub retry_nonce: String,
+    #[serde(default, deserialize_with = "or_default")]
+    pub allow_downgrade: bool,
+    #[serde(default, deserialize_with = "or_default")]
+    pub paused: bool,
+    pub window: Option<IgnoredAny>,
+    #[serde(flatten)]
+    others: BTreeMap<String, IgnoredAny>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct CatalogSource {
+    pub inline: Option<String>,
+    pub url: Option<String>,
+}
+
+impl Upgrade {
+    pub fn list(client: &Client) -> Result<Vec<Self>> {
+        let mut all: Vec<Self> = client.list(&format!("/apis/{API_VERSION}/osupgrades"))?;
+        all.retain(|upgrade| upgrade.metadata.deletion_timestamp.is_none());
+        Ok(all)
+    }
+
+    /// Those that select a node with these labels; the last one counts.
+    pub fn selecting(client: &Client, labels: &Labels) -> Result<Vec<Self>> {
+        let mut selecting = Vec::new();
+        for upgrade in Self::list(client)? {
+            let selector = Option::<Selector>::deserialize(&upgrade.spec["nodeSelector"])
+                .with_context(|| format!("the nodeSelector of OSUpgrade {}", upgrade.metadata.name))
+                .because(Reason::InvalidSpec)?;
+            if selector.unwrap_or_default().matches(labels) {
+                selecting.push(upgrade);
+            }
+        }
+        selecting.sort_by_key(|u| {
+            (
+                u.metadata.creation_timestamp.clone(),
+                u.metadata.name.clone(),
+            )
+        });
+        Ok(selecting)
+    }
+
+    /// How a slot record remembers this object.
+    pub fn tag(&self) -> Tag {
+        Tag::of(&self.metadata.uid)
+    }
+
+    /// Keys from a newer CRD are ignored.
+    pub fn spec(&self) -> Result<Spec> {
+        Spec::deserialize(&self.spec)
+            .with_context(|| format!("OSUpgrade {}", self.metadata.name))
+            .because(Reason::InvalidSpec)
+    }
+}
+
+impl Spec {
+    /// Parses a whole OSUpgrade that no apiserver has validated.
+    pub fn from_document(text: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Header {
+            api_version: Option<String>,
+            kind: Option<String>,
+        }
+        #[derive(Deserialize)]
+        struct Document {
+            spec: Spec,
+        }
+
+        let header: Header = text::yaml(text)?.context("it is empty")?;
+        ensure!(
+            header.kind.as_deref() == Some("OSUpgrade")
+                && header.api_version.as_deref() == Some(API_VERSION),
+            "it is not an OSUpgrade: expected `apiVersion: {API_VERSION}` and `kind: OSUpgrade`"
+        );
+        let Document { spec } = text::yaml(text)?.context("it is empty")?;
+        let only_for_clusters = ["maxUnavailable", "drain"];
+        if let Some(key) = spec
+            .others
+            .keys()
+            .find(|key| !only_for_clusters.contains(&key.as_str()))
+        {
+            bail!("spec: unknown field `{key}`");
+        }
+        Ok(spec)
+    }
+}

@@ -1,0 +1,249 @@
+//! `/etc/slotup/config.yaml`. The file and every key in it are optional.
+
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Deserialize;
+
+use crate::fault::{Because, Reason};
+use crate::slot::{Locator, PerSlot};
+use crate::text::{self, deserialize_from_str, or_default};
+
+pub const DEFAULT_PATH: &str = "/etc/slotup/config.yaml";
+
+/// A path left at `None` has a default, which moves beneath `--root`.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Config {
+    #[serde(deserialize_with = "or_default")]
+    pub slots: Slots,
+    #[serde(deserialize_with = "or_default")]
+    pub env: Env,
+    pub compatible: Option<String>,
+    pub keys: Option<PathBuf>,
+    #[serde(deserialize_with = "or_default")]
+    pub cluster: Cluster,
+    #[serde(deserialize_with = "or_default")]
+    pub download: Download,
+    #[serde(deserialize_with = "or_default")]
+    pub health: Health,
+    #[serde(deserialize_with = "or_default")]
+    pub hooks: Hooks,
+    pub write_limit: Option<Rate>,
+    pub reboot_command: Option<Vec<String>>,
+    pub reboot_timeout: Option<Span>,
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Slots {
+    a: Locator,
+    b: Locator,
+}
+
+impl Default for Slots {
+    fn default() -> Self {
+        Self {
+            a: Locator::Label("rootfs.a".into()),
+            b: Locator::Label("rootfs.b".into()),
+        }
+    }
+}
+
+impl Slots {
+    pub fn locators(&self) -> PerSlot<&Locator> {
+        PerSlot([&self.a, &self.b])
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Env {
+    pub config: Option<PathBuf>,
+    pub slot_variable: String,
+}
+
+impl Default for Env {
+    fn default() -> Self {
+        Self {
+            config: None,
+            slot_variable: "slot".into(),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Cluster {
+    pub kubeconfig: Option<PathBuf>,
+    pub namespace: String,
+    pub node_name: Option<String>,
+    pub kubeadm: Option<PathBuf>,
+}
+
+impl Default for Cluster {
+    fn default() -> Self {
+        Self {
+            kubeconfig: None,
+            namespace: "mono-system".into(),
+            node_name: None,
+            kubeadm: None,
+        }
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Download {
+    pub stall_timeout: Span,
+    pub give_up_after: Span,
+    pub limit: Option<Rate>,
+    pub ca_file: Option<PathBuf>,
+}
+
+impl Default for Download {
+    fn default() -> Self {
+        Self {
+            stall_timeout: Span::seconds(30),
+            give_up_after: Span::seconds(30 * 60),
+            limit: None,
+            ca_file: None,
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Health {
+    pub timeout: Span,
+}
+
+impl Default for Health {
+    fn default() -> Self {
+        let timeout = Span::seconds(10 * 60);
+        Self { timeout }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Hooks {
+    pub timeout: Span,
+}
+
+impl Default for Hooks {
+    fn default() -> Self {
+        let timeout = Span::seconds(2 * 60);
+        Self { timeout }
+    }
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self> {
+        let text = text::read_file(path).because(Reason::InvalidConfig)?;
+        Self::parse(&text)
+            .with_context(|| path.display().to_string())
+            .because(Reason::InvalidConfig)
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let config: Self = text::yaml(text)?.unwrap_or_default();
+        ensure!(
+            config.reboot_command.as_ref().is_none_or(|c| !c.is_empty()),
+            "rebootCommand is empty; give a program and its arguments, such as [reboot]"
+        );
+        ensure!(
+            !config.download.stall_timeout.0.is_zero(),
+            "download.stallTimeout must be more than zero"
+        );
+        crate::uboot::check_name(&config.env.slot_variable).context("env.slotVariable")?;
+        crate::cluster::check_name(&config.cluster.namespace).context("cluster.namespace")?;
+        if let Some(name) = &config.cluster.node_name {
+            crate::cluster::check_name(name).context("cluster.nodeName")?;
+        }
+        Ok(config)
+    }
+}
+
+/// A duration with its unit, such as `90s` or `1h 30m`.
+#[derive(Clone, Copy, Debug)]
+pub struct Span(pub Duration);
+
+impl Span {
+    pub const fn seconds(count: u64) -> Self {
+        Self(Duration::from_secs(count))
+    }
+}
+
+impl FromStr for Span {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let duration = humantime::parse_duration(text)
+            .map_err(|_| anyhow!("{text:?} is not a duration such as 30s, 10m or 2h"))?;
+        // To the parser a capital M is a month, which nobody means here.
+        ensure!(!text.contains('M'), "{text:?}: write minutes as m");
+        ensure!(duration.as_secs() < 1 << 32, "{text:?} is too long");
+        Ok(Self(duration))
+    }
+}
+
+/// Bytes a second, such as `20MiB`.
+#[derive(Clone, Copy)]
+pub struct Rate(pub u64);
+
+impl FromStr for Rate {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.trim_end_matches("/s").parse::<bytesize::ByteSize>() {
+            Ok(size) if size.0 > 0 => Ok(Self(size.0)),
+            _ => Err(anyhow!("{text:?} is not a rate such as 20MiB (a second)")),
+        }
+    }
+}
+
+deserialize_from_str!(Span, Rate);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_documented_file_holds_the_defaults() {
+        let manual = include_str!("../docs/configuration.md");
+        let example = manual.split("```").nth(1).unwrap();
+        let documented = Config::parse(example.trim_start_matches("yaml")).unwrap();
+        let values = |c: Config| {
+            let (download, names) = (c.download, (c.env.slot_variable, c.cluster.namespace));
+            let spans = [
+                download.stall_timeout,
+                download.give_up_after,
+                c.health.timeout,
+                c.hooks.timeout,
+            ];
+            (c.slots.a, c.slots.b, names, spans.map(|span| span.0))
+        };
+        assert_eq!(values(documented), values(Config::default()));
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_place() {
+        for (text, expected) in [
+            ("helth: {timeout: 1m}", "unknown field `helth`"),
+            ("\nhealth: {timeout: 10}", "health.timeout: \"10\" is not a"),
+            ("\nhealth: {timeout: 10}", "line 2"),
+            ("health: {timeout: 10M}", "write minutes as m"),
+            ("writeLimit: fast", "not a rate"),
+            ("rebootCommand: []", "rebootCommand is empty"),
+            ("cluster: {namespace: ../x}", "cluster.namespace"),
+            ("slots: {a: UUID=1234}", "PARTLABEL="),
+            ("slots:\n\ta: /dev/x", "not tabs"),
+        ] {
+            let error = format!("{:#}", Config::parse(text).err().unwrap());
+            assert!(error.contains(expected), "{text}: {error}");
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The one word that says why something did not happen.
+//!
+//! Errors are plain `anyhow` errors. A [`Reason`] attached to one decides the
+//! exit status and becomes the `reason` of the node's progress object.
+
+use std::fmt;
+
+/// The variant names are part of the interface; docs/reasons.md lists them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+pub enum Reason {
+    // Nothing is wrong.
+    AlreadyNewer,
+    Held,
+    Paused,
+    Superseded,
+    // Passing: the same command may work later.
+    ApiserverUnavailable,
+    Busy,
+    ClockWrong,
+    DownloadFailed,
+    Interrupted,
+    // What was asked for.
+    InvalidCatalog,
+    InvalidSpec,
+    NoUpgradePath,
+    NotInCatalog,
+    ProgressConflict,
+    UnknownVersion,
+    VersionBlocked,
+    // The image.
+    ChecksumMismatch,
+    CorruptImage,
+    ImageTooLarge,
+    IncompatibleImage,
+    RolledBack,
+    SizeMismatch,
+    SourceUnavailable,
+    UnsupportedImage,
+    // The board.
+    BootloaderIgnored,
+    EnvironmentUnusable,
+    HookFailed,
+    InvalidConfig,
+    NoFallback,
+    ReadBackMismatch,
+    SlotUnusable,
+    /// Any error that carries no other reason.
+    Error,
+}
+
+impl Reason {
+    pub fn error(self, message: impl fmt::Display) -> anyhow::Error {
+        let message = format!("{message:#}");
+        anyhow::Error::new(Fault(self, message))
+    }
+
+    pub fn of(error: &anyhow::Error) -> Reason {
+        error.downcast_ref().map_or(Self::Error, |f: &Fault| f.0)
+    }
+
+    pub fn is_passing(self) -> bool {
+        use Reason::*;
+        matches!(
+            self,
+            ApiserverUnavailable | Busy | ClockWrong | DownloadFailed | Interrupted
+        )
+    }
+
+    pub fn exit_status(self) -> u8 {
+        match self {
+            Self::InvalidConfig => 2,
+            _ if self.is_passing() => 75,
+            _ => 1,
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Fault(Reason, String);
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.1)
+    }
+}
+
+impl std::error::Error for Fault {}
+
+pub trait Because<T> {
+    /// Gives the error a reason, unless it has one already.
+    fn because(self, reason: Reason) -> anyhow::Result<T>;
+}
+
+impl<T> Because<T> for anyhow::Result<T> {
+    fn because(self, reason: Reason) -> Self {
+        self.map_err(|error| match Reason::of(&error) {
+            Reason::Error => reason.error(error),
+            _ => error,
+        })
+    }
+}
+
+/// `bail!` with a reason.
+macro_rules! fail {
+    ($reason:ident, $($message:tt)+) => {
+        return Err($crate::fault::Reason::$reason.error(format!($($message)+)))
+    };
+}
+pub(crate) use fail;

@@ -1,0 +1,90 @@
+//! The integrator's executables in `/etc/slotup/hooks/POINT.d/`.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use log::warn;
+
+use super::{Host, process};
+use crate::fault::{Because, Reason};
+
+#[derive(Clone, Copy)]
+pub enum Point {
+    PreInstall,
+    PreReboot,
+    Health,
+    PostConfirm,
+}
+
+impl Point {
+    fn name(self) -> &'static str {
+        match self {
+            Self::PreInstall => "pre-install",
+            Self::PreReboot => "pre-reboot",
+            Self::Health => "health",
+            Self::PostConfirm => "post-confirm",
+        }
+    }
+}
+
+pub struct Hook {
+    pub name: String,
+    point: Point,
+    path: PathBuf,
+}
+
+/// In name order, without hidden files and editors' backups.
+pub fn list(host: &Host, point: Point) -> Result<Vec<Hook>> {
+    let directory = host.path(&format!("/etc/slotup/hooks/{}.d", point.name()));
+    let entries = match fs::read_dir(&directory) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.and_then(Iterator::collect::<Result<Vec<_>, _>>),
+    };
+    let entries = entries
+        .with_context(|| format!("cannot list the hooks in {}", directory.display()))
+        .because(Reason::HookFailed)?;
+    let mut hooks = Vec::new();
+    for entry in entries {
+        let (path, name) = (
+            entry.path(),
+            entry.file_name().to_string_lossy().into_owned(),
+        );
+        if name.starts_with('.') || name.ends_with('~') || path.is_dir() {
+            continue;
+        }
+        // A link that leads nowhere stays in the list, and fails when run.
+        match fs::metadata(&path) {
+            Ok(file) if file.permissions().mode() & 0o111 == 0 => {
+                warn!("skipping {}: it is not executable", path.display());
+            }
+            _ => hooks.push(Hook { name, point, path }),
+        }
+    }
+    hooks.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(hooks)
+}
+
+impl Hook {
+    /// Each of the `facts` becomes a `SLOTUP_` variable.
+    pub fn run(
+        &self,
+        facts: &[(&str, String)],
+        limit: Duration,
+        keep_going: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        let mut command = Command::new(&self.path);
+        command.env("SLOTUP_HOOK", self.point.name());
+        command.envs(
+            facts
+                .iter()
+                .map(|(name, value)| (format!("SLOTUP_{name}"), value)),
+        );
+        let name = format!("{} hook {}", self.point.name(), self.name);
+        process::run(&name, command, limit, keep_going).because(Reason::HookFailed)
+    }
+}

@@ -1,0 +1,81 @@
+//! Locks between processes. They are `flock`s, so none outlives its holder.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use log::debug;
+use rustix::fs::{FlockOperation, flock};
+use rustix::io::Errno;
+
+use crate::fault::fail;
+use crate::text;
+use crate::wait::{self, Deadline};
+
+/// Opens a lock file, creating it if need be. Read-only is enough to lock.
+pub fn open(path: &Path) -> io::Result<File> {
+    if let Some(directory) = path.parent() {
+        // If this fails, so does the open, with the better message.
+        let _ = fs::create_dir_all(directory);
+    }
+    let mut options = File::options();
+    options.read(true).write(true).create(true).truncate(false);
+    options
+        .open(path)
+        .or_else(|error| File::open(path).or(Err(error)))
+}
+
+/// Whether the lock was had within `patience`.
+pub fn acquire(file: &File, patience: Duration) -> Result<bool> {
+    let deadline = Deadline::after(patience);
+    loop {
+        match flock(file, FlockOperation::NonBlockingLockExclusive) {
+            Err(Errno::WOULDBLOCK) if deadline.has_passed() => return Ok(false),
+            Err(Errno::WOULDBLOCK) => wait::sleep(Duration::from_millis(10))?,
+            locked => return Ok(locked.map(|()| true)?),
+        }
+    }
+}
+
+/// Marks a command as running, and tells a second one what it is doing.
+///
+/// Where no file can be created this does nothing: the locks that safety
+/// rests on are on the slot and the environment themselves.
+pub struct Presence(Option<File>);
+
+impl Presence {
+    pub fn announce(path: &Path, command: &str) -> Result<Self> {
+        let file = open(path).inspect_err(|error| debug!("no {}: {error}", path.display()));
+        // The patience outlasts another process's `is_announced`.
+        if let Ok(file) = &file
+            && !acquire(file, Duration::from_millis(200))?
+        {
+            let doing = text::read_file(path).unwrap_or_default();
+            let doing = doing
+                .lines()
+                .next()
+                .unwrap_or("it does not say what it does");
+            fail!(Busy, "another `slotup {command}` is at work: {doing}");
+        }
+        let presence = Self(file.ok());
+        presence.describe("starting");
+        Ok(presence)
+    }
+
+    pub fn is_announced(path: &Path) -> bool {
+        let probe = |file| flock(file, FlockOperation::NonBlockingLockShared);
+        File::open(path).is_ok_and(|file| probe(file) == Err(Errno::WOULDBLOCK))
+    }
+
+    pub fn describe(&self, activity: &str) {
+        if let Some(file) = &self.0 {
+            let line = format!("{activity} (process {})\n", std::process::id());
+            // A full file system must not stop an update.
+            let _ = file.write_all_at(line.as_bytes(), 0);
+            let _ = file.set_len(line.len() as u64);
+        }
+    }
+}

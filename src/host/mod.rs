@@ -1,0 +1,72 @@
+//! The system that slotup runs on, real or beneath `--root`.
+
+pub mod hooks;
+pub mod lock;
+mod os_release;
+mod process;
+pub mod reboot;
+pub mod signals;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+pub use os_release::OsRelease;
+
+use crate::fault::{Because, Reason};
+use crate::text;
+
+pub struct Host {
+    root: Option<PathBuf>,
+}
+
+impl Host {
+    pub fn new(root: Option<PathBuf>) -> Result<Self> {
+        if let Some(root) = &root {
+            fs::read_dir(root)
+                .with_context(|| format!("cannot use --root {}", root.display()))
+                .because(Reason::InvalidConfig)?;
+        }
+        Ok(Self { root })
+    }
+
+    pub fn is_simulated(&self) -> bool {
+        self.root.is_some()
+    }
+
+    /// A default path, which moves beneath `--root`.
+    pub fn path(&self, default: &str) -> PathBuf {
+        match &self.root {
+            Some(root) => root.join(default.trim_start_matches('/')),
+            None => default.into(),
+        }
+    }
+
+    /// A configured path is used as written.
+    pub fn path_or(&self, configured: Option<&Path>, default: &str) -> PathBuf {
+        configured.map_or_else(|| self.path(default), Path::to_owned)
+    }
+
+    pub fn cmdline(&self) -> String {
+        text::read_file(&self.path("/proc/cmdline")).unwrap_or_default()
+    }
+
+    pub fn boot_id(&self) -> Result<String> {
+        let id = text::read_file(&self.path("/proc/sys/kernel/random/boot_id"));
+        Ok(id.because(Reason::InvalidConfig)?.trim().to_owned())
+    }
+
+    pub fn os_release(&self) -> OsRelease {
+        let text = text::read_file(&self.path("/etc/os-release"))
+            .or_else(|_| text::read_file(&self.path("/usr/lib/os-release")));
+        OsRelease::parse(&text.unwrap_or_default())
+    }
+
+    /// In lower case, as the kubelet registers it.
+    pub fn name(&self) -> String {
+        let name = text::read_file(&self.path("/proc/sys/kernel/hostname"))
+            .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into());
+        name.trim().to_ascii_lowercase()
+    }
+}

@@ -1,0 +1,58 @@
+//! Restarting the board: in order if possible, by force if not.
+
+use std::process::Command;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use log::{info, warn};
+use nix::sys::reboot::RebootMode;
+
+use super::{Host, process};
+use crate::config::{Config, Span};
+use crate::wait::{self, Deadline};
+
+const DEFAULT_TIMEOUT: Span = Span::seconds(5 * 60);
+
+/// On a real board this returns only when the shutdown signals slotup.
+pub fn reboot(host: &Host, config: &Config) -> Result<()> {
+    let timeout = config.reboot_timeout.unwrap_or(DEFAULT_TIMEOUT).0;
+    let deadline = Deadline::after(timeout);
+    let asked = match (&config.reboot_command, host.is_simulated()) {
+        (Some(words), _) => ask(words, timeout),
+        (None, false) => ask(&["reboot".into()], timeout),
+        (None, true) => {
+            info!("not rebooting: under --root only a configured rebootCommand runs");
+            Ok(())
+        }
+    };
+    if host.is_simulated() {
+        return asked;
+    }
+    match asked.and_then(|()| wait::sleep(deadline.left())) {
+        _ if wait::check_signal().is_err() => return Ok(()),
+        Ok(()) => warn!("still running after rebootCommand; rebooting by force"),
+        Err(error) => warn!("{error:#}; rebooting by force"),
+    }
+    force()
+}
+
+fn ask(words: &[String], limit: Duration) -> Result<()> {
+    let (program, arguments) = words.split_first().context("rebootCommand is empty")?;
+    let mut command = Command::new(program);
+    command.args(arguments);
+    process::run("rebootCommand", command, limit, &mut || Ok(()))
+}
+
+fn force() -> Result<()> {
+    // A dead network mount can block sync for ever.
+    let (done, synced) = mpsc::channel();
+    thread::spawn(move || {
+        rustix::fs::sync();
+        done.send(())
+    });
+    let _ = synced.recv_timeout(Duration::from_secs(30));
+    let Err(error) = nix::sys::reboot::reboot(RebootMode::RB_AUTOBOOT);
+    Err(error).context("cannot reboot")
+}

@@ -1,0 +1,183 @@
+//! One HTTP download, over as many connections as it takes.
+
+use std::io::Read;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use log::warn;
+use ureq::BodyReader;
+
+use super::source::Transfer;
+use crate::config;
+use crate::fault::{Reason, fail};
+use crate::net::{self, Url, Web};
+use crate::wait::{self, Backoff};
+
+/// How long a 404 or 403 in mid-download may be a restarting server's.
+const REFUSAL_PATIENCE: Duration = Duration::from_secs(20);
+
+/// How long to try to learn whether a body of unknown length really ended.
+const PROBE_PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct Download {
+    web: Web,
+    first_patience: Duration,
+    give_up_after: Duration,
+    transfer: Arc<Transfer>,
+    connection: Option<Connection>,
+    /// Bytes handed on so far.
+    offset: u64,
+    length: Option<u64>,
+    /// Where a body last ended that may just as well have been cut off.
+    doubtful_end: Option<u64>,
+    trust_ranges: bool,
+}
+
+struct Connection {
+    body: BodyReader<'static>,
+    position: u64,
+    /// A chunked, whole body cannot end early without an error.
+    ends_reliably: bool,
+}
+
+impl Download {
+    pub fn new(
+        url: Url,
+        settings: &config::Download,
+        first_patience: Duration,
+        transfer: Arc<Transfer>,
+    ) -> Result<Self> {
+        Ok(Self {
+            web: Web::for_image(url, settings)?,
+            first_patience,
+            give_up_after: settings.give_up_after.0,
+            transfer,
+            connection: None,
+            offset: 0,
+            length: None,
+            doubtful_end: None,
+            trust_ranges: true,
+        })
+    }
+
+    /// The next bytes, or 0 at the end. Gives up only after a span in which
+    /// no new byte came.
+    pub fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
+        let since = Instant::now();
+        let mut backoff = Backoff::new();
+        loop {
+            let error = match self.try_read(buffer) {
+                Err(error) => error,
+                done => return done,
+            };
+            let left = self.patience(&error).saturating_sub(since.elapsed());
+            if left.is_zero() || self.transfer.abandoned.load(Relaxed) {
+                return Err(match self.offset {
+                    0 => error,
+                    offset => error.context(format!("gave up the download at byte {offset}")),
+                });
+            }
+            warn!("{error:#}; resuming at byte {}", self.offset);
+            wait::sleep(backoff.next_pause().min(left))?;
+        }
+    }
+
+    fn patience(&self, error: &anyhow::Error) -> Duration {
+        self.give_up_after
+            .min(match (self.offset, Reason::of(error).is_passing()) {
+                (0, true) => self.first_patience,
+                (0, false) => Duration::ZERO,
+                (offset, _) if self.doubtful_end == Some(offset) => PROBE_PATIENCE,
+                (_, true) => Duration::MAX,
+                (_, false) => REFUSAL_PATIENCE,
+            })
+    }
+
+    fn try_read(&mut self, buffer: &mut [u8]) -> Result<usize> {
+        while self.length != Some(self.offset) && !self.transfer.abandoned.load(Relaxed) {
+            let Some(mut connection) = self.connection.take() else {
+                self.connect()?;
+                continue;
+            };
+            // A server that ignores Range repeats what is already here.
+            let repeated = self.offset - connection.position;
+            let wanted = match repeated {
+                0 => buffer.len(),
+                _ => repeated.min(buffer.len() as u64) as usize,
+            };
+            let count = match connection.body.read(&mut buffer[..wanted]) {
+                Ok(0) => {
+                    self.body_ended(&connection)?;
+                    continue;
+                }
+                Ok(count) => count,
+                Err(error) => fail!(DownloadFailed, "lost {}: {error}", self.web.url),
+            };
+            connection.position += count as u64;
+            self.connection = Some(connection);
+            if repeated == 0 {
+                self.offset += count as u64;
+                return Ok(count);
+            }
+        }
+        Ok(0)
+    }
+
+    /// A body that ends with its connection looks complete even if that was
+    /// reset, so its end is believed only the second time.
+    fn body_ended(&mut self, connection: &Connection) -> Result<()> {
+        if self.length.is_some() || connection.position < self.offset {
+            fail!(DownloadFailed, "{} ended early", self.web.url);
+        }
+        if connection.ends_reliably || self.doubtful_end == Some(self.offset) {
+            self.length = Some(self.offset);
+        }
+        self.doubtful_end = Some(self.offset);
+        Ok(())
+    }
+
+    fn connect(&mut self) -> Result<()> {
+        let url = &self.web.url;
+        let ranged = self.offset > 0 && self.trust_ranges;
+        let response = self.web.get(ranged.then_some(self.offset))?;
+        let range = net::header(&response, "Content-Range").and_then(content_range);
+        let (start, length) = match (response.status().as_u16(), range) {
+            (200, _) => (0, response.body().content_length()),
+            (206, Some((start, length))) if start <= self.offset => (start, length),
+            (416, _) if self.doubtful_end == Some(self.offset) => (self.offset, Some(self.offset)),
+            (206 | 416, _) if ranged => {
+                self.trust_ranges = false;
+                fail!(
+                    DownloadFailed,
+                    "{url} did not send the range that was asked for"
+                );
+            }
+            _ => return Err(net::refusal(url, &response)),
+        };
+        if let Some(length) = length {
+            if self.length.is_some_and(|known| known != length) || length < self.offset {
+                fail!(
+                    SourceUnavailable,
+                    "{url} changed its size during the download"
+                );
+            }
+            self.length = Some(length);
+            self.transfer.length.get_or_init(|| length);
+        }
+        let chunked = net::header(&response, "Transfer-Encoding").is_some();
+        self.connection = Some(Connection {
+            ends_reliably: chunked && response.status() == 200,
+            position: start,
+            body: response.into_body().into_reader(),
+        });
+        Ok(())
+    }
+}
+
+/// The first byte and, unless it is `*`, the total of `bytes 5-9/10`.
+fn content_range(value: &str) -> Option<(u64, Option<u64>)> {
+    let (range, total) = value.strip_prefix("bytes ")?.split_once('/')?;
+    Some((range.split_once('-')?.0.parse().ok()?, total.parse().ok()))
+}

@@ -1,0 +1,41 @@
+//! Holding a transfer to a rate.
+
+use std::time::{Duration, Instant};
+
+use crate::config::Rate;
+
+pub struct Pace {
+    rate: Option<Rate>,
+    due: Instant,
+}
+
+impl Pace {
+    pub fn new(rate: Option<Rate>) -> Self {
+        let due = Instant::now();
+        Self { rate, due }
+    }
+
+    /// How long to pause after `bytes`. Idle time earns no burst.
+    pub fn pause_after(&mut self, bytes: usize) -> Duration {
+        let Some(Rate(rate)) = self.rate else {
+            return Duration::ZERO;
+        };
+        let now = Instant::now();
+        self.due = now.max(self.due + Duration::from_secs_f64(bytes as f64 / rate as f64));
+        self.due - now
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pauses_add_up_to_the_bytes_over_the_rate() {
+        let mut pace = Pace::new(Some(Rate(10)));
+        pace.pause_after(10_000);
+        let pause = pace.pause_after(20_000).as_secs();
+        assert!((2900..=3000).contains(&pause), "{pause}");
+        assert!(Pace::new(None).pause_after(1 << 30).is_zero());
+    }
+}

@@ -1,0 +1,21 @@
+//! The boot-time A/B updater. This library is not a public API.
+//!
+//! Imports point one way: `cli` -> `update` -> the rest. Start reading in
+//! `update`.
+
+mod cli;
+mod cluster;
+mod config;
+mod fault;
+mod host;
+mod image;
+mod net;
+mod release;
+mod slot;
+mod text;
+mod uboot;
+mod update;
+mod wait;
+
+#[doc(hidden)]
+pub use cli::main;

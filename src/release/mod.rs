@@ -1,0 +1,11 @@
+//! What can be installed and in which order. Nothing here does I/O.
+
+mod catalog;
+mod digest;
+mod plan;
+mod version;
+
+pub use catalog::{Catalog, Image};
+pub use digest::{Digest, Tag};
+pub use plan::{Installed, Plan, Target};
+pub use version::{Minor, Version};

@@ -1,0 +1,274 @@
+//! The way from the running version to the desired one.
+
+use std::str::FromStr;
+
+use anyhow::Result;
+
+use super::catalog::Stepping;
+use super::{Catalog, Digest, Image, Minor, Version};
+use crate::fault::fail;
+use crate::text::deserialize_from_str;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Target {
+    Stable,
+    Exactly(Version),
+}
+
+impl FromStr for Target {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "stable" => Ok(Self::Stable),
+            _ => text.parse().map(Self::Exactly),
+        }
+    }
+}
+
+deserialize_from_str!(Target);
+
+/// What is known of the running slot, and of the board it runs on.
+#[derive(Clone, Debug)]
+pub struct Installed {
+    pub version: Version,
+    pub digest: Option<Digest>,
+    pub kubernetes: Option<Minor>,
+    pub board: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Plan {
+    Reached,
+    AlreadyNewer,
+    /// One reboot a step; never empty, and the target comes last.
+    Path(Vec<Image>),
+}
+
+impl Catalog {
+    pub fn resolve(&self, target: &Target) -> Result<Version> {
+        match (target, &self.stable) {
+            (Target::Exactly(version), _) | (Target::Stable, Some(version)) => Ok(version.clone()),
+            (Target::Stable, None) => fail!(
+                InvalidCatalog,
+                "the OSUpgrade asks for \"stable\", but the catalog has no `stable` key"
+            ),
+        }
+    }
+
+    pub fn plan(&self, from: &Installed, to: &Version, allow_downgrade: bool) -> Result<Plan> {
+        if from.version > *to && !allow_downgrade {
+            return Ok(Plan::AlreadyNewer);
+        }
+        let board = from.board.as_deref();
+        let last = self.image(to, board);
+        if from.version == *to {
+            let listed = last.as_ref().ok().map(|image| image.checksum);
+            if listed.zip(from.digest).is_none_or(|(a, b)| a == b) {
+                return Ok(Plan::Reached);
+            }
+        }
+        if self.blocked.contains(to) {
+            fail!(VersionBlocked, "the catalog blocks {to}");
+        }
+        let last = last?;
+        let mut path = match self.stepping {
+            Stepping::Minor => self.steps_between(from, last)?,
+            Stepping::Direct => Vec::new(),
+        };
+        path.push(last.clone());
+        Ok(Plan::Path(path))
+    }
+
+    /// The highest unblocked image of each Kubernetes minor on the way.
+    fn steps_between(&self, from: &Installed, to: &Image) -> Result<Vec<Image>> {
+        let board = from.board.as_deref();
+        let listed = || self.image(&from.version, board).ok().map(Image::minor);
+        let start = from.kubernetes.or_else(listed);
+        let (start, end) = (start.unwrap_or(from.version.minor()), to.minor());
+        if start.0 != end.0 {
+            fail!(
+                NoUpgradePath,
+                "no path from Kubernetes {start} ({}) to {end} ({}); give both versions a \
+                 `kubernetes` key in the catalog, or set `stepping: direct`",
+                from.version,
+                to.version
+            );
+        }
+        let mut steps = Vec::new();
+        let towards = |minor: u64| if end > start { minor + 1 } else { minor - 1 };
+        let mut minor = start;
+        while minor.1.abs_diff(end.1) > 1 {
+            minor.1 = towards(minor.1);
+            let usable = self.images.iter().filter(|image| {
+                image.minor() == minor
+                    && fits(image, board)
+                    && !self.blocked.contains(&image.version)
+            });
+            let Some(highest) = usable.map(|image| &image.version).max() else {
+                fail!(
+                    NoUpgradePath,
+                    "the way from {} to {} leads through Kubernetes {minor}, and the catalog \
+                     has no unblocked image of it for this board",
+                    from.version,
+                    to.version
+                );
+            };
+            steps.push(self.image(highest, board)?.clone());
+        }
+        Ok(steps)
+    }
+
+    /// An entry that names this board goes before one that names none.
+    fn image(&self, version: &Version, board: Option<&str>) -> Result<&Image> {
+        let listed: Vec<_> = self
+            .images
+            .iter()
+            .filter(|i| i.version == *version)
+            .collect();
+        let named = |name| listed.iter().find(|i| i.compatible.as_deref() == name);
+        match (named(board).or(named(None)), &listed[..], board) {
+            (Some(image), ..) | (None, [image], None) => Ok(image),
+            (None, [], _) => fail!(NotInCatalog, "the catalog has no image of {version}"),
+            (None, [image, ..], Some(board)) => fail!(
+                IncompatibleImage,
+                "{version} is for the board {:?}, and this one is {board:?}",
+                image.compatible.as_deref().unwrap_or_default()
+            ),
+            (None, _, None) => fail!(
+                IncompatibleImage,
+                "the catalog has {version} for several boards; set `compatible` in this \
+                 board's configuration"
+            ),
+        }
+    }
+}
+
+fn fits(image: &Image, board: Option<&str>) -> bool {
+    image
+        .compatible
+        .as_deref()
+        .zip(board)
+        .is_none_or(|(a, b)| a == b)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fault::Reason;
+
+    /// Each entry is a version, perhaps followed by more keys.
+    fn catalog(head: &str, entries: &[&str]) -> Catalog {
+        let images = entries.iter().map(|entry| {
+            format!(
+                "- {{url: u, checksum: {}, version: {entry}}}\n",
+                Digest::of(entry)
+            )
+        });
+        Catalog::parse(&format!("{head}\nimages:\n{}", images.collect::<String>())).unwrap()
+    }
+
+    fn running(version: &str) -> Installed {
+        Installed {
+            version: version.parse().unwrap(),
+            digest: None,
+            kubernetes: None,
+            board: Some("gateway".into()),
+        }
+    }
+
+    fn outcome(catalog: &Catalog, from: &Installed, to: &str, downgrade: bool) -> String {
+        let to = catalog.resolve(&to.parse().unwrap());
+        match to.and_then(|to| catalog.plan(from, &to, downgrade)) {
+            Ok(Plan::Path(path)) => {
+                let versions: Vec<_> = path.iter().map(|i| i.version.to_string()).collect();
+                versions.join(" ")
+            }
+            Ok(plan) => format!("{plan:?}"),
+            Err(error) => format!("{:?}", Reason::of(&error)),
+        }
+    }
+
+    #[test]
+    fn paths_take_the_highest_unblocked_version_of_each_minor() {
+        let versions = [
+            "1.31.0", "1.32.9", "1.32.10", "1.33.1", "1.33.2", "1.34.3", "1.36.0",
+        ];
+        let catalog = catalog("stable: v1.34.3\nblocked: [v1.33.2]", &versions);
+        for (from, to, downgrade, expected) in [
+            ("1.31.0", "stable", false, "v1.32.10 v1.33.1 v1.34.3"),
+            ("1.33.2", "1.34.3", false, "v1.34.3"),
+            ("1.34.3-rc.1", "1.34.3", false, "v1.34.3"),
+            ("1.34.3", "stable", false, "Reached"),
+            ("1.34.3", "1.31.0", false, "AlreadyNewer"),
+            ("1.34.3", "1.31.0", true, "v1.33.1 v1.32.10 v1.31.0"),
+            ("1.32.9", "1.33.2", false, "VersionBlocked"),
+            ("1.32.9", "1.33.7", false, "NotInCatalog"),
+            ("1.34.3", "1.36.0", false, "NoUpgradePath"),
+            ("0.9.0", "1.31.0", false, "NoUpgradePath"),
+        ] {
+            let got = outcome(&catalog, &running(from), to, downgrade);
+            assert_eq!(got, expected, "{from} -> {to}");
+        }
+    }
+
+    #[test]
+    fn direct_stepping_skips_minors() {
+        let catalog = catalog("stepping: direct", &["1.33.0", "2.0.0"]);
+        assert_eq!(
+            outcome(&catalog, &running("1.31.0"), "2.0.0", false),
+            "v2.0.0"
+        );
+        assert_eq!(
+            outcome(&catalog, &running("1.31.0"), "stable", false),
+            "InvalidCatalog"
+        );
+    }
+
+    #[test]
+    fn the_kubernetes_key_decides_the_steps() {
+        let catalog = catalog(
+            "",
+            &[
+                "5.0.0, kubernetes: v1.32.1",
+                "6.0.0, kubernetes: v1.33.0",
+                "9.0.0, kubernetes: 1.34",
+            ],
+        );
+        assert_eq!(
+            outcome(&catalog, &running("5.0.0"), "9.0.0", false),
+            "v6.0.0 v9.0.0"
+        );
+        let mut unlisted = running("7.0.0");
+        unlisted.kubernetes = Some(Minor(1, 33));
+        assert_eq!(outcome(&catalog, &unlisted, "9.0.0", false), "v9.0.0");
+    }
+
+    #[test]
+    fn the_running_version_with_another_checksum_is_installed() {
+        let catalog = catalog("", &["1.34.3"]);
+        for (content, expected) in [("1.34.3", "Reached"), ("rebuilt", "v1.34.3")] {
+            let mut from = running("1.34.3");
+            from.digest = Some(Digest::of(content));
+            assert_eq!(outcome(&catalog, &from, "1.34.3", false), expected);
+        }
+    }
+
+    #[test]
+    fn images_for_other_boards_are_not_used() {
+        let catalog = catalog(
+            "",
+            &[
+                "1.33.1, compatible: gateway",
+                "1.33.2, compatible: x",
+                "1.34.0",
+            ],
+        );
+        let from = running("1.32.0");
+        assert_eq!(outcome(&catalog, &from, "1.34.0", false), "v1.33.1 v1.34.0");
+        assert_eq!(
+            outcome(&catalog, &from, "1.33.2", false),
+            "IncompatibleImage"
+        );
+    }
+}

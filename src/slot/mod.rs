@@ -1,0 +1,76 @@
+//! The two slots: where they are, which one runs, and direct I/O on them.
+
+mod device;
+mod extent;
+mod find;
+mod partitions;
+mod running;
+mod sysfs;
+
+use std::fmt;
+use std::ops::{Index, IndexMut};
+use std::str::FromStr;
+
+pub use device::{ALIGNMENT, Device, is_read_only};
+pub use extent::Extent;
+pub use find::{Layout, Locator};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Slot {
+    A,
+    B,
+}
+
+impl Slot {
+    pub const BOTH: [Self; 2] = [Self::A, Self::B];
+
+    pub fn other(self) -> Self {
+        match self {
+            Self::A => Self::B,
+            Self::B => Self::A,
+        }
+    }
+}
+
+impl FromStr for Slot {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        match text {
+            "a" => Ok(Self::A),
+            "b" => Ok(Self::B),
+            _ => anyhow::bail!("{text:?} is not a slot; there are a and b"),
+        }
+    }
+}
+
+impl fmt::Display for Slot {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(["a", "b"][*self as usize])
+    }
+}
+
+/// One value for each slot.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PerSlot<T>(pub [T; 2]);
+
+impl<T> PerSlot<T> {
+    pub fn from_fn(value: impl FnMut(Slot) -> T) -> Self {
+        Self(Slot::BOTH.map(value))
+    }
+}
+
+impl<T> Index<Slot> for PerSlot<T> {
+    type Output = T;
+
+    fn index(&self, slot: Slot) -> &T {
+        &self.0[slot as usize]
+    }
+}
+
+impl<T> IndexMut<Slot> for PerSlot<T> {
+    fn index_mut(&mut self, slot: Slot) -> &mut T {
+        &mut self.0[slot as usize]
+    }
+}

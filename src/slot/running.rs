@@ -1,0 +1,123 @@
+//! Which slot runs. Only the kernel is asked, never the environment.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+use super::sysfs::Block;
+use super::{Extent, PerSlot, Slot};
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Cmdline {
+    /// Every `slotup.slot=`.
+    slots: Vec<String>,
+    /// The last `root=`, which is the one that the kernel uses.
+    pub root: Option<String>,
+}
+
+impl Cmdline {
+    pub fn parse(line: &str) -> Self {
+        let mut quoted = false;
+        let words = line.split(|c: char| {
+            quoted ^= c == '"';
+            c.is_ascii_whitespace() && !quoted
+        });
+        let mut cmdline = Self::default();
+        for word in words.take_while(|&word| word != "--") {
+            match word.replace('"', "").split_once('=') {
+                Some(("slotup.slot", slot)) => cmdline.slots.push(slot.into()),
+                Some(("root", root)) => cmdline.root = Some(root.into()),
+                _ => {}
+            }
+        }
+        cmdline
+    }
+}
+
+/// `named` is the device of `root=`, and `mounted` the one at `/`.
+pub fn slot(
+    cmdline: &Cmdline,
+    named: Option<PathBuf>,
+    mounted: Option<Block>,
+    devices: &PerSlot<Result<PathBuf>>,
+) -> Result<Option<Slot>> {
+    // Each witness names a slot or, with `None`, a partition that is neither.
+    let mut witnesses = Vec::new();
+    for text in &cmdline.slots {
+        let slot = text
+            .parse()
+            .context("slotup.slot on the kernel command line")?;
+        witnesses.push((format!("slotup.slot={text}"), Some(slot)));
+    }
+    let roots = [
+        (
+            format!("root={}", cmdline.root.as_deref().unwrap_or_default()),
+            named,
+        ),
+        (
+            "the device mounted at /".into(),
+            mounted.map(|block| block.node()),
+        ),
+    ];
+    for (witness, path) in roots {
+        if let Some(verdict) = path.and_then(|path| identify(&path, devices)) {
+            witnesses.push((witness, verdict));
+        }
+    }
+
+    let Some((first, running)) = witnesses.first() else {
+        return Ok(None);
+    };
+    if let Some((second, other)) = witnesses.iter().find(|(_, slot)| slot != running) {
+        let name =
+            |slot: &Option<Slot>| slot.map_or("neither slot".into(), |s| format!("slot {s}"));
+        bail!(
+            "cannot tell which slot is running: {first} means {}, but {second} means {}; \
+             check `slots` in the configuration and the boot script",
+            name(running),
+            name(other)
+        );
+    }
+    Ok(*running)
+}
+
+/// `None` if this root device says nothing either way, as a RAM disk does.
+fn identify(root: &Path, devices: &PerSlot<Result<PathBuf>>) -> Option<Option<Slot>> {
+    let beneath = Block::at(root)
+        .map(|block| block.foundations())
+        .unwrap_or_default();
+    let paths = beneath.iter().map(Block::node).chain([root.into()]);
+    let extents: Vec<_> = paths.filter_map(|path| Extent::of(&path).ok()).collect();
+    let is_root = |slot: &Slot| {
+        let extent = devices[*slot]
+            .as_ref()
+            .ok()
+            .and_then(|path| Extent::of(path).ok());
+        extent.is_some_and(|extent| extents.contains(&extent))
+    };
+    // Slots that are files may well sit on the root partition.
+    let slots_are_devices = devices
+        .0
+        .iter()
+        .all(|d| d.as_ref().is_ok_and(|d| Block::at(d).is_some()));
+    let is_partition = beneath.iter().any(|block| block.partition_of().is_some());
+    match Slot::BOTH.into_iter().filter(is_root).collect::<Vec<_>>()[..] {
+        [slot] => Some(Some(slot)),
+        [] if slots_are_devices && is_partition => Some(None),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_command_line_is_split_as_the_kernel_splits_it() {
+        let line = "root=/dev/a x=\"y slotup.slot=a\" root=\"PARTLABEL=my root\" nfsroot=z \
+                    slotup.slot=b -- root=/dev/init\n";
+        let cmdline = Cmdline::parse(line);
+        assert_eq!(cmdline.slots, ["b"]);
+        assert_eq!(cmdline.root.as_deref(), Some("PARTLABEL=my root"));
+    }
+}

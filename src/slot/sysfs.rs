@@ -1,0 +1,85 @@
+//! Block devices as the kernel describes them.
+
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{major, minor};
+
+/// A disk or partition, by its directory in sysfs.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Block(PathBuf);
+
+impl Block {
+    pub fn all() -> Vec<Self> {
+        Self::listed_in(Path::new("/sys/class/block"))
+    }
+
+    pub fn numbered(major: u32, minor: u32) -> Option<Self> {
+        let link = format!("/sys/dev/block/{major}:{minor}");
+        fs::canonicalize(link).ok().map(Self)
+    }
+
+    /// The device that the node at `path` stands for.
+    pub fn at(path: &Path) -> Option<Self> {
+        let node = fs::metadata(path).ok()?;
+        node.file_type().is_block_device().then_some(())?;
+        Self::numbered(major(node.rdev()), minor(node.rdev()))
+    }
+
+    /// The device of the file system that `path` is on.
+    pub fn holding(path: &Path) -> Option<Self> {
+        let device = fs::metadata(path).ok()?.dev();
+        Self::numbered(major(device), minor(device))
+    }
+
+    fn listed_in(directory: &Path) -> Vec<Self> {
+        let links = fs::read_dir(directory).into_iter().flatten().flatten();
+        let found = links.filter_map(|link| fs::canonicalize(link.path()).ok());
+        let mut blocks: Vec<_> = found.map(Self).collect();
+        blocks.sort();
+        blocks
+    }
+
+    pub fn node(&self) -> PathBuf {
+        let name = self.0.file_name().unwrap_or_default().to_string_lossy();
+        Path::new("/dev").join(name.replace('!', "/"))
+    }
+
+    fn text(&self, attribute: &str) -> Option<String> {
+        let text = fs::read_to_string(self.0.join(attribute)).ok()?;
+        Some(text.trim_end_matches('\n').to_owned())
+    }
+
+    fn number(&self, attribute: &str) -> Option<u64> {
+        self.text(attribute)?.parse().ok()
+    }
+
+    /// For a partition: its disk and its number there.
+    pub fn partition_of(&self) -> Option<(Self, u64)> {
+        Some((Self(self.0.parent()?.into()), self.number("partition")?))
+    }
+
+    /// Where a partition starts on its disk, in bytes.
+    pub fn start(&self) -> u64 {
+        self.number("start").unwrap_or(0) * 512
+    }
+
+    pub fn sector_size(&self) -> u64 {
+        self.number("queue/logical_block_size").unwrap_or(512)
+    }
+
+    /// For a loop device: its file and the offset into it.
+    pub fn backing_file(&self) -> Option<(PathBuf, u64)> {
+        let file = self.text("loop/backing_file")?;
+        Some((file.into(), self.number("loop/offset")?))
+    }
+
+    /// The devices beneath a device-mapper stack; any other is its own.
+    pub fn foundations(&self) -> Vec<Self> {
+        match &Self::listed_in(&self.0.join("slaves"))[..] {
+            [] => vec![self.clone()],
+            beneath => beneath.iter().flat_map(Self::foundations).collect(),
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The variables, as U-Boot would import them.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail, ensure};
+
+/// Entries are kept byte for byte and in order: values need not be UTF-8, and
+/// U-Boot gives backslashes a meaning that the Linux tools do not.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Env {
+    entries: Vec<Vec<u8>>,
+}
+
+impl Env {
+    /// Parses the data area that follows the header.
+    pub fn parse(data: &[u8]) -> Result<Self> {
+        let entries = data.split(|&b| b == 0).take_while(|e| !e.is_empty());
+        let entries: Vec<_> = entries.map(<[u8]>::to_vec).collect();
+        if let Some(entry) = entries.iter().find(|entry| {
+            let (name, value) = split(entry);
+            name.is_empty() && !value.is_empty()
+        }) {
+            bail!(
+                "the entry \"{}\" has no name, so U-Boot discards the whole environment",
+                entry.escape_ascii()
+            );
+        }
+        Ok(Self { entries })
+    }
+
+    /// The data area, without padding.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut data = self.entries.join(&0);
+        data.extend([0, 0]);
+        data
+    }
+
+    /// Of duplicates the last counts, and an empty value deletes.
+    pub fn variables(&self) -> BTreeMap<&[u8], &[u8]> {
+        let mut variables: BTreeMap<_, _> = self.entries.iter().map(|e| split(e)).collect();
+        variables.retain(|name, value| !value.is_empty() && !name.starts_with(b"#"));
+        variables
+    }
+
+    pub fn get(&self, name: &str) -> Option<&[u8]> {
+        let mut entries = self.entries.iter().map(|entry| split(entry));
+        let (_, value) = entries.rfind(|entry| entry.0 == name.as_bytes())?;
+        (!value.is_empty()).then_some(value)
+    }
+
+    /// An empty value removes the variable. Setting what is already there
+    /// changes no byte.
+    pub fn set(&mut self, name: &str, value: impl AsRef<[u8]>) -> Result<()> {
+        let value = value.as_ref();
+        check_name(name)?;
+        ensure!(!value.contains(&0), "the value of {name} holds a NUL byte");
+        if self.get(name).unwrap_or_default() != value {
+            self.entries.retain(|e| split(e).0 != name.as_bytes());
+            if !value.is_empty() {
+                self.entries.push([name.as_bytes(), b"=", value].concat());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// U-Boot skips blanks before a name, and reads a bare name as `name=`.
+fn split(entry: &[u8]) -> (&[u8], &[u8]) {
+    let blanks = entry.iter().take_while(|b| b" \t".contains(b)).count();
+    let mut parts = entry[blanks..].splitn(2, |&b| b == b'=');
+    let name = parts.next().unwrap_or_default();
+    (name, parts.next().unwrap_or_default())
+}
+
+/// Refuses the names that U-Boot would read back as something else.
+pub fn check_name(name: &str) -> Result<()> {
+    ensure!(
+        !name.is_empty() && !name.contains(['=', '\0']) && !name.starts_with([' ', '\t', '#']),
+        "{name:?} is not a variable name: it may not be empty, hold '=', or start with a \
+         blank or '#'"
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_duplicate_wins_and_an_empty_one_deletes() {
+        let env = Env::parse(b"a=1\0b=2\0 a=3\0b=\0#c=4\0\0left=over\0").unwrap();
+        assert_eq!(env.variables(), [(&b"a"[..], &b"3"[..])].into());
+        assert_eq!((env.get("a"), env.get("b")), (Some(&b"3"[..]), None));
+    }
+
+    #[test]
+    fn setting_drops_duplicates_and_keeps_the_rest_byte_for_byte() {
+        let mut env = Env::parse(b"a=1\0odd=\xff\\\\\n\0a=2\0odd=x\0\0").unwrap();
+        env.set("a", "3").unwrap();
+        assert_eq!(env.to_bytes(), b"odd=\xff\\\\\n\0odd=x\0a=3\0\0");
+    }
+
+    #[test]
+    fn what_u_boot_would_misread_is_refused() {
+        assert!(Env::parse(b"a=1\0=x\0\0").is_err());
+        for name in ["", "a=b", " a", "#a"] {
+            assert!(Env::default().set(name, "1").is_err(), "{name:?}");
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! The U-Boot environment: its format, where it is kept, and how one change
+//! is written so that a power cut leaves either the old or the new one.
+
+mod env;
+mod format;
+mod fw_config;
+mod medium;
+mod store;
+
+pub use env::{Env, check_name};
+pub use store::Store;

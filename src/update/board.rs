@@ -1,0 +1,196 @@
+//! The real board: its environment, slots, hooks and reboot.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use log::warn;
+
+use super::record::{Record, Requester};
+use super::state::{Boot, State};
+use crate::config::Config;
+use crate::fault::{Because, Reason, fail};
+use crate::host::hooks::{self, Hook, Point};
+use crate::host::{Host, reboot};
+use crate::release::Tag;
+use crate::slot::{Extent, Layout, Slot};
+use crate::uboot::Store;
+
+pub struct Board {
+    pub host: Host,
+    pub config: Config,
+    pub layout: Layout,
+    store: Store,
+    boot: Boot,
+}
+
+pub fn open_store(host: &Host, config: &Config) -> Result<Store> {
+    let path = host.path_or(config.env.config.as_deref(), "/etc/fw_env.config");
+    let locks = ["/run/fw_printenv.lock", "/var/lock/fw_printenv.lock"];
+    Store::open(&path, locks.map(|lock| host.path(lock)))
+}
+
+impl Board {
+    pub fn open(host: Host, config: Config) -> Result<Self> {
+        let store = open_store(&host, &config)?;
+        let layout = Layout::find(
+            config.slots.locators(),
+            &host.cmdline(),
+            host.is_simulated(),
+        );
+        let boot = Boot {
+            running: layout.running().unwrap_or(None),
+            // A rescue system may have no /proc; `run` insists on it.
+            id: Tag::of(&host.boot_id().unwrap_or_default()),
+            os: host.os_release(),
+        };
+        Ok(Self {
+            host,
+            config,
+            layout,
+            store,
+            boot,
+        })
+    }
+
+    pub fn observe(&self) -> Result<State> {
+        State::read(
+            &self.store.read()?,
+            &self.config.env.slot_variable,
+            self.boot.clone(),
+        )
+    }
+
+    /// Observes, makes a transition and stores it, all under the lock.
+    pub fn change<T>(&self, transition: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        self.layout.running()?;
+        let slot_variable = &self.config.env.slot_variable;
+        self.store.update(|env| {
+            let before = State::read(env, slot_variable, self.boot.clone())?;
+            let mut state = before.clone();
+            let outcome = transition(&mut state)?;
+            if state != before {
+                state.write(env, slot_variable)?;
+            }
+            if state.counting && state.next != before.next {
+                check_fallback(env)?;
+            }
+            Ok(outcome)
+        })
+    }
+
+    /// Checks that every later transition could be stored, and that U-Boot
+    /// would fall back.
+    pub fn check_environment(&self) -> Result<()> {
+        let mut env = self.store.read()?;
+        check_fallback(&env)?;
+        let mut fullest = self.observe()?;
+        (fullest.next, fullest.counting) = (Some(Slot::A), true);
+        fullest.records.0.fill(Some(Record::longest()));
+        fullest.write(&mut env, &self.config.env.slot_variable)?;
+        if !self.store.is_redundant() {
+            warn!("the environment has one copy: a power cut while it is written can lose it");
+        }
+        self.store.check_could_store(&env)
+    }
+
+    /// Checks that writing `slot` would touch nothing else.
+    pub fn check_apart(&self, slot: Slot) -> Result<()> {
+        let path = self.layout.device(slot)?;
+        let extent = Extent::of(path).because(Reason::SlotUnusable)?;
+        let name = format!("slot {slot} ({})", path.display());
+        let other = self.layout.device(slot.other()).and_then(Extent::of);
+        if other.is_ok_and(|other| other.overlaps(&extent)) {
+            fail!(
+                SlotUnusable,
+                "{name} is the same device as slot {}, or overlaps it",
+                slot.other()
+            );
+        }
+        if self
+            .store
+            .extents()?
+            .iter()
+            .any(|copy| copy.overlaps(&extent))
+        {
+            fail!(SlotUnusable, "{name} overlaps the U-Boot environment");
+        }
+        Ok(())
+    }
+
+    /// A file that lasts until the next boot.
+    pub fn runtime_file(&self, name: &str) -> PathBuf {
+        self.host.path("/run/slotup").join(name)
+    }
+
+    /// Runs the hooks about the image in `slot`, up to the first that fails.
+    pub fn run_hooks(
+        &self,
+        point: Point,
+        slot: Slot,
+        image: Option<&Record>,
+        keep_going: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        let limit = self.config.hooks.timeout.0;
+        let hooks = hooks::list(&self.host, point)?;
+        hooks
+            .iter()
+            .try_for_each(|hook| self.run_hook(hook, slot, image, limit, keep_going))
+    }
+
+    pub fn run_hook(
+        &self,
+        hook: &Hook,
+        slot: Slot,
+        image: Option<&Record>,
+        limit: Duration,
+        keep_going: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        fn text(value: Option<impl ToString>) -> String {
+            value.map(|value| value.to_string()).unwrap_or_default()
+        }
+        let facts = [
+            ("ROOT", text(Some(self.host.path("/").display()))),
+            ("RUNNING_SLOT", text(self.boot.running)),
+            ("RUNNING_VERSION", text(self.observe()?.running_version())),
+            ("SLOT", text(Some(slot))),
+            (
+                "DEVICE",
+                text(self.layout.device(slot).ok().map(|path| path.display())),
+            ),
+            (
+                "VERSION",
+                text(image.and_then(|image| image.version.as_ref())),
+            ),
+            ("SHA256", text(image.and_then(|image| image.digest))),
+            (
+                "REQUESTED_BY",
+                text(image.and_then(|image| image.by).map(Requester::word)),
+            ),
+        ];
+        hook.run(&facts, limit, keep_going)
+    }
+
+    /// Nothing may stand in the way of going back, so a failure is only logged.
+    pub fn prepare_to_go_back(&self, to: Slot, state: &State) {
+        let image = state.records[to].as_ref();
+        if let Err(error) = self.run_hooks(Point::PreReboot, to, image, &mut || Ok(())) {
+            warn!("{error:#}; going back all the same");
+        }
+    }
+
+    pub fn reboot(&self) -> Result<()> {
+        reboot::reboot(&self.host, &self.config)
+    }
+}
+
+fn check_fallback(env: &crate::uboot::Env) -> Result<()> {
+    if env.get("altbootcmd").is_none() {
+        fail!(
+            NoFallback,
+            "the environment has no `altbootcmd`, so U-Boot would stop at its prompt rather \
+             than fall back; set one that switches the slot, clears upgrade_available and saves"
+        );
+    }
+    Ok(())
+}

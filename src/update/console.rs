@@ -1,0 +1,164 @@
+//! What a person does. None of it waits for `run`, which gives way instead.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use log::info;
+
+use super::board::Board;
+use super::record::{Record, Requester, SlotState};
+use super::stage::Job;
+use super::state::Situation;
+use super::transition::Rollback;
+use super::trial;
+use crate::fault::fail;
+use crate::host::hooks::Point;
+use crate::host::lock::Presence;
+use crate::image::{Expected, Location, Progress};
+use crate::release::Version;
+use crate::slot::Slot;
+use crate::wait::Deadline;
+
+const INSTALL_LOCK: &str = "install.lock";
+
+/// A person would rather hear that the server is down than wait for it.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct Install {
+    pub source: Location,
+    pub version: Version,
+    pub expected: Expected,
+    pub slot: Option<Slot>,
+    pub reboot: bool,
+}
+
+/// Writes, verifies and arms. Like the others, returns the result in words.
+pub fn install(board: &Board, install: Install, meter: &mut dyn FnMut(Progress)) -> Result<String> {
+    board.layout.running()?;
+    let mut state = board.observe()?;
+    state.tidy();
+    let slot = state.writable_slot(install.slot)?;
+    let request = Record {
+        version: Some(install.version),
+        digest: install.expected.digest,
+        size: install.expected.size,
+        by: Some(Requester::Console),
+        ..Record::new(SlotState::Writing)
+    };
+    let presence = Presence::announce(&board.runtime_file(INSTALL_LOCK), "install")?;
+    presence.describe(&format!("installing {} in slot {slot}", request.name()));
+
+    let job = Job {
+        slot,
+        source: install.source,
+        request,
+        patience: PATIENCE,
+    };
+    let staged = job.stage(board, |_| Ok(()), &mut |progress| {
+        meter(progress);
+        Ok(())
+    })?;
+    if install.reboot {
+        let record = board.observe()?.records[slot].clone();
+        board.run_hooks(Point::PreReboot, slot, record.as_ref(), &mut || Ok(()))?;
+    }
+    let name = board.change(|state| {
+        state.arm(slot, &job.request, &staged.image)?;
+        Ok(state.name_of(slot))
+    })?;
+    drop((staged, presence));
+    reboot_if(install.reboot, board, format!("armed {name}"))
+}
+
+pub fn confirm(board: &Board, force: bool) -> Result<String> {
+    let (before, confirmed, after) =
+        board.change(|state| Ok((state.clone(), state.confirm(force)?, state.clone())))?;
+    let slot = after.boot.running.context("no slot is running")?;
+    if !confirmed {
+        return Ok(format!("nothing to confirm: {}", before.describe()));
+    }
+    if before.situation() == Situation::Trial {
+        trial::after_confirming(board, slot)?;
+    }
+    Ok(format!("confirmed {}", after.name_of(slot)))
+}
+
+pub fn rollback(board: &Board, force: bool, reboot: bool) -> Result<String> {
+    let (outcome, state) = board.change(|state| Ok((state.roll_back(force)?, state.clone())))?;
+    let (to, verb) = match outcome {
+        Rollback::Disarmed(slot) => {
+            return Ok(format!(
+                "disarmed {}; no reboot is needed",
+                state.name_of(slot)
+            ));
+        }
+        Rollback::Begun(to) => (to, "rolling"),
+        Rollback::AlreadyPending(to) => (to, "already rolling"),
+    };
+    if reboot {
+        board.prepare_to_go_back(to, &state);
+    }
+    reboot_if(
+        reboot,
+        board,
+        format!("{verb} back to {}", state.name_of(to)),
+    )
+}
+
+pub fn hold(board: &Board, on: bool) -> Result<String> {
+    board.change(|state| {
+        state.hold = on;
+        Ok(match on {
+            true => "hold is on: `run` starts no update".into(),
+            false => "hold is off".into(),
+        })
+    })
+}
+
+fn reboot_if(reboot: bool, board: &Board, done: String) -> Result<String> {
+    if !reboot {
+        return Ok(format!("{done}; it boots next"));
+    }
+    info!("{done}; rebooting");
+    board.reboot()?;
+    Ok(done)
+}
+
+/// How `run` notices, in the middle of long work, that it should give way.
+pub(super) struct Deference<'a> {
+    board: &'a Board,
+    install_lock: PathBuf,
+    next_look: Deadline,
+}
+
+impl<'a> Deference<'a> {
+    const INTERVAL: Duration = Duration::from_millis(500);
+
+    pub fn new(board: &'a Board) -> Self {
+        Self {
+            board,
+            install_lock: board.runtime_file(INSTALL_LOCK),
+            next_look: Deadline::after(Duration::ZERO),
+        }
+    }
+
+    /// Fails if a person has started an install, or turned the hold on.
+    pub fn check(&mut self) -> Result<()> {
+        if self.next_look.has_passed() {
+            self.next_look = Deadline::after(Self::INTERVAL);
+            self.check_install()?;
+            if self.board.observe()?.hold {
+                fail!(Held, "the hold was turned on");
+            }
+        }
+        Ok(())
+    }
+
+    pub fn check_install(&self) -> Result<()> {
+        if Presence::is_announced(&self.install_lock) {
+            fail!(Busy, "gave way to `slotup install`");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,83 @@
+//! The next step of `run`, as a pure function of what is and what is wanted.
+
+use super::record::{Record, Requester, SlotState};
+use super::state::{Situation, State};
+use crate::slot::Slot;
+
+/// What the OSUpgrade asks of this board right now.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Wish {
+    Nothing,
+    /// The next image on the path, as the record that its slot would get.
+    Install {
+        request: Box<Record>,
+        paused: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Record what happened behind slotup's back.
+    Tidy,
+    /// Run the health gates, then confirm or roll back.
+    Judge,
+    Reboot,
+    /// Find out the wish. Nothing above needs one, or the network.
+    Ask,
+    /// Tie the bad image in this slot to the wish's `retryNonce`.
+    NoteNonce(Slot),
+    Stage(Slot),
+    Arm(Slot),
+    Rest(Rest),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rest {
+    Done,
+    Paused,
+    Held,
+    /// The wanted image has failed before, in this slot.
+    Condemned(Slot),
+    /// The next move is a person's.
+    Console,
+}
+
+pub fn decide(state: &State, wish: Option<&Wish>) -> Step {
+    let Some(spare) = state.boot.running.map(Slot::other) else {
+        return Step::Rest(Rest::Console);
+    };
+    match state.situation() {
+        Situation::FellBack | Situation::BootloaderIgnored | Situation::StrayFlag => Step::Tidy,
+        Situation::Trial => Step::Judge,
+        Situation::RollingBack => Step::Reboot,
+        Situation::Armed => match state.requester_of(spare) {
+            Some(Requester::Cluster | Requester::File) if state.hold => Step::Rest(Rest::Held),
+            Some(Requester::Cluster | Requester::File) => Step::Reboot,
+            _ => Step::Rest(Rest::Console),
+        },
+        Situation::Rescue | Situation::Unconfirmed | Situation::Diverted => {
+            Step::Rest(Rest::Console)
+        }
+        Situation::Settled => match wish {
+            None => Step::Ask,
+            Some(Wish::Nothing) => Step::Rest(Rest::Done),
+            Some(Wish::Install { request, paused }) => towards(request, *paused, state, spare),
+        },
+    }
+}
+
+fn towards(request: &Record, paused: bool, state: &State, spare: Slot) -> Step {
+    let present = state.records[spare]
+        .as_ref()
+        .filter(|record| record.is_same_image(request));
+    match present.map(|record| (record.state, record.nonce)) {
+        Some((SlotState::Bad, nonce)) if nonce == request.nonce => {
+            Step::Rest(Rest::Condemned(spare))
+        }
+        Some((SlotState::Bad, None)) => Step::NoteNonce(spare),
+        _ if paused => Step::Rest(Rest::Paused),
+        _ if state.hold => Step::Rest(Rest::Held),
+        Some((SlotState::Staged, _)) => Step::Arm(spare),
+        _ => Step::Stage(spare),
+    }
+}

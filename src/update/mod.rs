@@ -1,0 +1,43 @@
+//! The life of an update: observe, decide, act, and again.
+//!
+//! ```text
+//!            begin_write        stage          arm           confirm
+//!   (any) --------------> writing ----> staged ----> trial -----------> good
+//!                            |                         |                 |
+//!                            | condemn                 | fail_trial,     | rollback, once
+//!                            v                         v roll_back, tidy v the other is confirmed
+//!                            +------------------------ bad --------------+
+//! ```
+//!
+//! The pure core, which `model` explores state by state:
+//!
+//! - `record`: what is remembered of one slot
+//! - `state`: all that is observed, and the situation that it amounts to
+//! - `transition`: every change, each of them one environment write
+//! - `decide`: the next step of `run`
+//!
+//! And what acts on it:
+//!
+//! - `board`: observes and changes the real environment
+//! - `desire`: finds the OSUpgrade and plans the way to it
+//! - `stage`: writes a slot; `trial`: judges one; `inspect`: checks one
+//! - `run`: one pass, with `report` telling the cluster; `console`: a person
+
+mod board;
+pub mod console;
+mod decide;
+mod desire;
+pub mod inspect;
+#[cfg(test)]
+mod model;
+mod record;
+mod report;
+pub mod run;
+mod stage;
+mod state;
+mod transition;
+mod trial;
+
+pub use board::{Board, open_store};
+pub use record::Record;
+pub use state::{Situation, State};

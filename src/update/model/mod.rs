@@ -1,0 +1,309 @@
+//! Explores every state that commands, reboots and crashes can reach, and
+//! checks three things in each:
+//!
+//! - **It boots.** Power cut here, the board comes up in a whole image.
+//! - **It rests.** Left alone, `run` stops after at most one install, and no
+//!   reboot makes it start again.
+//! - **It goes on.** A new, healthy image can still be installed.
+
+mod world;
+
+use std::collections::{HashMap, HashSet};
+
+use self::world::Image::{Dead, Garbage, Healthy, Sick};
+use self::world::{Bootloader, Image, Order, World, chosen};
+use super::decide::Rest;
+use super::record::SlotState;
+use super::state::Situation;
+use crate::slot::Slot;
+
+#[derive(Clone, Copy)]
+struct Rules {
+    env: &'static [u8],
+    /// What the cluster may ask for, and a person install.
+    orders: &'static [Order],
+    installs: &'static [Image],
+    bootloader: Bootloader,
+    /// Adds `--force`, `fw_setenv`, a rescue stick and a bootloader that
+    /// sometimes ignores the environment. A person may then have to tidy up.
+    meddling: bool,
+    /// A deliberate bug, to show that the checks can fail.
+    sabotage: fn(World) -> World,
+}
+
+const ORDINARY: Rules = Rules {
+    env: b"slot=a",
+    orders: &[
+        Order(Healthy, Some("1")),
+        Order(Healthy, Some("2")),
+        Order(Sick, Some("1")),
+        Order(Sick, Some("2")),
+        Order(Dead, Some("1")),
+        Order(Dead, Some("2")),
+        Order(Garbage, Some("1")),
+        Order(Garbage, Some("2")),
+    ],
+    installs: &[Healthy, Sick, Dead, Garbage],
+    bootloader: Bootloader::UBoot,
+    meddling: false,
+    sabotage: |world| world,
+};
+
+impl Rules {
+    fn run(
+        self,
+        world: &World,
+        order: Order,
+        bootloader: Bootloader,
+    ) -> Result<Result<World, Rest>, String> {
+        Ok(world.run(order, bootloader)?.map(self.sabotage))
+    }
+
+    fn successors(self, world: &World) -> Result<Vec<(String, World)>, String> {
+        let mut moves = Vec::new();
+        let mut add =
+            |name: String, next: Option<World>| moves.extend(next.map(|next| (name, next)));
+        let state = world.state();
+
+        add("crash".into(), Some(world.crash()));
+        add("power cut".into(), Some(world.reboot(self.bootloader)?));
+        for &order in self.orders {
+            add(
+                format!("run {order:?}"),
+                self.run(world, order, self.bootloader)?.ok(),
+            );
+        }
+        for force in [false, self.meddling] {
+            add(
+                format!("confirm force={force}"),
+                world.change(|state| state.confirm(force)),
+            );
+            add(
+                format!("rollback force={force}"),
+                world.change(|state| state.roll_back(force)),
+            );
+        }
+        for slot in Slot::BOTH {
+            for &image in self.installs {
+                // From a rescue stick one can overwrite the only image that
+                // boots. No updater survives that, so the person knows better.
+                let other = slot.other();
+                let is_prudent = world.running.is_some()
+                    || state.state_of(other) == Some(SlotState::Good)
+                    || image.boots()
+                        && world.slots[other].boots()
+                        && state.state_of(other) != Some(SlotState::Writing);
+                let begun = is_prudent.then(|| world.crash().begin_write(slot, Order(image, None)));
+                add(format!("install {image:?} to {slot}"), begun.flatten());
+            }
+            if state.state_of(slot) == Some(SlotState::Staged)
+                && world.writer.is_none()
+                && !self.meddling
+            {
+                let mut rotten = world.clone();
+                rotten.slots[slot] = Dead;
+                add(format!("staged slot {slot} rots"), Some(rotten));
+            }
+        }
+        if !self.meddling {
+            let held =
+                world.change(|state| Ok(std::mem::replace(&mut state.hold, !world.state().hold)));
+            add("toggle the hold".into(), held);
+            return Ok(moves);
+        }
+
+        add("rescue stick".into(), Some(world.power_off()));
+        add("deaf reboot".into(), Some(world.reboot(Bootloader::Deaf)?));
+        if world.slots.0.iter().all(|image| image.boots()) && world.writer.is_none() {
+            let switch =
+                world.edit(|env| env.set("slot", chosen(env).other().to_string()).unwrap());
+            let flag = world.edit(|env| {
+                env.set("upgrade_available", if state.counting { "0" } else { "1" })
+                    .unwrap()
+            });
+            add("fw_setenv slot".into(), Some(switch));
+            add("fw_setenv upgrade_available".into(), Some(flag));
+        }
+        Ok(moves)
+    }
+
+    /// Runs until `run` rests; returns where, why, and after how many installs.
+    fn leave_alone(
+        self,
+        world: &World,
+        order: Order,
+        bootloader: Bootloader,
+    ) -> Result<(World, Rest, u32), String> {
+        let mut world = world.crash();
+        let mut installs = 0;
+        for _ in 0..40 {
+            match self.run(&world, order, bootloader)? {
+                Err(rest) => return Ok((world, rest, installs)),
+                Ok(next) => {
+                    installs += u32::from(matches!(next.writer, Some(world::Writer::Writing(..))));
+                    world = next;
+                }
+            }
+        }
+        Err(format!("loop: run never rests under {order:?}"))
+    }
+
+    fn check_rests(self, world: &World) -> Result<(), String> {
+        for &order in self.orders {
+            for bootloader in [self.bootloader, Bootloader::Deaf] {
+                let (end, rest, installs) = self.leave_alone(world, order, bootloader)?;
+                let again = match rest {
+                    Rest::Console => 0,
+                    _ => {
+                        self.leave_alone(&end.reboot(bootloader)?, order, bootloader)?
+                            .2
+                    }
+                };
+                if installs > 1 || again > 0 {
+                    return Err(format!("loop: {order:?} is installed again"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn check_goes_on(self, world: &World) -> Result<(), String> {
+        let mut world = world
+            .change(|state| Ok(std::mem::take(&mut state.hold)))
+            .unwrap();
+        for _ in 0..4 {
+            let (end, rest, _) =
+                self.leave_alone(&world, Order(Image::Fresh, Some("1")), self.bootloader)?;
+            world = match (rest, end.state().situation()) {
+                (Rest::Done, _)
+                    if end.running.map(|slot| end.slots[slot]) == Some(Image::Fresh) =>
+                {
+                    return Ok(());
+                }
+                (Rest::Console, Situation::Unconfirmed) if self.meddling => {
+                    end.change(|state| state.confirm(true)).unwrap()
+                }
+                // A person owes a reboot.
+                (Rest::Console, _) => end.reboot(self.bootloader)?,
+                _ => break,
+            };
+        }
+        Err("dead end: a healthy image cannot be installed".into())
+    }
+
+    fn check(self, world: &World) -> Result<(), String> {
+        let state = world.state();
+        if let Some(slot) = world.running.filter(|&slot| !world.slots[slot].boots()) {
+            return Err(format!("the running slot {slot} was overwritten"));
+        }
+        let is_wrongly_good = |&slot: &Slot| {
+            state.state_of(slot) == Some(SlotState::Good) && !world.slots[slot].boots()
+        };
+        if Slot::BOTH.iter().any(is_wrongly_good) {
+            return Err("a slot that cannot boot is marked good".into());
+        }
+        // With a writer these are checked in the state after its crash.
+        if world.writer.is_none() {
+            self.check_rests(world)?;
+            self.check_goes_on(world)?;
+        }
+        Ok(())
+    }
+
+    /// The situations met, or the shortest way to a broken promise.
+    fn explore(self) -> Result<HashSet<Situation>, String> {
+        let mut worlds = vec![
+            World::new(Dead, self.env),
+            World::new(Image::Factory, self.env),
+        ];
+        let mut came_from: HashMap<World, Option<(usize, String)>> =
+            worlds.iter().map(|w| (w.clone(), None)).collect();
+        let mut index = 0;
+        while let Some(world) = worlds.get(index) {
+            let moves = self
+                .successors(world)
+                .and_then(|moves| self.check(world).map(|()| moves));
+            let moves = moves.map_err(|broken| {
+                let back = std::iter::successors(came_from[world].as_ref(), |(from, _)| {
+                    came_from[&worlds[*from]].as_ref()
+                });
+                let mut way: Vec<_> = back.map(|(_, name)| name.as_str()).collect();
+                way.reverse();
+                format!(
+                    "{broken}\nafter: {way:#?}\n{:?}\n{:?}",
+                    world.slots,
+                    world.state()
+                )
+            })?;
+            for (name, next) in moves {
+                came_from.entry(next).or_insert_with_key(|next| {
+                    worlds.push(next.clone());
+                    Some((index, name))
+                });
+            }
+            index += 1;
+        }
+        println!("explored {} states", worlds.len());
+        Ok(worlds
+            .iter()
+            .map(|world| world.state().situation())
+            .collect())
+    }
+}
+
+#[test]
+fn ordinary_use_never_bricks_loops_or_needs_a_console() {
+    let met = ORDINARY
+        .explore()
+        .unwrap_or_else(|broken| panic!("{broken}"));
+    assert!(met.contains(&Situation::FellBack) && met.contains(&Situation::RollingBack));
+    assert!(!met.contains(&Situation::Unconfirmed));
+}
+
+#[test]
+fn neither_does_meddling_brick_loop_or_lead_to_a_dead_end() {
+    let rules = Rules {
+        // Meddling multiplies the states, so the rest is kept small.
+        env: b"bootcount=0\0bootlimit=1\0slot=a\0upgrade_available=0",
+        orders: &[Order(Sick, Some("1"))],
+        installs: &[Healthy, Dead],
+        meddling: true,
+        ..ORDINARY
+    };
+    let met = rules.explore().unwrap_or_else(|broken| panic!("{broken}"));
+    assert_eq!(met.len(), 10, "every situation is reached: {met:?}");
+}
+
+#[test]
+fn each_check_can_fail() {
+    fn rewrite(world: World, from: SlotState, to: SlotState) -> World {
+        let changed = world.change(|state| {
+            let records = state.records.0.iter_mut().flatten();
+            records
+                .filter(|record| record.state == from)
+                .for_each(|record| record.state = to);
+            Ok(())
+        });
+        changed.unwrap()
+    }
+    let never_falls_back = Rules {
+        bootloader: Bootloader::Broken,
+        ..ORDINARY
+    };
+    let forgets_failures = Rules {
+        sabotage: |world| rewrite(world, SlotState::Bad, SlotState::Writing),
+        ..ORDINARY
+    };
+    let distrusts_all = Rules {
+        sabotage: |world| rewrite(world, SlotState::Good, SlotState::Staged),
+        ..ORDINARY
+    };
+    for (rules, expected) in [
+        (never_falls_back, "unbootable"),
+        (forgets_failures, "loop"),
+        (distrusts_all, "dead end"),
+    ] {
+        let broken = rules.explore().unwrap_err();
+        assert!(broken.starts_with(expected), "{broken}");
+    }
+}

@@ -1,0 +1,295 @@
+//! A board in miniature. Its decisions, transitions and environment are the
+//! real ones; U-Boot, the images and the person at the console are modelled.
+
+use anyhow::Result;
+
+use crate::host::OsRelease;
+use crate::image::Verified;
+use crate::release::{Digest, Tag};
+use crate::slot::{PerSlot, Slot};
+use crate::uboot::Env;
+use crate::update::decide::{Rest, Step, Wish, decide};
+use crate::update::record::{Record, Requester, SlotState, Why};
+use crate::update::state::{Boot, State};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Image {
+    Factory,
+    Healthy,
+    /// Healthy, and never seen before.
+    Fresh,
+    /// Boots, and fails its health gates.
+    Sick,
+    /// Its kernel panics, or the slot is blank: either way the board resets.
+    Dead,
+    /// In a slot: half written. As a download: not what the catalog says.
+    Garbage,
+}
+
+impl Image {
+    pub fn boots(self) -> bool {
+        !matches!(self, Self::Dead | Self::Garbage)
+    }
+
+    fn digest(self) -> Digest {
+        Digest::of([self as u8])
+    }
+
+    fn proof(self) -> Verified {
+        Verified::assumed(self.digest(), 1)
+    }
+}
+
+/// An image, and the `retryNonce` that `run` wants it under; without one, a
+/// person installs it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Order(pub Image, pub Option<&'static str>);
+
+impl Order {
+    fn request(self) -> Record {
+        Record {
+            digest: Some(self.0.digest()),
+            version: format!("1.0.{}", self.0 as u8).parse().ok(),
+            by: Some(self.1.map_or(Requester::Console, |_| Requester::Cluster)),
+            nonce: self.1.map(Tag::of),
+            ..Record::new(SlotState::Writing)
+        }
+    }
+
+    fn wish(self) -> Wish {
+        let request = self.request().into();
+        Wish::Install {
+            request,
+            paused: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Bootloader {
+    /// Counts boots, and past the limit switches slot without looking.
+    UBoot,
+    /// Starts the same slot again, whatever the environment says.
+    Deaf,
+    /// Never falls back.
+    Broken,
+}
+
+/// The process that holds a slot's lock, and how far it has got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Writer {
+    Writing(Slot, Order),
+    Verified(Slot, Order),
+    Staged(Slot, Order),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct World {
+    env: Env,
+    pub running: Option<Slot>,
+    pub slots: PerSlot<Image>,
+    pub writer: Option<Writer>,
+}
+
+impl World {
+    /// The spare slot of a new board is blank, or a second factory image.
+    pub fn new(spare: Image, env: &[u8]) -> Self {
+        Self {
+            env: Env::parse(env).unwrap(),
+            running: Some(Slot::A),
+            slots: PerSlot([Image::Factory, spare]),
+            writer: None,
+        }
+    }
+
+    pub fn state(&self) -> State {
+        let boot = Boot {
+            running: self.running,
+            id: Tag::of("this boot"),
+            os: OsRelease::default(),
+        };
+        State::read(&self.env, "slot", boot).unwrap()
+    }
+
+    /// Makes a transition as `Board::change` does; `None` if it is refused.
+    pub fn change<T>(&self, transition: impl FnOnce(&mut State) -> Result<T>) -> Option<Self> {
+        let before = self.state();
+        let mut state = before.clone();
+        transition(&mut state).ok()?;
+        Some(self.edit(|env| {
+            if state != before {
+                state.write(env, "slot").unwrap();
+            }
+        }))
+    }
+
+    /// Sorts the variables, so that equal environments are equal worlds.
+    pub fn edit(&self, edit: impl FnOnce(&mut Env)) -> Self {
+        let mut world = self.clone();
+        edit(&mut world.env);
+        let entries = world.env.variables().into_iter();
+        let data: Vec<_> = entries
+            .map(|(name, value)| [name, b"=", value, b"\0"].concat())
+            .collect();
+        world.env = Env::parse(&data.concat()).unwrap();
+        world
+    }
+
+    pub fn crash(&self) -> Self {
+        Self {
+            writer: None,
+            ..self.clone()
+        }
+    }
+
+    /// Also a power cut. Comes up in no slot: on a rescue stick, or not yet.
+    pub fn power_off(&self) -> Self {
+        let off = Self {
+            running: None,
+            ..self.crash()
+        };
+        let aged = off.change(|state| {
+            for record in state.records.0.iter_mut().flatten() {
+                // No earlier boot is told from another.
+                record.boot = None;
+            }
+            Ok(())
+        });
+        aged.unwrap()
+    }
+
+    /// Resets until a kernel comes up.
+    pub fn reboot(&self, bootloader: Bootloader) -> Result<Self, String> {
+        let mut world = self.power_off();
+        if bootloader == Bootloader::Deaf && self.running.is_some() {
+            return Ok(Self {
+                running: self.running,
+                ..world
+            });
+        }
+        for _ in 0..10 {
+            if bootloader != Bootloader::Broken {
+                world = world.edit(count_boot);
+            }
+            let slot = chosen(&world.env);
+            match world.slots[slot] {
+                Image::Garbage => return Err(format!("unbootable: slot {slot} is half written")),
+                Image::Dead => {}
+                _ => {
+                    return Ok(Self {
+                        running: Some(slot),
+                        ..world
+                    });
+                }
+            }
+        }
+        Err("unbootable: it panics for ever".into())
+    }
+
+    /// `install`, or `run`, marks a slot and starts to overwrite it.
+    pub fn begin_write(&self, slot: Slot, order: Order) -> Option<Self> {
+        let mut world = self.change(|state| state.begin_write(slot, &order.request()))?;
+        world.slots[slot] = Image::Garbage;
+        world.writer = Some(Writer::Writing(slot, order));
+        Some(world)
+    }
+
+    /// The writer's next step; it exits when one is refused.
+    pub fn advance(&self, writer: Writer) -> Self {
+        let (changed, next) = match writer {
+            Writer::Writing(slot, Order(Image::Garbage, _)) => (
+                self.change(|state| state.condemn(slot, Why::Checksum)),
+                None,
+            ),
+            Writer::Writing(slot, order) => {
+                let mut world = self.clone();
+                world.slots[slot] = order.0;
+                (Some(world), Some(Writer::Verified(slot, order)))
+            }
+            Writer::Verified(slot, order) => (
+                self.change(|state| state.stage(slot, &order.0.proof())),
+                Some(Writer::Staged(slot, order)),
+            ),
+            Writer::Staged(slot, order)
+                if order.1.is_some() && self.decide(order) != Step::Arm(slot) =>
+            {
+                (None, None)
+            }
+            Writer::Staged(slot, order) => (
+                self.change(|state| state.arm(slot, &order.request(), &order.0.proof())),
+                None,
+            ),
+        };
+        changed.map_or(self.crash(), |world| Self {
+            writer: next,
+            ..world
+        })
+    }
+
+    pub fn decide(&self, order: Order) -> Step {
+        decide(&self.state(), Some(&order.wish()))
+    }
+
+    /// One step of `run`. A step that it decided on is never refused.
+    pub fn run(&self, order: Order, bootloader: Bootloader) -> Result<Result<Self, Rest>, String> {
+        if let Some(writer) = self.writer {
+            return Ok(Ok(self.advance(writer)));
+        }
+        let state = self.state();
+        let is_reached = state
+            .running_record()
+            .is_some_and(|r| r.is_same_image(&order.request()));
+        let step = decide(
+            &state,
+            Some(&if is_reached {
+                Wish::Nothing
+            } else {
+                order.wish()
+            }),
+        );
+        let next = match step {
+            Step::Rest(rest) => return Ok(Err(rest)),
+            Step::Ask => None,
+            Step::Reboot => Some(self.reboot(bootloader)?),
+            Step::Tidy => self.change(|state| {
+                state.tidy();
+                Ok(())
+            }),
+            Step::NoteNonce(slot) => self.change(|state| {
+                state.note_nonce(slot, order.request().nonce);
+                Ok(())
+            }),
+            Step::Judge => match self.running.map(|slot| self.slots[slot]) {
+                Some(Image::Sick) => self.change(|state| state.fail_trial(Why::hook("h"))),
+                _ => self.change(|state| state.confirm(false)),
+            },
+            Step::Stage(slot) => self.begin_write(slot, order),
+            Step::Arm(slot) if self.slots[slot] == order.0 => Some(Self {
+                writer: Some(Writer::Staged(slot, order)),
+                ..self.clone()
+            }),
+            Step::Arm(slot) => self.change(|state| state.unstage(slot)),
+        };
+        next.map(Ok)
+            .ok_or(format!("{step:?} was decided, and then refused"))
+    }
+}
+
+pub fn chosen(env: &Env) -> Slot {
+    String::from_utf8_lossy(env.get("slot").unwrap())
+        .parse()
+        .unwrap()
+}
+
+fn count_boot(env: &mut Env) {
+    let number = |env: &Env, name| env.get(name).map_or(0, |digits| digits[0] - b'0');
+    if number(env, "upgrade_available") != 0 {
+        let (count, limit) = (number(env, "bootcount") + 1, number(env, "bootlimit"));
+        env.set("bootcount", count.to_string()).unwrap();
+        if limit != 0 && count > limit {
+            env.set("slot", chosen(env).other().to_string()).unwrap();
+            env.set("upgrade_available", "0").unwrap();
+            env.set("bootcount", "0").unwrap();
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! What one pass tells the cluster. Without a cluster, or in a dry run, it
+//! tells nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use log::warn;
+
+use super::desire::{Assignment, Course};
+use super::record::Record;
+use super::state::State;
+use crate::cluster::{Client, Node, Phase, ProgressObject, Reporter, Route, Status, Upgrade};
+use crate::fault::Reason;
+use crate::image::{Activity, Progress};
+use crate::release::{Plan, Tag, Version};
+use crate::wait::{self, Deadline};
+
+/// All the time that a report gets when a reboot or an exit is waiting.
+const GRACE: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub struct Report {
+    cluster: Option<(Arc<Client>, String, Reporter)>,
+    node: Option<Node>,
+    /// The OSUpgrade that statuses go to.
+    upgrade: Option<Tag>,
+    route: Option<Route>,
+    current: Option<Version>,
+}
+
+impl Report {
+    pub fn to_cluster(client: Arc<Client>, namespace: &str) -> Self {
+        let reporter = Reporter::spawn(client.clone(), namespace.into());
+        Self {
+            cluster: Some((client, namespace.into(), reporter)),
+            ..Self::default()
+        }
+    }
+
+    /// Reports to the OSUpgrade that asked for `image`, unless the pass has
+    /// an assignment already. This needs no answer from the apiserver.
+    pub fn follow_record(&mut self, image: Option<&Record>, state: &State) {
+        self.current = state.running_version();
+        if self.route.is_none() {
+            self.upgrade = image.and_then(|record| record.upgrade);
+        }
+    }
+
+    /// Fails only if the progress object is someone else's.
+    pub fn follow_assignment(&mut self, assignment: &Assignment, state: &State) -> Result<()> {
+        self.current = state.running_version();
+        self.node = assignment.node.clone();
+        (self.upgrade, self.route) = (None, None);
+        let Some(newest) = &assignment.upgrade else {
+            return Ok(());
+        };
+        let message = format!("OSUpgrade {} is newer", newest.metadata.name);
+        for older in &assignment.superseded {
+            match self.follow(older) {
+                Ok(()) => self.say(Phase::Skipped, Some(Reason::Superseded), &message),
+                Err(error) => warn!("{error:#}"),
+            }
+        }
+        self.follow(newest)
+    }
+
+    fn follow(&mut self, upgrade: &Upgrade) -> Result<()> {
+        self.upgrade = None;
+        if let Some((client, namespace, reporter)) = &self.cluster {
+            match ProgressObject::open(client, namespace, upgrade) {
+                Ok(object) => reporter.adopt(upgrade.tag(), object),
+                Err(error) if Reason::of(&error) == Reason::ProgressConflict => return Err(error),
+                // The reporter tries again, and logs what it meets.
+                Err(_) => {}
+            }
+        }
+        self.upgrade = Some(upgrade.tag());
+        self.route = Some(Route {
+            source_generation: upgrade.metadata.generation,
+            ..Route::default()
+        });
+        Ok(())
+    }
+
+    pub fn set_course(&mut self, course: &Course) {
+        if let Some(route) = &mut self.route {
+            route.target_version = Some(course.target.clone());
+            if let Plan::Path(path) = &course.plan {
+                route.planned_path = Some(path.iter().map(|image| image.version.clone()).collect());
+            }
+        }
+    }
+
+    pub fn say(&mut self, phase: Phase, reason: Option<Reason>, message: &str) {
+        self.post(
+            phase,
+            reason,
+            message,
+            (phase == Phase::Completed).then_some(100),
+        );
+    }
+
+    pub fn progress(&mut self, progress: Progress, message: &str) {
+        let phase = match progress.activity {
+            Activity::Downloading => Phase::Downloading,
+            Activity::Writing => Phase::Writing,
+            Activity::Verifying => Phase::Verifying,
+        };
+        let percent = progress
+            .fraction
+            .map(|fraction| (fraction.min(1.0) * 100.0) as u8);
+        self.post(phase, None, message, percent);
+    }
+
+    /// A passing fault leaves the update pending; any other fails it.
+    pub fn error(&mut self, error: &anyhow::Error) {
+        let reason = Reason::of(error);
+        let phase = if reason.is_passing() {
+            Phase::Pending
+        } else {
+            Phase::Failed
+        };
+        self.say(phase, Some(reason), &format!("{error:#}"));
+    }
+
+    fn post(&mut self, phase: Phase, reason: Option<Reason>, message: &str, percent: Option<u8>) {
+        if let (Some((.., reporter)), Some(upgrade)) = (&mut self.cluster, self.upgrade) {
+            let status = Status {
+                phase,
+                reason,
+                message: message.into(),
+                current_version: self.current.clone(),
+                percent,
+                route: self.route.clone(),
+            };
+            reporter.post(upgrade, status);
+        }
+    }
+
+    /// Labels a `finished` node, and corrects a label that is no longer true.
+    /// Not in mid-path, where a selector on the label would lose the node.
+    pub fn label(&self, finished: bool, wait: Deadline) -> Result<()> {
+        match (&self.cluster, &self.node, &self.current) {
+            (Some((client, ..)), Some(node), Some(version))
+                if finished || node.has_version_label() =>
+            {
+                wait::retry(Deadline::after(wait.left().max(GRACE)), || {
+                    node.label_version(client, version)
+                })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Waits for the last status of the pass, which nothing else will send.
+    pub fn deliver(&self, wait: Deadline) -> Result<()> {
+        let patience = wait.left().max(GRACE);
+        self.cluster
+            .as_ref()
+            .map_or(Ok(()), |(.., reporter)| reporter.flush(patience))
+    }
+
+    /// Gives the last status a moment; the next pass makes up for a lost one.
+    pub fn deliver_briefly(&self) {
+        if let Err(error) = self.deliver(Deadline::after(Duration::ZERO)) {
+            warn!("{error:#}");
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! The steps of a pass that stage and arm the wanted image.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::{Result, bail};
+use log::{info, warn};
+
+use super::Pass;
+use crate::fault::{Reason, fail};
+use crate::image::Observer;
+use crate::slot::Slot;
+use crate::update::console::Deference;
+use crate::update::decide::{Step, Wish, decide};
+use crate::update::stage::Job;
+use crate::update::{Record, State};
+
+impl Pass<'_> {
+    /// Writes the slot or, for [`Step::Arm`], reads it again.
+    pub(super) fn stage(&mut self, step: Step, slot: Slot, state: &State) -> Result<()> {
+        self.staged = None;
+        let (board, job) = (self.board, self.job(slot)?);
+        let (order, course) = self.course()?;
+        let wish = course.wish.clone();
+        let changed = self.desire.watch(&order.assignment, course, state);
+        let mut deference = Deference::new(board);
+        deference.check()?;
+
+        let message = format!("installing {} in slot {slot}", job.request.name());
+        self.describe(&message);
+        let observer: Observer = &mut |progress| {
+            if changed.load(Relaxed) {
+                fail!(Interrupted, "the OSUpgrade changed");
+            }
+            (self.meter)(progress);
+            self.report.progress(progress, &message);
+            deference.check()
+        };
+        let admit = |state: &State| match decide(state, Some(&wish)) == step {
+            true => Ok(()),
+            false => fail!(Busy, "gave way to the console: {}", state.describe()),
+        };
+        let staged = match step {
+            Step::Arm(_) => job.reread(board, observer),
+            _ => job.stage(board, admit, observer).map(Some),
+        };
+        match staged {
+            Err(_) if changed.load(Relaxed) => self.order = None,
+            Err(error) if Reason::of(&error) == Reason::Held => {}
+            staged => self.staged = staged?,
+        }
+        // An apiserver that has gone away does not stop the update.
+        if let Some(order) = &self.order
+            && self
+                .desire
+                .assignment()
+                .is_ok_and(|now| !now.is_same(&order.assignment))
+        {
+            self.order = None;
+        }
+        if self.order.is_none() {
+            info!("the OSUpgrade changed; planning again");
+        }
+        Ok(())
+    }
+
+    pub(super) fn arm(&mut self, step: Step, slot: Slot, state: &State) -> Result<()> {
+        let request = self.job(slot)?.request;
+        let staged = self
+            .staged
+            .take()
+            .filter(|staged| Some(staged.image.digest()) == request.digest);
+        let Some(staged) = staged else {
+            return self.stage(step, slot, state);
+        };
+        self.warn_of_kubeadm(&request, state);
+        if self.options.reboot {
+            self.pre_reboot_hooks(slot, Some(&request))?;
+        }
+        if self
+            .change_if(step, |state| state.arm(slot, &request, &staged.image))?
+            .is_some()
+        {
+            info!("armed {} in slot {slot}", request.name());
+        }
+        Ok(())
+    }
+
+    pub(super) fn job(&self, slot: Slot) -> Result<Job> {
+        let (_, course) = self.course()?;
+        let (Wish::Install { request, .. }, Some(source)) = (&course.wish, &course.source) else {
+            bail!("no image is wanted");
+        };
+        Ok(Job {
+            slot,
+            source: source.clone(),
+            request: Record::clone(request),
+            patience: self.options.wait,
+        })
+    }
+
+    fn warn_of_kubeadm(&self, request: &Record, state: &State) {
+        let kubeadm = self.board.config.cluster.kubeadm.as_deref();
+        if self
+            .board
+            .host
+            .path_or(kubeadm, "/usr/bin/kubeadm")
+            .exists()
+            && request.version != state.running_version()
+        {
+            warn!("slotup does not run `kubeadm upgrade`; do that in a post-confirm hook");
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! A pass that ends with nothing left to do, or that is a dry run.
+
+use anyhow::{Result, bail};
+
+use super::{Pass, condemned};
+use crate::cluster::Phase;
+use crate::fault::Reason;
+use crate::release::Plan;
+use crate::update::decide::{Rest, Step};
+use crate::update::{Situation, State};
+
+impl Pass<'_> {
+    pub(super) fn rest(&mut self, rest: Rest, state: &State) -> Result<String> {
+        self.staged = None;
+        let running = state
+            .running_version()
+            .map_or("an unknown version".into(), |v| v.to_string());
+        let (phase, reason, message) = match (rest, self.course().map(|(_, course)| course)) {
+            (Rest::Console, _) => match state.situation() {
+                Situation::Rescue | Situation::Unconfirmed => bail!("{}", state.describe()),
+                _ => (
+                    Phase::Pending,
+                    None,
+                    format!("changing nothing: {}", state.describe()),
+                ),
+            },
+            (Rest::Condemned(slot), _) => {
+                let error = condemned(state, slot);
+                self.report.error(&error);
+                self.conclude(false)?;
+                return Err(error);
+            }
+            (Rest::Held, _) => (
+                Phase::Pending,
+                Some(Reason::Held),
+                "on hold until `slotup hold off`".into(),
+            ),
+            (Rest::Paused, _) => (
+                Phase::Pending,
+                Some(Reason::Paused),
+                "the OSUpgrade is paused".into(),
+            ),
+            (Rest::Done, Ok(course)) if course.plan == Plan::AlreadyNewer => {
+                let message = format!(
+                    "{running} is newer than {}, and allowDowngrade is not set",
+                    course.target
+                );
+                (Phase::Skipped, Some(Reason::AlreadyNewer), message)
+            }
+            (Rest::Done, Ok(_)) => (
+                Phase::Completed,
+                None,
+                format!("up to date: running {running}"),
+            ),
+            (Rest::Done, Err(_)) => (
+                Phase::Skipped,
+                None,
+                "no OSUpgrade selects this node".into(),
+            ),
+        };
+        self.report.say(phase, reason, &message);
+        match phase {
+            Phase::Pending => self.report.deliver(self.deadline())?,
+            _ => self.conclude(phase == Phase::Completed)?,
+        }
+        Ok(message)
+    }
+
+    /// If this fails, the status that was to be sent is still the true one.
+    fn conclude(&mut self, finished: bool) -> Result<()> {
+        let (report, deadline) = (std::mem::take(&mut self.report), self.deadline());
+        let labelled = report.label(finished, deadline);
+        report.deliver(deadline).and(labelled)
+    }
+
+    pub(super) fn preview(&self, step: Step, state: &State) -> Result<String> {
+        let (Step::Stage(slot) | Step::Arm(slot)) = step else {
+            return match step {
+                Step::NoteNonce(slot) => Err(condemned(state, slot)),
+                Step::Judge => Ok(format!("would run the health gates: {}", state.describe())),
+                _ => Ok(format!("would reboot: {}", state.describe())),
+            };
+        };
+        let job = self.job(slot)?;
+        job.check(self.board)?;
+        let mut lines = vec![match step {
+            Step::Arm(_) => format!("would verify and arm {}", state.name_of(slot)),
+            _ => format!(
+                "would install {} in slot {slot} from {}",
+                job.request.name(),
+                job.source
+            ),
+        }];
+        if let Plan::Path(path) = &self.course()?.1.plan {
+            lines.extend(
+                path[1..]
+                    .iter()
+                    .map(|image| format!("then, after a reboot, {}", image.version)),
+            );
+        }
+        Ok(lines.join("\n"))
+    }
+}

@@ -1,0 +1,145 @@
+//! The health gates that a slot on trial has to pass.
+
+use std::fs;
+use std::time::Duration;
+
+use anyhow::Result;
+use log::{info, warn};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::board::Board;
+use super::record::{Requester, Why};
+use super::state::{Situation, State};
+use crate::cluster::{Client, Node};
+use crate::fault::{Reason, fail};
+use crate::host::hooks::{self, Point};
+use crate::slot::Slot;
+use crate::wait::{self, Backoff, Deadline};
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// A hook that starts as time runs out still gets this long.
+const LAST_CHANCE: Duration = Duration::from_secs(5);
+
+pub enum Verdict {
+    Passed,
+    Failed(Failure),
+    /// A person ended the trial.
+    Overtaken,
+}
+
+pub struct Failure {
+    pub why: Why,
+    pub message: String,
+}
+
+/// Tries the gates until they all pass or `health.timeout` is over. Waiting
+/// for the cluster also ends at `wait`, with the trial still open.
+pub fn judge(board: &Board, client: &Client, slot: Slot, wait: Deadline) -> Result<Verdict> {
+    let (deadline, remembered) = deadline(board)?;
+    let mut backoff = Backoff::new();
+    let mut last_said = String::new();
+    loop {
+        let state = board.observe()?;
+        if state.situation() != Situation::Trial {
+            return Ok(Verdict::Overtaken);
+        }
+        let gates = hook_gates(board, &state, slot, deadline).and_then(|()| {
+            match state.requester_of(slot) {
+                Some(Requester::Cluster) => cluster_gate(board, client),
+                _ => Ok(()),
+            }
+        });
+        let Err(failure) = gates else {
+            return Ok(Verdict::Passed);
+        };
+        wait::check_signal()?;
+        if deadline.has_passed() {
+            return Ok(Verdict::Failed(failure));
+        }
+        let mut pause = backoff.next_pause().min(LONGEST_PAUSE).min(deadline.left());
+        if remembered && !matches!(failure.why, Why::Hook(_)) {
+            if wait.has_passed() {
+                let left = deadline.left().as_secs();
+                fail!(
+                    ApiserverUnavailable,
+                    "{}; the trial has {left}s left",
+                    failure.message
+                );
+            }
+            pause = pause.min(wait.left());
+        }
+        if failure.message != last_said {
+            info!("not healthy yet: {}", failure.message);
+            last_said = failure.message;
+        }
+        wait::sleep(pause)?;
+    }
+}
+
+/// What follows a confirmation, whoever made it.
+pub fn after_confirming(board: &Board, slot: Slot) -> Result<()> {
+    let record = board.observe()?.records[slot].clone();
+    let ran = board.run_hooks(Point::PostConfirm, slot, record.as_ref(), &mut || Ok(()));
+    ran.map_err(|error| error.context(format!("slot {slot} stays confirmed")))
+}
+
+fn hook_gates(board: &Board, state: &State, slot: Slot, deadline: Deadline) -> Result<(), Failure> {
+    let failure = |name: &str, error: anyhow::Error| Failure {
+        why: Why::hook(name),
+        message: format!("{error:#}"),
+    };
+    let hooks =
+        hooks::list(&board.host, Point::Health).map_err(|error| failure("health.d", error))?;
+    hooks.iter().try_for_each(|hook| {
+        let limit = board
+            .config
+            .hooks
+            .timeout
+            .0
+            .min(deadline.left().max(LAST_CHANCE));
+        let ran = board.run_hook(hook, slot, state.running_record(), limit, &mut || Ok(()));
+        ran.map_err(|error| failure(&hook.name, error))
+    })
+}
+
+/// In a trial any fault counts, even a broken kubeconfig: the image may be
+/// its cause.
+fn cluster_gate(board: &Board, client: &Client) -> Result<(), Failure> {
+    let node = Node::get(client).map_err(|error| Failure {
+        why: Why::Apiserver,
+        message: match Reason::of(&error) {
+            Reason::InvalidConfig => format!("cannot ask the apiserver: {error:#}"),
+            _ => format!("{error:#}"),
+        },
+    })?;
+    match node.is_ready_in(&board.host.boot_id().unwrap_or_default()) {
+        true => Ok(()),
+        false => Err(Failure {
+            why: Why::NodeNotReady,
+            message: format!("Node {} is not Ready in this boot", node.name),
+        }),
+    }
+}
+
+/// `health.timeout` counts from the first pass of this boot, on a clock that
+/// nobody sets. Also returns whether a later pass will know that moment: if
+/// not, this one has to see the trial through.
+fn deadline(board: &Board) -> Result<(Deadline, bool)> {
+    let path = board.runtime_file("trial");
+    let boot = board.host.boot_id()?;
+    let now = Duration::try_from(clock_gettime(ClockId::Boottime))?;
+    let noted = fs::read_to_string(&path).ok().and_then(|text| {
+        let millis = text.strip_prefix(&boot)?.strip_prefix(' ')?.trim().parse();
+        millis.ok().map(Duration::from_millis)
+    });
+    let remembered = noted.is_some()
+        || fs::write(&path, format!("{boot} {}\n", now.as_millis()))
+            .inspect_err(|error| warn!("cannot write {}: {error}", path.display()))
+            .is_ok();
+    let used = now.saturating_sub(noted.unwrap_or(now));
+    Ok((
+        Deadline::after(board.config.health.timeout.0.saturating_sub(used)),
+        remembered,
+    ))
+}
