@@ -79,7 +79,10 @@ impl Download {
                     offset => error.context(format!("gave up the download at byte {offset}")),
                 });
             }
-            warn!("{error:#}; resuming at byte {}", self.offset);
+            match self.offset {
+                0 => warn!("{error:#}; trying again"),
+                offset => warn!("{error:#}; resuming at byte {offset}"),
+            }
             wait::sleep(backoff.next_pause().min(left))?;
         }
     }

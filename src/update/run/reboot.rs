@@ -71,7 +71,7 @@ impl Pass<'_> {
                 warn!("{error:#}");
             }
             self.describe("rebooting");
-            info!("rebooting into {}", state.name_of(next));
+            info!("rebooting");
             self.board.reboot()?;
         }
         outcome

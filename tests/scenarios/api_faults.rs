@@ -1,0 +1,154 @@
+//! Answers that a healthy apiserver cannot be made to give, put in front of a
+//! real one. All of these also go through `kubectl proxy`, over plain http.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use serde_json::json;
+
+use crate::cluster::asked_for;
+use crate::rig::{Board, Cluster, Image, Proxy, Reply, SLOT_SIZE, Server};
+
+fn pass_on(reply: &mut Reply, forward: &dyn Fn() -> (u16, Vec<u8>)) {
+    let (status, body) = forward();
+    reply.whole(status, &body);
+}
+
+fn patches(proxy: &Proxy) -> Vec<String> {
+    let patches = proxy
+        .front
+        .requests()
+        .into_iter()
+        .filter(|request| request.method == "PATCH");
+    patches.map(|request| request.body).collect()
+}
+
+fn completes(board: &Board, cluster: &Cluster, images: &Server) {
+    board.slotup(&["run"]).exits(0, "rebooting");
+    cluster.boot(board);
+    board.slotup(&["run"]).exits(0, "up to date");
+    assert_eq!(
+        (
+            cluster.phase().as_str(),
+            images.requests().len(),
+            board.reboots()
+        ),
+        ("Completed", 1, 1)
+    );
+}
+
+#[test]
+fn a_conflict_on_every_first_patch_installs_once() {
+    let (board, cluster, images) = asked_for(&Image::new("v1.32.1"));
+    let count = AtomicUsize::new(0);
+    let _proxy = cluster.proxy(&board, move |request, reply, forward| {
+        match request.method == "PATCH" && count.fetch_add(1, Relaxed).is_multiple_of(2) {
+            true => reply.whole(
+                409,
+                br#"{"kind": "Status", "message": "the object has been modified"}"#,
+            ),
+            false => pass_on(reply, forward),
+        }
+    });
+    completes(&board, &cluster, &images);
+}
+
+#[test]
+fn every_passing_fault_is_outlasted() {
+    let (board, cluster, images) = asked_for(&Image::new("v1.32.1"));
+    let lists = AtomicUsize::new(0);
+    let writes = AtomicUsize::new(0);
+    let proxy = cluster.proxy(&board, move |request, reply, forward| {
+        if request.path.contains("/osupgrades?") {
+            return match lists.fetch_add(1, Relaxed) {
+                0 => {
+                    _ = reply
+                        .head(429, "Retry-After: 1\r\n")
+                        .raw(b"Too many requests")
+                }
+                1 => reply.whole(403, b"{}"),
+                2 => reply.whole(401, b"{}"),
+                3 => reply.whole(404, b"404 page not found"),
+                4 => reply.whole(503, b""),
+                5 => reply.whole(200, br#"{"items": [], "metadata": {"continue": "a+b/c="}}"#),
+                6 => reply.whole(410, br#"{"reason": "Expired"}"#),
+                _ => pass_on(reply, forward),
+            };
+        }
+        // The create and the first patches take effect, and their answers are lost.
+        match request.method != "GET" && writes.fetch_add(1, Relaxed) < 3 {
+            true => _ = forward(),
+            false => pass_on(reply, forward),
+        }
+    });
+    completes(&board, &cluster, &images);
+    assert!(
+        proxy
+            .front
+            .requests()
+            .iter()
+            .any(|request| request.path.ends_with("&continue=a%2Bb%2Fc%3D"))
+    );
+}
+
+#[test]
+fn a_report_that_is_refused_for_good_is_not_sent_again_and_stops_nothing() {
+    let (board, cluster, _) = asked_for(&Image::new("v1.32.1"));
+    let elsewhere = Server::of(b"{}".to_vec());
+    let redirect = format!("Location: {}\r\nContent-Length: 0\r\n", elsewhere.url("/"));
+    let count = AtomicUsize::new(0);
+    let proxy = cluster.proxy(&board, move |request, reply, forward| {
+        match request.method.as_str() {
+            "PATCH" => match count.fetch_add(1, Relaxed) {
+                0 => reply.whole(422, br#"{"message": "invalid\u001b[2J"}"#),
+                1 => _ = reply.head(302, &redirect),
+                2 => reply.whole(200, b"{}"),
+                _ => pass_on(reply, forward),
+            },
+            _ => pass_on(reply, forward),
+        }
+    });
+    cluster.edit_spec(json!({"paused": true}));
+    for (sent, words) in (1..).zip([
+        r"invalid\u{1b}[2J",
+        "redirects are not followed",
+        "dropped part of the status",
+    ]) {
+        let outcome = board.slotup(&["run"]).exits(0, "paused");
+        assert!(outcome.log().contains(words), "{}", outcome.log());
+        assert_eq!(patches(&proxy).len(), sent);
+    }
+    assert!(elsewhere.requests().is_empty());
+}
+
+#[test]
+fn a_patch_that_hangs_holds_up_neither_the_write_nor_the_reboot() {
+    let image = Image::new("v1.32.1");
+    let (board, cluster, _) = asked_for(&image);
+    let proxy = cluster.proxy(&board, |request, reply, forward| {
+        match request.method.as_str() {
+            "PATCH" => reply.stall(),
+            _ => pass_on(reply, forward),
+        }
+    });
+    board.slotup(&["run"]).exits(0, "rebooting");
+    assert!(board.holds("b", &image));
+    // Had anything waited for it, it would have timed out and been followed.
+    assert_eq!(patches(&proxy).len(), 1);
+}
+
+#[test]
+fn progress_is_reported_now_and_then_and_not_for_every_block() {
+    let (board, cluster, _) = asked_for(&Image::sized("v1.32.1", 16 << 20));
+    board.write("slot-b", vec![0; 4 * SLOT_SIZE]);
+    board.configure(json!({"writeLimit": "2MiB"}));
+    let proxy = cluster.proxy(&board, |_, reply, forward| pass_on(reply, forward));
+    board.slotup(&["run"]).ok();
+    let writing: Vec<_> = patches(&proxy)
+        .into_iter()
+        .filter(|body| body.contains("Writing"))
+        .collect();
+    assert!(
+        (2..8).contains(&writing.len()),
+        "of 32 blocks: {writing:#?}"
+    );
+}

@@ -1,0 +1,281 @@
+//! A board made of files. Its environment is made by `mkenvimage`, and its
+//! bootloader is played with `fw_printenv` and `fw_setenv`.
+
+use std::cell::RefCell;
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::FileExt;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::{Image, Outcome, Running, tool, upgrade};
+
+pub const SLOT_SIZE: usize = 4 << 20;
+pub const ENV_SIZE: usize = 0x4000;
+
+const VARIABLES: &str = "bootcmd=run boot_slot\naltbootcmd=run other_slot\nslot=a\n";
+
+pub struct Board {
+    root: TempDir,
+    config: RefCell<Value>,
+}
+
+impl Board {
+    /// Runs the factory's v1.32.0 from slot a. Slot b is full of 0xEE.
+    pub fn new() -> Self {
+        // Not /tmp, which may be a tmpfs without O_DIRECT.
+        let root = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let board = Self {
+            root,
+            config: RefCell::new(json!({})),
+        };
+        board.write("slot-a", Image::sized("v1.32.0", SLOT_SIZE).bytes);
+        board.write("slot-b", vec![0xee; SLOT_SIZE]);
+        board.make_environment(VARIABLES, ENV_SIZE, 2);
+        board.configure(json!({
+            "slots": {"a": board.path("slot-a"), "b": board.path("slot-b")},
+            "health": {"timeout": "60s"},
+            "rebootCommand": ["sh", "-c", "echo >>\"$0\"", board.path("reboots")],
+        }));
+        board.hook(
+            "health.d/10-rig",
+            "! head -c 80 \"$SLOTUP_DEVICE\" | grep -aqx sick",
+        );
+        board.start_kernel("a");
+        board
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        format!("{}/{name}", self.root.path().display())
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap_or_default()
+    }
+
+    pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> String {
+        let path = self.path(name);
+        fs::create_dir_all(path.rsplit_once('/').unwrap().0).unwrap();
+        fs::write(&path, bytes).unwrap();
+        path
+    }
+
+    pub fn overwrite(&self, name: &str, offset: usize, bytes: &[u8]) {
+        let file = File::options().write(true).open(self.path(name)).unwrap();
+        file.write_all_at(bytes, offset as u64).unwrap();
+    }
+
+    /// Replaces these top-level keys of the configuration.
+    pub fn configure(&self, keys: Value) {
+        let mut config = self.config.borrow_mut();
+        config
+            .as_object_mut()
+            .unwrap()
+            .extend(keys.as_object().unwrap().clone());
+        self.write(
+            "etc/slotup/config.yaml",
+            serde_norway::to_string(&*config).unwrap(),
+        );
+    }
+
+    /// Lets a failing trial end without a wait.
+    pub fn impatient(self) -> Self {
+        self.configure(json!({"health": {"timeout": "0s"}}));
+        self
+    }
+
+    pub fn hook(&self, name: &str, script: &str) {
+        // Written by another process: a file that this one holds open while a
+        // second test forks cannot be executed.
+        let source = self.write("hook", format!("#!/bin/sh\n{script}\n"));
+        tool(
+            "install",
+            &[
+                "-D",
+                &source,
+                &self.path(&format!("etc/slotup/hooks/{name}")),
+            ],
+        );
+    }
+
+    pub fn make_environment(&self, variables: &str, size: usize, copies: usize) {
+        let (text, env, length) = (
+            self.write("env.txt", variables),
+            self.path("env"),
+            size.to_string(),
+        );
+        let arguments = ["-r", "-s", &length, "-o", &env, &text];
+        tool("mkenvimage", &arguments[2 - copies..]);
+        self.write("env", self.read("env").repeat(copies));
+        let line = |copy| format!("{env} {:#x} {size:#x}\n", copy * size);
+        self.write(
+            "etc/fw_env.config",
+            (0..copies).map(line).collect::<String>(),
+        );
+    }
+
+    pub fn fw_printenv(&self, name: &str) -> String {
+        tool(
+            "fw_printenv",
+            &["-c", &self.path("etc/fw_env.config"), "-n", name],
+        )
+    }
+
+    pub fn fw_setenv(&self, name: &str, value: &str) {
+        let config = self.path("etc/fw_env.config");
+        let arguments = ["-c", &config, name, value];
+        tool(
+            "fw_setenv",
+            &arguments[..if value.is_empty() { 3 } else { 4 }],
+        );
+    }
+
+    /// Counts the boot and falls back as U-Boot does; returns the slot.
+    pub fn boot(&self) -> String {
+        let number = |name| self.fw_printenv(name).parse().unwrap_or(0);
+        let mut slot = self.fw_printenv("slot");
+        if number("upgrade_available") != 0 {
+            let count = number("bootcount") + 1;
+            self.fw_setenv("bootcount", &count.to_string());
+            if (1..count).contains(&number("bootlimit")) {
+                slot = if slot == "a" { "b" } else { "a" }.into();
+                self.fw_setenv("slot", &slot);
+                self.fw_setenv("upgrade_available", "0");
+            }
+        }
+        self.start_kernel(&slot);
+        slot
+    }
+
+    /// A new boot of this slot, whatever the environment says.
+    pub fn start_kernel(&self, slot: &str) {
+        let mut start = [0; 64];
+        File::open(self.path(&format!("slot-{slot}")))
+            .unwrap()
+            .read_exact(&mut start)
+            .unwrap();
+        self.write(
+            "etc/os-release",
+            start.split(|&byte| byte == b'\n').next().unwrap(),
+        );
+        self.start_with(&format!("console=ttyS0 slotup.slot={slot}"));
+    }
+
+    pub fn start_with(&self, cmdline: &str) {
+        self.write("proc/cmdline", format!("{cmdline}\n"));
+        self.write(
+            "proc/sys/kernel/random/boot_id",
+            format!("{:032x}\n", fastrand::u128(..)),
+        );
+        let _ = fs::remove_dir_all(self.path("run"));
+    }
+
+    pub fn boot_id(&self) -> String {
+        String::from_utf8(self.read("proc/sys/kernel/random/boot_id"))
+            .unwrap()
+            .trim()
+            .into()
+    }
+
+    /// How often `rebootCommand` has run.
+    pub fn reboots(&self) -> usize {
+        self.read("reboots").len()
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_slotup"));
+        command
+            .arg("--root")
+            .arg(self.root.path())
+            .args(arguments)
+            .stdin(Stdio::null());
+        command
+    }
+
+    /// Runs slotup as the last arguments of another program.
+    pub fn under(&self, wrapper: &[&str], arguments: &[&str]) -> Outcome {
+        let slotup = self.command(arguments);
+        let mut command = Command::new(wrapper[0]);
+        command
+            .args(&wrapper[1..])
+            .arg(slotup.get_program())
+            .args(slotup.get_args());
+        Running::start(&mut command).finish()
+    }
+
+    pub fn spawn(&self, arguments: &[&str]) -> Running {
+        Running::start(&mut self.command(arguments))
+    }
+
+    pub fn slotup(&self, arguments: &[&str]) -> Outcome {
+        self.spawn(arguments).finish()
+    }
+
+    pub fn install(&self, image: &Image) -> Outcome {
+        self.install_with(image, &[])
+    }
+
+    pub fn install_with(&self, image: &Image, more: &[&str]) -> Outcome {
+        let file = self.write("image", &image.bytes);
+        self.slotup(&[&["install", &file, "--version", &image.version], more].concat())
+    }
+
+    /// Installs, boots and confirms.
+    pub fn settle_on(&self, image: &Image) {
+        self.install(image).ok();
+        self.boot();
+        self.slotup(&["confirm"]).ok();
+    }
+
+    /// An OSUpgrade for an image beside it, which [`Self::run`] then reads.
+    pub fn ask_for(&self, image: &Image) -> Value {
+        self.write("image.zst", image.zstd());
+        let document = upgrade(&[image.entry("image.zst")]);
+        self.ask(&document);
+        document
+    }
+
+    pub fn ask(&self, document: &Value) {
+        self.write("upgrade.yaml", serde_norway::to_string(document).unwrap());
+    }
+
+    pub fn spawn_run(&self, more: &[&str]) -> Running {
+        self.spawn(&[&["run", "--from", &self.path("upgrade.yaml")], more].concat())
+    }
+
+    pub fn run(&self) -> Outcome {
+        self.spawn_run(&[]).finish()
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.slotup(&["status", "--json"]).ok().text()).unwrap()
+    }
+
+    /// Such as `running a, next b; a good, b trial`.
+    pub fn summary(&self) -> String {
+        let status = self.status();
+        let word = |path| status.pointer(path).unwrap().as_str().unwrap_or("none");
+        let [running, next, a, b] =
+            ["/running", "/next", "/slots/a/state", "/slots/b/state"].map(word);
+        format!("running {running}, next {next}; a {a}, b {b}")
+    }
+
+    pub fn holds(&self, slot: &str, image: &Image) -> bool {
+        self.read(&format!("slot-{slot}")).starts_with(&image.bytes)
+    }
+
+    /// Checks that `action` leaves the slots and the environment as they are,
+    /// and asks for no reboot.
+    #[track_caller]
+    pub fn untouched_by<T>(&self, action: impl FnOnce() -> T) -> T {
+        let names = ["env", "slot-a", "slot-b", "reboots"];
+        let before = names.map(|name| self.read(name));
+        let outcome = action();
+        for (name, bytes) in names.iter().zip(before) {
+            assert!(self.read(name) == bytes, "{name} has changed");
+        }
+        outcome
+    }
+}

@@ -1,0 +1,60 @@
+//! Images, and the OSUpgrades that ask for them.
+
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+/// Its first line is its os-release, and the rest is noise of its own.
+#[derive(Clone)]
+pub struct Image {
+    pub version: String,
+    pub bytes: Vec<u8>,
+}
+
+impl Image {
+    pub fn new(version: &str) -> Self {
+        Self::sized(version, 1_500_003)
+    }
+
+    /// It boots, and the rig's health hook fails on it.
+    pub fn sick(version: &str) -> Self {
+        let mut image = Self::new(version);
+        image.bytes[64..70].copy_from_slice(b"\nsick\n");
+        image
+    }
+
+    pub fn sized(version: &str, size: usize) -> Self {
+        let mut bytes = format!("IMAGE_VERSION={version}\n").into_bytes();
+        let mut noise = fastrand::Rng::with_seed(u64::from(crc32fast::hash(&bytes)) + size as u64);
+        bytes.resize_with(size, || noise.alphabetic() as u8);
+        let version = version.into();
+        Self { version, bytes }
+    }
+
+    pub fn sha256(&self) -> String {
+        Sha256::digest(&self.bytes)
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect()
+    }
+
+    pub fn zstd(&self) -> Vec<u8> {
+        zstd::bulk::compress(&self.bytes, 3).unwrap()
+    }
+
+    pub fn entry(&self, url: &str) -> Value {
+        json!({"version": self.version, "url": url, "checksum": format!("sha256:{}", self.sha256())})
+    }
+}
+
+/// An OSUpgrade named `december`, for the last of these catalog entries.
+pub fn upgrade(entries: &[Value]) -> Value {
+    json!({
+        "apiVersion": "monok8s.io/v1alpha1",
+        "kind": "OSUpgrade",
+        "metadata": {"name": "december"},
+        "spec": {
+            "version": entries.last().unwrap()["version"],
+            "catalog": {"inline": json!({"images": entries}).to_string()},
+        },
+    })
+}

@@ -1,0 +1,138 @@
+//! Running programs, and judging how they ended.
+
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+/// Only there to turn a hang into a failure; no test measures speed.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[track_caller]
+pub fn eventually(what: &str, mut is_so: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !is_so() {
+        assert!(start.elapsed() < PATIENCE, "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Runs another program, which has to succeed, and returns its output.
+#[track_caller]
+pub fn tool(program: &str, arguments: &[&str]) -> String {
+    Running::start(Command::new(program).args(arguments).stdin(Stdio::null()))
+        .finish()
+        .ok()
+        .text()
+}
+
+/// Killed when it is dropped.
+pub struct Running {
+    pub child: Child,
+    output: [File; 2],
+}
+
+impl Running {
+    #[track_caller]
+    pub fn start(command: &mut Command) -> Self {
+        let output = [(); 2].map(|()| tempfile::tempfile().unwrap());
+        command
+            .stdout(output[0].try_clone().unwrap())
+            .stderr(output[1].try_clone().unwrap());
+        match command.spawn() {
+            Ok(child) => Self { child, output },
+            Err(error) => panic!("cannot start {command:?} (tests/run installs it): {error}"),
+        }
+    }
+
+    /// What it has written so far.
+    pub fn printed(&self) -> String {
+        let path = |file| format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file));
+        self.output
+            .iter()
+            .map(|file| std::fs::read_to_string(path(file)).unwrap())
+            .collect()
+    }
+
+    #[track_caller]
+    pub fn until(self, text: &str) -> Self {
+        eventually(text, || self.printed().contains(text));
+        self
+    }
+
+    #[track_caller]
+    pub fn finish(mut self) -> Outcome {
+        eventually("the program ends", || {
+            self.child.try_wait().unwrap().is_some()
+        });
+        let [stdout, stderr] = self.output.each_mut().map(|file| {
+            let mut bytes = Vec::new();
+            file.rewind().unwrap();
+            file.read_to_end(&mut bytes).unwrap();
+            bytes
+        });
+        Outcome {
+            status: self.child.wait().unwrap().code(),
+            stdout,
+            stderr: String::from_utf8_lossy(&stderr).into(),
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!(
+                "a program was still running, and had said:\n{}",
+                self.printed()
+            );
+        }
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+#[must_use]
+pub struct Outcome {
+    pub status: Option<i32>,
+    pub stdout: Vec<u8>,
+    pub stderr: String,
+}
+
+/// An outcome that was as expected.
+pub struct Checked(pub Outcome);
+
+impl Outcome {
+    #[track_caller]
+    pub fn ok(self) -> Checked {
+        self.exits(0, "")
+    }
+
+    /// `words` have to be in the result, or else in the last line of the log.
+    #[track_caller]
+    pub fn exits(self, status: i32, words: &str) -> Checked {
+        let stdout = String::from_utf8_lossy(&self.stdout);
+        let last_word = if status == 0 {
+            &stdout
+        } else {
+            self.stderr.lines().last().unwrap_or("")
+        };
+        assert!(
+            self.status == Some(status) && last_word.contains(words),
+            "expected {status} and {words:?}, got {:?}\n{stdout}{}",
+            self.status,
+            self.stderr
+        );
+        Checked(self)
+    }
+}
+
+impl Checked {
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.0.stdout).trim_end().into()
+    }
+
+    pub fn log(&self) -> &str {
+        &self.0.stderr
+    }
+}

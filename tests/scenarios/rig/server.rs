@@ -1,0 +1,162 @@
+//! A web server on loopback that can misbehave in any way that a test wants.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+#[derive(Clone)]
+pub struct Request {
+    /// How many came before it.
+    pub number: usize,
+    pub method: String,
+    pub path: String,
+    /// In lower case.
+    pub headers: String,
+    pub body: String,
+}
+
+impl Request {
+    /// Where its `Range` starts.
+    pub fn offset(&self) -> Option<usize> {
+        let (_, range) = self.headers.split_once("range: bytes=")?;
+        range.split_once('-')?.0.parse().ok()
+    }
+}
+
+trait Socket: Read + Write {}
+impl<T: Read + Write> Socket for T {}
+
+/// The connection closes when the handler returns.
+pub struct Reply(BufReader<Box<dyn Socket>>);
+
+impl Reply {
+    pub fn raw(&mut self, bytes: &[u8]) -> &mut Self {
+        // The client is free to hang up.
+        let _ = self.0.get_mut().write_all(bytes);
+        self
+    }
+
+    /// Each of the `headers` ends with CRLF.
+    pub fn head(&mut self, status: u16, headers: &str) -> &mut Self {
+        self.raw(format!("HTTP/1.1 {status} X\r\nConnection: close\r\n{headers}\r\n").as_bytes())
+    }
+
+    pub fn whole(&mut self, status: u16, body: &[u8]) {
+        self.head(status, &format!("Content-Length: {}\r\n", body.len()))
+            .raw(body);
+    }
+
+    /// Promises `file` from `offset` on, or all of it, and sends it up to `end`.
+    pub fn part(&mut self, file: &[u8], offset: Option<usize>, end: usize) -> &mut Self {
+        let (start, total) = (offset.unwrap_or(0), file.len());
+        let length = format!("Content-Length: {}\r\n", total - start);
+        match offset {
+            Some(_) => self.head(
+                206,
+                &format!(
+                    "{length}Content-Range: bytes {start}-{}/{total}\r\n",
+                    total - 1
+                ),
+            ),
+            None => self.head(200, &length),
+        };
+        self.raw(&file[start..end.min(total)])
+    }
+
+    /// Says nothing more until the client hangs up.
+    pub fn stall(&mut self) {
+        let _ = io::copy(&mut self.0, &mut io::sink());
+    }
+}
+
+pub struct Server {
+    base: String,
+    requests: Arc<Mutex<Vec<Request>>>,
+}
+
+impl Server {
+    pub fn new(handler: impl Fn(&Request, &mut Reply) + Send + Sync + 'static) -> Self {
+        Self::start(None, handler)
+    }
+
+    /// Serves this file under every path, with Range.
+    pub fn of(file: Vec<u8>) -> Self {
+        Self::new(move |request, reply| {
+            reply.part(&file, request.offset(), usize::MAX);
+        })
+    }
+
+    /// Sends the first megabyte of this file, and then nothing. Later requests
+    /// get the rest.
+    pub fn stalling(file: Vec<u8>) -> Self {
+        Self::new(move |request, reply| match request.number {
+            0 => reply.part(&file, None, 1 << 20).stall(),
+            _ => _ = reply.part(&file, request.offset(), usize::MAX),
+        })
+    }
+
+    pub fn start(
+        tls: Option<rustls::ServerConfig>,
+        handler: impl Fn(&Request, &mut Reply) + Send + Sync + 'static,
+    ) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        let base = format!("{scheme}://{}", listener.local_addr().unwrap());
+        let requests = Arc::<Mutex<Vec<Request>>>::default();
+        let shared = Arc::new((handler, tls.map(Arc::new), requests.clone()));
+        thread::spawn(move || {
+            for socket in listener.incoming().flatten() {
+                let shared = shared.clone();
+                thread::spawn(move || {
+                    let (handler, tls, requests) = &*shared;
+                    let socket: Box<dyn Socket> =
+                        match tls.clone().map(rustls::ServerConnection::new) {
+                            Some(tls) => Box::new(rustls::StreamOwned::new(tls.unwrap(), socket)),
+                            None => Box::new(socket),
+                        };
+                    let mut reply = Reply(BufReader::new(socket));
+                    if let Some(mut request) = read_request(&mut reply.0) {
+                        let mut requests = requests.lock().unwrap();
+                        request.number = requests.len();
+                        requests.push(request.clone());
+                        drop(requests);
+                        handler(&request, &mut reply);
+                    }
+                });
+            }
+        });
+        Self { base, requests }
+    }
+
+    pub fn url(&self, path: &str) -> String {
+        format!("{}{path}", self.base)
+    }
+
+    pub fn requests(&self) -> Vec<Request> {
+        self.requests.lock().unwrap().clone()
+    }
+}
+
+fn read_request(socket: &mut impl BufRead) -> Option<Request> {
+    let mut lines = socket
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty());
+    let first = lines.next()?;
+    let headers = lines
+        .map(|line| line.to_lowercase() + "\n")
+        .collect::<String>();
+    let length = headers
+        .lines()
+        .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+    let body = io::read_to_string(socket.take(length.unwrap_or(0))).ok()?;
+    let mut words = first.split(' ').map(String::from);
+    Some(Request {
+        number: 0,
+        method: words.next()?,
+        path: words.next()?,
+        headers,
+        body,
+    })
+}
