@@ -51,6 +51,9 @@ pub fn yaml<T: DeserializeOwned>(text: &str) -> Result<Option<T>> {
             Err(error) if text.lines().any(|line| line.starts_with('\t')) => {
                 bail!("{error} (YAML is indented with spaces, not tabs)")
             }
+            Err(error) if text.contains('\u{a0}') => {
+                bail!("{error} (it holds a no-break space, as pasted text often does)")
+            }
             Err(error) => bail!(error),
         }
     }

@@ -10,7 +10,7 @@ use crate::slot::ALIGNMENT;
 use crate::wait::{self, TICK};
 
 pub const BLOCK_SIZE: usize = 512 << 10;
-const BLOCKS_IN_FLIGHT: usize = 8;
+const BLOCKS_IN_FLIGHT: usize = 4;
 
 /// Goes back to the filling thread when it is dropped.
 pub struct Block {
