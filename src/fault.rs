@@ -11,6 +11,7 @@ pub enum Reason {
     // Nothing is wrong.
     AlreadyNewer,
     Held,
+    NotSelected,
     Paused,
     Superseded,
     // Passing: the same command may work later.

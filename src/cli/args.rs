@@ -19,6 +19,7 @@ use crate::update::run;
     after_help = "\
 Examples:
   slotup status
+  slotup doctor
   slotup install /mnt/usb/appliance.img.zst --version v1.34.3 --reboot
   slotup rollback --reboot
 
@@ -95,9 +96,13 @@ Examples:
         after_help = "\
 Examples:
   slotup env get slot
-  slotup env set bootdelay=3 bootlimit=5"
+  slotup env set bootdelay=3 bootlimit=5
+  slotup env init /etc/slotup/uboot.env"
     )]
     Env(Env),
+    /// Check all that an update needs, and say how to fix it
+    #[command(after_help = "Example:\n  slotup doctor")]
+    Doctor,
     /// Print the CRDs, the namespace and the RBAC
     #[command(after_help = "Example:\n  slotup manifests | kubectl apply -f -")]
     Manifests,
@@ -106,13 +111,8 @@ Examples:
 #[derive(Args)]
 pub struct Run {
     /// How long to wait for the apiserver [default: 2m]
-    #[arg(
-        long,
-        value_name = "DURATION",
-        default_value = "2m",
-        hide_default_value = true
-    )]
-    wait: Span,
+    #[arg(long, value_name = "DURATION")]
+    wait: Option<Span>,
     /// Take the OSUpgrade from here, not from a cluster
     #[arg(long, value_name = "FILE|URL")]
     from: Option<String>,
@@ -129,7 +129,7 @@ impl TryFrom<Run> for run::Options {
 
     fn try_from(run: Run) -> anyhow::Result<Self> {
         Ok(Self {
-            wait: run.wait.0,
+            wait: run.wait.map(|span| span.0),
             from: run.from.as_deref().map(location).transpose()?,
             reboot: !run.no_reboot,
             dry_run: run.dry_run,
@@ -185,6 +185,14 @@ pub enum Env {
     Unset {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
+    },
+    /// Rebuild a destroyed environment from NAME=VALUE lines
+    #[command(after_help = "Example:\n  slotup env init /etc/slotup/uboot.env")]
+    Init {
+        file: PathBuf,
+        /// Replace it even if it is valid
+        #[arg(long)]
+        force: bool,
     },
 }
 

@@ -10,9 +10,21 @@ use super::output;
 use crate::fault::{Because, Reason};
 use crate::text;
 use crate::uboot::{self, Store};
+use crate::update::{Board, recovery};
 
-pub fn run(store: &Store, command: Env) -> Result<()> {
+pub fn run(board: &Board, command: Env) -> Result<()> {
+    let store = board.store()?;
     match command {
+        Env::Init { file, force } => {
+            let env = text::read_file(&file).and_then(|text| {
+                uboot::Env::from_text(&text).with_context(|| file.display().to_string())
+            });
+            output::result(&recovery::init_environment(
+                board,
+                env.because(Reason::InvalidConfig)?,
+                force,
+            )?)
+        }
         Env::List => {
             let env = store.read()?;
             let mut variables = env.variables().into_iter();

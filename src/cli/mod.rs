@@ -1,6 +1,7 @@
 //! The command line: arguments in, results out, an exit status.
 
 mod args;
+mod doctor;
 mod env;
 mod install;
 mod meter;
@@ -19,7 +20,7 @@ use self::meter::Meter;
 use crate::config::{self, Config};
 use crate::fault::Reason;
 use crate::host::{Host, signals};
-use crate::update::{self, Board, console, run};
+use crate::update::{Board, console, run};
 
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
@@ -37,29 +38,24 @@ fn dispatch(arguments: Arguments) -> Result<()> {
     signals::catch()?;
     let host = Host::new(arguments.root)?;
     let config = load_config(&host, arguments.config)?;
+    let board = &Board::open(host, config);
     let mut meter = Meter::new();
     let meter = &mut |progress| meter.show(progress);
     let result = match arguments.command {
         Command::Manifests => {
-            return output::raw(crate::cluster::manifests(&config.cluster.namespace).as_bytes());
+            return output::raw(
+                crate::cluster::manifests(&board.config.cluster.namespace).as_bytes(),
+            );
         }
-        Command::Env(command) => return env::run(&update::open_store(&host, &config)?, command),
-        Command::Status { json } => return status::run(&Board::open(host, config)?, json),
-        Command::Verify { slot } => return verify::run(&Board::open(host, config)?, slot, meter),
-        Command::Run(arguments) => {
-            run::run(&Board::open(host, config)?, arguments.try_into()?, meter)
-        }
-        Command::Install(arguments) => {
-            let install = install::request(arguments)?;
-            console::install(&Board::open(host, config)?, install, meter)
-        }
-        Command::Confirm { force } => console::confirm(&Board::open(host, config)?, force),
-        Command::Rollback { reboot, force } => {
-            console::rollback(&Board::open(host, config)?, force, reboot)
-        }
-        Command::Hold { switch } => {
-            console::hold(&Board::open(host, config)?, switch == Switch::On)
-        }
+        Command::Doctor => return doctor::run(board),
+        Command::Env(command) => return env::run(board, command),
+        Command::Status { json } => return status::run(board, json),
+        Command::Verify { slot } => return verify::run(board, slot, meter),
+        Command::Run(arguments) => run::run(board, arguments.try_into()?, meter),
+        Command::Install(arguments) => console::install(board, install::request(arguments)?, meter),
+        Command::Confirm { force } => console::confirm(board, force),
+        Command::Rollback { reboot, force } => console::rollback(board, force, reboot),
+        Command::Hold { switch } => console::hold(board, switch == Switch::On),
     };
     output::result(&result?)
 }

@@ -41,6 +41,11 @@ pub fn result(text: &str) -> Result<()> {
         .try_for_each(|line| raw((for_display(line, is_terminal) + "\n").as_bytes()))
 }
 
+/// `text`, folded so that it stands in a column to the right of `label`.
+pub fn paragraph(label: &str, text: &str) -> String {
+    fold(&text::printable(&format!("{label}{text}")), label.len()) + "\n"
+}
+
 /// A reader that has seen enough, as `head` does, is no error.
 pub fn raw(bytes: &[u8]) -> Result<()> {
     close_bar();
@@ -64,18 +69,18 @@ fn close_bar() {
 
 fn for_display(line: &str, is_terminal: bool) -> String {
     let line = text::printable(line);
-    if is_terminal { fold(&line) } else { line }
+    if is_terminal { fold(&line, 2) } else { line }
 }
 
 /// Breaks between words. A word longer than a line, such as a URL, stays whole.
-fn fold(line: &str) -> String {
+fn fold(line: &str, indent: usize) -> String {
     let mut folded = String::new();
     let mut column = 0;
     for word in line.split_inclusive(' ') {
-        if column + word.trim_end().len() > COLUMNS && !folded.trim().is_empty() {
+        if column + word.trim_end().len() > COLUMNS && column > indent {
             folded.truncate(folded.trim_end().len());
-            folded.push_str("\n  ");
-            column = 2;
+            folded += &format!("\n{:indent$}", "");
+            column = indent;
         }
         folded.push_str(word);
         column += word.len();
@@ -90,7 +95,7 @@ mod tests {
     #[test]
     fn folding_keeps_every_word_within_80_columns() {
         let line = "slot b was armed ".repeat(20);
-        let folded = fold(&line);
+        let folded = fold(&line, 2);
         assert!(folded.lines().all(|line| line.trim_end().len() <= COLUMNS));
         assert!(folded.split_whitespace().eq(line.split_whitespace()));
     }

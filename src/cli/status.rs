@@ -23,7 +23,15 @@ pub fn run(board: &Board, json: bool) -> Result<()> {
     let devices = devices.map(Result::ok);
     match json {
         true => output::raw(format!("{:#}\n", as_json(&state, devices)).as_bytes()),
-        false => output::result(&as_text(&state, devices)),
+        false => {
+            let summary = board
+                .layout
+                .running()
+                .map_or("cannot tell which slot is running".into(), |_| {
+                    state.describe()
+                });
+            output::result(&as_text(&summary, &state, devices))
+        }
     }
 }
 
@@ -56,8 +64,8 @@ fn as_json(state: &State, [a, b]: [Option<String>; 2]) -> Value {
     })
 }
 
-fn as_text(state: &State, devices: [Option<String>; 2]) -> String {
-    let mut lines = vec![format!("state   {}", state.describe())];
+fn as_text(summary: &str, state: &State, devices: [Option<String>; 2]) -> String {
+    let mut lines = vec![format!("state   {summary}")];
     if state.hold {
         lines.push("hold    on: `run` starts no update until `slotup hold off`".into());
     }

@@ -70,6 +70,12 @@ impl Client {
         self.kubeconfig.exists()
     }
 
+    /// The kubeconfig, and the files that it refers to.
+    pub fn credential_files(&self) -> Vec<PathBuf> {
+        let referred = Credentials::load(&self.kubeconfig).map(|credentials| credentials.files);
+        [vec![self.kubeconfig.clone()], referred.unwrap_or_default()].concat()
+    }
+
     pub fn node_name(&self) -> Result<String> {
         let name = self
             .configured_name

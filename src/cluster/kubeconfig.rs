@@ -21,6 +21,8 @@ pub struct Credentials {
     pub token: Option<String>,
     /// From a client certificate for `system:node:NAME`.
     pub node_name: Option<String>,
+    /// Those that the kubeconfig refers to.
+    pub files: Vec<PathBuf>,
 }
 
 #[derive(Default, Deserialize)]
@@ -119,6 +121,18 @@ impl Credentials {
             "tls-server-name is not supported; put that name in `server`"
         );
 
+        let files = [
+            &cluster.certificate_authority,
+            &user.client_certificate,
+            &user.client_key,
+            &user.token_file,
+        ];
+        let mut files: Vec<_> = files
+            .into_iter()
+            .flatten()
+            .map(|file| directory.join(file))
+            .collect();
+        files.dedup();
         let pem = |key, data, file| material(key, data, file, directory);
         let authority = pem(
             "certificate-authority",
@@ -158,6 +172,7 @@ impl Credentials {
             // A token never crosses a network in the clear.
             token: token.filter(|_| server.is_https() || server.is_loopback()),
             server,
+            files,
         })
     }
 }

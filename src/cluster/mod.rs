@@ -3,6 +3,7 @@
 mod client;
 mod kubeconfig;
 mod node;
+mod probe;
 mod progress;
 mod reporter;
 mod selector;
@@ -12,6 +13,7 @@ use anyhow::{Result, ensure};
 
 pub use client::Client;
 pub use node::Node;
+pub use probe::permissions;
 pub use progress::{Phase, ProgressObject, Route, Status};
 pub use reporter::Reporter;
 pub use upgrade::{Spec, Upgrade};

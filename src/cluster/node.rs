@@ -7,7 +7,7 @@ use super::Client;
 use super::selector::Labels;
 use crate::release::Version;
 
-const VERSION_LABEL: &str = "monok8s.io/version";
+pub const VERSION_LABEL: &str = "monok8s.io/version";
 
 #[derive(Clone)]
 pub struct Node {

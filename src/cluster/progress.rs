@@ -61,7 +61,7 @@ impl ProgressObject {
     pub fn open(client: &Client, namespace: &str, upgrade: &Upgrade) -> Result<Self> {
         let (source, node) = (&upgrade.metadata.name, client.node_name()?);
         let name = object_name(source, &node);
-        let collection = format!("/apis/{API_VERSION}/namespaces/{namespace}/osupgradeprogresses");
+        let collection = collection(namespace);
         let path = format!("{collection}/{name}");
 
         let mut answer = client.get(&path)?;
@@ -72,12 +72,8 @@ impl ProgressObject {
                 "name": source,
                 "uid": upgrade.metadata.uid,
             });
-            let object = json!({
-                "apiVersion": API_VERSION,
-                "kind": "OSUpgradeProgress",
-                "metadata": {"name": name, "ownerReferences": [owner]},
-                "spec": {"nodeName": node, "sourceRef": {"name": source}},
-            });
+            let mut object = new_object(&name, source, &node);
+            object["metadata"]["ownerReferences"] = json!([owner]);
             answer = client.create(&collection, &object)?;
         }
         if answer.status == StatusCode::CONFLICT {
@@ -132,10 +128,30 @@ impl ProgressObject {
         Ok(self)
     }
 
+    pub fn has_ended(&self) -> bool {
+        matches!(
+            self.object["status"]["phase"].as_str(),
+            Some("Completed" | "Skipped" | "Failed")
+        )
+    }
+
     fn says(&self, status: &Value) -> bool {
         let mut fields = status.as_object().into_iter().flatten();
         fields.all(|(key, value)| self.object["status"][key] == *value)
     }
+}
+
+pub fn collection(namespace: &str) -> String {
+    format!("/apis/{API_VERSION}/namespaces/{namespace}/osupgradeprogresses")
+}
+
+pub fn new_object(name: &str, source: &str, node: &str) -> Value {
+    json!({
+        "apiVersion": API_VERSION,
+        "kind": "OSUpgradeProgress",
+        "metadata": {"name": name},
+        "spec": {"nodeName": node, "sourceRef": {"name": source}},
+    })
 }
 
 /// `<upgrade>-<node>`, ending in a hash where that would be too long.

@@ -65,15 +65,17 @@ impl Upgrade {
         Ok(all)
     }
 
-    /// Those that select a node with these labels; the last one counts.
-    pub fn selecting(client: &Client, labels: &Labels) -> Result<Vec<Self>> {
-        let mut selecting = Vec::new();
+    /// Those that select a node with these labels, of which the last counts,
+    /// and the others.
+    pub fn selecting(client: &Client, labels: &Labels) -> Result<(Vec<Self>, Vec<Self>)> {
+        let (mut selecting, mut others) = (Vec::new(), Vec::new());
         for upgrade in Self::list(client)? {
             let selector = Option::<Selector>::deserialize(&upgrade.spec["nodeSelector"])
                 .with_context(|| format!("the nodeSelector of OSUpgrade {}", upgrade.metadata.name))
                 .because(Reason::InvalidSpec)?;
-            if selector.unwrap_or_default().matches(labels) {
-                selecting.push(upgrade);
+            match selector.unwrap_or_default().matches(labels) {
+                true => selecting.push(upgrade),
+                false => others.push(upgrade),
             }
         }
         selecting.sort_by_key(|u| {
@@ -82,7 +84,7 @@ impl Upgrade {
                 u.metadata.name.clone(),
             )
         });
-        Ok(selecting)
+        Ok((selecting, others))
     }
 
     /// How a slot record remembers this object.

@@ -30,7 +30,8 @@ impl Expected {
     }
 
     /// Refuses what the stream's first bytes already show to be wrong.
-    pub fn check_start(self, stream: &Stream, device: &Device) -> Result<()> {
+    pub fn check_start(self, stream: &mut Stream, device: &Device) -> Result<()> {
+        stream.check_first_block(self.digest)?;
         self.check_size(stream.size_hint(), device)
     }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::{self, BufRead, IsTerminal, Read};
+use std::io::{self, BufRead, IsTerminal, Read, Seek, SeekFrom};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -138,14 +138,15 @@ impl Source {
 }
 
 fn open_local(location: &Location, transfer: &Transfer) -> Result<File> {
-    let file = match location {
+    let mut file = match location {
         Location::File(path) => File::open(path)?,
         _ => io::stdin().as_fd().try_clone_to_owned()?.into(),
     };
     ensure!(!file.is_terminal(), "it is a terminal");
-    let metadata = file.metadata()?;
-    if metadata.is_file() && *location != Location::Stdin {
-        transfer.length.get_or_init(|| metadata.len());
+    // A pipe has no length, and standard input may have been read from.
+    if *location != Location::Stdin && let Ok(length) = file.seek(SeekFrom::End(0)) {
+        file.rewind()?;
+        transfer.length.get_or_init(|| length);
     }
     Ok(file)
 }

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::blocks::{Block, Blocks};
+use super::blocks::{BLOCK_SIZE, Block, Blocks};
 use super::source::{Location, Source, Transfer};
 use super::{Activity, Observer, Progress};
 use crate::config;
 use crate::fault::{Reason, fail};
+use crate::release::Digest;
 
 /// Enough for any magic number, and for a zstd frame header.
 const HEAD_SIZE: u64 = 32;
@@ -28,6 +29,8 @@ pub enum SizeHint {
 pub struct Stream {
     blocks: Blocks,
     first: Option<Block>,
+    /// What cut the first block short.
+    early_error: Option<anyhow::Error>,
     hint: Arc<OnceLock<SizeHint>>,
     transfer: Arc<Transfer>,
 }
@@ -60,6 +63,7 @@ impl Stream {
         let mut stream = Self {
             blocks,
             first: None,
+            early_error: None,
             hint,
             transfer,
         };
@@ -69,13 +73,26 @@ impl Stream {
             fraction: None,
         };
         stream.first = stream.blocks.next(|| observer(waiting))?;
-        if stream.first.is_none() {
-            fail!(SizeMismatch, "the image in {location} is empty");
+        match &stream.first {
+            None => fail!(SizeMismatch, "the image in {location} is empty"),
+            Some(first) if first.len() < BLOCK_SIZE => {
+                stream.early_error = stream.blocks.next(|| observer(waiting)).err();
+            }
+            Some(_) => {}
         }
         Ok(stream)
     }
 
-    pub fn size_hint(&self) -> SizeHint {
+    /// Fails if the source did within the first block, unless that block is
+    /// the whole of the `wanted` image.
+    pub(super) fn check_first_block(&mut self, wanted: Option<Digest>) -> Result<()> {
+        match self.early_error.take() {
+            Some(error) if self.first.as_deref().map(Digest::of) != wanted => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn size_hint(&self) -> SizeHint {
         *self.hint.get().unwrap_or(&SizeHint::AtLeast(0))
     }
 

@@ -22,6 +22,8 @@ enum Base {
     Disk(Block),
     /// A device that sysfs does not describe, by its number.
     Device(u64),
+    /// An MTD device, by its number.
+    Flash(u64),
     File {
         device: u64,
         inode: u64,
@@ -61,6 +63,14 @@ impl Extent {
             start,
             length,
         })
+    }
+
+    pub fn of_flash(device: u64) -> Self {
+        Self {
+            base: Base::Flash(device),
+            start: 0,
+            length: u64::MAX,
+        }
     }
 
     pub fn part(self, offset: u64, length: u64) -> Self {

@@ -84,6 +84,11 @@ impl Layout {
         device.map_err(|error| Reason::SlotUnusable.error(format!("slot {slot}: {error:#}")))
     }
 
+    /// The disk that the slots are partitions of.
+    pub fn disk(&self) -> Option<PathBuf> {
+        Some(disk_of(&Block::at(self.device(Slot::A).ok()?)?)?.node())
+    }
+
     /// `None` on a rescue system.
     pub fn running(&self) -> Result<Option<Slot>> {
         let running = self.running.as_ref().copied();

@@ -46,8 +46,12 @@ impl Block {
         Path::new("/dev").join(name.replace('!', "/"))
     }
 
+    pub fn attribute(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
     fn text(&self, attribute: &str) -> Option<String> {
-        let text = fs::read_to_string(self.0.join(attribute)).ok()?;
+        let text = fs::read_to_string(self.attribute(attribute)).ok()?;
         Some(text.trim_end_matches('\n').to_owned())
     }
 

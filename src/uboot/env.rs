@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 /// Entries are kept byte for byte and in order: values need not be UTF-8, and
 /// U-Boot gives backslashes a meaning that the Linux tools do not.
@@ -26,6 +26,33 @@ impl Env {
             );
         }
         Ok(Self { entries })
+    }
+
+    /// Reads what `mkenvimage` reads: `name=value` lines, `#` comments, and a
+    /// backslash to continue a value on the next line.
+    pub fn from_text(text: &str) -> Result<Self> {
+        let mut env = Self::default();
+        let mut lines = (1..).zip(text.lines());
+        while let Some((number, line)) = lines.next() {
+            let mut entry = line.trim_start().to_owned();
+            if entry.is_empty() || entry.starts_with('#') {
+                continue;
+            }
+            while entry.ends_with('\\')
+                && let Some((_, more)) = lines.next()
+            {
+                entry.pop();
+                entry = entry + "\n" + more;
+            }
+            let pair = entry
+                .split_once('=')
+                .filter(|(name, _)| !name.contains(char::is_whitespace));
+            let set = pair
+                .context("expected NAME=VALUE, with no blank before the =")
+                .and_then(|(name, value)| env.set(name, value));
+            set.with_context(|| format!("line {number}"))?;
+        }
+        Ok(env)
     }
 
     /// The data area, without padding.

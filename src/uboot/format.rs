@@ -13,6 +13,7 @@ pub enum Form {
 
 impl Form {
     const CRC: usize = 4;
+    pub const FLAG_INDEX: usize = Self::CRC;
 
     fn header(self) -> usize {
         match self {
@@ -70,13 +71,32 @@ impl fmt::Display for Form {
     }
 }
 
-/// Whether U-Boot prefers the second of two valid copies. The flag counts up
-/// and wraps, but only from 255 to 0: the comparison is not modular.
-pub fn second_wins(first: u8, second: u8) -> bool {
-    match (first, second) {
-        (255, 0) => true,
-        (0, 255) => false,
-        _ => second > first,
+/// How the flag tells the newer of two valid copies.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Flags {
+    /// It counts up and wraps, but only from 255 to 0: the comparison is not
+    /// modular.
+    Incremental,
+    /// On NOR: 1 is active, and is then programmed to 0 without an erase.
+    Boolean,
+}
+
+impl Flags {
+    pub fn second_wins(self, first: u8, second: u8) -> bool {
+        match (self, first, second) {
+            (Self::Incremental, 255, 0) => true,
+            (Self::Incremental, 0, 255) => false,
+            (Self::Incremental, ..) => second > first,
+            (Self::Boolean, 0, 1) | (Self::Boolean, 0..=254, 255) => true,
+            (Self::Boolean, ..) => false,
+        }
+    }
+
+    pub fn after(self, live: u8) -> u8 {
+        match self {
+            Self::Incremental => live.wrapping_add(1),
+            Self::Boolean => 1,
+        }
     }
 }
 
@@ -86,6 +106,7 @@ mod tests {
 
     #[test]
     fn the_next_flag_wins_from_either_position() {
+        let second_wins = |first, second| Flags::Incremental.second_wins(first, second);
         for flag in 0..=255u8 {
             assert!(second_wins(flag, flag.wrapping_add(1)));
             assert!(!second_wins(flag.wrapping_add(1), flag));

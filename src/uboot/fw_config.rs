@@ -42,6 +42,10 @@ fn place(columns: &[&str]) -> Result<Place> {
         "this is libubootenv's YAML form, which is not supported; write one line for each \
          copy: DEVICE OFFSET SIZE"
     );
+    ensure!(
+        !columns[0].starts_with("/dev/ubi"),
+        "an environment on a UBI volume is not supported"
+    );
     let [device, offset, size, sectors @ ..] = columns else {
         bail!("expected DEVICE OFFSET SIZE, such as: /dev/mmcblk0 0x400000 0x4000");
     };
@@ -106,6 +110,7 @@ mod tests {
             ("/dev/x 4k 0x2000", "offset \"4k\""),
             ("/dev/x 0 0xffffffff", "not between"),
             ("/dev/x 0 0x2000\n/dev/x 0x2000 0x4000", "differ in size"),
+            ("/dev/ubi0:env 0 0x4000", "UBI"),
             ("uboot:\n  size: 0x4000", "YAML"),
         ] {
             let error = format!("{:#}", parse(text).unwrap_err());

@@ -5,7 +5,9 @@ mod env;
 mod format;
 mod fw_config;
 mod medium;
+mod search;
 mod store;
 
 pub use env::{Env, check_name};
+pub use search::search;
 pub use store::Store;

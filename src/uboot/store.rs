@@ -5,13 +5,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use log::{debug, warn};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use log::{debug, info, warn};
 
 use super::env::Env;
-use super::format::{Form, second_wins};
-use super::fw_config;
+use super::format::{Flags, Form};
+use super::fw_config::{self, Place};
 use super::medium::Medium;
+use super::search::{Found, search};
 use crate::fault::{Because, Reason, fail};
 use crate::host::lock;
 use crate::slot::Extent;
@@ -37,7 +38,8 @@ impl Store {
     /// `tool_locks` are the lock files of `fw_printenv`, new and old.
     pub fn open(config: &Path, tool_locks: [PathBuf; 2]) -> Result<Self> {
         let text = text::read_file(config).because(Reason::InvalidConfig)?;
-        let copies = Self::locate(&text)
+        let copies = fw_config::parse(&text)
+            .and_then(Self::locate)
             .with_context(|| config.display().to_string())
             .because(Reason::InvalidConfig)?;
         Ok(Self {
@@ -47,10 +49,28 @@ impl Store {
         })
     }
 
-    fn locate(config: &str) -> Result<Vec<Medium>> {
-        let copies = fw_config::parse(config)?.into_iter().map(Medium::locate);
+    /// For a rescue system, which has no `fw_env.config` of the board's.
+    pub fn discover(disk: &Path, tool_locks: [PathBuf; 2]) -> Option<Self> {
+        let copies = Self::locate(Found::as_pair(&search(disk))?).ok()?;
+        info!(
+            "using the environment found in {} and {}",
+            copies[0], copies[1]
+        );
+        Some(Self {
+            config: "fw_env.config".into(),
+            copies,
+            tool_locks,
+        })
+    }
+
+    fn locate(places: Vec<Place>) -> Result<Vec<Medium>> {
+        let copies = places.into_iter().map(Medium::locate);
         let copies = copies.collect::<Result<Vec<_>>>()?;
         if let [first, second] = &copies[..] {
+            ensure!(
+                first.is_nor() == second.is_nor(),
+                "only one of the two copies is on NOR flash"
+            );
             ensure!(
                 !first.extent()?.overlaps(&second.extent()?),
                 "the two copies overlap ({first} and {second}; sizes are always hex)"
@@ -59,8 +79,34 @@ impl Store {
         Ok(copies)
     }
 
-    pub fn is_redundant(&self) -> bool {
-        self.copies.len() == 2
+    /// Why a power cut during a write could lose the whole environment.
+    pub fn weakness(&self) -> Option<&'static str> {
+        let [first, second] = &self.copies[..] else {
+            return Some(
+                "the environment has one copy: a power cut while it is written can lose it",
+            );
+        };
+        let shared = first
+            .extent_at_risk()
+            .ok()?
+            .overlaps(&second.extent_at_risk().ok()?);
+        shared.then_some("the environment's copies share an erase block: a power cut can lose both")
+    }
+
+    pub fn devices(&self) -> Vec<PathBuf> {
+        self.copies.iter().map(|copy| copy.path.clone()).collect()
+    }
+
+    /// Where each copy is, and whether its CRC is right.
+    pub fn validity(&self) -> Vec<(String, bool)> {
+        let is_valid = |copy: &Medium| {
+            copy.read(copy.size)
+                .is_ok_and(|bytes| self.form().decode(&bytes).is_some())
+        };
+        self.copies
+            .iter()
+            .map(|copy| (copy.to_string(), is_valid(copy)))
+            .collect()
     }
 
     pub fn extents(&self) -> Result<Vec<Extent>> {
@@ -80,20 +126,45 @@ impl Store {
         let mut env = live.env.clone();
         let outcome = change(&mut env)?;
         if env != live.env {
-            let target = &self.copies[(live.index + 1) % self.copies.len()];
-            target
-                .write(&self.encode(&env, live.flag.wrapping_add(1))?)
-                .with_context(|| format!("cannot write the environment to {target}"))
-                .because(Reason::EnvironmentUnusable)?;
+            self.supersede(live.index, live.flag, &env)?;
         }
         Ok(outcome)
+    }
+
+    /// Writes `env` to every copy, whatever they held. Unless `replace` is
+    /// set, it refuses where U-Boot may still find an environment of its own.
+    pub fn init(&self, env: &Env, replace: bool) -> Result<()> {
+        let _locks = self.lock()?;
+        let (mut index, mut flag) = match self.live() {
+            Ok(_) if !replace => bail!("the environment is valid; --force replaces it"),
+            Ok(live) => (live.index, live.flag),
+            Err(error) if !replace && self.misfit().is_some() => return Err(error),
+            Err(_) => (self.copies.len() - 1, 0),
+        };
+        for _ in &self.copies {
+            (index, flag) = self.supersede(index, flag, env)?;
+        }
+        Ok(())
+    }
+
+    /// Writes the copy after the live one; returns its index and flag.
+    fn supersede(&self, live: usize, flag: u8, env: &Env) -> Result<(usize, u8)> {
+        let (index, flag) = ((live + 1) % self.copies.len(), self.flags().after(flag));
+        let mut written = self.copies[index].write(&self.encode(env, flag)?);
+        if index != live && self.flags() == Flags::Boolean {
+            written = written.and_then(|()| self.copies[live].clear_byte(Form::FLAG_INDEX));
+        }
+        written
+            .with_context(|| format!("cannot write the environment to {}", self.copies[index]))
+            .because(Reason::EnvironmentUnusable)?;
+        Ok((index, flag))
     }
 
     /// Checks, without writing, that `env` could be stored in every copy.
     pub fn check_could_store(&self, env: &Env) -> Result<()> {
         self.encode(env, 0)?;
         for copy in &self.copies {
-            copy.open_for_writing()
+            copy.check_writable()
                 .with_context(|| format!("cannot write the environment to {copy}"))
                 .because(Reason::EnvironmentUnusable)?;
         }
@@ -101,9 +172,16 @@ impl Store {
     }
 
     fn form(&self) -> Form {
-        match self.is_redundant() {
+        match self.copies.len() == 2 {
             true => Form::Redundant,
             false => Form::Single,
+        }
+    }
+
+    fn flags(&self) -> Flags {
+        match self.copies[0].is_nor() {
+            true => Flags::Boolean,
+            false => Flags::Incremental,
         }
     }
 
@@ -122,7 +200,11 @@ impl Store {
                 Vec::new()
             });
             match self.form().decode(&bytes) {
-                Some((flag, data)) if winner.as_ref().is_none_or(|w| second_wins(w.1, flag)) => {
+                Some((flag, data))
+                    if winner
+                        .as_ref()
+                        .is_none_or(|w| self.flags().second_wins(w.1, flag)) =>
+                {
                     winner = Some((index, flag, data.to_vec()));
                 }
                 Some(_) => {}
@@ -142,25 +224,36 @@ impl Store {
     /// `bootcmd`, so all that can be done is to say what is wrong.
     fn explain_no_valid_copy(&self) -> anyhow::Error {
         let config = self.config.display();
-        let mut blank = true;
-        for copy in &self.copies {
-            let bytes = copy.read(fw_config::MAX_SIZE).unwrap_or_default();
-            if let Some((form, size)) = Form::guess(&bytes) {
-                return anyhow!(
-                    "no valid environment: {config} says {} of size {:#x}, but {copy} holds \
-                     one that is {form} of size {size:#x}; correct that file",
-                    self.form(),
-                    copy.size,
-                );
-            }
-            blank &= bytes.iter().take(copy.size).all(|b| [0, 0xff].contains(b));
+        if let Some((copy, form, size)) = self.misfit() {
+            return anyhow!(
+                "no valid environment: {config} says {} of size {:#x}, but {copy} holds one \
+                 that is {form} of size {size:#x}; correct that file",
+                self.form(),
+                copy.size,
+            );
         }
+        let mut bytes = self
+            .copies
+            .iter()
+            .flat_map(|copy| copy.read(copy.size).unwrap_or_default());
         anyhow!(
-            "no valid environment in {} ({}); check the device and offset in {config}, or run \
-             `saveenv` once at the U-Boot prompt",
+            "no valid environment in {} ({}); `slotup doctor` looks for it elsewhere, and \
+             `slotup env init` makes a new one",
             self.copies[0],
-            if blank { "it is blank" } else { "wrong CRC" },
+            if bytes.all(|byte| [0, 0xff].contains(&byte)) {
+                "it is blank"
+            } else {
+                "wrong CRC"
+            },
         )
+    }
+
+    /// A copy that is valid in another form or size than the configured one.
+    fn misfit(&self) -> Option<(&Medium, Form, usize)> {
+        self.copies.iter().find_map(|copy| {
+            let (form, size) = Form::guess(&copy.read(fw_config::MAX_SIZE).ok()?)?;
+            ((form, size) != (self.form(), copy.size)).then_some((copy, form, size))
+        })
     }
 
     /// The tools' lock files keep them out. The device's own lock keeps other

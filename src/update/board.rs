@@ -8,54 +8,66 @@ use log::warn;
 
 use super::record::{Record, Requester};
 use super::state::{Boot, State};
+use crate::cluster::Client;
 use crate::config::Config;
 use crate::fault::{Because, Reason, fail};
 use crate::host::hooks::{self, Hook, Point};
 use crate::host::{Host, reboot};
 use crate::release::Tag;
 use crate::slot::{Extent, Layout, Slot};
-use crate::uboot::Store;
+use crate::uboot::{Env, Store};
 
 pub struct Board {
     pub host: Host,
     pub config: Config,
     pub layout: Layout,
-    store: Store,
+    store: Result<Store>,
     boot: Boot,
 }
 
-pub fn open_store(host: &Host, config: &Config) -> Result<Store> {
-    let path = host.path_or(config.env.config.as_deref(), "/etc/fw_env.config");
-    let locks = ["/run/fw_printenv.lock", "/var/lock/fw_printenv.lock"];
-    Store::open(&path, locks.map(|lock| host.path(lock)))
-}
-
 impl Board {
-    pub fn open(host: Host, config: Config) -> Result<Self> {
-        let store = open_store(&host, &config)?;
+    /// What is wrong with the slots or the environment shows when they are
+    /// used, so that every command gets as far as it can.
+    pub fn open(host: Host, config: Config) -> Self {
         let layout = Layout::find(
             config.slots.locators(),
             &host.cmdline(),
             host.is_simulated(),
         );
+        let store = open_store(&host, &config, &layout);
         let boot = Boot {
             running: layout.running().unwrap_or(None),
             // A rescue system may have no /proc; `run` insists on it.
             id: Tag::of(&host.boot_id().unwrap_or_default()),
             os: host.os_release(),
         };
-        Ok(Self {
+        Self {
             host,
             config,
             layout,
             store,
             boot,
-        })
+        }
+    }
+
+    pub fn store(&self) -> Result<&Store> {
+        self.store
+            .as_ref()
+            .map_err(|error| Reason::of(error).error(error))
+    }
+
+    pub fn client(&self) -> Client {
+        let cluster = &self.config.cluster;
+        let kubeconfig = self.host.path_or(
+            cluster.kubeconfig.as_deref(),
+            "/etc/kubernetes/kubelet.conf",
+        );
+        Client::new(kubeconfig, cluster.node_name.clone(), self.host.name())
     }
 
     pub fn observe(&self) -> Result<State> {
         State::read(
-            &self.store.read()?,
+            &self.store()?.read()?,
             &self.config.env.slot_variable,
             self.boot.clone(),
         )
@@ -65,7 +77,7 @@ impl Board {
     pub fn change<T>(&self, transition: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
         self.layout.running()?;
         let slot_variable = &self.config.env.slot_variable;
-        self.store.update(|env| {
+        self.store()?.update(|env| {
             let before = State::read(env, slot_variable, self.boot.clone())?;
             let mut state = before.clone();
             let outcome = transition(&mut state)?;
@@ -79,19 +91,24 @@ impl Board {
         })
     }
 
-    /// Checks that every later transition could be stored, and that U-Boot
-    /// would fall back.
+    /// Checks that U-Boot would fall back, and that the update can be stored.
     pub fn check_environment(&self) -> Result<()> {
-        let mut env = self.store.read()?;
-        check_fallback(&env)?;
+        let store = self.store()?;
+        check_fallback(&store.read()?)?;
+        if let Some(weakness) = store.weakness() {
+            warn!("{weakness}");
+        }
+        self.check_room()
+    }
+
+    /// Checks that every later transition could be stored.
+    pub fn check_room(&self) -> Result<()> {
+        let mut env = self.store()?.read()?;
         let mut fullest = self.observe()?;
         (fullest.next, fullest.counting) = (Some(Slot::A), true);
         fullest.records.0.fill(Some(Record::longest()));
         fullest.write(&mut env, &self.config.env.slot_variable)?;
-        if !self.store.is_redundant() {
-            warn!("the environment has one copy: a power cut while it is written can lose it");
-        }
-        self.store.check_could_store(&env)
+        self.store()?.check_could_store(&env)
     }
 
     /// Checks that writing `slot` would touch nothing else.
@@ -107,12 +124,8 @@ impl Board {
                 slot.other()
             );
         }
-        if self
-            .store
-            .extents()?
-            .iter()
-            .any(|copy| copy.overlaps(&extent))
-        {
+        let copies = self.store.as_ref().map_or(Ok(Vec::new()), Store::extents)?;
+        if copies.iter().any(|copy| copy.overlaps(&extent)) {
             fail!(SlotUnusable, "{name} overlaps the U-Boot environment");
         }
         Ok(())
@@ -184,7 +197,17 @@ impl Board {
     }
 }
 
-fn check_fallback(env: &crate::uboot::Env) -> Result<()> {
+fn open_store(host: &Host, config: &Config, layout: &Layout) -> Result<Store> {
+    let path = host.path_or(config.env.config.as_deref(), "/etc/fw_env.config");
+    let locks = ["/run/fw_printenv.lock", "/var/lock/fw_printenv.lock"].map(|lock| host.path(lock));
+    let is_bare_rescue =
+        config.env.config.is_none() && !path.exists() && matches!(layout.running(), Ok(None));
+    let disk = layout.disk().filter(|_| is_bare_rescue);
+    let found = disk.and_then(|disk| Store::discover(&disk, locks.clone()));
+    found.map_or_else(|| Store::open(&path, locks), Ok)
+}
+
+pub fn check_fallback(env: &Env) -> Result<()> {
     if env.get("altbootcmd").is_none() {
         fail!(
             NoFallback,

@@ -4,18 +4,18 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use log::info;
+use log::{info, warn};
 
 use super::board::Board;
 use super::record::{Record, Requester, SlotState};
 use super::stage::Job;
 use super::state::Situation;
 use super::transition::Rollback;
-use super::trial;
-use crate::fault::fail;
+use super::{recovery, trial};
+use crate::fault::{Reason, fail};
 use crate::host::hooks::Point;
 use crate::host::lock::Presence;
-use crate::image::{Expected, Location, Progress};
+use crate::image::{Expected, Location, Observer, Progress};
 use crate::release::Version;
 use crate::slot::Slot;
 use crate::wait::Deadline;
@@ -35,10 +35,17 @@ pub struct Install {
 
 /// Writes, verifies and arms. Like the others, returns the result in words.
 pub fn install(board: &Board, install: Install, meter: &mut dyn FnMut(Progress)) -> Result<String> {
-    board.layout.running()?;
-    let mut state = board.observe()?;
-    state.tidy();
-    let slot = state.writable_slot(install.slot)?;
+    let is_rescue = board.layout.running()?.is_none();
+    let observed = board.observe().map(|mut state| {
+        state.tidy();
+        state
+    });
+    let (slot, trouble) = match (observed, install.slot) {
+        (Err(error), Some(slot)) if is_rescue && !Reason::of(&error).is_passing() => {
+            (slot, Some(error))
+        }
+        (state, asked) => (state?.writable_slot(asked)?, None),
+    };
     let request = Record {
         version: Some(install.version),
         digest: install.expected.digest,
@@ -55,10 +62,15 @@ pub fn install(board: &Board, install: Install, meter: &mut dyn FnMut(Progress))
         request,
         patience: PATIENCE,
     };
-    let staged = job.stage(board, |_| Ok(()), &mut |progress| {
+    let observer: Observer = &mut |progress| {
         meter(progress);
         Ok(())
-    })?;
+    };
+    if let Some(error) = trouble {
+        warn!("{error:#}");
+        return recovery::write_without_environment(board, &job, observer);
+    }
+    let staged = job.stage(board, |_| Ok(()), observer)?;
     if install.reboot {
         let record = board.observe()?.records[slot].clone();
         board.run_hooks(Point::PreReboot, slot, record.as_ref(), &mut || Ok(()))?;
@@ -79,7 +91,7 @@ pub fn confirm(board: &Board, force: bool) -> Result<String> {
         return Ok(format!("nothing to confirm: {}", before.describe()));
     }
     if before.situation() == Situation::Trial {
-        trial::after_confirming(board, slot)?;
+        trial::after_confirming(board, slot, &after);
     }
     Ok(format!("confirmed {}", after.name_of(slot)))
 }

@@ -1,8 +1,8 @@
 //! Which OSUpgrade applies to this board, and which image comes next.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -28,7 +28,7 @@ pub enum Origin {
     /// `--from`. The document is read once if it comes from a pipe.
     Document {
         location: Location,
-        piped: Option<String>,
+        piped: Arc<OnceLock<String>>,
     },
 }
 
@@ -49,6 +49,8 @@ pub struct Assignment {
     pub node: Option<Node>,
     pub upgrade: Option<Upgrade>,
     pub superseded: Vec<Upgrade>,
+    /// Those that do not select the node.
+    pub elsewhere: Vec<Upgrade>,
     /// Why there is an `upgrade` but no `spec`.
     pub flaw: Option<String>,
 }
@@ -71,24 +73,12 @@ pub struct Course {
     pub source: Option<Location>,
 }
 
-impl Origin {
-    pub fn document(location: Location) -> Result<Self> {
-        let piped = match &location {
-            Location::Stdin => Some(text::read(std::io::stdin())),
-            Location::File(path) if !path.is_file() => Some(text::read_file(path)),
-            _ => None,
-        };
-        let piped = piped.transpose().because(Reason::InvalidConfig)?;
-        Ok(Self::Document { location, piped })
-    }
-}
-
 impl Desire {
     pub fn assignment(&self) -> Result<Assignment> {
         match &self.origin {
             Origin::Cluster(client) => {
                 let node = Node::get(client)?;
-                let mut superseded = Upgrade::selecting(client, &node.labels)?;
+                let (mut superseded, elsewhere) = Upgrade::selecting(client, &node.labels)?;
                 let upgrade = superseded.pop();
                 let spec = upgrade.as_ref().map(Upgrade::spec).transpose();
                 Ok(Assignment {
@@ -97,11 +87,20 @@ impl Desire {
                     node: Some(node),
                     upgrade,
                     superseded,
+                    elsewhere,
                 })
             }
             Origin::Document { location, piped } => {
-                let text = piped.clone().map_or_else(|| self.read(location), Ok);
-                let spec = Spec::from_document(&text?)
+                let text = piped
+                    .get()
+                    .cloned()
+                    .map_or_else(|| self.read(location), Ok)?;
+                if matches!(location, Location::Stdin)
+                    || matches!(location, Location::File(path) if !path.is_file())
+                {
+                    piped.get_or_init(|| text.clone());
+                }
+                let spec = Spec::from_document(&text)
                     .with_context(|| location.to_string())
                     .because(Reason::InvalidSpec)?;
                 let labels = [("kubernetes.io/hostname".into(), self.host_name.clone())];
@@ -195,8 +194,9 @@ impl Desire {
         let Some(version) = state.running_version() else {
             fail!(
                 UnknownVersion,
-                "the running version is unknown: /etc/os-release has no IMAGE_VERSION or \
-                 VERSION_ID of the form X.Y.Z; `slotup install` works without one"
+                "the running version is unknown: IMAGE_VERSION in /etc/os-release, or without \
+                 one VERSION_ID, is not of the form X.Y.Z; `slotup install` needs no version \
+                 there"
             );
         };
         let record = state.running_record();

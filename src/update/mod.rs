@@ -22,15 +22,18 @@
 //! - `desire`: finds the OSUpgrade and plans the way to it
 //! - `stage`: writes a slot; `trial`: judges one; `inspect`: checks one
 //! - `run`: one pass, with `report` telling the cluster; `console`: a person
+//! - `recovery`: a person, when there is no environment; `doctor`: the checks
 
 mod board;
 pub mod console;
 mod decide;
 mod desire;
+pub mod doctor;
 pub mod inspect;
 #[cfg(test)]
 mod model;
 mod record;
+pub mod recovery;
 mod report;
 pub mod run;
 mod stage;
@@ -38,6 +41,6 @@ mod state;
 mod transition;
 mod trial;
 
-pub use board::{Board, open_store};
+pub use board::Board;
 pub use record::Record;
 pub use state::{Situation, State};

@@ -51,6 +51,14 @@ impl Report {
     pub fn follow_assignment(&mut self, assignment: &Assignment, state: &State) -> Result<()> {
         self.current = state.running_version();
         self.node = assignment.node.clone();
+        let followed = self.upgrade;
+        for upgrade in &assignment.elsewhere {
+            let mut records = state.records.0.iter().flatten();
+            let record = records.find(|record| record.upgrade == Some(upgrade.tag()));
+            if record.is_some() || followed == Some(upgrade.tag()) {
+                self.take_leave(upgrade, record);
+            }
+        }
         (self.upgrade, self.route) = (None, None);
         let Some(newest) = &assignment.upgrade else {
             return Ok(());
@@ -58,18 +66,37 @@ impl Report {
         let message = format!("OSUpgrade {} is newer", newest.metadata.name);
         for older in &assignment.superseded {
             match self.follow(older) {
-                Ok(()) => self.say(Phase::Skipped, Some(Reason::Superseded), &message),
+                Ok(_) => self.say(Phase::Skipped, Some(Reason::Superseded), &message),
                 Err(error) => warn!("{error:#}"),
             }
         }
-        self.follow(newest)
+        self.follow(newest).map(drop)
     }
 
-    fn follow(&mut self, upgrade: &Upgrade) -> Result<()> {
+    /// Gives an end to the status of an OSUpgrade that lost the node midway.
+    fn take_leave(&mut self, upgrade: &Upgrade, record: Option<&Record>) {
+        if self.follow(upgrade).is_ok_and(|has_ended| !has_ended) {
+            match record.and_then(|record| record.why.as_ref()) {
+                Some(why) => self.say(Phase::Failed, Some(why.reason()), &why.explain()),
+                None => self.say(
+                    Phase::Skipped,
+                    Some(Reason::NotSelected),
+                    "the OSUpgrade no longer selects this node",
+                ),
+            }
+        }
+    }
+
+    /// Returns whether the status there is known to be a final one.
+    fn follow(&mut self, upgrade: &Upgrade) -> Result<bool> {
         self.upgrade = None;
+        let mut has_ended = false;
         if let Some((client, namespace, reporter)) = &self.cluster {
             match ProgressObject::open(client, namespace, upgrade) {
-                Ok(object) => reporter.adopt(upgrade.tag(), object),
+                Ok(object) => {
+                    has_ended = object.has_ended();
+                    reporter.adopt(upgrade.tag(), object);
+                }
                 Err(error) if Reason::of(&error) == Reason::ProgressConflict => return Err(error),
                 // The reporter tries again, and logs what it meets.
                 Err(_) => {}
@@ -80,7 +107,7 @@ impl Report {
             source_generation: upgrade.metadata.generation,
             ..Route::default()
         });
-        Ok(())
+        Ok(has_ended)
     }
 
     pub fn set_course(&mut self, course: &Course) {

@@ -34,7 +34,7 @@ pub struct Staged {
 }
 
 impl Job {
-    fn expected(&self) -> Expected {
+    pub fn expected(&self) -> Expected {
         Expected {
             digest: self.request.digest,
             size: self.request.size,
@@ -48,6 +48,20 @@ impl Job {
         board.check_apart(self.slot)?;
         self.expected()
             .check_fits(&Device::open(board.layout.device(self.slot)?)?)
+    }
+
+    /// Claims the slot, and waits for the image's first bytes.
+    pub fn start(&self, board: &Board, observer: Observer) -> Result<(Device, Stream)> {
+        let device = Device::claim(board.layout.device(self.slot)?, HANDOVER)?;
+        self.expected().check_fits(&device)?;
+        let mut stream = Stream::open(
+            &self.source,
+            &board.config.download,
+            self.patience,
+            observer,
+        )?;
+        self.expected().check_start(&mut stream, &device)?;
+        Ok((device, stream))
     }
 
     /// `admit` has the last word before the slot is marked `writing`.
@@ -67,9 +81,7 @@ impl Job {
         board.run_hooks(Point::PreInstall, slot, Some(&self.request), &mut || {
             observer(waiting)
         })?;
-        let device = Device::claim(board.layout.device(slot)?, HANDOVER)?;
-        let stream = Stream::open(&self.source, &config.download, self.patience, observer)?;
-        self.expected().check_start(&stream, &device)?;
+        let (device, stream) = self.start(board, observer)?;
 
         board.change(|state| admit(state).and_then(|()| state.begin_write(slot, &self.request)))?;
         info!(
@@ -124,7 +136,7 @@ impl Job {
 }
 
 /// Whoever puts a key there expects unsigned images to be refused.
-fn refuse_if_keys(board: &Board) -> Result<()> {
+pub fn refuse_if_keys(board: &Board) -> Result<()> {
     let keys = board
         .host
         .path_or(board.config.keys.as_deref(), "/etc/slotup/keys");

@@ -9,7 +9,7 @@ use crate::release::{Tag, Version};
 use crate::slot::{PerSlot, Slot};
 use crate::uboot::Env;
 
-const RECORDS: PerSlot<&str> = PerSlot(["slotup_a", "slotup_b"]);
+pub const RECORDS: PerSlot<&str> = PerSlot(["slotup_a", "slotup_b"]);
 const HOLD: &str = "slotup_hold";
 const DEFAULT_BOOTLIMIT: &str = "3";
 

@@ -77,11 +77,16 @@ pub fn judge(board: &Board, client: &Client, slot: Slot, wait: Deadline) -> Resu
     }
 }
 
-/// What follows a confirmation, whoever made it.
-pub fn after_confirming(board: &Board, slot: Slot) -> Result<()> {
-    let record = board.observe()?.records[slot].clone();
-    let ran = board.run_hooks(Point::PostConfirm, slot, record.as_ref(), &mut || Ok(()));
-    ran.map_err(|error| error.context(format!("slot {slot} stays confirmed")))
+/// What follows a confirmation, whoever made it. Nothing here can undo it.
+pub fn after_confirming(board: &Board, slot: Slot, state: &State) {
+    if let Err(error) = board.run_hooks(
+        Point::PostConfirm,
+        slot,
+        state.running_record(),
+        &mut || Ok(()),
+    ) {
+        warn!("{error:#}; slot {slot} stays confirmed");
+    }
 }
 
 fn hook_gates(board: &Board, state: &State, slot: Slot, deadline: Deadline) -> Result<(), Failure> {

@@ -8,13 +8,13 @@ use serde_json::json;
 use crate::rig::{Board, ENV_SIZE, Image, Loop, Mount, SLOT_SIZE, tool};
 
 /// Labels of their own keep tests that run at once apart.
-fn gpt(label: &str) -> String {
+pub fn gpt(label: &str) -> String {
     format!(
         "label: gpt\nstart=2MiB, size=4MiB, name={label}.a\nsize=4MiB, name={label}.b\nsize=4MiB, name={label}.data"
     )
 }
 
-fn use_labels(board: &Board) -> String {
+pub fn use_labels(board: &Board) -> String {
     let label = format!("t{}", fastrand::u32(..));
     board.configure(json!({"slots": {"a": format!("PARTLABEL={label}.a"), "b": format!("PARTLABEL={label}.b")}}));
     label
@@ -88,7 +88,12 @@ fn the_image_goes_past_the_page_cache_and_is_flushed_before_it_is_read_back() {
         calls.dedup();
         assert_eq!(
             calls,
-            ["O_DIRECT|O_LARGEFILE) = 0", "pwrite64(", "fsync(", "pread64("],
+            [
+                "O_DIRECT|O_LARGEFILE) = 0",
+                "pwrite64(",
+                "fsync(",
+                "pread64("
+            ],
             "{log}"
         );
     }

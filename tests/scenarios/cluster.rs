@@ -360,3 +360,36 @@ fn missing_manifests_are_named() {
         .slotup(&["run", "--wait", "0s"])
         .exits(75, "slotup manifests");
 }
+
+#[test]
+fn a_pause_or_hold_at_the_last_moment_still_counts() {
+    let (board, cluster, _) = asked_for(&Image::new("v1.32.1"));
+    board.hook(
+        "pre-reboot.d/slow",
+        "echo waiting; until [ -e $SLOTUP_ROOT/go ]; do sleep 0.1; done",
+    );
+    let run = board.spawn(&["run"]).until("waiting");
+    cluster.edit_spec(json!({"paused": true}));
+    board.write("go", "");
+    run.finish().exits(0, "paused");
+    assert_eq!(board.summary(), "running a, next a; a good, b staged");
+
+    cluster.edit_spec(json!({"paused": false}));
+    board.slotup(&["run", "--no-reboot"]).exits(0, "armed");
+    board.slotup(&["hold", "on"]).ok();
+    board.untouched_by(|| board.slotup(&["run"]).exits(0, "on hold"));
+    assert_eq!(cluster.phase(), "Pending/Held");
+}
+
+#[test]
+fn a_node_that_is_deselected_midway_still_gives_its_status_an_end() {
+    let (board, cluster, _) = asked_for(&Image::new("v1.32.1"));
+    for (boots, phase) in [(4, "Failed/RolledBack"), (1, "Skipped/NotSelected")] {
+        cluster.edit_spec(json!({"nodeSelector": null, "retryNonce": phase}));
+        board.slotup(&["run"]).exits(0, "rebooting");
+        cluster.edit_spec(json!({"nodeSelector": {"matchLabels": {"ring": "none"}}}));
+        (0..boots).for_each(|_| _ = cluster.boot(&board));
+        board.slotup(&["run"]).exits(0, "no OSUpgrade selects");
+        assert_eq!(cluster.phase(), phase);
+    }
+}

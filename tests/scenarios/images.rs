@@ -135,6 +135,7 @@ fn what_the_first_bytes_give_away_is_refused_before_the_slot_is_touched() {
         (image.bytes.clone(), &["--size", &too_large], "too large"),
         (image.bytes.clone(), &["--size", "1500004"], "short"),
         (Vec::new(), &[], "empty"),
+        (image.zstd()[..200_000].to_vec(), &[], "truncated"),
         (b"\x1f\x8b\x08 and so on".to_vec(), &[], "gzip"),
         (b"\xfd7zXZ\0 and so on".to_vec(), &[], "xz"),
         (

@@ -209,3 +209,15 @@ fn the_document_and_its_catalog_may_be_urls() {
     board.slotup(&["run", "--from", &documents.url("/d")]).ok();
     assert!(board.holds("b", &image));
 }
+
+#[test]
+fn a_trial_is_judged_although_the_document_is_gone() {
+    let board = Board::new().impatient();
+    board.ask_for(&Image::sick("v1.32.1"));
+    board.run().ok();
+    board.boot();
+    board
+        .slotup(&["run", "--from", "absent.yaml"])
+        .exits(1, "failed its trial");
+    assert_eq!((board.reboots(), board.boot().as_str()), (2, "a"));
+}

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Result, bail};
 use log::{info, warn};
 
-use super::Pass;
+use super::{Order, Pass};
 use crate::fault::{Reason, fail};
 use crate::image::Observer;
 use crate::slot::Slot;
@@ -48,19 +48,23 @@ impl Pass<'_> {
             Err(error) if Reason::of(&error) == Reason::Held => {}
             staged => self.staged = staged?,
         }
-        // An apiserver that has gone away does not stop the update.
-        if let Some(order) = &self.order
-            && self
-                .desire
+        self.is_order_current();
+        Ok(())
+    }
+
+    /// Drops the order if the OSUpgrade has changed. An apiserver that has
+    /// gone away does not stop the update.
+    fn is_order_current(&mut self) -> bool {
+        let has_changed = |order: &mut Order| {
+            self.desire
                 .assignment()
                 .is_ok_and(|now| !now.is_same(&order.assignment))
-        {
-            self.order = None;
-        }
+        };
+        self.order.take_if(has_changed);
         if self.order.is_none() {
             info!("the OSUpgrade changed; planning again");
         }
-        Ok(())
+        self.order.is_some()
     }
 
     pub(super) fn arm(&mut self, step: Step, slot: Slot, state: &State) -> Result<()> {
@@ -75,6 +79,9 @@ impl Pass<'_> {
         self.warn_of_kubeadm(&request, state);
         if self.options.reboot {
             self.pre_reboot_hooks(slot, Some(&request))?;
+            if !self.is_order_current() {
+                return Ok(());
+            }
         }
         if self
             .change_if(step, |state| state.arm(slot, &request, &staged.image))?
@@ -94,7 +101,7 @@ impl Pass<'_> {
             slot,
             source: source.clone(),
             request: Record::clone(request),
-            patience: self.options.wait,
+            patience: self.deadline().left(),
         })
     }
 

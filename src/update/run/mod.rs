@@ -25,8 +25,10 @@ use crate::image::{Location, Progress};
 use crate::slot::Slot;
 use crate::wait::{self, Deadline};
 
+const DEFAULT_WAIT: Duration = Duration::from_secs(2 * 60);
+
 pub struct Options {
-    pub wait: Duration,
+    pub wait: Option<Duration>,
     pub from: Option<Location>,
     pub reboot: bool,
     pub dry_run: bool,
@@ -84,20 +86,15 @@ impl<'a> Pass<'a> {
         let presence =
             (!options.dry_run).then(|| Presence::announce(&board.runtime_file("run.lock"), "run"));
         let presence = presence.transpose()?;
-        let kubeconfig = host.path_or(
-            cluster.kubeconfig.as_deref(),
-            "/etc/kubernetes/kubelet.conf",
-        );
-        let client = Arc::new(Client::new(
-            kubeconfig,
-            cluster.node_name.clone(),
-            host.name(),
-        ));
+        let client = Arc::new(board.client());
         let desire = Desire {
-            origin: options
-                .from
-                .clone()
-                .map_or(Ok(Origin::Cluster(client.clone())), Origin::document)?,
+            origin: match options.from.clone() {
+                Some(location) => Origin::Document {
+                    location,
+                    piped: Arc::default(),
+                },
+                None => Origin::Cluster(client.clone()),
+            },
             download: board.config.download.clone(),
             board_name: board.config.compatible.clone(),
             host_name: cluster.node_name.clone().unwrap_or_else(|| host.name()),
@@ -182,7 +179,9 @@ impl<'a> Pass<'a> {
         self.report.follow_record(state.running_record(), state);
         self.report.say(Phase::Confirming, None, &message);
 
-        match trial::judge(self.board, &self.client, slot, self.deadline())? {
+        // Only a caller that set `--wait` is trusted to come back to an open trial.
+        let wait = Deadline::after(self.options.wait.unwrap_or(Duration::MAX));
+        match trial::judge(self.board, &self.client, slot, wait)? {
             Verdict::Overtaken => {}
             Verdict::Passed => {
                 if self
@@ -191,9 +190,7 @@ impl<'a> Pass<'a> {
                 {
                     info!("confirmed {name}");
                     self.news = Some(Ok(format!("confirmed {name}")));
-                    if let Err(error) = trial::after_confirming(self.board, slot) {
-                        warn!("{error:#}");
-                    }
+                    trial::after_confirming(self.board, slot, state);
                 }
             }
             Verdict::Failed(failure) => {
@@ -256,7 +253,7 @@ impl<'a> Pass<'a> {
 
     /// Each wait for the cluster may take as long as `--wait`.
     fn deadline(&self) -> Deadline {
-        Deadline::after(self.options.wait)
+        Deadline::after(self.options.wait.unwrap_or(DEFAULT_WAIT))
     }
 
     fn describe(&self, activity: &str) {

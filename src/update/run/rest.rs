@@ -7,11 +7,21 @@ use crate::cluster::Phase;
 use crate::fault::Reason;
 use crate::release::Plan;
 use crate::update::decide::{Rest, Step};
-use crate::update::{Situation, State};
+use crate::update::record::SlotState;
+use crate::update::{Record, Situation, State};
 
 impl Pass<'_> {
     pub(super) fn rest(&mut self, rest: Rest, state: &State) -> Result<String> {
         self.staged = None;
+        // Nobody was asked, but an OSUpgrade may still think that its image is on its way.
+        if self.order.is_none() {
+            let is_halted = |record: &&Record| {
+                record.state == SlotState::Trial
+                    || state.running_record() == Some(record) && record.why.is_some()
+            };
+            self.report
+                .follow_record(state.records.0.iter().flatten().find(is_halted), state);
+        }
         let running = state
             .running_version()
             .map_or("an unknown version".into(), |v| v.to_string());
@@ -60,6 +70,7 @@ impl Pass<'_> {
         };
         self.report.say(phase, reason, &message);
         match phase {
+            Phase::Pending if self.order.is_none() => self.report.deliver_briefly(),
             Phase::Pending => self.report.deliver(self.deadline())?,
             _ => self.conclude(phase == Phase::Completed)?,
         }

@@ -1,0 +1,171 @@
+//! NOR flash, through the kernel's MTD character devices.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use log::warn;
+
+/// The device of the one MTD partition with this label.
+pub fn find(label: &str) -> Result<PathBuf> {
+    let entries = fs::read_dir("/sys/class/mtd")
+        .into_iter()
+        .flatten()
+        .flatten();
+    let has_label = |entry: &fs::DirEntry| {
+        fs::read_to_string(entry.path().join("name")).is_ok_and(|name| name.trim_end() == label)
+    };
+    match &entries.filter(has_label).collect::<Vec<_>>()[..] {
+        [only] => Ok(Path::new("/dev").join(only.file_name())),
+        [] => bail!("no MTD partition has the label {label:?}; see /proc/mtd"),
+        _ => bail!("several MTD partitions have the label {label:?}; name one as /dev/mtdN"),
+    }
+}
+
+pub fn open(path: &Path) -> Result<File> {
+    let file = File::options().read(true).write(true).open(path);
+    file.context("cannot open it for writing; is the partition marked read-only?")
+}
+
+pub struct Nor {
+    erase_size: u32,
+}
+
+impl Nor {
+    pub fn probe(file: &File) -> Result<Self> {
+        let info = ioctl::info(file)?;
+        let kind = match info.kind {
+            3 if info.erase_size > 0 => {
+                return Ok(Self {
+                    erase_size: info.erase_size,
+                });
+            }
+            4 | 8 => "NAND flash",
+            7 => "a UBI volume",
+            _ => "an MTD device other than NOR flash",
+        };
+        bail!("an environment on {kind} is not supported")
+    }
+
+    pub fn erase_size(&self) -> u64 {
+        self.erase_size.into()
+    }
+
+    /// Erases the blocks that `bytes` fall in, and writes them again with all
+    /// else that they held.
+    pub fn rewrite(&self, path: &Path, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.unlocked(path, offset, bytes.len(), |file, blocks| {
+            let start = u64::from(blocks.start);
+            let mut content = vec![0; blocks.length as usize];
+            file.read_exact_at(&mut content, start)?;
+            content[(offset - start) as usize..][..bytes.len()].copy_from_slice(bytes);
+            ioctl::erase(file, blocks).context("cannot erase")?;
+            // Erased flash is all ones already.
+            let used = content
+                .iter()
+                .rposition(|&byte| byte != 0xff)
+                .map_or(0, |last| last + 1);
+            Ok(file.write_all_at(&content[..used], start)?)
+        })
+    }
+
+    /// Writes without erasing, which can only turn ones into zeros.
+    pub fn program(&self, path: &Path, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.unlocked(path, offset, bytes.len(), |file, _| {
+            Ok(file.write_all_at(bytes, offset)?)
+        })
+    }
+
+    fn unlocked(
+        &self,
+        path: &Path,
+        offset: u64,
+        length: usize,
+        work: impl FnOnce(&File, &ioctl::Range) -> Result<()>,
+    ) -> Result<()> {
+        let file = open(path)?;
+        let start = offset - offset % self.erase_size();
+        let end = (offset + length as u64).next_multiple_of(self.erase_size());
+        let blocks = ioctl::Range {
+            start: start.try_into()?,
+            length: (end - start).try_into()?,
+        };
+        // Many chips cannot say whether they are locked, or cannot lock at all.
+        // One that stays locked fails the write, and says so there.
+        let was_locked = ioctl::is_locked(&file, &blocks);
+        if was_locked != Ok(false) {
+            let _ = ioctl::unlock(&file, &blocks);
+        }
+        let worked = work(&file, &blocks);
+        if was_locked == Ok(true)
+            && let Err(error) = ioctl::lock(&file, &blocks)
+        {
+            warn!("cannot lock {} again: {error}", path.display());
+        }
+        worked
+    }
+}
+
+/// From `<mtd/mtd-abi.h>`.
+#[allow(unsafe_code)]
+mod ioctl {
+    use nix::{Result, request_code_read, request_code_write};
+
+    use super::{AsRawFd, File};
+
+    #[derive(Default)]
+    #[repr(C)]
+    pub struct Info {
+        pub kind: u8,
+        flags: u32,
+        size: u32,
+        pub erase_size: u32,
+        write_size: u32,
+        oob_size: u32,
+        padding: u64,
+    }
+
+    #[repr(C)]
+    pub struct Range {
+        pub start: u32,
+        pub length: u32,
+    }
+
+    const RANGE: usize = size_of::<Range>();
+
+    pub fn info(file: &File) -> Result<Info> {
+        nix::ioctl_read!(memgetinfo, b'M', 1, Info);
+        let mut info = Info::default();
+        // SAFETY: MEMGETINFO fills one `mtd_info_user`, which `Info` mirrors.
+        unsafe { memgetinfo(file.as_raw_fd(), &mut info) }?;
+        Ok(info)
+    }
+
+    pub fn erase(file: &File, range: &Range) -> Result<i32> {
+        on_range(file, request_code_write!(b'M', 2, RANGE), range)
+    }
+
+    pub fn lock(file: &File, range: &Range) -> Result<i32> {
+        on_range(file, request_code_write!(b'M', 5, RANGE), range)
+    }
+
+    pub fn unlock(file: &File, range: &Range) -> Result<i32> {
+        on_range(file, request_code_write!(b'M', 6, RANGE), range)
+    }
+
+    pub fn is_locked(file: &File, range: &Range) -> Result<bool> {
+        Ok(on_range(file, request_code_read!(b'M', 23, RANGE), range)? > 0)
+    }
+
+    fn on_range(
+        file: &File,
+        request: nix::sys::ioctl::ioctl_num_type,
+        range: &Range,
+    ) -> Result<i32> {
+        // SAFETY: each of these requests only reads one `erase_info_user`,
+        // which `Range` mirrors.
+        nix::errno::Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), request, range) })
+    }
+}

@@ -1,0 +1,105 @@
+//! The node's identity: whether it survives an update, and what it may do.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use super::Notes;
+use crate::cluster::{Node, permissions};
+use crate::fault::Reason;
+use crate::slot::{Block, Extent, Slot};
+use crate::update::Board;
+
+const STATE: [&str; 3] = ["/var/lib/kubelet", "/var/lib/etcd", "/var/lib/containerd"];
+
+pub fn node_data(board: &Board, notes: &mut Notes) {
+    let mut paths = board.client().credential_files();
+    paths.extend(STATE.map(|path| board.host.path(path)));
+    paths.retain(|path| path.exists());
+    let lost: Vec<_> = paths
+        .iter()
+        .filter(|path| is_lost_by_updating(board, path))
+        .collect();
+    for path in &lost {
+        notes.fail(
+            format!(
+                "{} is inside a slot or in memory: an updated node would not have it",
+                path.display()
+            ),
+            "move it to the data partition, and leave a symlink or a bind mount",
+        );
+    }
+    if lost.is_empty() && !paths.is_empty() {
+        notes.fine("credentials and state are outside the slots");
+    }
+}
+
+fn is_lost_by_updating(board: &Board, path: &Path) -> bool {
+    let beneath = Block::holding(path)
+        .map(|block| block.foundations())
+        .unwrap_or_default();
+    let extents: Vec<_> = beneath
+        .iter()
+        .filter_map(|block| Extent::of(&block.node()).ok())
+        .collect();
+    let holds_it = |slot| {
+        board
+            .layout
+            .device(slot)
+            .and_then(Extent::of)
+            .is_ok_and(|slot| extents.contains(&slot))
+    };
+    let file_system = |path: &Path| path.metadata().map(|file| file.dev()).ok();
+    let is_volatile =
+        rustix::fs::statfs(path).is_ok_and(|info| info.f_type as u32 == libc::TMPFS_MAGIC as u32);
+    // A simulated board shares the host's file systems.
+    let is_on_root = file_system(path) == file_system(Path::new("/"));
+    Slot::BOTH.into_iter().any(holds_it)
+        || !board.host.is_simulated() && (is_on_root || is_volatile)
+}
+
+pub fn access(board: &Board, notes: &mut Notes) {
+    let client = board.client();
+    if !client.has_kubeconfig() {
+        let fix =
+            "join a cluster, or set cluster.kubeconfig; `run --from` and `install` need neither";
+        return notes.warn("there is no kubeconfig", fix);
+    }
+    let node = match Node::get(&client) {
+        Ok(node) => node,
+        Err(error) => {
+            let fix = match Reason::of(&error) {
+                Reason::ClockWrong => "set the clock",
+                Reason::InvalidConfig => "correct that file",
+                _ => {
+                    "check the network, the kubeconfig, and that cluster.nodeName is the Node's name"
+                }
+            };
+            return notes.fail(format!("{error:#}"), fix);
+        }
+    };
+    match node.is_ready_in(&board.host.boot_id().unwrap_or_default()) {
+        true => notes.fine(format!("Node {} is Ready", node.name)),
+        false => notes.warn(
+            format!(
+                "Node {} is not Ready in this boot, which would fail a trial",
+                node.name
+            ),
+            "look at the kubelet",
+        ),
+    }
+    let tried = permissions(&client, &board.config.cluster.namespace, &node.name);
+    let refused: Vec<_> = tried
+        .iter()
+        .filter_map(|(what, result)| Some((*what, result.as_ref().err()?)))
+        .collect();
+    match refused.first() {
+        None => notes.fine("the CRDs are there, and the node has the rights that it needs"),
+        Some((_, error)) => {
+            let all: Vec<_> = refused.iter().map(|(what, _)| *what).collect();
+            notes.fail(
+                format!("the node cannot {}: {error:#}", all.join(", ")),
+                "as an admin: slotup manifests | kubectl apply -f -",
+            );
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! The slots, the board's state, its programs and its clock.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use bytesize::ByteSize;
+
+use super::Notes;
+use crate::fault::Reason;
+use crate::host::hooks::{self, Point};
+use crate::slot::{Device, Slot};
+use crate::update::stage::refuse_if_keys;
+use crate::update::{Board, Situation};
+
+/// The start of 2026. slotup did not exist before.
+const EARLIEST: Duration = Duration::from_secs(1_767_225_600);
+
+pub fn slots(board: &Board, notes: &mut Notes) {
+    let running = notes
+        .require(
+            board.layout.running(),
+            "make slotup.slot= and root= name the same slot",
+        )
+        .flatten();
+    for slot in Slot::BOTH {
+        let device = board
+            .check_apart(slot)
+            .and_then(|()| Device::open(board.layout.device(slot)?));
+        let Some(device) = notes.require(device, "correct `slots` in /etc/slotup/config.yaml")
+        else {
+            continue;
+        };
+        let is_running = running == Some(slot);
+        match (!is_running).then(|| Device::claim(device.path(), Duration::ZERO)) {
+            Some(Err(error)) if Reason::of(&error) != Reason::Busy => notes.fail(
+                format!("slot {slot}: {error:#}"),
+                "the spare slot must be unmounted and writable, and slotup run as root",
+            ),
+            _ => notes.fine(format!(
+                "slot {slot} is {}, {}{}",
+                device.path().display(),
+                ByteSize(device.size()),
+                if is_running { ", running" } else { "" }
+            )),
+        }
+    }
+}
+
+pub fn state(board: &Board, notes: &mut Notes) {
+    // An unreadable environment has been noted already.
+    let Ok(state) = board.observe() else { return };
+    match state.situation() {
+        Situation::Rescue => {
+            let fix = "on a rescue system use `slotup install --slot`; otherwise put slotup.slot=a or b \
+                       on the kernel command line";
+            return notes.fail(state.describe(), fix);
+        }
+        Situation::Unconfirmed => {
+            notes.fail(state.describe(), "`slotup confirm --force` keeps this slot")
+        }
+        Situation::BootloaderIgnored => notes.fail(
+            state.describe(),
+            "check that U-Boot reads this environment, and that bootcmd follows the slot variable",
+        ),
+        _ if state.hold => notes.warn("the hold is on", "`slotup hold off`"),
+        _ => notes.fine(state.describe()),
+    }
+    if state.running_version().is_none() {
+        notes.fail(
+            "the running version is unknown",
+            "put IMAGE_VERSION=X.Y.Z in the image's /etc/os-release",
+        );
+    }
+}
+
+pub fn programs(board: &Board, notes: &mut Notes) {
+    notes.require(refuse_if_keys(board), "empty that folder");
+    let points = [
+        Point::PreInstall,
+        Point::PreReboot,
+        Point::Health,
+        Point::PostConfirm,
+    ];
+    let counts = points.map(|point| hooks::list(&board.host, point).map(|hooks| hooks.len()));
+    let count: usize = counts
+        .into_iter()
+        .filter_map(|count| notes.require(count, "make it a readable folder"))
+        .sum();
+
+    let program = board
+        .config
+        .reboot_command
+        .as_ref()
+        .map_or("reboot", |words| &words[0]);
+    let is_executable = |path: &Path| {
+        path.metadata()
+            .is_ok_and(|file| file.permissions().mode() & 0o111 != 0)
+    };
+    let search = std::env::var_os("PATH").unwrap_or_default();
+    match std::env::split_paths(&search).any(|folder| is_executable(&folder.join(program))) {
+        true => notes.fine(format!("reboots by `{program}`; hooks: {count}")),
+        false => notes.warn(
+            format!("there is no `{program}`, so a reboot would not shut down in order"),
+            "correct `rebootCommand` in /etc/slotup/config.yaml",
+        ),
+    }
+}
+
+pub fn clock(_: &Board, notes: &mut Notes) {
+    let now = SystemTime::now().max(SystemTime::UNIX_EPOCH);
+    let text = humantime::format_rfc3339_seconds(now).to_string();
+    match now < SystemTime::UNIX_EPOCH + EARLIEST {
+        true => notes.fail(
+            format!("it says {text}, so no certificate is valid yet"),
+            "start NTP, or: date -s 'YYYY-MM-DD hh:mm'",
+        ),
+        false => notes.fine(text),
+    }
+}

@@ -1,0 +1,122 @@
+//! `doctor` names each fault with its fix, and changes nothing.
+
+use serde_json::json;
+
+use crate::rig::{Board, Cluster, ENV_SIZE};
+
+/// The report as one line, so that folding hides no phrase.
+#[track_caller]
+fn report(board: &Board, status: i32) -> String {
+    let text = board.untouched_by(|| board.slotup(&["doctor"]).exits(status, "").text());
+    // A path is never broken.
+    let is_folded = |line: &str| line.len() <= 80 || line.split_whitespace().count() == 1;
+    assert!(text.is_ascii() && text.lines().all(is_folded), "{text}");
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+fn healthy() -> Board {
+    let board = Board::new();
+    board.make_environment(include_str!("../../board/common/boot.env"), ENV_SIZE, 2);
+    board.start_with("slotup.slot=a panic=3");
+    board.write("dev/watchdog", "");
+    board
+}
+
+#[test]
+fn each_fault_of_a_board_comes_with_its_fix() {
+    type Spoil = fn(&Board);
+    let cases: [(Spoil, i32, &str); 9] = [
+        (|_| {}, 0, "warn cluster there is no kubeconfig fix: join"),
+        (
+            |b| b.configure(json!({"slots": {"a": b.path("slot-a"), "b": "absent"}})),
+            1,
+            "fix: correct `slots`",
+        ),
+        (
+            |b| b.overwrite("env", 0, b"torn"),
+            0,
+            "at 0x0 is not valid fix:",
+        ),
+        (
+            |b| _ = b.write("env", [0; 2 * ENV_SIZE]),
+            1,
+            "`slotup env init FILE`",
+        ),
+        (
+            |b| b.fw_setenv("altbootcmd", ""),
+            1,
+            "FAIL fallback the environment has no `altbootcmd`",
+        ),
+        (
+            |b| b.fw_setenv("ab_save", "true"),
+            0,
+            "does not seem to save",
+        ),
+        (
+            |b| b.start_with("slotup.slot=a panic=0"),
+            1,
+            "fix: add panic=",
+        ),
+        (
+            |b| b.start_with("panic=3"),
+            1,
+            "FAIL state neither slot is running",
+        ),
+        (
+            |b| _ = b.write("etc/os-release", ""),
+            1,
+            "fix: put IMAGE_VERSION",
+        ),
+    ];
+    for (spoil, status, words) in cases {
+        let board = healthy();
+        spoil(&board);
+        let report = report(&board, status);
+        assert!(report.contains(words), "{words}: {report}");
+    }
+}
+
+#[test]
+fn a_misplaced_environment_is_found_with_its_size_and_form() {
+    let board = healthy();
+    let env = board.write("env", [vec![0; 0x8200], board.read("env")].concat());
+    board.write("etc/fw_env.config", format!("{env} 0 0x2000"));
+    let fix = format!(
+        "redundant (two lines); put this in fw_env.config: {env} 0x8200 0x4000 {env} 0xc200 0x4000"
+    );
+    let report = report(&board, 1);
+    assert!(report.contains(&fix), "{report}");
+}
+
+#[test]
+fn the_crds_and_each_right_are_tried_without_leaving_a_trace() {
+    let board = healthy();
+    let cluster = Cluster::with(&board);
+    let node = cluster.get("node", "node-1");
+    let fine = report(&board, 0);
+    assert!(
+        fine.contains("has the rights") && !fine.contains("warn"),
+        "{fine}"
+    );
+    assert_eq!(cluster.kubectl(&["get", "osup", "-A"]).ok().text(), "");
+    assert_eq!(cluster.get("node", "node-1"), node);
+
+    let without_status = r#"[{"op": "remove", "path": "/rules/1"}]"#;
+    cluster
+        .kubectl(&[
+            "patch",
+            "role",
+            "slotup",
+            "-n",
+            "mono-system",
+            "--type=json",
+            "-p",
+            without_status,
+        ])
+        .ok();
+    assert!(report(&board, 1).contains("the node cannot report its status: apiserver answers 403"));
+    cluster
+        .kubectl(&["delete", "crd", "osupgrades.monok8s.io"])
+        .ok();
+    assert!(report(&board, 1).contains("the node cannot list OSUpgrades, report"));
+}
