@@ -144,7 +144,9 @@ fn open_local(location: &Location, transfer: &Transfer) -> Result<File> {
     };
     ensure!(!file.is_terminal(), "it is a terminal");
     // A pipe has no length, and standard input may have been read from.
-    if *location != Location::Stdin && let Ok(length) = file.seek(SeekFrom::End(0)) {
+    if *location != Location::Stdin
+        && let Ok(length) = file.seek(SeekFrom::End(0))
+    {
         file.rewind()?;
         transfer.length.get_or_init(|| length);
     }

@@ -14,5 +14,7 @@ mod environment;
 mod hooks;
 mod images;
 mod lifecycle;
+mod qemu;
 mod recovery;
 mod refusals;
+mod service;

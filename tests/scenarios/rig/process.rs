@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 /// Only there to turn a hang into a failure; no test measures speed.
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_secs(100);
 
 #[track_caller]
 pub fn eventually(what: &str, mut is_so: impl FnMut() -> bool) {
@@ -50,7 +50,7 @@ impl Running {
         let path = |file| format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file));
         self.output
             .iter()
-            .map(|file| std::fs::read_to_string(path(file)).unwrap())
+            .map(|file| String::from_utf8_lossy(&std::fs::read(path(file)).unwrap()).into_owned())
             .collect()
     }
 

@@ -1,0 +1,51 @@
+################################################################################
+#
+# slotup
+#
+################################################################################
+
+SLOTUP_SITE = $(BR2_EXTERNAL_SLOTUP_PATH)/..
+SLOTUP_SITE_METHOD = local
+SLOTUP_LICENSE = MIT or Apache-2.0
+SLOTUP_LICENSE_FILES = LICENSE-MIT LICENSE-APACHE
+
+# Only what the build reads: not target/, nor an output folder in the checkout.
+SLOTUP_OVERRIDE_SRCDIR_RSYNC_EXCLUSIONS = \
+	--include '/Cargo.*' --include '/LICENSE-*' --include /src --include /board --exclude '/*'
+
+# Buildroot vendors crates only for sources that it downloads, and then builds
+# offline. This is the one step that needs the network.
+define SLOTUP_CONFIGURE_CMDS
+	cd $(@D) && $(HOST_MAKE_ENV) $(PKG_COMMON_CARGO_ENV) cargo fetch --locked
+endef
+
+# Buildroot overrides the release profile; these restore a small binary.
+SLOTUP_CARGO_ENV = \
+	CARGO_PROFILE_RELEASE_OPT_LEVEL=s \
+	CARGO_PROFILE_RELEASE_LTO=true \
+	CARGO_PROFILE_RELEASE_CODEGEN_UNITS=1
+
+define SLOTUP_INSTALL_SERVICE
+	$(INSTALL) -D -m 0755 $(@D)/board/common/slotup-service \
+		$(TARGET_DIR)/usr/sbin/slotup-service
+endef
+SLOTUP_POST_INSTALL_TARGET_HOOKS += SLOTUP_INSTALL_SERVICE
+
+define SLOTUP_INSTALL_INIT_SYSV
+	$(INSTALL) -D -m 0755 $(SLOTUP_PKGDIR)/S90slotup \
+		$(TARGET_DIR)/etc/init.d/S90slotup
+endef
+
+define SLOTUP_INSTALL_INIT_OPENRC
+	$(INSTALL) -D -m 0755 $(@D)/board/common/slotup.openrc \
+		$(TARGET_DIR)/etc/init.d/slotup
+	mkdir -p $(TARGET_DIR)/etc/runlevels/default
+	ln -sf /etc/init.d/slotup $(TARGET_DIR)/etc/runlevels/default/slotup
+endef
+
+define SLOTUP_INSTALL_INIT_SYSTEMD
+	$(INSTALL) -D -m 0644 $(@D)/board/common/slotup.service \
+		$(TARGET_DIR)/usr/lib/systemd/system/slotup.service
+endef
+
+$(eval $(cargo-package))

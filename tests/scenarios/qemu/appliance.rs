@@ -1,0 +1,154 @@
+//! The QEMU board's disks, and its life in a cluster.
+
+use std::fs;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::serial::{BOARD, Serial};
+use crate::rig::{Board, Cluster, Image, Server, eventually, tool, upgrade};
+
+/// Shortens the waits, and stands in for a kubelet by telling the boot's ID.
+const FOR_TESTS: &str = r#"
+mkdir -p etc/default etc/slotup/hooks/health.d
+echo INTERVAL=1 >etc/default/slotup
+printf '#!/bin/sh\n[ $1 = stop ] || echo "boot ID $(cat /proc/sys/kernel/random/boot_id)."\n' >etc/init.d/S80kubelet
+chmod +x etc/init.d/S80kubelet
+"#;
+
+/// An image for a slot; the shell `command` changes its tree.
+pub fn image(version: &str, command: &str) -> Image {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let path = file.path().to_str().unwrap();
+    tool(
+        &format!("{BOARD}/make-image"),
+        &[path, version, &format!("{FOR_TESTS}{command}")],
+    );
+    Image {
+        version: version.into(),
+        bytes: fs::read(path).unwrap(),
+    }
+}
+
+pub struct Appliance {
+    /// The disk's folder. Its `slotup` works on the disk's environment.
+    pub files: Board,
+    second_disk: Vec<String>,
+}
+
+impl Appliance {
+    /// A factory board with v1.34.0, changed by the shell `command`.
+    pub fn new(command: &str) -> Self {
+        Self::from_files(Board::new(), command)
+    }
+
+    fn from_files(files: Board, command: &str) -> Self {
+        files.write("rootfs.ext4", image("v1.34.0", command).bytes);
+        tool(&format!("{BOARD}/make-disk"), &[&files.path("")]);
+        let config = include_str!("../../../board/qemu-aarch64/overlay/etc/fw_env.config");
+        files.write(
+            "etc/fw_env.config",
+            config.replace("/dev/mmcblk0", &files.path("disk.img")),
+        );
+        Self {
+            files,
+            second_disk: Vec::new(),
+        }
+    }
+
+    /// Attaches `/dev/vda`: a system that has lost its configuration, and holds
+    /// `/appliance.img.zst`.
+    pub fn plug_in(&mut self, payload: &Image) {
+        let payload = self.files.write("payload", payload.zstd());
+        let system = image(
+            "v0.0.1",
+            &format!("rm -r etc/fw_env.config etc/slotup; cp {payload} appliance.img.zst"),
+        );
+        let drive = format!(
+            "if=none,id=second,format=raw,readonly=on,file={}",
+            self.files.write("second.img", system.bytes)
+        );
+        self.second_disk = [
+            "-drive",
+            &drive,
+            "-device",
+            "virtio-blk-device,drive=second",
+        ]
+        .map(String::from)
+        .into();
+    }
+
+    pub fn power_on(&self) -> Serial {
+        Serial::power_on(&self.files.path(""), &self.second_disk)
+    }
+
+    pub fn disk(&self, offset: usize, length: usize) -> Vec<u8> {
+        let mut bytes = vec![0; length];
+        let disk = fs::File::open(self.files.path("disk.img")).unwrap();
+        std::os::unix::fs::FileExt::read_exact_at(&disk, &mut bytes, offset as u64).unwrap();
+        bytes
+    }
+
+    pub fn slot_holds(&self, slot: &str, image: &Image) -> bool {
+        self.disk(
+            if slot == "a" { 8 << 20 } else { 104 << 20 },
+            image.bytes.len(),
+        ) == image.bytes
+    }
+}
+
+/// An appliance that has joined a cluster as `node-1`.
+pub struct Member {
+    pub appliance: Appliance,
+    pub cluster: Cluster,
+}
+
+/// The guest knows the host's loopback by name, so its static binary has to
+/// resolve one.
+fn from_guest(text: &str) -> String {
+    text.replace("127.0.0.1", "host.sim")
+}
+
+impl Member {
+    pub fn new() -> Self {
+        let files = Board::new();
+        let cluster = Cluster::with(&files);
+        let kubeconfig = String::from_utf8(files.read("etc/kubernetes/kubelet.conf")).unwrap();
+        files.write(
+            "data/kubernetes/kubelet.conf",
+            from_guest(&kubeconfig).replace(&cluster.path(""), ""),
+        );
+        files.write(
+            "data/kubernetes/node-1.pem",
+            fs::read(cluster.path("node-1.pem")).unwrap(),
+        );
+        Self {
+            appliance: Appliance::from_files(files, ""),
+            cluster,
+        }
+    }
+
+    pub fn ask_for(&self, image: &Image, server: &Server) {
+        self.cluster
+            .apply(&upgrade(&[image.entry(&from_guest(&server.url("/image")))]));
+    }
+
+    /// Plays the kubelet until the status says `phase`, with `version` running.
+    #[track_caller]
+    pub fn live_until(&self, serial: &Serial, phase: &str, version: &str) {
+        let mut reported = String::new();
+        eventually(phase, || {
+            std::thread::sleep(Duration::from_secs(1));
+            let transcript = serial.transcript();
+            let boot = transcript
+                .rsplit_once("boot ID ")
+                .and_then(|(_, rest)| rest.split_once('.'));
+            if let Some((boot, _)) = boot.filter(|(boot, _)| *boot != reported) {
+                self.cluster.script("ready", &["node-1", boot]);
+                reported = boot.into();
+            }
+            let status = self.cluster.status();
+            status["phase"] == phase && status["currentVersion"] == json!(version)
+        });
+    }
+}

@@ -1,0 +1,152 @@
+//! U-Boot itself: how it reads an environment, and what the boot script does.
+
+use super::appliance::{Appliance, image};
+use super::serial::Serial;
+use crate::rig::{Board, ENV_SIZE};
+
+const COPIES: [usize; 2] = [0x400000, 0x410000];
+
+/// One stored copy, which names itself in `copy`, and may be torn.
+pub fn generate(random: &mut fastrand::Rng, name: usize, size: usize, entries: &[&str]) -> Vec<u8> {
+    let mut data = format!("copy={name}\0").into_bytes();
+    for _ in 0..random.usize(..8) {
+        data.extend(random.choice(entries).unwrap().bytes().chain([0]));
+    }
+    data.extend(b"\0left=over\0");
+    data.resize(size - 5, random.choice([0, 0xff]).unwrap());
+    let flag = random
+        .choice([0, 0, 1, 2, 127, 128, 254, 255, 255])
+        .unwrap();
+    let mut copy = [&crc32fast::hash(&data).to_le_bytes()[..], &[flag], &data].concat();
+    if random.u8(..5) == 0 {
+        copy[512 * random.usize(1..size / 512)..].fill(0x5a);
+    }
+    copy
+}
+
+/// `None` if U-Boot turned to its built-in environment.
+fn as_u_boot_sees_it(serial: &mut Serial) -> Option<Vec<String>> {
+    let output = serial.u_boot("env load; echo ---; printenv");
+    let lines = output
+        .split_once("---\n")
+        .unwrap()
+        .1
+        .lines()
+        .take_while(|line| !line.is_empty());
+    (!output.contains("bootcmd=")).then(|| lines.map(String::from).collect())
+}
+
+/// slotup shows the stored bytes, as `fw_printenv` does; U-Boot drops each
+/// backslash that has a character after it.
+fn as_slotup_sees_it(files: &Board) -> Option<Vec<String>> {
+    let outcome = files.slotup(&["env", "list"]);
+    let unescape = |line: &str| {
+        let mut rest = line.chars();
+        std::iter::from_fn(|| {
+            rest.next().map(|c| {
+                if c == '\\' {
+                    rest.next().unwrap_or(c)
+                } else {
+                    c
+                }
+            })
+        })
+        .collect()
+    };
+    (outcome.status != Some(1)).then(|| outcome.ok().text().lines().map(unescape).collect())
+}
+
+#[test]
+#[ignore = "needs the QEMU board"]
+fn u_boot_and_slotup_agree_on_hundreds_of_environments() {
+    let entries = [
+        "x=1",
+        "x=2",
+        "x=",
+        "x",
+        " x=3",
+        "y=a=b c",
+        r"y=back\\slash",
+        r"y=\a\\\b",
+        r"z=ends\",
+        "#z=comment",
+        "z=$x;'\"",
+    ];
+    let entries = [&entries[..], &entries, &entries, &["=nameless"]].concat();
+    let appliance = Appliance::new("");
+    let files = &appliance.files;
+    let mut serial = appliance.power_on();
+    serial.stop_autoboot();
+
+    let mut winners = [0; 3];
+    for seed in 0..300 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        for (name, offset) in COPIES.into_iter().enumerate() {
+            files.overwrite(
+                "disk.img",
+                offset,
+                &generate(&mut random, name, ENV_SIZE, &entries),
+            );
+        }
+        let theirs = as_u_boot_sees_it(&mut serial);
+        assert_eq!(as_slotup_sees_it(files), theirs, "seed {seed}");
+        let Some(mut expected) = theirs else {
+            winners[2] += 1;
+            continue;
+        };
+        winners[usize::from(expected[0] == "copy=1")] += 1;
+
+        // Each sees the other's write, and no other value changes.
+        files.slotup(&["env", "set", "zz=slotup"]).ok();
+        expected.push("zz=slotup".into());
+        assert_eq!(
+            as_u_boot_sees_it(&mut serial).as_ref(),
+            Some(&expected),
+            "seed {seed}"
+        );
+        serial.u_boot("setenv zz; saveenv");
+        expected.pop();
+        assert_eq!(as_slotup_sees_it(files), Some(expected), "seed {seed}");
+    }
+    assert!(
+        winners.iter().all(|&count| count > 15),
+        "first, second, neither: {winners:?}"
+    );
+}
+
+#[test]
+#[ignore = "needs the QEMU board"]
+fn the_script_leaves_a_slot_that_does_not_load_but_never_for_a_half_written_one() {
+    let appliance = Appliance::new("rm boot/Image");
+    let files = &appliance.files;
+    files.overwrite("disk.img", 104 << 20, &image("v1.34.1", "").bytes);
+    for (record, counting) in [
+        ("v1 writing ver=v1.34.1", "1"),
+        ("v1 bad why=checksum", "0"),
+    ] {
+        files
+            .slotup(&[
+                "env",
+                "set",
+                &format!("slotup_b={record}"),
+                &format!("upgrade_available={counting}"),
+                "bootcount=3",
+            ])
+            .ok();
+        let mut serial = appliance.power_on();
+        serial.expect("slot a does not boot");
+        serial.expect("resetting");
+        assert_eq!(
+            (serial.kernels_started(), files.fw_printenv("slot").as_str()),
+            (0, "a")
+        );
+    }
+    files.fw_setenv("slotup_b", "v1 good ver=v1.34.1");
+    let mut serial = appliance.power_on();
+    serial.log_in();
+    assert!(
+        serial
+            .settled()
+            .ends_with("slot b  v1.34.1, good, running, boots next")
+    );
+}

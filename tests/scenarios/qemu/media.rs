@@ -1,0 +1,112 @@
+//! Environments on the kernel's real MTD and MMC layers, against U-Boot's own
+//! `fw_printenv`.
+
+use super::appliance::Appliance;
+use super::serial::Serial;
+
+/// Gives the machine's second flash chip the label `uboot-env`, as /dev/mtd1.
+pub const WITH_NOR: &str = "console=ttyAMA0 quiet mtdparts=0.flash:64M(firmware)ro,1M(uboot-env)";
+
+/// `ours` and `theirs` then work on these lines of fw_env.config.
+fn place(serial: &mut Serial, ours: &str, theirs: &str) {
+    serial.sh(&format!(
+        "printf '{ours}' >ours.config; printf '{theirs}' >theirs.config"
+    ));
+}
+
+fn boot() -> (Appliance, Serial) {
+    let appliance = Appliance::new("rm etc/init.d/S90slotup etc/init.d/S02data");
+    appliance.files.fw_setenv("ab_args", WITH_NOR);
+    let mut serial = appliance.power_on();
+    serial.log_in();
+    serial.sh("cd /tmp; echo 'env: {config: /tmp/ours.config}' >c; echo bootcmd=x >text");
+    serial.sh("ours() { slotup --config c \"$@\"; }; theirs() { t=fw_$1env; shift; $t -c theirs.config \"$@\"; }");
+    (appliance, serial)
+}
+
+#[test]
+#[ignore = "needs the QEMU board"]
+fn nor_flash_has_boolean_flags_and_keeps_the_rest_of_its_erase_blocks() {
+    let (_appliance, mut serial) = boot();
+    let serial = &mut serial;
+    serial.sh("flags() { for at in 4 262148; do od -An -tu1 -j$at -N1 /dev/mtd1; done | xargs; }");
+    serial.sh("poke() { printf \"$2\" | dd of=/dev/mtd1 bs=1 seek=$1 conv=notrunc 2>/dev/null; }");
+    serial.sh("peek() { dd if=/dev/mtd1 bs=1 skip=$1 count=9 2>/dev/null; }");
+
+    // The second copy by label and from the end: 1 MiB - 0xc0000 is 0x40000.
+    let pair = "/dev/mtd1 0 0x4000 0x40000\\n/dev/mtd1 0x40000 0x4000 0x40000\\n";
+    place(
+        serial,
+        "mtd:uboot-env 0 0x4000\\nmtd:uboot-env -0xc0000 0x4000\\n",
+        pair,
+    );
+    serial.sh("poke 20000 neighbour; ours env init text");
+    for (turn, (writer, flags)) in [
+        ("ours", "1 0"),
+        ("ours", "0 1"),
+        ("theirs", "1 0"),
+        ("ours", "0 1"),
+        ("theirs", "1 0"),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        serial.sh(&match writer {
+            "ours" => format!("ours env set turn={turn}"),
+            _ => format!("theirs set turn {turn}"),
+        });
+        let seen =
+            serial.sh("echo $(ours env get turn) $(theirs print -n turn) $(flags) $(peek 20000)");
+        assert_eq!(seen, format!("{turn} {turn} {flags} neighbour"));
+    }
+    // QEMU's flash lets any byte be written without an erase.
+    for (first, second) in [0, 1, 2, 255]
+        .into_iter()
+        .flat_map(|a| [0, 1, 2, 255].map(|b| (a, b)))
+    {
+        serial.sh(&format!("poke 4 '\\{first:o}'; poke 262148 '\\{second:o}'"));
+        assert_eq!(serial.sh("flags"), format!("{first} {second}"));
+        assert_eq!(
+            serial.sh("ours env get turn"),
+            serial.sh("theirs print -n turn"),
+            "flags {first} {second}"
+        );
+    }
+
+    let shared = "/dev/mtd1 0x80000 0x4000 0x40000\\n/dev/mtd1 0x84000 0x4000 0x40000\\n";
+    let single = "/dev/mtd1 0xc2000 0x2000 0x40000\\n";
+    for (config, weakness) in [(shared, "share an erase block"), (single, "has one copy")] {
+        place(serial, config, config);
+        serial.sh("ours env init text && ours env set turn=1 && ours env set turn=2");
+        assert_eq!(serial.sh("theirs print -n turn"), "2");
+        assert!(
+            serial
+                .sh("ours doctor | tr -s '\\n ' ' '")
+                .contains(weakness)
+        );
+    }
+
+    for (device, words) in [
+        ("/dev/mtd2", "NAND"),
+        ("mtd:firmware", "read-only"),
+        ("mtd:absent", "label"),
+    ] {
+        place(serial, &format!("{device} 0x300000 0x4000"), "");
+        assert!(
+            serial.sh("! ours env init text").contains(words),
+            "{device}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs the QEMU board"]
+fn force_ro_is_cleared_for_a_write_and_restored_even_after_an_error() {
+    let (appliance, mut serial) = boot();
+    serial.sh("switch=/sys/block/mmcblk0/force_ro; echo 1 >$switch; ! fw_setenv turn theirs");
+    assert_eq!(serial.sh("slotup env set turn=ours && cat $switch"), "1");
+    assert_eq!(appliance.files.fw_printenv("turn"), "ours");
+
+    serial.sh("blockdev --setro /dev/mmcblk0; ! slotup env set turn=again");
+    assert_eq!(serial.sh("blockdev --setrw /dev/mmcblk0; cat $switch"), "1");
+}

@@ -1,0 +1,10 @@
+//! The aarch64 binary on an emulated board, started by the init script under
+//! real U-Boot. `tests/run board` builds the parts and asks for these by name.
+
+mod appliance;
+mod bootloader;
+mod media;
+mod mono_gateway;
+mod runbook;
+mod serial;
+mod updates;

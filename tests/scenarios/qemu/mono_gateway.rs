@@ -1,0 +1,151 @@
+//! The Mono Gateway's scripts, on the QEMU board. Its U-Boot's own environment
+//! stands in for the firmware's, which an update must never write.
+
+use super::appliance::{Appliance, image};
+use super::bootloader::generate;
+use super::media::WITH_NOR;
+use crate::rig::tool;
+
+const GATEWAY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/mono-gateway");
+const STATE: [usize; 2] = [0x500000, 0x580000];
+
+fn state_config(device: &str) -> String {
+    STATE
+        .map(|offset| format!("{device} {offset:#x} 0x2000\n"))
+        .concat()
+}
+
+/// Turns an image's tree into a gateway's, but for its addresses.
+fn as_gateway() -> String {
+    format!(
+        "cat {GATEWAY}/state.env >>etc/slotup/uboot.env; cp {GATEWAY}/provision usr/sbin
+        printf 'ab_state_1=2800\nab_state_2=2c00\nab_mem=5000\nab_args={WITH_NOR}\n' >>etc/slotup/uboot.env
+        printf '{}' >etc/fw_env.config\n",
+        state_config("/dev/mmcblk0")
+    )
+}
+
+#[test]
+#[ignore = "needs the QEMU board"]
+fn updates_and_fallbacks_leave_the_firmwares_environments_alone() {
+    let mut appliance = Appliance::new(&as_gateway());
+    appliance.plug_in(&image("v1.34.1", &as_gateway()));
+    let mut serial = appliance.power_on();
+    serial.expect("no valid A/B state");
+    serial.log_in();
+    serial.sh(
+        "cd /tmp; echo 'env: {config: /tmp/f}' >c; printf 'bootcmd=vendor\\nethaddr=1\\n' >text",
+    );
+    let each = |command: &str| {
+        format!(
+            "for p in '/dev/mmcblk0 0x300000' '/dev/mtd1 0'; do echo $p 0x2000 0x40000 >f; {command}; done"
+        )
+    };
+    serial.sh(&each("slotup --config c env init text"));
+    serial.sh("provision /etc/slotup/uboot.env");
+    let stored = serial.sh(&each("fw_printenv -c f ethaddr bootcmd | cut -c-21"));
+    assert_eq!(stored, ["ethaddr=1\nbootcmd=run ab_import"; 2].join("\n"));
+
+    let firmware = || appliance.disk(0x300000, 0x114000);
+    let before = firmware();
+    serial.send("mount -o ro /dev/vda /mnt; slotup install /mnt/appliance.img.zst --version v1.34.1 --reboot\n");
+    serial.log_in();
+    assert!(
+        serial
+            .settled()
+            .ends_with("slot b  v1.34.1, good, running, boots next")
+    );
+
+    serial.send("head -c 5000 /dev/urandom >/tmp/junk; slotup install /tmp/junk --version v1.34.2 --reboot\n");
+    serial.expect("falling back to slot b");
+    serial.log_in();
+    assert_eq!(
+        serial.transcript().matches("slot a does not boot").count(),
+        3
+    );
+    assert_eq!(
+        serial.settled(),
+        "slot a  v1.34.2, bad\nslot b  v1.34.1, good, running, boots next"
+    );
+    assert!(firmware() == before);
+}
+
+#[test]
+#[ignore = "needs the QEMU board"]
+fn the_script_chooses_and_writes_the_copies_as_slotup_does() {
+    let appliance = Appliance::new(&as_gateway());
+    let files = &appliance.files;
+    files.write("etc/fw_env.config", state_config(&files.path("disk.img")));
+    let mut serial = appliance.power_on();
+    serial.stop_autoboot();
+    for seed in 0..100 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let copies = [0, 1].map(|name| generate(&mut random, name, 0x2000, &["x=1"]));
+        STATE
+            .iter()
+            .zip(&copies)
+            .for_each(|(offset, copy)| files.overwrite("disk.img", *offset, copy));
+        let theirs = serial.u_boot("setenv copy none; run ab_import; echo :${copy}:");
+        let ours = String::from_utf8(files.slotup(&["env", "get", "copy"]).stdout).unwrap();
+        let Ok(live) = ours.trim().parse::<usize>() else {
+            assert!(theirs.contains(":none:"), "seed {seed}: {theirs}");
+            continue;
+        };
+        assert!(
+            theirs.contains(&format!(":{live}:")),
+            "seed {seed}: {theirs}"
+        );
+        for count in 1..3 {
+            serial.u_boot(&format!("setenv bootcount {count}; run ab_save"));
+            files
+                .slotup(&["env", "get", "bootcount"])
+                .exits(0, &count.to_string());
+            assert_eq!(
+                appliance.disk(STATE[live], 0x2000) == copies[live],
+                count == 1,
+                "seed {seed}"
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "runs with the QEMU board"]
+fn the_layout_spares_the_firmware_and_the_files_agree_on_it() {
+    let disk = tempfile::NamedTempFile::new().unwrap();
+    let path = disk.path().to_str().unwrap();
+    std::fs::write(path, vec![0xee; 32 << 20]).unwrap();
+    disk.as_file().set_len(29 << 30).unwrap();
+    tool(
+        "sh",
+        &[
+            "-c",
+            "sfdisk --quiet --wipe never \"$0\" <\"$1/layout.sfdisk\"",
+            path,
+            GATEWAY,
+        ],
+    );
+    tool(
+        "sh",
+        &[
+            "-c",
+            "! head -c 32M \"$0\" | tail -c +4097 | tr -d '\\356' | grep -aq ^",
+            path,
+        ],
+    );
+
+    let table = tool("partx", &["-gro", "NR,START,END,NAME", path]);
+    assert!(
+        table.starts_with("1 65536 67583 ab-state\n2 67584 8456191 rootfs.a\n3 "),
+        "{table}"
+    );
+    let read = |name: &str| std::fs::read_to_string(format!("{GATEWAY}/{name}")).unwrap();
+    for line in read("board.env")
+        .lines()
+        .filter(|line| line.starts_with("ab_state_"))
+    {
+        let sector = usize::from_str_radix(line.split_once('=').unwrap().1, 16).unwrap();
+        assert!((65536..67584 - 16).contains(&sector));
+        assert!(read("fw_env.config").contains(&format!("{:#x}  0x2000\n", sector * 512)));
+    }
+}

@@ -1,0 +1,105 @@
+//! docs/recovery.md, typed on the serial line as it is printed.
+
+use super::appliance::{Appliance, image};
+use super::serial::Serial;
+
+const ON_A: &str = "slot a  v1.34.0, good, running, boots next";
+
+/// Types the section's commands. One for U-Boot starts at the next reset.
+fn follow(serial: &mut Serial, heading: &str) {
+    let runbook = include_str!("../../../docs/recovery.md");
+    let (_, section) = runbook.split_once(&format!("\n## {heading}\n")).unwrap();
+    let commands = section.split("```").nth(1).unwrap().trim();
+    if commands.starts_with("=> ") {
+        serial.stop_autoboot();
+    }
+    for line in commands.lines() {
+        let (prompt, command) = line.split_once(' ').unwrap();
+        if command.starts_with("boot") || command.contains("reboot") {
+            serial.send(&format!("{command}\n"));
+            serial.log_in();
+        } else if prompt == "=>" {
+            serial.u_boot(command);
+        } else {
+            serial.sh(command);
+        }
+    }
+}
+
+fn with_second_disk(command: &str) -> Appliance {
+    let mut appliance = Appliance::new(command);
+    appliance.plug_in(&image("v1.34.1", ""));
+    appliance
+}
+
+#[test]
+#[ignore = "needs the QEMU board"]
+fn a_person_installs_from_a_second_disk_and_rolls_back() {
+    // This one's reboot command does nothing, so slotup has to reboot by force.
+    let appliance = with_second_disk(
+        "echo '{rebootCommand: [echo], rebootTimeout: 1s}' >etc/slotup/config.yaml",
+    );
+    let mut serial = appliance.power_on();
+    serial.log_in();
+    follow(&mut serial, "Install from a second disk");
+    assert!(serial.transcript().contains("rebooting by force"));
+    assert!(
+        serial
+            .settled()
+            .ends_with("slot b  v1.34.1, good, running, boots next")
+    );
+
+    follow(&mut serial, "Roll back by hand");
+    assert_eq!(serial.settled(), format!("{ON_A}\nslot b  v1.34.1, bad"));
+}
+
+#[test]
+#[ignore = "needs the QEMU board"]
+fn a_person_leaves_a_trial_from_the_u_boot_prompt() {
+    let appliance = Appliance::new("");
+    for (name, value) in [
+        ("slot", "b"),
+        ("upgrade_available", "1"),
+        ("slotup_b", "v1 trial ver=v1.34.1"),
+    ] {
+        appliance.files.fw_setenv(name, value);
+    }
+    let mut serial = appliance.power_on();
+    follow(&mut serial, "Choose the slot in U-Boot");
+    assert_eq!(serial.settled(), format!("{ON_A}\nslot b  v1.34.1, bad"));
+}
+
+#[test]
+#[ignore = "needs the QEMU board"]
+fn a_person_revives_a_board_with_two_dead_slots_from_a_rescue_system() {
+    let appliance = with_second_disk("rm boot/Image");
+    let mut serial = appliance.power_on();
+    serial.expect("slot a does not boot");
+    follow(&mut serial, "Install from a rescue system");
+    assert_eq!(
+        serial.settled(),
+        "slot a  v1.34.1, good, running, boots next\nslot b  unknown"
+    );
+}
+
+#[test]
+#[ignore = "needs the QEMU board"]
+fn a_person_rebuilds_an_environment_with_both_copies_destroyed() {
+    let appliance = Appliance::new("");
+    appliance
+        .files
+        .overwrite("disk.img", 0x400000, &[0x55; 0x14000]);
+    let mut serial = appliance.power_on();
+    follow(&mut serial, "Rebuild the environment");
+    assert!(
+        serial
+            .transcript()
+            .contains("bad CRC, using default environment")
+    );
+
+    drop(serial);
+    let mut serial = appliance.power_on();
+    serial.log_in();
+    assert!(serial.settled().starts_with(ON_A));
+    assert!(!serial.sh("slotup doctor").contains("not valid"));
+}
