@@ -26,14 +26,13 @@ pub fn generate(random: &mut fastrand::Rng, name: usize, size: usize, entries: &
 
 /// `None` if U-Boot turned to its built-in environment.
 fn as_u_boot_sees_it(serial: &mut Serial) -> Option<Vec<String>> {
-    let output = serial.u_boot("env load; echo ---; printenv");
+    // A bare `printenv` would show the values escaped again.
+    let output = serial.u_boot("env load; printenv bootcmd copy left x y z zz");
     let lines = output
-        .split_once("---\n")
-        .unwrap()
-        .1
         .lines()
-        .take_while(|line| !line.is_empty());
-    (!output.contains("bootcmd=")).then(|| lines.map(String::from).collect())
+        .filter(|line| line.contains('='))
+        .map(String::from);
+    (!output.contains("bootcmd=")).then(|| lines.collect())
 }
 
 /// slotup shows the stored bytes, as `fw_printenv` does; U-Boot drops each

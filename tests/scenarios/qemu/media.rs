@@ -30,8 +30,8 @@ fn nor_flash_has_boolean_flags_and_keeps_the_rest_of_its_erase_blocks() {
     let (_appliance, mut serial) = boot();
     let serial = &mut serial;
     serial.sh("flags() { for at in 4 262148; do od -An -tu1 -j$at -N1 /dev/mtd1; done | xargs; }");
-    serial.sh("poke() { printf \"$2\" | dd of=/dev/mtd1 bs=1 seek=$1 conv=notrunc 2>/dev/null; }");
-    serial.sh("peek() { dd if=/dev/mtd1 bs=1 skip=$1 count=9 2>/dev/null; }");
+    serial.sh("poke() { printf \"$2\" | dd of=/dev/mtd1 bs=4 seek=$(($1 / 4)) conv=notrunc 2>/dev/null; }");
+    serial.sh("peek() { dd if=/dev/mtd1 bs=1 skip=$1 count=8 2>/dev/null; }");
 
     // The second copy by label and from the end: 1 MiB - 0xc0000 is 0x40000.
     let pair = "/dev/mtd1 0 0x4000 0x40000\\n/dev/mtd1 0x40000 0x4000 0x40000\\n";
@@ -40,7 +40,7 @@ fn nor_flash_has_boolean_flags_and_keeps_the_rest_of_its_erase_blocks() {
         "mtd:uboot-env 0 0x4000\\nmtd:uboot-env -0xc0000 0x4000\\n",
         pair,
     );
-    serial.sh("poke 20000 neighbour; ours env init text");
+    serial.sh("poke 20000 next-one; ours env init text");
     for (turn, (writer, flags)) in [
         ("ours", "1 0"),
         ("ours", "0 1"),
@@ -57,24 +57,32 @@ fn nor_flash_has_boolean_flags_and_keeps_the_rest_of_its_erase_blocks() {
         });
         let seen =
             serial.sh("echo $(ours env get turn) $(theirs print -n turn) $(flags) $(peek 20000)");
-        assert_eq!(seen, format!("{turn} {turn} {flags} neighbour"));
+        assert_eq!(seen, format!("{turn} {turn} {flags} next-one"));
     }
-    // QEMU's flash lets any byte be written without an erase.
+    // QEMU's flash takes any word without an erase, and pads a single byte with
+    // ones. So each flag goes in with the first three letters of `bootcmd`.
+    let mut winners = std::collections::BTreeSet::new();
     for (first, second) in [0, 1, 2, 255]
         .into_iter()
         .flat_map(|a| [0, 1, 2, 255].map(|b| (a, b)))
     {
-        serial.sh(&format!("poke 4 '\\{first:o}'; poke 262148 '\\{second:o}'"));
+        serial.sh(&format!(
+            "poke 4 '\\{first:o}boo'; poke 262148 '\\{second:o}boo'"
+        ));
         assert_eq!(serial.sh("flags"), format!("{first} {second}"));
+        let ours = serial.sh("ours env get turn");
         assert_eq!(
-            serial.sh("ours env get turn"),
+            ours,
             serial.sh("theirs print -n turn"),
             "flags {first} {second}"
         );
+        winners.insert(ours);
     }
+    assert_eq!(winners.len(), 2);
 
-    let shared = "/dev/mtd1 0x80000 0x4000 0x40000\\n/dev/mtd1 0x84000 0x4000 0x40000\\n";
-    let single = "/dev/mtd1 0xc2000 0x2000 0x40000\\n";
+    // fw_printenv reads these only if it is told of smaller blocks. slotup asks the chip.
+    let shared = "/dev/mtd1 0x80000 0x4000 0x2000\\n/dev/mtd1 0x84000 0x4000 0x2000\\n";
+    let single = "/dev/mtd1 0xc2000 0x2000 0x2000\\n";
     for (config, weakness) in [(shared, "share an erase block"), (single, "has one copy")] {
         place(serial, config, config);
         serial.sh("ours env init text && ours env set turn=1 && ours env set turn=2");

@@ -58,8 +58,8 @@ impl Serial {
     #[track_caller]
     pub fn u_boot(&mut self, command: &str) -> String {
         self.send(&format!("{command}\n"));
-        self.expect("\n");
-        self.expect("=> ")
+        let output = self.expect("\n=> ");
+        output.split_once('\n').unwrap_or_default().1.into()
     }
 
     /// Waits for the shell of the next boot.
