@@ -14,7 +14,7 @@ use crate::text::{self, deserialize_from_str, or_default};
 pub const DEFAULT_PATH: &str = "/etc/slotup/config.yaml";
 
 /// A path left at `None` has a default, which moves beneath `--root`.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Config {
     #[serde(deserialize_with = "or_default")]
@@ -36,7 +36,7 @@ pub struct Config {
     pub reboot_timeout: Option<Span>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Slots {
     a: Locator,
@@ -58,7 +58,7 @@ impl Slots {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Env {
     pub config: Option<PathBuf>,
@@ -74,7 +74,7 @@ impl Default for Env {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Cluster {
     pub kubeconfig: Option<PathBuf>,
@@ -114,7 +114,7 @@ impl Default for Download {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Health {
     pub timeout: Span,
@@ -127,7 +127,7 @@ impl Default for Health {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Hooks {
     pub timeout: Span,
@@ -168,7 +168,7 @@ impl Config {
 }
 
 /// A duration with its unit, such as `90s` or `1h 30m`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Span(pub Duration);
 
 impl Span {

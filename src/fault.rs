@@ -14,11 +14,19 @@ pub enum Reason {
     NotSelected,
     Paused,
     Superseded,
+    // It is not this node's turn.
+    ControlPlaneNotReady,
+    OutsideWindow,
+    RolloutHalted,
+    VersionSkew,
+    WaitingForCanary,
+    WaitingForLock,
     // Passing: the same command may work later.
     ApiserverUnavailable,
     Busy,
     ClockWrong,
     DownloadFailed,
+    DrainBlocked,
     Interrupted,
     // What was asked for.
     InvalidCatalog,
@@ -42,6 +50,7 @@ pub enum Reason {
     EnvironmentUnusable,
     HookFailed,
     InvalidConfig,
+    KubeadmFailed,
     NoFallback,
     ReadBackMismatch,
     SlotUnusable,
@@ -59,11 +68,44 @@ impl Reason {
         error.downcast_ref().map_or(Self::Error, |f: &Fault| f.0)
     }
 
-    pub fn is_passing(self) -> bool {
+    pub fn is_waiting(self) -> bool {
         use Reason::*;
         matches!(
             self,
-            ApiserverUnavailable | Busy | ClockWrong | DownloadFailed | Interrupted
+            ControlPlaneNotReady
+                | OutsideWindow
+                | RolloutHalted
+                | VersionSkew
+                | WaitingForCanary
+                | WaitingForLock
+        )
+    }
+
+    pub fn is_passing(self) -> bool {
+        use Reason::*;
+        self.is_waiting()
+            || matches!(
+                self,
+                ApiserverUnavailable
+                    | Busy
+                    | ClockWrong
+                    | DownloadFailed
+                    | DrainBlocked
+                    | Interrupted
+            )
+    }
+
+    /// Whether the image is left alone until its checksum or `retryNonce` changes.
+    pub fn condemns(self) -> bool {
+        use Reason::*;
+        matches!(
+            self,
+            BootloaderIgnored
+                | ChecksumMismatch
+                | CorruptImage
+                | ImageTooLarge
+                | RolledBack
+                | SizeMismatch
         )
     }
 

@@ -53,20 +53,33 @@ impl Deadline {
 }
 
 /// Pauses that double up to a limit, jittered so that a fleet spreads out.
-pub struct Backoff(Duration);
+pub struct Backoff {
+    next: Duration,
+    longest: Duration,
+}
 
 impl Backoff {
-    const LONGEST: Duration = Duration::from_secs(15);
-
     pub fn new() -> Self {
-        Self(Duration::from_millis(250))
+        Self::between(Duration::from_millis(250), Duration::from_secs(15))
+    }
+
+    pub fn between(first: Duration, longest: Duration) -> Self {
+        Self {
+            next: first,
+            longest,
+        }
     }
 
     pub fn next_pause(&mut self) -> Duration {
-        let pause = self.0.mul_f64(0.5 + fastrand::f64() / 2.0);
-        self.0 = (self.0 * 2).min(Self::LONGEST);
+        let pause = jittered(self.next);
+        self.next = (self.next * 2).min(self.longest);
         pause
     }
+}
+
+/// Between a half and the whole of `duration`.
+pub fn jittered(duration: Duration) -> Duration {
+    duration.mul_f64(0.5 + fastrand::f64() / 2.0)
 }
 
 /// Repeats `attempt` while it fails for a passing reason and there is time.

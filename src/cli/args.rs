@@ -41,6 +41,7 @@ pub enum Command {
     /// Finish a trial, then install what the OSUpgrade asks for
     #[command(after_help = "\
 Examples:
+  slotup run --watch
   slotup run --dry-run
   slotup run --from /mnt/usb/upgrade.yaml")]
     Run(Run),
@@ -103,14 +104,17 @@ Examples:
     /// Check all that an update needs, and say how to fix it
     #[command(after_help = "Example:\n  slotup doctor")]
     Doctor,
-    /// Print the CRDs, the namespace and the RBAC
+    /// Print the CRDs, the RBAC and the admission policy
     #[command(after_help = "Example:\n  slotup manifests | kubectl apply -f -")]
     Manifests,
 }
 
 #[derive(Args)]
 pub struct Run {
-    /// How long to wait for the apiserver [default: 2m]
+    /// Stay, and follow every change
+    #[arg(long, conflicts_with = "dry_run")]
+    watch: bool,
+    /// Bounds each wait for the cluster [default: 2m]
     #[arg(long, value_name = "DURATION")]
     wait: Option<Span>,
     /// Take the OSUpgrade from here, not from a cluster
@@ -129,6 +133,7 @@ impl TryFrom<Run> for run::Options {
 
     fn try_from(run: Run) -> anyhow::Result<Self> {
         Ok(Self {
+            watch: run.watch,
             wait: run.wait.map(|span| span.0),
             from: run.from.as_deref().map(location).transpose()?,
             reboot: !run.no_reboot,

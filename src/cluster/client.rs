@@ -8,6 +8,7 @@
 //! | 403, 5xx, none | passing, as they occur while the apiserver starts |
 //! | 3xx, 400, 422 | final: the same request would fail the same way |
 
+use std::io::Read;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -15,18 +16,20 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
-use ureq::Agent;
-use ureq::http::{Method, Request, StatusCode};
+use serde_json::{Value, json};
+use ureq::http::{Method, Request, Response, StatusCode};
+use ureq::{Agent, Body};
 
 use super::kubeconfig::Credentials;
 use crate::fault::{Because, Reason, fail};
 use crate::net::{self, USER_AGENT, Url};
 use crate::text::{self, or_default};
-use crate::wait;
+use crate::wait::{self, Deadline};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The apiserver sends a bookmark about every minute.
+const WATCH_SILENCE: Duration = Duration::from_secs(150);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(10);
 const MAX_BODY: u64 = 16 << 20;
 const PAGE_SIZE: usize = 20;
@@ -36,6 +39,8 @@ pub struct Client {
     kubeconfig: PathBuf,
     configured_name: Option<String>,
     host_name: String,
+    /// No request lasts beyond this.
+    deadline: Deadline,
     /// Dropped after a failure, so that rotated credentials are picked up.
     connection: Mutex<Option<Arc<Connection>>>,
 }
@@ -62,7 +67,17 @@ impl Client {
             kubeconfig,
             configured_name,
             host_name,
+            deadline: Deadline::after(Duration::MAX),
             connection: Mutex::new(None),
+        }
+    }
+
+    /// The same identity, for work that must not outlast `deadline`.
+    pub fn until(&self, deadline: Deadline) -> Self {
+        let (name, host) = (self.configured_name.clone(), self.host_name.clone());
+        Self {
+            deadline,
+            ..Self::new(self.kubeconfig.clone(), name, host)
         }
     }
 
@@ -100,9 +115,47 @@ impl Client {
         self.request(Method::PATCH, path, Some(merge_patch))
     }
 
+    /// Deletes the object with this UID, and no successor of the same name.
+    pub fn delete(&self, path: &str, uid: &str) -> Result<()> {
+        let options = json!({"preconditions": {"uid": uid}, "gracePeriodSeconds": 0});
+        let answer = self.request(Method::DELETE, path, Some(&options))?;
+        match answer.status {
+            StatusCode::NOT_FOUND => Ok(()),
+            _ => answer.json::<Value>().map(drop),
+        }
+    }
+
+    /// For a request whose 429 is an answer, not a sign of overload.
+    pub fn create_once(&self, path: &str, object: &Value) -> Result<Answer> {
+        self.send(&Method::POST, path, Some(object))
+    }
+
+    /// The events after `version`, a line each, for five to ten minutes.
+    pub fn watch(&self, path: &str, version: &str) -> Result<impl Read + use<>> {
+        let seconds = wait::jittered(Duration::from_secs(600)).as_secs();
+        let query = format!(
+            "watch=1&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={}",
+            escape(version)
+        );
+        let (path, limit) = (with_query(path, &query), Duration::from_secs(seconds + 60));
+        let response = self.connect()?.call(&Method::GET, &path, None, limit)?;
+        if !response.status().is_success() {
+            fail!(
+                ApiserverUnavailable,
+                "apiserver answers {} to a watch",
+                response.status()
+            );
+        }
+        Ok(response.into_body().into_reader())
+    }
+
+    pub fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
+        Ok(self.list_with_version(path)?.0)
+    }
+
     /// Every item, page by page. A list that expires midway (410) fails for
     /// a passing reason, and the caller's next attempt starts it afresh.
-    pub fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
+    pub fn list_with_version<T: DeserializeOwned>(&self, path: &str) -> Result<(Vec<T>, String)> {
         #[derive(Deserialize)]
         #[serde(bound = "T: DeserializeOwned")]
         struct Page<T> {
@@ -112,7 +165,10 @@ impl Client {
             metadata: Cursor,
         }
         #[derive(Default, Deserialize)]
+        #[serde(rename_all = "camelCase")]
         struct Cursor {
+            #[serde(default, deserialize_with = "or_default")]
+            resource_version: String,
             #[serde(default, deserialize_with = "or_default")]
             r#continue: String,
         }
@@ -121,17 +177,13 @@ impl Client {
         let mut cursor = String::new();
         for _ in 0..MAX_PAGES {
             let page: Page<T> = self
-                .get(&format!("{path}?limit={PAGE_SIZE}{cursor}"))?
+                .get(&with_query(path, &format!("limit={PAGE_SIZE}{cursor}")))?
                 .json()?;
             items.extend(page.items);
             if page.metadata.r#continue.is_empty() {
-                return Ok(items);
+                return Ok((items, page.metadata.resource_version));
             }
-            let token = percent_encoding::utf8_percent_encode(
-                &page.metadata.r#continue,
-                percent_encoding::NON_ALPHANUMERIC,
-            );
-            cursor = format!("&continue={token}");
+            cursor = format!("&continue={}", escape(&page.metadata.r#continue));
         }
         fail!(
             ApiserverUnavailable,
@@ -153,7 +205,8 @@ impl Client {
     }
 
     fn send(&self, method: &Method, path: &str, body: Option<&Value>) -> Result<Answer> {
-        let answer = self.connect()?.send(method, path, body);
+        let limit = REQUEST_TIMEOUT.min(self.deadline.left());
+        let answer = self.connect()?.send(method, path, body, limit);
         if !answer
             .as_ref()
             .is_ok_and(|answer| answer.status != StatusCode::UNAUTHORIZED)
@@ -179,6 +232,17 @@ impl Client {
     }
 }
 
+fn with_query(path: &str, query: &str) -> String {
+    format!(
+        "{path}{}{query}",
+        if path.contains('?') { '&' } else { '?' }
+    )
+}
+
+fn escape(text: &str) -> String {
+    percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
+}
+
 impl Connection {
     fn new(credentials: Credentials) -> Self {
         let config = Agent::config_builder()
@@ -191,7 +255,11 @@ impl Connection {
             .accept("application/json")
             .http_status_as_error(false)
             .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_global(Some(REQUEST_TIMEOUT));
+            .timeout_recv_response(Some(REQUEST_TIMEOUT))
+            .timeout_per_read(Some(WATCH_SILENCE))
+            // A resident process keeps several connections open.
+            .input_buffer_size(32 << 10)
+            .output_buffer_size(32 << 10);
         Self {
             agent: config.build().new_agent(),
             server: credentials.server,
@@ -200,7 +268,13 @@ impl Connection {
         }
     }
 
-    fn send(&self, method: &Method, path: &str, body: Option<&Value>) -> Result<Answer> {
+    fn call(
+        &self,
+        method: &Method,
+        path: &str,
+        body: Option<&Value>,
+        limit: Duration,
+    ) -> Result<Response<Body>> {
         let base = self.server.uri().to_string();
         let uri = format!("{}{path}", base.trim_end_matches('/'));
         let mut request = Request::builder().method(method).uri(uri);
@@ -211,18 +285,29 @@ impl Connection {
             Method::PATCH => "application/merge-patch+json",
             _ => "application/json",
         };
-        let response = match body {
-            Some(body) => self.agent.run(
-                request
-                    .header("Content-Type", kind)
-                    .body(body.to_string())?,
-            ),
-            None => self.agent.run(request.body(())?),
-        };
-        let unreachable = |error| {
-            net::unreachable(&self.server, error, Reason::ApiserverUnavailable).context("apiserver")
-        };
-        let mut response = response.map_err(unreachable)?;
+        let body = body.map(Value::to_string).unwrap_or_default();
+        let request = request.header("Content-Type", kind).body(body)?;
+        let request = self
+            .agent
+            .configure_request(request)
+            .timeout_global(Some(limit));
+        self.agent
+            .run(request.build())
+            .map_err(|error| self.unreachable(error))
+    }
+
+    fn unreachable(&self, error: ureq::Error) -> anyhow::Error {
+        net::unreachable(&self.server, error, Reason::ApiserverUnavailable).context("apiserver")
+    }
+
+    fn send(
+        &self,
+        method: &Method,
+        path: &str,
+        body: Option<&Value>,
+        limit: Duration,
+    ) -> Result<Answer> {
+        let mut response = self.call(method, path, body, limit)?;
         let seconds = net::header(&response, "Retry-After").and_then(|value| value.parse().ok());
         let body = response
             .body_mut()
@@ -233,7 +318,7 @@ impl Connection {
             status: response.status(),
             request: format!("{method} {}", path.split('?').next().unwrap_or(path)),
             retry_after: seconds.map(Duration::from_secs),
-            body: body.map_err(unreachable)?,
+            body: body.map_err(|error| self.unreachable(error))?,
         })
     }
 }
@@ -252,11 +337,22 @@ impl Answer {
         })
     }
 
-    fn into_error(self) -> anyhow::Error {
-        // A Status object, or plain text from an overloaded server or a proxy.
+    /// From a Status object, or the plain text of an overloaded server or a proxy.
+    pub fn message(&self) -> String {
         let status: Value = serde_json::from_slice(&self.body).unwrap_or_default();
         let plain = String::from_utf8_lossy(&self.body);
-        let message = text::excerpt(status["message"].as_str().unwrap_or(&plain), 300);
+        let message = status["message"].as_str().unwrap_or(&plain);
+        let budget = status["details"]["causes"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .find(|cause| cause["reason"] == "DisruptionBudget");
+        let budget = budget.and_then(|cause| cause["message"].as_str());
+        text::excerpt(budget.unwrap_or(message), 300)
+    }
+
+    fn into_error(self) -> anyhow::Error {
+        let message = self.message();
         let code = self.status.as_u16();
         let hint = match code {
             403 | 404 if self.request.contains(super::API_VERSION) => {

@@ -6,35 +6,65 @@ use serde_json::{Value, json};
 use ureq::http::StatusCode;
 
 use super::client::Answer;
-use super::{API_VERSION, Client, progress};
+use super::{Client, Node, Purpose, event, lock, node, progress, upgrade};
 
 /// Each thing that was tried, in words, and how it went.
 pub fn permissions(
     client: &Client,
     namespace: &str,
-    node: &str,
+    node: &Node,
 ) -> Vec<(&'static str, Result<()>)> {
-    let collection = progress::collection(namespace);
-    let absent = format!("{collection}/slotup-doctor");
-    let object = progress::new_object("slotup-doctor", "slotup-doctor", node);
-    let label = json!({"metadata": {"labels": {super::node::VERSION_LABEL: "dry-run"}}});
+    const NAME: &str = "slotup-doctor";
+    let (collection, me) = (progress::collection(namespace), &node.name);
+    let read = |path: &str| succeeds(client.get(&format!("{path}?limit=1")));
+    let watch = |path: &str| client.watch(path, "").map(drop);
+    let create =
+        |path: &str, object| succeeds(client.create(&format!("{path}?dryRun=All"), &object));
+    let patch_absent =
+        |path: String| is_allowed(client.patch(&format!("{path}?dryRun=All"), &json!({})));
+    let cordon = json!({"metadata": {"labels": {node::VERSION_LABEL: NAME}}, "spec": {"unschedulable": true}});
     vec![
-        (
-            "list OSUpgrades",
-            succeeds(client.get(&format!("/apis/{API_VERSION}/osupgrades?limit=1"))),
-        ),
+        ("list OSUpgrades", read(upgrade::COLLECTION)),
+        ("watch OSUpgrades", watch(upgrade::COLLECTION)),
         (
             "create its progress object",
-            succeeds(client.create(&format!("{collection}?dryRun=All"), &object)),
+            create(
+                &collection,
+                progress::new_object(&progress::object_name(NAME, me), NAME, me),
+            ),
         ),
-        ("read its progress object", is_allowed(client.get(&absent))),
+        (
+            "read its progress object",
+            is_allowed(client.get(&format!("{collection}/{NAME}"))),
+        ),
         (
             "report its status",
-            is_allowed(client.patch(&format!("{absent}/status?dryRun=All"), &json!({}))),
+            patch_absent(format!("{collection}/{NAME}/status")),
+        ),
+        ("list locks", read(lock::COLLECTION)),
+        (
+            "take a lock",
+            create(
+                lock::COLLECTION,
+                lock::new_object(NAME, node, &Purpose::default()),
+            ),
         ),
         (
-            "label its Node",
-            succeeds(client.patch(&format!("/api/v1/nodes/{node}?dryRun=All"), &label)),
+            "mark a lock",
+            patch_absent(format!("{}/{NAME}", lock::COLLECTION)),
+        ),
+        (
+            "release a lock",
+            client.delete(&format!("{}/{NAME}?dryRun=All", lock::COLLECTION), NAME),
+        ),
+        ("list Nodes", read(node::ALL)),
+        (
+            "label and cordon its Node",
+            succeeds(client.patch(&format!("{}/{me}?dryRun=All", node::ALL), &cordon)),
+        ),
+        (
+            "write Events",
+            create(event::COLLECTION, event::new_object(NAME, me)),
         ),
     ]
 }

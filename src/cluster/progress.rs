@@ -1,14 +1,14 @@
 //! The OSUpgradeProgress: one node's account of one OSUpgrade.
 
-use std::time::SystemTime;
-
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::{Value, json};
 use ureq::http::StatusCode;
 
+use super::client::Answer;
 use super::{API_VERSION, Client, Upgrade};
 use crate::fault::{Reason, fail};
+use crate::host::clock;
 use crate::release::{Tag, Version};
 use crate::text;
 
@@ -20,8 +20,10 @@ pub enum Phase {
     Downloading,
     Writing,
     Verifying,
+    Draining,
     Rebooting,
     Confirming,
+    Upgrading,
     Completed,
     Skipped,
     Failed,
@@ -40,6 +42,19 @@ pub struct Status {
     /// only its own record.
     #[serde(flatten)]
     pub route: Option<Route>,
+}
+
+impl Status {
+    /// Comparable with [`ProgressObject::stage`].
+    pub fn stage(&self) -> Value {
+        json!([self.phase, self.reason])
+    }
+
+    /// Whether an attempt went wrong, and so is news even if the last did too.
+    pub fn is_setback(&self) -> bool {
+        let is_fault = |reason: Reason| reason.is_passing() && !reason.is_waiting();
+        self.phase == Phase::Failed || self.reason.is_some_and(is_fault)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -64,14 +79,15 @@ impl ProgressObject {
         let collection = collection(namespace);
         let path = format!("{collection}/{name}");
 
+        let owner = json!({
+            "apiVersion": API_VERSION,
+            "kind": "OSUpgrade",
+            "name": source,
+            "uid": upgrade.metadata.uid,
+        });
+
         let mut answer = client.get(&path)?;
         if answer.status == StatusCode::NOT_FOUND {
-            let owner = json!({
-                "apiVersion": API_VERSION,
-                "kind": "OSUpgrade",
-                "name": source,
-                "uid": upgrade.metadata.uid,
-            });
             let mut object = new_object(&name, source, &node);
             object["metadata"]["ownerReferences"] = json!([owner]);
             answer = client.create(&collection, &object)?;
@@ -92,7 +108,26 @@ impl ProgressObject {
                  {its_source}, not to {node:?} and {source:?}; delete it, or rename the OSUpgrade"
             );
         }
-        Ok(Self { path, object })
+        Ok(Self { path, object }.owned_by(client, owner))
+    }
+
+    /// An adopted object, too, should go away with its OSUpgrade. If this
+    /// fails, the next pass tries again.
+    fn owned_by(mut self, client: &Client, owner: Value) -> Self {
+        let metadata = &self.object["metadata"];
+        let mut owners = metadata["ownerReferences"]
+            .as_array()
+            .cloned()
+            .unwrap_or_default();
+        if owners.iter().all(|present| present["uid"] != owner["uid"]) {
+            owners.retain(|present| present["kind"] != owner["kind"]);
+            owners.push(owner);
+            let patch = json!({"metadata": {"resourceVersion": metadata["resourceVersion"], "ownerReferences": owners}});
+            if let Ok(object) = client.patch(&self.path, &patch).and_then(Answer::json) {
+                self.object = object;
+            }
+        }
+        self
     }
 
     /// Writes `status`, unless the object says so already. The patch is
@@ -100,11 +135,17 @@ impl ProgressObject {
     pub fn update(mut self, client: &Client, status: &Status) -> Result<Self> {
         let mut wanted = serde_json::to_value(status)?;
         wanted["message"] = text::excerpt(&status.message, MAX_MESSAGE).into();
+        // What a trial saw is lost at the reboot, except from here.
+        let stored = self.object["status"]["message"]
+            .as_str()
+            .unwrap_or_default();
+        if status.reason == Some(Reason::RolledBack) && stored.starts_with(&status.message) {
+            wanted["message"] = stored.into();
+        }
         if self.says(&wanted) {
             return Ok(self);
         }
-        let now = SystemTime::now().max(SystemTime::UNIX_EPOCH);
-        let now = humantime::format_rfc3339_seconds(now).to_string();
+        let now = clock::timestamp();
         let mut fields = wanted.clone();
         let stored = &self.object["status"];
         if status.phase != Phase::Completed {
@@ -126,6 +167,14 @@ impl ProgressObject {
             "the apiserver dropped part of the status; apply `slotup manifests` again"
         );
         Ok(self)
+    }
+
+    /// The stored phase and reason.
+    pub fn stage(&self) -> Value {
+        json!([
+            self.object["status"]["phase"],
+            self.object["status"]["reason"]
+        ])
     }
 
     pub fn has_ended(&self) -> bool {
@@ -155,7 +204,7 @@ pub fn new_object(name: &str, source: &str, node: &str) -> Value {
 }
 
 /// `<upgrade>-<node>`, ending in a hash where that would be too long.
-fn object_name(upgrade: &str, node: &str) -> String {
+pub fn object_name(upgrade: &str, node: &str) -> String {
     let name = format!("{upgrade}-{node}");
     match name.get(..244).filter(|_| name.len() > 253) {
         Some(start) => format!("{}-{}", start.trim_end_matches(['-', '.']), Tag::of(&name)),

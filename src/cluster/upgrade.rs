@@ -1,6 +1,7 @@
 //! The OSUpgrade: the version that a set of nodes should run.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
@@ -8,21 +9,21 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::selector::{Labels, Selector};
-use super::{API_VERSION, Client};
+use super::{API_VERSION, Client, Window, drain};
 use crate::fault::{Because, Reason};
 use crate::release::{Tag, Target};
 use crate::text::{self, or_default};
 
 /// An OSUpgrade in the cluster. Its spec is parsed only when it is the one
 /// that counts, so that a broken one stops no other.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 pub struct Upgrade {
     pub metadata: Metadata,
     #[serde(default)]
     spec: Value,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Metadata {
     pub name: String,
@@ -47,7 +48,10 @@ pub struct Spec {
     pub allow_downgrade: bool,
     #[serde(default, deserialize_with = "or_default")]
     pub paused: bool,
-    pub window: Option<IgnoredAny>,
+    max_unavailable: Option<NonZeroU32>,
+    pub window: Option<Window>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub drain: drain::Settings,
     #[serde(flatten)]
     others: BTreeMap<String, IgnoredAny>,
 }
@@ -58,9 +62,11 @@ pub struct CatalogSource {
     pub url: Option<String>,
 }
 
+pub const COLLECTION: &str = "/apis/monok8s.io/v1alpha1/osupgrades";
+
 impl Upgrade {
     pub fn list(client: &Client) -> Result<Vec<Self>> {
-        let mut all: Vec<Self> = client.list(&format!("/apis/{API_VERSION}/osupgrades"))?;
+        let mut all: Vec<Self> = client.list(COLLECTION)?;
         all.retain(|upgrade| upgrade.metadata.deletion_timestamp.is_none());
         Ok(all)
     }
@@ -101,6 +107,10 @@ impl Upgrade {
 }
 
 impl Spec {
+    pub fn max_unavailable(&self) -> u32 {
+        self.max_unavailable.map_or(1, NonZeroU32::get)
+    }
+
     /// Parses a whole OSUpgrade that no apiserver has validated.
     pub fn from_document(text: &str) -> Result<Self> {
         #[derive(Deserialize)]
@@ -121,12 +131,7 @@ impl Spec {
             "it is not an OSUpgrade: expected `apiVersion: {API_VERSION}` and `kind: OSUpgrade`"
         );
         let Document { spec } = text::yaml(text)?.context("it is empty")?;
-        let only_for_clusters = ["maxUnavailable", "drain"];
-        if let Some(key) = spec
-            .others
-            .keys()
-            .find(|key| !only_for_clusters.contains(&key.as_str()))
-        {
+        if let Some(key) = spec.others.keys().next() {
             bail!("spec: unknown field `{key}`");
         }
         Ok(spec)

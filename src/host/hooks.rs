@@ -85,6 +85,8 @@ impl Hook {
                 .map(|(name, value)| (format!("SLOTUP_{name}"), value)),
         );
         let name = format!("{} hook {}", self.point.name(), self.name);
-        process::run(&name, command, limit, keep_going).because(Reason::HookFailed)
+        process::run(&name, command, limit, keep_going)
+            .map(drop)
+            .because(Reason::HookFailed)
     }
 }

@@ -1,6 +1,8 @@
 //! The system that slotup runs on, real or beneath `--root`.
 
+pub mod clock;
 pub mod hooks;
+pub mod kubeadm;
 pub mod lock;
 mod os_release;
 mod process;
@@ -17,6 +19,7 @@ pub use os_release::OsRelease;
 use crate::fault::{Because, Reason};
 use crate::text;
 
+#[derive(Clone)]
 pub struct Host {
     root: Option<PathBuf>,
 }

@@ -13,17 +13,18 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use crate::text;
 use crate::wait::{self, Deadline};
 
-const MAX_LINES: usize = 200;
+const MAX_LINES: usize = 1000;
 const MAX_LINE_LENGTH: u64 = 1000;
 
-/// Fails unless the program exits with 0 in time; the error then ends with
-/// its last line of output. `keep_going` is asked every few milliseconds.
+/// Returns the lines that were logged. Fails unless the program exits with 0
+/// in time; the error then ends with its last line of output. `keep_going` is
+/// asked every few milliseconds.
 pub fn run(
     name: &str,
     mut command: Command,
     limit: Duration,
     keep_going: &mut dyn FnMut() -> Result<()>,
-) -> Result<()> {
+) -> Result<Vec<String>> {
     let (output, input) = io::pipe()?;
     command
         .stdin(Stdio::null())
@@ -33,11 +34,11 @@ pub fn run(
     let mut child = child.with_context(|| format!("cannot start {name}"))?;
     drop(command);
 
-    let last_line = Arc::new(Mutex::new(String::new()));
+    let lines = Arc::new(Mutex::new(Vec::new()));
     let (open, closed) = mpsc::channel::<()>();
-    let (label, last) = (name.to_owned(), last_line.clone());
+    let (label, kept) = (name.to_owned(), lines.clone());
     thread::spawn(move || {
-        log_lines(&label, output, &last);
+        log_lines(&label, output, &kept);
         drop(open);
     });
 
@@ -49,9 +50,12 @@ pub fn run(
     }
     // A daemon that it started may keep the pipe open for ever.
     let _ = closed.recv_timeout(Duration::from_millis(200));
-    let last_line = last_line.lock().unwrap_or_else(PoisonError::into_inner);
+    let lines = std::mem::take(&mut *lines.lock().unwrap_or_else(PoisonError::into_inner));
+    let last_line = lines
+        .last()
+        .map_or(String::new(), |line: &String| text::excerpt(line, 200));
     match status? {
-        Some(status) if status.success() => Ok(()),
+        Some(status) if status.success() => Ok(lines),
         Some(status) if last_line.is_empty() => bail!("{name} failed ({status})"),
         Some(status) => bail!("{name} failed ({status}): {last_line}"),
         None => bail!("{name} did not finish within {:.1}s", limit.as_secs_f32()),
@@ -73,7 +77,7 @@ fn wait_for(
     }
 }
 
-fn log_lines(name: &str, output: PipeReader, last_line: &Mutex<String>) {
+fn log_lines(name: &str, output: PipeReader, kept: &Mutex<Vec<String>>) {
     let mut output = BufReader::new(output);
     for count in 0.. {
         let mut line = Vec::new();
@@ -90,7 +94,9 @@ fn log_lines(name: &str, output: PipeReader, last_line: &Mutex<String>) {
             _ => {}
         }
         if !line.is_empty() {
-            *last_line.lock().unwrap_or_else(PoisonError::into_inner) = text::excerpt(&line, 200);
+            let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
+            kept.truncate(MAX_LINES);
+            kept.push(line.into());
         }
     }
 }

@@ -4,8 +4,6 @@ pub mod tls;
 mod url;
 mod web;
 
-use std::time::SystemTime;
-
 use rustls::CertificateError;
 
 pub use url::Url;
@@ -23,7 +21,7 @@ pub fn unreachable(peer: &Url, error: ureq::Error, reason: Reason) -> anyhow::Er
         ureq::Error::Io(error) => error.get_ref().and_then(|inner| inner.downcast_ref()),
         _ => None,
     };
-    let now = humantime::format_rfc3339_seconds(SystemTime::now().max(SystemTime::UNIX_EPOCH));
+    let now = crate::host::clock::timestamp();
     use CertificateError::*;
     match (tls, &error) {
         (Some(rustls::Error::InvalidCertificate(NotValidYet | NotValidYetContext { .. })), _) => {

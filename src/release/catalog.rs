@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 
-use super::{Digest, Minor, Version};
+use super::{Digest, Kubernetes, Version};
 use crate::fault::{Because, Reason};
 use crate::text::{self, deserialize_from_str, or_default};
 
@@ -33,7 +33,7 @@ pub struct Image {
     /// Of the raw image, as is the size.
     pub checksum: Digest,
     size: Option<Size>,
-    pub kubernetes: Option<Minor>,
+    kubernetes: Option<Kubernetes>,
     pub compatible: Option<String>,
 }
 
@@ -42,8 +42,8 @@ impl Image {
         self.size.map(|size| size.0)
     }
 
-    pub fn minor(&self) -> Minor {
-        self.kubernetes.unwrap_or(self.version.minor())
+    pub fn kubernetes(&self) -> Kubernetes {
+        self.kubernetes.unwrap_or(self.version.kubernetes())
     }
 }
 

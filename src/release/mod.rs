@@ -8,4 +8,4 @@ mod version;
 pub use catalog::{Catalog, Image};
 pub use digest::{Digest, Tag};
 pub use plan::{Installed, Plan, Target};
-pub use version::{Minor, Version};
+pub use version::{Kubernetes, Version};

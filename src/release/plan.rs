@@ -5,7 +5,7 @@ use std::str::FromStr;
 use anyhow::Result;
 
 use super::catalog::Stepping;
-use super::{Catalog, Digest, Image, Minor, Version};
+use super::{Catalog, Digest, Image, Kubernetes, Version};
 use crate::fault::fail;
 use crate::text::deserialize_from_str;
 
@@ -33,7 +33,7 @@ deserialize_from_str!(Target);
 pub struct Installed {
     pub version: Version,
     pub digest: Option<Digest>,
-    pub kubernetes: Option<Minor>,
+    pub kubernetes: Option<Kubernetes>,
     pub board: Option<String>,
 }
 
@@ -80,12 +80,16 @@ impl Catalog {
         Ok(Plan::Path(path))
     }
 
+    pub fn kubernetes_of(&self, running: &Installed) -> Kubernetes {
+        let listed = self.image(&running.version, running.board.as_deref());
+        let known = running.kubernetes.or(listed.ok().map(Image::kubernetes));
+        known.unwrap_or(running.version.kubernetes())
+    }
+
     /// The highest unblocked image of each Kubernetes minor on the way.
     fn steps_between(&self, from: &Installed, to: &Image) -> Result<Vec<Image>> {
         let board = from.board.as_deref();
-        let listed = || self.image(&from.version, board).ok().map(Image::minor);
-        let start = from.kubernetes.or_else(listed);
-        let (start, end) = (start.unwrap_or(from.version.minor()), to.minor());
+        let (start, end) = (self.kubernetes_of(from).minor, to.kubernetes().minor);
         if start.0 != end.0 {
             fail!(
                 NoUpgradePath,
@@ -101,7 +105,7 @@ impl Catalog {
         while minor.1.abs_diff(end.1) > 1 {
             minor.1 = towards(minor.1);
             let usable = self.images.iter().filter(|image| {
-                image.minor() == minor
+                image.kubernetes().minor == minor
                     && fits(image, board)
                     && !self.blocked.contains(&image.version)
             });
@@ -232,7 +236,7 @@ mod tests {
             &[
                 "5.0.0, kubernetes: v1.32.1",
                 "6.0.0, kubernetes: v1.33.0",
-                "9.0.0, kubernetes: 1.34",
+                "9.0.0, kubernetes: 1.34.0-r2",
             ],
         );
         assert_eq!(
@@ -240,7 +244,7 @@ mod tests {
             "v6.0.0 v9.0.0"
         );
         let mut unlisted = running("7.0.0");
-        unlisted.kubernetes = Some(Minor(1, 33));
+        unlisted.kubernetes = "v1.33.0".parse().ok();
         assert_eq!(outcome(&catalog, &unlisted, "9.0.0", false), "v9.0.0");
     }
 

@@ -1,4 +1,4 @@
-//! Versions, and the Kubernetes minors that they belong to.
+//! Versions of images, and of the Kubernetes inside them.
 
 use std::fmt;
 use std::str::FromStr;
@@ -15,8 +15,12 @@ impl Version {
     /// With the `v`. It has to fit a slot record.
     pub const MAX_LENGTH: usize = 40;
 
-    pub fn minor(&self) -> Minor {
-        Minor(self.0.major, self.0.minor)
+    /// What an image holds unless its catalog entry says otherwise.
+    pub fn kubernetes(&self) -> Kubernetes {
+        Kubernetes {
+            minor: Minor(self.0.major, self.0.minor),
+            patch: self.0.patch,
+        }
     }
 }
 
@@ -56,14 +60,11 @@ impl serde::Serialize for Version {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Minor(pub u64, pub u64);
 
-impl FromStr for Minor {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let mut numbers = without_v(text).split('.').map(str::parse::<u64>);
-        let mut next = || numbers.next()?.ok().filter(|&number| number < 1000);
-        let minor = next().zip(next()).map(|(major, minor)| Self(major, minor));
-        minor.with_context(|| format!("{text:?} is not a Kubernetes version such as v1.34.3"))
+impl Minor {
+    /// How many minors this one is ahead of `other`; a major is very many.
+    pub fn ahead_of(self, other: Self) -> i128 {
+        let rank = |minor: Self| i128::from(minor.0) * 1_000_000 + i128::from(minor.1);
+        rank(self) - rank(other)
     }
 }
 
@@ -73,4 +74,40 @@ impl fmt::Display for Minor {
     }
 }
 
-deserialize_from_str!(Version, Minor);
+/// A version of Kubernetes as kubeadm takes it: with no suffix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Kubernetes {
+    pub minor: Minor,
+    pub patch: u64,
+}
+
+impl Kubernetes {
+    /// It has to fit a slot record.
+    pub const LAST: Self = Self {
+        minor: Minor(9, 999),
+        patch: 999,
+    };
+
+    pub fn bare(self) -> String {
+        format!("{}.{}", self.minor, self.patch)
+    }
+}
+
+impl FromStr for Kubernetes {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let version = text.parse().ok().map(|v: Version| v.kubernetes());
+        version
+            .filter(|version| version.bare().len() <= Self::LAST.bare().len())
+            .with_context(|| format!("{text:?} is not a Kubernetes version such as v1.34.3"))
+    }
+}
+
+impl fmt::Display for Kubernetes {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "v{}", self.bare())
+    }
+}
+
+deserialize_from_str!(Version, Kubernetes);

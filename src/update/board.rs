@@ -12,6 +12,7 @@ use crate::cluster::Client;
 use crate::config::Config;
 use crate::fault::{Because, Reason, fail};
 use crate::host::hooks::{self, Hook, Point};
+use crate::host::kubeadm::Kubeadm;
 use crate::host::{Host, reboot};
 use crate::release::Tag;
 use crate::slot::{Extent, Layout, Slot};
@@ -50,6 +51,20 @@ impl Board {
         }
     }
 
+    /// For a process that stays: devices come and go.
+    pub fn reopen(&self) -> Self {
+        Self::open(self.host.clone(), self.config.clone())
+    }
+
+    /// Only a simulated board can, with its processes still running.
+    pub fn has_rebooted(&self) -> bool {
+        self.host.is_simulated()
+            && self
+                .host
+                .boot_id()
+                .is_ok_and(|id| !id.is_empty() && Tag::of(&id) != self.boot.id)
+    }
+
     pub fn store(&self) -> Result<&Store> {
         self.store
             .as_ref()
@@ -63,6 +78,22 @@ impl Board {
             "/etc/kubernetes/kubelet.conf",
         );
         Client::new(kubeconfig, cluster.node_name.clone(), self.host.name())
+    }
+
+    /// With kubeadm's own credentials, which only a control plane has.
+    pub fn admin_client(&self) -> Client {
+        Client::new(
+            self.host.path("/etc/kubernetes/admin.conf"),
+            None,
+            self.host.name(),
+        )
+    }
+
+    pub fn kubeadm(&self) -> Option<Kubeadm> {
+        Kubeadm::at(
+            self.host
+                .path_or(self.config.cluster.kubeadm.as_deref(), "/usr/bin/kubeadm"),
+        )
     }
 
     pub fn observe(&self) -> Result<State> {

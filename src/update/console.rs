@@ -90,6 +90,12 @@ pub fn confirm(board: &Board, force: bool) -> Result<String> {
     if !confirmed {
         return Ok(format!("nothing to confirm: {}", before.describe()));
     }
+    if after.owes_kubeadm() {
+        return Ok(format!(
+            "confirmed {}; `slotup run` has yet to run `kubeadm upgrade`",
+            after.name_of(slot)
+        ));
+    }
     if before.situation() == Situation::Trial {
         trial::after_confirming(board, slot, &after);
     }

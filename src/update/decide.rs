@@ -22,7 +22,9 @@ pub enum Step {
     /// Run the health gates, then confirm or roll back.
     Judge,
     Reboot,
-    /// Find out the wish. Nothing above needs one, or the network.
+    /// Run `kubeadm upgrade`, which the running image still owes.
+    Kubeadm,
+    /// Find out the wish. Nothing above needs one.
     Ask,
     /// Tie the bad image in this slot to the wish's `retryNonce`.
     NoteNonce(Slot),
@@ -38,6 +40,8 @@ pub enum Rest {
     Held,
     /// The wanted image has failed before, in this slot.
     Condemned(Slot),
+    /// `kubeadm upgrade` has failed, and no corrected image is on offer.
+    Owing,
     /// The next move is a person's.
     Console,
 }
@@ -58,12 +62,27 @@ pub fn decide(state: &State, wish: Option<&Wish>) -> Step {
         Situation::Rescue | Situation::Unconfirmed | Situation::Diverted => {
             Step::Rest(Rest::Console)
         }
+        Situation::Settled if state.owes_kubeadm() => match wish {
+            None => Step::Kubeadm,
+            Some(wish) => correction(wish, state, spare).unwrap_or(Step::Rest(Rest::Owing)),
+        },
         Situation::Settled => match wish {
             None => Step::Ask,
             Some(Wish::Nothing) => Step::Rest(Rest::Done),
             Some(Wish::Install { request, paused }) => towards(request, *paused, state, spare),
         },
     }
+}
+
+/// An image whose kubeadm keeps failing may be replaced within its minor.
+fn correction(wish: &Wish, state: &State, spare: Slot) -> Option<Step> {
+    let Wish::Install { request, paused } = wish else {
+        return None;
+    };
+    let minor = |record: &Record| record.kubernetes_inside().map(|version| version.minor);
+    let step = towards(request, *paused, state, spare);
+    (minor(request) == minor(state.running_record()?) && !matches!(step, Step::Rest(_)))
+        .then_some(step)
 }
 
 fn towards(request: &Record, paused: bool, state: &State, spare: Slot) -> Step {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::decide::Wish;
+use super::lookout::Lookout;
 use super::record::{Record, Requester, SlotState};
 use super::state::State;
 use crate::cluster::{Client, Node, Spec, Upgrade};
@@ -16,11 +17,13 @@ use crate::config;
 use crate::fault::{Because, Reason, fail};
 use crate::image::Location;
 use crate::net::{Url, Web};
-use crate::release::{Catalog, Image, Installed, Plan, Tag, Version};
+use crate::release::{Catalog, Image, Installed, Kubernetes, Plan, Tag, Version};
 use crate::text;
+use crate::wait::TICK;
 
-/// How often the OSUpgrade is read again while an image is being written.
-const RECHECK_INTERVAL: Duration = Duration::from_secs(10);
+/// How often a `--from` document is read again.
+const FILE_INTERVAL: Duration = Duration::from_secs(5);
+const URL_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub enum Origin {
@@ -39,6 +42,9 @@ pub struct Desire {
     pub download: config::Download,
     pub board_name: Option<String>,
     pub host_name: String,
+    pub has_kubeadm: bool,
+    /// Started by the first that needs it.
+    pub lookout: Arc<OnceLock<Lookout>>,
 }
 
 /// The OSUpgrades that select this node.
@@ -68,6 +74,8 @@ impl Assignment {
 pub struct Course {
     pub target: Version,
     pub plan: Plan,
+    /// Of the running image.
+    pub kubernetes: Kubernetes,
     pub wish: Wish,
     /// Of the image that `wish` asks for.
     pub source: Option<Location>,
@@ -91,15 +99,7 @@ impl Desire {
                 })
             }
             Origin::Document { location, piped } => {
-                let text = piped
-                    .get()
-                    .cloned()
-                    .map_or_else(|| self.read(location), Ok)?;
-                if matches!(location, Location::Stdin)
-                    || matches!(location, Location::File(path) if !path.is_file())
-                {
-                    piped.get_or_init(|| text.clone());
-                }
+                let text = self.read_document(location, piped)?;
                 let spec = Spec::from_document(&text)
                     .with_context(|| location.to_string())
                     .because(Reason::InvalidSpec)?;
@@ -113,12 +113,6 @@ impl Desire {
     }
 
     pub fn course(&self, spec: &Spec, upgrade: Option<Tag>, state: &State) -> Result<Course> {
-        if spec.window.is_some() {
-            fail!(
-                InvalidSpec,
-                "this slotup cannot keep to a `window`, so it starts no update"
-            );
-        }
         let catalog = Catalog::parse(&match (&spec.catalog.inline, &spec.catalog.url) {
             (Some(inline), None) => inline.clone(),
             (None, Some(url)) => self.read(
@@ -130,17 +124,28 @@ impl Desire {
             _ => fail!(InvalidSpec, "the catalog needs either `inline` or `url`"),
         })?;
         let target = catalog.resolve(&spec.version)?;
-        let plan = catalog.plan(&self.installed(state)?, &target, spec.allow_downgrade)?;
+        let installed = self.installed(state)?;
+        let plan = catalog.plan(&installed, &target, spec.allow_downgrade)?;
+        let kubernetes = catalog.kubernetes_of(&installed);
+        let uses_kubeadm = self.has_kubeadm && matches!(self.origin, Origin::Cluster(_));
         let (mut wish, mut source) = (Wish::Nothing, None);
         if let Plan::Path(path) = &plan {
+            if uses_kubeadm {
+                check_steps(kubernetes, path)?;
+            }
             // A later step's bad URL is better found before the first reboot.
             for image in path.iter().rev() {
                 let located = self
                     .locate(&image.url)
                     .with_context(|| format!("the url of {}", image.version));
                 source = Some(located.because(Reason::InvalidCatalog)?);
+                let request = Record {
+                    owes_kubeadm: uses_kubeadm
+                        && (image.kubernetes() != kubernetes || state.owes_kubeadm()),
+                    ..self.request(image, spec, upgrade)
+                };
                 wish = Wish::Install {
-                    request: self.request(image, spec, upgrade).into(),
+                    request: request.into(),
                     paused: spec.paused,
                 };
             }
@@ -148,14 +153,44 @@ impl Desire {
         Ok(Course {
             target,
             plan,
+            kubernetes,
             wish,
             source,
         })
     }
 
+    pub fn lookout(&self) -> &Lookout {
+        self.lookout.get_or_init(|| match self.origin.clone() {
+            Origin::Cluster(client) => Lookout::on_cluster(client),
+            Origin::Document { location, piped } => {
+                let interval = if matches!(location, Location::Url(_)) {
+                    URL_INTERVAL
+                } else {
+                    FILE_INTERVAL
+                };
+                let desire = Self {
+                    lookout: Arc::default(),
+                    ..self.clone()
+                };
+                Lookout::on_document(interval, move || desire.read_document(&location, &piped))
+            }
+        })
+    }
+
+    /// Of the lookout, without starting one.
+    pub fn revision(&self) -> u64 {
+        self.lookout.get().map_or(0, Lookout::revision)
+    }
+
     /// Raises the returned flag once the OSUpgrade no longer wants `source`
     /// written now. It stops looking when the flag is dropped.
-    pub fn watch(&self, known: &Assignment, course: &Course, state: &State) -> Arc<AtomicBool> {
+    pub fn watch(
+        &self,
+        known: &Assignment,
+        mut revision: u64,
+        course: &Course,
+        state: &State,
+    ) -> Arc<AtomicBool> {
         let changed = Arc::new(AtomicBool::new(false));
         let flag = Arc::downgrade(&changed);
         let (desire, state, mut known) = (self.clone(), state.clone(), known.spec.clone());
@@ -169,11 +204,13 @@ impl Desire {
         let begun = work(course);
         thread::spawn(move || {
             loop {
-                thread::sleep(RECHECK_INTERVAL.mul_f64(0.5 + fastrand::f64() / 2.0));
+                thread::sleep(10 * TICK);
                 let Some(flag) = flag.upgrade() else { return };
-                let Ok(now) = desire.assignment() else {
+                let latest = desire.lookout().revision();
+                let Some(Ok(now)) = (latest != revision).then(|| desire.assignment()) else {
                     continue;
                 };
+                revision = latest;
                 if now.spec != known {
                     let course = now
                         .spec
@@ -213,9 +250,8 @@ impl Desire {
             version: Some(image.version.clone()),
             digest: Some(image.checksum),
             size: image.size(),
-            kubernetes: image
-                .kubernetes
-                .filter(|&minor| minor != image.version.minor()),
+            kubernetes: Some(image.kubernetes())
+                .filter(|&inside| inside != image.version.kubernetes()),
             by: Some(match self.origin {
                 Origin::Cluster(_) => Requester::Cluster,
                 Origin::Document { .. } => Requester::File,
@@ -247,6 +283,19 @@ impl Desire {
         })
     }
 
+    fn read_document(&self, location: &Location, piped: &OnceLock<String>) -> Result<String> {
+        let text = piped
+            .get()
+            .cloned()
+            .map_or_else(|| self.read(location), Ok)?;
+        if matches!(location, Location::Stdin)
+            || matches!(location, Location::File(path) if !path.is_file())
+        {
+            piped.get_or_init(|| text.clone());
+        }
+        Ok(text)
+    }
+
     fn read(&self, location: &Location) -> Result<String> {
         match location {
             Location::Url(url) => Web::fetch_text(url.clone(), &self.download),
@@ -254,4 +303,22 @@ impl Desire {
             Location::Stdin => text::read(std::io::stdin()),
         }
     }
+}
+
+/// kubeadm would refuse only after the reboot, when it is too late.
+fn check_steps(mut from: Kubernetes, path: &[Image]) -> Result<()> {
+    for image in path {
+        let to = image.kubernetes();
+        if !(0..=1).contains(&to.minor.ahead_of(from.minor)) {
+            fail!(
+                NoUpgradePath,
+                "{} would take Kubernetes from {} to {}, and kubeadm can neither skip a minor nor go back one",
+                image.version,
+                from.minor,
+                to.minor
+            );
+        }
+        from = to;
+    }
+    Ok(())
 }

@@ -19,9 +19,9 @@
 //! And what acts on it:
 //!
 //! - `board`: observes and changes the real environment
-//! - `desire`: finds the OSUpgrade and plans the way to it
+//! - `desire`: finds the OSUpgrade and plans the way to it; `lookout` sees it change
 //! - `stage`: writes a slot; `trial`: judges one; `inspect`: checks one
-//! - `run`: one pass, with `report` telling the cluster; `console`: a person
+//! - `run`: the passes, with `report` telling the cluster; `console`: a person
 //! - `recovery`: a person, when there is no environment; `doctor`: the checks
 
 mod board;
@@ -30,6 +30,7 @@ mod decide;
 mod desire;
 pub mod doctor;
 pub mod inspect;
+mod lookout;
 #[cfg(test)]
 mod model;
 mod record;

@@ -6,10 +6,11 @@
 use std::fmt;
 
 use crate::fault::Reason;
-use crate::release::{Digest, Minor, Tag, Version};
+use crate::release::{Digest, Kubernetes, Tag, Version};
 
 const FORMAT: &str = "v1";
-const MAX_HOOK_NAME: usize = 15;
+const OWED: &str = "owed";
+const MAX_HOOK_NAME: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum SlotState {
@@ -47,6 +48,7 @@ pub enum Why {
     Hook(String),
     Manual,
     NodeNotReady,
+    PausePod,
 }
 
 const STATES: [(SlotState, &str); 5] = [
@@ -64,7 +66,7 @@ const REQUESTERS: [(Requester, &str); 4] = [
     (Requester::Rollback, "rollback"),
 ];
 
-const WHYS: [(Why, &str); 10] = [
+const WHYS: [(Why, &str); 11] = [
     (Why::Checksum, "checksum"),
     (Why::Corrupt, "corrupt"),
     (Why::Size, "size"),
@@ -75,6 +77,7 @@ const WHYS: [(Why, &str); 10] = [
     (Why::FellBack, "fell-back"),
     (Why::Manual, "manual"),
     (Why::NodeNotReady, "node-not-ready"),
+    (Why::PausePod, "pause-pod"),
 ];
 
 fn word_for<T: PartialEq>(table: &[(T, &'static str)], value: &T) -> &'static str {
@@ -134,7 +137,10 @@ impl Why {
     }
 
     pub fn is_failed_gate(&self) -> bool {
-        matches!(self, Self::Apiserver | Self::Hook(_) | Self::NodeNotReady)
+        matches!(
+            self,
+            Self::Apiserver | Self::Hook(_) | Self::NodeNotReady | Self::PausePod
+        )
     }
 
     pub fn explain(&self) -> String {
@@ -150,6 +156,7 @@ impl Why {
             Self::Hook(name) => return format!("the health hook {name} failed"),
             Self::Manual => "it was rolled back by hand",
             Self::NodeNotReady => "the Node did not become Ready during its trial",
+            Self::PausePod => "a test pod did not become ready during its trial",
         }
         .into()
     }
@@ -175,7 +182,9 @@ pub struct Record {
     pub digest: Option<Digest>,
     pub size: Option<u64>,
     /// Only if the version does not say it.
-    pub kubernetes: Option<Minor>,
+    pub kubernetes: Option<Kubernetes>,
+    /// `kubeadm upgrade` has yet to succeed for this image.
+    pub owes_kubeadm: bool,
     pub by: Option<Requester>,
     /// The boot that armed the slot, or that left it.
     pub boot: Option<Tag>,
@@ -197,6 +206,7 @@ impl Record {
             digest: None,
             size: None,
             kubernetes: None,
+            owes_kubeadm: false,
             by: None,
             boot: None,
             why: None,
@@ -215,8 +225,9 @@ impl Record {
                 .parse()
                 .ok(),
             digest: Some(Digest::of("")),
-            size: Some(9_999_999_999_999),
-            kubernetes: Some(Minor(999, 999)),
+            size: Some(999_999_999_999),
+            kubernetes: Some(Kubernetes::LAST),
+            owes_kubeadm: true,
             by: Some(Requester::Rollback),
             boot: tag,
             why: Some(Why::hook(&"x".repeat(MAX_HOOK_NAME))),
@@ -233,7 +244,9 @@ impl Record {
         words.next().filter(|&format| format == FORMAT)?;
         let mut record = Self::new(value_of(&STATES, words.next()?)?);
         for word in words {
-            if record.absorb(word).is_none() {
+            if word == OWED {
+                record.owes_kubeadm = true;
+            } else if record.absorb(word).is_none() {
                 record.unknown.push(word.into());
             }
         }
@@ -272,6 +285,11 @@ impl Record {
         }
     }
 
+    pub fn kubernetes_inside(&self) -> Option<Kubernetes> {
+        self.kubernetes
+            .or(self.version.as_ref().map(Version::kubernetes))
+    }
+
     /// The version, for a message.
     pub fn name(&self) -> String {
         self.version
@@ -295,7 +313,8 @@ impl fmt::Display for Record {
             field("ver", self.version.as_ref()),
             field("sha", self.digest),
             field("size", self.size),
-            field("k8s", self.kubernetes),
+            field("k8s", self.kubernetes.map(Kubernetes::bare)),
+            self.owes_kubeadm.then(|| OWED.into()),
             field("by", self.by.map(Requester::word)),
             field("boot", self.boot),
             field("why", self.why.as_ref().map(Why::word)),

@@ -10,7 +10,9 @@ use log::warn;
 use super::desire::{Assignment, Course};
 use super::record::Record;
 use super::state::State;
-use crate::cluster::{Client, Node, Phase, ProgressObject, Reporter, Route, Status, Upgrade};
+use crate::cluster::{
+    Client, Node, Phase, ProgressObject, Reporter, Route, Status, Upgrade, VERSION_LABEL,
+};
 use crate::fault::Reason;
 use crate::image::{Activity, Progress};
 use crate::release::{Plan, Tag, Version};
@@ -22,7 +24,6 @@ const GRACE: Duration = Duration::from_secs(3);
 #[derive(Default)]
 pub struct Report {
     cluster: Option<(Arc<Client>, String, Reporter)>,
-    node: Option<Node>,
     /// The OSUpgrade that statuses go to.
     upgrade: Option<Tag>,
     route: Option<Route>,
@@ -50,7 +51,6 @@ impl Report {
     /// Fails only if the progress object is someone else's.
     pub fn follow_assignment(&mut self, assignment: &Assignment, state: &State) -> Result<()> {
         self.current = state.running_version();
-        self.node = assignment.node.clone();
         let followed = self.upgrade;
         for upgrade in &assignment.elsewhere {
             let mut records = state.records.0.iter().flatten();
@@ -167,13 +167,15 @@ impl Report {
 
     /// Labels a `finished` node, and corrects a label that is no longer true.
     /// Not in mid-path, where a selector on the label would lose the node.
-    pub fn label(&self, finished: bool, wait: Deadline) -> Result<()> {
-        match (&self.cluster, &self.node, &self.current) {
+    pub fn label(&self, node: Option<&mut Node>, finished: bool, wait: Deadline) -> Result<()> {
+        match (&self.cluster, node, &self.current) {
             (Some((client, ..)), Some(node), Some(version))
-                if finished || node.has_version_label() =>
+                if finished || node.labels.contains_key(VERSION_LABEL) =>
             {
+                // A label may not hold the `+` of build metadata.
+                let label = [(VERSION_LABEL, Some(version.to_string().replace('+', "_")))];
                 wait::retry(Deadline::after(wait.left().max(GRACE)), || {
-                    node.label_version(client, version)
+                    node.label(client, &label)
                 })
             }
             _ => Ok(()),

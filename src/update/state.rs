@@ -206,6 +206,25 @@ impl State {
         self.records[self.boot.running?].as_ref()
     }
 
+    pub fn owes_kubeadm(&self) -> bool {
+        self.running_record()
+            .is_some_and(|record| record.owes_kubeadm)
+    }
+
+    /// Whether the node is between arming and the end of an update that the
+    /// cluster asked for, and so has to keep its cordon and its locks.
+    pub fn is_down_for_update(&self) -> bool {
+        match (self.situation(), self.next) {
+            (Situation::Armed, Some(slot))
+                if self.requester_of(slot) == Some(Requester::Cluster) =>
+            {
+                true
+            }
+            (Situation::Trial | Situation::RollingBack, _) => true,
+            _ => self.owes_kubeadm(),
+        }
+    }
+
     pub fn running_version(&self) -> Option<Version> {
         let recorded = self
             .running_record()

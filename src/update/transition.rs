@@ -217,6 +217,13 @@ impl State {
         Ok(outcome)
     }
 
+    /// `kubeadm upgrade` has succeeded on the running slot.
+    pub fn settle_kubeadm(&mut self) {
+        if let Some(running) = self.boot.running {
+            self.record_mut(running).owes_kubeadm = false;
+        }
+    }
+
     /// Ties a bad image to the `retryNonce` under which `run` first saw it.
     pub fn note_nonce(&mut self, slot: Slot, nonce: Option<Tag>) {
         self.record_mut(slot).nonce = nonce;

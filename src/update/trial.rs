@@ -8,9 +8,9 @@ use log::{info, warn};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::board::Board;
-use super::record::{Requester, Why};
+use super::record::{Record, Requester, Why};
 use super::state::{Situation, State};
-use crate::cluster::{Client, Node};
+use crate::cluster::{Client, Node, pause_pod};
 use crate::fault::{Reason, fail};
 use crate::host::hooks::{self, Point};
 use crate::slot::Slot;
@@ -20,6 +20,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 /// A hook that starts as time runs out still gets this long.
 const LAST_CHANCE: Duration = Duration::from_secs(5);
+
+const PAUSE_POD_TRY: Duration = Duration::from_secs(60);
 
 pub enum Verdict {
     Passed,
@@ -35,7 +37,13 @@ pub struct Failure {
 
 /// Tries the gates until they all pass or `health.timeout` is over. Waiting
 /// for the cluster also ends at `wait`, with the trial still open.
-pub fn judge(board: &Board, client: &Client, slot: Slot, wait: Deadline) -> Result<Verdict> {
+pub fn judge(
+    board: &Board,
+    client: &Client,
+    slot: Slot,
+    wait: Deadline,
+    tell: &mut dyn FnMut(&str),
+) -> Result<Verdict> {
     let (deadline, remembered) = deadline(board)?;
     let mut backoff = Backoff::new();
     let mut last_said = String::new();
@@ -46,7 +54,9 @@ pub fn judge(board: &Board, client: &Client, slot: Slot, wait: Deadline) -> Resu
         }
         let gates = hook_gates(board, &state, slot, deadline).and_then(|()| {
             match state.requester_of(slot) {
-                Some(Requester::Cluster) => cluster_gate(board, client),
+                Some(Requester::Cluster) => {
+                    pod_gate(board, &state, &cluster_gate(board, client)?, deadline)
+                }
                 _ => Ok(()),
             }
         });
@@ -70,7 +80,9 @@ pub fn judge(board: &Board, client: &Client, slot: Slot, wait: Deadline) -> Resu
             pause = pause.min(wait.left());
         }
         if failure.message != last_said {
-            info!("not healthy yet: {}", failure.message);
+            let message = format!("not healthy yet: {}", failure.message);
+            info!("{message}");
+            tell(&message);
             last_said = failure.message;
         }
         wait::sleep(pause)?;
@@ -110,7 +122,7 @@ fn hook_gates(board: &Board, state: &State, slot: Slot, deadline: Deadline) -> R
 
 /// In a trial any fault counts, even a broken kubeconfig: the image may be
 /// its cause.
-fn cluster_gate(board: &Board, client: &Client) -> Result<(), Failure> {
+fn cluster_gate(board: &Board, client: &Client) -> Result<Node, Failure> {
     let node = Node::get(client).map_err(|error| Failure {
         why: Why::Apiserver,
         message: match Reason::of(&error) {
@@ -119,12 +131,30 @@ fn cluster_gate(board: &Board, client: &Client) -> Result<(), Failure> {
         },
     })?;
     match node.is_ready_in(&board.host.boot_id().unwrap_or_default()) {
-        true => Ok(()),
+        true => Ok(node),
         false => Err(Failure {
             why: Why::NodeNotReady,
             message: format!("Node {} is not Ready in this boot", node.name),
         }),
     }
+}
+
+/// `kubeadm upgrade` replaces a control plane's pods and cannot be undone, so
+/// the image first has to show that it can start one.
+fn pod_gate(board: &Board, state: &State, node: &Node, deadline: Deadline) -> Result<(), Failure> {
+    let version = state.running_record().and_then(Record::kubernetes_inside);
+    let is_needed = state.owes_kubeadm() && node.is_control_plane();
+    let Some((kubeadm, version)) = board.kubeadm().zip(version).filter(|_| is_needed) else {
+        return Ok(());
+    };
+    let limit = PAUSE_POD_TRY.min(deadline.left().max(LAST_CHANCE));
+    let image = kubeadm.pause_image(version, limit);
+    image
+        .and_then(|image| pause_pod::check(&board.admin_client(), &node.name, &image, limit))
+        .map_err(|error| Failure {
+            why: Why::PausePod,
+            message: format!("{error:#}"),
+        })
 }
 
 /// `health.timeout` counts from the first pass of this boot, on a clock that

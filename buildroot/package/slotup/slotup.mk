@@ -28,6 +28,8 @@ SLOTUP_CARGO_ENV = \
 define SLOTUP_INSTALL_SERVICE
 	$(INSTALL) -D -m 0755 $(@D)/board/common/slotup-service \
 		$(TARGET_DIR)/usr/sbin/slotup-service
+	$(INSTALL) -D -m 0755 $(@D)/board/common/restart-kubelet \
+		$(TARGET_DIR)/etc/slotup/hooks/post-confirm.d/50-restart-kubelet
 endef
 SLOTUP_POST_INSTALL_TARGET_HOOKS += SLOTUP_INSTALL_SERVICE
 

@@ -91,30 +91,54 @@ spec:
                   type: boolean
                   default: false
                 maxUnavailable:
-                  description: >-
-                    Reserved, and without effect: nodes do not take turns.
+                  description: How many nodes may be down at once.
                   type: integer
+                  format: int32
                   minimum: 1
+                  default: 1
                 drain:
-                  description: >-
-                    Reserved, and without effect: nodes are not drained.
+                  description: How a node is emptied before it reboots.
                   type: object
+                  default: {}
                   properties:
-                    enabled: {type: boolean}
-                    timeout: {type: string}
-                    force: {type: boolean}
-                    deleteEmptyDirData: {type: boolean}
+                    enabled:
+                      description: If false, nodes are not even cordoned.
+                      type: boolean
+                      default: true
+                    timeout:
+                      description: How long one attempt may take.
+                      type: string
+                      pattern: '^(\d{1,6}(d|h|m|s|ms) ?){1,4}$'
+                      default: 10m
+                    force:
+                      description: Evicts pods that have no controller.
+                      type: boolean
+                      default: false
+                    deleteEmptyDirData:
+                      description: Evicts pods that have an emptyDir.
+                      type: boolean
+                      default: true
                 window:
-                  description: >-
-                    Reserved. Nodes refuse an OSUpgrade that has a window.
+                  description: When a drain may start, in UTC.
                   type: object
                   nullable: true
+                  required: [start, duration]
                   properties:
                     days:
+                      description: On which it opens. None means every day.
                       type: array
-                      items: {type: string}
-                    start: {type: string}
-                    duration: {type: string}
+                      maxItems: 7
+                      items:
+                        type: string
+                        enum: [Mon, Tue, Wed, Thu, Fri, Sat, Sun]
+                    start:
+                      description: Such as "02:00".
+                      type: string
+                      pattern: '^([01]?\d|2[0-3]):[0-5]\d$'
+                    duration:
+                      description: Such as 2h.
+                      type: string
+                      pattern: '^(\d{1,6}(d|h|m|s) ?){1,4}$'
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -202,3 +226,51 @@ spec:
                   format: int64
                 lastUpdatedAt: {type: string, format: date-time}
                 completedAt: {type: string, format: date-time}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: osupgradelocks.monok8s.io
+spec:
+  group: monok8s.io
+  scope: Cluster
+  names:
+    kind: OSUpgradeLock
+    plural: osupgradelocks
+    singular: osupgradelock
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: Node, type: string, jsonPath: .spec.nodeName}
+        - {name: Upgrade, type: string, jsonPath: .spec.upgrade}
+        - {name: Version, type: string, jsonPath: .spec.version}
+        - {name: Failed, type: boolean, jsonPath: .spec.failed}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Message, type: string, jsonPath: .spec.message, priority: 1}
+      schema:
+        openAPIV3Schema:
+          description: >-
+            A node's right to go down: reboot-N, or control-plane. The node
+            creates it, and deletes it when it is done.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              type: object
+              required: [nodeName]
+              properties:
+                nodeName: {type: string, minLength: 1, maxLength: 253}
+                upgrade:
+                  description: The OSUpgrade's name.
+                  type: string
+                  maxLength: 253
+                upgradeUid: {type: string, maxLength: 64}
+                version: {type: string, maxLength: 40}
+                checksum: {type: string, maxLength: 64}
+                failed:
+                  description: The node rolled back. Nobody takes a lock.
+                  type: boolean
+                  default: false
+                message: {type: string, maxLength: 1024}

@@ -4,7 +4,8 @@ kind: Namespace
 metadata:
   name: "$NAMESPACE"
 ---
-# A kubelet may read and label its own Node without any rule.
+# Without any rule a kubelet may label and cordon its own Node, list and evict
+# its own pods, and write Events.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -12,7 +13,13 @@ metadata:
 rules:
   - apiGroups: [monok8s.io]
     resources: [osupgrades]
-    verbs: [list]
+    verbs: [list, watch]
+  - apiGroups: [monok8s.io]
+    resources: [osupgradelocks]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -30,7 +37,7 @@ metadata:
 rules:
   - apiGroups: [monok8s.io]
     resources: [osupgradeprogresses]
-    verbs: [get, create]
+    verbs: [get, create, patch]
   - apiGroups: [monok8s.io]
     resources: [osupgradeprogresses/status]
     verbs: [patch]

@@ -87,7 +87,7 @@ pub fn access(board: &Board, notes: &mut Notes) {
             "look at the kubelet",
         ),
     }
-    let tried = permissions(&client, &board.config.cluster.namespace, &node.name);
+    let tried = permissions(&client, &board.config.cluster.namespace, &node);
     let refused: Vec<_> = tried
         .iter()
         .filter_map(|(what, result)| Some((*what, result.as_ref().err()?)))

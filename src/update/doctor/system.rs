@@ -2,19 +2,17 @@
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use bytesize::ByteSize;
 
 use super::Notes;
 use crate::fault::Reason;
+use crate::host::clock;
 use crate::host::hooks::{self, Point};
 use crate::slot::{Device, Slot};
 use crate::update::stage::refuse_if_keys;
 use crate::update::{Board, Situation};
-
-/// The start of 2026. slotup did not exist before.
-const EARLIEST: Duration = Duration::from_secs(1_767_225_600);
 
 pub fn slots(board: &Board, notes: &mut Notes) {
     let running = notes
@@ -108,13 +106,12 @@ pub fn programs(board: &Board, notes: &mut Notes) {
 }
 
 pub fn clock(_: &Board, notes: &mut Notes) {
-    let now = SystemTime::now().max(SystemTime::UNIX_EPOCH);
-    let text = humantime::format_rfc3339_seconds(now).to_string();
-    match now < SystemTime::UNIX_EPOCH + EARLIEST {
-        true => notes.fail(
+    let text = clock::timestamp();
+    match clock::now() {
+        None => notes.fail(
             format!("it says {text}, so no certificate is valid yet"),
             "start NTP, or: date -s 'YYYY-MM-DD hh:mm'",
         ),
-        false => notes.fine(text),
+        Some(_) => notes.fine(text),
     }
 }

@@ -52,6 +52,7 @@ impl Order {
             version: format!("1.0.{}", self.0 as u8).parse().ok(),
             by: Some(self.1.map_or(Requester::Console, |_| Requester::Cluster)),
             nonce: self.1.map(Tag::of),
+            owes_kubeadm: self.0 == Image::Healthy && self.1.is_some(),
             ..Record::new(SlotState::Writing)
         }
     }
@@ -239,17 +240,22 @@ impl World {
         let is_reached = state
             .running_record()
             .is_some_and(|r| r.is_same_image(&order.request()));
-        let step = decide(
-            &state,
-            Some(&if is_reached {
-                Wish::Nothing
-            } else {
-                order.wish()
-            }),
-        );
+        let wish = if is_reached {
+            Wish::Nothing
+        } else {
+            order.wish()
+        };
+        let step = match decide(&state, None) {
+            Step::Ask => decide(&state, Some(&wish)),
+            step => step,
+        };
         let next = match step {
             Step::Rest(rest) => return Ok(Err(rest)),
             Step::Ask => None,
+            Step::Kubeadm => self.change(|state| {
+                state.settle_kubeadm();
+                Ok(())
+            }),
             Step::Reboot => Some(self.reboot(bootloader)?),
             Step::Tidy => self.change(|state| {
                 state.tidy();

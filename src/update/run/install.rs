@@ -1,9 +1,9 @@
-//! The steps of a pass that stage and arm the wanted image.
+//! The steps of a pass that stage the wanted image.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, bail};
-use log::{info, warn};
+use log::info;
 
 use super::{Order, Pass};
 use crate::fault::{Reason, fail};
@@ -21,12 +21,15 @@ impl Pass<'_> {
         let (board, job) = (self.board, self.job(slot)?);
         let (order, course) = self.course()?;
         let wish = course.wish.clone();
-        let changed = self.desire.watch(&order.assignment, course, state);
+        let changed = self
+            .runner
+            .desire
+            .watch(&order.assignment, order.revision, course, state);
         let mut deference = Deference::new(board);
         deference.check()?;
 
         let message = format!("installing {} in slot {slot}", job.request.name());
-        self.describe(&message);
+        self.runner.describe(&message);
         let observer: Observer = &mut |progress| {
             if changed.load(Relaxed) {
                 fail!(Interrupted, "the OSUpgrade changed");
@@ -54,9 +57,10 @@ impl Pass<'_> {
 
     /// Drops the order if the OSUpgrade has changed. An apiserver that has
     /// gone away does not stop the update.
-    fn is_order_current(&mut self) -> bool {
+    pub(super) fn is_order_current(&mut self) -> bool {
         let has_changed = |order: &mut Order| {
-            self.desire
+            self.runner
+                .desire
                 .assignment()
                 .is_ok_and(|now| !now.is_same(&order.assignment))
         };
@@ -65,31 +69,6 @@ impl Pass<'_> {
             info!("the OSUpgrade changed; planning again");
         }
         self.order.is_some()
-    }
-
-    pub(super) fn arm(&mut self, step: Step, slot: Slot, state: &State) -> Result<()> {
-        let request = self.job(slot)?.request;
-        let staged = self
-            .staged
-            .take()
-            .filter(|staged| Some(staged.image.digest()) == request.digest);
-        let Some(staged) = staged else {
-            return self.stage(step, slot, state);
-        };
-        self.warn_of_kubeadm(&request, state);
-        if self.options.reboot {
-            self.pre_reboot_hooks(slot, Some(&request))?;
-            if !self.is_order_current() {
-                return Ok(());
-            }
-        }
-        if self
-            .change_if(step, |state| state.arm(slot, &request, &staged.image))?
-            .is_some()
-        {
-            info!("armed {} in slot {slot}", request.name());
-        }
-        Ok(())
     }
 
     pub(super) fn job(&self, slot: Slot) -> Result<Job> {
@@ -101,20 +80,7 @@ impl Pass<'_> {
             slot,
             source: source.clone(),
             request: Record::clone(request),
-            patience: self.deadline().left(),
+            patience: self.runner.deadline().left(),
         })
-    }
-
-    fn warn_of_kubeadm(&self, request: &Record, state: &State) {
-        let kubeadm = self.board.config.cluster.kubeadm.as_deref();
-        if self
-            .board
-            .host
-            .path_or(kubeadm, "/usr/bin/kubeadm")
-            .exists()
-            && request.version != state.running_version()
-        {
-            warn!("slotup does not run `kubeadm upgrade`; do that in a post-confirm hook");
-        }
     }
 }

@@ -5,6 +5,7 @@ use log::{info, warn};
 
 use super::{Pass, condemned};
 use crate::cluster::Phase;
+use crate::fault::Reason;
 use crate::host::hooks::Point;
 use crate::slot::Slot;
 use crate::update::console::Deference;
@@ -26,7 +27,7 @@ impl Pass<'_> {
     }
 
     pub(super) fn pre_reboot_hooks(&mut self, slot: Slot, image: Option<&Record>) -> Result<()> {
-        self.describe("running the pre-reboot hooks");
+        self.runner.describe("running the pre-reboot hooks");
         let deference = Deference::new(self.board);
         self.board
             .run_hooks(Point::PreReboot, slot, image, &mut || {
@@ -48,7 +49,7 @@ impl Pass<'_> {
             _ => {
                 self.report
                     .follow_record(state.records[next].as_ref(), state);
-                Ok(match self.options.reboot {
+                Ok(match self.runner.options.reboot {
                     true => format!("rebooting into {}", state.name_of(next)),
                     false => format!("armed {}; reboot to try it", state.name_of(next)),
                 })
@@ -56,11 +57,18 @@ impl Pass<'_> {
         };
         match &outcome {
             Ok(message) => self.report.say(Phase::Rebooting, None, message),
-            Err(error) => self.report.error(error),
+            // The next boot's report begins alike, and so keeps these details.
+            Err(error) => {
+                let lasting = format!("{:#}", condemned(state, next.other()));
+                let details = Some(format!("{error:#}")).filter(|details| *details != lasting);
+                let message = [lasting].into_iter().chain(details).collect::<Vec<_>>();
+                self.report
+                    .say(Phase::Failed, Some(Reason::RolledBack), &message.join(". "));
+            }
         }
         self.report.deliver_briefly();
         self.report = Report::default();
-        if self.options.reboot {
+        if self.runner.options.reboot {
             // The report took time, which a person may have used.
             let now = self.board.observe()?;
             if decide(&now, None) != Step::Reboot {
@@ -70,9 +78,10 @@ impl Pass<'_> {
             if let Err(error) = &outcome {
                 warn!("{error:#}");
             }
-            self.describe("rebooting");
+            self.runner.describe("rebooting");
             info!("rebooting");
             self.board.reboot()?;
+            self.is_rebooting = true;
         }
         outcome
     }

@@ -40,6 +40,12 @@ impl Pass<'_> {
                 self.conclude(false)?;
                 return Err(error);
             }
+            (Rest::Owing, _) => {
+                let failure = self.kubeadm_failure.take();
+                return Err(
+                    failure.unwrap_or(Reason::Busy.error("`kubeadm upgrade` is still owed"))
+                );
+            }
             (Rest::Held, _) => (
                 Phase::Pending,
                 Some(Reason::Held),
@@ -71,7 +77,7 @@ impl Pass<'_> {
         self.report.say(phase, reason, &message);
         match phase {
             Phase::Pending if self.order.is_none() => self.report.deliver_briefly(),
-            Phase::Pending => self.report.deliver(self.deadline())?,
+            Phase::Pending => self.report.deliver(self.runner.deadline())?,
             _ => self.conclude(phase == Phase::Completed)?,
         }
         Ok(message)
@@ -79,8 +85,12 @@ impl Pass<'_> {
 
     /// If this fails, the status that was to be sent is still the true one.
     fn conclude(&mut self, finished: bool) -> Result<()> {
-        let (report, deadline) = (std::mem::take(&mut self.report), self.deadline());
-        let labelled = report.label(finished, deadline);
+        let (report, deadline) = (std::mem::take(&mut self.report), self.runner.deadline());
+        let node = self
+            .order
+            .as_mut()
+            .and_then(|order| order.assignment.node.as_mut());
+        let labelled = report.label(node, finished, deadline);
         report.deliver(deadline).and(labelled)
     }
 
@@ -88,6 +98,7 @@ impl Pass<'_> {
         let (Step::Stage(slot) | Step::Arm(slot)) = step else {
             return match step {
                 Step::NoteNonce(slot) => Err(condemned(state, slot)),
+                Step::Kubeadm => Ok("would run `kubeadm upgrade`".into()),
                 Step::Judge => Ok(format!("would run the health gates: {}", state.describe())),
                 _ => Ok(format!("would reboot: {}", state.describe())),
             };

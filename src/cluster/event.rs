@@ -1,0 +1,57 @@
+//! Events about the Node, one for each thing that it can say.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use ureq::http::StatusCode;
+
+use super::{Client, Status};
+use crate::fault::Reason;
+use crate::host::clock;
+use crate::release::Tag;
+use crate::text;
+
+/// Events about objects that have no namespace go here.
+pub const COLLECTION: &str = "/api/v1/namespaces/default/events";
+
+/// The name follows from what is said, so that a repeat finds the Event and
+/// raises its count, even after a reboot.
+pub fn record(client: &Client, upgrade: Tag, status: &Status) -> Result<()> {
+    let node = client.node_name()?;
+    let reason = status
+        .reason
+        .map_or(json!(status.phase), |reason| json!(reason));
+    let subject = Tag::of(&format!("{node} {reason} {:?}", status.current_version));
+    let name = format!("slotup.{upgrade}{subject}");
+    let latest = json!({"message": text::excerpt(&status.message, 1024), "lastTimestamp": clock::timestamp()});
+
+    let mut event = new_object(&name, &node);
+    let is_warning = status.is_setback() || status.reason == Some(Reason::RolloutHalted);
+    event["type"] = if is_warning { "Warning" } else { "Normal" }.into();
+    (event["reason"], event["message"]) = (reason, latest["message"].clone());
+    let mut answer = client.create(COLLECTION, &event)?;
+    if answer.status == StatusCode::CONFLICT {
+        // A kubelet may patch Events but not read them; a patch returns the count.
+        let path = format!("{COLLECTION}/{name}");
+        let stored: Value = client.patch(&path, &latest)?.json()?;
+        answer = client.patch(
+            &path,
+            &json!({"count": stored["count"].as_u64().unwrap_or(1) + 1}),
+        )?;
+    }
+    answer.json::<Value>().map(drop)
+}
+
+pub fn new_object(name: &str, node: &str) -> Value {
+    let now = clock::timestamp();
+    json!({
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"name": name},
+        // The kubelet, too, gives the name for the UID.
+        "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node},
+        "source": {"component": "slotup", "host": node},
+        "count": 1,
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+    })
+}

@@ -1,0 +1,45 @@
+---
+# RBAC cannot tell one node's objects from another's; this does.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: slotup
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [monok8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [osupgradelocks, osupgradeprogresses, osupgradeprogresses/status]
+  matchConditions:
+    - name: by-a-node
+      expression: "'system:nodes' in request.userInfo.groups"
+  validations:
+    - message: a node may write only its own progress objects and locks
+      reason: Forbidden
+      expression: >-
+        [object, oldObject].all(o, o == null ||
+        request.userInfo.username == 'system:node:' + o.spec.nodeName)
+    - message: a progress object is named <upgrade>-<node>
+      reason: Forbidden
+      expression: >-
+        request.operation != 'CREATE' || object.kind != 'OSUpgradeProgress' ||
+        [object.spec.sourceRef.name + '-' + object.spec.nodeName].all(name,
+        name == object.metadata.name || size(name) > 253)
+    - message: a lock is owned by its holder's Node alone
+      reason: Forbidden
+      expression: >-
+        object == null || object.kind != 'OSUpgradeLock' ||
+        has(object.metadata.ownerReferences) &&
+        size(object.metadata.ownerReferences) == 1 &&
+        object.metadata.ownerReferences[0].kind == 'Node' &&
+        object.metadata.ownerReferences[0].name == object.spec.nodeName
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: slotup
+spec:
+  policyName: slotup
+  validationActions: [Deny]

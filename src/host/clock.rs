@@ -1,0 +1,17 @@
+//! The wall clock, which a board without a battery starts in 1970.
+
+use std::time::{Duration, SystemTime};
+
+/// 2026-01-01. A clock that says less has not been set.
+const EARLIEST: Duration = Duration::from_secs(1_767_225_600);
+
+/// The time since 1970, unless the clock is unset.
+pub fn now() -> Option<Duration> {
+    let now = SystemTime::UNIX_EPOCH.elapsed().ok();
+    now.filter(|&now| now >= EARLIEST)
+}
+
+/// What the clock says, set or not, in RFC 3339.
+pub fn timestamp() -> String {
+    humantime::format_rfc3339_seconds(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string()
+}
