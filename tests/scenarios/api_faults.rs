@@ -6,19 +6,19 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use serde_json::json;
 
 use crate::cluster::asked_for;
-use crate::rig::{Board, Cluster, Image, Proxy, Reply, SLOT_SIZE, Server};
+use crate::rig::{Board, Cluster, Image, Proxy, Reply, Request, SLOT_SIZE, Server};
 
 fn pass_on(reply: &mut Reply, forward: &dyn Fn() -> (u16, Vec<u8>)) {
     let (status, body) = forward();
     reply.whole(status, &body);
 }
 
+fn is_report(request: &Request) -> bool {
+    request.path.ends_with("/status")
+}
+
 fn patches(proxy: &Proxy) -> Vec<String> {
-    let patches = proxy
-        .front
-        .requests()
-        .into_iter()
-        .filter(|request| request.method == "PATCH");
+    let patches = proxy.front.requests().into_iter().filter(is_report);
     patches.map(|request| request.body).collect()
 }
 
@@ -97,14 +97,14 @@ fn a_report_that_is_refused_for_good_is_not_sent_again_and_stops_nothing() {
     let redirect = format!("Location: {}\r\nContent-Length: 0\r\n", elsewhere.url("/"));
     let count = AtomicUsize::new(0);
     let proxy = cluster.proxy(&board, move |request, reply, forward| {
-        match request.method.as_str() {
-            "PATCH" => match count.fetch_add(1, Relaxed) {
+        match is_report(request) {
+            true => match count.fetch_add(1, Relaxed) {
                 0 => reply.whole(422, br#"{"message": "invalid\u001b[2J"}"#),
                 1 => _ = reply.head(302, &redirect),
                 2 => reply.whole(200, b"{}"),
                 _ => pass_on(reply, forward),
             },
-            _ => pass_on(reply, forward),
+            false => pass_on(reply, forward),
         }
     });
     cluster.edit_spec(json!({"paused": true}));
@@ -124,11 +124,9 @@ fn a_report_that_is_refused_for_good_is_not_sent_again_and_stops_nothing() {
 fn a_patch_that_hangs_holds_up_neither_the_write_nor_the_reboot() {
     let image = Image::new("v1.32.1");
     let (board, cluster, _) = asked_for(&image);
-    let proxy = cluster.proxy(&board, |request, reply, forward| {
-        match request.method.as_str() {
-            "PATCH" => reply.stall(),
-            _ => pass_on(reply, forward),
-        }
+    let proxy = cluster.proxy(&board, |request, reply, forward| match is_report(request) {
+        true => reply.stall(),
+        false => pass_on(reply, forward),
     });
     board.slotup(&["run"]).exits(0, "rebooting");
     assert!(board.holds("b", &image));

@@ -263,8 +263,12 @@ fn the_update_goes_on_while_the_apiserver_is_down_and_a_brief_outage_fails_no_tr
     eventually("the write is reported", || cluster.phase() == "Writing");
     cluster.script("stop-apiserver", &[]);
     gate.wait();
-    run.finish().exits(0, "rebooting");
+    eventually("the slot is staged", || board.summary().ends_with("staged"));
     assert!(board.holds("b", &image));
+    // Going down takes a lock.
+    cluster.script("start-apiserver", &[]);
+    run.finish().exits(0, "rebooting");
+    cluster.script("stop-apiserver", &[]);
 
     board.configure(json!({"health": {"timeout": "10m"}}));
     assert_eq!(board.boot(), "b");
@@ -345,9 +349,10 @@ fn the_manifests_reject_bad_specs_and_grant_no_more_than_is_used() {
         .collect();
     ours.sort();
     let expected = [
-        "osupgradeprogresses.monok8s.io [get create]",
+        "osupgradelocks.monok8s.io [list watch create patch delete]",
+        "osupgradeprogresses.monok8s.io [get create patch]",
         "osupgradeprogresses.monok8s.io/status [patch]",
-        "osupgrades.monok8s.io [list]",
+        "osupgrades.monok8s.io [list watch]",
     ];
     assert_eq!(ours, expected);
 }

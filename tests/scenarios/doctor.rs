@@ -118,5 +118,5 @@ fn the_crds_and_each_right_are_tried_without_leaving_a_trace() {
     cluster
         .kubectl(&["delete", "crd", "osupgrades.monok8s.io"])
         .ok();
-    assert!(report(&board, 1).contains("the node cannot list OSUpgrades, report"));
+    assert!(report(&board, 1).contains("the node cannot list OSUpgrades, watch OSUpgrades"));
 }

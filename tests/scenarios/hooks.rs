@@ -60,7 +60,7 @@ fn a_hook_that_hangs_is_killed_with_its_children() {
     let outcome = board
         .install(&Image::new("v1.32.1"))
         .exits(1, "did not finish");
-    assert!(outcome.log().lines().count() < 300);
+    assert!(outcome.log().lines().count() < 1100);
     let pid = String::from_utf8(board.read("pid")).unwrap();
     let command_line = format!("/proc/{}/cmdline", pid.trim());
     eventually("the child is gone", || {

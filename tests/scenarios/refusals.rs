@@ -44,7 +44,11 @@ fn a_bad_upgrade_or_catalog_is_named() {
             json!({"matchLabel": {}}),
             "unknown field `matchLabel`",
         ),
-        ("window", json!({"start": "02:00"}), "window"),
+        (
+            "window",
+            json!({"start": "02:00"}),
+            "missing field `duration`",
+        ),
     ] {
         let mut document = good.clone();
         document["spec"][key] = value;

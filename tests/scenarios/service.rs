@@ -3,8 +3,6 @@
 
 use std::process::Command;
 
-use rustix::process::{Pid, Signal, kill_process};
-
 use crate::rig::{Board, Running, eventually};
 
 /// Runs the service until `is_done`. Its slotup is the shell code `script`.
@@ -26,8 +24,7 @@ fn serve(cmdline: &str, script: &str, settings: &str, is_done: impl Fn(&Board) -
         .env("SLOTUP_DEFAULTS", board.write("defaults", defaults));
     let service = Running::start(&mut command);
     eventually("the service gets there", || is_done(&board));
-    kill_process(Pid::from_child(&service.child), Signal::TERM).unwrap();
-    service.finish().ok();
+    service.terminate().ok();
     board
 }
 

@@ -1,11 +1,11 @@
 //! A board made of files. Its environment is made by `mkenvimage`, and its
 //! bootloader is played with `fw_printenv` and `fw_setenv`.
 
-use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -19,7 +19,7 @@ const VARIABLES: &str = "bootcmd=run boot_slot\naltbootcmd=run other_slot\nslot=
 
 pub struct Board {
     root: TempDir,
-    config: RefCell<Value>,
+    config: Mutex<Value>,
 }
 
 impl Board {
@@ -29,7 +29,7 @@ impl Board {
         let root = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let board = Self {
             root,
-            config: RefCell::new(json!({})),
+            config: Mutex::new(json!({})),
         };
         board.write("slot-a", Image::sized("v1.32.0", SLOT_SIZE).bytes);
         board.write("slot-b", vec![0xee; SLOT_SIZE]);
@@ -69,7 +69,7 @@ impl Board {
 
     /// Replaces these top-level keys of the configuration.
     pub fn configure(&self, keys: Value) {
-        let mut config = self.config.borrow_mut();
+        let mut config = self.config.lock().unwrap();
         config
             .as_object_mut()
             .unwrap()
@@ -87,17 +87,14 @@ impl Board {
     }
 
     pub fn hook(&self, name: &str, script: &str) {
+        self.program(&format!("etc/slotup/hooks/{name}"), script);
+    }
+
+    pub fn program(&self, name: &str, script: &str) {
         // Written by another process: a file that this one holds open while a
         // second test forks cannot be executed.
-        let source = self.write("hook", format!("#!/bin/sh\n{script}\n"));
-        tool(
-            "install",
-            &[
-                "-D",
-                &source,
-                &self.path(&format!("etc/slotup/hooks/{name}")),
-            ],
-        );
+        let source = self.write("script", format!("#!/bin/sh\n{script}\n"));
+        tool("install", &["-D", &source, &self.path(name)]);
     }
 
     pub fn make_environment(&self, variables: &str, size: usize, copies: usize) {

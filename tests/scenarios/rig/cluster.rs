@@ -6,34 +6,63 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 
-use super::{Board, Outcome, Reply, Request, Running, Server, eventually, tool};
+use super::{Api, Board, Outcome, Reply, Request, Running, Server, eventually, tool};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/sim/cluster");
 
+pub const LOCKS: &str = "/apis/monok8s.io/v1alpha1/osupgradelocks";
+pub const PROGRESS: &str = "/apis/monok8s.io/v1alpha1/namespaces/mono-system/osupgradeprogresses";
+
 pub struct Cluster {
     directory: TempDir,
+    pub api: Api,
 }
 
 impl Cluster {
     /// With the manifests applied, and `board` joined as `node-1`.
     pub fn with(board: &Board) -> Self {
         let cluster = Self::bare();
-        cluster
-            .apply_text(&board.slotup(&["manifests"]).ok().text())
-            .ok();
-        cluster
-            .kubectl(&["wait", "--for=condition=Established", "crd", "--all"])
-            .ok();
+        cluster.apply_manifests(board);
         cluster.join(board, "node-1");
         cluster
     }
 
     pub fn bare() -> Self {
-        let cluster = Self {
-            directory: TempDir::new().unwrap(),
-        };
-        cluster.script("start", &[]);
-        cluster
+        Self::start_in(TempDir::new().unwrap())
+    }
+
+    /// It logs what the nodes ask, for [`Self::requests`].
+    pub fn audited() -> Self {
+        let directory = TempDir::new().unwrap();
+        let policy = json!({
+            "apiVersion": "audit.k8s.io/v1", "kind": "Policy",
+            "omitStages": ["ResponseStarted", "ResponseComplete"],
+            "rules": [{"level": "Metadata", "userGroups": ["system:nodes"]}],
+        });
+        std::fs::write(directory.path().join("audit.yaml"), policy.to_string()).unwrap();
+        Self::start_in(directory)
+    }
+
+    fn start_in(directory: TempDir) -> Self {
+        let path = directory.path().to_str().unwrap();
+        tool(SCRIPT, &["start", path]);
+        let api = Api::of(path);
+        Self { directory, api }
+    }
+
+    pub fn apply_manifests(&self, board: &Board) {
+        self.apply_text(&board.slotup(&["manifests"]).ok().text())
+            .ok();
+        self.kubectl(&["wait", "--for=condition=Established", "crd", "--all"])
+            .ok();
+    }
+
+    /// Such as `create osupgradelocks`, for each request of any node so far.
+    pub fn requests(&self) -> Vec<String> {
+        let log = std::fs::read_to_string(self.path("audit.log")).unwrap_or_default();
+        let entries = log.lines().flat_map(serde_json::from_str::<Value>);
+        let words = |entry: Value| format!("{} {}", entry["verb"], entry["objectRef"]["resource"]);
+        entries.map(|entry| words(entry).replace('"', "")).collect()
     }
 
     pub fn path(&self, name: &str) -> String {
@@ -83,31 +112,50 @@ impl Cluster {
         .ok();
     }
 
-    /// `null` if there is none.
+    /// A `node`, or an `osup`; `null` if there is none.
     pub fn get(&self, kind: &str, name: &str) -> Value {
-        let arguments = [
-            "get",
-            kind,
-            name,
-            "-n",
-            "mono-system",
-            "-o",
-            "json",
-            "--ignore-not-found",
-        ];
-        serde_json::from_str(&self.kubectl(&arguments).ok().text()).unwrap_or_default()
+        let collection = match kind {
+            "node" => "/api/v1/nodes",
+            _ => PROGRESS,
+        };
+        self.api.get(&format!("{collection}/{name}"))
     }
 
     /// Of `december` on `node-1`.
     pub fn status(&self) -> Value {
-        self.get("osup", "december-node-1")["status"].take()
+        self.status_of("node-1")
+    }
+
+    pub fn status_of(&self, node: &str) -> Value {
+        self.get("osup", &format!("december-{node}"))["status"].take()
     }
 
     /// Such as `Failed/RolledBack`.
     pub fn phase(&self) -> String {
-        let status = self.status();
+        Self::phase_in(&self.status())
+    }
+
+    pub fn phase_in(status: &Value) -> String {
         let words = [&status["phase"], &status["reason"]].map(Value::as_str);
         words.into_iter().flatten().collect::<Vec<_>>().join("/")
+    }
+
+    /// Every cordon and lock, such as `node-1 cordoned, node-1 reboot-0 failed`.
+    pub fn holdings(&self) -> String {
+        let cordoned = "/api/v1/nodes?fieldSelector=spec.unschedulable=true";
+        let cordons = self.api.list(cordoned).unwrap().into_iter();
+        let cordons = cordons.map(|node| format!("{} cordoned", node["metadata"]["name"]));
+        let locks = self.api.list(LOCKS).unwrap().into_iter().map(|lock| {
+            let (name, spec) = (&lock["metadata"]["name"], &lock["spec"]);
+            let failed = if spec["failed"] == true {
+                " failed"
+            } else {
+                ""
+            };
+            format!("{} {name}{failed}", spec["nodeName"])
+        });
+        let all: Vec<_> = cordons.chain(locks).collect();
+        all.join(", ").replace('"', "")
     }
 
     /// Puts `kubectl proxy`, with the board's identity, between the board and
@@ -172,11 +220,12 @@ fn forward(upstream: &str, request: &Request) -> (u16, Vec<u8>) {
     let agent = ureq::Agent::config_builder()
         .http_status_as_error(false)
         .proxy(None);
-    match agent.build().new_agent().run(forwarded.unwrap()) {
-        Ok(mut response) => (
+    let response = agent.build().new_agent().run(forwarded.unwrap());
+    let answer = response.and_then(|mut response| {
+        Ok((
             response.status().as_u16(),
-            response.body_mut().read_to_vec().unwrap(),
-        ),
-        Err(_) => (502, Vec::new()),
-    }
+            response.body_mut().read_to_vec()?,
+        ))
+    });
+    answer.unwrap_or((502, Vec::new()))
 }

@@ -1,16 +1,23 @@
 //! What the scenarios share: a board made of files, images, a web server, a
-//! real apiserver and loop devices.
+//! real apiserver, a fleet of boards in it, and loop devices.
 
+mod api;
 mod board;
 mod cluster;
+mod fleet;
 mod image;
 mod loops;
+mod member;
+pub mod pods;
 mod process;
 mod server;
 
+pub use api::Api;
 pub use board::{Board, ENV_SIZE, SLOT_SIZE};
-pub use cluster::{Cluster, Proxy};
+pub use cluster::{Cluster, LOCKS, PROGRESS, Proxy};
+pub use fleet::Fleet;
 pub use image::{Image, upgrade};
 pub use loops::{Loop, Mount};
+pub use member::Member;
 pub use process::{Outcome, Running, eventually, tool};
 pub use server::{Reply, Request, Server};

@@ -5,6 +5,8 @@ use std::io::{Read, Seek};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use rustix::process::{Pid, Signal, kill_process};
+
 /// Only there to turn a hang into a failure; no test measures speed.
 const PATIENCE: Duration = Duration::from_secs(240);
 
@@ -54,10 +56,23 @@ impl Running {
             .collect()
     }
 
+    /// A figure from `/proc/PID/status`, such as `VmRSS`.
+    pub fn usage(&self, key: &str) -> Option<u64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).ok()?;
+        let line = status.lines().find(|line| line.starts_with(key))?;
+        line.split_whitespace().nth(1)?.parse().ok()
+    }
+
     #[track_caller]
     pub fn until(self, text: &str) -> Self {
         eventually(text, || self.printed().contains(text));
         self
+    }
+
+    #[track_caller]
+    pub fn terminate(self) -> Outcome {
+        kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
+        self.finish()
     }
 
     #[track_caller]

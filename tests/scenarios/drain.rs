@@ -1,0 +1,146 @@
+//! Emptying a node, and giving everything back when that is not to be.
+
+use serde_json::{Value, json};
+
+use crate::rig::{Fleet, Image, Running, pods};
+
+const STAGED: &str = "running a, next a; a good, b staged";
+
+fn pod_names(fleet: &Fleet) -> Vec<Value> {
+    let pods = fleet.cluster.api.list("/api/v1/pods").unwrap().into_iter();
+    pods.map(|pod| pod["metadata"]["name"].clone()).collect()
+}
+
+#[test]
+fn a_drain_skips_and_refuses_what_kubectl_drain_does() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
+    let mut set = pods::workload(0, 0)["items"][0].take();
+    set["kind"] = "DaemonSet".into();
+    let sets = "/apis/apps/v1/namespaces/default/daemonsets";
+    let uid = cluster.api.send("POST", sets, &set).unwrap()["metadata"]["uid"].take();
+    let [mut agent, mut mirror, mut scratch] =
+        ["agent", "mirror", "scratch"].map(|name| pods::pod(name, "node-1"));
+    agent["metadata"]["ownerReferences"] = json!([
+        {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "web", "uid": uid, "controller": true}
+    ]);
+    mirror["metadata"]["annotations"] = json!({"kubernetes.io/config.mirror": "hash"});
+    scratch["spec"]["volumes"] = json!([{"name": "tmp", "emptyDir": {}}]);
+    let items = [agent, mirror, pods::pod("other", "node-2"), scratch];
+    cluster.apply(&json!({"apiVersion": "v1", "kind": "List", "items": items}));
+
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
+    let keep_data = json!({"force": true, "deleteEmptyDirData": false});
+    for (drain, words) in [(json!({}), "no controller"), (keep_data, "emptyDir data")] {
+        cluster.edit_spec(json!({"drain": drain}));
+        let words = format!("pod default/scratch has {words}");
+        board.slotup(&["run"]).exits(75, &words);
+        assert_eq!(
+            (cluster.holdings().as_str(), pod_names(&fleet).len()),
+            ("", 4)
+        );
+    }
+    cluster.edit_spec(json!({"drain": {"deleteEmptyDirData": true}}));
+    board.slotup(&["run"]).exits(0, "rebooting");
+    assert_eq!(pod_names(&fleet), ["agent", "mirror", "other"]);
+    assert_eq!(cluster.holdings(), "node-1 cordoned, node-1 reboot-0");
+}
+
+/// Both nodes have a pod that may never be evicted.
+fn stuck() -> Fleet {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    for replicas in [1, 2] {
+        fleet.run_pods(replicas, replicas);
+    }
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
+    fleet
+}
+
+fn start_draining(fleet: &Fleet, arguments: &[&str]) -> Running {
+    let run = fleet.members[0]
+        .board
+        .spawn(arguments)
+        .until("cannot evict");
+    assert_eq!(fleet.cluster.holdings(), "node-1 cordoned, node-1 reboot-0");
+    run
+}
+
+#[test]
+fn a_budget_that_never_allows_the_eviction_is_named_and_repeats_fold_into_one_event() {
+    let fleet = stuck();
+    let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
+    cluster.edit_spec(json!({"drain": {"timeout": "1s"}}));
+    for _ in 0..3 {
+        board.slotup(&["run"]).exits(75, "disruption budget web");
+        assert_eq!(
+            (cluster.holdings().as_str(), board.summary().as_str()),
+            ("", STAGED)
+        );
+    }
+    let message = fleet.until_phase("node-1", "Pending/DrainBlocked");
+    assert!(message.contains("pod default/web-"), "{message}");
+    let events = cluster
+        .api
+        .list("/api/v1/events?fieldSelector=reason=DrainBlocked");
+    let [event] = &events.unwrap()[..] else {
+        panic!("there is not exactly one Event")
+    };
+    assert_eq!(
+        (&event["count"], &event["type"]),
+        (&json!(3), &json!("Warning"))
+    );
+
+    // With nowhere to go, the pods stay.
+    cluster.kubectl(&["delete", "node", "node-2"]).ok();
+    board.slotup(&["run"]).exits(0, "rebooting");
+    assert_eq!(cluster.holdings(), "node-1 reboot-0");
+}
+
+#[test]
+fn whatever_cancels_a_drain_gives_everything_back() {
+    let fleet = stuck();
+    let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
+    let is_given_back = || fleet.until("all is given back", |_| cluster.holdings().is_empty());
+    start_draining(&fleet, &["run"])
+        .terminate()
+        .exits(75, "signal");
+    assert_eq!(cluster.holdings(), "");
+    start_draining(&fleet, &["run", "--watch"]).terminate().ok();
+    assert_eq!(cluster.holdings(), "");
+
+    let edit = |spec: Value| cluster.edit_spec(spec);
+    let cancellations: [&dyn Fn(); 4] = [
+        &|| edit(json!({"paused": true})),
+        &|| edit(json!({"version": "v1.32.0"})),
+        &|| _ = board.slotup(&["hold", "on"]).ok(),
+        &|| _ = cluster.kubectl(&["delete", "osupgrade", "december"]).ok(),
+    ];
+    for cancel in cancellations {
+        edit(json!({"paused": false, "version": "v1.32.1"}));
+        let _run = start_draining(&fleet, &["run", "--watch"]);
+        cancel();
+        is_given_back();
+        assert_eq!(board.summary(), STAGED);
+        board.slotup(&["hold", "off"]).ok();
+    }
+}
+
+#[test]
+fn what_cannot_be_given_back_is_named_and_the_next_pass_finishes_it() {
+    let fleet = stuck();
+    let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
+    let run = start_draining(&fleet, &["run", "--watch"]);
+    cluster.script("stop-apiserver", &[]);
+    let left = "could not give back the cordon and the lock reboot-0";
+    run.terminate().exits(75, left);
+    // This one knows of no leftover, and claims none.
+    let unaware = board
+        .slotup(&["run", "--wait", "0s"])
+        .exits(75, "apiserver");
+    assert!(!unaware.log().contains("give back"));
+
+    cluster.script("start-apiserver", &[]);
+    cluster.edit_spec(json!({"paused": true}));
+    board.slotup(&["run"]).exits(0, "paused");
+    assert_eq!(cluster.holdings(), "");
+}

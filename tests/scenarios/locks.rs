@@ -1,0 +1,155 @@
+//! Whose a lock or a cordon is, and when it goes.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use serde_json::json;
+
+use crate::rig::{Board, Fleet, Image, LOCKS, Outcome, PROGRESS, eventually};
+
+const AT_ONCE: [&str; 3] = ["run", "--wait", "0s"];
+
+#[test]
+fn killed_between_any_two_clean_up_steps_our_cordon_goes_and_an_admins_stays() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let (cluster, member) = (&fleet.cluster, &fleet.members[0]);
+    let board = &member.board;
+    let [is_deadly, is_due] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
+    let flags = (is_deadly.clone(), is_due.clone());
+    let _proxy = cluster.proxy(board, move |request, reply, forward| {
+        let is_step = request.method == "DELETE"
+            || request.method == "PATCH" && request.path.contains("/nodes/");
+        let (status, body) = forward();
+        if is_step && flags.0.load(Relaxed) {
+            flags.1.store(true, Relaxed);
+            return reply.stall();
+        }
+        reply.whole(status, &body);
+    });
+
+    let admin = |words: &str| _ = cluster.kubectl(&words.split(' ').collect::<Vec<_>>()).ok();
+    let (nothing, unmark) = ("get nodes", "annotate node node-1 monok8s.io/cordoned-");
+    for (version, before, after, steps, left) in [
+        ("v1.32.1", nothing, nothing, 4, ""),
+        ("v1.32.2", "cordon node-1", nothing, 3, "node-1 cordoned"),
+        ("v1.32.3", "uncordon node-1", unmark, 3, "node-1 cordoned"),
+    ] {
+        admin(before);
+        fleet.ask_for(&[Image::new(version)], json!({}));
+        board.slotup(&["run"]).exits(0, "rebooting");
+        assert_eq!(cluster.holdings(), "node-1 cordoned, node-1 reboot-0");
+        admin(after);
+        member.boot(&cluster.api);
+        is_deadly.store(true, Relaxed);
+        for _ in 0..steps {
+            let _killed = board.spawn(&["run"]);
+            eventually("a step is taken", || is_due.swap(false, Relaxed));
+        }
+        is_deadly.store(false, Relaxed);
+        assert_eq!(cluster.holdings(), left);
+        board.slotup(&["run"]).exits(0, "up to date");
+        assert_eq!(cluster.holdings(), left);
+    }
+}
+
+#[test]
+fn a_lock_outlives_its_upgrade_but_not_its_node_and_a_reimaged_node_clears_its_own() {
+    let fleet = Fleet::of(&["node-1", "node-2", "node-3"]);
+    let cluster = &fleet.cluster;
+    let [first, second, third] = [0, 1, 2].map(|index| &fleet.members[index].board);
+    let image = [Image::new("v1.32.1")];
+    fleet.ask_for(&image, json!({}));
+    first.slotup(&["run"]).exits(0, "rebooting");
+    cluster.kubectl(&["delete", "osupgrade", "december"]).ok();
+    fleet.until("the garbage is collected", |api| {
+        api.list(PROGRESS) == Some(vec![])
+    });
+    fleet.ask_for(&image, json!({}));
+    second.slotup(&AT_ONCE).exits(75, "reboot-0 with node-1");
+
+    let waiting = second.spawn(&["run"]).until("waiting for a lock");
+    cluster.kubectl(&["delete", "node", "node-1"]).ok();
+    waiting.finish().exits(0, "rebooting");
+    assert_eq!(cluster.holdings(), "node-2 cordoned, node-2 reboot-0");
+
+    let reimaged = Board::new();
+    let kubeconfig = "etc/kubernetes/kubelet.conf";
+    reimaged.write(kubeconfig, second.read(kubeconfig));
+    reimaged.slotup(&["hold", "on"]).ok();
+    reimaged.slotup(&["run"]).exits(0, "on hold");
+    assert_eq!(cluster.holdings(), "");
+    third.slotup(&AT_ONCE).exits(0, "rebooting");
+}
+
+#[test]
+fn a_failed_lock_goes_with_a_new_nonce_or_with_its_upgrade() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let (cluster, member) = (&fleet.cluster, &fleet.members[0]);
+    let fails = || {
+        member.board.slotup(&["run"]).exits(0, "rebooting");
+        // The image never gets as far as slotup.
+        (0..4).for_each(|_| member.boot(&cluster.api));
+        member.board.slotup(&["run"]).exits(1, "is bad");
+        assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+    };
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({"maxUnavailable": 2}));
+    fails();
+    fleet.members[1]
+        .board
+        .slotup(&AT_ONCE)
+        .exits(75, "node-1, which rolled back");
+
+    let others = json!({"matchLabels": {"ring": "late"}});
+    for spec in [json!({"paused": true}), json!({"nodeSelector": others})] {
+        cluster.edit_spec(spec);
+        _ = member.board.slotup(&["run"]);
+        assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+    }
+    cluster.edit_spec(json!({"nodeSelector": null, "retryNonce": "2"}));
+    member.board.slotup(&["run"]).exits(0, "paused");
+    assert_eq!(cluster.holdings(), "");
+
+    cluster.edit_spec(json!({"paused": false}));
+    fails();
+    cluster.kubectl(&["delete", "osupgrade", "december"]).ok();
+    member.board.slotup(&["run"]).exits(0, "no OSUpgrade");
+    assert_eq!(cluster.holdings(), "");
+}
+
+#[test]
+fn a_node_may_not_write_anothers_lock_or_progress() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
+    board.slotup(&["run"]).exits(0, "rebooting");
+    let forge = |name: &str, path: String, node: &str| {
+        let mut object = cluster.api.get(&path);
+        object["metadata"]["name"] = name.into();
+        object["metadata"]["resourceVersion"].take();
+        object["spec"]["nodeName"] = node.into();
+        format!("create -f {}", board.write(name, object.to_string()))
+    };
+    let (lock, progress) = (
+        format!("{LOCKS}/reboot-0"),
+        format!("{PROGRESS}/december-node-1"),
+    );
+    let as_node = |node: &str, words: &str| -> Outcome {
+        let words =
+            format!("{words} -n mono-system --as=system:node:{node} --as-group=system:nodes");
+        cluster.kubectl(&words.split(' ').collect::<Vec<_>>())
+    };
+    let status = r#"patch osup december-node-1 --subresource=status --type=merge -p {"status":{"percent":1}}"#;
+    for (words, refusal) in [
+        (format!("delete --raw {lock}"), "only its own"),
+        (forge("reboot-1", lock.clone(), "node-1"), "only its own"),
+        (forge("reboot-2", lock, "node-2"), "its holder's Node alone"),
+        (forge("december-node-3", progress, "node-2"), "is named"),
+        (status.replace("--subresource=status ", ""), "only its own"),
+        (
+            r#"patch osup december-node-1 --type=merge -p {"spec":{"nodeName":"node-2"}}"#.into(),
+            "only its own",
+        ),
+    ] {
+        as_node("node-2", &words).exits(1, refusal);
+    }
+}

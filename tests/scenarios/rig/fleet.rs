@@ -1,0 +1,176 @@
+//! Several boards in one cluster, and a watcher that sees every state of it.
+
+use std::fs;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::{Api, Board, Cluster, Image, Member, Server, eventually, pods, upgrade};
+
+pub struct Fleet {
+    pub cluster: Cluster,
+    pub members: Vec<Arc<Member>>,
+    is_over: Arc<AtomicBool>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+/// The most and the fewest objects of some kind that there ever were.
+pub struct Extremes(Arc<[AtomicUsize; 2]>);
+
+impl Extremes {
+    pub fn most(&self) -> usize {
+        self.0[0].load(Relaxed)
+    }
+
+    pub fn fewest(&self) -> usize {
+        self.0[1].load(Relaxed)
+    }
+}
+
+impl Fleet {
+    /// The members have joined, and are not on yet.
+    pub fn of(names: &[impl AsRef<str>]) -> Self {
+        Self::in_cluster(Cluster::bare(), names)
+    }
+
+    pub fn in_cluster(cluster: Cluster, names: &[impl AsRef<str>]) -> Self {
+        cluster.apply_manifests(&Board::new());
+        cluster.script("start-controllers", &[]);
+        fs::write(cluster.path("journal"), "").unwrap();
+        let join = |name: &_| Arc::new(Member::join(&cluster, AsRef::as_ref(name)));
+        let mut fleet = Self {
+            members: names.iter().map(join).collect(),
+            cluster,
+            is_over: Arc::default(),
+            threads: Vec::new(),
+        };
+        for member in fleet.members.clone() {
+            let (api, is_over) = (fleet.cluster.api.clone(), fleet.is_over.clone());
+            let life = move || member.live(&api, &is_over);
+            fleet.threads.push(thread::spawn(life));
+        }
+        fleet.repeat(|api| _ = pods::tend(api));
+        fleet.until("pods can be made", |api| {
+            ["default", "kube-system"].iter().all(|namespace| {
+                let account = format!("/api/v1/namespaces/{namespace}/serviceaccounts/default");
+                !api.get(&account).is_null()
+            })
+        });
+        fleet
+    }
+
+    pub fn switch_on(&self) {
+        for member in &self.members {
+            member.is_on.store(true, Relaxed);
+        }
+    }
+
+    /// Applies `december` for the last of these images, with more of a `spec`.
+    pub fn ask_for(&self, images: &[Image], spec: Value) {
+        let entry = |image: &Image| image.entry(&Server::of(image.zstd()).url("/"));
+        let mut document = upgrade(&images.iter().map(entry).collect::<Vec<_>>());
+        for (key, value) in spec.as_object().unwrap() {
+            document["spec"][key] = value.clone();
+        }
+        self.cluster.apply(&document);
+    }
+
+    pub fn run_pods(&self, replicas: usize, min_available: usize) {
+        self.cluster.apply(&pods::workload(replicas, min_available));
+        self.until("the pods serve", |api| {
+            let budget = api.get("/apis/policy/v1/namespaces/default/poddisruptionbudgets/web");
+            budget["status"]["currentHealthy"] == replicas
+        });
+    }
+
+    /// Counts the objects that are `so`, in every state from now on.
+    pub fn watch(&self, collection: &'static str, is_so: fn(&Value) -> bool) -> Extremes {
+        let extremes = Extremes(Arc::new([0, usize::MAX].map(AtomicUsize::new)));
+        let seen = extremes.0.clone();
+        self.repeat(move |api| {
+            api.follow(collection, |items| {
+                let count = items.into_iter().filter(|item| is_so(item)).count();
+                seen[0].fetch_max(count, Relaxed);
+                seen[1].fetch_min(count, Relaxed);
+            });
+        });
+        eventually("the watch begins", || extremes.fewest() != usize::MAX);
+        extremes
+    }
+
+    pub fn watch_cordons(&self) -> Extremes {
+        self.watch("/api/v1/nodes", |node| {
+            node["spec"]["unschedulable"] == true
+        })
+    }
+
+    #[track_caller]
+    pub fn until(&self, what: &str, mut is_so: impl FnMut(&Api) -> bool) {
+        eventually(what, || {
+            thread::sleep(Duration::from_millis(50));
+            is_so(&self.cluster.api)
+        });
+    }
+
+    /// Waits for a phase such as `Pending/Paused`, and returns its message.
+    #[track_caller]
+    pub fn until_phase(&self, node: &str, phase: &str) -> String {
+        let mut status = Value::Null;
+        self.until(&format!("{node} is {phase}"), |_| {
+            status = self.cluster.status_of(node);
+            Cluster::phase_in(&status) == phase
+        });
+        status["message"].as_str().unwrap().into()
+    }
+
+    /// Waits until every Node is labelled, and checks that nothing is held.
+    #[track_caller]
+    pub fn completes(&self, image: &Image) {
+        let labelled = format!(
+            "/api/v1/nodes?labelSelector=monok8s.io/version={}",
+            image.version
+        );
+        self.until("every node is done", |api| {
+            api.list(&labelled).unwrap_or_default().len() == self.members.len()
+        });
+        for member in &self.members {
+            self.until_phase(&member.name, "Completed");
+            assert!(member.board.holds(&member.board.fw_printenv("slot"), image));
+        }
+        assert_eq!(self.cluster.holdings(), "");
+    }
+
+    /// The lines with `word` of what the members have done, in order.
+    pub fn journal(&self, word: &str) -> Vec<String> {
+        let journal = fs::read_to_string(self.cluster.path("journal")).unwrap();
+        let lines = journal.lines().filter(|line| line.contains(word));
+        lines.map(String::from).collect()
+    }
+
+    fn repeat(&self, work: impl Fn(&Api) + Send + 'static) {
+        let (api, is_over) = (self.cluster.api.clone(), self.is_over.clone());
+        thread::spawn(move || {
+            while !is_over.load(Relaxed) {
+                work(&api);
+                thread::sleep(Duration::from_millis(100));
+            }
+        });
+    }
+}
+
+impl Drop for Fleet {
+    fn drop(&mut self) {
+        self.is_over.store(true, Relaxed);
+        self.threads.drain(..).for_each(|thread| _ = thread.join());
+        if thread::panicking() {
+            for member in &self.members {
+                let status = self.cluster.status_of(&member.name);
+                eprintln!("--- {}: {status}\n{}", member.name, member.log());
+            }
+            eprintln!("--- journal\n{:#?}", self.journal(""));
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! What a scheduler and the kubelets would do with pods. The ReplicaSet and
+//! disruption controllers are the real ones.
+
+use serde_json::{Value, json};
+
+use super::Api;
+
+/// A ReplicaSet `web`, and a budget of the same name.
+pub fn workload(replicas: usize, min_available: usize) -> Value {
+    let (metadata, labels) = (json!({"name": "web"}), json!({"app": "web"}));
+    let template = json!({"metadata": {"labels": labels}, "spec": pod("", "")["spec"]});
+    json!({"apiVersion": "v1", "kind": "List", "items": [
+        {
+            "apiVersion": "apps/v1", "kind": "ReplicaSet", "metadata": metadata,
+            "spec": {"replicas": replicas, "selector": {"matchLabels": labels}, "template": template},
+        },
+        {
+            "apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": metadata,
+            "spec": {"minAvailable": min_available, "selector": {"matchLabels": labels}},
+        },
+    ]})
+}
+
+/// One that no controller owns.
+pub fn pod(name: &str, node: &str) -> Value {
+    json!({
+        "apiVersion": "v1", "kind": "Pod", "metadata": {"name": name},
+        "spec": {"nodeName": node, "containers": [{"name": "main", "image": "main"}]},
+    })
+}
+
+pub fn is_serving(pod: &Value) -> bool {
+    let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
+    pod["metadata"]["labels"]["app"] == "web"
+        && pod["metadata"]["deletionTimestamp"].is_null()
+        && conditions.any(|condition| condition["type"] == "Ready")
+}
+
+/// Takes each pod one step further. One whose image is named `absent` does
+/// not start.
+pub fn tend(api: &Api) -> Option<()> {
+    let pods = api.list("/api/v1/pods")?;
+    for pod in &pods {
+        let (namespace, name) = (pod["metadata"]["namespace"].as_str()?, name_of(pod));
+        let path = format!("/api/v1/namespaces/{namespace}/pods/{name}");
+        if !pod["metadata"]["deletionTimestamp"].is_null() {
+            remove(api, &path);
+        } else if pod["spec"]["nodeName"].is_null() {
+            schedule(api, &path, name, &pods);
+        } else if pod["status"]["containerStatuses"].is_null() {
+            start(api, &path, pod);
+        }
+    }
+    Some(())
+}
+
+fn name_of(object: &Value) -> &str {
+    object["metadata"]["name"].as_str().unwrap()
+}
+
+fn remove(api: &Api, path: &str) {
+    api.send("DELETE", path, &json!({"gracePeriodSeconds": 0}));
+}
+
+fn schedule(api: &Api, path: &str, name: &str, pods: &[Value]) -> Option<Value> {
+    let nodes = api.list("/api/v1/nodes?fieldSelector=spec.unschedulable=false")?;
+    let load = |node: &&str| {
+        let is_there = |pod: &&Value| pod["spec"]["nodeName"] == *node;
+        pods.iter().filter(is_there).count()
+    };
+    let node = nodes.iter().map(name_of).min_by_key(load)?;
+    let binding = json!({"metadata": {"name": name}, "target": {"name": node}});
+    api.send("POST", &format!("{path}/binding"), &binding)
+}
+
+fn start(api: &Api, path: &str, pod: &Value) -> Option<Value> {
+    let node = format!("/api/v1/nodes/{}", pod["spec"]["nodeName"].as_str()?);
+    let is_cordoned = api.send("GET", &node, &Value::Null)?["spec"]["unschedulable"] == true;
+    // It was bound just as the cordon came, and the drain may have missed it.
+    if is_cordoned && pod["metadata"]["labels"]["app"] == "web" {
+        remove(api, path);
+        return None;
+    }
+    let container = &pod["spec"]["containers"][0];
+    let status = |state| json!([{"name": container["name"], "image": container["image"], "imageID": "", "state": state}]);
+    let status = match container["image"].as_str()?.contains("absent") {
+        false => json!({
+            "phase": "Running",
+            "conditions": [{"type": "Ready", "status": "True"}],
+            "containerStatuses": status(json!({"running": {}})),
+        }),
+        true => {
+            let (metadata, namespace) = (&pod["metadata"], path.split("/pods/").next()?);
+            let event = json!({
+                "metadata": {"generateName": "pull-"}, "reason": "Failed", "message": "no such image",
+                "involvedObject": {"kind": "Pod", "namespace": metadata["namespace"], "uid": metadata["uid"]},
+            });
+            api.send("POST", &format!("{namespace}/events"), &event);
+            json!({"containerStatuses": status(json!({"waiting": {"reason": "ErrImagePull"}}))})
+        }
+    };
+    api.send(
+        "PATCH",
+        &format!("{path}/status"),
+        &json!({"status": status}),
+    )
+}
