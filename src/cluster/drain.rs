@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use ureq::http::StatusCode;
 
 use super::Client;
+use super::pause_pod::MANAGER_LABEL;
 use crate::config::Span;
 use crate::fault::fail;
 use crate::wait::{self, Backoff, Deadline};
@@ -67,7 +68,9 @@ impl From<Value> for Pod {
             uid: text("uid"),
             stays: !metadata["annotations"]["kubernetes.io/config.mirror"].is_null()
                 || is_live && controller.is_some_and(|owner| owner["kind"] == "DaemonSet"),
-            is_unmanaged: is_live && controller.is_none(),
+            is_unmanaged: is_live
+                && controller.is_none()
+                && metadata["labels"][MANAGER_LABEL] != "slotup",
             has_local_data: is_live && volumes.any(|volume| !volume["emptyDir"].is_null()),
             is_leaving: !metadata["deletionTimestamp"].is_null(),
             refusal: None,

@@ -39,7 +39,14 @@ impl Holdings {
     /// Finds out which locks are this node's, from whatever process or boot.
     pub fn own_locks(&mut self, node: &Node) -> Result<Vec<Lock>> {
         self.note(node, &Lock::list(&self.client)?);
+        self.may_hold = false;
         Ok(self.locks.clone())
+    }
+
+    /// After a confirmation: what the boot before took is now due back, even
+    /// if this pass is cut short before it has looked.
+    pub fn inherit(&mut self) {
+        self.may_hold = true;
     }
 
     /// Takes the locks that `turn` needs, or says what stands in the way.
@@ -53,6 +60,9 @@ impl Holdings {
                 Ok(names) => names,
                 Err(obstacle) => return Ok(Some(obstacle)),
             };
+            for lock in &mut self.locks {
+                lock.repurpose(&self.client, purpose)?;
+            }
             for name in names {
                 self.may_hold = true;
                 let Some(lock) = Lock::take(&self.client, &name, &turn.node, purpose)? else {

@@ -77,13 +77,24 @@ impl Lock {
         client.delete(&format!("{COLLECTION}/{}", self.name), &self.uid)
     }
 
+    /// For a holder that goes down again, for a corrected image.
+    pub(super) fn repurpose(&mut self, client: &Client, purpose: &Purpose) -> Result<()> {
+        if self.purpose != *purpose {
+            *self = self.patch(client, json!(purpose))?;
+        }
+        Ok(())
+    }
+
     /// The UID keeps this off a successor of the same name.
+    fn patch(&self, client: &Client, spec: Value) -> Result<Self> {
+        let patch = json!({"metadata": {"uid": self.uid}, "spec": spec});
+        let path = format!("{COLLECTION}/{}", self.name);
+        client.patch(&path, &patch)?.json()
+    }
+
     pub(super) fn mark_failed(&self, client: &Client, message: &str) -> Result<()> {
         let spec = json!({"failed": true, "message": text::excerpt(message, 1024)});
-        let patch = json!({"metadata": {"uid": self.uid}, "spec": spec});
-        let lock: Self = client
-            .patch(&format!("{COLLECTION}/{}", self.name), &patch)?
-            .json()?;
+        let lock = self.patch(client, spec)?;
         anyhow::ensure!(
             lock.failed,
             "the apiserver did not store that {} has failed",

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use log::warn;
+use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 use ureq::http::StatusCode;
 
@@ -11,6 +10,8 @@ use super::Client;
 use crate::release::Tag;
 use crate::wait::{self, Deadline};
 
+/// By this a drain knows a pod that a crash has left.
+pub(super) const MANAGER_LABEL: &str = "app.kubernetes.io/managed-by";
 const NAMESPACE: &str = "/api/v1/namespaces/kube-system";
 
 /// Runs `image` on `node` until it is ready, and deletes it whatever happens.
@@ -25,10 +26,8 @@ pub fn check(admin: &Client, node: &str, image: &str, limit: Duration) -> Result
         &new_object(&name, node, image),
     );
     let outcome = created.and_then(|answer| await_ready(admin, &path, answer.json()?, limit));
-    if let Err(error) = remove(admin, &path) {
-        warn!("cannot delete pod kube-system/{name}: {error:#}");
-    }
-    outcome
+    let removed = remove(admin, &path);
+    outcome.and(removed.with_context(|| format!("cannot delete pod kube-system/{name}")))
 }
 
 fn await_ready(admin: &Client, path: &str, mut pod: Value, limit: Duration) -> Result<()> {
@@ -107,7 +106,7 @@ fn new_object(name: &str, node: &str, image: &str) -> Value {
     json!({
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": {"name": name, "labels": {"app.kubernetes.io/managed-by": "slotup"}},
+        "metadata": {"name": name, "labels": {MANAGER_LABEL: "slotup"}},
         "spec": {
             "nodeName": node,
             "tolerations": [{"operator": "Exists"}],

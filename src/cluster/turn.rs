@@ -16,6 +16,8 @@ pub struct Turn {
     pub max_unavailable: u32,
     /// Some node has completed the image.
     pub is_proven: bool,
+    /// It has not come up from its last update, so waiting spares the cluster nothing.
+    pub is_down: bool,
     /// From and to, if kubeadm is going to run.
     pub upgrade: Option<(Kubernetes, Kubernetes)>,
 }
@@ -128,7 +130,7 @@ impl Turn {
             .filter(|lock| lock.name != CONTROL_PLANE)
             .count();
         if needs_control_plane && among(&others, CONTROL_PLANE)
-            || down >= self.max_unavailable as usize
+            || down >= self.max_unavailable as usize && (mine.is_empty() || !self.is_down)
         {
             return Err(busy(Reason::WaitingForLock, "a lock"));
         }
@@ -197,6 +199,7 @@ mod tests {
             node,
             max_unavailable: 2,
             is_proven: true,
+            is_down: false,
         }
     }
 
@@ -277,6 +280,14 @@ mod tests {
             ("me", false, "reboot-1=me", "reboot-0"),
             ("me", true, "control-plane reboot-0", "reboot-1"),
             ("cp", true, "control-plane reboot-0", "WaitingForLock"),
+            (
+                "me",
+                true,
+                "reboot-0=me reboot-1 reboot-2",
+                "WaitingForLock",
+            ),
+            ("down", false, "reboot-0=down reboot-1 reboot-2", ""),
+            ("down", false, "reboot-0 reboot-1=down", "WaitingForCanary"),
             ("cp", true, "reboot-0", "control-plane reboot-1"),
         ] {
             let lock = |word: &str| {
@@ -290,6 +301,7 @@ mod tests {
             };
             let turn = Turn {
                 is_proven,
+                is_down: me == "down",
                 ..turn(&format!("{me} v1.33.0"), "")
             };
             let found =

@@ -40,6 +40,11 @@ pub fn install(board: &Board, install: Install, meter: &mut dyn FnMut(Progress))
         state.tidy();
         state
     });
+    // Another image of the same minor does not pay what the running one owes.
+    let owes_kubeadm = observed.as_ref().is_ok_and(|state| {
+        let owed = state.running_record().and_then(Record::kubernetes_inside);
+        state.owes_kubeadm() && owed.map(|to| to.minor) == Some(install.version.kubernetes().minor)
+    });
     let (slot, trouble) = match (observed, install.slot) {
         (Err(error), Some(slot)) if is_rescue && !Reason::of(&error).is_passing() => {
             (slot, Some(error))
@@ -50,6 +55,7 @@ pub fn install(board: &Board, install: Install, meter: &mut dyn FnMut(Progress))
         version: Some(install.version),
         digest: install.expected.digest,
         size: install.expected.size,
+        owes_kubeadm,
         by: Some(Requester::Console),
         ..Record::new(SlotState::Writing)
     };

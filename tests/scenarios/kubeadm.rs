@@ -100,6 +100,29 @@ fn kubeadm_stays_owed_until_it_succeeds_even_after_a_console_confirm() {
 }
 
 #[test]
+fn an_image_that_replaces_one_whose_kubeadm_failed_inherits_its_debt_and_its_lock() {
+    let fleet = fleet_with_kubeadm(&["node-1"]);
+    let (cluster, member) = (&fleet.cluster, &fleet.members[0]);
+    let board = &member.board;
+    board.write("broken", "it is broken");
+    fleet.ask_for(&[Image::new("v1.33.0")], json!({}));
+    board.slotup(&["run"]).exits(0, "rebooting");
+    member.boot(&cluster.api);
+    board.slotup(&["run"]).exits(1, "it is broken");
+    board.install(&Image::new("v1.33.1")).ok();
+    member.boot(&cluster.api);
+    board.slotup(&["run"]).exits(1, "it is broken");
+
+    fleet.ask_for(&[Image::new("v1.33.2")], json!({}));
+    board.slotup(&["run"]).exits(0, "rebooting");
+    (0..4).for_each(|_| member.boot(&cluster.api));
+    std::fs::remove_file(board.path("broken")).unwrap();
+    board.slotup(&["run"]).exits(1, "is bad");
+    assert_eq!(fleet.journal("upgrade"), ["node-1 kubeadm upgrade node"]);
+    assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+}
+
+#[test]
 fn a_control_plane_that_cannot_start_a_pod_rolls_back_before_kubeadm_runs() {
     let fleet = fleet_with_kubeadm(&["cp-1"]);
     let (cluster, member) = (&fleet.cluster, &fleet.members[0]);

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde_json::json;
 
-use crate::rig::{Board, Fleet, Image, LOCKS, Outcome, PROGRESS, eventually};
+use crate::rig::{Board, Fleet, Image, LOCKS, Outcome, PROGRESS, Server, eventually, upgrade};
 
 const AT_ONCE: [&str; 3] = ["run", "--wait", "0s"];
 
@@ -99,12 +99,22 @@ fn a_failed_lock_goes_with_a_new_nonce_or_with_its_upgrade() {
         .slotup(&AT_ONCE)
         .exits(75, "node-1, which rolled back");
 
+    // Another OSUpgrade takes the node over, which says nothing about the image.
+    let mut older = upgrade(&[Image::new("v1.32.0").entry("http://127.0.0.1/unused")]);
+    older["metadata"]["name"] = "august".into();
+    older["spec"]["nodeSelector"] = json!({"matchLabels": {"ring": "none"}});
+    cluster.apply(&older);
+    let relabel = |label| _ = cluster.kubectl(&["label", "node", "node-1", label]).ok();
     let others = json!({"matchLabels": {"ring": "late"}});
     for spec in [json!({"paused": true}), json!({"nodeSelector": others})] {
         cluster.edit_spec(spec);
         _ = member.board.slotup(&["run"]);
         assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
     }
+    relabel("ring=none");
+    member.board.slotup(&["run"]).exits(0, "up to date");
+    assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+    relabel("ring-");
     cluster.edit_spec(json!({"nodeSelector": null, "retryNonce": "2"}));
     member.board.slotup(&["run"]).exits(0, "paused");
     assert_eq!(cluster.holdings(), "");
@@ -113,6 +123,40 @@ fn a_failed_lock_goes_with_a_new_nonce_or_with_its_upgrade() {
     fails();
     cluster.kubectl(&["delete", "osupgrade", "december"]).ok();
     member.board.slotup(&["run"]).exits(0, "no OSUpgrade");
+    assert_eq!(cluster.holdings(), "");
+}
+
+#[test]
+fn a_waiting_node_does_not_boot_an_image_that_the_catalog_has_withdrawn() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let (cluster, first, second) = (&fleet.cluster, &fleet.members[0], &fleet.members[1].board);
+    let images = [Image::sick("v1.32.1"), Image::new("v1.32.1")];
+    let entry = |image: &Image| image.entry(&Server::of(image.zstd()).url("/"));
+    let (entries, is_corrected) = (
+        images.each_ref().map(entry),
+        Arc::new(AtomicBool::new(false)),
+    );
+    let flag = is_corrected.clone();
+    let catalog = Server::new(move |_, reply| {
+        let catalog = json!({"images": [entries[usize::from(flag.load(Relaxed))]]});
+        reply.whole(200, catalog.to_string().as_bytes());
+    });
+    fleet.ask_for(&images, json!({"catalog": {"url": catalog.url("/")}}));
+    first.board.slotup(&["run"]).exits(0, "rebooting");
+    let waiting = second.spawn(&["run"]).until("waiting for a lock");
+
+    is_corrected.store(true, Relaxed);
+    (0..4).for_each(|_| first.boot(&cluster.api));
+    first.board.slotup(&["hold", "on"]).ok();
+    first.board.slotup(&["run"]).exits(0, "on hold");
+    waiting.finish().exits(0, "rebooting");
+    assert!(second.holds("b", &images[1]));
+
+    // Stopped just after confirming, it still gives back what the last boot took.
+    second.hook("post-confirm.d/slow", "echo lingering; sleep 600");
+    fleet.members[1].boot(&cluster.api);
+    let run = second.spawn(&["run"]).until("lingering");
+    run.terminate().exits(75, "signal");
     assert_eq!(cluster.holdings(), "");
 }
 

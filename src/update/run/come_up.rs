@@ -103,14 +103,14 @@ impl Pass<'_> {
         let order = self.order.as_ref().context("no OSUpgrade was read")?;
         let mut elsewhere = order.assignment.elsewhere.iter();
         let source = elsewhere.find(|upgrade| upgrade.metadata.uid == failed.purpose.upgrade_uid);
-        let wish = match (&order.course, source) {
-            (None, Some(source)) => {
-                self.runner
-                    .desire
+        let wish = match source {
+            Some(source) => {
+                let desire = &self.runner.desire;
+                desire
                     .course(&source.spec()?, Some(source.tag()), state)?
                     .wish
             }
-            _ => order.wish().clone(),
+            None => order.wish().clone(),
         };
         match decide(state, Some(&wish)) {
             Step::Rest(Rest::Condemned(_)) | Step::NoteNonce(_) => Ok(()),

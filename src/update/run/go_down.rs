@@ -1,5 +1,7 @@
 //! From a staged slot to an armed one: window, locks, drain, hooks, arm.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use log::{info, warn};
 
@@ -12,7 +14,7 @@ use crate::slot::Slot;
 use crate::update::console::Deference;
 use crate::update::decide::Step;
 use crate::update::{Record, State};
-use crate::wait;
+use crate::wait::{self, Deadline};
 
 /// `None` if nothing stands in the way.
 type Hindrance = Option<(Obstacle, Wait)>;
@@ -43,8 +45,13 @@ impl Pass<'_> {
         if let hindrance @ Some(_) = self.check_window()? {
             return Ok(hindrance);
         }
-        if let hindrance @ Some(_) = self.take_turn(request)? {
+        if let hindrance @ Some(_) = self.take_turn(request, state)? {
             return Ok(hindrance);
+        }
+        if self.is_withdrawn(request, state)? {
+            info!("the catalog changed; planning again");
+            self.order = None;
+            return Ok(None);
         }
         self.staged
             .take_if(|staged| Some(staged.image.digest()) != request.digest);
@@ -61,11 +68,16 @@ impl Pass<'_> {
         if self.runner.options.reboot {
             self.pre_reboot_hooks(slot, Some(request))?;
         }
-        if !self.is_order_current() {
+        let is_current = match self.runner.options.from {
+            // The server of a document may be gone, whereas a lock needs its own.
+            Some(_) => self.is_order_current().unwrap_or(true),
+            None => wait::retry(self.runner.deadline(), || self.is_order_current())?,
+        };
+        if !is_current {
             return Ok(None);
         }
         // Much may have happened during the drain, even to our own lock.
-        if let hindrance @ Some(_) = self.take_turn(request)? {
+        if let hindrance @ Some(_) = self.take_turn(request, state)? {
             return Ok(hindrance);
         }
         wait::check_signal()?;
@@ -79,6 +91,22 @@ impl Pass<'_> {
         Ok(None)
     }
 
+    /// A catalog behind a URL may have been corrected since it was read, which
+    /// frees the lock of the node that this very image failed on.
+    fn is_withdrawn(&self, request: &Record, state: &State) -> Result<bool> {
+        let (order, course) = self.course()?;
+        let (runner, tag) = (self.runner, order.assignment.tag());
+        let spec = order.assignment.spec.as_ref();
+        let spec = spec.filter(|spec| tag.is_some() && spec.catalog.url.is_some());
+        let Some((spec, digest)) = spec.zip(request.digest) else {
+            return Ok(false);
+        };
+        wait::retry(runner.deadline(), || {
+            Ok(!Node::has_any_completed(&runner.client, digest)?
+                && runner.desire.course(spec, tag, state)?.wish != course.wish)
+        })
+    }
+
     fn check_window(&self) -> Result<Hindrance> {
         let spec = self.course()?.0.assignment.spec.as_ref();
         let window = spec.and_then(|spec| spec.window.clone());
@@ -87,7 +115,7 @@ impl Pass<'_> {
     }
 
     /// Checks the other nodes, and takes whichever locks are still missing.
-    fn take_turn(&mut self, request: &Record) -> Result<Hindrance> {
+    fn take_turn(&mut self, request: &Record, state: &State) -> Result<Hindrance> {
         let (order, course) = self.course()?;
         let assignment = &order.assignment;
         let (Some(node), Some(upgrade), Some(spec), Some(digest)) = (
@@ -102,7 +130,8 @@ impl Pass<'_> {
             node: node.clone(),
             max_unavailable: spec.max_unavailable(),
             // With one lock in all, it makes no difference.
-            is_proven: spec.max_unavailable() == 1,
+            is_proven: spec.max_unavailable() == 1 && !state.owes_kubeadm(),
+            is_down: state.owes_kubeadm(),
             upgrade: request
                 .kubernetes_inside()
                 .filter(|_| request.owes_kubeadm)
@@ -159,10 +188,15 @@ impl Pass<'_> {
     fn while_wanted(&mut self) -> impl FnMut() -> Result<()> {
         let mut deference = Deference::new(self.board);
         let mut revision = self.order.as_ref().map(|order| order.revision);
+        let mut next_try = Deadline::after(Duration::ZERO);
         move || {
             let now = self.runner.desire.lookout().revision();
-            if revision.replace(now) != Some(now) && !self.is_order_current() {
-                fail!(Interrupted, "the OSUpgrade changed");
+            if revision != Some(now) && next_try.has_passed() {
+                match self.is_order_current() {
+                    Ok(true) => revision = Some(now),
+                    Ok(false) => fail!(Interrupted, "the OSUpgrade changed"),
+                    Err(_) => next_try = Deadline::after(Duration::from_secs(2)),
+                }
             }
             deference.check()
         }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Result, bail};
 use log::info;
 
-use super::{Order, Pass};
+use super::Pass;
 use crate::fault::{Reason, fail};
 use crate::image::Observer;
 use crate::slot::Slot;
@@ -51,24 +51,20 @@ impl Pass<'_> {
             Err(error) if Reason::of(&error) == Reason::Held => {}
             staged => self.staged = staged?,
         }
-        self.is_order_current();
+        // An apiserver that has gone away does not stop the update here.
+        _ = self.is_order_current();
         Ok(())
     }
 
-    /// Drops the order if the OSUpgrade has changed. An apiserver that has
-    /// gone away does not stop the update.
-    pub(super) fn is_order_current(&mut self) -> bool {
-        let has_changed = |order: &mut Order| {
-            self.runner
-                .desire
-                .assignment()
-                .is_ok_and(|now| !now.is_same(&order.assignment))
-        };
-        self.order.take_if(has_changed);
-        if self.order.is_none() {
+    /// Drops the order if the OSUpgrade has changed.
+    pub(super) fn is_order_current(&mut self) -> Result<bool> {
+        if let Some(order) = &self.order
+            && !self.runner.desire.assignment()?.is_same(&order.assignment)
+        {
             info!("the OSUpgrade changed; planning again");
+            self.order = None;
         }
-        self.order.is_some()
+        Ok(self.order.is_some())
     }
 
     pub(super) fn job(&self, slot: Slot) -> Result<Job> {

@@ -22,7 +22,7 @@ use self::runner::Runner;
 use super::board::Board;
 use super::decide::{Step, Wish, decide};
 use super::desire::{Assignment, Course};
-use super::record::{Record, Why};
+use super::record::{Record, Requester, Why};
 use super::report::Report;
 use super::stage::Staged;
 use super::state::{Situation, State};
@@ -224,6 +224,9 @@ impl<'a> Pass<'a> {
                     info!("confirmed {name}");
                     self.news = Some(Ok(format!("confirmed {name}")));
                     if !state.owes_kubeadm() {
+                        if state.requester_of(slot) == Some(Requester::Cluster) {
+                            self.holdings.inherit();
+                        }
                         trial::after_confirming(self.board, slot, state);
                     }
                 }
