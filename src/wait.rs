@@ -1,9 +1,10 @@
 //! Waiting that a signal can end, and back-off between attempts.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use log::warn;
 
 use crate::fault::{Reason, fail};
@@ -28,6 +29,25 @@ pub fn sleep(duration: Duration) -> Result<()> {
         std::thread::sleep(deadline.left().min(TICK));
     }
     check_signal()
+}
+
+/// Runs a `job` that nothing can interrupt, such as a read from a silent network,
+/// and leaves it behind at a signal or when `tick` fails.
+pub fn on_thread<T: Send + 'static>(
+    job: impl FnOnce() -> Result<T> + Send + 'static,
+    mut tick: impl FnMut() -> Result<()>,
+) -> Result<T> {
+    let (sender, outcome) = mpsc::channel();
+    std::thread::spawn(move || _ = sender.send(job()));
+    loop {
+        check_signal()?;
+        tick()?;
+        match outcome.recv_timeout(TICK) {
+            Ok(outcome) => return outcome,
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => bail!("a thread has died"),
+        }
+    }
 }
 
 /// A span of time that started running; no length can overflow it.

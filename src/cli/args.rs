@@ -8,7 +8,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use crate::config::Span;
 use crate::fault::{Because, Reason};
 use crate::image::Location;
-use crate::release::{Digest, Version};
+use crate::release::{Digest, Label, Version};
 use crate::slot::Slot;
 use crate::update::run;
 
@@ -38,6 +38,19 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
+    #[command(flatten)]
+    OnBoard(OnBoard),
+    /// Make an image of which boards fetch only what they lack
+    #[command(after_help = "\
+The result is an ordinary .zst. Its catalog entry goes to standard output.
+
+Example:
+  slotup pack rootfs.ext4 --version v1.34.3 --output v1.34.3.img.zst")]
+    Pack(Pack),
+}
+
+#[derive(Subcommand)]
+pub enum OnBoard {
     /// Finish a trial, then install what the OSUpgrade asks for
     #[command(after_help = "\
 Examples:
@@ -54,9 +67,11 @@ Examples:
     },
     /// Write an image to the spare slot, verify it and arm it
     #[command(after_help = "\
-The image is raw or zstd. Its SHA-256 and size are those of the raw bytes.
+The image is raw, zstd, gzip or xz. Its SHA-256 and size are those of the raw
+bytes. A packed image brings them along, and its version.
 
 Examples:
+  slotup install /mnt/usb/packed.img.zst --reboot
   slotup install appliance.img.zst --version v1.34.3 --reboot
   slotup install https://host/a.img.zst --version v1.34.3 --sha256 9f86...0a08
   slotup install /dev/sda1 --version v1.34.3 --slot a   # on a rescue system")]
@@ -154,7 +169,7 @@ pub struct Install {
     pub source: String,
     /// The image's version, such as v1.34.3
     #[arg(long, value_name = "V")]
-    pub version: Version,
+    pub version: Option<Version>,
     /// Its SHA-256; optional for a local file
     #[arg(long, value_name = "HEX")]
     pub sha256: Option<Digest>,
@@ -167,6 +182,27 @@ pub struct Install {
     /// Reboot into it
     #[arg(long)]
     pub reboot: bool,
+}
+
+#[derive(Args)]
+pub struct Pack {
+    /// The image; - is standard input
+    pub image: String,
+    /// Its version, such as v1.34.3
+    #[arg(long, value_name = "V")]
+    pub version: Version,
+    /// The file to write
+    #[arg(long, value_name = "FILE")]
+    pub output: PathBuf,
+    /// Where it will be served [default: its file name]
+    #[arg(long)]
+    pub url: Option<String>,
+    /// The only board that it is for
+    #[arg(long, value_name = "BOARD", value_parser = Label::check_board_name)]
+    pub compatible: Option<String>,
+    /// The zstd level, 1 to 19
+    #[arg(long, value_name = "N", default_value_t = 17, value_parser = clap::value_parser!(i32).range(1..=19))]
+    pub level: i32,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

@@ -3,12 +3,28 @@
 use anyhow::Result;
 
 use super::args;
+use crate::config;
 use crate::fault::fail;
-use crate::image::{Expected, Location};
-use crate::update::console::Install;
+use crate::image::{Expected, Location, Opened};
+use crate::update::console::{Install, PATIENCE};
 
-pub fn request(arguments: args::Install) -> Result<Install> {
+/// A packed image says what the arguments leave out.
+pub fn request(arguments: args::Install, settings: &config::Download) -> Result<Install> {
     let source = args::location(&arguments.source)?;
+    let opened = (arguments.version.is_none() || arguments.sha256.is_none())
+        .then(|| Opened::new(&source, settings, PATIENCE, &mut |_| Ok(())))
+        .transpose()?;
+    let label = opened.as_ref().and_then(Opened::label);
+    let digest = arguments.sha256.or(label.map(|label| label.digest));
+    let Some(version) = arguments
+        .version
+        .or(label.map(|label| label.version.clone()))
+    else {
+        fail!(
+            InvalidConfig,
+            "the image from {source} is not packed, so it needs --version"
+        );
+    };
     // A stream that is cut off looks just like one that is complete.
     let is_stream = match &source {
         Location::File(path) => path.metadata().is_ok_and(|file| {
@@ -17,17 +33,18 @@ pub fn request(arguments: args::Install) -> Result<Install> {
         }),
         _ => true,
     };
-    if is_stream && arguments.sha256.is_none() {
+    if is_stream && digest.is_none() {
         fail!(
             InvalidConfig,
-            "an image from {source} needs --sha256, the digest of its raw bytes"
+            "the image from {source} is not packed, so it needs --sha256, the digest of its raw bytes"
         );
     }
     Ok(Install {
         source,
-        version: arguments.version,
+        opened,
+        version,
         expected: Expected {
-            digest: arguments.sha256,
+            digest,
             size: arguments.size,
         },
         slot: arguments.slot,

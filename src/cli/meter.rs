@@ -57,6 +57,7 @@ impl Meter {
 fn describe(progress: Progress, elapsed: Duration, with_bar: bool) -> String {
     let mut line = String::from(match progress.activity {
         Activity::Downloading => return format!("waiting for the image, {}s", elapsed.as_secs()),
+        Activity::Searching => "searching a slot",
         Activity::Writing => "writing",
         Activity::Verifying => "verifying",
     });

@@ -6,6 +6,7 @@ mod env;
 mod install;
 mod meter;
 mod output;
+mod pack;
 mod status;
 mod verify;
 
@@ -15,7 +16,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
-use self::args::{Arguments, Command, Switch};
+use self::args::{Arguments, Command, OnBoard, Switch};
 use self::meter::Meter;
 use crate::config::{self, Config};
 use crate::fault::Reason;
@@ -36,26 +37,34 @@ pub fn main() -> ExitCode {
 
 fn dispatch(arguments: Arguments) -> Result<()> {
     signals::catch()?;
+    let mut meter = Meter::new();
+    let meter = &mut |progress| meter.show(progress);
+    let command = match arguments.command {
+        Command::OnBoard(command) => command,
+        Command::Pack(arguments) => return pack::run(arguments, meter),
+    };
     let host = Host::new(arguments.root)?;
     let config = load_config(&host, arguments.config)?;
     let board = &Board::open(host, config);
-    let mut meter = Meter::new();
-    let meter = &mut |progress| meter.show(progress);
-    let result = match arguments.command {
-        Command::Manifests => {
+    let result = match command {
+        OnBoard::Manifests => {
             return output::raw(
                 crate::cluster::manifests(&board.config.cluster.namespace).as_bytes(),
             );
         }
-        Command::Doctor => return doctor::run(board),
-        Command::Env(command) => return env::run(board, command),
-        Command::Status { json } => return status::run(board, json),
-        Command::Verify { slot } => return verify::run(board, slot, meter),
-        Command::Run(arguments) => run::run(board, arguments.try_into()?, meter),
-        Command::Install(arguments) => console::install(board, install::request(arguments)?, meter),
-        Command::Confirm { force } => console::confirm(board, force),
-        Command::Rollback { reboot, force } => console::rollback(board, force, reboot),
-        Command::Hold { switch } => console::hold(board, switch == Switch::On),
+        OnBoard::Doctor => return doctor::run(board),
+        OnBoard::Env(command) => return env::run(board, command),
+        OnBoard::Status { json } => return status::run(board, json),
+        OnBoard::Verify { slot } => return verify::run(board, slot, meter),
+        OnBoard::Run(arguments) => run::run(board, arguments.try_into()?, meter),
+        OnBoard::Install(arguments) => console::install(
+            board,
+            install::request(arguments, &board.config.download)?,
+            meter,
+        ),
+        OnBoard::Confirm { force } => console::confirm(board, force),
+        OnBoard::Rollback { reboot, force } => console::rollback(board, force, reboot),
+        OnBoard::Hold { switch } => console::hold(board, switch == Switch::On),
     };
     output::result(&result?)
 }

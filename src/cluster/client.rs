@@ -9,6 +9,7 @@
 //! | 3xx, 400, 422 | final: the same request would fail the same way |
 
 use std::io::Read;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -28,8 +29,8 @@ use crate::wait::{self, Deadline};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// The apiserver sends a bookmark about every minute.
-const WATCH_SILENCE: Duration = Duration::from_secs(150);
+/// A watch may be silent throughout, so only its end shows a dead connection.
+const WATCH_SECONDS: Range<u64> = 180..300;
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(10);
 const MAX_BODY: u64 = 16 << 20;
 const PAGE_SIZE: usize = 20;
@@ -130,14 +131,17 @@ impl Client {
         self.send(&Method::POST, path, Some(object))
     }
 
-    /// The events after `version`, a line each, for five to ten minutes.
+    /// The events after `version`, a line each, for a few minutes.
     pub fn watch(&self, path: &str, version: &str) -> Result<impl Read + use<>> {
-        let seconds = wait::jittered(Duration::from_secs(600)).as_secs();
+        let seconds = fastrand::u64(WATCH_SECONDS);
         let query = format!(
             "watch=1&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={}",
             escape(version)
         );
-        let (path, limit) = (with_query(path, &query), Duration::from_secs(seconds + 60));
+        let (path, limit) = (
+            with_query(path, &query),
+            Duration::from_secs(seconds) + REQUEST_TIMEOUT,
+        );
         let response = self.connect()?.call(&Method::GET, &path, None, limit)?;
         if !response.status().is_success() {
             fail!(
@@ -256,7 +260,6 @@ impl Connection {
             .http_status_as_error(false)
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_recv_response(Some(REQUEST_TIMEOUT))
-            .timeout_per_read(Some(WATCH_SILENCE))
             // A resident process keeps several connections open.
             .input_buffer_size(32 << 10)
             .output_buffer_size(32 << 10);

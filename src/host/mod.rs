@@ -5,6 +5,7 @@ pub mod hooks;
 pub mod kubeadm;
 pub mod lock;
 mod os_release;
+pub mod priority;
 mod process;
 pub mod reboot;
 pub mod signals;

@@ -1,39 +1,58 @@
 //! Aligned buffers, filled by one thread and used by the next.
 
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 
 use anyhow::Result;
 
-use crate::slot::ALIGNMENT;
+use super::{Activity, Observer, Progress};
+use crate::slot::{ALIGNMENT, Device};
 use crate::wait::{self, TICK};
 
 pub const BLOCK_SIZE: usize = 512 << 10;
 const BLOCKS_IN_FLIGHT: usize = 4;
 
+/// [`BLOCK_SIZE`] bytes that are fit for direct I/O.
+pub struct Aligned(Vec<u8>);
+
+impl Aligned {
+    pub fn new() -> Self {
+        Self(vec![0; BLOCK_SIZE + ALIGNMENT])
+    }
+
+    fn start(&self) -> usize {
+        self.0.as_ptr().addr().wrapping_neg() % ALIGNMENT
+    }
+}
+
+impl Deref for Aligned {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0[self.start()..][..BLOCK_SIZE]
+    }
+}
+
+impl DerefMut for Aligned {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        let start = self.start();
+        &mut self.0[start..][..BLOCK_SIZE]
+    }
+}
+
 /// Goes back to the filling thread when it is dropped.
 pub struct Block {
-    memory: Vec<u8>,
-    start: usize,
+    memory: Aligned,
     length: usize,
-    home: Sender<Vec<u8>>,
+    home: Sender<Aligned>,
 }
 
 impl Block {
-    fn new(memory: Vec<u8>, home: Sender<Vec<u8>>) -> Self {
-        Self {
-            start: memory.as_ptr().addr().wrapping_neg() % ALIGNMENT,
-            length: 0,
-            memory,
-            home,
-        }
-    }
-
     /// Keeps what was read before an error.
     fn fill(&mut self, read: &mut impl FnMut(&mut [u8]) -> Result<usize>) -> Result<()> {
         while self.length < BLOCK_SIZE {
-            match read(&mut self.memory[self.start..][self.length..BLOCK_SIZE])? {
+            match read(&mut self.memory[self.length..])? {
                 0 => break,
                 count => self.length += count,
             }
@@ -46,13 +65,13 @@ impl Deref for Block {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.memory[self.start..][..self.length]
+        &self.memory[..self.length]
     }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let _ = self.home.send(std::mem::take(&mut self.memory));
+        let _ = self.home.send(Aligned(std::mem::take(&mut self.memory.0)));
     }
 }
 
@@ -62,15 +81,20 @@ pub struct Blocks(Receiver<Result<Block>>);
 impl Blocks {
     /// Returns the receiving end, and the job that fills blocks by `read`
     /// until that returns 0 or fails, or the receiving end is dropped.
-    pub fn filled_by(
+    fn filled_by(
         mut read: impl FnMut(&mut [u8]) -> Result<usize> + Send,
     ) -> (Self, impl FnOnce() + Send) {
         let (sender, receiver) = mpsc::channel();
         let job = move || {
             let (home, returned) = mpsc::channel();
-            let fresh = (0..BLOCKS_IN_FLIGHT).map(|_| vec![0; BLOCK_SIZE + ALIGNMENT]);
+            let fresh = (0..BLOCKS_IN_FLIGHT).map(|_| Aligned::new());
             for memory in fresh.chain(returned) {
-                let mut block = Block::new(memory, home.clone());
+                let (length, home) = (0, home.clone());
+                let mut block = Block {
+                    memory,
+                    length,
+                    home,
+                };
                 let filled = block.fill(&mut read);
                 let is_last = block.length < BLOCK_SIZE;
                 let abandoned = block.length > 0 && sender.send(Ok(block)).is_err();
@@ -91,6 +115,43 @@ impl Blocks {
         let (blocks, job) = Self::filled_by(read);
         thread::spawn(job);
         blocks
+    }
+
+    /// Shows `consume` the first `size` bytes of a slot, and returns how many
+    /// there were.
+    pub fn of_device(
+        device: &Device,
+        size: u64,
+        activity: Activity,
+        observer: Observer,
+        mut consume: impl FnMut(&[u8]),
+    ) -> Result<u64> {
+        let (end, mut offset) = (size.min(device.size()), 0);
+        let (blocks, job) = Self::filled_by(move |buffer| {
+            if offset == end {
+                return Ok(0);
+            }
+            let count = (device.read_at(buffer, offset)? as u64).min(end - offset);
+            offset += count;
+            Ok(count as usize)
+        });
+        thread::scope(move |scope| {
+            scope.spawn(job);
+            let mut bytes = 0;
+            loop {
+                let fraction = Some(bytes as f64 / size as f64);
+                let progress = Progress {
+                    activity,
+                    bytes,
+                    fraction,
+                };
+                let Some(block) = blocks.next(|| observer(progress))? else {
+                    return Ok(bytes);
+                };
+                consume(&block);
+                bytes += block.len() as u64;
+            }
+        })
     }
 
     /// Calls `tick` at least once, and every [`TICK`] while it waits.

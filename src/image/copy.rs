@@ -1,20 +1,25 @@
 //! Writing a stream to a slot.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Sender};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::Result;
-use sha2::{Digest as _, Sha256};
+use bytesize::ByteSize;
+use log::info;
 
 use super::blocks::Block;
+use super::compare::Comparer;
+use super::decode::SizeHint;
 use super::pace::Pace;
-use super::stream::{SizeHint, Stream};
-use super::{Activity, Observer, Progress, Verified, verify};
+use super::verify::Tally;
+use super::{Activity, Observer, Progress, Stream, Verified, writer};
 use crate::config::Rate;
 use crate::fault::{Reason, fail};
-use crate::release::Digest;
+use crate::release::{Digest, Label};
 use crate::slot::Device;
-use crate::wait::{self, Deadline, TICK};
+use crate::wait;
 
 /// What is known of the raw image beforehand.
 #[derive(Clone, Copy)]
@@ -29,10 +34,24 @@ impl Expected {
         check_capacity(self.size.unwrap_or(0), device)
     }
 
+    /// Refuses a packed image that says it is another.
+    pub fn check_label(self, label: &Label, device: &Device) -> Result<()> {
+        if let Some(wanted) = self.digest.filter(|&wanted| wanted != label.digest) {
+            let Label {
+                version, digest, ..
+            } = label;
+            fail!(
+                ChecksumMismatch,
+                "checksum mismatch: the file says that it is {version} with the SHA-256 {digest}, not {wanted}"
+            );
+        }
+        self.check_size(SizeHint::Exactly(label.size), device)
+    }
+
     /// Refuses what the stream's first bytes already show to be wrong.
     pub fn check_start(self, stream: &mut Stream, device: &Device) -> Result<()> {
         stream.check_first_block(self.digest)?;
-        self.check_size(stream.size_hint(), device)
+        self.check_size(stream.size, device)
     }
 
     fn check_size(self, actual: SizeHint, device: &Device) -> Result<()> {
@@ -71,7 +90,8 @@ fn check_capacity(size: u64, device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// Writes the whole image, flushes it, and reads it back from the medium.
+/// Makes the slot hold the image, flushes it, and reads all of the image back
+/// from the medium.
 pub fn copy(
     stream: Stream,
     device: &Device,
@@ -79,21 +99,43 @@ pub fn copy(
     limit: Option<Rate>,
     observer: Observer,
 ) -> Result<Verified> {
-    let (digest, size) = thread::scope(|scope| {
-        let (sender, blocks) = mpsc::channel::<(u64, Block)>();
-        let writer = scope.spawn(move || {
-            let mut blocks = blocks.into_iter();
-            blocks.try_for_each(|(offset, block)| device.write_at(&block, offset))
+    let size = match stream.size {
+        SizeHint::Exactly(size) => Some(size),
+        SizeHint::AtLeast(_) => expected.size,
+    };
+    let stop = &AtomicBool::new(false);
+    let (written, tally) = thread::scope(|scope| {
+        let (sender, blocks) = mpsc::channel();
+        let comparer = Comparer::spawn(scope, device, size.unwrap_or(device.size()));
+        let writer =
+            scope.spawn(|| writer::write(blocks, device, comparer, Pace::new(limit), stop));
+        let received = receive(
+            stream,
+            sender,
+            device,
+            Expected { size, ..expected },
+            observer,
+        );
+        let received = received.and_then(|tally| {
+            while !writer.is_finished() {
+                observer(writing(tally.size, Some(1.0)))?;
+                wait::sleep(Duration::from_millis(2))?;
+            }
+            Ok(tally)
         });
-        let received = receive(stream, sender, device, expected, Pace::new(limit), observer);
+        stop.store(received.is_err(), Relaxed);
         // A failed write cuts the stream short, so it is the real cause.
         let written = writer
             .join()
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        written.and(received)
+        anyhow::Ok((written?, received?))
     })?;
     device.flush()?;
-    match verify(device, digest, size, observer)? {
+    if written < tally.size {
+        let (written, size) = (ByteSize(written), ByteSize(tally.size));
+        info!("wrote {written} of {size}; the rest was there already");
+    }
+    match tally.read_back(device, observer)? {
         Some(verified) => Ok(verified),
         None => fail!(
             ReadBackMismatch,
@@ -104,57 +146,51 @@ pub fn copy(
     }
 }
 
+fn writing(bytes: u64, fraction: Option<f64>) -> Progress {
+    let activity = Activity::Writing;
+    Progress {
+        activity,
+        bytes,
+        fraction,
+    }
+}
+
 /// Hashes each block on its way to the writer, and judges the whole.
 fn receive(
     mut stream: Stream,
-    writer: Sender<(u64, Block)>,
+    writer: Sender<Block>,
     device: &Device,
     expected: Expected,
-    mut pace: Pace,
     observer: Observer,
-) -> Result<(Digest, u64)> {
-    let mut hasher = Sha256::new();
-    let mut size = 0;
+) -> Result<Tally> {
+    let mut tally = Tally::default();
     loop {
-        let declared = expected.size.map(|declared| size as f64 / declared as f64);
-        let progress = Progress {
-            activity: Activity::Writing,
-            bytes: size,
-            fraction: declared.or(stream.fraction()),
-        };
+        let declared = expected.size.map(|size| tally.size as f64 / size as f64);
+        let progress = writing(tally.size, declared.or(stream.fraction()));
         let block = match stream.next(|| observer(progress)) {
             Ok(Some(block)) => block,
             Ok(None) => break,
             // A server may be gone by the time it is asked whether that was all.
-            Err(error)
-                if is_source_fault(&error) && expected.digest == Some(hasher.clone().into()) =>
-            {
+            Err(error) if is_source_fault(&error) && expected.digest == Some(tally.digest()) => {
                 break;
             }
             Err(error) => return Err(error),
         };
-        let offset = size;
-        size += block.len() as u64;
-        expected.check_size(SizeHint::AtLeast(size), device)?;
-        hasher.update(&*block);
-        let pause = Deadline::after(pace.pause_after(block.len()));
-        if writer.send((offset, block)).is_err() {
+        tally.add(&block);
+        expected.check_size(SizeHint::AtLeast(tally.size), device)?;
+        if writer.send(block).is_err() {
             break;
-        }
-        while !pause.has_passed() {
-            observer(progress)?;
-            wait::sleep(pause.left().min(TICK))?;
         }
     }
 
+    let (size, digest) = (tally.size, tally.digest());
     expected.check_size(SizeHint::Exactly(size), device)?;
-    let digest = hasher.into();
     match expected.digest {
         Some(wanted) if wanted != digest => fail!(
             ChecksumMismatch,
             "checksum mismatch: the {size} raw bytes have the SHA-256 {digest}, not {wanted}"
         ),
-        _ => Ok((digest, size)),
+        _ => Ok(tally),
     }
 }
 

@@ -1,6 +1,7 @@
 //! One HTTP download, over as many connections as it takes.
 
 use std::io::Read;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -9,6 +10,8 @@ use anyhow::Result;
 use log::warn;
 use ureq::BodyReader;
 
+use super::pace::Pace;
+use super::packed::Header;
 use super::source::Transfer;
 use crate::config;
 use crate::fault::{Reason, fail};
@@ -25,19 +28,24 @@ pub struct Download {
     web: Web,
     first_patience: Duration,
     give_up_after: Duration,
-    transfer: Arc<Transfer>,
+    pub transfer: Arc<Transfer>,
+    pace: Pace,
     connection: Option<Connection>,
-    /// Bytes handed on so far.
+    /// The next byte to hand on, and where to stop short of the file's end.
     offset: u64,
+    until: Option<u64>,
     length: Option<u64>,
     /// Where a body last ended that may just as well have been cut off.
     doubtful_end: Option<u64>,
     trust_ranges: bool,
+    has_sent_range: bool,
 }
 
 struct Connection {
     body: BodyReader<'static>,
     position: u64,
+    /// Of the range that it carries; `None` if it carries the whole file.
+    end: Option<u64>,
     /// A chunked, whole body cannot end early without an error.
     ends_reliably: bool,
 }
@@ -54,12 +62,49 @@ impl Download {
             first_patience,
             give_up_after: settings.give_up_after.0,
             transfer,
+            pace: Pace::new(settings.limit),
             connection: None,
             offset: 0,
+            until: None,
             length: None,
             doubtful_end: None,
             trust_ranges: true,
+            has_sent_range: false,
         })
+    }
+
+    /// Of the same file.
+    pub fn another(&self) -> Self {
+        Self {
+            web: self.web.clone(),
+            transfer: self.transfer.clone(),
+            pace: self.pace.clone(),
+            connection: None,
+            ..*self
+        }
+    }
+
+    /// The file's length, if the server has shown that it sends ranges.
+    pub fn length_if_ranged(&self) -> Option<u64> {
+        self.length.filter(|_| self.has_sent_range)
+    }
+
+    /// Makes these the bytes that are read next.
+    pub fn select(&mut self, offset: u64, until: Option<u64>) {
+        (self.offset, self.until) = (offset, until);
+        // A server that has begun to ignore Range is read on, not asked again.
+        self.connection
+            .take_if(|open| open.position > offset || open.position < offset && open.end.is_some());
+    }
+
+    pub fn read_exact(&mut self, mut buffer: &mut [u8]) -> Result<()> {
+        while !buffer.is_empty() {
+            match self.read(buffer)? {
+                0 => fail!(DownloadFailed, "{} ended early", self.web.url),
+                count => buffer = &mut buffer[count..],
+            }
+        }
+        Ok(())
     }
 
     /// The next bytes, or 0 at the end. Gives up only after a span in which
@@ -99,7 +144,9 @@ impl Download {
     }
 
     fn try_read(&mut self, buffer: &mut [u8]) -> Result<usize> {
-        while self.length != Some(self.offset) && !self.transfer.abandoned.load(Relaxed) {
+        while ![self.length, self.until].contains(&Some(self.offset))
+            && !self.transfer.abandoned.load(Relaxed)
+        {
             let Some(mut connection) = self.connection.take() else {
                 self.connect()?;
                 continue;
@@ -107,9 +154,10 @@ impl Download {
             // A server that ignores Range repeats what is already here.
             let repeated = self.offset - connection.position;
             let wanted = match repeated {
-                0 => buffer.len(),
-                _ => repeated.min(buffer.len() as u64) as usize,
+                0 => self.until.map_or(u64::MAX, |until| until - self.offset),
+                _ => repeated,
             };
+            let wanted = wanted.min(self.pace.step(buffer.len()) as u64) as usize;
             let count = match connection.body.read(&mut buffer[..wanted]) {
                 Ok(0) => {
                     self.body_ended(&connection)?;
@@ -119,7 +167,14 @@ impl Download {
                 Err(error) => fail!(DownloadFailed, "lost {}: {error}", self.web.url),
             };
             connection.position += count as u64;
-            self.connection = Some(connection);
+            std::thread::sleep(self.pace.pause_after(count));
+            if connection.end == Some(connection.position) {
+                // Meeting the body's end frees the connection for the next range.
+                _ = connection.body.read(&mut [0]);
+                self.doubtful_end = connection.end.filter(|_| self.length.is_none());
+            } else {
+                self.connection = Some(connection);
+            }
             if repeated == 0 {
                 self.offset += count as u64;
                 return Ok(count);
@@ -143,19 +198,26 @@ impl Download {
 
     fn connect(&mut self) -> Result<()> {
         let url = &self.web.url;
-        let ranged = self.offset > 0 && self.trust_ranges;
-        let response = self.web.get(ranged.then_some(self.offset))?;
+        // The first bytes may show that little more is needed.
+        let first = Some(Header::LONGEST as u64).filter(|_| self.offset == 0);
+        let asked = (self.offset, self.until.or(first));
+        let response = self.web.get(self.trust_ranges.then_some(asked))?;
         let range = net::header(&response, "Content-Range").and_then(content_range);
-        let (start, length) = match (response.status().as_u16(), range) {
-            (200, _) => (0, response.body().content_length()),
-            (206, Some((start, length))) if start <= self.offset => (start, length),
-            (416, _) if self.doubtful_end == Some(self.offset) => (self.offset, Some(self.offset)),
-            (206 | 416, _) if ranged => {
+        let (start, end, length) = match (response.status().as_u16(), range) {
+            (200, _) => (0, None, response.body().content_length()),
+            (206, Some((range, length))) if range.contains(&self.offset) => {
+                self.has_sent_range = true;
+                (range.start, Some(range.end), length)
+            }
+            (416, _) if self.doubtful_end == Some(self.offset) => {
+                (self.offset, None, Some(self.offset))
+            }
+            (206 | 400 | 416 | 501, _) if self.trust_ranges => {
                 self.trust_ranges = false;
-                fail!(
-                    DownloadFailed,
-                    "{url} did not send the range that was asked for"
-                );
+                if self.offset > 0 {
+                    warn!("{url} did not send the range that was asked for");
+                }
+                return Ok(());
             }
             _ => return Err(net::refusal(url, &response)),
         };
@@ -173,14 +235,17 @@ impl Download {
         self.connection = Some(Connection {
             ends_reliably: chunked && response.status() == 200,
             position: start,
+            end,
             body: response.into_body().into_reader(),
         });
         Ok(())
     }
 }
 
-/// The first byte and, unless it is `*`, the total of `bytes 5-9/10`.
-fn content_range(value: &str) -> Option<(u64, Option<u64>)> {
+/// The range and, unless it is `*`, the total of `bytes 5-9/10`.
+fn content_range(value: &str) -> Option<(Range<u64>, Option<u64>)> {
     let (range, total) = value.strip_prefix("bytes ")?.split_once('/')?;
-    Some((range.split_once('-')?.0.parse().ok()?, total.parse().ok()))
+    let (first, last) = range.split_once('-')?;
+    let end = last.parse::<u64>().ok()?.checked_add(1)?;
+    Some((first.parse().ok()?..end, total.parse().ok()))
 }

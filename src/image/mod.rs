@@ -1,22 +1,29 @@
 //! Getting an image onto a slot, and proving that it is there.
 //!
 //! ```text
-//! source --> decode --> SHA-256 --> O_DIRECT write     a thread each
-//!              O_DIRECT read --> SHA-256               after the flush
+//! source --> decode, or assemble --> SHA-256, XXH3 --> write what differs
+//!                                     the slot's old hashes --^
+//! after the flush:  O_DIRECT read --> XXH3
 //! ```
 //!
-//! The stages pass a fixed number of buffers round, so memory does not grow
-//! with the image, and no temporary file is needed.
+//! Each stage is a thread. They pass a fixed number of buffers round, so memory
+//! does not grow with the image, and no temporary file is needed.
 
 mod blocks;
+mod compare;
 mod copy;
+mod decode;
 mod download;
+mod opened;
 mod pace;
+pub mod packed;
 mod source;
 mod stream;
 mod verify;
+mod writer;
 
 pub use copy::{Expected, copy};
+pub use opened::Opened;
 pub use source::Location;
 pub use stream::Stream;
 pub use verify::{Verified, is_immutable, verify};
@@ -25,6 +32,8 @@ pub use verify::{Verified, is_immutable, verify};
 pub enum Activity {
     /// Waiting for the image's first bytes.
     Downloading,
+    /// Reading the slots, for blocks that need not be fetched.
+    Searching,
     Writing,
     Verifying,
 }
@@ -36,6 +45,14 @@ pub struct Progress {
     pub bytes: u64,
     /// From 0 to 1, if the end is known.
     pub fraction: Option<f64>,
+}
+
+impl Progress {
+    pub const WAITING: Self = Self {
+        activity: Activity::Downloading,
+        bytes: 0,
+        fraction: None,
+    };
 }
 
 /// Called on the caller's thread many times a second, also while the source

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::config::Rate;
 
+#[derive(Clone)]
 pub struct Pace {
     rate: Option<Rate>,
     due: Instant,
@@ -13,6 +14,12 @@ impl Pace {
     pub fn new(rate: Option<Rate>) -> Self {
         let due = Instant::now();
         Self { rate, due }
+    }
+
+    /// How much to move at a time, so that there are 50 steps a second.
+    pub fn step(&self, most: usize) -> usize {
+        let step = |Rate(rate)| (rate / 50).clamp(1, most as u64) as usize;
+        self.rate.map_or(most, step)
     }
 
     /// How long to pause after `bytes`. Idle time earns no burst.

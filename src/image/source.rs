@@ -3,6 +3,7 @@
 use std::fmt;
 use std::fs::File;
 use std::io::{self, BufRead, IsTerminal, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -15,13 +16,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::download::Download;
-use super::pace::Pace;
 use crate::config;
 use crate::fault::{Because, Reason};
 use crate::net::Url;
 
 const CHUNK_SIZE: usize = 64 << 10;
-const CHUNKS_IN_FLIGHT: usize = 8;
+const CHUNKS_IN_FLIGHT: usize = 6;
 
 #[derive(Clone, PartialEq)]
 pub enum Location {
@@ -62,6 +62,77 @@ pub struct Transfer {
     pub abandoned: AtomicBool,
 }
 
+/// Dropping it tells the threads of a transfer that nobody waits for them.
+#[derive(Default)]
+pub struct Interest(pub Arc<Transfer>);
+
+impl Drop for Interest {
+    fn drop(&mut self) {
+        self.0.abandoned.store(true, Relaxed);
+    }
+}
+
+/// The encoded image, read as it is asked for.
+pub enum Input {
+    Local(File, Location, Arc<Transfer>),
+    Web(Box<Download>),
+}
+
+impl Input {
+    pub fn open(
+        location: &Location,
+        settings: &config::Download,
+        patience: Duration,
+        transfer: Arc<Transfer>,
+    ) -> Result<Self> {
+        if let Location::Url(url) = location {
+            return Ok(Self::Web(Box::new(Download::new(
+                url.clone(),
+                settings,
+                patience,
+                transfer,
+            )?)));
+        }
+        let file = local(open_local(location, &transfer), location)?;
+        Ok(Self::Local(file, location.clone(), transfer))
+    }
+
+    /// Reads on until there are `length` `bytes`, or the image ends.
+    pub fn read_up_to(&mut self, length: usize, bytes: &mut Vec<u8>) -> Result<()> {
+        let mut buffer = vec![0; length];
+        while bytes.len() < length {
+            match self.read(&mut buffer[bytes.len()..])? {
+                0 => break,
+                count => bytes.extend(&buffer[bytes.len()..][..count]),
+            }
+        }
+        Ok(())
+    }
+
+    /// `head` comes before all that is still to be read.
+    pub fn into_source(mut self, head: Vec<u8>) -> Source {
+        let transfer = match &self {
+            Self::Local(.., transfer) => transfer.clone(),
+            Self::Web(download) => download.transfer.clone(),
+        };
+        Source::read_ahead(transfer, head, move |buffer| self.read(buffer))
+    }
+
+    fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
+        match self {
+            Self::Local(file, location, _) => {
+                local(file.read(buffer).map_err(Into::into), location)
+            }
+            Self::Web(download) => download.read(buffer),
+        }
+    }
+}
+
+fn local<T>(outcome: Result<T>, location: &Location) -> Result<T> {
+    let outcome = outcome.with_context(|| format!("cannot read {location}"));
+    outcome.because(Reason::SourceUnavailable)
+}
+
 /// The encoded image, read ahead by a thread of its own. The source's errors
 /// travel through `io::Error`; [`Source::recover`] gets them back.
 pub struct Source {
@@ -83,33 +154,32 @@ impl fmt::Display for Carried {
 impl std::error::Error for Carried {}
 
 impl Source {
-    /// `patience` bounds the wait for a server that is down from the start.
-    pub fn open(
-        location: &Location,
-        settings: &config::Download,
-        patience: Duration,
-        transfer: Arc<Transfer>,
-    ) -> Result<Self> {
-        let Location::Url(url) = location else {
-            let name = format!("cannot read {location}");
-            let file = open_local(location, &transfer).context(name.clone());
-            let mut file = file.because(Reason::SourceUnavailable)?;
-            return Ok(Self::read_ahead(transfer, move |buffer| {
-                let count = file.read(buffer).with_context(|| name.clone());
-                count.because(Reason::SourceUnavailable)
-            }));
-        };
-        let mut download = Download::new(url.clone(), settings, patience, transfer.clone())?;
-        let mut pace = Pace::new(settings.limit);
-        Ok(Self::read_ahead(transfer, move |buffer| {
-            let count = download.read(buffer)?;
-            thread::sleep(pace.pause_after(count));
-            Ok(count)
-        }))
+    /// These parts of a file, one after the other.
+    pub fn of_ranges(mut download: Download, ranges: Vec<Range<u64>>) -> Self {
+        let mut ranges = ranges.into_iter();
+        download.select(0, Some(0));
+        Self::read_ahead(download.transfer.clone(), Vec::new(), move |buffer| {
+            loop {
+                match download.read(buffer)? {
+                    0 => {}
+                    count => return Ok(count),
+                }
+                let Some(range) = ranges.next() else {
+                    return Ok(0);
+                };
+                download.select(range.start, Some(range.end));
+            }
+        })
+    }
+
+    /// Of the whole file, once its first byte has been read.
+    pub fn length(&self) -> Option<u64> {
+        self.transfer.length.get().copied()
     }
 
     fn read_ahead(
         transfer: Arc<Transfer>,
+        head: Vec<u8>,
         mut read: impl FnMut(&mut [u8]) -> Result<usize> + Send + 'static,
     ) -> Self {
         let (sender, chunks) = mpsc::sync_channel(CHUNKS_IN_FLIGHT);
@@ -125,7 +195,7 @@ impl Source {
         });
         Self {
             chunks,
-            current: Vec::new(),
+            current: head,
             position: 0,
             transfer,
         }

@@ -1,82 +1,77 @@
-//! The raw bytes of an image, whichever way it is encoded.
+//! The raw bytes of an image, whichever way they are come by.
 
-use std::io::{self, BufRead, Cursor, Read};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use anyhow::Result;
 
 use super::blocks::{BLOCK_SIZE, Block, Blocks};
-use super::source::{Location, Source, Transfer};
-use super::{Activity, Observer, Progress};
-use crate::config;
-use crate::fault::{Reason, fail};
+use super::decode::{Decoder, SizeHint};
+use super::packed::{self, Slots, Way};
+use super::source::{Input, Interest};
+use super::{Observer, Opened, Progress};
+use crate::fault::fail;
 use crate::release::Digest;
+use crate::wait;
 
-/// Enough for any magic number, and for a zstd frame header.
-const HEAD_SIZE: u64 = 32;
-
-/// What the first bytes tell of the raw size.
-#[derive(Clone, Copy)]
-pub enum SizeHint {
-    Exactly(u64),
-    /// A zstd frame may be followed by more.
-    AtLeast(u64),
-}
-
-/// An image whose first block has arrived and decodes.
+/// An image whose first bytes have arrived and make sense.
 pub struct Stream {
     blocks: Blocks,
     first: Option<Block>,
     /// What cut the first block short.
     early_error: Option<anyhow::Error>,
-    hint: Arc<OnceLock<SizeHint>>,
-    transfer: Arc<Transfer>,
+    pub(super) size: SizeHint,
+    interest: Interest,
+    /// It is put together by a packed image's index, which may be wrong.
+    pub is_assembled: bool,
 }
 
 impl Stream {
-    pub fn open(
-        location: &Location,
-        settings: &config::Download,
-        patience: Duration,
-        observer: Observer,
-    ) -> Result<Self> {
-        let transfer = Arc::<Transfer>::default();
-        let hint = Arc::<OnceLock<_>>::default();
-        let source = Source::open(location, settings, patience, transfer.clone())?;
-
-        // Telling the encoding waits for the source, so it is done on the
-        // decoding thread too.
-        let (shared, noted) = (transfer.clone(), hint.clone());
-        let mut source = Some(source);
-        let mut decoder: Box<dyn Read + Send> = Box::new(io::empty());
-        let blocks = Blocks::spawn(move |buffer| {
-            if let Some(source) = source.take() {
-                let size;
-                (decoder, size) = choose_decoder(source, &shared)?;
-                noted.get_or_init(|| size);
-            }
-            decoder.read(buffer).map_err(explain)
-        });
-
-        let mut stream = Self {
+    /// A packed image on a server is made from the `slots`, as far as it can be.
+    pub fn new(opened: Opened, slots: Option<Slots>, observer: Observer) -> Result<Self> {
+        let Opened {
+            location,
+            input,
+            head,
+            header,
+            interest,
+        } = opened;
+        let declared = header
+            .as_ref()
+            .map(|header| SizeHint::Exactly(header.label.size));
+        let stream = |blocks, size, is_assembled| Self {
             blocks,
             first: None,
             early_error: None,
-            hint,
-            transfer,
+            size: declared.unwrap_or(size),
+            interest,
+            is_assembled,
         };
-        let waiting = Progress {
-            activity: Activity::Downloading,
-            bytes: 0,
-            fraction: None,
+        let source = match (input, header.zip(slots)) {
+            (Input::Web(download), Some((header, slots))) => {
+                match packed::choose_way(*download, head, &header, &slots, observer)? {
+                    Way::Whole(source) => source,
+                    Way::Parts(mut parts) => {
+                        let blocks = Blocks::spawn(move |buffer| parts.next_frame(buffer));
+                        return Ok(stream(blocks, SizeHint::AtLeast(0), true));
+                    }
+                }
+            }
+            (input, _) => input.into_source(head),
         };
-        stream.first = stream.blocks.next(|| observer(waiting))?;
+
+        let mut tick = || observer(Progress::WAITING);
+        let mut decoder = wait::on_thread(|| Decoder::new(source), &mut tick)?;
+        let size = decoder.size;
+        let mut stream = stream(
+            Blocks::spawn(move |buffer| decoder.read(buffer)),
+            size,
+            false,
+        );
+        stream.first = stream.blocks.next(&mut tick)?;
         match &stream.first {
             None => fail!(SizeMismatch, "the image in {location} is empty"),
             Some(first) if first.len() < BLOCK_SIZE => {
-                stream.early_error = stream.blocks.next(|| observer(waiting)).err();
+                stream.early_error = stream.blocks.next(tick).err();
             }
             Some(_) => {}
         }
@@ -92,14 +87,10 @@ impl Stream {
         }
     }
 
-    pub(super) fn size_hint(&self) -> SizeHint {
-        *self.hint.get().unwrap_or(&SizeHint::AtLeast(0))
-    }
-
     /// How much of the encoded image has been used.
-    pub fn fraction(&self) -> Option<f64> {
-        let length = *self.transfer.length.get()?;
-        Some(self.transfer.consumed.load(Relaxed) as f64 / length as f64)
+    pub(super) fn fraction(&self) -> Option<f64> {
+        let transfer = &self.interest.0;
+        Some(transfer.consumed.load(Relaxed) as f64 / *transfer.length.get()? as f64)
     }
 
     pub(super) fn next(&mut self, tick: impl FnMut() -> Result<()>) -> Result<Option<Block>> {
@@ -108,68 +99,4 @@ impl Stream {
             first => Ok(first),
         }
     }
-}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        self.transfer.abandoned.store(true, Relaxed);
-    }
-}
-
-fn choose_decoder(
-    mut source: Source,
-    transfer: &Transfer,
-) -> Result<(Box<dyn Read + Send>, SizeHint)> {
-    let mut head = Vec::new();
-    (&mut source)
-        .take(HEAD_SIZE)
-        .read_to_end(&mut head)
-        .map_err(explain)?;
-    let lower = head.trim_ascii_start().to_ascii_lowercase();
-    if lower.starts_with(b"<!doctype html") || lower.starts_with(b"<html") {
-        fail!(
-            SourceUnavailable,
-            "the source sent a web page, not an image"
-        );
-    }
-    let unsupported = match head[..] {
-        // A frame, or a skippable frame.
-        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-            let size = zstd::zstd_safe::get_frame_content_size(&head)
-                .ok()
-                .flatten();
-            let size = size.filter(|_| head[0] == 0x28).unwrap_or(0);
-            let decoder = zstd::Decoder::with_buffer(rejoin(head, source))?;
-            return Ok((Box::new(decoder), SizeHint::AtLeast(size)));
-        }
-        [0x1f, 0x8b, 0x08, ..] => "gzip",
-        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => "xz",
-        [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => "bzip2",
-        [0x04, 0x22, 0x4d, 0x18, ..] => "lz4",
-        [b'P', b'K', 3, 4, ..] => "zip",
-        _ => {
-            let size = transfer.length.get().copied();
-            let size = size.map_or(SizeHint::AtLeast(0), SizeHint::Exactly);
-            return Ok((Box::new(rejoin(head, source)), size));
-        }
-    };
-    fail!(
-        UnsupportedImage,
-        "the image is compressed with {unsupported}; use zstd, or none"
-    )
-}
-
-fn rejoin(head: Vec<u8>, source: Source) -> impl BufRead + Send {
-    Cursor::new(head).chain(source)
-}
-
-fn explain(error: io::Error) -> anyhow::Error {
-    Source::recover(error).unwrap_or_else(|error| {
-        Reason::CorruptImage.error(match error.kind() {
-            io::ErrorKind::UnexpectedEof => {
-                "the image is truncated: its zstd frame is incomplete".into()
-            }
-            _ => format!("the image does not decode as zstd: {error}"),
-        })
-    })
 }

@@ -1,16 +1,15 @@
 //! Reading a slot back from the medium.
 
-use std::thread;
-
 use anyhow::Result;
 use sha2::{Digest as _, Sha256};
+use xxhash_rust::xxh3::Xxh3Default;
 
-use super::blocks::Blocks;
-use super::{Activity, Observer, Progress};
+use super::blocks::{Aligned, Blocks};
+use super::{Activity, Observer};
 use crate::release::Digest;
 use crate::slot::Device;
 
-/// Proof that a slot was read back and holds this image. Only [`verify`]
+/// Proof that a slot was read back and holds this image. Only this module
 /// makes one, and nothing is staged or armed without it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Verified {
@@ -33,6 +32,37 @@ impl Verified {
     }
 }
 
+/// The sums of an image on its way to the slot. The quick one ties what is read
+/// back to the bytes that had the SHA-256. It is not a CRC, to which a stale
+/// sector that holds its own CRC would look just like the new one.
+#[derive(Default)]
+pub(super) struct Tally {
+    sha256: Sha256,
+    quick: Xxh3Default,
+    pub size: u64,
+}
+
+impl Tally {
+    pub fn add(&mut self, bytes: &[u8]) {
+        self.sha256.update(bytes);
+        self.quick.update(bytes);
+        self.size += bytes.len() as u64;
+    }
+
+    pub fn digest(&self) -> Digest {
+        self.sha256.clone().into()
+    }
+
+    /// `None` if the slot does not begin with the bytes that were added.
+    pub fn read_back(&self, device: &Device, observer: Observer) -> Result<Option<Verified>> {
+        let (digest, size, mut found) = (self.digest(), self.size, Xxh3Default::new());
+        let add = |bytes: &[u8]| found.update(bytes);
+        let read = Blocks::of_device(device, size, Activity::Verifying, observer, add)?;
+        let is_same = read == size && found.digest128() == self.quick.digest128();
+        Ok(is_same.then_some(Verified { digest, size }))
+    }
+}
+
 /// `None` if the slot's first `size` bytes do not have this `digest`.
 pub fn verify(
     device: &Device,
@@ -41,49 +71,14 @@ pub fn verify(
     observer: Observer,
 ) -> Result<Option<Verified>> {
     let mut hasher = Sha256::new();
-    let mut bytes = 0;
-    read(device, size, |blocks| {
-        loop {
-            let progress = Progress {
-                activity: Activity::Verifying,
-                bytes,
-                fraction: Some(bytes as f64 / size as f64),
-            };
-            let Some(block) = blocks.next(|| observer(progress))? else {
-                return Ok(());
-            };
-            hasher.update(&*block);
-            bytes += block.len() as u64;
-        }
-    })?;
-    Ok((bytes == size && Digest::from(hasher) == digest).then_some(Verified { digest, size }))
+    let add = |bytes: &[u8]| hasher.update(bytes);
+    let read = Blocks::of_device(device, size, Activity::Verifying, observer, add)?;
+    Ok((read == size && Digest::from(hasher) == digest).then_some(Verified { digest, size }))
 }
 
 /// Whether the slot holds SquashFS or EROFS, which running does not change.
 pub fn is_immutable(device: &Device) -> Result<bool> {
-    let start = read(device, 2048, |blocks| blocks.next(|| Ok(())))?;
-    let has = |offset: usize, magic: &[u8]| {
-        start
-            .as_ref()
-            .and_then(|start| start.get(offset..offset + 4))
-            == Some(magic)
-    };
-    Ok(has(0, b"hsqs") || has(1024, &[0xe2, 0xe1, 0xf5, 0xe0]))
-}
-
-fn read<T>(device: &Device, size: u64, consume: impl FnOnce(Blocks) -> Result<T>) -> Result<T> {
-    let size = size.min(device.size());
-    let mut offset = 0;
-    let (blocks, job) = Blocks::filled_by(move |buffer| {
-        if offset == size {
-            return Ok(0);
-        }
-        let count = (device.read_at(buffer, offset)? as u64).min(size - offset);
-        offset += count;
-        Ok(count as usize)
-    });
-    thread::scope(|scope| {
-        scope.spawn(job);
-        consume(blocks)
-    })
+    let mut start = Aligned::new();
+    device.read_at(&mut start, 0)?;
+    Ok(start.starts_with(b"hsqs") || start[1024..].starts_with(&[0xe2, 0xe1, 0xf5, 0xe0]))
 }

@@ -17,6 +17,7 @@ const MAX_REDIRECTS: u32 = 10;
 /// A server that trickles a document for ever must not hold up a pass.
 const DOCUMENT_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 
+#[derive(Clone)]
 pub struct Web {
     agent: Agent,
     pub url: Url,
@@ -67,11 +68,12 @@ impl Web {
         Ok(Self { agent, url })
     }
 
-    /// Asks for the bytes from `offset` on, or for all of them.
-    pub fn get(&self, offset: Option<u64>) -> Result<Response<Body>> {
+    /// Asks for all bytes, or for those from a start and up to an end, if any.
+    pub fn get(&self, range: Option<(u64, Option<u64>)>) -> Result<Response<Body>> {
         let mut request = self.agent.get(self.url.uri());
-        if let Some(offset) = offset {
-            request = request.header("Range", format!("bytes={offset}-"));
+        if let Some((start, end)) = range {
+            let last = end.map(|end| (end - 1).to_string()).unwrap_or_default();
+            request = request.header("Range", format!("bytes={start}-{last}"));
         }
         let unreachable = |error| super::unreachable(&self.url, error, Reason::DownloadFailed);
         let response = request.call().map_err(unreachable)?;

@@ -2,10 +2,12 @@
 
 mod catalog;
 mod digest;
+mod label;
 mod plan;
 mod version;
 
 pub use catalog::{Catalog, Image};
 pub use digest::{Digest, Tag};
+pub use label::Label;
 pub use plan::{Installed, Plan, Target};
 pub use version::{Kubernetes, Version};

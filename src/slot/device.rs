@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use log::debug;
-use rustix::fs::{Advice, OFlags, fadvise, fcntl_getfl, fcntl_setfl};
+use rustix::fs::{Advice, OFlags, fadvise, fcntl_getfl, fcntl_setfl, ioctl_blksszget};
 
 use super::Extent;
 use super::sysfs::Block;
@@ -24,6 +24,7 @@ pub struct Device {
     file: File,
     path: PathBuf,
     size: u64,
+    unit: usize,
     /// Keeps other slotup processes from writing.
     _lock: Option<File>,
 }
@@ -82,6 +83,9 @@ impl Device {
         }
         Ok(Self {
             size: file.seek(SeekFrom::End(0))?,
+            unit: ioctl_blksszget(&file)
+                .map_or(0, |sector| sector as usize)
+                .max(4096),
             file,
             path: path.into(),
             _lock: lock,
@@ -96,12 +100,17 @@ impl Device {
         self.size
     }
 
-    /// `bytes` and `offset` are aligned, and so is the length of all but an
-    /// image's last piece.
+    /// The least that is written at a time: a page, or a sector if that is more.
+    pub fn unit(&self) -> usize {
+        self.unit
+    }
+
+    /// `bytes` and `offset` are aligned to the unit, and so is the length of all
+    /// but an image's last piece.
     pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
         let end = offset + bytes.len() as u64;
         ensure!(end <= self.size, "refusing to write past the slot's end");
-        let (whole, tail) = bytes.split_at(bytes.len() - bytes.len() % ALIGNMENT);
+        let (whole, tail) = bytes.split_at(bytes.len() - bytes.len() % self.unit);
         let written = self.file.write_all_at(whole, offset);
         written
             .and_then(|()| self.write_tail(tail, end - tail.len() as u64))

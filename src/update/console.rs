@@ -15,7 +15,7 @@ use super::{recovery, trial};
 use crate::fault::{Reason, fail};
 use crate::host::hooks::Point;
 use crate::host::lock::Presence;
-use crate::image::{Expected, Location, Observer, Progress};
+use crate::image::{Expected, Location, Observer, Opened, Progress};
 use crate::release::Version;
 use crate::slot::Slot;
 use crate::wait::Deadline;
@@ -23,10 +23,12 @@ use crate::wait::Deadline;
 const INSTALL_LOCK: &str = "install.lock";
 
 /// A person would rather hear that the server is down than wait for it.
-const PATIENCE: Duration = Duration::from_secs(3);
+pub const PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Install {
     pub source: Location,
+    /// The source, if it is open already.
+    pub opened: Option<Opened>,
     pub version: Version,
     pub expected: Expected,
     pub slot: Option<Slot>,
@@ -67,6 +69,7 @@ pub fn install(board: &Board, install: Install, meter: &mut dyn FnMut(Progress))
         source: install.source,
         request,
         patience: PATIENCE,
+        opened: install.opened.into(),
     };
     let observer: Observer = &mut |progress| {
         meter(progress);

@@ -1,12 +1,11 @@
 //! What a person can still do when the environment is lost.
 
 use anyhow::{Result, ensure};
-use log::info;
 
 use super::board::Board;
 use super::stage::{Job, refuse_if_keys};
 use super::state::RECORDS;
-use crate::image::{self, Observer};
+use crate::image::Observer;
 use crate::uboot::Env;
 
 /// Stores `env` as the whole environment. The text may be an old backup, so
@@ -47,18 +46,7 @@ pub(super) fn write_without_environment(
     refuse_if_keys(board)?;
     board.check_apart(slot)?;
     let (device, stream) = job.start(board, observer)?;
-    info!(
-        "writing {} to slot {slot} from {}",
-        job.request.name(),
-        job.source
-    );
-    image::copy(
-        stream,
-        &device,
-        job.expected(),
-        config.write_limit,
-        observer,
-    )?;
+    job.write(board, &device, stream, observer)?;
     Ok(format!(
         "slot {slot} is written and verified, but NOT armed. At the U-Boot prompt:\n  \
          setenv {} {slot}; setenv {}; setenv upgrade_available 0; boot",

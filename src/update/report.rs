@@ -130,7 +130,7 @@ impl Report {
 
     pub fn progress(&mut self, progress: Progress, message: &str) {
         let phase = match progress.activity {
-            Activity::Downloading => Phase::Downloading,
+            Activity::Downloading | Activity::Searching => Phase::Downloading,
             Activity::Writing => Phase::Writing,
             Activity::Verifying => Phase::Verifying,
         };

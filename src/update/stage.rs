@@ -1,6 +1,7 @@
 //! Putting an image into a slot, for `run` and `install` alike. All that can
 //! be refused is refused before the slot is touched.
 
+use std::cell::Cell;
 use std::fs;
 use std::io::ErrorKind;
 use std::time::Duration;
@@ -9,11 +10,13 @@ use anyhow::{Context, Result};
 use log::{info, warn};
 
 use super::board::Board;
-use super::record::{Record, Why};
+use super::record::{Record, Requester, Why};
 use super::state::State;
 use crate::fault::{Reason, fail};
 use crate::host::hooks::Point;
-use crate::image::{self, Activity, Expected, Location, Observer, Progress, Stream, Verified};
+use crate::host::priority::Lowered;
+use crate::image::packed::Slots;
+use crate::image::{self, Expected, Location, Observer, Opened, Progress, Stream, Verified};
 use crate::slot::{Device, Slot};
 
 /// How long a `run` may take to give the slot up.
@@ -25,6 +28,8 @@ pub struct Job {
     pub request: Record,
     /// For a server that is down from the start.
     pub patience: Duration,
+    /// The source, if its label was needed already: a pipe opens only once.
+    pub opened: Cell<Option<Opened>>,
 }
 
 /// A verified slot that no other process can write or mount meanwhile.
@@ -54,14 +59,77 @@ impl Job {
     pub fn start(&self, board: &Board, observer: Observer) -> Result<(Device, Stream)> {
         let device = Device::claim(board.layout.device(self.slot)?, HANDOVER)?;
         self.expected().check_fits(&device)?;
-        let mut stream = Stream::open(
-            &self.source,
-            &board.config.download,
-            self.patience,
-            observer,
-        )?;
-        self.expected().check_start(&mut stream, &device)?;
+        let slots = Slots {
+            spare: device.path().into(),
+            other: board.layout.device(self.slot.other()).ok().map(Into::into),
+        };
+        let stream = self.open(board, &device, Some(slots), observer)?;
         Ok((device, stream))
+    }
+
+    fn open(
+        &self,
+        board: &Board,
+        device: &Device,
+        slots: Option<Slots>,
+        observer: Observer,
+    ) -> Result<Stream> {
+        let opened = match self.opened.take() {
+            Some(opened) => opened,
+            None => Opened::new(
+                &self.source,
+                &board.config.download,
+                self.patience,
+                observer,
+            )?,
+        };
+        if let Some(label) = opened.label() {
+            if let Some((its, ours)) = label
+                .compatible
+                .as_ref()
+                .zip(board.config.compatible.as_ref())
+                && its != ours
+            {
+                fail!(
+                    IncompatibleImage,
+                    "the image is for the board {its:?}, and this is {ours:?}"
+                );
+            }
+            self.expected().check_label(label, device)?;
+        }
+        let mut stream = Stream::new(opened, slots, observer)?;
+        self.expected().check_start(&mut stream, device)?;
+        Ok(stream)
+    }
+
+    /// A wrong index condemns no image: only the whole file can.
+    pub fn write(
+        &self,
+        board: &Board,
+        device: &Device,
+        stream: Stream,
+        observer: Observer,
+    ) -> Result<Verified> {
+        let (name, slot, source) = (self.request.name(), self.slot, &self.source);
+        info!("writing {name} to slot {slot} from {source}");
+        let (expected, limit, is_assembled) = (
+            self.expected(),
+            board.config.write_limit,
+            stream.is_assembled,
+        );
+        match image::copy(stream, device, expected, limit, observer) {
+            Err(error) if is_assembled && Reason::of(&error).condemns() => {
+                warn!("{error:#}; the index may be wrong, so fetching the whole file");
+                let stream = self.open(board, device, None, observer)?;
+                image::copy(stream, device, expected, limit, observer)
+            }
+            copied => copied,
+        }
+    }
+
+    /// Nobody sits waiting for what `run` does.
+    fn give_way(&self) -> Option<Lowered> {
+        (self.request.by != Some(Requester::Console)).then(Lowered::new)
     }
 
     /// `admit` has the last word before the slot is marked `writing`.
@@ -71,31 +139,16 @@ impl Job {
         admit: impl FnOnce(&State) -> Result<()>,
         observer: Observer,
     ) -> Result<Staged> {
-        let (slot, config) = (self.slot, &board.config);
+        let slot = self.slot;
         self.check(board)?;
-        let waiting = Progress {
-            activity: Activity::Downloading,
-            bytes: 0,
-            fraction: None,
-        };
         board.run_hooks(Point::PreInstall, slot, Some(&self.request), &mut || {
-            observer(waiting)
+            observer(Progress::WAITING)
         })?;
+        let _priority = self.give_way();
         let (device, stream) = self.start(board, observer)?;
 
         board.change(|state| admit(state).and_then(|()| state.begin_write(slot, &self.request)))?;
-        info!(
-            "writing {} to slot {slot} from {}",
-            self.request.name(),
-            self.source
-        );
-        let copied = image::copy(
-            stream,
-            &device,
-            self.expected(),
-            config.write_limit,
-            observer,
-        );
+        let copied = self.write(board, &device, stream, observer);
         if let Some(why) = copied
             .as_ref()
             .err()
@@ -117,6 +170,7 @@ impl Job {
         let slot = self.slot;
         self.check(board)?;
         let device = Device::claim(board.layout.device(slot)?, HANDOVER)?;
+        let _priority = self.give_way();
         let size = board.observe()?.records[slot]
             .as_ref()
             .and_then(|record| record.size);

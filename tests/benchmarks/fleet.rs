@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use rig::{Cluster, Fleet, Image};
 use serde_json::json;
 
-/// A watch is renewed after five to ten minutes.
+/// A watch is renewed after three to five minutes.
 const IDLE_MINUTES: u64 = 10;
 const MAX_UNAVAILABLE: usize = 5;
 

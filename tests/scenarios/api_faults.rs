@@ -29,7 +29,7 @@ fn completes(board: &Board, cluster: &Cluster, images: &Server) {
     assert_eq!(
         (
             cluster.phase().as_str(),
-            images.requests().len(),
+            images.downloads(),
             board.reboots()
         ),
         ("Completed", 1, 1)

@@ -101,12 +101,12 @@ fn a_bad_image_ends_rolled_back_and_is_not_tried_again() {
             .unwrap()
             .contains("health hook 10-rig")
     );
-    assert_eq!(server.requests().len(), 1);
+    assert_eq!(server.downloads(), 1);
 
     cluster.edit_spec(json!({"retryNonce": "again"}));
     board.slotup(&["run"]).ok();
     assert_eq!(
-        (cluster.phase().as_str(), server.requests().len()),
+        (cluster.phase().as_str(), server.downloads()),
         ("Rebooting", 2)
     );
 }
@@ -151,10 +151,7 @@ fn a_node_that_is_not_selected_does_nothing() {
     cluster.edit_spec(json!({"nodeSelector": {"matchExpressions": [expression]}}));
     board.untouched_by(|| board.slotup(&["run"]).exits(0, "no OSUpgrade selects"));
     assert_eq!(
-        (
-            cluster.get("osup", "december-node-1"),
-            server.requests().len()
-        ),
+        (cluster.get("osup", "december-node-1"), server.downloads()),
         (json!(null), 0)
     );
 

@@ -87,6 +87,25 @@ fn a_server_that_answers_range_from_a_later_offset_is_asked_for_it_all() {
 }
 
 #[test]
+fn a_server_may_refuse_any_range_or_not_know_the_total() {
+    let offsets = arrives(
+        |request, reply, file| match request.headers.contains("range:") {
+            true => reply.whole(501, b""),
+            false => reply.whole(200, file),
+        },
+    );
+    assert_eq!(offsets, [None, None]);
+    arrives(|request, reply, file| match request.offset().unwrap_or(0) {
+        start if start == file.len() => reply.whole(416, b""),
+        start => {
+            let end = file.len().min(start + DROP_AT);
+            let range = format!("Content-Range: bytes {start}-{}/*\r\n", end - 1);
+            reply.head(206, &range).raw(&file[start..end]);
+        }
+    });
+}
+
+#[test]
 fn a_silent_server_is_left_and_the_download_resumed() {
     let offsets = arrives(|request, reply, file| match request.number {
         0 => reply.part(file, None, DROP_AT).stall(),

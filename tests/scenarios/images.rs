@@ -56,6 +56,27 @@ fn zstd_is_told_by_content_on_standard_input_and_in_several_frames() {
 }
 
 #[test]
+fn gzip_and_xz_work_in_several_members_and_a_huge_window_is_named() {
+    let (board, image) = (Board::new(), Image::new("v1.32.1"));
+    let install = |compressor: &str, length: isize| {
+        let script =
+            "(head -c 700000 \"$0\" | $1; tail -c +700001 \"$0\" | $1) | head -c $2 >\"$0.z\"";
+        let raw = board.write("raw", &image.bytes);
+        tool("sh", &["-c", script, &raw, compressor, &length.to_string()]);
+        board.write("slot-b", vec![0; SLOT_SIZE]);
+        board.slotup(&["install", &board.path("raw.z"), "--version=1.32.1"])
+    };
+    for compressor in ["gzip", "xz -9", "xz --check=sha256 -0", "zstd --long=26"] {
+        install(compressor, 1 << 30).ok();
+        assert!(board.holds("b", &image), "{compressor}");
+        install(compressor, -3).exits(1, "truncated");
+    }
+    for compressor in ["xz --lzma2=preset=0,dict=96MiB", "zstd --long=27"] {
+        install(compressor, 1 << 30).exits(1, "window is over 64 MiB");
+    }
+}
+
+#[test]
 fn an_image_that_arrives_wrong_is_condemned_and_never_armed() {
     let image = Image::new("v1.32.1");
     let oversized = Image::sized("v1.32.1", SLOT_SIZE + 1);
@@ -138,6 +159,7 @@ fn what_the_first_bytes_give_away_is_refused_before_the_slot_is_touched() {
         (image.zstd()[..200_000].to_vec(), &[], "truncated"),
         (b"\x1f\x8b\x08 and so on".to_vec(), &[], "gzip"),
         (b"\xfd7zXZ\0 and so on".to_vec(), &[], "xz"),
+        (b"BZh91AY and so on".to_vec(), &[], "bzip2"),
         (
             b"\n<!DOCTYPE html><title>Log in</title>".to_vec(),
             &[],

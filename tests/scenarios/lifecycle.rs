@@ -119,7 +119,7 @@ fn a_staged_slot_is_read_again_and_rewritten_only_if_it_changed() {
         board.hook("pre-reboot.d/veto", "true");
         board.run().ok();
         assert!(board.holds("b", &image));
-        assert_eq!(server.requests().len(), downloads);
+        assert_eq!(server.downloads(), downloads);
     }
 }
 

@@ -94,7 +94,7 @@ fn outside_the_window_the_image_is_staged_and_nothing_is_taken() {
         .until("waiting for the window");
     cluster.edit_spec(json!({"window": window(0)}));
     eventually("it reboots", || board.reboots() == 1);
-    assert_eq!(server.requests().len(), 1);
+    assert_eq!(server.downloads(), 1);
 }
 
 #[test]

@@ -77,6 +77,7 @@ impl Pass<'_> {
             source: source.clone(),
             request: Record::clone(request),
             patience: self.runner.deadline().left(),
+            opened: None.into(),
         })
     }
 }

@@ -70,7 +70,7 @@ fn falls_back_and_stays(member: Member, breakage: &str, symptom: &str, tries: us
         serial.settled(),
         "slot a  v1.34.0, good, running, boots next\nslot b  v1.34.1, bad"
     );
-    assert_eq!((serial.kernels_started(), server.requests().len()), (1, 1));
+    assert_eq!((serial.kernels_started(), server.downloads()), (1, 1));
     assert_eq!(member.cluster.phase(), "Failed/RolledBack");
 }
 

@@ -2,6 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
@@ -17,10 +18,15 @@ pub struct Request {
 }
 
 impl Request {
-    /// Where its `Range` starts.
+    /// Where its `Range` starts, unless that is at the file's start.
     pub fn offset(&self) -> Option<usize> {
+        Some(self.range()?.0).filter(|&start| start > 0)
+    }
+
+    fn range(&self) -> Option<(usize, Option<usize>)> {
         let (_, range) = self.headers.split_once("range: bytes=")?;
-        range.split_once('-')?.0.parse().ok()
+        let (first, last) = range.lines().next()?.split_once('-')?;
+        Some((first.parse().ok()?, last.parse().ok()))
     }
 }
 
@@ -28,7 +34,7 @@ trait Socket: Read + Write {}
 impl<T: Read + Write> Socket for T {}
 
 /// The connection closes when the handler returns.
-pub struct Reply(BufReader<Box<dyn Socket>>);
+pub struct Reply(BufReader<Box<dyn Socket>>, Arc<AtomicUsize>);
 
 impl Reply {
     pub fn raw(&mut self, bytes: &[u8]) -> &mut Self {
@@ -45,6 +51,22 @@ impl Reply {
     pub fn whole(&mut self, status: u16, body: &[u8]) {
         self.head(status, &format!("Content-Length: {}\r\n", body.len()))
             .raw(body);
+    }
+
+    /// Answers as a static server does.
+    pub fn range(&mut self, file: &[u8], request: &Request) {
+        let Some((start, last)) = request.range() else {
+            return self.whole(200, file);
+        };
+        let end = last.map_or(file.len(), |last| file.len().min(last + 1));
+        if start >= end {
+            return self.whole(416, b"");
+        }
+        let (length, last, total) = (end - start, end - 1, file.len());
+        self.1.fetch_add(length, Relaxed);
+        let headers =
+            format!("Content-Length: {length}\r\nContent-Range: bytes {start}-{last}/{total}\r\n");
+        self.head(206, &headers).raw(&file[start..end]);
     }
 
     /// Promises `file` from `offset` on, or all of it, and sends it up to `end`.
@@ -73,6 +95,7 @@ impl Reply {
 pub struct Server {
     base: String,
     requests: Arc<Mutex<Vec<Request>>>,
+    sent: Arc<AtomicUsize>,
 }
 
 impl Server {
@@ -82,9 +105,7 @@ impl Server {
 
     /// Serves this file under every path, with Range.
     pub fn of(file: Vec<u8>) -> Self {
-        Self::new(move |request, reply| {
-            reply.part(&file, request.offset(), usize::MAX);
-        })
+        Self::new(move |request, reply| reply.range(&file, request))
     }
 
     /// Sends the first megabyte of this file, and then nothing. Later requests
@@ -104,18 +125,19 @@ impl Server {
         let scheme = if tls.is_some() { "https" } else { "http" };
         let base = format!("{scheme}://{}", listener.local_addr().unwrap());
         let requests = Arc::<Mutex<Vec<Request>>>::default();
-        let shared = Arc::new((handler, tls.map(Arc::new), requests.clone()));
+        let sent = Arc::<AtomicUsize>::default();
+        let shared = Arc::new((handler, tls.map(Arc::new), requests.clone(), sent.clone()));
         thread::spawn(move || {
             for socket in listener.incoming().flatten() {
                 let shared = shared.clone();
                 thread::spawn(move || {
-                    let (handler, tls, requests) = &*shared;
+                    let (handler, tls, requests, sent) = &*shared;
                     let socket: Box<dyn Socket> =
                         match tls.clone().map(rustls::ServerConnection::new) {
                             Some(tls) => Box::new(rustls::StreamOwned::new(tls.unwrap(), socket)),
                             None => Box::new(socket),
                         };
-                    let mut reply = Reply(BufReader::new(socket));
+                    let mut reply = Reply(BufReader::new(socket), sent.clone());
                     if let Some(mut request) = read_request(&mut reply.0) {
                         let mut requests = requests.lock().unwrap();
                         request.number = requests.len();
@@ -126,11 +148,28 @@ impl Server {
                 });
             }
         });
-        Self { base, requests }
+        Self {
+            base,
+            requests,
+            sent,
+        }
     }
 
     pub fn url(&self, path: &str) -> String {
         format!("{}{path}", self.base)
+    }
+
+    /// How often a file was begun.
+    pub fn downloads(&self) -> usize {
+        let requests = self.requests().into_iter();
+        requests
+            .filter(|request| request.offset().is_none())
+            .count()
+    }
+
+    /// In the bodies of [`Reply::range`].
+    pub fn bytes_sent(&self) -> usize {
+        self.sent.load(Relaxed)
     }
 
     pub fn requests(&self) -> Vec<Request> {

@@ -1,0 +1,104 @@
+//! Putting an image together from fetched frames and the slots' blocks.
+
+use std::io::Read;
+use std::ops::Range;
+
+use anyhow::Result;
+use log::info;
+use zstd::bulk::Decompressor;
+
+use super::index::{self, BLOCK};
+use super::search::Finds;
+use crate::fault::fail;
+use crate::image::decode::explain;
+use crate::image::download::Download;
+use crate::image::source::Source;
+
+pub struct Assembler {
+    finds: Finds,
+    /// The parts of the file that `planned` delivers, one after the other.
+    ranges: Vec<Range<u64>>,
+    planned: Source,
+    /// For a frame whose blocks have changed since they were found.
+    unplanned: Download,
+    has_said_so: bool,
+    decompressor: Decompressor<'static>,
+    encoded: Vec<u8>,
+    next: usize,
+}
+
+impl Assembler {
+    pub fn new(finds: Finds, ranges: Vec<Range<u64>>, download: Download) -> Result<Self> {
+        Ok(Self {
+            finds,
+            unplanned: download.another(),
+            planned: Source::of_ranges(download, ranges.clone()),
+            ranges,
+            has_said_so: false,
+            decompressor: Decompressor::new()?,
+            encoded: Vec::new(),
+            next: 0,
+        })
+    }
+
+    /// Fills the start of an aligned `buffer` that has room for a whole frame.
+    pub fn next_frame(&mut self, buffer: &mut [u8]) -> Result<usize> {
+        let number = self.next;
+        let Some(frame) = self.finds.index.frames.get(number) else {
+            return Ok(0);
+        };
+        self.next += 1;
+        let (place, length) = (frame.place.clone(), self.finds.index.raw_length(number));
+        let later = self
+            .ranges
+            .partition_point(|range| range.end <= place.start);
+        let is_planned = self
+            .ranges
+            .get(later)
+            .is_some_and(|range| range.contains(&place.start));
+        if !is_planned && self.build(number, buffer) {
+            return Ok(length);
+        }
+
+        self.encoded.resize((place.end - place.start) as usize, 0);
+        if is_planned {
+            let read = self.planned.read_exact(&mut self.encoded);
+            read.map_err(|error| explain(error, "zstd"))?;
+        } else {
+            if !std::mem::replace(&mut self.has_said_so, true) {
+                info!("a slot has changed since it was searched; fetching those parts too");
+            }
+            self.unplanned.select(place.start, Some(place.end));
+            self.unplanned.read_exact(&mut self.encoded)?;
+        }
+        match self
+            .decompressor
+            .decompress_to_buffer(&self.encoded, &mut buffer[..length])
+        {
+            Ok(count) if count == length => Ok(length),
+            _ => fail!(CorruptImage, "frame {number} is not what the index says"),
+        }
+    }
+
+    /// Whether the slots still have all of the frame.
+    fn build(&self, frame: usize, buffer: &mut [u8]) -> bool {
+        let (finds, index) = (&self.finds, &self.finds.index);
+        let blocks = index.blocks_of(frame);
+        let place_of = |block| finds.place_of(block, index.hash_of(block)?);
+        let places: Vec<_> = blocks.clone().map(place_of).collect();
+        let mut rest = &mut *buffer;
+        for run in places.chunk_by(|place, next| place.map(|place| place.after(1)) == *next) {
+            let part;
+            (part, rest) = rest.split_at_mut(run.len() * BLOCK);
+            match run[0] {
+                None => part.fill(0),
+                Some(place) if finds.read(place, part) => {}
+                Some(_) => return false,
+            }
+        }
+        let built = buffer[..index.raw_length(frame)].chunks(BLOCK);
+        built
+            .map(index::hash)
+            .eq(blocks.map(|block| index.hash_of(block)))
+    }
+}

@@ -1,0 +1,53 @@
+//! What an image is, in a few lines of text.
+
+use std::fmt;
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Digest, Version};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Label {
+    pub version: Version,
+    /// The board that it is for; `None` is any.
+    pub compatible: Option<String>,
+    /// Of the raw image, as is the digest.
+    pub size: u64,
+    pub digest: Digest,
+}
+
+impl Label {
+    /// Unknown lines are ignored, because old boards read new images.
+    pub fn parse(text: &str) -> Result<Self> {
+        let value = |key: &str| {
+            let mut lines = text.lines();
+            let value = lines.find_map(|line| line.strip_prefix(key)?.strip_prefix('='));
+            value.with_context(|| format!("it has no {key}"))
+        };
+        Ok(Self {
+            version: value("version")?.parse()?,
+            compatible: Some(value("compatible")?.into()).filter(|name: &String| !name.is_empty()),
+            size: value("size")?.parse()?,
+            digest: value("sha256")?.parse()?,
+        })
+    }
+
+    /// A name must not be able to add a line.
+    pub fn check_board_name(name: &str) -> Result<String> {
+        let is_plain = name.bytes().all(|byte| matches!(byte, b' '..=b'~'));
+        ensure!(
+            is_plain && (1..=128).contains(&name.len()),
+            "a board's name is 1 to 128 characters of printable ASCII"
+        );
+        Ok(name.into())
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(f, "version={}", self.version)?;
+        writeln!(f, "compatible={}", self.compatible.as_deref().unwrap_or(""))?;
+        writeln!(f, "size={}", self.size)?;
+        writeln!(f, "sha256={}", self.digest)
+    }
+}
