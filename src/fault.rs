@@ -42,6 +42,8 @@ pub enum Reason {
     ImageTooLarge,
     IncompatibleImage,
     RolledBack,
+    SignatureInvalid,
+    SignatureMissing,
     SizeMismatch,
     SourceUnavailable,
     UnsupportedImage,

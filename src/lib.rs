@@ -10,6 +10,9 @@ mod fault;
 mod host;
 mod image;
 mod net;
+#[cfg(any(test, feature = "properties"))]
+#[doc(hidden)]
+pub mod properties;
 mod release;
 mod slot;
 mod text;

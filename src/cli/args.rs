@@ -8,7 +8,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use crate::config::Span;
 use crate::fault::{Because, Reason};
 use crate::image::Location;
-use crate::release::{Digest, Label, Version};
+use crate::release::{Digest, Label, Signature, Version};
 use crate::slot::Slot;
 use crate::update::run;
 
@@ -176,6 +176,12 @@ pub struct Install {
     /// Its size in bytes
     #[arg(long, value_name = "N")]
     pub size: Option<u64>,
+    /// Its signature, in base64
+    #[arg(long, value_name = "S")]
+    pub signature: Option<String>,
+    /// Check no signature, although there are keys
+    #[arg(long)]
+    pub allow_unsigned: bool,
     /// The slot to write, where neither is running
     #[arg(long, value_name = "a|b")]
     pub slot: Option<Slot>,
@@ -200,6 +206,12 @@ pub struct Pack {
     /// The only board that it is for
     #[arg(long, value_name = "BOARD", value_parser = Label::check_board_name)]
     pub compatible: Option<String>,
+    /// Sign it with this Ed25519 key
+    #[arg(long, value_name = "FILE")]
+    pub key: Option<PathBuf>,
+    /// Or store a signature that was made elsewhere
+    #[arg(long, value_name = "S", conflicts_with = "key")]
+    pub signature: Option<Signature>,
     /// The zstd level, 1 to 19
     #[arg(long, value_name = "N", default_value_t = 17, value_parser = clap::value_parser!(i32).range(1..=19))]
     pub level: i32,

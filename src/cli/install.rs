@@ -5,7 +5,8 @@ use anyhow::Result;
 use super::args;
 use crate::config;
 use crate::fault::fail;
-use crate::image::{Expected, Location, Opened};
+use crate::image::{Expected, Location, Opened, Stream};
+use crate::update::Voucher;
 use crate::update::console::{Install, PATIENCE};
 
 /// A packed image says what the arguments leave out.
@@ -39,13 +40,30 @@ pub fn request(arguments: args::Install, settings: &config::Download) -> Result<
             "the image from {source} is not packed, so it needs --sha256, the digest of its raw bytes"
         );
     }
+    let mut expected = Expected {
+        digest,
+        size: arguments.size,
+    };
+    // A signature has to be checked before the first write, and so beforehand.
+    if arguments.signature.is_some()
+        && !is_stream
+        && label.is_none()
+        && digest.zip(expected.size).is_none()
+    {
+        let again = Opened::new(&source, settings, PATIENCE, &mut |_| Ok(()))?;
+        let (digest, size) = Stream::new(again, None, &mut |_| Ok(()))?.measure()?;
+        expected.digest.get_or_insert(digest);
+        expected.size.get_or_insert(size);
+    }
     Ok(Install {
         source,
         opened,
         version,
-        expected: Expected {
-            digest,
-            size: arguments.size,
+        expected,
+        voucher: Voucher {
+            signature: arguments.signature,
+            compatible: None,
+            is_waived: arguments.allow_unsigned,
         },
         slot: arguments.slot,
         reboot: arguments.reboot,

@@ -21,6 +21,7 @@ use self::meter::Meter;
 use crate::config::{self, Config};
 use crate::fault::Reason;
 use crate::host::{Host, signals};
+use crate::text;
 use crate::update::{Board, console, run};
 
 pub fn main() -> ExitCode {
@@ -44,8 +45,7 @@ fn dispatch(arguments: Arguments) -> Result<()> {
         Command::Pack(arguments) => return pack::run(arguments, meter),
     };
     let host = Host::new(arguments.root)?;
-    let config = load_config(&host, arguments.config)?;
-    let board = &Board::open(host, config);
+    let board = &open_board(host, arguments.config, &command)?;
     let result = match command {
         OnBoard::Manifests => {
             return output::raw(
@@ -69,10 +69,35 @@ fn dispatch(arguments: Arguments) -> Result<()> {
     output::result(&result?)
 }
 
-/// The default file may be missing; one that was asked for may not.
-fn load_config(host: &Host, path: Option<PathBuf>) -> Result<Config> {
+/// The default configuration may be missing; one that was asked for may not.
+fn open_board(host: Host, path: Option<PathBuf>, command: &OnBoard) -> Result<Board> {
     let default =
         Some(host.path(config::DEFAULT_PATH)).filter(|path| path.is_symlink() || path.exists());
-    path.or(default)
-        .map_or(Ok(Config::default()), |path| Config::load(&path))
+    let Some(path) = path.or(default) else {
+        return Ok(Board::open(host, Config::default()));
+    };
+    let error = match Config::load(&path) {
+        Ok(config) => return Ok(Board::open(host, config)),
+        Err(error) => error,
+    };
+
+    // A person has to be able to rescue the board all the same.
+    use OnBoard::*;
+    let is_rescue = matches!(
+        command,
+        Status { .. } | Env(_) | Rollback { .. } | Hold { .. }
+    );
+    let text = text::read_file(&path).ok().filter(|_| is_rescue);
+    let Some(salvage) = text.as_deref().and_then(config::salvage) else {
+        return Err(error);
+    };
+    let board = Board::open(host, salvage.config);
+    if salvage.has_lost_slots
+        && !matches!(command, Env(_))
+        && !matches!(board.layout.running(), Ok(Some(_)))
+    {
+        return Err(error);
+    }
+    log::warn!("{error:#}; going on without that part");
+    Ok(board)
 }

@@ -43,7 +43,7 @@ pub fn result(text: &str) -> Result<()> {
 
 /// `text`, folded so that it stands in a column to the right of `label`.
 pub fn paragraph(label: &str, text: &str) -> String {
-    fold(&text::printable(&format!("{label}{text}")), label.len()) + "\n"
+    fold(&text::loggable(&format!("{label}{text}")), label.len()) + "\n"
 }
 
 /// A reader that has seen enough, as `head` does, is no error.
@@ -68,7 +68,7 @@ fn close_bar() {
 }
 
 fn for_display(line: &str, is_terminal: bool) -> String {
-    let line = text::printable(line);
+    let line = text::loggable(line);
     if is_terminal { fold(&line, 2) } else { line }
 }
 

@@ -8,11 +8,11 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::{args, output};
-use crate::config;
-use crate::fault::fail;
+use crate::fault::{Because, Reason, fail};
 use crate::image::packed::Packer;
 use crate::image::{Observer, Opened, Progress, Stream};
-use crate::release::Label;
+use crate::release::{Label, PrivateKey};
+use crate::{config, text};
 
 pub fn run(arguments: args::Pack, meter: &mut dyn FnMut(Progress)) -> Result<()> {
     let observer: Observer = &mut |progress| {
@@ -28,6 +28,10 @@ pub fn run(arguments: args::Pack, meter: &mut dyn FnMut(Progress)) -> Result<()>
             path.display()
         );
     }
+    let key = arguments.key.map(|path| {
+        PrivateKey::parse(&text::read_file(&path)?).with_context(|| path.display().to_string())
+    });
+    let key = key.transpose().because(Reason::InvalidConfig)?;
     let opened = Opened::new(
         &source,
         &config::Download::default(),
@@ -37,12 +41,16 @@ pub fn run(arguments: args::Pack, meter: &mut dyn FnMut(Progress)) -> Result<()>
     let image = Stream::new(opened, None, observer)?;
     let frames = Draft::beside(path)?.file.try_clone()?;
     let packer = Packer::compress(image, arguments.level, frames, observer)?;
-    let label = Label {
+    let mut label = Label {
         version: arguments.version,
         compatible: arguments.compatible,
         size: packer.size,
         digest: packer.digest,
+        signature: arguments.signature,
     };
+    if let Some(key) = key {
+        label.signature = Some(key.sign(&label)?);
+    }
     let mut draft = Draft::beside(path)?;
     packer
         .write(&label, &mut draft.file)
@@ -67,6 +75,9 @@ fn entry(label: &Label, url: &str) -> String {
         format!("version: {version}\nurl: {url}\nchecksum: sha256:{digest}\nsize: {size}\n");
     if let Some(board) = &label.compatible {
         entry += &format!("compatible: {}\n", json!(board));
+    }
+    if let Some(signature) = label.signature {
+        entry += &format!("signature: \"{signature}\"\n");
     }
     entry
 }

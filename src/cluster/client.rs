@@ -321,7 +321,12 @@ impl Connection {
             status: response.status(),
             request: format!("{method} {}", path.split('?').next().unwrap_or(path)),
             retry_after: seconds.map(Duration::from_secs),
-            body: body.map_err(|error| self.unreachable(error))?,
+            body: body.map_err(|error| match error {
+                ureq::Error::BodyExceedsLimit(_) => {
+                    Reason::ApiserverUnavailable.error("the apiserver's answer is over 16 MiB")
+                }
+                error => self.unreachable(error),
+            })?,
         })
     }
 }

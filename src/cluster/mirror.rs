@@ -24,9 +24,11 @@ const HEALTHY: Duration = Duration::from_secs(30);
 /// The thread ends at the first line that it reads after this is dropped.
 pub struct Mirror<T>(Arc<Mutex<Reflection<T>>>);
 
+/// By name; `None` until the first list.
+type Items<T> = Option<BTreeMap<String, T>>;
+
 struct Reflection<T> {
-    /// By name; `None` until the first list.
-    items: Option<BTreeMap<String, T>>,
+    items: Items<T>,
     revision: u64,
 }
 
@@ -105,53 +107,39 @@ impl<T: Mirrored> Keeper<T> {
                 .map(|item| (item.name().into(), item))
                 .collect(),
         );
-        self.change(|items| std::mem::replace(items, listed.clone()) != listed)?;
+        self.change(|items| Ok(std::mem::replace(items, listed.clone()) != listed))?;
         loop {
             let start = Instant::now();
             let mut lines = BufReader::new(self.client.watch(&self.path, &version)?);
             while let Some(event) = Event::read(&mut lines)? {
                 version = event.version()?;
-                self.apply(event)?;
+                self.change(|items| event.apply(items))?;
             }
             ensure!(start.elapsed() > HEALTHY, "the watch ended early");
         }
     }
 
-    fn apply(&self, event: Event) -> Result<()> {
-        if event.r#type == "BOOKMARK" {
-            return self.change(|_| false);
-        }
-        let item = T::deserialize(event.object)?;
-        self.change(|items| {
-            let items = items.get_or_insert_default();
-            match event.r#type.as_str() {
-                "DELETED" => items.remove(item.name()).is_some(),
-                _ => items.insert(item.name().into(), item.clone()) != Some(item),
-            }
-        })
-    }
-
     /// `edit` returns whether it changed anything.
-    fn change(&self, edit: impl FnOnce(&mut Option<BTreeMap<String, T>>) -> bool) -> Result<()> {
+    fn change(&self, edit: impl FnOnce(&mut Items<T>) -> Result<bool>) -> Result<()> {
         let reflection = self
             .reflection
             .upgrade()
             .context("it is no longer needed")?;
         let mut reflection = reflection.lock().unwrap_or_else(PoisonError::into_inner);
-        reflection.revision += u64::from(edit(&mut reflection.items));
+        reflection.revision += u64::from(edit(&mut reflection.items)?);
         Ok(())
     }
 }
 
 #[derive(Deserialize)]
-struct Event {
+pub struct Event {
     r#type: String,
     object: Value,
 }
 
 impl Event {
     /// `None` at the end of the stream.
-    fn read(lines: &mut impl BufRead) -> Result<Option<Self>> {
+    pub fn read(lines: &mut impl BufRead) -> Result<Option<Self>> {
         let mut line = Vec::new();
         let length = lines.take(MAX_LINE).read_until(b'\n', &mut line)?;
         ensure!(
@@ -163,8 +151,20 @@ impl Event {
             .transpose()?)
     }
 
+    /// Returns whether it changed anything.
+    pub fn apply<T: Mirrored>(&self, items: &mut Items<T>) -> Result<bool> {
+        if self.r#type == "BOOKMARK" {
+            return Ok(false);
+        }
+        let (item, items) = (T::deserialize(&self.object)?, items.get_or_insert_default());
+        Ok(match self.r#type.as_str() {
+            "DELETED" => items.remove(item.name()).is_some(),
+            _ => items.insert(item.name().into(), item.clone()) != Some(item),
+        })
+    }
+
     /// An error arrives inside an answer that began with 200.
-    fn version(&self) -> Result<String> {
+    pub fn version(&self) -> Result<String> {
         match self.object["metadata"]["resourceVersion"].as_str() {
             Some(version) if self.r#type != "ERROR" => Ok(version.into()),
             _ => bail!("the watch says {} {}", self.r#type, self.object["message"]),

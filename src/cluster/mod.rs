@@ -6,7 +6,7 @@ mod event;
 mod holdings;
 mod kubeconfig;
 mod lock;
-mod mirror;
+pub mod mirror;
 mod node;
 pub mod pause_pod;
 mod probe;

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde::de::{self, Deserializer, IgnoredAny};
 use serde_json::Value;
 
 use super::selector::{Labels, Selector};
@@ -48,6 +48,7 @@ pub struct Spec {
     pub allow_downgrade: bool,
     #[serde(default, deserialize_with = "or_default")]
     pub paused: bool,
+    #[serde(default, deserialize_with = "count")]
     max_unavailable: Option<NonZeroU32>,
     pub window: Option<Window>,
     #[serde(default, deserialize_with = "or_default")]
@@ -104,6 +105,13 @@ impl Upgrade {
             .with_context(|| format!("OSUpgrade {}", self.metadata.name))
             .because(Reason::InvalidSpec)
     }
+}
+
+/// Quoted or not.
+fn count<'de, D: Deserializer<'de>>(from: D) -> Result<Option<NonZeroU32>, D::Error> {
+    let text = Option::<Value>::deserialize(from)?.map(|value| value.to_string());
+    let count = text.map(|text| text.trim_matches('"').parse()).transpose();
+    count.map_err(|_| de::Error::custom("maxUnavailable is a whole number from 1 on"))
 }
 
 impl Spec {

@@ -8,6 +8,7 @@ use super::blocks::{BLOCK_SIZE, Block, Blocks};
 use super::decode::{Decoder, SizeHint};
 use super::packed::{self, Slots, Way};
 use super::source::{Input, Interest};
+use super::verify::Tally;
 use super::{Observer, Opened, Progress};
 use crate::fault::fail;
 use crate::release::Digest;
@@ -85,6 +86,16 @@ impl Stream {
             Some(error) if self.first.as_deref().map(Digest::of) != wanted => Err(error),
             _ => Ok(()),
         }
+    }
+
+    /// The digest and the size.
+    pub fn measure(mut self) -> Result<(Digest, u64)> {
+        self.check_first_block(None)?;
+        let mut tally = Tally::default();
+        while let Some(block) = self.next(|| Ok(()))? {
+            tally.add(&block);
+        }
+        Ok((tally.digest(), tally.size))
     }
 
     /// How much of the encoded image has been used.

@@ -7,6 +7,8 @@ use std::str::FromStr;
 use anyhow::{Result, anyhow, ensure};
 use ureq::http::Uri;
 
+use crate::text::redact;
+
 /// Displayed without its credentials and query.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Url(Uri);
@@ -43,6 +45,15 @@ impl FromStr for Url {
             uri.host().is_some_and(|h| !h.is_empty()),
             "the URL {shown:?} has no host"
         );
+        // It may be the start of a password that holds a `/` or a `#`.
+        let host = uri
+            .authority()
+            .and_then(|all| all.as_str().rsplit(['@', ']']).next());
+        ensure!(
+            uri.port().is_some()
+                || !host.is_some_and(|host| host.trim_end_matches(':').contains(':')),
+            "the URL {shown:?} has a malformed port, or a password that is not percent-encoded"
+        );
         Ok(Self(uri))
     }
 }
@@ -51,16 +62,6 @@ impl fmt::Display for Url {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(redact(&self.0.to_string()).trim_end_matches('/'))
     }
-}
-
-fn redact(text: &str) -> String {
-    let text = text.split(['?', '#']).next().unwrap_or_default();
-    let Some((scheme, rest)) = text.split_once("://") else {
-        return text.into();
-    };
-    let authority = rest.split('/').next().unwrap_or_default();
-    let host = authority.rfind('@').map_or(0, |at| at + 1);
-    format!("{scheme}://{}", &rest[host..])
 }
 
 #[cfg(test)]
@@ -73,7 +74,11 @@ mod tests {
             .parse()
             .unwrap();
         assert_eq!(url.to_string(), "https://host:8443/a@1.zst");
-        for bad in ["ftp://me:secret@host/x", "http://me:secret@host/a b?secret"] {
+        for bad in [
+            "ftp://me:secret@host/x",
+            "http://me:secret@host/a b?secret",
+            "http://me:secret/#?@host",
+        ] {
             let error = bad.parse::<Url>().err().unwrap().to_string();
             assert!(!error.contains("secret"), "{error}");
         }

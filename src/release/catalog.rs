@@ -35,6 +35,8 @@ pub struct Image {
     size: Option<Size>,
     kubernetes: Option<Kubernetes>,
     pub compatible: Option<String>,
+    /// Parsed only by a board that has a key.
+    pub signature: Option<String>,
 }
 
 impl Image {

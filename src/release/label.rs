@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Digest, Version};
+use super::{Digest, Signature, Version};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Label {
@@ -14,6 +14,7 @@ pub struct Label {
     /// Of the raw image, as is the digest.
     pub size: u64,
     pub digest: Digest,
+    pub signature: Option<Signature>,
 }
 
 impl Label {
@@ -29,7 +30,17 @@ impl Label {
             compatible: Some(value("compatible")?.into()).filter(|name: &String| !name.is_empty()),
             size: value("size")?.parse()?,
             digest: value("sha256")?.parse()?,
+            signature: value("signature").ok().map(str::parse).transpose()?,
         })
+    }
+
+    /// The bytes that are signed.
+    pub fn statement(&self) -> String {
+        let unsigned = Self {
+            signature: None,
+            ..self.clone()
+        };
+        format!("slotup-image 1\n{unsigned}")
     }
 
     /// A name must not be able to add a line.
@@ -48,6 +59,8 @@ impl fmt::Display for Label {
         writeln!(f, "version={}", self.version)?;
         writeln!(f, "compatible={}", self.compatible.as_deref().unwrap_or(""))?;
         writeln!(f, "size={}", self.size)?;
-        writeln!(f, "sha256={}", self.digest)
+        writeln!(f, "sha256={}", self.digest)?;
+        self.signature
+            .map_or(Ok(()), |signature| writeln!(f, "signature={signature}"))
     }
 }

@@ -4,10 +4,12 @@ mod catalog;
 mod digest;
 mod label;
 mod plan;
+mod signature;
 mod version;
 
 pub use catalog::{Catalog, Image};
 pub use digest::{Digest, Tag};
 pub use label::Label;
 pub use plan::{Installed, Plan, Target};
+pub use signature::{PrivateKey, PublicKey, Signature};
 pub use version::{Kubernetes, Version};

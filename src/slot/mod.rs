@@ -4,7 +4,7 @@ mod device;
 mod extent;
 mod find;
 mod partitions;
-mod running;
+pub mod running;
 mod sysfs;
 
 use std::fmt;

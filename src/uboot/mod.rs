@@ -2,8 +2,8 @@
 //! is written so that a power cut leaves either the old or the new one.
 
 mod env;
-mod format;
-mod fw_config;
+pub mod format;
+pub mod fw_config;
 mod medium;
 mod search;
 mod store;

@@ -123,6 +123,12 @@ impl Store {
     pub fn update<T>(&self, change: impl FnOnce(&mut Env) -> Result<T>) -> Result<T> {
         let _locks = self.lock()?;
         let live = self.live()?;
+        // Its writer may have been killed before the flush, and all that follows
+        // relies on this copy to outlast a power cut.
+        let copy = &self.copies[live.index];
+        copy.flush()
+            .with_context(|| format!("cannot flush the environment in {copy}"))
+            .because(Reason::EnvironmentUnusable)?;
         let mut env = live.env.clone();
         let outcome = change(&mut env)?;
         if env != live.env {
@@ -194,11 +200,16 @@ impl Store {
     fn live(&self) -> Result<Live> {
         let mut winner: Option<(usize, u8, Vec<u8>)> = None;
         for (index, copy) in self.copies.iter().enumerate() {
-            // U-Boot, too, goes on with the other copy after a read error.
-            let bytes = copy.read(copy.size).unwrap_or_else(|error| {
-                warn!("cannot read the environment from {copy}: {error}");
-                Vec::new()
-            });
+            // U-Boot, too, goes on with the other copy after a read error. One
+            // that passes must not bring back an old state.
+            let read = || copy.read(copy.size);
+            let bytes = read()
+                .or_else(|_| read())
+                .or_else(|_| read())
+                .unwrap_or_else(|error| {
+                    warn!("cannot read the environment from {copy}: {error}");
+                    Vec::new()
+                });
             match self.form().decode(&bytes) {
                 Some((flag, data))
                     if winner

@@ -11,7 +11,7 @@ use super::record::{Record, Requester, SlotState};
 use super::stage::Job;
 use super::state::Situation;
 use super::transition::Rollback;
-use super::{recovery, trial};
+use super::{Voucher, recovery, trial};
 use crate::fault::{Reason, fail};
 use crate::host::hooks::Point;
 use crate::host::lock::Presence;
@@ -31,6 +31,7 @@ pub struct Install {
     pub opened: Option<Opened>,
     pub version: Version,
     pub expected: Expected,
+    pub voucher: Voucher,
     pub slot: Option<Slot>,
     pub reboot: bool,
 }
@@ -68,6 +69,7 @@ pub fn install(board: &Board, install: Install, meter: &mut dyn FnMut(Progress))
         slot,
         source: install.source,
         request,
+        voucher: install.voucher,
         patience: PATIENCE,
         opened: install.opened.into(),
     };

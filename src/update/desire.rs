@@ -113,16 +113,17 @@ impl Desire {
     }
 
     pub fn course(&self, spec: &Spec, upgrade: Option<Tag>, state: &State) -> Result<Course> {
-        let catalog = Catalog::parse(&match (&spec.catalog.inline, &spec.catalog.url) {
-            (Some(inline), None) => inline.clone(),
-            (None, Some(url)) => self.read(
-                &self
+        let catalog = match (&spec.catalog.inline, &spec.catalog.url) {
+            (Some(inline), None) => Catalog::parse(inline).context("catalog.inline")?,
+            (None, Some(url)) => {
+                let location = self
                     .locate(url)
                     .context("catalog.url")
-                    .because(Reason::InvalidSpec)?,
-            )?,
+                    .because(Reason::InvalidSpec)?;
+                Catalog::parse(&self.read(&location)?).with_context(|| location.to_string())?
+            }
             _ => fail!(InvalidSpec, "the catalog needs either `inline` or `url`"),
-        })?;
+        };
         let target = catalog.resolve(&spec.version)?;
         let installed = self.installed(state)?;
         let plan = catalog.plan(&installed, &target, spec.allow_downgrade)?;

@@ -20,7 +20,8 @@
 //!
 //! - `board`: observes and changes the real environment
 //! - `desire`: finds the OSUpgrade and plans the way to it; `lookout` sees it change
-//! - `stage`: writes a slot; `trial`: judges one; `inspect`: checks one
+//! - `trust`: checks a signature; `stage`: writes a slot
+//! - `trial`: judges a slot; `inspect`: checks one
 //! - `run`: the passes, with `report` telling the cluster; `console`: a person
 //! - `recovery`: a person, when there is no environment; `doctor`: the checks
 
@@ -41,7 +42,9 @@ mod stage;
 mod state;
 mod transition;
 mod trial;
+mod trust;
 
 pub use board::Board;
 pub use record::Record;
 pub use state::{Situation, State};
+pub use trust::Voucher;

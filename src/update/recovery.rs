@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::board::Board;
-use super::stage::{Job, refuse_if_keys};
+use super::stage::Job;
 use super::state::RECORDS;
 use crate::image::Observer;
 use crate::uboot::Env;
@@ -43,7 +43,7 @@ pub(super) fn write_without_environment(
     observer: Observer,
 ) -> Result<String> {
     let (slot, config) = (job.slot, &board.config);
-    refuse_if_keys(board)?;
+    job.authenticate(board, observer)?;
     board.check_apart(slot)?;
     let (device, stream) = job.start(board, observer)?;
     job.write(board, &device, stream, observer)?;

@@ -2,16 +2,15 @@
 //! be refused is refused before the slot is touched.
 
 use std::cell::Cell;
-use std::fs;
-use std::io::ErrorKind;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use log::{info, warn};
 
 use super::board::Board;
 use super::record::{Record, Requester, Why};
 use super::state::State;
+use super::trust::Voucher;
 use crate::fault::{Reason, fail};
 use crate::host::hooks::Point;
 use crate::host::priority::Lowered;
@@ -26,6 +25,7 @@ pub struct Job {
     pub slot: Slot,
     pub source: Location,
     pub request: Record,
+    pub voucher: Voucher,
     /// For a server that is down from the start.
     pub patience: Duration,
     /// The source, if its label was needed already: a pipe opens only once.
@@ -46,13 +46,34 @@ impl Job {
         }
     }
 
-    /// The checks that change nothing and need no network.
-    pub fn check(&self, board: &Board) -> Result<()> {
-        refuse_if_keys(board)?;
+    /// The checks that change nothing.
+    pub fn check(&self, board: &Board, observer: Observer) -> Result<()> {
         board.check_environment()?;
         board.check_apart(self.slot)?;
         self.expected()
-            .check_fits(&Device::open(board.layout.device(self.slot)?)?)
+            .check_fits(&Device::open(board.layout.device(self.slot)?)?)?;
+        self.authenticate(board, observer)
+    }
+
+    pub fn authenticate(&self, board: &Board, observer: Observer) -> Result<()> {
+        self.voucher.check(board, &self.request, || {
+            let opened = self.take_source(board, observer)?;
+            let label = opened.label().cloned();
+            self.opened.set(Some(opened));
+            Ok(label)
+        })
+    }
+
+    fn take_source(&self, board: &Board, observer: Observer) -> Result<Opened> {
+        let open = || {
+            Opened::new(
+                &self.source,
+                &board.config.download,
+                self.patience,
+                observer,
+            )
+        };
+        self.opened.take().map_or_else(open, Ok)
     }
 
     /// Claims the slot, and waits for the image's first bytes.
@@ -74,15 +95,7 @@ impl Job {
         slots: Option<Slots>,
         observer: Observer,
     ) -> Result<Stream> {
-        let opened = match self.opened.take() {
-            Some(opened) => opened,
-            None => Opened::new(
-                &self.source,
-                &board.config.download,
-                self.patience,
-                observer,
-            )?,
-        };
+        let opened = self.take_source(board, observer)?;
         if let Some(label) = opened.label() {
             if let Some((its, ours)) = label
                 .compatible
@@ -140,7 +153,7 @@ impl Job {
         observer: Observer,
     ) -> Result<Staged> {
         let slot = self.slot;
-        self.check(board)?;
+        self.check(board, observer)?;
         board.run_hooks(Point::PreInstall, slot, Some(&self.request), &mut || {
             observer(Progress::WAITING)
         })?;
@@ -168,7 +181,7 @@ impl Job {
     /// it is no longer staged.
     pub fn reread(&self, board: &Board, observer: Observer) -> Result<Option<Staged>> {
         let slot = self.slot;
-        self.check(board)?;
+        self.check(board, observer)?;
         let device = Device::claim(board.layout.device(slot)?, HANDOVER)?;
         let _priority = self.give_way();
         let size = board.observe()?.records[slot]
@@ -187,26 +200,4 @@ impl Job {
             _claim: device,
         }))
     }
-}
-
-/// Whoever puts a key there expects unsigned images to be refused.
-pub fn refuse_if_keys(board: &Board) -> Result<()> {
-    let keys = board
-        .host
-        .path_or(board.config.keys.as_deref(), "/etc/slotup/keys");
-    let entries = match fs::read_dir(&keys) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        entries => entries.with_context(|| format!("cannot list {}", keys.display()))?,
-    };
-    if entries
-        .flatten()
-        .any(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
-    {
-        fail!(
-            InvalidConfig,
-            "{} holds keys, but this slotup cannot check signatures, so it installs nothing",
-            keys.display()
-        );
-    }
-    Ok(())
 }

@@ -3,9 +3,9 @@
 
 mod assemble;
 mod header;
-mod index;
+pub mod index;
 mod pack;
-mod search;
+pub mod search;
 
 use std::path::PathBuf;
 
@@ -14,7 +14,7 @@ use bytesize::ByteSize;
 use log::info;
 
 use self::assemble::Assembler;
-pub(super) use self::header::Header;
+pub use self::header::Header;
 use self::index::Index;
 pub use self::pack::Packer;
 use self::search::Finds;

@@ -119,6 +119,14 @@ impl Medium {
         self.check_reads(0, copy)
     }
 
+    /// Flash has no cache.
+    pub fn flush(&self) -> Result<()> {
+        if !self.is_nor() {
+            File::open(&self.path)?.sync_all()?;
+        }
+        Ok(())
+    }
+
     /// On NOR, clears every bit of one byte, which needs no erase.
     pub fn clear_byte(&self, index: usize) -> Result<()> {
         let nor = self

@@ -28,11 +28,12 @@ pub struct Finding {
 /// Hands on each finding as it is made, since the network's may take a while.
 pub fn examine(board: &Board, found: &mut dyn FnMut(Finding)) {
     type Check = fn(&Board, &mut Notes);
-    let checks: [(&str, Check); 8] = [
+    let checks: [(&str, Check); 9] = [
         ("slots", system::slots),
         ("environment", environment::check),
         ("fallback", fallback::check),
         ("state", system::state),
+        ("keys", system::keys),
         ("programs", system::programs),
         ("clock", system::clock),
         ("node data", cluster::node_data),

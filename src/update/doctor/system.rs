@@ -11,7 +11,7 @@ use crate::fault::Reason;
 use crate::host::clock;
 use crate::host::hooks::{self, Point};
 use crate::slot::{Device, Slot};
-use crate::update::stage::refuse_if_keys;
+use crate::update::trust::Keys;
 use crate::update::{Board, Situation};
 
 pub fn slots(board: &Board, notes: &mut Notes) {
@@ -72,8 +72,24 @@ pub fn state(board: &Board, notes: &mut Notes) {
     }
 }
 
+pub fn keys(board: &Board, notes: &mut Notes) {
+    let fix = "keep only Ed25519 public keys in PEM in that folder";
+    let Some(Keys { folder, keys }) = notes.require(Keys::of(board), fix) else {
+        return;
+    };
+    let folder = folder.display();
+    match keys.len() {
+        0 => notes.warn(
+            format!("{folder} holds no key, so unsigned images are installed"),
+            "put the vendor's public key there, in every image",
+        ),
+        count => notes.fine(format!(
+            "images have to be signed; keys in {folder}: {count}"
+        )),
+    }
+}
+
 pub fn programs(board: &Board, notes: &mut Notes) {
-    notes.require(refuse_if_keys(board), "empty that folder");
     let points = [
         Point::PreInstall,
         Point::PreReboot,

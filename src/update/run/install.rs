@@ -8,11 +8,12 @@ use log::info;
 use super::Pass;
 use crate::fault::{Reason, fail};
 use crate::image::Observer;
+use crate::release::Plan;
 use crate::slot::Slot;
 use crate::update::console::Deference;
 use crate::update::decide::{Step, Wish, decide};
 use crate::update::stage::Job;
-use crate::update::{Record, State};
+use crate::update::{Record, State, Voucher};
 
 impl Pass<'_> {
     /// Writes the slot or, for [`Step::Arm`], reads it again.
@@ -69,13 +70,20 @@ impl Pass<'_> {
 
     pub(super) fn job(&self, slot: Slot) -> Result<Job> {
         let (_, course) = self.course()?;
-        let (Wish::Install { request, .. }, Some(source)) = (&course.wish, &course.source) else {
+        let (Wish::Install { request, .. }, Some(source), Plan::Path(path)) =
+            (&course.wish, &course.source, &course.plan)
+        else {
             bail!("no image is wanted");
         };
         Ok(Job {
             slot,
             source: source.clone(),
             request: Record::clone(request),
+            voucher: Voucher {
+                signature: path[0].signature.clone(),
+                compatible: path[0].compatible.clone(),
+                is_waived: false,
+            },
             patience: self.runner.deadline().left(),
             opened: None.into(),
         })

@@ -104,7 +104,7 @@ impl Pass<'_> {
             };
         };
         let job = self.job(slot)?;
-        job.check(self.board)?;
+        job.check(self.board, &mut |_| Ok(()))?;
         let mut lines = vec![match step {
             Step::Arm(_) => format!("would verify and arm {}", state.name_of(slot)),
             _ => format!(

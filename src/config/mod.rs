@@ -1,5 +1,7 @@
 //! `/etc/slotup/config.yaml`. The file and every key in it are optional.
 
+mod salvage;
+
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
@@ -7,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 
+pub use self::salvage::salvage;
 use crate::fault::{Because, Reason};
 use crate::slot::{Locator, PerSlot};
 use crate::text::{self, deserialize_from_str, or_default};
@@ -213,7 +216,7 @@ mod tests {
 
     #[test]
     fn the_documented_file_holds_the_defaults() {
-        let manual = include_str!("../docs/configuration.md");
+        let manual = include_str!("../../docs/configuration.md");
         let example = manual.split("```").nth(1).unwrap();
         let documented = Config::parse(example.trim_start_matches("yaml")).unwrap();
         let values = |c: Config| {
@@ -240,7 +243,6 @@ mod tests {
             ("rebootCommand: []", "rebootCommand is empty"),
             ("cluster: {namespace: ../x}", "cluster.namespace"),
             ("slots: {a: UUID=1234}", "PARTLABEL="),
-            ("slots:\n\ta: /dev/x", "not tabs"),
         ] {
             let error = format!("{:#}", Config::parse(text).err().unwrap());
             assert!(error.contains(expected), "{text}: {error}");

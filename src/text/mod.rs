@@ -1,5 +1,7 @@
 //! Text from outside: reading it as people save it, and showing it safely.
 
+mod yaml;
+
 use std::fmt::{self, Display};
 use std::fs::File;
 use std::io::Read;
@@ -7,8 +9,10 @@ use std::marker::PhantomData;
 use std::path::Path;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, bail, ensure};
-use serde::de::{self, Deserialize, DeserializeOwned, Deserializer};
+use anyhow::{Context, Result, ensure};
+use serde::de::{self, Deserialize, Deserializer};
+
+pub use self::yaml::yaml;
 
 /// No configuration file, catalog or OSUpgrade comes near this.
 const MAX_DOCUMENT: u64 = 4 << 20;
@@ -33,31 +37,6 @@ pub fn read(source: impl Read) -> Result<String> {
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
     };
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-/// Parses one YAML or JSON document; `None` if there are only comments.
-pub fn yaml<T: DeserializeOwned>(text: &str) -> Result<Option<T>> {
-    let text = text.trim_start_matches('\u{feff}');
-    // JSON may be indented with tabs, which YAML forbids.
-    if let Ok(document) = serde_json::from_str(text) {
-        return Ok(document);
-    }
-    let mut found = None;
-    for document in serde_norway::Deserializer::from_str(text) {
-        match Option::<T>::deserialize(document) {
-            Ok(None) => {}
-            Ok(Some(_)) if found.is_some() => bail!("it holds more than one document"),
-            Ok(document) => found = document,
-            Err(error) if text.lines().any(|line| line.starts_with('\t')) => {
-                bail!("{error} (YAML is indented with spaces, not tabs)")
-            }
-            Err(error) if text.contains('\u{a0}') => {
-                bail!("{error} (it holds a no-break space, as pasted text often does)")
-            }
-            Err(error) => bail!(error),
-        }
-    }
-    Ok(found)
 }
 
 /// Deserializes a scalar, quoted or not, through its `FromStr`.
@@ -118,9 +97,37 @@ pub fn printable(text: &str) -> String {
     line
 }
 
-/// [`printable`], cut to at most `max` characters.
+/// [`printable`], and with no URL's secrets, whoever may have quoted one.
+pub fn loggable(text: &str) -> String {
+    let words = text.split(' ').map(|word| match word.contains("://") {
+        true => redact(word),
+        false => word.into(),
+    });
+    printable(&words.collect::<Vec<_>>().join(" "))
+}
+
+/// A URL without its credentials and query, even if it is malformed.
+pub fn redact(url: &str) -> String {
+    let (scheme, rest) = url.split_at(url.find("://").map_or(0, |at| at + 3));
+    let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
+    // What seems a bad port is the start of a password that holds one of those.
+    let port = authority
+        .rsplit(['@', ']'])
+        .next()
+        .and_then(|host| host.split_once(':'));
+    let is_cut = port.is_some_and(|(_, port)| port.parse::<u16>().is_err());
+    let host = if is_cut { rest } else { authority }
+        .rfind('@')
+        .map_or(0, |at| at + 1);
+    format!(
+        "{scheme}{}",
+        rest[host..].split(['?', '#']).next().unwrap_or_default()
+    )
+}
+
+/// [`loggable`], cut to at most `max` characters.
 pub fn excerpt(text: &str, max: usize) -> String {
-    let mut line = printable(text.trim());
+    let mut line = loggable(text.trim());
     if line.len() > max {
         line.truncate(max - 3);
         line.push_str("...");
@@ -141,13 +148,6 @@ mod tests {
         for bytes in [&b"\xef\xbb\xbfa: 1\r\n"[..], &utf16] {
             assert_eq!(read(bytes).unwrap(), "a: 1\n");
         }
-    }
-
-    #[test]
-    fn empty_documents_do_not_count() {
-        assert_eq!(yaml::<u8>("# nothing\n").unwrap(), None);
-        assert_eq!(yaml::<u8>("---\n7\n---\n").unwrap(), Some(7));
-        assert!(yaml::<u8>("7\n---\n8\n").is_err());
     }
 
     #[test]

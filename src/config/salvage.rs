@@ -1,0 +1,65 @@
+//! What can still be believed of a configuration that has a mistake in it.
+
+use serde_json::{Map, Value};
+
+use super::{Config, Slots};
+use crate::slot::Locator;
+
+/// A broken part with one of these words may have been meant to say where the
+/// environment is, or the slots are.
+const ENVIRONMENT_WORDS: [&str; 3] = ["env", "config", "slotvariable"];
+const SLOT_WORDS: [&str; 4] = ["slots", "slot", "a", "b"];
+
+pub struct Salvage {
+    pub config: Config,
+    /// The slots lead nowhere, so only `slotup.slot=` can say which one runs.
+    pub has_lost_slots: bool,
+}
+
+/// Keeps the top-level keys that are right by themselves. `None` if the
+/// environment's place is in doubt.
+pub fn salvage(text: &str) -> Option<Salvage> {
+    let is_sound = |part: &String| Config::parse(part).is_ok();
+    let (sound, broken): (Vec<_>, Vec<_>) = parts(text).into_iter().partition(is_sound);
+    let broken = broken.concat().to_lowercase();
+    let lines = broken.lines().flat_map(|line| line.split('#').next());
+    let words: Vec<_> = lines
+        .flat_map(|line| line.split(|c: char| !c.is_alphanumeric()))
+        .collect();
+    let mentions = |wanted: &[&str]| wanted.iter().any(|word| words.contains(word));
+    let mut config = Config::parse(&sound.concat())
+        .ok()
+        .filter(|_| !mentions(&ENVIRONMENT_WORDS))?;
+    let has_lost_slots = mentions(&SLOT_WORDS);
+    if has_lost_slots {
+        let nowhere = || Locator::Path("".into());
+        config.slots = Slots {
+            a: nowhere(),
+            b: nowhere(),
+        };
+    }
+    Some(Salvage {
+        config,
+        has_lost_slots,
+    })
+}
+
+fn parts(text: &str) -> Vec<String> {
+    if let Ok(keys) = serde_json::from_str::<Map<String, Value>>(text) {
+        return keys
+            .iter()
+            .map(|(key, value)| format!("{key}: {value}\n"))
+            .collect();
+    }
+    let mut parts = vec![String::new()];
+    for line in text.lines() {
+        if line.starts_with(|c: char| c.is_alphabetic() || c == '"') {
+            parts.push(String::new());
+        }
+        parts
+            .last_mut()
+            .into_iter()
+            .for_each(|part| *part += &format!("{line}\n"));
+    }
+    parts
+}

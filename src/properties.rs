@@ -1,0 +1,152 @@
+//! What has to hold for any bytes at all, for each parser that slotup has of
+//! its own. Seeded tests and the fuzz targets both call these.
+
+use std::io::Read;
+
+use crate::cluster::{Lock, Node, Upgrade, mirror};
+use crate::fault::Reason;
+use crate::image::packed::{self, Header, index::Index, search::Finds};
+use crate::slot::running::Cmdline;
+use crate::uboot::{Env, format::Form, fw_config};
+use crate::update::Record;
+
+/// What is stored reads back, and setting one variable changes no other.
+pub fn environment(bytes: &[u8]) {
+    _ = (Form::guess(bytes), Form::Redundant.decode(bytes));
+    let from_text = Env::from_text(&String::from_utf8_lossy(bytes));
+    for env in [Env::parse(bytes), from_text].into_iter().flatten() {
+        let mut changed = env.clone();
+        changed.set("slot", "b").unwrap();
+        let data = changed.to_bytes();
+        let copy = Form::Redundant.encode(&data, 7, data.len() + 5).unwrap();
+        let stored = Env::parse(Form::Redundant.decode(&copy).unwrap().1).unwrap();
+        let mut expected = env.variables();
+        expected.insert(b"slot", b"b");
+        assert_eq!(stored.variables(), expected);
+    }
+}
+
+/// One or two copies of a sane size, whatever the line ends and comments.
+pub fn fw_env_config(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    let places = fw_config::parse(&text).ok();
+    let adorned = format!("\n  # note\n{}", text.replace('\n', " #\r\n"));
+    assert_eq!(fw_config::parse(&adorned).ok(), places);
+    if let Some(places) = places {
+        assert!(matches!(places.len(), 1 | 2));
+        assert!(
+            places
+                .iter()
+                .all(|place| (16..=fw_config::MAX_SIZE).contains(&place.size))
+        );
+    }
+}
+
+/// Writing a record again loses no meaning, and keeps it one line.
+pub fn slot_record(bytes: &[u8]) {
+    if let Some(record) = Record::parse(bytes) {
+        let line = record.to_string();
+        let again = Record::parse(line.as_bytes()).unwrap();
+        assert!(!line.contains('\n') && again.to_string() == line);
+        let known = |record| Record {
+            unknown: Vec::new(),
+            ..record
+        };
+        assert_eq!(known(again), known(record));
+    }
+}
+
+/// Other arguments change nothing, and init's are never the kernel's.
+pub fn kernel_command_line(bytes: &[u8]) {
+    let line = String::from_utf8_lossy(bytes);
+    let cmdline = Cmdline::parse(&line);
+    assert_eq!(Cmdline::parse(&format!("x=\"y root=z\" {line}")), cmdline);
+    assert_eq!(Cmdline::parse(&format!("-- {line}")), Cmdline::default());
+    assert!(cmdline.root.is_none_or(|root| !root.contains('"')));
+}
+
+/// An index that is accepted leads to ordered ranges within the file.
+pub fn packed_index(file: &[u8]) {
+    let Some(header) = Header::parse(&file[..Header::extent(file).min(file.len())]) else {
+        return;
+    };
+    let mut rest = &file[header.index.start as usize..];
+    let (place, length) = (header.index.clone(), file.len() as u64);
+    // It never reads past its place, so the source never runs dry.
+    let mut read = |bytes: &mut [u8]| {
+        rest.read_exact(bytes).unwrap();
+        Ok(())
+    };
+    let index = match Index::read(&mut read, place, header.label.size, length) {
+        Err(error) => return assert_eq!(Reason::of(&error), Reason::CorruptImage),
+        Ok(index) => index,
+    };
+    let slots = packed::Slots {
+        spare: "".into(),
+        other: None,
+    };
+    let mut end = header.index.end;
+    for range in Finds::search(index, &slots, &mut |_| Ok(()))
+        .unwrap()
+        .ranges_to_fetch()
+    {
+        assert!(end <= range.start && range.start < range.end && range.end <= length);
+        end = range.end;
+    }
+}
+
+/// An event that comes twice is news at most once.
+pub fn watch_stream(mut lines: &[u8]) {
+    fn twice<T: mirror::Mirrored>(event: &mirror::Event) {
+        let mut items = None;
+        if event.apply::<T>(&mut items).is_ok() {
+            assert!(!event.apply(&mut items).unwrap());
+        }
+    }
+    while let Ok(Some(event)) = mirror::Event::read(&mut lines) {
+        _ = event.version();
+        twice::<Lock>(&event);
+        twice::<Node>(&event);
+        twice::<Upgrade>(&event);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Mutates the fuzzer's seeds.
+    fn holds(name: &str, property: fn(&[u8])) {
+        let path = format!("{}/.fuzz/seeds/{name}", env!("CARGO_MANIFEST_DIR"));
+        let read = |entry: std::io::Result<std::fs::DirEntry>| std::fs::read(entry?.path());
+        let seeds = std::fs::read_dir(path).unwrap().map(read);
+        let seeds: Vec<_> = seeds.collect::<Result<_, _>>().unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let mut bytes = random.choice(&seeds).unwrap().clone();
+            for _ in 0..random.u8(..4) {
+                let (other, at) = (random.choice(&seeds).unwrap(), random.usize(..=bytes.len()));
+                let from = random.usize(..other.len());
+                let (removed, inserted) = match random.u8(..4) {
+                    0 => (1, vec![random.u8(..)]),
+                    1 => (1, vec![*random.choice(b"\0\n\r\t =\"\\#-09\xff").unwrap()]),
+                    2 => (random.usize(..40), Vec::new()),
+                    _ => (0, other[from..other.len().min(from + 30)].into()),
+                };
+                bytes.splice(at..bytes.len().min(at + removed), inserted);
+            }
+            let outcome = std::panic::catch_unwind(|| property(&bytes));
+            assert!(outcome.is_ok(), "{name}: {}", bytes.escape_ascii());
+        }
+    }
+
+    #[test]
+    fn each_parser_holds_on_mutated_input() {
+        holds("environment", environment);
+        holds("fw_env_config", fw_env_config);
+        holds("slot_record", slot_record);
+        holds("kernel_command_line", kernel_command_line);
+        holds("packed_index", packed_index);
+        holds("watch_stream", watch_stream);
+    }
+}

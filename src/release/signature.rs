@@ -1,0 +1,83 @@
+//! Ed25519 keys as OpenSSL writes them, and signatures over a [`Label`].
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ring::signature::{ED25519, Ed25519KeyPair, UnparsedPublicKey};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{PrivatePkcs8KeyDer, SubjectPublicKeyInfoDer};
+
+use super::Label;
+
+/// All of an Ed25519 SubjectPublicKeyInfo but the key itself (RFC 8410).
+const SPKI_START: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
+
+/// Written in base64, which may be wrapped.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Signature([u8; 64]);
+
+pub struct PublicKey([u8; 32]);
+
+impl PublicKey {
+    /// At least one.
+    pub fn all_in(pem: &str) -> Result<Vec<Self>> {
+        ensure!(
+            !pem.contains("PRIVATE KEY"),
+            "it holds a private key; a board gets only the result of `openssl pkey -pubout`"
+        );
+        let key = |der: Result<SubjectPublicKeyInfoDer, _>| {
+            let der = der.ok().context("it is not valid PEM")?;
+            let key = der
+                .strip_prefix(SPKI_START)
+                .and_then(|key| key.try_into().ok());
+            key.map(Self).context("it holds a key that is not Ed25519")
+        };
+        let keys = SubjectPublicKeyInfoDer::pem_slice_iter(pem.as_bytes()).map(key);
+        let keys = keys.collect::<Result<Vec<_>>>()?;
+        ensure!(!keys.is_empty(), "it holds no PEM public key");
+        Ok(keys)
+    }
+
+    pub fn has_signed(&self, label: &Label, signature: &Signature) -> bool {
+        let key = UnparsedPublicKey::new(&ED25519, &self.0);
+        key.verify(label.statement().as_bytes(), &signature.0)
+            .is_ok()
+    }
+}
+
+pub struct PrivateKey(Ed25519KeyPair);
+
+impl PrivateKey {
+    /// The parsers' own messages could quote the key.
+    pub fn parse(pem: &str) -> Result<Self> {
+        let der = PrivatePkcs8KeyDer::from_pem_slice(pem.as_bytes()).ok();
+        der.and_then(|der| Ed25519KeyPair::from_pkcs8_maybe_unchecked(der.secret_pkcs8_der()).ok())
+            .map(Self)
+            .context("it is not an unencrypted Ed25519 private key in PEM")
+    }
+
+    pub fn sign(&self, label: &Label) -> Result<Signature> {
+        let signature = self.0.sign(label.statement().as_bytes());
+        Ok(Signature(signature.as_ref().try_into()?))
+    }
+}
+
+impl FromStr for Signature {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let bytes = BASE64_STANDARD.decode(text.split_whitespace().collect::<String>());
+        let bytes = bytes.ok().and_then(|bytes| bytes.try_into().ok());
+        bytes
+            .map(Self)
+            .ok_or_else(|| anyhow!("the signature is not 64 bytes in base64"))
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&BASE64_STANDARD.encode(self.0))
+    }
+}

@@ -1,0 +1,129 @@
+//! Whether the vendor has vouched for an image.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use super::{Board, Record};
+use crate::fault::{Because, Reason, fail};
+use crate::release::{Label, PublicKey, Signature};
+use crate::text;
+
+/// What speaks for an image, beside its own header.
+#[derive(Clone, Default)]
+pub struct Voucher {
+    pub signature: Option<String>,
+    /// The board that the catalog lists it for.
+    pub compatible: Option<String>,
+    /// A person at the console, with `--allow-unsigned`.
+    pub is_waived: bool,
+}
+
+pub struct Keys {
+    pub folder: PathBuf,
+    pub keys: Vec<PublicKey>,
+}
+
+impl Keys {
+    /// Fails closed: each file that is not hidden has to hold keys.
+    pub fn of(board: &Board) -> Result<Self> {
+        let folder = board
+            .host
+            .path_or(board.config.keys.as_deref(), "/etc/slotup/keys");
+        let is_dangling = |path: &std::path::Path| path.is_symlink() && !path.exists();
+        let entries = match fs::read_dir(&folder) {
+            Err(error)
+                if error.kind() == ErrorKind::NotFound && !folder.ancestors().any(is_dangling) =>
+            {
+                Ok(Vec::new())
+            }
+            entries => entries.and_then(Iterator::collect),
+        };
+        let entries = entries.with_context(|| format!("cannot list {}", folder.display()));
+        let keys = entries.and_then(|mut entries: Vec<fs::DirEntry>| {
+            entries.retain(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+            let mut keys = Vec::new();
+            for path in entries.iter().map(fs::DirEntry::path) {
+                let found = PublicKey::all_in(&text::read_file(&path)?);
+                keys.extend(found.with_context(|| path.display().to_string())?);
+            }
+            Ok(keys)
+        });
+        let keys = keys.context("no signature can be checked");
+        Ok(Self {
+            keys: keys.because(Reason::InvalidConfig)?,
+            folder,
+        })
+    }
+}
+
+impl Voucher {
+    /// The signature is checked against what is asked for, and the request's
+    /// digest then decides about the bytes. `packed` gives the label and the
+    /// signature in the image, and is asked only for what is missing.
+    pub fn check(
+        &self,
+        board: &Board,
+        request: &Record,
+        packed: impl FnOnce() -> Result<Option<Label>>,
+    ) -> Result<()> {
+        if self.is_waived {
+            return Ok(());
+        }
+        let Keys { folder, keys } = Keys::of(board)?;
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let (name, folder) = (request.name(), folder.display());
+        let is_complete = self.signature.is_some() && request.size.is_some();
+        let packed = if is_complete { None } else { packed()? };
+        let given = self
+            .signature
+            .as_deref()
+            .map(str::parse::<Signature>)
+            .transpose();
+        let given = given
+            .with_context(|| name.clone())
+            .because(Reason::SignatureInvalid)?;
+        let Some(signature) = given.or(packed.as_ref().and_then(|label| label.signature)) else {
+            fail!(
+                SignatureMissing,
+                "{name} is not signed, and {folder} holds a key"
+            );
+        };
+        let size = request.size.or(packed.as_ref().map(|label| label.size));
+        let (Some(version), Some(digest), Some(size)) = (&request.version, request.digest, size)
+        else {
+            fail!(
+                SignatureInvalid,
+                "the signature of {name} cannot be checked without the image's size and SHA-256"
+            );
+        };
+
+        // A board without a name takes an image for any board.
+        let claimed = packed.and_then(|label| label.compatible);
+        let boards = match board.config.compatible.clone() {
+            None => vec![None, self.compatible.clone(), claimed],
+            ours => vec![None, ours],
+        };
+        let is_signed_for = |compatible| {
+            let label = Label {
+                version: version.clone(),
+                compatible,
+                size,
+                digest,
+                signature: None,
+            };
+            keys.iter().any(|key| key.has_signed(&label, &signature))
+        };
+        if !boards.into_iter().any(is_signed_for) {
+            fail!(
+                SignatureInvalid,
+                "no key in {folder} has signed {name} with this size and SHA-256 for this board"
+            );
+        }
+        Ok(())
+    }
+}
