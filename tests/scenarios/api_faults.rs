@@ -1,12 +1,15 @@
 //! Answers that a healthy apiserver cannot be made to give, put in front of a
 //! real one. All of these also go through `kubectl proxy`, over plain http.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
 
 use serde_json::json;
 
 use crate::cluster::asked_for;
-use crate::rig::{Board, Cluster, Image, Proxy, Reply, Request, SLOT_SIZE, Server};
+use crate::rig::{Board, Cluster, Fleet, Image, Proxy, Reply, Request, SLOT_SIZE, Server, upgrade};
+
+const UPGRADES: &str = "/apis/monok8s.io/v1alpha1/osupgrades";
 
 fn pass_on(reply: &mut Reply, forward: &dyn Fn() -> (u16, Vec<u8>)) {
     let (status, body) = forward();
@@ -88,6 +91,83 @@ fn every_passing_fault_is_outlasted() {
             .iter()
             .any(|request| request.path.ends_with("&continue=a%2Bb%2Fc%3D"))
     );
+}
+
+/// One update for each request that an update makes, and each fails in turn.
+fn each_request_in_turn(is_carried_out: bool, image: fn(&str) -> Image, end: &str) {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let (cluster, member) = (&fleet.cluster, &fleet.members[0]);
+    let (board, countdown) = (&member.board, Arc::new(AtomicIsize::new(0)));
+    let left = countdown.clone();
+    let _proxy = cluster.proxy(board, move |request, reply, forward| {
+        match (request.path.contains("watch=1"), left.fetch_sub(1, Relaxed)) {
+            (_, 0) if !is_carried_out => reply.whole(500, b"{}"),
+            (true, 0) => {}
+            (true, _) => reply.head(200, "").stall(),
+            (_, 0) => _ = forward(),
+            _ => pass_on(reply, forward),
+        }
+    });
+    board.configure(json!({"health": {"timeout": if end == "Completed" { "60s" } else { "0s" }}}));
+    for number in 0.. {
+        let image = image(&format!("v1.32.{}", number + 1));
+        let server = Server::of(image.zstd());
+        let spec = upgrade(&[image.entry(&server.url("/"))]);
+        cluster
+            .api
+            .send("DELETE", &format!("{UPGRADES}/december"), &json!({}));
+        cluster.api.send("POST", UPGRADES, &spec).unwrap();
+        let reboots = board.reboots();
+        countdown.store(number, Relaxed);
+        loop {
+            let before = board.reboots();
+            let outcome = board.slotup(&["run"]);
+            if board.reboots() > before {
+                member.boot(&cluster.api);
+            } else if outcome.status != Some(75) {
+                break;
+            }
+        }
+        let (left, expected) = match end {
+            "Completed" => ("", 1),
+            _ => ("node-1 reboot-0 failed", 2),
+        };
+        let found = (
+            cluster.phase(),
+            cluster.holdings(),
+            board.reboots() - reboots,
+            server.downloads(),
+        );
+        assert_eq!(
+            found,
+            (end.into(), left.into(), expected, 1),
+            "request {number}"
+        );
+        if countdown.load(Relaxed) >= 0 {
+            assert!(number > 25);
+            return println!("{end}, carried out: {is_carried_out}: {number} requests");
+        }
+    }
+}
+
+#[test]
+fn each_request_of_an_update_may_fail() {
+    each_request_in_turn(false, Image::new, "Completed");
+}
+
+#[test]
+fn each_request_of_an_update_may_lose_its_answer() {
+    each_request_in_turn(true, Image::new, "Completed");
+}
+
+#[test]
+fn each_request_of_a_rollback_may_fail() {
+    each_request_in_turn(false, Image::sick, "Failed/RolledBack");
+}
+
+#[test]
+fn each_request_of_a_rollback_may_lose_its_answer() {
+    each_request_in_turn(true, Image::sick, "Failed/RolledBack");
 }
 
 #[test]

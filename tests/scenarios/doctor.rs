@@ -19,13 +19,24 @@ fn healthy() -> Board {
     board.make_environment(include_str!("../../board/common/boot.env"), ENV_SIZE, 2);
     board.start_with("slotup.slot=a panic=3");
     board.write("dev/watchdog", "");
+    crate::signatures::trusted_key(&board, "vendor");
     board
 }
 
 #[test]
 fn each_fault_of_a_board_comes_with_its_fix() {
     type Spoil = fn(&Board);
-    let cases: [(Spoil, i32, &str); 9] = [
+    let cases: [(Spoil, i32, &str); 11] = [
+        (
+            |b| b.configure(json!({"keys": b.path("absent")})),
+            0,
+            "holds no key, so unsigned",
+        ),
+        (
+            |b| _ = b.write("etc/slotup/keys/x", ""),
+            1,
+            "FAIL keys no signature can be checked",
+        ),
         (|_| {}, 0, "warn cluster there is no kubeconfig fix: join"),
         (
             |b| b.configure(json!({"slots": {"a": b.path("slot-a"), "b": "absent"}})),

@@ -96,20 +96,43 @@ fn a_packed_image_is_an_ordinary_reproducible_zst_that_names_itself() {
 #[test]
 fn a_file_made_from_the_documented_format_alone_is_understood() {
     let (board, image) = (Board::new(), successor());
-    let label = format!("version=v1.32.1\ncompatible=\nsize={SLOT_SIZE}\nsha256={}\n", image.sha256());
+    let label = format!(
+        "version=v1.32.1\ncompatible=\nsize={SLOT_SIZE}\nsha256={}\n",
+        image.sha256()
+    );
     let mut header = format!("slotup-packed 1\n{label}novelty=1\n\n").into_bytes();
     let mut frames = Vec::new();
     for raw in image.bytes.chunks(FRAME) {
         let frame = zstd::bulk::compress(raw, 2).unwrap();
-        let filled = || (0..).zip(raw.chunks(BLOCK)).filter(|(_, block)| **block != [0; BLOCK]);
+        let filled = || {
+            (0..)
+                .zip(raw.chunks(BLOCK))
+                .filter(|(_, block)| **block != [0; BLOCK])
+        };
         header.extend((frame.len() as u32).to_le_bytes());
-        header.extend(filled().map(|(bit, _)| 1_u64 << bit).sum::<u64>().to_le_bytes());
-        header.extend(filled().flat_map(|(_, block)| xxhash_rust::xxh3::xxh3_64(block).to_le_bytes()));
+        header.extend(
+            filled()
+                .map(|(bit, _)| 1_u64 << bit)
+                .sum::<u64>()
+                .to_le_bytes(),
+        );
+        header.extend(
+            filled().flat_map(|(_, block)| xxhash_rust::xxh3::xxh3_64(block).to_le_bytes()),
+        );
         frames.extend(frame);
     }
-    let start = [0x184d_2a5b, header.len() as u32].map(u32::to_le_bytes).concat();
-    let log = installs(&board, &image, &Server::of([start, header, frames].concat()));
-    assert!(log.contains("in 2 ranges") && !log.contains("whole file"), "{log}");
+    let start = [0x184d_2a5b, header.len() as u32]
+        .map(u32::to_le_bytes)
+        .concat();
+    let log = installs(
+        &board,
+        &image,
+        &Server::of([start, header, frames].concat()),
+    );
+    assert!(
+        log.contains("in 2 ranges") && !log.contains("whole file"),
+        "{log}"
+    );
 }
 
 #[test]

@@ -12,7 +12,10 @@ fn a_bad_configuration_is_named_with_its_file() {
     board.ask_for(&Image::new("v1.32.1"));
     for (text, words) in [
         ("helth: {}", "config.yaml: unknown field `helth`"),
-        ("slots: [", "config.yaml: slots"),
+        (
+            "slots: [",
+            "config.yaml: did not find expected node content at line 2",
+        ),
         ("env: {config: /nonexistent}", "/nonexistent"),
     ] {
         board.write("etc/slotup/config.yaml", text);
@@ -91,13 +94,6 @@ fn an_unknown_running_version_is_not_guessed() {
     board.ask_for(&Image::new("v1.32.1"));
     board.write("etc/os-release", "VERSION_ID=12\n");
     board.untouched_by(|| board.run().exits(1, "IMAGE_VERSION"));
-}
-
-#[test]
-fn a_key_makes_unsigned_images_unwelcome() {
-    let board = Board::new();
-    board.write("etc/slotup/keys/vendor.pem", "");
-    board.untouched_by(|| board.install(&Image::new("v1.32.1")).exits(2, "signatures"));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 
 mod appliance;
 mod bootloader;
+mod crash_states;
 mod media;
 mod mono_gateway;
 mod runbook;

@@ -31,9 +31,9 @@ fn kubectl_apply_leads_from_a_to_b_and_on_to_a() {
 
     let report = serial.sh("slotup doctor");
     assert!(
-        report
-            .lines()
-            .all(|line| line.starts_with("ok ") || line.starts_with(' ')),
+        report.lines().all(|line| ["ok ", " ", "warn keys"]
+            .iter()
+            .any(|start| line.starts_with(start))),
         "{report}"
     );
     let lost = "cp -L /etc/kubernetes/* /tmp; echo 'cluster: {kubeconfig: /tmp/kubelet.conf}' >/tmp/c; ! slotup --config /tmp/c doctor";

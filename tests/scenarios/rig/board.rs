@@ -26,7 +26,11 @@ impl Board {
     /// Runs the factory's v1.32.0 from slot a. Slot b is full of 0xEE.
     pub fn new() -> Self {
         // Not /tmp, which may be a tmpfs without O_DIRECT.
-        let root = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        Self::beneath(env!("CARGO_TARGET_TMPDIR"))
+    }
+
+    pub fn beneath(folder: &str) -> Self {
+        let root = TempDir::new_in(folder).unwrap();
         let board = Self {
             root,
             config: Mutex::new(json!({})),

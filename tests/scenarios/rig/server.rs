@@ -86,6 +86,11 @@ impl Reply {
         self.raw(&file[start..end.min(total)])
     }
 
+    /// Until the client hangs up.
+    pub fn endlessly(&mut self, bytes: &[u8]) {
+        while self.0.get_mut().write_all(bytes).is_ok() {}
+    }
+
     /// Says nothing more until the client hangs up.
     pub fn stall(&mut self) {
         let _ = io::copy(&mut self.0, &mut io::sink());

@@ -1,0 +1,86 @@
+//! U-Boot and the boot script, over the bytes of an environment. It shares no
+//! code with slotup, and `qemu::crash_states` holds it to the real thing.
+
+use std::collections::BTreeMap;
+
+use super::medium::{Operation, Part};
+use crate::rig::ENV_SIZE;
+
+pub type Variables = BTreeMap<String, String>;
+
+/// The flag and the variables of each copy that is valid.
+pub fn copies(env: &[u8]) -> [Option<(u8, Variables)>; 2] {
+    [0, 1].map(|index| {
+        let (header, data) = env[index * ENV_SIZE..][..ENV_SIZE].split_at(5);
+        (header[..4] == crc32fast::hash(data).to_le_bytes()).then(|| {
+            let text = String::from_utf8_lossy(data.split(|&byte| byte == 0xff).next().unwrap());
+            let pairs = text.split('\0').map_while(|entry| entry.split_once('='));
+            (
+                header[4],
+                pairs
+                    .map(|(name, value)| (name.into(), value.into()))
+                    .collect(),
+            )
+        })
+    })
+}
+
+/// The index, flag and variables of the copy that counts.
+pub fn live(env: &[u8]) -> Option<(usize, u8, Variables)> {
+    let valid = copies(env).into_iter().enumerate();
+    let valid =
+        valid.filter_map(|(index, copy)| copy.map(|(flag, variables)| (index, flag, variables)));
+    valid.reduce(|first, second| match (first.1, second.1) {
+        (255, 0) => second,
+        (0, 255) => first,
+        (one, other) if other > one => second,
+        _ => first,
+    })
+}
+
+pub fn encode(variables: &Variables, flag: u8) -> Vec<u8> {
+    let entries = variables
+        .iter()
+        .map(|(name, value)| format!("{name}={value}\0"));
+    let mut data = entries.collect::<String>().into_bytes();
+    data.resize(ENV_SIZE - 5, 0);
+    [&crc32fast::hash(&data).to_le_bytes()[..], &[flag], &data].concat()
+}
+
+/// The slot that boots, and what is saved on the way there.
+pub fn boot(env: &[u8]) -> Option<(String, Vec<Operation>)> {
+    let (mut index, mut flag, mut variables) = live(env)?;
+    let number = |name| {
+        variables
+            .get(name)
+            .map_or(0, |value| value.parse().unwrap())
+    };
+    let (count, limit) = (number("bootcount") + 1, number("bootlimit"));
+    let mut saves: Vec<Vec<(&str, String)>> = Vec::new();
+    if number("upgrade_available") != 0_u32 {
+        saves.push(vec![("bootcount", count.to_string())]);
+        if (1..count).contains(&limit) {
+            let other = if variables["slot"] == "a" { "b" } else { "a" };
+            let record = variables.get(&format!("slotup_{other}"));
+            let is_whole = !record.is_some_and(|record| record.contains("writing"));
+            let mut changes = vec![("upgrade_available", "0".into()), ("bootcount", "0".into())];
+            changes.extend(is_whole.then(|| ("slot", other.into())));
+            saves.push(changes);
+        }
+    }
+    let mut operations = Vec::new();
+    for changes in saves {
+        variables.extend(
+            changes
+                .into_iter()
+                .map(|(name, value)| (name.into(), value)),
+        );
+        (index, flag) = (1 - index, flag.wrapping_add(1));
+        let copy = encode(&variables, flag);
+        operations.extend([
+            Operation::Write(Part::Env, index * ENV_SIZE, copy),
+            Operation::Flush(Part::Env),
+        ]);
+    }
+    Some((variables["slot"].clone(), operations))
+}

@@ -1,0 +1,84 @@
+//! An I/O error at each operation, and a disk that drops a write in silence.
+
+use super::life::{LIVES, Life, Step, Subject};
+use super::medium::{Disk, Operation, Part};
+use super::trace::traced;
+
+/// Returns how many faults there were to inject.
+fn outlasts(life: &Life) -> usize {
+    let (subject, mut count) = (Subject::new(life), 0);
+    let board = &subject.board;
+    for &step in life.steps {
+        let before = (
+            Disk::of(board),
+            board.read("proc/cmdline"),
+            board.boot_id(),
+            board.read("etc/os-release"),
+        );
+        let restore = || {
+            before.0.put_into(board);
+            board.start_with(String::from_utf8_lossy(&before.1).trim());
+            board.write("proc/sys/kernel/random/boot_id", &before.2);
+            board.write("etc/os-release", &before.3);
+        };
+        let (operations, arguments) = (subject.take(step), subject.prepare(step));
+        if matches!(step, Step::Boot | Step::KilledInstall(_)) {
+            continue;
+        }
+        // Whether the fault was reached.
+        let mut inject = |part: Part, call: &str, fault: &str, when: usize| {
+            restore();
+            let (trace, inject) = (
+                format!("trace={call}"),
+                format!("inject={call}:{fault}:when={when}"),
+            );
+            let arguments: Vec<_> = arguments.iter().map(String::as_str).collect();
+            let is_reached = traced(
+                board,
+                &[part],
+                &["-s0", "-e", &trace, "-e", &inject],
+                &arguments,
+            )
+            .contains("(INJECTED)");
+            if is_reached {
+                count += 1;
+                let disk = Disk::of(board);
+                let verdict = subject
+                    .check_bootable(&disk)
+                    .and_then(|()| subject.check_recovery(life, &disk));
+                assert_eq!(
+                    verdict,
+                    Ok(()),
+                    "{}, {step:?}: {inject} on {part:?}",
+                    life.name
+                );
+            }
+            is_reached
+        };
+        for part in [Part::Env, Part::SlotB] {
+            let read = if part == Part::Env { "read" } else { "pread64" };
+            for call in [read, "pwrite64", "fsync"] {
+                (1..).find(|&when| !inject(part, call, "error=EIO", when));
+            }
+            let lengths = operations.iter().filter_map(|operation| match operation {
+                Operation::Write(written, _, bytes) if *written == part => Some(bytes.len()),
+                _ => None,
+            });
+            for (when, length) in (1..).zip(lengths) {
+                assert!(inject(part, "pwrite64", &format!("retval={length}"), when));
+            }
+        }
+        restore();
+        subject.take(step);
+    }
+    count
+}
+
+#[test]
+fn every_life_outlasts_an_error_in_each_operation_and_each_dropped_write() {
+    for life in &LIVES {
+        let count = outlasts(life);
+        assert!(count > 5);
+        println!("{}: {count} faults", life.name);
+    }
+}

@@ -1,0 +1,143 @@
+//! What a disk may hold after a power cut.
+
+use crate::rig::Board;
+
+const SECTOR: usize = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Part {
+    Env,
+    SlotA,
+    SlotB,
+}
+
+impl Part {
+    pub const ALL: [Self; 3] = [Self::Env, Self::SlotA, Self::SlotB];
+
+    pub fn file(self) -> &'static str {
+        ["env", "slot-a", "slot-b"][self as usize]
+    }
+}
+
+#[derive(Clone)]
+pub enum Operation {
+    Write(Part, usize, Vec<u8>),
+    Flush(Part),
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Disk(pub [Vec<u8>; 3]);
+
+impl Disk {
+    pub fn of(board: &Board) -> Self {
+        Self(Part::ALL.map(|part| board.read(part.file())))
+    }
+
+    pub fn put_into(&self, board: &Board) {
+        for part in Part::ALL
+            .into_iter()
+            .filter(|&part| board.read(part.file()) != self.0[part as usize])
+        {
+            board.overwrite(part.file(), 0, &self.0[part as usize]);
+        }
+    }
+
+    pub fn env(&self) -> &[u8] {
+        &self.0[Part::Env as usize]
+    }
+
+    pub fn apply(&mut self, operation: &Operation) {
+        if let Operation::Write(part, offset, bytes) = operation {
+            self.0[*part as usize][*offset..][..bytes.len()].copy_from_slice(bytes);
+        }
+    }
+}
+
+/// A disk with a write cache. A flush covers only the part that it names.
+struct Medium {
+    durable: Disk,
+    cached: Vec<Operation>,
+}
+
+impl Medium {
+    fn perform(&mut self, operation: &Operation) {
+        let Operation::Flush(flushed) = operation else {
+            return self.cached.push(operation.clone());
+        };
+        let is_flushed =
+            |write: &mut Operation| matches!(write, Operation::Write(part, ..) if part == flushed);
+        for write in self.cached.extract_if(.., is_flushed) {
+            self.durable.apply(&write);
+        }
+    }
+}
+
+/// Each of the `cached` writes is lost, whole or torn, whatever became of the
+/// others. That the latest is lost belongs to an earlier moment.
+fn after_a_power_cut(disk: &Disk, cached: &[Operation], see: &mut dyn FnMut(Disk)) {
+    let Some((write, later)) = cached.split_first() else {
+        return see(disk.clone());
+    };
+    if !later.is_empty() {
+        after_a_power_cut(disk, later, see);
+    }
+    let mut whole = disk.clone();
+    whole.apply(write);
+    after_a_power_cut(&whole, later, see);
+    tear(disk, write, &mut |torn| {
+        after_a_power_cut(&torn, later, see)
+    });
+}
+
+/// In the environment, any set of the sectors that change arrives, or one of
+/// them is left as rubbish. In a slot, the first half does and then rubbish.
+fn tear(disk: &Disk, write: &Operation, see: &mut dyn FnMut(Disk)) {
+    let Operation::Write(part, offset, bytes) = write else {
+        return;
+    };
+    let mut with = |pieces: &mut dyn Iterator<Item = (usize, &[u8])>| {
+        let mut disk = disk.clone();
+        pieces.for_each(|(at, piece)| {
+            disk.apply(&Operation::Write(*part, offset + at, piece.into()))
+        });
+        see(disk);
+    };
+    let rubbish = &[0x5a; SECTOR][..SECTOR.min(bytes.len() / 2)];
+    if *part != Part::Env {
+        let half = bytes.len() / 2 / SECTOR * SECTOR;
+        return with(&mut [(0, &bytes[..half]), (half, rubbish)].into_iter());
+    }
+    let sectors = (0..).step_by(SECTOR).zip(bytes.chunks(SECTOR));
+    let changing: Vec<_> = sectors
+        .filter(|(at, sector)| disk.env()[offset + at..][..SECTOR] != **sector)
+        .collect();
+    for set in 1..(1_usize << changing.len()).saturating_sub(1) {
+        with(
+            &mut (0..)
+                .zip(&changing)
+                .filter(|(number, _)| set >> number & 1 == 1)
+                .map(|(_, piece)| *piece),
+        );
+    }
+    for (number, (at, _)) in changing.iter().enumerate() {
+        with(&mut changing[..number].iter().copied().chain([(*at, rubbish)]));
+    }
+}
+
+/// Shows `see` each disk that a power cut can leave, beside what was durable then.
+pub fn every_crash(start: &Disk, operations: &[Operation], see: &mut dyn FnMut(&Disk, Disk)) {
+    let mut medium = Medium {
+        durable: start.clone(),
+        cached: Vec::new(),
+    };
+    see(start, start.clone());
+    for operation in operations {
+        medium.perform(operation);
+        // A flush only rules states out.
+        if let Operation::Write(..) = operation {
+            after_a_power_cut(&medium.durable, &medium.cached, &mut |disk| {
+                see(&medium.durable, disk)
+            });
+        }
+    }
+}

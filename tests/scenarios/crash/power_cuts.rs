@@ -1,0 +1,95 @@
+//! Every disk that a power cut can leave boots, and goes on to the right end.
+
+use super::bootloader;
+use super::life::{LIVES, Life, Subject, record};
+use super::medium::{Disk, Operation, Part, every_crash};
+use crate::rig::ENV_SIZE;
+
+/// Each disk boots, and with no state older than the last that was flushed.
+fn check_each(
+    subject: &Subject,
+    start: &Disk,
+    operations: &[Operation],
+    see: &mut dyn FnMut(Disk, Result<(), String>),
+) {
+    every_crash(start, operations, &mut |durable, disk| {
+        let flag = |disk: &Disk| bootloader::live(disk.env()).map_or(0, |live| live.1);
+        let verdict = subject.check_bootable(&disk).and_then(|()| {
+            match flag(&disk).wrapping_sub(flag(durable)) {
+                ..128 => Ok(()),
+                _ => Err("a flushed state is lost".into()),
+            }
+        });
+        see(disk, verdict);
+    });
+}
+
+fn survives(life: &Life) {
+    let (subject, start, operations) = record(life);
+    let mut disks = 0;
+    check_each(&subject, &start, &operations, &mut |disk, verdict| {
+        disks += 1;
+        let verdict = verdict.and_then(|()| subject.check_recovery(life, &disk));
+        assert_eq!(verdict, Ok(()), "{}, disk {disks}", life.name);
+    });
+    let (name, count, distinct) = (
+        life.name,
+        operations.len(),
+        subject.recovered.borrow().len(),
+    );
+    println!("{name}: {count} writes and flushes, {disks} disks, {distinct} of them run again");
+}
+
+#[test]
+fn every_life_survives_a_power_cut_at_every_point() {
+    LIVES.iter().for_each(survives);
+}
+
+/// Every write goes to the copy that is live.
+fn write_in_place(start: &Disk, operations: &mut [Operation]) {
+    for operation in operations {
+        if let Operation::Write(Part::Env, offset, _) = operation {
+            *offset = bootloader::live(start.env()).unwrap().0 * ENV_SIZE;
+        }
+    }
+}
+
+#[test]
+fn a_missing_flush_or_a_write_to_the_live_copy_is_caught() {
+    type Bug = fn(&Disk, &mut Vec<Operation>);
+    let bugs: [(Bug, usize, &str); 4] = [
+        (
+            |_, all| all.retain(|one| !matches!(one, Operation::Flush(Part::SlotB))),
+            0,
+            "no whole image",
+        ),
+        (
+            |_, all| all.retain(|one| !matches!(one, Operation::Flush(Part::Env))),
+            3,
+            "no valid environment",
+        ),
+        // The one that makes up for a killed process.
+        (
+            |_, all| assert!(matches!(all.remove(2), Operation::Flush(Part::Env))),
+            5,
+            "no whole image",
+        ),
+        (
+            |start, all| write_in_place(start, all),
+            4,
+            "a flushed state is lost",
+        ),
+    ];
+    for (bug, life, words) in bugs {
+        let (subject, start, mut operations) = record(&LIVES[life]);
+        bug(&start, &mut operations);
+        let mut faults = Vec::new();
+        check_each(&subject, &start, &operations, &mut |_, verdict| {
+            faults.extend(verdict.err())
+        });
+        assert!(
+            faults.iter().any(|fault| fault.contains(words)),
+            "{words}: {faults:?}"
+        );
+    }
+}

@@ -1,0 +1,82 @@
+//! The real binary's writes and flushes, as strace sees them.
+
+use super::medium::{Operation, Part};
+use crate::rig::Board;
+
+/// Runs slotup with more `options` for strace, and returns the calls on these
+/// `parts`, a line each.
+pub fn traced(board: &Board, parts: &[Part], options: &[&str], arguments: &[&str]) -> String {
+    let (trace, paths) = (
+        board.path("trace"),
+        parts.iter().map(|part| board.path(part.file())),
+    );
+    let paths: Vec<_> = paths.map(|path| format!("--trace-path={path}")).collect();
+    // On one core, a traced call takes a tenth of the time in a virtual machine.
+    let stat = std::fs::read_to_string("/proc/thread-self/stat").unwrap();
+    let core = stat
+        .rsplit_once(") ")
+        .unwrap()
+        .1
+        .split(' ')
+        .nth(36)
+        .unwrap();
+    // With a status filter, the lines of several threads are not interleaved.
+    let mut strace = vec![
+        "taskset",
+        "-c",
+        core,
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-qq",
+        "-y",
+        "-e",
+        "status=successful,failed",
+        "-o",
+        &trace,
+    ];
+    strace.extend(
+        paths
+            .iter()
+            .map(String::as_str)
+            .chain(options.iter().copied()),
+    );
+    let outcome = board.under(&strace, arguments);
+    assert!(!outcome.stderr.contains("panicked"), "{}", outcome.stderr);
+    String::from_utf8(board.read("trace")).unwrap()
+}
+
+/// A write by any other call is missed, and then the replay does not add up.
+pub fn record(board: &Board, options: &[&str], arguments: &[&str]) -> Vec<Operation> {
+    let options = [
+        &["-x", "-s1000000", "-e", "trace=pwrite64,fsync,fdatasync"],
+        options,
+    ]
+    .concat();
+    let trace = traced(board, &Part::ALL, &options, arguments);
+    trace.lines().filter_map(operation).collect()
+}
+
+/// Such as `12 pwrite64(3</env>, "\x01\x02", 2, 0) = 2`.
+fn operation(line: &str) -> Option<Operation> {
+    let (call, result) = line.rsplit_once(" = ")?;
+    let (start, rest) = call.split_once('>')?;
+    let part = Part::ALL
+        .into_iter()
+        .find(|part| start.ends_with(part.file()))?;
+    let length = result.parse().ok()?;
+    if !start.contains("pwrite64") {
+        return Some(Operation::Flush(part));
+    }
+    let (text, numbers) = rest.split_once('"')?.1.rsplit_once('"')?;
+    let offset = numbers.trim_end().strip_suffix(')')?.rsplit(' ').next()?;
+    let bytes = text
+        .split("\\x")
+        .skip(1)
+        .map(|hex| u8::from_str_radix(hex, 16).unwrap());
+    Some(Operation::Write(
+        part,
+        offset.parse().ok()?,
+        bytes.take(length).collect(),
+    ))
+}

@@ -1,0 +1,173 @@
+//! Input past a limit is refused by name within 128 MiB, and input that is
+//! hostile or secret stays text, or stays hidden.
+
+use serde_json::json;
+
+use crate::cluster::asked_for;
+use crate::rig::{Board, Image, Outcome, Running, Server, upgrade};
+
+const CAP: [&str; 2] = ["prlimit", "--data=134217728"];
+
+fn capped(board: &Board, arguments: &[&str]) -> Outcome {
+    board.under(&CAP, arguments)
+}
+
+/// It sends `start`, and then `filler` for ever.
+fn endless(start: &'static [u8], filler: Vec<u8>) -> Server {
+    Server::new(move |_, reply| reply.head(200, "").raw(start).endlessly(&filler))
+}
+
+#[test]
+fn a_document_past_a_limit_is_refused_by_name() {
+    let board = Board::new();
+    let laughs: String = (1..30)
+        .map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1))
+        .collect();
+    let padding = format!("pad: [{}]\n", "0,".repeat(100_000));
+    for (text, words) in [
+        ("#".repeat(5 << 20), "over 4 MiB"),
+        ("[".repeat(1 << 20), "nested over 32 deep"),
+        ("- ".repeat(100_000), "nested over 32 deep"),
+        (format!("[{}]", "0,".repeat(1 << 20)), "punctuation marks"),
+        (
+            format!("{padding}a0: &a0 x\n{laughs}"),
+            "aliases make it over",
+        ),
+        (
+            format!("a: &a {}\nb: [{}]", "x".repeat(1 << 20), "*a,".repeat(999)),
+            "aliases make it over",
+        ),
+    ] {
+        let file = board.write("huge.yaml", text);
+        let mut document = upgrade(&[Image::new("v1.32.1").entry("")]);
+        document["spec"]["catalog"] = json!({"url": file});
+        board.ask(&document);
+        capped(&board, &["run", "--from", &board.path("upgrade.yaml")]).exits(1, words);
+        capped(&board, &["run", "--from", &file]).exits(1, words);
+        capped(&board, &["--config", &file, "doctor"]).exits(2, words);
+    }
+    let url = endless(b"", vec![b'#'; 4096]).url("/");
+    capped(&board, &["run", "--wait=0s", "--from", &url]).exits(75, "over 4 MiB");
+}
+
+#[test]
+fn an_image_past_a_limit_is_refused_by_name() {
+    let (board, digest) = (Board::new(), "0".repeat(64));
+    let circling =
+        Server::new(|_, reply| _ = reply.head(302, "Location: /\r\nContent-Length: 0\r\n"));
+    let zeros = endless(b"", zstd::bulk::compress(&vec![0; 1 << 20], 1).unwrap());
+    // A frame's header that asks for a window of 2 GiB.
+    let greedy = endless(b"\x28\xb5\x2f\xfd\x00\xa8", vec![0; 4096]);
+    for (server, status, words) in [
+        (circling, 75, "redirects"),
+        (zeros, 1, "too large"),
+        (greedy, 1, "over 64 MiB"),
+    ] {
+        let arguments = [
+            "install",
+            &server.url("/"),
+            "--version=1.0.0",
+            "--sha256",
+            &digest,
+        ];
+        capped(&board, &arguments).exits(status, words);
+        assert_eq!(board.boot(), "a");
+    }
+
+    let image = Image::new("v1.32.1");
+    let label = format!(
+        "slotup-packed 1\nversion=1.0.0\ncompatible=\nsize=1500003\nsha256={}\n\n",
+        image.sha256()
+    );
+    let mut file = [&b"\x5b\x2a\x4d\x18\0\0\x10\x02"[..], label.as_bytes()].concat();
+    file.resize(8 + (33 << 20), 0xff);
+    let url = Server::of([file, image.zstd()].concat()).url("/");
+    assert!(
+        capped(&board, &["install", &url])
+            .ok()
+            .log()
+            .contains("the index is over 32 MiB")
+    );
+}
+
+#[test]
+fn an_apiserver_or_a_hook_that_never_stops_talking_is_cut_off() {
+    let board = Board::new();
+    let server = Server::new(|request, reply| match request.path.contains("limit=") {
+        true => reply.whole(200, br#"{"items": []}"#),
+        false => reply.head(200, "").endlessly(&[b' '; 4096]),
+    });
+    let cluster = json!({"name": "c", "cluster": {"server": server.url("")}});
+    let kubeconfig =
+        json!({"clusters": [cluster], "contexts": [{"name": "c", "context": {"cluster": "c"}}]});
+    board.write("etc/kubernetes/kubelet.conf", kubeconfig.to_string());
+    board.write("proc/sys/kernel/hostname", "node-1");
+    let slotup = board.command(&["run", "--watch"]);
+    let mut command = std::process::Command::new(CAP[0]);
+    command
+        .arg(CAP[1])
+        .arg(slotup.get_program())
+        .args(slotup.get_args());
+    let run = Running::start(command.env("SLOTUP_LOG", "debug"));
+    run.until("is over 16 MiB")
+        .until("a line of the watch is over 4 MiB")
+        .terminate()
+        .ok();
+
+    board.hook(
+        "pre-install.d/chatty",
+        "head -c 300M /dev/zero | tr '\\0' x; exit 1",
+    );
+    let install = ["install", &board.write("image", "x"), "--version=1.0.0"];
+    assert!(capped(&board, &install).exits(1, "chatty").log().len() < 2 << 20);
+}
+
+#[test]
+fn secrets_reach_no_log_status_or_event_and_hostile_text_stays_text() {
+    let (board, cluster, _) = asked_for(&Image::new("v1.32.1"));
+    let server = Server::new(|request, reply| match request.path.starts_with("/moved") {
+        true => {
+            _ = reply.head(
+                302,
+                "Location: ftp://me:hush@x/?hush\r\nContent-Length: 0\r\n",
+            )
+        }
+        false => reply.whole(403, b"hush"),
+    });
+    let url = |path| server.url(path).replace("//", "//me:hush@") + "?key=hush";
+    let entry = |url: &str| json!({"images": [Image::new("v1.32.1").entry(url)]});
+    let hostile = "\u{1b}[2J`touch pwned`;$(touch pwned)\n";
+    let mut said = String::new();
+    for catalog in [
+        entry(&url("/image")),
+        entry(&url("/moved")),
+        entry("http://127.0.0.1:hush#x@127.0.0.1:1/"),
+        json!({"images": [url("/image")]}),
+        json!({"images": [{"checksum": url("/image")}]}),
+        json!({"images": [{"version": hostile}]}),
+        entry(&server.url(hostile)),
+    ] {
+        cluster
+            .edit_spec(json!({"catalog": {"inline": catalog.to_string()}, "retryNonce": hostile}));
+        let mut run = board.command(&["run", "--wait=0s"]);
+        run.env("SLOTUP_LOG", "trace").current_dir(board.path(""));
+        let outcome = Running::start(&mut run).finish();
+        assert!(matches!(outcome.status, Some(1 | 75)), "{}", outcome.stderr);
+        said += &format!(
+            "{}{}{}",
+            outcome.stderr,
+            cluster.status(),
+            cluster.api.get("/api/v1/events")
+        );
+    }
+    board.write(
+        "etc/kubernetes/kubelet.conf",
+        "users: [{name: u, user: hush}]",
+    );
+    said += board.slotup(&["run"]).exits(2, "users[0].user").log();
+    assert!(
+        !said.contains("hush") && !said.contains('\x1b') && !said.contains(r#""\u001b"#),
+        "{said}"
+    );
+    assert!(said.contains("touch pwned") && !std::fs::exists(board.path("pwned")).unwrap());
+}
