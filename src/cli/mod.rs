@@ -92,8 +92,12 @@ fn open_board(host: Host, path: Option<PathBuf>, command: &OnBoard) -> Result<Bo
         return Err(error);
     };
     let board = Board::open(host, salvage.config);
+    let needs_running_slot = match command {
+        Env(command) => matches!(command, args::Env::Init { .. }),
+        _ => true,
+    };
     if salvage.has_lost_slots
-        && !matches!(command, Env(_))
+        && needs_running_slot
         && !matches!(board.layout.running(), Ok(Some(_)))
     {
         return Err(error);

@@ -24,6 +24,7 @@ pub struct Config {
     pub slots: Slots,
     #[serde(deserialize_with = "or_default")]
     pub env: Env,
+    #[serde(default, deserialize_with = "text::unless_empty")]
     pub compatible: Option<String>,
     pub keys: Option<PathBuf>,
     #[serde(deserialize_with = "or_default")]

@@ -10,6 +10,8 @@ use crate::slot::Locator;
 const ENVIRONMENT_WORDS: [&str; 3] = ["env", "config", "slotvariable"];
 const SLOT_WORDS: [&str; 4] = ["slots", "slot", "a", "b"];
 
+const MAX_PARTS: usize = 200;
+
 pub struct Salvage {
     pub config: Config,
     /// The slots lead nowhere, so only `slotup.slot=` can say which one runs.
@@ -19,13 +21,19 @@ pub struct Salvage {
 /// Keeps the top-level keys that are right by themselves. `None` if the
 /// environment's place is in doubt.
 pub fn salvage(text: &str) -> Option<Salvage> {
-    let is_sound = |part: &String| Config::parse(part).is_ok();
-    let (sound, broken): (Vec<_>, Vec<_>) = parts(text).into_iter().partition(is_sound);
+    let parts = Some(parts(text)).filter(|parts| parts.len() < MAX_PARTS)?;
+    let key = |part: &str| part.split(':').next().map(str::to_owned);
+    let is_sound = |part: &&str| {
+        parts.iter().filter(|other| key(other) == key(part)).count() == 1
+            && Config::parse(part).is_ok()
+    };
+    let (sound, broken): (Vec<_>, Vec<_>) = parts.iter().map(String::as_str).partition(is_sound);
     let broken = broken.concat().to_lowercase();
     let lines = broken.lines().flat_map(|line| line.split('#').next());
-    let words: Vec<_> = lines
-        .flat_map(|line| line.split(|c: char| !c.is_alphanumeric()))
-        .collect();
+    // A path is one word.
+    let words =
+        lines.flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && !"/_-".contains(c)));
+    let words: Vec<_> = words.collect();
     let mentions = |wanted: &[&str]| wanted.iter().any(|word| words.contains(word));
     let mut config = Config::parse(&sound.concat())
         .ok()
@@ -45,7 +53,10 @@ pub fn salvage(text: &str) -> Option<Salvage> {
 }
 
 fn parts(text: &str) -> Vec<String> {
-    if let Ok(keys) = serde_json::from_str::<Map<String, Value>>(text) {
+    if let Ok(keys) = serde_json::from_str::<Map<String, Value>>(text)
+        // Of a repeated key, the map would show only the last.
+        && ["\"env\"", "\"slots\""].iter().all(|key| text.matches(key).count() < 2)
+    {
         return keys
             .iter()
             .map(|(key, value)| format!("{key}: {value}\n"))

@@ -1,13 +1,15 @@
 //! Telling an image's encoding by its first bytes, and undoing it.
 
 use std::io::{self, BufRead, Cursor, Read};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use flate2::bufread::MultiGzDecoder;
 use liblzma::bufread::XzDecoder;
 use liblzma::stream::{CONCATENATED, Stream};
 
-use super::source::Source;
+use super::source::{Source, Transfer};
 use crate::fault::{Reason, fail};
 
 /// Enough for any magic number, and for a zstd frame header.
@@ -28,6 +30,7 @@ pub struct Decoder {
     raw: Box<dyn Read + Send>,
     encoding: &'static str,
     pub size: SizeHint,
+    transfer: Arc<Transfer>,
 }
 
 impl Decoder {
@@ -42,7 +45,8 @@ impl Decoder {
                 "the source sent a web page, not an image"
             );
         }
-        let (length, mut size) = (source.length(), SizeHint::AtLeast(0));
+        let transfer = source.transfer.clone();
+        let (length, mut size) = (transfer.length.get().copied(), SizeHint::AtLeast(0));
         let whole = Cursor::new(head.clone()).chain(source);
         let (encoding, raw): (_, Box<dyn Read + Send>) = match head[..] {
             [0x28, 0xb5, 0x2f, 0xfd, ..] => {
@@ -70,12 +74,15 @@ impl Decoder {
             raw,
             encoding,
             size,
+            transfer,
         })
     }
 
     pub fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
         let read = self.raw.read(buffer);
-        read.map_err(|error| explain(error, self.encoding))
+        let count = read.map_err(|error| explain(error, self.encoding))?;
+        self.transfer.decoded.fetch_add(count as u64, Relaxed);
+        Ok(count)
     }
 }
 

@@ -44,5 +44,9 @@ mod tests {
         let pause = pace.pause_after(20_000).as_secs();
         assert!((2900..=3000).contains(&pause), "{pause}");
         assert!(Pace::new(None).pause_after(1 << 30).is_zero());
+        assert_eq!(
+            [10, 5000, 1 << 30].map(|rate| Pace::new(Some(Rate(rate))).step(999)),
+            [1, 100, 999]
+        );
     }
 }

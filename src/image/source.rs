@@ -23,6 +23,9 @@ use crate::net::Url;
 const CHUNK_SIZE: usize = 64 << 10;
 const CHUNKS_IN_FLIGHT: usize = 6;
 
+/// Empty and skippable frames could go on for ever without filling the slot.
+const MAX_PADDING: u64 = 128 << 20;
+
 #[derive(Clone, PartialEq)]
 pub enum Location {
     File(PathBuf),
@@ -59,6 +62,8 @@ pub struct Transfer {
     /// Of the encoded image; set before its first byte is handed on.
     pub length: OnceLock<u64>,
     pub consumed: AtomicU64,
+    /// Raw bytes that have come of those consumed.
+    pub decoded: AtomicU64,
     pub abandoned: AtomicBool,
 }
 
@@ -139,7 +144,7 @@ pub struct Source {
     chunks: Receiver<Result<Vec<u8>>>,
     current: Vec<u8>,
     position: usize,
-    transfer: Arc<Transfer>,
+    pub transfer: Arc<Transfer>,
 }
 
 #[derive(Debug)]
@@ -170,11 +175,6 @@ impl Source {
                 download.select(range.start, Some(range.end));
             }
         })
-    }
-
-    /// Of the whole file, once its first byte has been read.
-    pub fn length(&self) -> Option<u64> {
-        self.transfer.length.get().copied()
     }
 
     fn read_ahead(
@@ -226,7 +226,15 @@ fn open_local(location: &Location, transfer: &Transfer) -> Result<File> {
 impl BufRead for Source {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         if self.position == self.current.len() {
-            let chunk = self.chunks.recv().unwrap_or(Ok(Vec::new()));
+            let Transfer {
+                consumed, decoded, ..
+            } = &*self.transfer;
+            let chunk = match consumed.load(Relaxed) > 2 * decoded.load(Relaxed) + MAX_PADDING {
+                true => {
+                    Err(Reason::CorruptImage.error("over 128 MiB of the image decode to nothing"))
+                }
+                false => self.chunks.recv().unwrap_or(Ok(Vec::new())),
+            };
             self.current = chunk.map_err(|error| io::Error::other(Carried(error)))?;
             self.position = 0;
         }

@@ -36,14 +36,11 @@ impl Stream {
             header,
             interest,
         } = opened;
-        let declared = header
-            .as_ref()
-            .map(|header| SizeHint::Exactly(header.label.size));
         let stream = |blocks, size, is_assembled| Self {
             blocks,
             first: None,
             early_error: None,
-            size: declared.unwrap_or(size),
+            size,
             interest,
             is_assembled,
         };
@@ -53,7 +50,7 @@ impl Stream {
                     Way::Whole(source) => source,
                     Way::Parts(mut parts) => {
                         let blocks = Blocks::spawn(move |buffer| parts.next_frame(buffer));
-                        return Ok(stream(blocks, SizeHint::AtLeast(0), true));
+                        return Ok(stream(blocks, SizeHint::Exactly(header.label.size), true));
                     }
                 }
             }

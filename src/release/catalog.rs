@@ -34,6 +34,7 @@ pub struct Image {
     pub checksum: Digest,
     size: Option<Size>,
     kubernetes: Option<Kubernetes>,
+    #[serde(default, deserialize_with = "text::unless_empty")]
     pub compatible: Option<String>,
     /// Parsed only by a board that has a key.
     pub signature: Option<String>,
@@ -101,7 +102,7 @@ mod tests {
         let (lower, upper) = ("ab".repeat(32), "AB".repeat(32));
         let images = [
             format!("images: [{{version: v1.2.3, url: u, checksum: 'sha256:{lower}', size: 5}}]"),
-            format!("images: [{{version: 1.2.3, url: u, checksum: {upper}, size: '5', new: 1}}]"),
+            format!("images: [{{version: 1.2.3, url: u, checksum: {upper}, size: '5', new: 1, compatible: ''}}]"),
             format!(
                 "{{\n\t\"blocked\": null, \"images\": [{{\"version\": \"1.2.3\", \"url\": \"u\",\
                  \n\t\t\"checksum\": \"{lower}\", \"size\": 5}}]}}"

@@ -84,6 +84,11 @@ where
     Ok(Option::deserialize(deserializer)?.unwrap_or_default())
 }
 
+/// Reads an empty text like a missing key.
+pub fn unless_empty<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
+    Ok(Option::<String>::deserialize(from)?.filter(|text| !text.is_empty()))
+}
+
 /// One line of ASCII: everything else is escaped, so that it can neither
 /// steer a terminal nor forge a log line.
 pub fn printable(text: &str) -> String {

@@ -113,6 +113,7 @@ impl Desire {
     }
 
     pub fn course(&self, spec: &Spec, upgrade: Option<Tag>, state: &State) -> Result<Course> {
+        let mut is_from_network = false;
         let catalog = match (&spec.catalog.inline, &spec.catalog.url) {
             (Some(inline), None) => Catalog::parse(inline).context("catalog.inline")?,
             (None, Some(url)) => {
@@ -120,6 +121,7 @@ impl Desire {
                     .locate(url)
                     .context("catalog.url")
                     .because(Reason::InvalidSpec)?;
+                is_from_network = matches!(location, Location::Url(_));
                 Catalog::parse(&self.read(&location)?).with_context(|| location.to_string())?
             }
             _ => fail!(InvalidSpec, "the catalog needs either `inline` or `url`"),
@@ -136,9 +138,11 @@ impl Desire {
             }
             // A later step's bad URL is better found before the first reboot.
             for image in path.iter().rev() {
-                let located = self
-                    .locate(&image.url)
-                    .with_context(|| format!("the url of {}", image.version));
+                let located = match is_from_network {
+                    true => image.url.trim().parse().map(Location::Url),
+                    false => self.locate(&image.url),
+                };
+                let located = located.with_context(|| format!("the url of {}", image.version));
                 source = Some(located.because(Reason::InvalidCatalog)?);
                 let request = Record {
                     owes_kubeadm: uses_kubeadm

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -10,6 +10,8 @@ use super::{Board, Record};
 use crate::fault::{Because, Reason, fail};
 use crate::release::{Label, PublicKey, Signature};
 use crate::text;
+
+const DEFAULT_FOLDER: &str = "/etc/slotup/keys";
 
 /// What speaks for an image, beside its own header.
 #[derive(Clone, Default)]
@@ -29,16 +31,14 @@ pub struct Keys {
 impl Keys {
     /// Fails closed: each file that is not hidden has to hold keys.
     pub fn of(board: &Board) -> Result<Self> {
-        let folder = board
-            .host
-            .path_or(board.config.keys.as_deref(), "/etc/slotup/keys");
-        let is_dangling = |path: &std::path::Path| path.is_symlink() && !path.exists();
+        let configured = board.config.keys.as_deref();
+        let folder = board.host.path_or(configured, DEFAULT_FOLDER);
+        // Any other absence may be a partition that is not mounted.
+        let is_dangling = |path: &Path| path.is_symlink() && !path.exists();
+        let may_be_absent = configured.is_none_or(|path| path == Path::new(DEFAULT_FOLDER))
+            && !folder.ancestors().any(is_dangling);
         let entries = match fs::read_dir(&folder) {
-            Err(error)
-                if error.kind() == ErrorKind::NotFound && !folder.ancestors().any(is_dangling) =>
-            {
-                Ok(Vec::new())
-            }
+            Err(error) if error.kind() == ErrorKind::NotFound && may_be_absent => Ok(Vec::new()),
             entries => entries.and_then(Iterator::collect),
         };
         let entries = entries.with_context(|| format!("cannot list {}", folder.display()));

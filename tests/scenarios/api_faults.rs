@@ -118,6 +118,12 @@ fn each_request_in_turn(is_carried_out: bool, image: fn(&str) -> Image, end: &st
             .send("DELETE", &format!("{UPGRADES}/december"), &json!({}));
         cluster.api.send("POST", UPGRADES, &spec).unwrap();
         let reboots = board.reboots();
+        // Up to its reboot, a rollback is an update like any other.
+        if end != "Completed" {
+            countdown.store(-1, Relaxed);
+            board.slotup(&["run"]).exits(0, "rebooting");
+            member.boot(&cluster.api);
+        }
         countdown.store(number, Relaxed);
         loop {
             let before = board.reboots();
@@ -144,7 +150,7 @@ fn each_request_in_turn(is_carried_out: bool, image: fn(&str) -> Image, end: &st
             "request {number}"
         );
         if countdown.load(Relaxed) >= 0 {
-            assert!(number > 25);
+            assert!(number > 10);
             return println!("{end}, carried out: {is_carried_out}: {number} requests");
         }
     }

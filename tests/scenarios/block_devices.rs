@@ -85,6 +85,12 @@ fn the_image_goes_past_the_page_cache_and_is_flushed_before_it_is_read_back() {
         let mut calls: Vec<_> = lines
             .filter_map(|line| kinds.into_iter().find(|kind| line.contains(kind)))
             .collect();
+        // Until the flush, reads only compare.
+        let mut is_flushed = false;
+        calls.retain(|&call| {
+            is_flushed |= call == "fsync(";
+            is_flushed || call != "pread64("
+        });
         calls.dedup();
         assert_eq!(
             calls,

@@ -28,7 +28,7 @@ fn each_fault_of_a_board_comes_with_its_fix() {
     type Spoil = fn(&Board);
     let cases: [(Spoil, i32, &str); 11] = [
         (
-            |b| b.configure(json!({"keys": b.path("absent")})),
+            |b| std::fs::remove_dir_all(b.path("etc/slotup/keys")).unwrap(),
             0,
             "holds no key, so unsigned",
         ),

@@ -56,11 +56,16 @@ fn an_image_past_a_limit_is_refused_by_name() {
     let circling =
         Server::new(|_, reply| _ = reply.head(302, "Location: /\r\nContent-Length: 0\r\n"));
     let zeros = endless(b"", zstd::bulk::compress(&vec![0; 1 << 20], 1).unwrap());
+    let hollow = endless(
+        b"",
+        [&b"\x50\x2a\x4d\x18\0\0\x01\0"[..], &[0; 1 << 16]].concat(),
+    );
     // A frame's header that asks for a window of 2 GiB.
     let greedy = endless(b"\x28\xb5\x2f\xfd\x00\xa8", vec![0; 4096]);
     for (server, status, words) in [
         (circling, 75, "redirects"),
         (zeros, 1, "too large"),
+        (hollow, 1, "decode to nothing"),
         (greedy, 1, "over 64 MiB"),
     ] {
         let arguments = [
@@ -166,7 +171,7 @@ fn secrets_reach_no_log_status_or_event_and_hostile_text_stays_text() {
     );
     said += board.slotup(&["run"]).exits(2, "users[0].user").log();
     assert!(
-        !said.contains("hush") && !said.contains('\x1b') && !said.contains(r#""\u001b"#),
+        !said.contains("hush") && !said.contains('\x1b') && !said.contains(r"\u001b"),
         "{said}"
     );
     assert!(said.contains("touch pwned") && !std::fs::exists(board.path("pwned")).unwrap());

@@ -124,6 +124,8 @@ fn a_broken_configuration_stops_no_rescue_that_is_sure_of_what_it_touches() {
     for broken in [
         good.clone() + "helth: {timeout: 1m}\n",
         good.clone() + "download: {limit: [\n",
+        good.clone() + "health: {}\n",
+        good.clone() + "cluster: {kubeconfig: /root/.kube/config, namspace: x}\n",
         good.replace("slots:", "slost:"),
         json!({"env": {"config": board.path("moved")}, "writeLimit": "fast"}).to_string(),
     ] {
@@ -146,6 +148,7 @@ fn a_broken_configuration_stops_no_rescue_that_is_sure_of_what_it_touches() {
         good.replace("env:", "evn:"),
         good.replace("  config:", "config:"),
         good.clone() + "env: {}\n",
+        r#"{"env": {"config": "/moved"}, "env": {}}"#.into(),
     ] {
         board.write(CONFIG, broken);
         board.untouched_by(|| {
@@ -156,5 +159,8 @@ fn a_broken_configuration_stops_no_rescue_that_is_sure_of_what_it_touches() {
     }
     board.write(CONFIG, good.replace("slots:", "slost:"));
     board.start_with("root=/dev/absent");
-    board.untouched_by(|| board.slotup(&["rollback"]).exits(2, "slost"));
+    let text = board.write("uboot.env", "bootcmd=x\nslot=b\n");
+    for command in [&["rollback"][..], &["env", "init", "--force", &text]] {
+        board.untouched_by(|| board.slotup(command).exits(2, "slost"));
+    }
 }

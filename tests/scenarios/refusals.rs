@@ -75,6 +75,11 @@ fn a_document_from_the_network_cannot_name_a_file() {
                 .slotup(&["run", "--from", &server.url("/")])
                 .exits(1, "not an http or https URL")
         });
+        let mut document = upgrade(&[image.entry(&url)]);
+        let catalog = Server::of(json!({"images": [image.entry(&url)]}).to_string().into());
+        document["spec"]["catalog"] = json!({"url": catalog.url("/")});
+        board.ask(&document);
+        board.untouched_by(|| board.run().exits(1, "not an http or https URL"));
     }
 }
 

@@ -213,4 +213,6 @@ fn an_unreadable_key_fails_closed_even_beside_a_good_one() {
     fs::remove_dir_all(board.path("etc/slotup/keys")).unwrap();
     std::os::unix::fs::symlink("absent", board.path("etc/slotup/keys")).unwrap();
     board.untouched_by(|| board.install(&image).exits(2, "cannot list"));
+    board.configure(json!({"keys": board.path("data/keys")}));
+    board.untouched_by(|| board.install(&image).exits(2, "data/keys"));
 }

@@ -73,22 +73,34 @@ fn comparing_stops_where_it_does_not_pay_and_starts_again_where_it_does() {
 }
 
 #[test]
-fn a_read_error_while_comparing_stops_no_install() {
-    let (board, image) = (Board::new(), Image::sized("v1.32.1", 1 << 19));
-    // The comparing runs ahead of this short image, since zstd hides its size.
-    let file = board.write("image", zstd::encode_all(&image.bytes[..], 1).unwrap());
-    let slot = board.path("slot-b");
+fn what_cannot_be_read_for_comparing_is_written() {
+    let (board, image) = (Board::new(), Image::sized("v1.32.1", 1 << 20));
+    board.overwrite("slot-b", 0, &image.bytes);
+    let (file, slot) = (board.write("image", &image.bytes), board.path("slot-b"));
     let faulty = [
         "strace",
         "-f",
         "-P",
         &slot,
         "-e",
-        "inject=pread64:error=EIO:when=2+",
+        "inject=pread64:error=EIO:when=2",
     ];
-    board
-        .under(&faulty, &["install", &file, "--version=1.32.1"])
-        .ok();
+    // strace counts for each thread, so the read-back meets the error too.
+    let outcome = board.under(&faulty, &["install", &file, "--version=1.32.1"]);
+    assert!(
+        outcome.stderr.contains("wrote 512.0 KiB of 1.0 MiB"),
+        "{}",
+        outcome.stderr
+    );
+    assert!(outcome.status == Some(1) && outcome.stderr.contains("cannot read"));
+}
+
+#[test]
+fn a_download_limit_changes_no_byte() {
+    let (board, image) = (Board::new(), Image::new("v1.32.1"));
+    board.configure(json!({"download": {"limit": "3MB"}}));
+    board.ask(&upgrade(&[image.entry(&Server::of(image.zstd()).url("/"))]));
+    board.run().ok();
     assert!(board.holds("b", &image));
 }
 

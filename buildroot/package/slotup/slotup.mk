@@ -11,7 +11,8 @@ SLOTUP_LICENSE_FILES = LICENSE-MIT LICENSE-APACHE
 
 # Only what the build reads: not target/, nor an output folder in the checkout.
 SLOTUP_OVERRIDE_SRCDIR_RSYNC_EXCLUSIONS = \
-	--include '/Cargo.*' --include '/LICENSE-*' --include /src --include /board --exclude '/*'
+	--include '/Cargo.*' --include '/LICENSE-*' --include /src --include /board \
+	--include /.fuzz --exclude '/*'
 
 # Buildroot vendors crates only for sources that it downloads, and then builds
 # offline. This is the one step that needs the network.

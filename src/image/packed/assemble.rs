@@ -2,6 +2,7 @@
 
 use std::io::Read;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use log::info;
@@ -49,6 +50,10 @@ impl Assembler {
         };
         self.next += 1;
         let (place, length) = (frame.place.clone(), self.finds.index.raw_length(number));
+        self.planned
+            .transfer
+            .decoded
+            .fetch_add(length as u64, Relaxed);
         let later = self
             .ranges
             .partition_point(|range| range.end <= place.start);
