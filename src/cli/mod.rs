@@ -20,7 +20,7 @@ use self::args::{Arguments, Command, OnBoard, Switch};
 use self::meter::Meter;
 use crate::config::{self, Config};
 use crate::fault::Reason;
-use crate::host::{Host, signals};
+use crate::host::{Host, memory, signals};
 use crate::text;
 use crate::update::{Board, console, run};
 
@@ -38,6 +38,7 @@ pub fn main() -> ExitCode {
 
 fn dispatch(arguments: Arguments) -> Result<()> {
     signals::catch()?;
+    memory::return_large_buffers();
     let mut meter = Meter::new();
     let meter = &mut |progress| meter.show(progress);
     let command = match arguments.command {

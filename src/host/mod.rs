@@ -4,6 +4,7 @@ pub mod clock;
 pub mod hooks;
 pub mod kubeadm;
 pub mod lock;
+pub mod memory;
 mod os_release;
 pub mod priority;
 mod process;
