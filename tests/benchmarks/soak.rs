@@ -76,7 +76,8 @@ fn power_cuts(count: u64, seed: u64) {
     };
 
     ask(1, 0);
-    let (span, mut wanted, mut completed) = (finish(1), 1, 0);
+    // Long enough for an install; the trial then has a boot of its own.
+    let (span, mut wanted, mut completed) = (finish(1).mul_f64(0.7), 1, 0);
     let (mut random, mut moments) = (
         fastrand::Rng::with_seed(seed),
         std::collections::BTreeMap::new(),
