@@ -11,7 +11,7 @@ use crate::slot::{ALIGNMENT, Device};
 use crate::wait::{self, TICK};
 
 pub const BLOCK_SIZE: usize = 512 << 10;
-const BLOCKS_IN_FLIGHT: usize = 4;
+const BLOCKS_IN_FLIGHT: usize = 3;
 
 /// [`BLOCK_SIZE`] bytes that are fit for direct I/O.
 pub struct Aligned(Vec<u8>);
