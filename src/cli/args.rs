@@ -113,7 +113,7 @@ Examples:
 Examples:
   slotup env get slot
   slotup env set bootdelay=3 bootlimit=5
-  slotup env init /etc/slotup/uboot.env"
+  slotup env import /etc/slotup/uboot.env"
     )]
     Env(Env),
     /// Check all that an update needs, and say how to fix it
@@ -239,6 +239,9 @@ pub enum Env {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
+    /// Set a file's variables in one write, except the A/B state
+    #[command(after_help = "Example:\n  slotup env import /etc/slotup/uboot.env")]
+    Import { file: PathBuf },
     /// Rebuild a destroyed environment from NAME=VALUE lines
     #[command(after_help = "Example:\n  slotup env init /etc/slotup/uboot.env")]
     Init {

@@ -2,6 +2,7 @@
 
 use std::io::{self, IsTerminal};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 
@@ -10,20 +11,17 @@ use super::output;
 use crate::fault::{Because, Reason};
 use crate::text;
 use crate::uboot::{self, Store};
-use crate::update::{Board, recovery};
+use crate::update::{Board, import, recovery};
 
 pub fn run(board: &Board, command: Env) -> Result<()> {
     let store = board.store()?;
     match command {
         Env::Init { file, force } => {
-            let env = text::read_file(&file).and_then(|text| {
-                uboot::Env::from_text(&text).with_context(|| file.display().to_string())
-            });
-            output::result(&recovery::init_environment(
-                board,
-                env.because(Reason::InvalidConfig)?,
-                force,
-            )?)
+            let env = read(&file, uboot::Env::from_text)?;
+            output::result(&recovery::init_environment(board, env, force)?)
+        }
+        Env::Import { file } => {
+            output::result(&import::import(board, read(&file, uboot::assignments)?)?)
         }
         Env::List => {
             let env = store.read()?;
@@ -50,6 +48,12 @@ pub fn run(board: &Board, command: Env) -> Result<()> {
             change(store, &changes)
         }
     }
+}
+
+fn read<T>(file: &Path, parse: fn(&str) -> Result<T>) -> Result<T> {
+    text::read_file(file)
+        .and_then(|text| parse(&text).with_context(|| file.display().to_string()))
+        .because(Reason::InvalidConfig)
 }
 
 fn split(assignment: &[u8]) -> Result<(&str, &[u8])> {

@@ -1,6 +1,7 @@
 //! The command line: arguments in, results out, an exit status.
 
 mod args;
+mod backlog;
 mod doctor;
 mod env;
 mod install;
@@ -27,13 +28,15 @@ use crate::update::{Board, console, run};
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
     output::init_log();
-    match dispatch(arguments) {
+    let status = match dispatch(arguments) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             log::error!("{error:#}");
             ExitCode::from(Reason::of(&error).exit_status())
         }
-    }
+    };
+    backlog::drain();
+    status
 }
 
 fn dispatch(arguments: Arguments) -> Result<()> {

@@ -3,11 +3,15 @@
 
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc;
+use std::thread;
 
 use anyhow::{Context, Result};
 use log::{Level, LevelFilter};
 
-use crate::text;
+use super::backlog;
+use crate::fault::{Reason, fail};
+use crate::{text, wait};
 
 const COLUMNS: usize = 80;
 
@@ -22,6 +26,7 @@ pub fn init_log() {
         .and_then(|level| level.parse().ok());
     env_logger::Builder::new()
         .filter_module("slotup", level.unwrap_or(LevelFilter::Info))
+        .target(env_logger::Target::Pipe(Box::new(backlog::Writer)))
         .format(|to, record| {
             let prefix = match record.level() {
                 Level::Error => "error: ",
@@ -35,10 +40,17 @@ pub fn init_log() {
         .init();
 }
 
+/// Says what was done. That is so whether or not anyone reads it, so a signal that
+/// ends the wait for a reader is no error.
 pub fn result(text: &str) -> Result<()> {
     let is_terminal = io::stdout().is_terminal();
-    text.lines()
-        .try_for_each(|line| raw((for_display(line, is_terminal) + "\n").as_bytes()))
+    let lines = text
+        .lines()
+        .map(|line| for_display(line, is_terminal) + "\n");
+    match raw(lines.collect::<String>().as_bytes()) {
+        Err(error) if Reason::of(&error) == Reason::Interrupted => Ok(()),
+        written => written,
+    }
 }
 
 /// `text`, folded so that it stands in a column to the right of `label`.
@@ -46,24 +58,37 @@ pub fn paragraph(label: &str, text: &str) -> String {
     fold(&text::loggable(&format!("{label}{text}")), label.len()) + "\n"
 }
 
-/// A reader that has seen enough, as `head` does, is no error.
+/// Waits for as long as the reader takes, or until shortly after a signal. A
+/// reader that has seen enough, as `head` does, is no error.
 pub fn raw(bytes: &[u8]) -> Result<()> {
     close_bar();
-    match io::stdout().write_all(bytes) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write to standard output"),
+    backlog::drain();
+    let (bytes, (sender, outcome)) = (bytes.to_vec(), mpsc::channel());
+    thread::Builder::new().spawn(move || sender.send(io::stdout().write_all(&bytes)))?;
+    loop {
+        match outcome.recv_timeout(backlog::AFTER_A_SIGNAL) {
+            Ok(Err(error)) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
+            Ok(written) => return written.context("cannot write to standard output"),
+            Err(_) if wait::check_signal().is_ok() => {}
+            Err(_) => fail!(
+                Interrupted,
+                "stopped by a signal while the output was blocked"
+            ),
+        }
     }
 }
 
 /// Uses a bare carriage return, which even the plainest terminal knows.
 pub fn draw_bar(line: &str) {
-    BAR_IS_OPEN.store(true, Relaxed);
-    let _ = write!(io::stderr(), "\r{line:<0$}", COLUMNS - 1);
+    if backlog::is_empty() {
+        BAR_IS_OPEN.store(true, Relaxed);
+        backlog::push(format!("\r{line:<0$}", COLUMNS - 1).into());
+    }
 }
 
 fn close_bar() {
     if BAR_IS_OPEN.swap(false, Relaxed) {
-        let _ = write!(io::stderr(), "\r{:1$}\r", "", COLUMNS - 1);
+        backlog::push(format!("\r{:1$}\r", "", COLUMNS - 1).into());
     }
 }
 

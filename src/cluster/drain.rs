@@ -1,11 +1,13 @@
 //! Moving the pods off a cordoned node, as `kubectl drain --ignore-daemonsets`
 //! does.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
 use log::info;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use ureq::http::StatusCode;
 
@@ -16,13 +18,16 @@ use crate::fault::fail;
 use crate::wait::{self, Backoff, Deadline};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[serde(default, rename_all = "camelCase")]
 pub struct Settings {
     pub enabled: bool,
     timeout: Span,
     /// Evicts pods that no controller would replace.
     force: bool,
     delete_empty_dir_data: bool,
+    /// From a later CRD, or misspelt in a file.
+    #[serde(flatten)]
+    pub(super) others: BTreeMap<String, IgnoredAny>,
 }
 
 impl Default for Settings {
@@ -32,6 +37,7 @@ impl Default for Settings {
             timeout: Span::seconds(10 * 60),
             force: false,
             delete_empty_dir_data: true,
+            others: BTreeMap::new(),
         }
     }
 }

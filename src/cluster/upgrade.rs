@@ -99,7 +99,8 @@ impl Upgrade {
         Tag::of(&self.metadata.uid)
     }
 
-    /// Keys from a newer CRD are ignored.
+    /// Keys from a later CRD are ignored, except in the selector and the window:
+    /// there, one that is ignored could take a node down that it was to spare.
     pub fn spec(&self) -> Result<Spec> {
         Spec::deserialize(&self.spec)
             .with_context(|| format!("OSUpgrade {}", self.metadata.name))
@@ -139,8 +140,10 @@ impl Spec {
             "it is not an OSUpgrade: expected `apiVersion: {API_VERSION}` and `kind: OSUpgrade`"
         );
         let Document { spec } = text::yaml(text)?.context("it is empty")?;
-        if let Some(key) = spec.others.keys().next() {
-            bail!("spec: unknown field `{key}`");
+        for (place, others) in [("spec", &spec.others), ("spec.drain", &spec.drain.others)] {
+            if let Some(key) = others.keys().next() {
+                bail!("{place}: unknown field `{key}`");
+            }
         }
         Ok(spec)
     }

@@ -119,15 +119,18 @@ impl Default for Download {
 }
 
 #[derive(Clone, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Health {
     pub timeout: Span,
+    pub min_uptime: Span,
 }
 
 impl Default for Health {
     fn default() -> Self {
-        let timeout = Span::seconds(10 * 60);
-        Self { timeout }
+        Self {
+            timeout: Span::seconds(10 * 60),
+            min_uptime: Span::seconds(60),
+        }
     }
 }
 
@@ -226,6 +229,7 @@ mod tests {
                 download.stall_timeout,
                 download.give_up_after,
                 c.health.timeout,
+                c.health.min_uptime,
                 c.hooks.timeout,
             ];
             (c.slots.a, c.slots.b, names, spans.map(|span| span.0))

@@ -1,6 +1,9 @@
-//! The wall clock, which a board without a battery starts in 1970.
+//! The wall clock, which a board without a battery starts in 1970, and the boot
+//! clock, which nobody sets.
 
 use std::time::{Duration, SystemTime};
+
+use rustix::time::{ClockId, clock_gettime};
 
 /// 2026-01-01. A clock that says less has not been set.
 const EARLIEST: Duration = Duration::from_secs(1_767_225_600);
@@ -14,4 +17,9 @@ pub fn now() -> Option<Duration> {
 /// What the clock says, set or not, in RFC 3339.
 pub fn timestamp() -> String {
     humantime::format_rfc3339_seconds(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string()
+}
+
+/// The time since the kernel started.
+pub fn uptime() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default()
 }

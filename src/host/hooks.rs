@@ -7,13 +7,13 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use log::warn;
 
-use super::{Host, process};
+use super::{Host, process, program};
 use crate::fault::{Because, Reason};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Point {
     PreInstall,
     PreReboot,
@@ -22,6 +22,13 @@ pub enum Point {
 }
 
 impl Point {
+    pub const ALL: [Self; 4] = [
+        Self::PreInstall,
+        Self::PreReboot,
+        Self::Health,
+        Self::PostConfirm,
+    ];
+
     fn name(self) -> &'static str {
         match self {
             Self::PreInstall => "pre-install",
@@ -34,8 +41,22 @@ impl Point {
 
 pub struct Hook {
     pub name: String,
-    point: Point,
-    path: PathBuf,
+    pub point: Point,
+    pub path: PathBuf,
+}
+
+/// Those that are run.
+pub fn enabled(host: &Host, point: Point) -> Result<Vec<Hook>> {
+    let mut hooks = list(host, point)?;
+    hooks.retain(|hook| !hook.is_skipped());
+    Ok(hooks)
+}
+
+pub fn warn_of_skipped(host: &Host, point: Point) {
+    let hooks = list(host, point).unwrap_or_default();
+    for hook in hooks.iter().filter(|hook| hook.is_skipped()) {
+        warn!("skipping {}: it is not executable", hook.path.display());
+    }
 }
 
 /// In name order, without hidden files and editors' backups.
@@ -54,15 +75,8 @@ pub fn list(host: &Host, point: Point) -> Result<Vec<Hook>> {
             entry.path(),
             entry.file_name().to_string_lossy().into_owned(),
         );
-        if name.starts_with('.') || name.ends_with('~') || path.is_dir() {
-            continue;
-        }
-        // A link that leads nowhere stays in the list, and fails when run.
-        match fs::metadata(&path) {
-            Ok(file) if file.permissions().mode() & 0o111 == 0 => {
-                warn!("skipping {}: it is not executable", path.display());
-            }
-            _ => hooks.push(Hook { name, point, path }),
+        if !(name.starts_with('.') || name.ends_with('~') || path.is_dir()) {
+            hooks.push(Hook { name, point, path });
         }
     }
     hooks.sort_by(|a, b| a.name.cmp(&b.name));
@@ -70,6 +84,11 @@ pub fn list(host: &Host, point: Point) -> Result<Vec<Hook>> {
 }
 
 impl Hook {
+    /// A link that leads nowhere is not skipped, and fails when run.
+    pub fn is_skipped(&self) -> bool {
+        fs::metadata(&self.path).is_ok_and(|file| file.permissions().mode() & 0o111 == 0)
+    }
+
     /// Each of the `facts` becomes a `SLOTUP_` variable.
     pub fn run(
         &self,
@@ -87,6 +106,12 @@ impl Hook {
         let name = format!("{} hook {}", self.point.name(), self.name);
         process::run(&name, command, limit, keep_going)
             .map(drop)
+            .map_err(|error| match program::obstacle(&self.path) {
+                Some(obstacle) if Reason::of(&error) == Reason::Error => {
+                    anyhow!("{name} cannot run: {}", obstacle.cause)
+                }
+                _ => error,
+            })
             .because(Reason::HookFailed)
     }
 }

@@ -8,6 +8,7 @@ pub mod memory;
 mod os_release;
 pub mod priority;
 mod process;
+pub mod program;
 pub mod reboot;
 pub mod signals;
 

@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 
+/// In a text file. Setting each one searches all the others.
+const MAX_ASSIGNMENTS: usize = 5000;
+
 /// Entries are kept byte for byte and in order: values need not be UTF-8, and
 /// U-Boot gives backslashes a meaning that the Linux tools do not.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -28,29 +31,10 @@ impl Env {
         Ok(Self { entries })
     }
 
-    /// Reads what `mkenvimage` reads: `name=value` lines, `#` comments, and a
-    /// backslash to continue a value on the next line.
     pub fn from_text(text: &str) -> Result<Self> {
         let mut env = Self::default();
-        let mut lines = (1..).zip(text.lines());
-        while let Some((number, line)) = lines.next() {
-            let mut entry = line.trim_start().to_owned();
-            if entry.is_empty() || entry.starts_with('#') {
-                continue;
-            }
-            while entry.ends_with('\\')
-                && let Some((_, more)) = lines.next()
-            {
-                entry.pop();
-                entry = entry + "\n" + more;
-            }
-            let pair = entry
-                .split_once('=')
-                .filter(|(name, _)| !name.contains(char::is_whitespace));
-            let set = pair
-                .context("expected NAME=VALUE, with no blank before the =")
-                .and_then(|(name, value)| env.set(name, value));
-            set.with_context(|| format!("line {number}"))?;
+        for (name, value) in assignments(text)? {
+            env.set(&name, value)?;
         }
         Ok(env)
     }
@@ -79,8 +63,7 @@ impl Env {
     /// changes no byte.
     pub fn set(&mut self, name: &str, value: impl AsRef<[u8]>) -> Result<()> {
         let value = value.as_ref();
-        check_name(name)?;
-        ensure!(!value.contains(&0), "the value of {name} holds a NUL byte");
+        check(name, value)?;
         if self.get(name).unwrap_or_default() != value {
             self.entries.retain(|e| split(e).0 != name.as_bytes());
             if !value.is_empty() {
@@ -89,6 +72,43 @@ impl Env {
         }
         Ok(())
     }
+}
+
+/// Reads what `mkenvimage` reads: `name=value` lines, `#` comments, and a
+/// backslash to continue a value on the next line.
+pub fn assignments(text: &str) -> Result<Vec<(String, String)>> {
+    let mut assignments = Vec::new();
+    let mut lines = (1..).zip(text.lines());
+    while let Some((number, line)) = lines.next() {
+        let mut entry = line.trim_start().to_owned();
+        if entry.is_empty() || entry.starts_with('#') {
+            continue;
+        }
+        while entry.ends_with('\\')
+            && let Some((_, more)) = lines.next()
+        {
+            entry.pop();
+            entry = entry + "\n" + more;
+        }
+        let (name, value) = entry
+            .split_once('=')
+            .filter(|(name, _)| !name.contains(char::is_whitespace))
+            .context("expected NAME=VALUE, with no blank before the =")
+            .and_then(|(name, value)| check(name, value.as_bytes()).map(|()| (name, value)))
+            .with_context(|| format!("line {number}"))?;
+        ensure!(
+            assignments.len() < MAX_ASSIGNMENTS,
+            "it has over {MAX_ASSIGNMENTS} variables"
+        );
+        assignments.push((name.into(), value.into()));
+    }
+    Ok(assignments)
+}
+
+fn check(name: &str, value: &[u8]) -> Result<()> {
+    check_name(name)?;
+    ensure!(!value.contains(&0), "the value of {name} holds a NUL byte");
+    Ok(())
 }
 
 /// U-Boot skips blanks before a name, and reads a bare name as `name=`.

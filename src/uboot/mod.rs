@@ -8,6 +8,6 @@ mod medium;
 mod search;
 mod store;
 
-pub use env::{Env, check_name};
+pub use env::{Env, assignments, check_name};
 pub use search::search;
 pub use store::Store;

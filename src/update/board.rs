@@ -1,5 +1,6 @@
 //! The real board: its environment, slots, hooks and reboot.
 
+use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use anyhow::Result;
 use log::warn;
 
 use super::record::{Record, Requester};
-use super::state::{Boot, State};
+use super::state::{Boot, Situation, State};
 use crate::cluster::Client;
 use crate::config::Config;
 use crate::fault::{Because, Reason, fail};
@@ -108,7 +109,8 @@ impl Board {
     pub fn change<T>(&self, transition: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
         self.layout.running()?;
         let slot_variable = &self.config.env.slot_variable;
-        self.store()?.update(|env| {
+        let mut ends_trial = false;
+        let outcome = self.store()?.update(|env| {
             let before = State::read(env, slot_variable, self.boot.clone())?;
             let mut state = before.clone();
             let outcome = transition(&mut state)?;
@@ -118,8 +120,22 @@ impl Board {
             if state.counting && state.next != before.next {
                 check_fallback(env)?;
             }
+            ends_trial =
+                before.situation() == Situation::Trial && state.situation() != Situation::Trial;
             Ok(outcome)
-        })
+        })?;
+        if ends_trial {
+            self.note_trial_over();
+        }
+        Ok(outcome)
+    }
+
+    /// Tells slotup-service not to reboot in this boot, whatever breaks later.
+    /// The service also asks `status`, so a failure here does no harm.
+    fn note_trial_over(&self) {
+        let boot = self.host.boot_id().unwrap_or_default();
+        _ = fs::create_dir_all(self.runtime_file(""))
+            .and_then(|()| fs::write(self.runtime_file("trial-over"), boot + "\n"));
     }
 
     /// Checks that U-Boot would fall back, and that the update can be stored.
@@ -134,8 +150,11 @@ impl Board {
 
     /// Checks that every later transition could be stored.
     pub fn check_room(&self) -> Result<()> {
-        let mut env = self.store()?.read()?;
-        let mut fullest = self.observe()?;
+        self.check_room_in(self.store()?.read()?)
+    }
+
+    pub fn check_room_in(&self, mut env: Env) -> Result<()> {
+        let mut fullest = State::read(&env, &self.config.env.slot_variable, self.boot.clone())?;
         (fullest.next, fullest.counting) = (Some(Slot::A), true);
         fullest.records.0.fill(Some(Record::longest()));
         fullest.write(&mut env, &self.config.env.slot_variable)?;
@@ -176,8 +195,8 @@ impl Board {
         keep_going: &mut dyn FnMut() -> Result<()>,
     ) -> Result<()> {
         let limit = self.config.hooks.timeout.0;
-        let hooks = hooks::list(&self.host, point)?;
-        hooks
+        hooks::warn_of_skipped(&self.host, point);
+        hooks::enabled(&self.host, point)?
             .iter()
             .try_for_each(|hook| self.run_hook(hook, slot, image, limit, keep_going))
     }

@@ -26,7 +26,7 @@ pub enum Step {
     Kubeadm,
     /// Find out the wish. Nothing above needs one.
     Ask,
-    /// Tie the bad image in this slot to the wish's `retryNonce`.
+    /// Tie the bad image in this slot to the wish, and so to its `retryNonce`.
     NoteNonce(Slot),
     Stage(Slot),
     Arm(Slot),
@@ -89,6 +89,12 @@ fn towards(request: &Record, paused: bool, state: &State, spare: Slot) -> Step {
     let present = state.records[spare]
         .as_ref()
         .filter(|record| record.is_same_image(request));
+    if state.records[spare]
+        .as_ref()
+        .is_some_and(Record::is_bad_and_unnamed)
+    {
+        return Step::NoteNonce(spare);
+    }
     match present.map(|record| (record.state, record.nonce)) {
         Some((SlotState::Bad, nonce)) if nonce == request.nonce => {
             Step::Rest(Rest::Condemned(spare))

@@ -24,12 +24,14 @@
 //! - `trial`: judges a slot; `inspect`: checks one
 //! - `run`: the passes, with `report` telling the cluster; `console`: a person
 //! - `recovery`: a person, when there is no environment; `doctor`: the checks
+//! - `import`: a person replaces the boot script
 
 mod board;
 pub mod console;
 mod decide;
 mod desire;
 pub mod doctor;
+pub mod import;
 pub mod inspect;
 mod lookout;
 #[cfg(test)]

@@ -1,13 +1,15 @@
 //! `slotup_a` and `slotup_b`: one readable line about each slot.
 //!
-//! After a fallback an older binary reads what a newer one wrote, so a word
-//! that means nothing here is kept as it is. docs/design.md has the format.
+//! After a fallback an older binary reads what a newer one wrote. So a record of
+//! any format version is read, and a word that means nothing here is kept as it
+//! is. docs/design.md has the format.
 
 use std::fmt;
 
 use crate::fault::Reason;
 use crate::release::{Digest, Kubernetes, Tag, Version};
 
+/// The only one that is written: the first release takes any other for no record.
 const FORMAT: &str = "v1";
 const OWED: &str = "owed";
 const MAX_HOOK_NAME: usize = 12;
@@ -196,6 +198,8 @@ pub struct Record {
     /// Of the `retryNonce` under which the image was tried.
     pub nonce: Option<Tag>,
     pub unknown: Vec<String>,
+    /// It was read from another format, which may name its image in other words.
+    pub is_later_format: bool,
 }
 
 impl Record {
@@ -214,6 +218,7 @@ impl Record {
             upgrade: None,
             nonce: None,
             unknown: Vec::new(),
+            is_later_format: false,
         }
     }
 
@@ -238,11 +243,17 @@ impl Record {
         }
     }
 
-    /// `None` for another format or an unknown state.
+    /// `None` unless it starts with a format version and a known state.
     pub fn parse(line: &[u8]) -> Option<Self> {
-        let mut words = std::str::from_utf8(line).ok()?.split_ascii_whitespace();
-        words.next().filter(|&format| format == FORMAT)?;
+        let line = String::from_utf8_lossy(line);
+        let mut words = line.split_ascii_whitespace();
+        let format = words.next()?;
+        let number = format.strip_prefix('v')?;
+        if !number.starts_with(|c: char| c.is_ascii_digit()) {
+            return None;
+        }
         let mut record = Self::new(value_of(&STATES, words.next()?)?);
+        record.is_later_format = format != FORMAT;
         for word in words {
             if word == OWED {
                 record.owes_kubeadm = true;
@@ -283,6 +294,16 @@ impl Record {
             Some(digest) => other.digest == Some(digest),
             None => self.version == other.version && !self.is_damaged(),
         }
+    }
+
+    /// Whether a later binary condemned an image that this one cannot identify.
+    /// To take it for another image than the wanted one would install that again
+    /// after each fallback.
+    pub fn is_bad_and_unnamed(&self) -> bool {
+        self.is_later_format
+            && self.state == SlotState::Bad
+            && self.digest.is_none()
+            && self.version.is_none()
     }
 
     pub fn kubernetes_inside(&self) -> Option<Kubernetes> {
@@ -379,8 +400,14 @@ mod tests {
     }
 
     #[test]
+    fn a_later_format_is_read_and_written_again_as_v1() {
+        let record = Record::parse(b"v12 bad ver=v1.2.3 size=1GiB \xff").unwrap();
+        assert_eq!(record.to_string(), "v1 bad ver=v1.2.3 size=1GiB \u{fffd}");
+    }
+
+    #[test]
     fn what_cannot_be_read_is_no_record() {
-        for line in [&b""[..], b"v2 good", b"v1", b"v1 splendid", b"v1 good \xff"] {
+        for line in [&b""[..], b"very good", b"v1", b"v1 splendid"] {
             assert_eq!(Record::parse(line), None);
         }
     }

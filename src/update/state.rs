@@ -250,6 +250,17 @@ impl State {
     }
 }
 
+/// Whether a variable is part of the A/B state, which only transitions change.
+pub fn is_state_variable(name: &str, slot_variable: &str) -> bool {
+    [slot_variable, "upgrade_available", "bootcount", HOLD].contains(&name)
+        || RECORDS.0.contains(&name)
+}
+
+/// Whether U-Boot counts boots, but would never act on the count.
+pub fn counts_in_vain(env: &Env) -> bool {
+    is_nonzero(env, "upgrade_available") && !is_nonzero(env, "bootlimit")
+}
+
 /// As U-Boot reads a number: up to the first character that is no digit.
 fn is_nonzero(env: &Env, name: &str) -> bool {
     let value = env.get(name).unwrap_or_default();

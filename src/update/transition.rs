@@ -6,7 +6,6 @@ use anyhow::{Context, Result, bail, ensure};
 use super::record::{Record, Requester, SlotState, Why};
 use super::state::{Situation, State};
 use crate::image::Verified;
-use crate::release::Tag;
 use crate::slot::Slot;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -224,9 +223,13 @@ impl State {
         }
     }
 
-    /// Ties a bad image to the `retryNonce` under which `run` first saw it.
-    pub fn note_nonce(&mut self, slot: Slot, nonce: Option<Tag>) {
-        self.record_mut(slot).nonce = nonce;
+    /// Ties a bad image to the `request` under which `run` first saw it.
+    pub fn note_nonce(&mut self, slot: Slot, request: &Record) {
+        let record = self.record_mut(slot);
+        if record.is_bad_and_unnamed() {
+            (record.version, record.digest) = (request.version.clone(), request.digest);
+        }
+        record.nonce = request.nonce;
     }
 
     fn end_trial(&mut self, running: Slot) {
@@ -238,7 +241,7 @@ impl State {
             self.mark_bad(left, Why::Manual);
             // The nonce may have changed since the install, which is no call
             // to undo this rollback.
-            self.note_nonce(left, None);
+            self.record_mut(left).nonce = None;
         }
         self.mark_good(running);
         self.select(running);

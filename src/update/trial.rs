@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use log::{info, warn};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::board::Board;
 use super::record::{Record, Requester, Why};
 use super::state::{Situation, State};
 use crate::cluster::{Client, Node, pause_pod};
 use crate::fault::{Reason, fail};
+use crate::host::clock;
 use crate::host::hooks::{self, Point};
 use crate::slot::Slot;
 use crate::wait::{self, Backoff, Deadline};
@@ -20,6 +20,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 /// A hook that starts as time runs out still gets this long.
 const LAST_CHANCE: Duration = Duration::from_secs(5);
+
+/// How often a trial that only waits looks whether a person has ended it.
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
 const PAUSE_POD_TRY: Duration = Duration::from_secs(60);
 
@@ -35,8 +38,9 @@ pub struct Failure {
     pub message: String,
 }
 
-/// Tries the gates until they all pass or `health.timeout` is over. Waiting
-/// for the cluster also ends at `wait`, with the trial still open.
+/// Tries the gates until they all pass or `health.timeout` is over. If they pass
+/// before `health.minUptime`, they have to pass again then. Waiting for the
+/// cluster also ends at `wait`, with the trial still open.
 pub fn judge(
     board: &Board,
     client: &Client,
@@ -45,23 +49,44 @@ pub fn judge(
     tell: &mut dyn FnMut(&str),
 ) -> Result<Verdict> {
     let (deadline, remembered) = deadline(board)?;
+    let min_uptime = board.config.health.min_uptime.0;
     let mut backoff = Backoff::new();
     let mut last_said = String::new();
+    let mut say = |message: String| {
+        if message != last_said {
+            info!("{message}");
+            tell(&message);
+            last_said = message;
+        }
+    };
+    hooks::warn_of_skipped(&board.host, Point::Health);
+    let mut passed_early = false;
     loop {
         let state = board.observe()?;
         if state.situation() != Situation::Trial {
             return Ok(Verdict::Overtaken);
         }
-        let gates = hook_gates(board, &state, slot, deadline).and_then(|()| {
-            match state.requester_of(slot) {
-                Some(Requester::Cluster) => {
-                    pod_gate(board, &state, &cluster_gate(board, client)?, deadline)
-                }
-                _ => Ok(()),
+        let until_min_uptime = min_uptime.saturating_sub(clock::uptime());
+        if passed_early && !until_min_uptime.is_zero() {
+            wait::sleep(until_min_uptime.min(LOOK_INTERVAL))?;
+            continue;
+        }
+        // The second round may come after the deadline, which must not cut it short.
+        let limit = match std::mem::take(&mut passed_early) {
+            true => Deadline::after(Duration::MAX),
+            false => deadline,
+        };
+        let failure = match gates(board, client, &state, slot, limit) {
+            Ok(()) if until_min_uptime.is_zero() => return Ok(Verdict::Passed),
+            Ok(()) => {
+                let uptime = humantime::format_duration(min_uptime);
+                say(format!(
+                    "healthy so far; checking again at an uptime of {uptime} (health.minUptime)"
+                ));
+                passed_early = true;
+                continue;
             }
-        });
-        let Err(failure) = gates else {
-            return Ok(Verdict::Passed);
+            Err(failure) => failure,
         };
         wait::check_signal()?;
         if deadline.has_passed() {
@@ -79,12 +104,7 @@ pub fn judge(
             }
             pause = pause.min(wait.left());
         }
-        if failure.message != last_said {
-            let message = format!("not healthy yet: {}", failure.message);
-            info!("{message}");
-            tell(&message);
-            last_said = failure.message;
-        }
+        say(format!("not healthy yet: {}", failure.message));
         wait::sleep(pause)?;
     }
 }
@@ -101,13 +121,27 @@ pub fn after_confirming(board: &Board, slot: Slot, state: &State) {
     }
 }
 
+fn gates(
+    board: &Board,
+    client: &Client,
+    state: &State,
+    slot: Slot,
+    deadline: Deadline,
+) -> Result<(), Failure> {
+    hook_gates(board, state, slot, deadline)?;
+    match state.requester_of(slot) {
+        Some(Requester::Cluster) => pod_gate(board, state, &cluster_gate(board, client)?, deadline),
+        _ => Ok(()),
+    }
+}
+
 fn hook_gates(board: &Board, state: &State, slot: Slot, deadline: Deadline) -> Result<(), Failure> {
     let failure = |name: &str, error: anyhow::Error| Failure {
         why: Why::hook(name),
         message: format!("{error:#}"),
     };
     let hooks =
-        hooks::list(&board.host, Point::Health).map_err(|error| failure("health.d", error))?;
+        hooks::enabled(&board.host, Point::Health).map_err(|error| failure("health.d", error))?;
     hooks.iter().try_for_each(|hook| {
         let limit = board
             .config
@@ -163,7 +197,7 @@ fn pod_gate(board: &Board, state: &State, node: &Node, deadline: Deadline) -> Re
 fn deadline(board: &Board) -> Result<(Deadline, bool)> {
     let path = board.runtime_file("trial");
     let boot = board.host.boot_id()?;
-    let now = Duration::try_from(clock_gettime(ClockId::Boottime))?;
+    let now = clock::uptime();
     let noted = fs::read_to_string(&path).ok().and_then(|text| {
         let millis = text.strip_prefix(&boot)?.strip_prefix(' ')?.trim().parse();
         millis.ok().map(Duration::from_millis)

@@ -26,11 +26,19 @@ SLOTUP_CARGO_ENV = \
 	CARGO_PROFILE_RELEASE_LTO=true \
 	CARGO_PROFILE_RELEASE_CODEGEN_UNITS=1
 
+SLOTUP_HEALTH_CHECKS = \
+	$(if $(BR2_PACKAGE_SLOTUP_HEALTH_INIT),10-init-finished) \
+	$(if $(BR2_PACKAGE_SLOTUP_HEALTH_ROUTE),20-default-route)
+
 define SLOTUP_INSTALL_SERVICE
 	$(INSTALL) -D -m 0755 $(@D)/board/common/slotup-service \
 		$(TARGET_DIR)/usr/sbin/slotup-service
 	$(INSTALL) -D -m 0755 $(@D)/board/common/restart-kubelet \
 		$(TARGET_DIR)/etc/slotup/hooks/post-confirm.d/50-restart-kubelet
+	$(foreach check,$(SLOTUP_HEALTH_CHECKS), \
+		$(INSTALL) -D -m 0755 $(@D)/board/common/health.d/$(check) \
+			$(TARGET_DIR)/etc/slotup/hooks/health.d/$(check)
+	)
 endef
 SLOTUP_POST_INSTALL_TARGET_HOOKS += SLOTUP_INSTALL_SERVICE
 

@@ -11,24 +11,24 @@ use crate::update::board::check_fallback;
 
 const SCRIPT: &str = "take the boot script from board/common/boot.env";
 
+/// `ab_version` in board/common/boot.env. The first script had none.
+const SCRIPT_VERSION: u32 = 2;
+
 pub fn check(board: &Board, notes: &mut Notes) {
+    let cmdline = board.host.cmdline();
+    let argument = |key: &str| {
+        let mut words = cmdline.split_whitespace().rev();
+        words.find_map(|word| word.strip_prefix(key))
+    };
     if let Ok(env) = board.store().and_then(|store| store.read())
         && notes.require(check_fallback(&env), SCRIPT).is_some()
     {
-        match &gaps(&env, &board.config.env.slot_variable)[..] {
-            [] => notes.fine("altbootcmd switches the slot, clears the flag and saves"),
-            gaps => gaps.iter().for_each(|gap| notes.warn(gap, SCRIPT)),
-        }
+        script(board, &env, argument("slotup.script="), notes);
     }
 
     let setting = text::read_file(&board.host.path("/proc/sys/kernel/panic")).ok();
-    let cmdline = board.host.cmdline();
-    let argument = cmdline
-        .split_whitespace()
-        .rev()
-        .find_map(|word| word.strip_prefix("panic="));
     let fix = "add panic=5 to the kernel command line";
-    match argument.or(setting.as_deref().map(str::trim)) {
+    match argument("panic=").or(setting.as_deref().map(str::trim)) {
         Some("0") => notes.fail(
             "a kernel panic would hang the board, and count no boot",
             fix,
@@ -36,13 +36,57 @@ pub fn check(board: &Board, notes: &mut Notes) {
         Some(_) => notes.fine("a kernel panic resets the board"),
         None => notes.warn("nothing shows that a kernel panic resets the board", fix),
     }
-    match board.host.path("/dev/watchdog").exists() {
-        true => notes.fine("there is a watchdog"),
-        false => notes.warn(
-            "there is no /dev/watchdog, so an image that hangs would not fall back",
-            "start the watchdog in U-Boot (ab_watchdog), and feed it from Linux",
-        ),
+    watchdog(board, notes);
+}
+
+/// `booted` is the version of the script that started this kernel.
+fn script(board: &Board, env: &Env, booted: Option<&str>, notes: &mut Notes) {
+    const OUTDATED: &str = "the boot script is outdated: after a load error it can leave the \
+                            board retrying a slot that never worked";
+    let is_outdated = |version: Option<&str>| {
+        version.and_then(|text| text.trim().parse().ok()) < Some(SCRIPT_VERSION)
+    };
+    let stored = env.get("ab_version").map(String::from_utf8_lossy);
+    let is_ours = expand(env, "altbootcmd").contains(" ab_other ");
+    // On a Mono Gateway this environment has the A/B state, and the firmware's
+    // has the script.
+    let is_elsewhere = is_ours && env.get("ab_other").is_none();
+    if is_elsewhere {
+        return match is_outdated(booted) {
+            true => notes.warn(
+                OUTDATED,
+                "it is in the firmware's environment: run this release's `provision FILE`, which \
+                 does `slotup env import` there. This check passes after the next boot",
+            ),
+            false => notes.fine("a current boot script started this kernel"),
+        };
     }
+    if is_ours && is_outdated(stored.as_deref()) {
+        notes.warn(
+            OUTDATED,
+            "`slotup env import FILE`, with this release's boot.env followed by the board's own \
+             variables; an image usually has that as /etc/slotup/uboot.env",
+        );
+    }
+    match &gaps(env, &board.config.env.slot_variable)[..] {
+        [] => notes.fine("altbootcmd switches the slot, clears the flag and saves"),
+        gaps => gaps.iter().for_each(|gap| notes.warn(gap, SCRIPT)),
+    }
+}
+
+fn watchdog(board: &Board, notes: &mut Notes) {
+    let state = text::read_file(&board.host.path("/sys/class/watchdog/watchdog0/state"));
+    let fault = match board.host.path("/dev/watchdog").exists() {
+        false => "there is no /dev/watchdog",
+        true if state.is_ok_and(|state| state.trim() == "inactive") => {
+            "no program has opened /dev/watchdog"
+        }
+        true => return notes.fine("there is a watchdog"),
+    };
+    notes.warn(
+        format!("{fault}, so an image that hangs would not fall back"),
+        "start the watchdog in U-Boot (ab_watchdog), and feed it from Linux",
+    );
 }
 
 fn gaps(env: &Env, slot: &str) -> Vec<String> {
@@ -108,6 +152,8 @@ mod tests {
     fn the_shipped_script_has_no_gap_and_a_hasty_one_has() {
         let shipped = Env::from_text(include_str!("../../../board/common/boot.env")).unwrap();
         assert_eq!(gaps(&shipped, "slot"), [""; 0]);
+        let version = SCRIPT_VERSION.to_string();
+        assert_eq!(shipped.get("ab_version"), Some(version.as_bytes()));
         let hasty =
             Env::from_text("bootcmd=run x\nx=load ${slot}\naltbootcmd=setenv slot a; run bootcmd")
                 .unwrap();

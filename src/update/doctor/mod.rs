@@ -3,6 +3,7 @@
 mod cluster;
 mod environment;
 mod fallback;
+mod hooks;
 mod system;
 
 use anyhow::Result;
@@ -28,13 +29,14 @@ pub struct Finding {
 /// Hands on each finding as it is made, since the network's may take a while.
 pub fn examine(board: &Board, found: &mut dyn FnMut(Finding)) {
     type Check = fn(&Board, &mut Notes);
-    let checks: [(&str, Check); 9] = [
+    let checks: [(&str, Check); 10] = [
         ("slots", system::slots),
         ("environment", environment::check),
         ("fallback", fallback::check),
         ("state", system::state),
         ("keys", system::keys),
-        ("programs", system::programs),
+        ("hooks", hooks::check),
+        ("programs", system::reboot),
         ("clock", system::clock),
         ("node data", cluster::node_data),
         ("cluster", cluster::access),

@@ -1,15 +1,12 @@
-//! The slots, the board's state, its programs and its clock.
+//! The slots, the board's state, its reboot command and its clock.
 
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 
 use super::Notes;
 use crate::fault::Reason;
-use crate::host::clock;
-use crate::host::hooks::{self, Point};
+use crate::host::{clock, program};
 use crate::slot::{Device, Slot};
 use crate::update::trust::Keys;
 use crate::update::{Board, Situation};
@@ -89,31 +86,14 @@ pub fn keys(board: &Board, notes: &mut Notes) {
     }
 }
 
-pub fn programs(board: &Board, notes: &mut Notes) {
-    let points = [
-        Point::PreInstall,
-        Point::PreReboot,
-        Point::Health,
-        Point::PostConfirm,
-    ];
-    let counts = points.map(|point| hooks::list(&board.host, point).map(|hooks| hooks.len()));
-    let count: usize = counts
-        .into_iter()
-        .filter_map(|count| notes.require(count, "make it a readable folder"))
-        .sum();
-
+pub fn reboot(board: &Board, notes: &mut Notes) {
     let program = board
         .config
         .reboot_command
         .as_ref()
         .map_or("reboot", |words| &words[0]);
-    let is_executable = |path: &Path| {
-        path.metadata()
-            .is_ok_and(|file| file.permissions().mode() & 0o111 != 0)
-    };
-    let search = std::env::var_os("PATH").unwrap_or_default();
-    match std::env::split_paths(&search).any(|folder| is_executable(&folder.join(program))) {
-        true => notes.fine(format!("reboots by `{program}`; hooks: {count}")),
+    match program::is_on_path(program) {
+        true => notes.fine(format!("reboots by `{program}`")),
         false => notes.warn(
             format!("there is no `{program}`, so a reboot would not shut down in order"),
             "correct `rebootCommand` in /etc/slotup/config.yaml",

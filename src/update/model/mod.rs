@@ -1,15 +1,20 @@
 //! Explores every state that commands, reboots and crashes can reach, and
 //! checks three things in each:
 //!
-//! - **It boots.** Power cut here, the board comes up in a whole image.
+//! - **It boots.** Power cut here, the board comes up in a whole image, also if
+//!   kernels fail to load for a while.
 //! - **It rests.** Left alone, `run` stops after at most one install, and no
 //!   reboot makes it start again.
 //! - **It goes on.** A new, healthy image can still be installed.
 
+#[allow(dead_code, reason = "the scenarios use the rest")]
+#[path = "../../../board/sim/bootloader/imitation.rs"]
+mod bootloader;
 mod world;
 
 use std::collections::{HashMap, HashSet};
 
+use self::world::Bootloader::LoadErrors;
 use self::world::Image::{Dead, Garbage, Healthy, Sick};
 use self::world::{Bootloader, Image, Order, World, chosen};
 use super::decide::Rest;
@@ -24,6 +29,8 @@ struct Rules {
     orders: &'static [Order],
     installs: &'static [Image],
     bootloader: Bootloader,
+    /// What may go wrong in any one reboot.
+    faults: &'static [Bootloader],
     /// Adds `--force`, `fw_setenv`, a rescue stick and a bootloader that
     /// sometimes ignores the environment. A person may then have to tidy up.
     meddling: bool,
@@ -45,6 +52,16 @@ const ORDINARY: Rules = Rules {
     ],
     installs: &[Healthy, Sick, Dead, Garbage],
     bootloader: Bootloader::UBoot,
+    faults: &[
+        LoadErrors("a", 1),
+        LoadErrors("b", 1),
+        LoadErrors("a", 4),
+        LoadErrors("b", 4),
+        LoadErrors("a", 9),
+        LoadErrors("b", 9),
+        LoadErrors("ab", 5),
+        Bootloader::ReadOnly,
+    ],
     meddling: false,
     sabotage: |world| world,
 };
@@ -67,6 +84,11 @@ impl Rules {
 
         add("crash".into(), Some(world.crash()));
         add("power cut".into(), Some(world.reboot(self.bootloader)?));
+        for &fault in self.faults {
+            let next = world.reboot(fault);
+            let next = next.map_err(|broken| format!("{broken}, with {fault:?}"))?;
+            add(format!("power cut, and {fault:?}"), Some(next));
+        }
         for &order in self.orders {
             add(
                 format!("run {order:?}"),
@@ -97,6 +119,7 @@ impl Rules {
                 add(format!("install {image:?} to {slot}"), begun.flatten());
             }
             if state.state_of(slot) == Some(SlotState::Staged)
+                && world.running != Some(slot)
                 && world.writer.is_none()
                 && !self.meddling
             {
@@ -267,6 +290,7 @@ fn neither_does_meddling_brick_loop_or_lead_to_a_dead_end() {
         env: b"bootcount=0\0bootlimit=1\0slot=a\0upgrade_available=0",
         orders: &[Order(Sick, Some("1"))],
         installs: &[Healthy, Dead],
+        faults: &[LoadErrors("a", 2), LoadErrors("b", 2)],
         meddling: true,
         ..ORDINARY
     };
@@ -287,7 +311,11 @@ fn each_check_can_fail() {
         changed.unwrap()
     }
     let never_falls_back = Rules {
-        bootloader: Bootloader::Broken,
+        bootloader: Bootloader::Stubborn,
+        ..ORDINARY
+    };
+    let leaves_hastily = Rules {
+        faults: &[Bootloader::Hasty],
         ..ORDINARY
     };
     let forgets_failures = Rules {
@@ -300,6 +328,7 @@ fn each_check_can_fail() {
     };
     for (rules, expected) in [
         (never_falls_back, "unbootable"),
+        (leaves_hastily, "unbootable"),
         (forgets_failures, "loop"),
         (distrusts_all, "dead end"),
     ] {

@@ -3,6 +3,7 @@
 
 use anyhow::Result;
 
+use super::bootloader::{self, Faults, Variables};
 use crate::host::OsRelease;
 use crate::image::Verified;
 use crate::release::{Digest, Tag};
@@ -20,7 +21,7 @@ pub enum Image {
     Fresh,
     /// Boots, and fails its health gates.
     Sick,
-    /// Its kernel panics, or the slot is blank: either way the board resets.
+    /// Its kernel loads, and panics.
     Dead,
     /// In a slot: half written. As a download: not what the catalog says.
     Garbage,
@@ -68,12 +69,18 @@ impl Order {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Bootloader {
-    /// Counts boots, and past the limit switches slot without looking.
+    /// The imitation of U-Boot and the boot script.
     UBoot,
+    /// The same, but no kernel in these slots loads for so many resets.
+    LoadErrors(&'static str, u8),
+    /// The same, but it cannot save the environment.
+    ReadOnly,
     /// Starts the same slot again, whatever the environment says.
     Deaf,
-    /// Never falls back.
-    Broken,
+    /// A planted bug: it never falls back.
+    Stubborn,
+    /// A planted bug: after one load error it takes the other slot for good.
+    Hasty,
 }
 
 /// The process that holds a slot's lock, and how far it has got.
@@ -168,15 +175,15 @@ impl World {
                 ..world
             });
         }
-        for _ in 0..10 {
-            if bootloader != Bootloader::Broken {
-                world = world.edit(count_boot);
-            }
-            let slot = chosen(&world.env);
-            match world.slots[slot] {
-                Image::Garbage => return Err(format!("unbootable: slot {slot} is half written")),
-                Image::Dead => {}
-                _ => {
+        for resets in 0..30 {
+            let slot;
+            (world, slot) = world.run_bootloader(bootloader, resets);
+            match slot.map(|slot| (slot, world.slots[slot])) {
+                Some((slot, Image::Garbage)) => {
+                    return Err(format!("unbootable: slot {slot} is half written"));
+                }
+                None | Some((_, Image::Dead)) => {}
+                Some((slot, _)) => {
                     return Ok(Self {
                         running: Some(slot),
                         ..world
@@ -184,7 +191,35 @@ impl World {
                 }
             }
         }
-        Err("unbootable: it panics for ever".into())
+        Err("unbootable: it resets for ever".into())
+    }
+
+    /// Also returns the slot whose kernel starts, if any does.
+    fn run_bootloader(&self, bootloader: Bootloader, resets: u8) -> (Self, Option<Slot>) {
+        let mut faults = Faults::default();
+        match bootloader {
+            Bootloader::LoadErrors(slots, count) if resets < count => faults.unloadable = slots,
+            Bootloader::ReadOnly => faults.read_only = true,
+            Bootloader::Stubborn => return (self.clone(), Some(chosen(&self.env))),
+            Bootloader::Hasty => {
+                let slot = [chosen(&self.env).other(), chosen(&self.env)][usize::from(resets > 0)];
+                let world = self.edit(|env| env.set("slot", slot.to_string()).unwrap());
+                return (world, Some(slot));
+            }
+            _ => {}
+        }
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        let stored = self.env.variables().into_iter();
+        let stored: Variables = stored
+            .map(|(name, value)| (text(name), text(value)))
+            .collect();
+        let boot = bootloader::boot(&stored, faults);
+        let world = self.edit(|env| {
+            for (name, value) in boot.changes(&stored) {
+                env.set(name, value).unwrap();
+            }
+        });
+        (world, boot.slot.map(|slot| slot.parse().unwrap()))
     }
 
     /// `install`, or `run`, marks a slot and starts to overwrite it.
@@ -262,7 +297,7 @@ impl World {
                 Ok(())
             }),
             Step::NoteNonce(slot) => self.change(|state| {
-                state.note_nonce(slot, order.request().nonce);
+                state.note_nonce(slot, &order.request());
                 Ok(())
             }),
             Step::Judge => match self.running.map(|slot| self.slots[slot]) {
@@ -285,17 +320,4 @@ pub fn chosen(env: &Env) -> Slot {
     String::from_utf8_lossy(env.get("slot").unwrap())
         .parse()
         .unwrap()
-}
-
-fn count_boot(env: &mut Env) {
-    let number = |env: &Env, name| env.get(name).map_or(0, |digits| digits[0] - b'0');
-    if number(env, "upgrade_available") != 0 {
-        let (count, limit) = (number(env, "bootcount") + 1, number(env, "bootlimit"));
-        env.set("bootcount", count.to_string()).unwrap();
-        if limit != 0 && count > limit {
-            env.set("slot", chosen(env).other().to_string()).unwrap();
-            env.set("upgrade_available", "0").unwrap();
-            env.set("bootcount", "0").unwrap();
-        }
-    }
 }

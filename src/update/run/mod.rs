@@ -164,9 +164,9 @@ impl<'a> Pass<'a> {
                     outcome => outcome?,
                 },
                 step @ Step::NoteNonce(slot) => {
-                    let nonce = self.job(slot)?.request.nonce;
+                    let request = self.job(slot)?.request;
                     self.change_if(step, |state| {
-                        state.note_nonce(slot, nonce);
+                        state.note_nonce(slot, &request);
                         Ok(())
                     })?;
                 }

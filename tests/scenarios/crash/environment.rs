@@ -1,12 +1,10 @@
-//! U-Boot and the boot script, over the bytes of an environment. It shares no
-//! code with slotup, and `qemu::crash_states` holds it to the real thing.
-
-use std::collections::BTreeMap;
+//! How U-Boot reads and saves the bytes of an environment. It shares no code with
+//! slotup, and `qemu::crash_states` holds it to the real thing.
 
 use super::medium::{Operation, Part};
 use crate::rig::ENV_SIZE;
-
-pub type Variables = BTreeMap<String, String>;
+pub use crate::rig::bootloader::Variables;
+use crate::rig::bootloader::{self, Faults};
 
 /// The flag and the variables of each copy that is valid.
 pub fn copies(env: &[u8]) -> [Option<(u8, Variables)>; 2] {
@@ -49,32 +47,10 @@ pub fn encode(variables: &Variables, flag: u8) -> Vec<u8> {
 
 /// The slot that boots, and what is saved on the way there.
 pub fn boot(env: &[u8]) -> Option<(String, Vec<Operation>)> {
-    let (mut index, mut flag, mut variables) = live(env)?;
-    let number = |name| {
-        variables
-            .get(name)
-            .map_or(0, |value| value.parse().unwrap())
-    };
-    let (count, limit) = (number("bootcount") + 1, number("bootlimit"));
-    let mut saves: Vec<Vec<(&str, String)>> = Vec::new();
-    if number("upgrade_available") != 0_u32 {
-        saves.push(vec![("bootcount", count.to_string())]);
-        if (1..count).contains(&limit) {
-            let other = if variables["slot"] == "a" { "b" } else { "a" };
-            let record = variables.get(&format!("slotup_{other}"));
-            let is_whole = !record.is_some_and(|record| record.contains("writing"));
-            let mut changes = vec![("upgrade_available", "0".into()), ("bootcount", "0".into())];
-            changes.extend(is_whole.then(|| ("slot", other.into())));
-            saves.push(changes);
-        }
-    }
+    let (mut index, mut flag, stored) = live(env)?;
+    let boot = bootloader::boot(&stored, Faults::default());
     let mut operations = Vec::new();
-    for changes in saves {
-        variables.extend(
-            changes
-                .into_iter()
-                .map(|(name, value)| (name.into(), value)),
-        );
+    for variables in boot.saves {
         (index, flag) = (1 - index, flag.wrapping_add(1));
         let copy = encode(&variables, flag);
         operations.extend([
@@ -82,5 +58,5 @@ pub fn boot(env: &[u8]) -> Option<(String, Vec<Operation>)> {
             Operation::Flush(Part::Env),
         ]);
     }
-    Some((variables["slot"].clone(), operations))
+    Some((boot.slot?.into(), operations))
 }

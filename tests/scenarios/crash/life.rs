@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use serde_json::json;
 
-use super::bootloader::{self, Variables};
+use super::environment::{self, Variables};
 use super::medium::{Disk, Operation};
 use super::trace;
 use crate::rig::{Board, ENV_SIZE, Image, upgrade};
@@ -122,11 +122,11 @@ impl Subject {
         let script = include_str!("../../../board/common/boot.env");
         board.make_environment(&format!("{script}{BOARD_VARIABLES}"), ENV_SIZE, 2);
         // As U-Boot saves it: padded with zeros, so that few sectors change.
-        let variables = bootloader::live(&board.read("env")).unwrap().2;
+        let variables = environment::live(&board.read("env")).unwrap().2;
         board.write(
             "env",
             [253, 252]
-                .map(|flag| bootloader::encode(&variables, flag))
+                .map(|flag| environment::encode(&variables, flag))
                 .concat(),
         );
         board.hook("pre-reboot.d/veto", "! rm $SLOTUP_ROOT/veto 2>/dev/null");
@@ -181,7 +181,7 @@ impl Subject {
     }
 
     fn boot(&self) -> (String, Vec<Operation>) {
-        let (slot, saves) = bootloader::boot(&self.board.read("env")).unwrap();
+        let (slot, saves) = environment::boot(&self.board.read("env")).unwrap();
         for save in &saves {
             if let Operation::Write(part, offset, bytes) = save {
                 self.board.overwrite(part.file(), *offset, bytes);
@@ -196,8 +196,8 @@ impl Subject {
     pub fn check_bootable(&self, disk: &Disk) -> Result<(), String> {
         let mut disk = disk.clone();
         for _ in 0..5 {
-            let (.., variables) = bootloader::live(disk.env()).ok_or("no valid environment")?;
-            let (slot, saves) = bootloader::boot(disk.env()).unwrap();
+            let (.., variables) = environment::live(disk.env()).ok_or("no valid environment")?;
+            let (slot, saves) = environment::boot(disk.env()).unwrap();
             let bytes = &disk.0[if slot == "a" { 1 } else { 2 }];
             let image = self.images.iter().position(|image| image.bytes == *bytes);
             let image = image.ok_or(format!("slot {slot} boots, and holds no whole image"))?;
@@ -229,7 +229,7 @@ impl Subject {
         if !self
             .recovered
             .borrow_mut()
-            .insert((bootloader::copies(disk.env()), slots))
+            .insert((environment::copies(disk.env()), slots))
         {
             return Ok(());
         }
@@ -247,7 +247,7 @@ impl Subject {
             if outcome.stderr.contains("slotup: rebooting") {
                 continue;
             }
-            let (.., variables) = bootloader::live(&self.board.read("env")).unwrap();
+            let (.., variables) = environment::live(&self.board.read("env")).unwrap();
             let is_at_rest = variables["slot"] == slot && variables["upgrade_available"] == "0";
             let said = String::from_utf8_lossy(&outcome.stdout) + outcome.stderr.as_str();
             let words = if life.end == life.wanted {

@@ -1,7 +1,7 @@
 //! A power cut at every write, and a fault in every operation, of whole lives
 //! of the real binary. `cargo test crash:: -- --nocapture` prints the counts.
 
-pub mod bootloader;
+pub mod environment;
 mod faults;
 pub mod life;
 pub mod medium;

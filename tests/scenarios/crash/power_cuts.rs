@@ -1,6 +1,6 @@
 //! Every disk that a power cut can leave boots, and goes on to the right end.
 
-use super::bootloader;
+use super::environment;
 use super::life::{LIVES, Life, Subject, record};
 use super::medium::{Disk, Operation, Part, every_crash};
 use crate::rig::ENV_SIZE;
@@ -13,7 +13,7 @@ fn check_each(
     see: &mut dyn FnMut(Disk, Result<(), String>),
 ) {
     every_crash(start, operations, &mut |durable, disk| {
-        let flag = |disk: &Disk| bootloader::live(disk.env()).map_or(0, |live| live.1);
+        let flag = |disk: &Disk| environment::live(disk.env()).map_or(0, |live| live.1);
         let verdict = subject.check_bootable(&disk).and_then(|()| {
             match flag(&disk).wrapping_sub(flag(durable)) {
                 ..128 => Ok(()),
@@ -49,7 +49,7 @@ fn every_life_survives_a_power_cut_at_every_point() {
 fn write_in_place(start: &Disk, operations: &mut [Operation]) {
     for operation in operations {
         if let Operation::Write(Part::Env, offset, _) = operation {
-            *offset = bootloader::live(start.env()).unwrap().0 * ENV_SIZE;
+            *offset = environment::live(start.env()).unwrap().0 * ENV_SIZE;
         }
     }
 }

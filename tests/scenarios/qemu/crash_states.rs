@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::appliance::Appliance;
-use crate::crash::bootloader;
+use crate::crash::environment;
 use crate::crash::life::{LIVES, record};
 use crate::crash::medium::every_crash;
 use crate::rig::ENV_SIZE;
@@ -17,13 +17,13 @@ fn u_boot_chooses_and_saves_as_the_crash_harness_takes_it_to() {
     for life in &LIVES {
         let (_, start, operations) = record(life);
         every_crash(&start, &operations, &mut |_, mut disk| {
-            if !seen.insert(bootloader::copies(disk.env())) {
+            if !seen.insert(environment::copies(disk.env())) {
                 return;
             }
             for (offset, copy) in COPIES.into_iter().zip(disk.env().chunks(ENV_SIZE)) {
                 appliance.files.overwrite("disk.img", offset, copy);
             }
-            let (slot, saves) = bootloader::boot(disk.env()).unwrap();
+            let (slot, saves) = environment::boot(disk.env()).unwrap();
             let mut serial = appliance.power_on();
             serial.expect("chose ");
             assert_eq!(serial.expect("."), slot, "{}", life.name);
@@ -32,7 +32,7 @@ fn u_boot_chooses_and_saves_as_the_crash_harness_takes_it_to() {
             let saved = COPIES
                 .map(|offset| appliance.disk(offset, ENV_SIZE))
                 .concat();
-            let [ours, theirs] = [disk.env(), &saved].map(|env| bootloader::live(env).unwrap());
+            let [ours, theirs] = [disk.env(), &saved].map(|env| environment::live(env).unwrap());
             // U-Boot adds variables of its own.
             assert!(
                 ours.2

@@ -1,15 +1,17 @@
 //! A board made of files. Its environment is made by `mkenvimage`, and its
-//! bootloader is played with `fw_printenv` and `fw_setenv`.
+//! bootloader reads and writes it with `fw_printenv` and `fw_setenv`.
 
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::process::{Command, Stdio};
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{LazyLock, Mutex};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use super::bootloader::{self, Faults};
 use super::{Image, Outcome, Running, tool, upgrade};
 
 pub const SLOT_SIZE: usize = 4 << 20;
@@ -20,6 +22,14 @@ const VARIABLES: &str = "bootcmd=run boot_slot\naltbootcmd=run other_slot\nslot=
 pub struct Board {
     root: TempDir,
     config: Mutex<Value>,
+    /// The image that runs holds the released binary.
+    runs_released: AtomicBool,
+}
+
+pub fn released_binary() -> &'static str {
+    const BUILD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/build");
+    static PATH: LazyLock<String> = LazyLock::new(|| tool(BUILD, &[]));
+    &PATH
 }
 
 impl Board {
@@ -34,6 +44,7 @@ impl Board {
         let board = Self {
             root,
             config: Mutex::new(json!({})),
+            runs_released: false.into(),
         };
         board.write("slot-a", Image::sized("v1.32.0", SLOT_SIZE).bytes);
         board.write("slot-b", vec![0xee; SLOT_SIZE]);
@@ -51,12 +62,24 @@ impl Board {
         board
     }
 
+    /// Makes the factory's image one with the released binary.
+    pub fn as_released(&self) -> &Self {
+        let image = Image::sized("v1.32.0", SLOT_SIZE).released();
+        self.write("slot-a", image.bytes);
+        self.runs_released.store(true, Relaxed);
+        self
+    }
+
     pub fn path(&self, name: &str) -> String {
         format!("{}/{name}", self.root.path().display())
     }
 
     pub fn read(&self, name: &str) -> Vec<u8> {
         fs::read(self.path(name)).unwrap_or_default()
+    }
+
+    pub fn text(&self, name: &str) -> String {
+        String::from_utf8_lossy(&self.read(name)).into()
     }
 
     pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> String {
@@ -133,26 +156,32 @@ impl Board {
         );
     }
 
-    /// Counts the boot and falls back as U-Boot does; returns the slot.
+    /// Boots as U-Boot and the boot script do; returns the slot.
     pub fn boot(&self) -> String {
-        let number = |name| self.fw_printenv(name).parse().unwrap_or(0);
-        let mut slot = self.fw_printenv("slot");
-        if number("upgrade_available") != 0 {
-            let count = number("bootcount") + 1;
-            self.fw_setenv("bootcount", &count.to_string());
-            if (1..count).contains(&number("bootlimit")) {
-                slot = if slot == "a" { "b" } else { "a" }.into();
-                self.fw_setenv("slot", &slot);
-                self.fw_setenv("upgrade_available", "0");
-            }
+        self.boot_with(Faults::default()).unwrap()
+    }
+
+    /// `None` if the board resets before a kernel starts.
+    pub fn boot_with(&self, faults: Faults) -> Option<String> {
+        let listing = tool("fw_printenv", &["-c", &self.path("etc/fw_env.config")]);
+        let stored = bootloader::parse(&listing);
+        let boot = bootloader::boot(&stored, faults);
+        for (name, value) in boot.changes(&stored) {
+            self.fw_setenv(name, value);
         }
-        self.start_kernel(&slot);
-        slot
+        self.load_image(boot.slot?);
+        self.start_with(&format!("console=ttyS0 {}", boot.command_line()?));
+        boot.slot.map(String::from)
     }
 
     /// A new boot of this slot, whatever the environment says.
     pub fn start_kernel(&self, slot: &str) {
-        let mut start = [0; 64];
+        self.load_image(slot);
+        self.start_with(&format!("console=ttyS0 slotup.slot={slot}"));
+    }
+
+    fn load_image(&self, slot: &str) {
+        let mut start = [0; 128];
         File::open(self.path(&format!("slot-{slot}")))
             .unwrap()
             .read_exact(&mut start)
@@ -161,7 +190,8 @@ impl Board {
             "etc/os-release",
             start.split(|&byte| byte == b'\n').next().unwrap(),
         );
-        self.start_with(&format!("console=ttyS0 slotup.slot={slot}"));
+        self.runs_released
+            .store(Image::is_released(&start), Relaxed);
     }
 
     pub fn start_with(&self, cmdline: &str) {
@@ -186,7 +216,10 @@ impl Board {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_slotup"));
+        let mut command = Command::new(match self.runs_released.load(Relaxed) {
+            true => released_binary(),
+            false => env!("CARGO_BIN_EXE_slotup"),
+        });
         command
             .arg("--root")
             .arg(self.root.path())

@@ -22,6 +22,16 @@ impl Image {
         image
     }
 
+    /// A board that boots it runs the released binary, and not today's.
+    pub fn released(mut self) -> Self {
+        self.bytes[80..88].copy_from_slice(b"released");
+        self
+    }
+
+    pub fn is_released(start: &[u8]) -> bool {
+        start[80..].starts_with(b"released")
+    }
+
     pub fn sized(version: &str, size: usize) -> Self {
         let mut bytes = format!("IMAGE_VERSION={version}\n").into_bytes();
         let mut noise = fastrand::Rng::with_seed(u64::from(crc32fast::hash(&bytes)) + size as u64);

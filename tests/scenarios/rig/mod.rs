@@ -3,6 +3,8 @@
 
 mod api;
 mod board;
+#[path = "../../../board/sim/bootloader/imitation.rs"]
+pub mod bootloader;
 mod cluster;
 mod fleet;
 mod image;
@@ -13,7 +15,7 @@ mod process;
 mod server;
 
 pub use api::Api;
-pub use board::{Board, ENV_SIZE, SLOT_SIZE};
+pub use board::{Board, ENV_SIZE, SLOT_SIZE, released_binary};
 pub use cluster::{Cluster, LOCKS, PROGRESS, Proxy};
 pub use fleet::Fleet;
 pub use image::{Image, upgrade};

@@ -1,0 +1,111 @@
+//! What is waiting to be written to standard error.
+//!
+//! A terminal under XOFF, or a pipe that nobody reads, blocks its writer for
+//! ever. So only a thread of its own writes, and whoever logs never waits.
+
+use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::wait::{self, Deadline, TICK};
+
+/// Beyond this many bytes the oldest lines are dropped.
+const CAPACITY: usize = 1 << 20;
+
+/// A write that takes this long is blocked. A slow serial line needs less.
+const BLOCKED: Duration = Duration::from_secs(2);
+
+/// How long any output may still take once slotup has been told to stop.
+pub const AFTER_A_SIGNAL: Duration = Duration::from_millis(250);
+
+struct Backlog {
+    lines: VecDeque<Vec<u8>>,
+    bytes: usize,
+    dropped: usize,
+    /// When the writer began its present line; `None` while there is no writer.
+    writing_since: Option<Instant>,
+}
+
+static BACKLOG: Mutex<Backlog> = Mutex::new(Backlog {
+    lines: VecDeque::new(),
+    bytes: 0,
+    dropped: 0,
+    writing_since: None,
+});
+static EMPTIED: Condvar = Condvar::new();
+
+fn backlog() -> MutexGuard<'static, Backlog> {
+    BACKLOG.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Backlog {
+    fn pop(&mut self) -> Option<Vec<u8>> {
+        let line = self.lines.pop_front()?;
+        self.bytes -= line.len();
+        Some(line)
+    }
+}
+
+pub fn push(line: Vec<u8>) {
+    let mut backlog = backlog();
+    while backlog.bytes + line.len() > CAPACITY && backlog.pop().is_some() {
+        backlog.dropped += 1;
+    }
+    backlog.bytes += line.len();
+    backlog.lines.push_back(line);
+    if backlog.writing_since.is_none() && thread::Builder::new().spawn(write_out).is_ok() {
+        backlog.writing_since = Some(Instant::now());
+    }
+}
+
+pub fn is_empty() -> bool {
+    backlog().writing_since.is_none()
+}
+
+/// Waits until all is written, unless standard error is blocked.
+pub fn drain() {
+    let after_a_signal = Deadline::after(AFTER_A_SIGNAL);
+    let mut backlog = backlog();
+    while backlog
+        .writing_since
+        .is_some_and(|since| since.elapsed() < BLOCKED)
+        && !(wait::check_signal().is_err() && after_a_signal.has_passed())
+    {
+        let woken = EMPTIED.wait_timeout(backlog, TICK);
+        backlog = woken.unwrap_or_else(PoisonError::into_inner).0;
+    }
+}
+
+fn write_out() {
+    loop {
+        let mut backlog = backlog();
+        let line = match std::mem::take(&mut backlog.dropped) {
+            0 => backlog.pop(),
+            count => Some(
+                format!("slotup: warning: the log was blocked, and lost {count} lines\n").into(),
+            ),
+        };
+        backlog.writing_since = line.is_some().then(Instant::now);
+        drop(backlog);
+        let Some(line) = line else {
+            return EMPTIED.notify_all();
+        };
+        _ = io::stderr().write_all(&line);
+    }
+}
+
+/// For the logger, which writes a whole line at a time.
+pub struct Writer;
+
+impl Write for Writer {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        push(line.into());
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

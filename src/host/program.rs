@@ -1,0 +1,96 @@
+//! Why the kernel would not start a file. Its own errors mislead: a script with
+//! Windows line ends "does not exist".
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use rustix::fs::{Access, access};
+
+const ELF: &[u8] = b"\x7fELF";
+
+/// The ELF machines that each kernel can run: its own, and its 32-bit one.
+const MACHINES: [(&str, [u8; 2]); 2] = [("aarch64", [183, 40]), ("x86_64", [62, 3])];
+
+pub struct Obstacle {
+    pub cause: String,
+    pub fix: &'static str,
+}
+
+impl Obstacle {
+    fn new(cause: impl Into<String>, fix: &'static str) -> Option<Self> {
+        let cause = cause.into();
+        Some(Self { cause, fix })
+    }
+}
+
+/// Finds a name as a shell would. A path is taken as it is.
+pub fn is_on_path(name: &str) -> bool {
+    let search = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&search).any(|folder| {
+        let file = folder.join(name).metadata();
+        file.is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    })
+}
+
+/// Only reads the start of the file.
+pub fn obstacle(path: &Path) -> Option<Obstacle> {
+    if !path.is_file() {
+        return Obstacle::new("it is no file, nor a link to one", "replace or remove it");
+    }
+    if access(path, Access::EXEC_OK).is_err() {
+        return Obstacle::new(
+            "it may not be executed",
+            "`chmod +x` it, on a file system that is not mounted noexec",
+        );
+    }
+    let mut start = Vec::new();
+    let file = File::open(path).ok()?;
+    file.take(4096).read_to_end(&mut start).ok()?;
+    match &start[..] {
+        [b'#', b'!', rest @ ..] => of_script(&String::from_utf8_lossy(rest)),
+        [0xef, 0xbb, 0xbf, ..] | [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => Obstacle::new(
+            "it starts with a byte order mark",
+            "save it as UTF-8 without one",
+        ),
+        _ if start.starts_with(ELF) => of_binary(&start),
+        _ => Obstacle::new("it does not start with #!", "make its first line #!/bin/sh"),
+    }
+}
+
+fn of_script(text: &str) -> Option<Obstacle> {
+    let line = text.split('\n').next()?;
+    if line.contains('\r') {
+        return Obstacle::new(
+            "its lines end in a carriage return (CRLF), as on Windows",
+            "`dos2unix` it",
+        );
+    }
+    let missing = match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [] => return Obstacle::new("its #! line is empty", "make that line #!/bin/sh"),
+        [interpreter, ..] if !Path::new(interpreter).is_file() => interpreter,
+        [env, name] if env.ends_with("/env") && !name.starts_with('-') && !is_on_path(name) => name,
+        _ => return None,
+    };
+    Obstacle::new(
+        format!("its interpreter {missing} is missing"),
+        "name one that the image has, such as /bin/sh",
+    )
+}
+
+fn of_binary(start: &[u8]) -> Option<Obstacle> {
+    const FIX: &str = "build it with this image's toolchain";
+    let (arch, machine) = (std::env::consts::ARCH, start.get(18)?);
+    let is_foreign = |(name, own): &(&str, [u8; 2])| *name == arch && !own.contains(machine);
+    if MACHINES.iter().any(is_foreign) {
+        return Obstacle::new(format!("it is not built for {arch}"), FIX);
+    }
+    // The loader's path is the first text after the headers.
+    let mut texts = start.split(|&byte| byte == 0).map(String::from_utf8_lossy);
+    let loader = texts.find(|text| text.starts_with("/lib") && text.contains("/ld-"))?;
+    match Path::new(&*loader).exists() {
+        true => None,
+        false => Obstacle::new(format!("its loader {loader} is missing"), FIX),
+    }
+}

@@ -1,0 +1,41 @@
+//! Whether each hook can run, and whether anything would judge a trial.
+
+use super::Notes;
+use crate::host::hooks::{self, Point};
+use crate::host::program;
+use crate::update::Board;
+
+pub fn check(board: &Board, notes: &mut Notes) {
+    let lists = Point::ALL.map(|point| hooks::list(&board.host, point));
+    let hooks = lists.map(|list| notes.require(list, "make it a readable folder"));
+    let (mut count, mut has_gate) = (0, false);
+    for hook in hooks.iter().flatten().flatten() {
+        let path = hook.path.display();
+        if hook.is_skipped() {
+            let fix = "`chmod +x` it, or remove it";
+            notes.warn(format!("{path} is not executable, so it is skipped"), fix);
+            continue;
+        }
+        has_gate |= hook.point == Point::Health;
+        match program::obstacle(&hook.path) {
+            Some(obstacle) => notes.fail(
+                format!("{path} cannot run: {}", obstacle.cause),
+                obstacle.fix,
+            ),
+            None => count += 1,
+        }
+    }
+
+    match (has_gate, board.client().has_kubeconfig()) {
+        (true, _) => notes.fine(format!("hooks that can run: {count}")),
+        (false, true) => notes.fine(
+            "the cluster judges its own updates; with no health hook, nothing would judge the \
+             trial of an `install` or a rollback",
+        ),
+        (false, false) => notes.warn(
+            "nothing would judge a trial: with no health hook and no cluster, any image that \
+             runs until health.minUptime is confirmed",
+            "put a hook into /etc/slotup/hooks/health.d; board/common/health.d has some",
+        ),
+    }
+}
