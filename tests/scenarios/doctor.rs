@@ -1,8 +1,10 @@
 //! `doctor` names each fault with its fix, and changes nothing.
 
+use std::os::unix::fs::symlink;
+
 use serde_json::json;
 
-use crate::rig::{Board, Cluster, ENV_SIZE};
+use crate::rig::{Board, Cluster, ENV_SIZE, Image, tool};
 
 /// The report as one line, so that folding hides no phrase.
 #[track_caller]
@@ -26,7 +28,37 @@ fn healthy() -> Board {
 #[test]
 fn each_fault_of_a_board_comes_with_its_fix() {
     type Spoil = fn(&Board);
-    let cases: [(Spoil, i32, &str); 11] = [
+    let cases: [(Spoil, i32, &str); 17] = [
+        (
+            |b| b.make_environment(include_str!("../released/boot.env"), ENV_SIZE, 2),
+            0,
+            "retrying a slot that never worked fix: `slotup env import FILE`",
+        ),
+        (
+            |b| b.make_environment("slot=a\naltbootcmd=run ab_other\n", ENV_SIZE, 2),
+            0,
+            "never worked fix: it is in the firmware's environment",
+        ),
+        (
+            |b| std::fs::remove_dir_all(b.path("etc/slotup/hooks")).unwrap(),
+            0,
+            "warn hooks nothing would judge a trial",
+        ),
+        (
+            |b| _ = b.write("etc/slotup/hooks/health.d/20-net", "#!/bin/sh\n"),
+            0,
+            "20-net is not executable, so it is skipped fix: `chmod +x`",
+        ),
+        (
+            |b| symlink("absent", b.path("etc/slotup/hooks/health.d/20-net")).unwrap(),
+            1,
+            "20-net cannot run: it is no file",
+        ),
+        (
+            |b| _ = b.write("sys/class/watchdog/watchdog0/state", "inactive\n"),
+            0,
+            "no program has opened /dev/watchdog",
+        ),
         (
             |b| std::fs::remove_dir_all(b.path("etc/slotup/keys")).unwrap(),
             0,
@@ -84,6 +116,40 @@ fn each_fault_of_a_board_comes_with_its_fix() {
         spoil(&board);
         let report = report(&board, status);
         assert!(report.contains(words), "{words}: {report}");
+    }
+}
+
+#[test]
+fn a_hook_that_cannot_run_is_named_with_the_cause_here_and_in_the_log() {
+    let binary = std::fs::read("/bin/true").unwrap();
+    let (mut foreign, mut orphan) = (binary.clone(), binary);
+    foreign[18] = 243;
+    let loader = orphan.windows(4).position(|bytes| bytes == b"/ld-");
+    orphan[loader.unwrap() + 4] = b'_';
+    for (bytes, cause) in [
+        (&b"#!/bin/sh\r\nexit 0\r\n"[..], "carriage return (CRLF)"),
+        (b"#!/usr/bin/env sh\r\nexit 0\r\n", "carriage return (CRLF)"),
+        (b"\xef\xbb\xbf#!/bin/sh\n", "byte order mark"),
+        (b"\n#!/bin/sh\n", "does not start with #!"),
+        (b"#!/bin/absent -e\n", "interpreter /bin/absent is missing"),
+        (b"#!/usr/bin/env absent\n", "interpreter absent is missing"),
+        (&foreign, "is not built for"),
+        (&orphan, "its loader"),
+    ] {
+        let board = healthy().impatient();
+        let hook = board.path("etc/slotup/hooks/health.d/20-net");
+        tool("install", &[&board.write("source", bytes), &hook]);
+        let report = report(&board, 1);
+        assert!(
+            report.contains("20-net cannot run") && report.contains(cause),
+            "{report}"
+        );
+
+        board
+            .install_with(&Image::new("v1.32.1"), &["--allow-unsigned"])
+            .ok();
+        board.boot();
+        board.slotup(&["run"]).exits(1, cause);
     }
 }
 

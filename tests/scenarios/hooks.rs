@@ -23,7 +23,13 @@ fn hooks_run_in_name_order_and_get_the_facts() {
     board.ask_for(&image);
     board.run().ok();
     board.boot();
-    board.run().ok();
+    assert!(
+        board
+            .run()
+            .ok()
+            .log()
+            .contains("README: it is not executable")
+    );
     let expected = [
         "1 pre-install a v1.32.0",
         "2 pre-install a v1.32.0",

@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::rig::bootloader::Faults;
 use crate::rig::{Board, Image, Server, upgrade};
 
 #[test]
@@ -164,6 +165,30 @@ fn an_os_release_that_is_spelled_differently_causes_no_second_install() {
     board.boot();
     board.run().ok();
     board.untouched_by(|| board.run().exits(0, "running v1.32.1"));
+}
+
+#[test]
+fn after_load_errors_a_bad_slot_is_only_tried_and_the_good_one_is_kept() {
+    let board = Board::new().impatient();
+    board.ask_for(&Image::sick("v1.32.1"));
+    board.run().ok();
+    while board.boot() == "b" {}
+    board.run().exits(1, "fell back");
+    let a_fails = Faults {
+        unloadable: "a",
+        ..Faults::default()
+    };
+
+    assert_eq!(board.boot_with(a_fails), None);
+    assert_eq!(board.boot(), "a");
+    board.run().exits(1, "is bad");
+    assert_eq!(board.fw_printenv("upgrade_available"), "0");
+
+    let boots = [(); 4].map(|()| board.boot_with(a_fails));
+    assert_eq!(boots, [None, None, None, Some("b".into())]);
+    board.run().exits(1, "failed its trial");
+    assert_eq!(board.boot(), "a");
+    board.untouched_by(|| board.run().exits(1, "is bad"));
 }
 
 #[test]

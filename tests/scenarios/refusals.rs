@@ -33,6 +33,7 @@ fn a_bad_upgrade_or_catalog_is_named() {
     let far = upgrade(&[Image::new("v1.35.0").entry("image.zst")]);
     for (key, value, words) in [
         ("pasued", json!(true), "unknown field `pasued`"),
+        ("drain", json!({"froce": true}), "unknown field `froce`"),
         ("version", json!("latest"), "\"latest\" is not a version"),
         ("version", json!("v1.32.9"), "no image of v1.32.9"),
         ("version", json!("stable"), "no `stable` key"),

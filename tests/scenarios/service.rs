@@ -1,44 +1,107 @@
-//! The script that every init system starts, with stand-ins for a slotup that
-//! fails in ways that the real one cannot be made to.
+//! The script that every init system starts, with no more programs than
+//! Buildroot's BusyBox has. Stand-ins play a slotup that fails in ways that the
+//! real one cannot be made to.
 
+use std::fs;
 use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
 
-use crate::rig::{Board, Running, eventually};
+use serde_json::json;
 
-/// Runs the service until `is_done`. Its slotup is the shell code `script`.
-fn serve(cmdline: &str, script: &str, settings: &str, is_done: impl Fn(&Board) -> bool) -> Board {
-    let board = Board::new();
-    board.hook("slotup", script);
-    board.write("cmdline", cmdline);
+use crate::rig::{Board, Image, Running, busybox_path, eventually, full_pipe};
+
+const SERVICE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/common/slotup-service");
+const REAL: &str = concat!("exec ", env!("CARGO_BIN_EXE_slotup"), " --root . \"$@\"");
+
+/// Its slotup is the shell code `script`, and it notes its reboots in `resets`.
+fn service(board: &Board, script: &str, settings: &str) -> Command {
+    board.program("slotup", &format!("echo $1 >>calls; {script}"));
     let defaults = format!(
-        "SLOTUP=etc/slotup/hooks/slotup CMDLINE=cmdline RUNTIME=run LOG_FILE=log INTERVAL=0\n\
-         note() {{ echo >>reboots; }}; REBOOT=note; logger() {{ false; }}\n{settings}"
+        "SLOTUP=./slotup CMDLINE=proc/cmdline RUNTIME=run/slotup LOG_FILE=log INTERVAL=0\n\
+         note() {{ echo >>resets; }}; REBOOT=note; logger() {{ false; }}\n{settings}"
     );
-    let mut command = Command::new(concat!(
-        env!("CARGO_MANIFEST_DIR"),
-        "/board/common/slotup-service"
-    ));
+    let mut command = Command::new(SERVICE);
     command
-        .arg("--log")
         .current_dir(board.path(""))
+        .env("PATH", busybox_path(board))
         .env("SLOTUP_DEFAULTS", board.write("defaults", defaults));
-    let service = Running::start(&mut command);
-    eventually("the service gets there", || is_done(&board));
-    service.terminate().ok();
+    command
+}
+
+fn serve(board: &Board, script: &str, settings: &str) -> Running {
+    Running::start(service(board, script, settings).arg("--log"))
+}
+
+fn booted_with(cmdline: &str) -> Board {
+    let board = Board::new();
+    board.start_with(cmdline);
     board
+}
+
+fn on_trial() -> Board {
+    let board = Board::new();
+    board.install(&Image::new("v1.32.1")).ok();
+    board.boot();
+    board
+}
+
+#[track_caller]
+fn reboots(board: &Board, service: Running) {
+    eventually("it reboots", || !board.read("resets").is_empty());
+    service.terminate().ok();
+}
+
+/// Lets it start slotup so many more times.
+#[track_caller]
+fn stays_up(board: &Board, service: Running, runs: usize) {
+    let count = || board.text("calls").matches("run").count();
+    let before = count();
+    eventually("slotup is run again", || count() >= before + runs);
+    service.terminate().ok();
+    assert_eq!(board.text("resets"), "", "{}", board.text("log"));
 }
 
 #[test]
 fn a_slotup_that_dies_hangs_or_does_nothing_in_a_trial_leads_to_a_reboot() {
-    let says_trial = "[ $1 = run ] || exec echo '\"trial\": true'; ";
+    let says = |json| format!("[ $1 = run ] || exec echo '{json}'; ");
+    let (says_trial, is_lost) = (
+        says(r#""trial": true"#),
+        says(r#""running": null, "trial": false"#),
+    );
     for (cmdline, script, settings) in [
         ("slotup.trial=1", "exit 127".into(), ""),
         ("slotup.trial=1", "exit 0".into(), ""),
+        ("slotup.trial=1", "exit 2".into(), "DEVICE_WAIT=1"),
+        ("slotup.trial=1", "exit 75".into(), "TRIAL_LIMIT=1"),
+        ("slotup.trial=1", "exec sleep 60".into(), "TRIAL_LIMIT=1"),
+        (
+            "slotup.trial=1",
+            format!("{is_lost}exit 1"),
+            "DEVICE_WAIT=1",
+        ),
         ("", format!("{says_trial}kill -SEGV $$"), ""),
         ("", format!("{says_trial}exec sleep 600"), "TRIAL_LIMIT=1"),
     ] {
-        serve(cmdline, &script, settings, |board| board.reboots() > 0);
+        let board = booted_with(cmdline);
+        // As when /run is not a tmpfs.
+        board.write("run/slotup/trial-over", "an earlier boot\n");
+        reboots(&board, serve(&board, &script, settings));
     }
+}
+
+#[test]
+fn a_mistake_in_its_settings_does_not_keep_it_from_guarding_a_trial() {
+    for (script, settings) in [
+        ("exit 75", "TRIAL_LIMIT=1\r\n"),
+        ("exit 127", "LOG_FILE='unfinished\n"),
+        ("exit 2", "DEVICE_WAIT=soon\n"),
+    ] {
+        let board = booted_with("slotup.trial=1");
+        reboots(&board, serve(&board, script, settings));
+    }
+    let board = booted_with("slotup.trial=1");
+    stays_up(&board, serve(&board, "exit 75", "TRIAL_LIMIT=never"), 5);
 }
 
 #[test]
@@ -50,18 +113,81 @@ fn outside_a_trial_nothing_reboots_and_the_log_stays_bounded() {
         ("slotup.trial=1", "", 75),
         ("slotup.trial=1", ended_then_broke, 127),
     ] {
-        let script = format!("{start}echo >>passes; seq 7; exit {status}");
-        let board = serve(cmdline, &script, "LOG_LINES=10", |board| {
-            board.read("passes").len() > 20 && !board.read("log.old").is_empty()
-        });
-        assert_eq!(board.reboots(), 0);
-        let lines = |name| {
-            board
-                .read(name)
-                .iter()
-                .filter(|&&byte| byte == b'\n')
-                .count()
-        };
-        assert!(lines("log") <= 10 && lines("log.old") == 10);
+        let board = booted_with(cmdline);
+        let script = format!("{start}seq 7; exit {status}");
+        stays_up(&board, serve(&board, &script, "LOG_LINES=10"), 20);
+        let lines = |name| board.text(name).lines().count();
+        assert!(lines("log") <= 10 && lines("log.old") <= 10);
+        eventually("the log has been rotated", || lines("log.old") == 10);
     }
+}
+
+#[test]
+fn a_confirmed_board_is_not_rebooted_whatever_breaks_afterwards() {
+    // Before the service has had a chance to ask, and for a later service too.
+    let board = on_trial();
+    board.slotup(&["confirm"]).ok();
+    for script in ["exit 127", "sleep 1; exit 1", "[ $1 = run ] || sleep 60"] {
+        stays_up(&board, serve(&board, script, "TRIAL_LIMIT=0"), 3);
+    }
+
+    // With no file to tell it, the service has to have asked.
+    let board = on_trial();
+    board.write("run", "not a folder");
+    let script = format!("[ $1 = status ] && [ ! -e broken ] && {REAL}; sleep 1; exit 75");
+    let service = serve(
+        &board,
+        &format!("[ ! -e broken ] || exit 127; {script}"),
+        "",
+    );
+    board.slotup(&["confirm"]).ok();
+    eventually("it has stopped asking", || {
+        board.text("calls").ends_with(&"run\n".repeat(5))
+    });
+    board.write("broken", "");
+    stays_up(&board, service, 3);
+
+    // By hand, with U-Boot's tools.
+    let board = on_trial();
+    board.fw_setenv("upgrade_available", "0");
+    let tool = "fw_printenv() { /usr/bin/fw_printenv -c etc/fw_env.config \"$@\"; }";
+    stays_up(&board, serve(&board, "exit 127", tool), 3);
+}
+
+#[test]
+fn the_trial_limit_passes_without_a_reboot_once_the_real_slotup_has_confirmed() {
+    let board = on_trial();
+    board.slotup(&["run", "--wait", "0s"]).exits(0, "confirmed");
+    fs::remove_dir_all(board.path("run")).unwrap();
+    let service = serve(&board, REAL, "TRIAL_LIMIT=1");
+    eventually("slotup runs", || board.text("log").contains("kubeconfig"));
+    sleep(Duration::from_secs(3));
+    stays_up(&board, service, 0);
+}
+
+#[test]
+fn an_environment_that_appears_late_is_waited_for() {
+    let board = on_trial();
+    board.configure(json!({"health": {"minUptime": "0s"}}));
+    fs::rename(board.path("env"), board.path("late")).unwrap();
+    let service = serve(&board, REAL, "");
+    eventually("slotup has missed it twice", || {
+        board.text("log").matches("No such file").count() >= 2
+    });
+    fs::rename(board.path("late"), board.path("env")).unwrap();
+    eventually("it confirms", || board.text("log").contains("confirmed"));
+    stays_up(&board, service, 0);
+}
+
+#[test]
+fn a_blocked_log_delays_neither_its_reboot_nor_its_end() {
+    let board = booted_with("slotup.trial=1");
+    let (_reader, writer) = full_pipe();
+    let mut command = service(
+        &board,
+        "kill -SEGV $$",
+        "note() { echo going down; echo >>resets; }",
+    );
+    command.stdout(writer.try_clone().unwrap()).stderr(writer);
+    reboots(&board, Running::as_it_is(&mut command));
 }

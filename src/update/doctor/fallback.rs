@@ -43,10 +43,8 @@ pub fn check(board: &Board, notes: &mut Notes) {
 fn script(board: &Board, env: &Env, booted: Option<&str>, notes: &mut Notes) {
     const OUTDATED: &str = "the boot script is outdated: after a load error it can leave the \
                             board retrying a slot that never worked";
-    let is_outdated = |version: Option<&str>| {
-        version.and_then(|text| text.trim().parse().ok()) < Some(SCRIPT_VERSION)
-    };
-    let stored = env.get("ab_version").map(String::from_utf8_lossy);
+    let is_outdated =
+        |version: Option<&str>| version.and_then(|text| text.parse().ok()) < Some(SCRIPT_VERSION);
     let is_ours = expand(env, "altbootcmd").contains(" ab_other ");
     // On a Mono Gateway this environment has the A/B state, and the firmware's
     // has the script.
@@ -61,7 +59,7 @@ fn script(board: &Board, env: &Env, booted: Option<&str>, notes: &mut Notes) {
             false => notes.fine("a current boot script started this kernel"),
         };
     }
-    if is_ours && is_outdated(stored.as_deref()) {
+    if is_ours && is_outdated(stored_version(env)) {
         notes.warn(
             OUTDATED,
             "`slotup env import FILE`, with this release's boot.env followed by the board's own \
@@ -72,6 +70,11 @@ fn script(board: &Board, env: &Env, booted: Option<&str>, notes: &mut Notes) {
         [] => notes.fine("altbootcmd switches the slot, clears the flag and saves"),
         gaps => gaps.iter().for_each(|gap| notes.warn(gap, SCRIPT)),
     }
+}
+
+fn stored_version(env: &Env) -> Option<&str> {
+    let script = str::from_utf8(env.get("ab_boot")?).ok()?;
+    script.split_once("ab_version=")?.1.split(';').next()
 }
 
 fn watchdog(board: &Board, notes: &mut Notes) {
@@ -153,7 +156,7 @@ mod tests {
         let shipped = Env::from_text(include_str!("../../../board/common/boot.env")).unwrap();
         assert_eq!(gaps(&shipped, "slot"), [""; 0]);
         let version = SCRIPT_VERSION.to_string();
-        assert_eq!(shipped.get("ab_version"), Some(version.as_bytes()));
+        assert_eq!(stored_version(&shipped), Some(&*version));
         let hasty =
             Env::from_text("bootcmd=run x\nx=load ${slot}\naltbootcmd=setenv slot a; run bootcmd")
                 .unwrap();

@@ -13,13 +13,16 @@ pub fn check(board: &Board, notes: &mut Notes) {
         let path = hook.path.display();
         if hook.is_skipped() {
             let fix = "`chmod +x` it, or remove it";
-            notes.warn(format!("{path} is not executable, so it is skipped"), fix);
+            notes.warn(
+                format!("the hook {path} is not executable, so it is skipped"),
+                fix,
+            );
             continue;
         }
         has_gate |= hook.point == Point::Health;
         match program::obstacle(&hook.path) {
             Some(obstacle) => notes.fail(
-                format!("{path} cannot run: {}", obstacle.cause),
+                format!("the hook {path} cannot run: {}", obstacle.cause),
                 obstacle.fix,
             ),
             None => count += 1,

@@ -8,8 +8,9 @@ use crate::rig::bootloader::{self, Faults};
 
 /// The flag and the variables of each copy that is valid.
 pub fn copies(env: &[u8]) -> [Option<(u8, Variables)>; 2] {
+    let size = env.len() / 2;
     [0, 1].map(|index| {
-        let (header, data) = env[index * ENV_SIZE..][..ENV_SIZE].split_at(5);
+        let (header, data) = env[index * size..][..size].split_at(5);
         (header[..4] == crc32fast::hash(data).to_le_bytes()).then(|| {
             let text = String::from_utf8_lossy(data.split(|&byte| byte == 0xff).next().unwrap());
             let pairs = text.split('\0').map_while(|entry| entry.split_once('='));
@@ -36,12 +37,12 @@ pub fn live(env: &[u8]) -> Option<(usize, u8, Variables)> {
     })
 }
 
-pub fn encode(variables: &Variables, flag: u8) -> Vec<u8> {
+pub fn encode(variables: &Variables, flag: u8, size: usize) -> Vec<u8> {
     let entries = variables
         .iter()
         .map(|(name, value)| format!("{name}={value}\0"));
     let mut data = entries.collect::<String>().into_bytes();
-    data.resize(ENV_SIZE - 5, 0);
+    data.resize(size - 5, 0);
     [&crc32fast::hash(&data).to_le_bytes()[..], &[flag], &data].concat()
 }
 
@@ -52,7 +53,7 @@ pub fn boot(env: &[u8]) -> Option<(String, Vec<Operation>)> {
     let mut operations = Vec::new();
     for variables in boot.saves {
         (index, flag) = (1 - index, flag.wrapping_add(1));
-        let copy = encode(&variables, flag);
+        let copy = encode(&variables, flag, ENV_SIZE);
         operations.extend([
             Operation::Write(Part::Env, index * ENV_SIZE, copy),
             Operation::Flush(Part::Env),

@@ -126,7 +126,7 @@ impl Subject {
         board.write(
             "env",
             [253, 252]
-                .map(|flag| environment::encode(&variables, flag))
+                .map(|flag| environment::encode(&variables, flag, ENV_SIZE))
                 .concat(),
         );
         board.hook("pre-reboot.d/veto", "! rm $SLOTUP_ROOT/veto 2>/dev/null");

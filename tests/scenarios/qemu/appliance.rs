@@ -8,10 +8,15 @@ use serde_json::json;
 use super::serial::{BOARD, Serial};
 use crate::rig::{Board, Cluster, Image, Server, eventually, tool, upgrade};
 
+/// Where the disk has the environment.
+pub const COPIES: [usize; 2] = [0x400000, 0x410000];
+
 /// Shortens the waits, and stands in for a kubelet by telling the boot's ID.
 const FOR_TESTS: &str = r#"
 mkdir -p etc/default etc/slotup/hooks/health.d
 echo INTERVAL=1 >etc/default/slotup
+echo 'health: {minUptime: 0s}' >etc/slotup/config.yaml
+echo 'hosts: files myhostname dns' >etc/nsswitch.conf
 printf '#!/bin/sh\n[ $1 = stop ] || echo "boot ID $(cat /proc/sys/kernel/random/boot_id)."\n' >etc/init.d/S80kubelet
 chmod +x etc/init.d/S80kubelet
 "#;

@@ -1,10 +1,8 @@
-//! U-Boot itself: how it reads an environment, and what the boot script does.
+//! How U-Boot itself reads an environment.
 
-use super::appliance::{Appliance, image};
+use super::appliance::{Appliance, COPIES};
 use super::serial::Serial;
 use crate::rig::{Board, ENV_SIZE};
-
-const COPIES: [usize; 2] = [0x400000, 0x410000];
 
 /// One stored copy, which names itself in `copy`, and may be torn.
 pub fn generate(random: &mut fastrand::Rng, name: usize, size: usize, entries: &[&str]) -> Vec<u8> {
@@ -110,42 +108,5 @@ fn u_boot_and_slotup_agree_on_hundreds_of_environments() {
     assert!(
         winners.iter().all(|&count| count > 15),
         "first, second, neither: {winners:?}"
-    );
-}
-
-#[test]
-#[ignore = "needs the QEMU board"]
-fn the_script_leaves_a_slot_that_does_not_load_but_never_for_a_half_written_one() {
-    let appliance = Appliance::new("rm boot/Image");
-    let files = &appliance.files;
-    files.overwrite("disk.img", 104 << 20, &image("v1.34.1", "").bytes);
-    for (record, counting) in [
-        ("v1 writing ver=v1.34.1", "1"),
-        ("v1 bad why=checksum", "0"),
-    ] {
-        files
-            .slotup(&[
-                "env",
-                "set",
-                &format!("slotup_b={record}"),
-                &format!("upgrade_available={counting}"),
-                "bootcount=3",
-            ])
-            .ok();
-        let mut serial = appliance.power_on();
-        serial.expect("slot a does not boot");
-        serial.expect("resetting");
-        assert_eq!(
-            (serial.kernels_started(), files.fw_printenv("slot").as_str()),
-            (0, "a")
-        );
-    }
-    files.fw_setenv("slotup_b", "v1 good ver=v1.34.1");
-    let mut serial = appliance.power_on();
-    serial.log_in();
-    assert!(
-        serial
-            .settled()
-            .ends_with("slot b  v1.34.1, good, running, boots next")
     );
 }

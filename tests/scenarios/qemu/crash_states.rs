@@ -2,13 +2,11 @@
 
 use std::collections::HashSet;
 
-use super::appliance::Appliance;
+use super::appliance::{Appliance, COPIES};
 use crate::crash::environment;
 use crate::crash::life::{LIVES, record};
 use crate::crash::medium::every_crash;
 use crate::rig::ENV_SIZE;
-
-const COPIES: [usize; 2] = [0x400000, 0x410000];
 
 #[test]
 #[ignore = "needs the QEMU board"]

@@ -2,6 +2,7 @@
 //! real U-Boot. `tests/run board` builds the parts and asks for these by name.
 
 mod appliance;
+mod boot_script;
 mod bootloader;
 mod crash_states;
 mod media;

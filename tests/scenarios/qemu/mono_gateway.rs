@@ -7,7 +7,8 @@ use super::media::WITH_NOR;
 use crate::rig::tool;
 
 const GATEWAY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/mono-gateway");
-const STATE: [usize; 2] = [0x500000, 0x580000];
+pub const STATE: [usize; 2] = [0x500000, 0x580000];
+pub const STATE_SIZE: usize = 0x2000;
 
 fn state_config(device: &str) -> String {
     STATE
@@ -15,13 +16,37 @@ fn state_config(device: &str) -> String {
         .concat()
 }
 
-/// Turns an image's tree into a gateway's, but for its addresses.
+/// What turns the QEMU board's script into a gateway's, but for its addresses.
+pub fn gateway_script() -> String {
+    let board = include_str!("../../../board/mono-gateway/board.env").lines();
+    let board = board.filter(|line| {
+        ["ab_watchdog=", "ab_init=", "ab_start="]
+            .iter()
+            .any(|name| line.starts_with(name))
+    });
+    format!(
+        "{}{}\nab_state_1=2800\nab_state_2=2c00\nab_mem=5000\nab_args={WITH_NOR}\nfdt_addr_r=0x40000000\n",
+        include_str!("../../../board/mono-gateway/state.env"),
+        board.collect::<Vec<_>>().join("\n")
+    )
+}
+
+/// Turns an image's tree into a gateway's.
 fn as_gateway() -> String {
     format!(
-        "cat {GATEWAY}/state.env >>etc/slotup/uboot.env; cp {GATEWAY}/provision usr/sbin
-        printf 'ab_state_1=2800\nab_state_2=2c00\nab_mem=5000\nab_args={WITH_NOR}\n' >>etc/slotup/uboot.env
+        "cat >>etc/slotup/uboot.env <<'END'\n{}END
+        cp {GATEWAY}/provision usr/sbin
         printf '{}' >etc/fw_env.config\n",
+        gateway_script(),
         state_config("/dev/mmcblk0")
+    )
+}
+
+/// The same, with the early watchdog.
+fn with_watchdog_init(driver: &str) -> String {
+    format!(
+        "{}install {GATEWAY}/watchdog-init usr/sbin; sed -i 's/imx2_wdt/{driver}/' usr/sbin/watchdog-init\n",
+        as_gateway()
     )
 }
 
@@ -29,7 +54,7 @@ fn as_gateway() -> String {
 #[ignore = "needs the QEMU board"]
 fn updates_and_fallbacks_leave_the_firmwares_environments_alone() {
     let mut appliance = Appliance::new(&as_gateway());
-    appliance.plug_in(&image("v1.34.1", &as_gateway()));
+    appliance.plug_in(&image("v1.34.1", &with_watchdog_init("i6300esb")));
     let mut serial = appliance.power_on();
     serial.expect("no valid A/B state");
     serial.log_in();
@@ -56,6 +81,10 @@ fn updates_and_fallbacks_leave_the_firmwares_environments_alone() {
             .ends_with("slot b  v1.34.1, good, running, boots next")
     );
 
+    assert!(serial.sh("cat /proc/cmdline").contains("watchdog-init"));
+    let report = serial.sh("slotup doctor");
+    assert!(!report.contains("warn fallback"), "{report}");
+
     serial.send("head -c 5000 /dev/urandom >/tmp/junk; slotup install /tmp/junk --version v1.34.2 --reboot\n");
     serial.expect("falling back to slot b");
     serial.log_in();
@@ -70,6 +99,18 @@ fn updates_and_fallbacks_leave_the_firmwares_environments_alone() {
     assert!(firmware() == before);
 }
 
+/// This U-Boot has no `wdt` command either.
+#[test]
+#[ignore = "needs the QEMU board"]
+fn an_init_that_hangs_is_reset_by_the_watchdog_that_linux_has_started() {
+    let hang = r"rm sbin/init; printf '#!/bin/sh\necho init hangs\nsleep 9999\n' >sbin/init; chmod +x sbin/init";
+    let appliance = Appliance::new(&(with_watchdog_init("i6300esb heartbeat=3") + hang));
+    let mut serial = appliance.power_on();
+    serial.expect("Unknown command 'wdt'");
+    serial.expect("init hangs");
+    serial.expect("DRAM:");
+}
+
 #[test]
 #[ignore = "needs the QEMU board"]
 fn the_script_chooses_and_writes_the_copies_as_slotup_does() {
@@ -80,7 +121,7 @@ fn the_script_chooses_and_writes_the_copies_as_slotup_does() {
     serial.stop_autoboot();
     for seed in 0..100 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let copies = [0, 1].map(|name| generate(&mut random, name, 0x2000, &["x=1"]));
+        let copies = [0, 1].map(|name| generate(&mut random, name, STATE_SIZE, &["x=1"]));
         STATE
             .iter()
             .zip(&copies)
@@ -101,7 +142,7 @@ fn the_script_chooses_and_writes_the_copies_as_slotup_does() {
                 .slotup(&["env", "get", "bootcount"])
                 .exits(0, &count.to_string());
             assert_eq!(
-                appliance.disk(STATE[live], 0x2000) == copies[live],
+                appliance.disk(STATE[live], STATE_SIZE) == copies[live],
                 count == 1,
                 "seed {seed}"
             );

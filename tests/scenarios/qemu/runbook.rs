@@ -51,6 +51,8 @@ fn a_person_installs_from_a_second_disk_and_rolls_back() {
 
     follow(&mut serial, "Roll back by hand");
     assert_eq!(serial.settled(), format!("{ON_A}\nslot b  v1.34.1, bad"));
+    // This image has the default health.minUptime.
+    serial.sh("[ $(cut -d. -f1 /proc/uptime) -ge 60 ]");
 }
 
 #[test]

@@ -26,7 +26,7 @@ pub struct Board {
     runs_released: AtomicBool,
 }
 
-pub fn released_binary() -> &'static str {
+fn released_binary() -> &'static str {
     const BUILD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/build");
     static PATH: LazyLock<String> = LazyLock::new(|| tool(BUILD, &[]));
     &PATH
@@ -198,7 +198,7 @@ impl Board {
         self.write("proc/cmdline", format!("{cmdline}\n"));
         self.write(
             "proc/sys/kernel/random/boot_id",
-            format!("{:032x}\n", fastrand::u128(..)),
+            fs::read("/proc/sys/kernel/random/uuid").unwrap(),
         );
         let _ = fs::remove_dir_all(self.path("run"));
     }

@@ -15,11 +15,11 @@ mod process;
 mod server;
 
 pub use api::Api;
-pub use board::{Board, ENV_SIZE, SLOT_SIZE, released_binary};
+pub use board::{Board, ENV_SIZE, SLOT_SIZE};
 pub use cluster::{Cluster, LOCKS, PROGRESS, Proxy};
 pub use fleet::Fleet;
 pub use image::{Image, upgrade};
 pub use loops::{Loop, Mount};
 pub use member::Member;
-pub use process::{Outcome, Running, eventually, tool};
+pub use process::{Outcome, Running, busybox_path, eventually, full_pipe, tool};
 pub use server::{Reply, Request, Server};

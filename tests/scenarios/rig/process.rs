@@ -1,11 +1,14 @@
 //! Running programs, and judging how they ended.
 
 use std::fs::File;
-use std::io::{Read, Seek};
+use std::io::{Read, Seek, Write};
+use std::os::fd::OwnedFd;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
+
+use super::Board;
 
 /// Only there to turn a hang into a failure; no test measures speed.
 const PATIENCE: Duration = Duration::from_secs(240);
@@ -28,6 +31,27 @@ pub fn tool(program: &str, arguments: &[&str]) -> String {
         .text()
 }
 
+/// A `PATH` with only programs that Buildroot's default BusyBox has.
+pub fn busybox_path(board: &Board) -> String {
+    let (folder, busybox) = (board.path("applets"), tool("which", &["busybox"]));
+    let lines = include_str!("../../init/applets").lines();
+    let applets = lines.filter(|line| !line.starts_with('#'));
+    if std::fs::create_dir(&folder).is_ok() {
+        for applet in applets.flat_map(str::split_whitespace) {
+            std::os::unix::fs::symlink(&busybox, format!("{folder}/{applet}")).unwrap();
+        }
+    }
+    folder
+}
+
+/// The end to keep open, and the end at which a write blocks.
+pub fn full_pipe() -> (OwnedFd, OwnedFd) {
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    let size = rustix::pipe::fcntl_getpipe_size(&writer).unwrap();
+    writer.write_all(&vec![b'\n'; size]).unwrap();
+    (reader.into(), writer.into())
+}
+
 /// Killed when it is dropped.
 pub struct Running {
     pub child: Child,
@@ -41,6 +65,17 @@ impl Running {
         command
             .stdout(output[0].try_clone().unwrap())
             .stderr(output[1].try_clone().unwrap());
+        Self::spawn(command, output)
+    }
+
+    /// Leaves its output where `command` sends it.
+    #[track_caller]
+    pub fn as_it_is(command: &mut Command) -> Self {
+        Self::spawn(command, [(); 2].map(|()| tempfile::tempfile().unwrap()))
+    }
+
+    #[track_caller]
+    fn spawn(command: &mut Command, output: [File; 2]) -> Self {
         match command.spawn() {
             Ok(child) => Self { child, output },
             Err(error) => panic!("cannot start {command:?} (tests/run installs it): {error}"),

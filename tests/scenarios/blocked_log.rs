@@ -1,0 +1,96 @@
+//! Standard output and error lead to a terminal under XOFF, or to a full pipe.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::OwnedFd;
+
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::termios::{Action, tcflow};
+use serde_json::json;
+
+use crate::cluster::asked_for;
+use crate::rig::{Board, Image, Running, eventually, full_pipe};
+
+/// The end to keep open, and the end that blocks.
+type Blocked = (OwnedFd, OwnedFd);
+
+fn stopped_terminal() -> Blocked {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let keyboard = openpt(flags).unwrap();
+    unlockpt(&keyboard).unwrap();
+    let terminal = ioctl_tiocgptpeer(&keyboard, flags).unwrap();
+    tcflow(&terminal, Action::OOff).unwrap();
+    (keyboard, terminal)
+}
+
+fn spawn(board: &Board, arguments: &[&str], output: &OwnedFd) -> Running {
+    let [stdout, stderr] = [(); 2].map(|()| output.try_clone().unwrap());
+    Running::as_it_is(board.command(arguments).stdout(stdout).stderr(stderr))
+}
+
+#[test]
+fn a_failing_trial_is_rolled_back() {
+    for (_reader, output) in [stopped_terminal(), full_pipe()] {
+        let board = Board::new().impatient();
+        board.install(&Image::new("v1.32.1")).ok();
+        board.hook("health.d/talkative", "seq 100000; exit 1");
+        board.boot();
+        spawn(&board, &["run"], &output).finish().exits(1, "");
+        assert_eq!(board.summary(), "running b, next a; a good, b bad");
+        assert_eq!(board.reboots(), 1);
+    }
+}
+
+#[test]
+fn a_signal_ends_it_and_frees_the_boards_locks() {
+    for (_reader, output) in [stopped_terminal(), full_pipe()] {
+        let board = Board::new();
+        board.install(&Image::sick("v1.32.1")).ok();
+        board.hook("health.d/0-note", "touch $SLOTUP_ROOT/judging");
+        board.boot();
+        let run = spawn(&board, &["run", "--watch"], &output);
+        eventually("it judges", || {
+            std::fs::exists(board.path("judging")).unwrap()
+        });
+        run.terminate().ok();
+        board.slotup(&["confirm"]).ok();
+    }
+}
+
+#[test]
+fn a_signal_in_a_drain_gives_the_cordon_and_the_lock_back() {
+    let (board, cluster, _) = asked_for(&Image::new("v1.32.1"));
+    cluster.join(&Board::new(), "node-2");
+    board.hook("pre-reboot.d/slow", "seq 1000; sleep 600");
+    let (_keyboard, terminal) = stopped_terminal();
+    let run = spawn(&board, &["run"], &terminal);
+    eventually("it holds both", || {
+        cluster.holdings() == "node-1 cordoned, node-1 reboot-0"
+    });
+    run.terminate().exits(75, "");
+    assert_eq!(cluster.holdings(), "");
+}
+
+#[test]
+fn a_log_that_flows_again_has_the_newest_lines_and_says_that_it_lost_some() {
+    let (board, (reader, output)) = (Board::new(), full_pipe());
+    board.configure(json!({"health": {"timeout": "10m"}}));
+    board.install(&Image::new("v1.32.1")).ok();
+    let flood =
+        "seq -f %0900.0f 999; echo >>$SLOTUP_ROOT/tries; [ $(wc -l <$SLOTUP_ROOT/tries) = 3 ]";
+    board.hook("health.d/flood", flood);
+    board.boot();
+    let run = spawn(&board, &["run", "--watch"], &output);
+    drop(output);
+    eventually("it confirms", || board.summary().ends_with("b good"));
+
+    let (mut reader, mut log) = (File::from(reader), String::new());
+    eventually("the log catches up", || {
+        let mut bytes = [0; 1 << 16];
+        let length = reader.read(&mut bytes).unwrap();
+        log += std::str::from_utf8(&bytes[..length]).unwrap();
+        log.contains("confirmed v1.32.1")
+    });
+    assert!(log.contains("the log was blocked, and lost") && log.len() < 1_300_000);
+    run.terminate().ok();
+}

@@ -1,0 +1,138 @@
+//! The shipped service, hooks and units under a real systemd and a real OpenRC,
+//! each as process 1 of a namespace. slotup runs there without `--root`.
+
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::rig::{Board, Image, Running, eventually, tool};
+
+const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
+
+/// Shell code that installs what docs/integrating.md lists, in the root folder.
+/// The service `slow` starts beside slotup, and keeps the boot from finishing
+/// until the file `/go` exists.
+const COMMON: &str = r#"
+install "$1" "$common/slotup-service" usr/sbin/
+cp "$common/health.d/10-init-finished" etc/slotup/hooks/health.d/
+printf '#!/bin/sh\nuntil [ -e /go ]; do sleep 0.1; done\n' >usr/sbin/slow
+chmod +x usr/sbin/slow
+"#;
+
+const SYSTEMD: &str = r#"
+cp "$common/slotup.service" usr/lib/systemd/system/
+printf '[Service]\nType=oneshot\nExecStart=/usr/sbin/slow\n[Install]\nWantedBy=multi-user.target\n' \
+    >usr/lib/systemd/system/slow.service
+chroot . systemctl enable slotup slow
+chroot . systemctl mask console-getty systemd-firstboot systemd-logind
+ln -s ../bin/systemctl usr/sbin/reboot
+printf '#!/bin/sh\njournalctl -u slotup\n' >usr/sbin/show-log
+"#;
+
+const OPENRC: &str = r#"
+install "$common/slotup.openrc" etc/init.d/slotup
+printf '#!/sbin/openrc-run\ndepend() { after slotup; }\nstart() { slow; }\n' >etc/init.d/slow
+chmod +x etc/init.d/slow
+chroot . rc-update add slotup default
+chroot . rc-update add slow default
+printf '#!/bin/sh\nexec openrc-shutdown --reboot now\n' >usr/sbin/reboot
+printf '#!/bin/sh\ncat /var/log/slotup.log\n' >usr/sbin/show-log
+"#;
+
+struct Node {
+    board: Board,
+    init: &'static str,
+}
+
+/// Dropping it cuts the power.
+struct Powered<'a>(Option<Running>, &'a Board);
+
+impl Node {
+    fn new(init: &'static str, setup: &str) -> Self {
+        let board = Board::new();
+        let tree = tool(&format!("{PROJECT}/tests/init/tree"), &[]);
+        // The configuration names the board's files by their paths on the host.
+        let script = format!(
+            "cd \"$0\"; cp -a {tree}/. .; mkdir -p \".${{PWD%/*}}\" var/log; ln -s / \".$PWD\"
+            common={PROJECT}/board/common {COMMON} {setup} chmod +x usr/sbin/reboot usr/sbin/show-log"
+        );
+        let slotup = env!("CARGO_BIN_EXE_slotup");
+        tool("sh", &["-ec", &script, &board.path(""), slotup]);
+        board.configure(json!({"rebootCommand": null}));
+        // Tells what the log holds by now, and the uptime of each confirmation.
+        board.hook("health.d/00-log", "show-log >/log; true");
+        board.hook("post-confirm.d/note", "cat /proc/uptime >/confirmed");
+        Self { board, init }
+    }
+
+    fn power_on(&self) -> Powered<'_> {
+        self.board.boot();
+        let mut command = Command::new(format!("{PROJECT}/tests/init/boot"));
+        command.args([&self.board.path(""), self.init]);
+        Powered(Some(Running::start(&mut command)), &self.board)
+    }
+}
+
+impl Powered<'_> {
+    #[track_caller]
+    fn reboots(mut self) {
+        let running = self.0.as_mut().unwrap();
+        eventually("it reboots", || running.child.try_wait().unwrap().is_some());
+        self.0.take().unwrap().finish().exits(0, "rebooted");
+    }
+}
+
+impl Drop for Powered<'_> {
+    fn drop(&mut self) {
+        if let Some(running) = self.0.take() {
+            _ = running.terminate();
+        }
+        eprintln!("{}{}", self.1.text("console"), self.1.text("log"));
+    }
+}
+
+fn confirms_a_good_image_and_leaves_bad_ones(node: Node, unfinished: &str) {
+    let board = &node.board;
+    board.configure(json!({"health": {"timeout": "4m", "minUptime": "15s"}}));
+    board.install(&Image::new("v1.32.1")).ok();
+    let powered = node.power_on();
+    eventually(unfinished, || board.text("log").contains(unfinished));
+    board.write("go", "");
+    eventually("it confirms", || !board.text("confirmed").is_empty());
+    let uptime = board.text("confirmed");
+    let seconds: u32 = uptime.split('.').next().unwrap().parse().unwrap();
+    assert!(seconds >= 15, "{uptime}");
+    assert_eq!(board.summary(), "running b, next b; a good, b good");
+    drop(powered);
+
+    // slotup reboots.
+    board.configure(json!({"health": {"timeout": "0s"}}));
+    board.hook("health.d/01-sick", "echo it is sick; exit 1");
+    board.install(&Image::new("v1.32.2")).ok();
+    node.power_on().reboots();
+    assert_eq!(board.summary(), "running a, next b; a bad, b good");
+
+    // The service reboots, until U-Boot falls back.
+    assert_eq!(board.boot(), "b");
+    board.fw_setenv("bootlimit", "1");
+    board.install(&Image::new("v1.32.3")).ok();
+    board.write("usr/sbin/slotup", "\x7fELF, cut short");
+    node.power_on().reboots();
+    assert_eq!(board.summary(), "running a, next a; a trial, b good");
+    assert_eq!(board.boot(), "b");
+    assert!(!board.text("console").contains("failed to stop"));
+}
+
+#[test]
+#[ignore = "needs root for namespaces"]
+fn under_systemd() {
+    let node = Node::new("/lib/systemd/systemd", SYSTEMD);
+    confirms_a_good_image_and_leaves_bad_ones(node, "systemd is in the state: starting");
+}
+
+#[test]
+#[ignore = "needs root for namespaces"]
+fn under_openrc() {
+    let node = Node::new("/sbin/openrc-init", OPENRC);
+    confirms_a_good_image_and_leaves_bad_ones(node, "OpenRC is still starting services");
+}

@@ -1,0 +1,121 @@
+//! What a trial has to show: `health.minUptime`, and the shipped health hooks.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::rig::{Board, Image, Running, busybox_path};
+
+fn uptime() -> u64 {
+    let text = fs::read_to_string("/proc/uptime").unwrap();
+    text.split('.').next().unwrap().parse().unwrap()
+}
+
+/// On trial, with a `health.timeout` that is over at once. Also returns its
+/// `health.minUptime`, which is so many seconds from now.
+fn on_trial(seconds: u64) -> (Board, u64) {
+    let board = Board::new();
+    board.install(&Image::new("v1.32.1")).ok();
+    board.boot();
+    let least = uptime() + seconds;
+    board.configure(json!({"health": {"timeout": "0s", "minUptime": format!("{least}s")}}));
+    (board, least)
+}
+
+#[test]
+fn an_image_is_not_confirmed_before_min_uptime_even_with_no_hook() {
+    let (board, least) = on_trial(4);
+    fs::remove_dir_all(board.path("etc/slotup/hooks")).unwrap();
+    board.slotup(&["run", "--wait", "0s"]).exits(0, "confirmed");
+    assert!(uptime() >= least);
+}
+
+#[test]
+fn the_gates_have_to_pass_again_at_min_uptime() {
+    let (board, least) = on_trial(15);
+    board.hook("health.d/once", "mkdir $SLOTUP_ROOT/passed");
+    board.slotup(&["run"]).exits(1, "failed its trial");
+    assert!(uptime() >= least);
+    assert_eq!(board.summary(), "running b, next a; a good, b bad");
+}
+
+#[test]
+fn a_slow_hook_gets_its_whole_time_when_min_uptime_is_past_the_timeout() {
+    let (board, _) = on_trial(15);
+    board.hook("health.d/slow", "mkdir $SLOTUP_ROOT/passed || sleep 6");
+    board.slotup(&["run"]).exits(0, "confirmed");
+}
+
+#[test]
+fn neither_a_failure_nor_a_person_nor_a_signal_waits_for_min_uptime() {
+    let (board, _) = on_trial(100_000);
+    let run = board.spawn(&["run"]).until("healthy so far");
+    run.terminate().exits(75, "signal");
+    assert_eq!(board.summary(), "running b, next b; a good, b trial");
+
+    let run = board.spawn(&["run", "--watch"]).until("healthy so far");
+    board.slotup(&["confirm"]).exits(0, "confirmed");
+    run.until("no kubeconfig").terminate().ok();
+
+    let (board, _) = on_trial(100_000);
+    board.hook("health.d/fails", "exit 1");
+    board.slotup(&["run"]).exits(1, "failed its trial");
+}
+
+/// Whether the shipped `hook` passes on a board with these files.
+fn passes(hook: &str, files: &[(&str, &str)]) -> bool {
+    let board = Board::new();
+    for (name, text) in files {
+        board.write(name, text);
+    }
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/board/common/health.d");
+    let mut command = Command::new(format!("{folder}/{hook}"));
+    command
+        .env("PATH", busybox_path(&board))
+        .env("SLOTUP_ROOT", board.path(""));
+    let outcome = Running::start(&mut command).finish();
+    assert_eq!(outcome.stderr, "");
+    assert_eq!(outcome.stdout.is_empty(), outcome.status == Some(0));
+    outcome.status == Some(0)
+}
+
+#[test]
+fn the_route_hook_wants_a_default_route_that_leads_somewhere() {
+    let v4 =
+        |device, mask| format!("{device}\t00000000\t0202000A\t0003\t0\t0\t0\t{mask}\t0\t0\t0\n");
+    let v6 = |device| {
+        format!(
+            "{0:032} 00 {0:032} 00 {0:032} 00000400 00000001 00000000 00000003 {device}\n",
+            0
+        )
+    };
+    let subnet = "eth0\t0002000A\t00000000\t0001\t0\t0\t0\t00FFFFFF\t0\t0\t0\n";
+    for (route, ipv6_route, expected) in [
+        (v4("eth0", "00000000"), v6("lo"), true),
+        (subnet.into(), v6("eth0"), true),
+        (subnet.into(), v6("lo"), false),
+        (v4("*", "00000000"), String::new(), false),
+        (v4("tun0", "00000080"), String::new(), false),
+    ] {
+        let files = [
+            ("proc/net/route", &*route),
+            ("proc/net/ipv6_route", &ipv6_route),
+        ];
+        assert_eq!(passes("20-default-route", &files), expected, "{files:?}");
+    }
+}
+
+/// `init_systems` has it under systemd and OpenRC, and the QEMU board under BusyBox.
+#[test]
+fn the_init_hook_waits_for_the_init_scripts_and_not_for_what_they_leave_running() {
+    for (stat, expected) in [
+        ("61 (rcS) S 1 61 61 0 -1", false),
+        ("61 (rc) S 1 61 61 0 -1", false),
+        ("75 (rcS) S 1 61 61 0 -1", true),
+        ("61 (rcu_sched) S 1 61 61 0 -1", true),
+    ] {
+        let files = [("proc/61/stat", stat)];
+        assert_eq!(passes("10-init-finished", &files), expected, "{stat}");
+    }
+}
