@@ -1,12 +1,15 @@
 //! Whether this node may do all that an update needs. `auth can-i` does not
 //! know of admission plugins, so each write is tried as a dry run.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use serde_json::{Value, json};
 use ureq::http::StatusCode;
 
 use super::client::Answer;
 use super::{Client, Node, Purpose, event, lock, node, progress, upgrade};
+use crate::wait;
 
 /// Each thing that was tried, in words, and how it went.
 pub fn permissions(
@@ -17,7 +20,11 @@ pub fn permissions(
     const NAME: &str = "slotup-doctor";
     let (collection, me) = (progress::collection(namespace), &node.name);
     let read = |path: &str| succeeds(client.get(&format!("{path}?limit=1")));
-    let watch = |path: &str| client.watch(path, "").map(drop);
+    // Just after its CRD was applied, a resource refuses watches for a moment.
+    let watch = |path: &str| {
+        let attempt = || client.watch(path, "").map(drop);
+        attempt().or_else(|_| wait::sleep(Duration::from_secs(3)).and_then(|()| attempt()))
+    };
     let create =
         |path: &str, object| succeeds(client.create(&format!("{path}?dryRun=All"), &object));
     let patch_absent =

@@ -2,11 +2,28 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
+use log::warn;
 
 use super::board::Board;
 use super::state::{counts_in_vain, is_state_variable};
 use crate::fault::fail;
+
+/// Without one of these, U-Boot starts no kernel: its own two, and those that
+/// board/common/boot.env leaves to the board's file.
+const ESSENTIAL: [&str; 7] = [
+    "bootcmd",
+    "altbootcmd",
+    "ab_disk",
+    "ab_part_a",
+    "ab_part_b",
+    "ab_load",
+    "ab_start",
+];
+
+/// What a word processor or a web page makes of blanks, dashes and quotes, and
+/// what is left of a byte that was not UTF-8.
+const GARBLED: &str = "\u{a0}\u{2013}\u{2014}\u{2018}\u{2019}\u{201c}\u{201d}\u{fffd}";
 
 /// Sets the variables in one write, so that a power cut leaves no mixture of two
 /// scripts. The file also has a factory board's A/B state, which is left out.
@@ -18,17 +35,26 @@ pub fn import(board: &Board, assignments: Vec<(String, String)>) -> Result<Strin
     let mut variables: BTreeMap<_, _> = assignments.into_iter().collect();
     variables.retain(|name, _| !is_state_variable(name, &board.config.env.slot_variable));
 
+    for (name, value) in &variables {
+        if let Some(sign) = value.chars().find(|&sign| GARBLED.contains(sign)) {
+            fail!(
+                InvalidConfig,
+                "the value of {name} holds {sign}, as pasted or re-encoded text does; retype it, \
+                 or use `slotup env set` if it is meant"
+            );
+        }
+    }
+
     let changed = board.store()?.update(|env| {
         let before = env.clone();
         variables.retain(|name, value| before.get(name).unwrap_or_default() != value.as_bytes());
         for (name, value) in &variables {
             env.set(name, value)?;
         }
-        for name in ["bootcmd", "altbootcmd"] {
-            ensure!(
-                env.get(name).is_some() || before.get(name).is_none(),
-                "the file removes `{name}`, without which U-Boot stops at its prompt"
-            );
+        let mut missing = ESSENTIAL.to_vec();
+        missing.retain(|name| env.get(name).is_none());
+        if let Some(name) = missing.iter().find(|name| before.get(name).is_some()) {
+            bail!("the file removes `{name}`, without which the board may not boot");
         }
         ensure!(
             !counts_in_vain(env) || counts_in_vain(&before),
@@ -36,6 +62,12 @@ pub fn import(board: &Board, assignments: Vec<(String, String)>) -> Result<Strin
         );
         if !variables.is_empty() {
             board.check_room_in(env.clone())?;
+        }
+        if env.get("ab_boot").is_some() && !missing.is_empty() {
+            warn!(
+                "the board will NOT boot until {} are set; import the board's own file too",
+                missing.join(", ")
+            );
         }
         Ok(variables.len())
     })?;

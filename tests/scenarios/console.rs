@@ -96,7 +96,8 @@ fn nothing_is_installed_from_a_bad_slot_until_a_person_vouches_for_it() {
     board.install(&image).ok();
     board.slotup(&["rollback"]).ok();
     board.fw_setenv("slot", "b");
-    board.boot();
+    // A boot script of the board's own may not make a trial of it.
+    board.start_kernel("b");
     board.untouched_by(|| board.install(&image).exits(1, "is not good"));
     board.slotup(&["confirm", "--force"]).ok();
     board.install(&image).exits(0, "slot a");

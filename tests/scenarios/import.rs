@@ -9,7 +9,7 @@ const RELEASED: &str = include_str!("../released/boot.env");
 /// In a trial of slot b, with the hold on.
 fn in_the_field() -> Board {
     let board = Board::new();
-    board.make_environment(&format!("{RELEASED}ethaddr=1\n"), ENV_SIZE, 2);
+    board.make_environment(&format!("{RELEASED}ab_load=x\n"), ENV_SIZE, 2);
     board.install(&Image::new("v1.32.1")).ok();
     board.boot();
     board.slotup(&["hold", "on"]).ok();
@@ -35,7 +35,8 @@ fn it_is_one_write_that_leaves_the_state_and_other_variables_alone() {
     let more = "bootlimit=5\nab_save=\nslotup_a=v1 bad\nslotup_b=\nslotup_hold=\n";
     let windows = format!("\u{feff}{TODAY}{more}").replace('\n', "\r\n");
     let file = board.write("uboot.env", windows);
-    board.slotup(&["env", "import", &file]).ok();
+    let import = board.slotup(&["env", "import", &file]).ok();
+    assert!(import.log().contains("NOT boot until ab_disk, ab_part_a"));
     assert_eq!(stored(&board), expected);
     let after = board.read("env");
     let copies = bytes.chunks(ENV_SIZE).zip(after.chunks(ENV_SIZE));
@@ -69,6 +70,8 @@ fn it_refuses_what_would_lose_the_way_back() {
     for (text, status, words) in [
         ("x=1\nbootcmd=", 1, "removes `bootcmd`"),
         ("altbootcmd=", 1, "removes `altbootcmd`"),
+        ("ab_load=", 1, "removes `ab_load`"),
+        ("ab_disk=mmc\u{a0}0", 2, r"ab_disk holds \u{a0}"),
         ("bootlimit=0", 1, "could then never fall back"),
         ("x=1\nab_boot = run x", 2, "line 2"),
         ("# nothing\n", 2, "no NAME=VALUE line"),
