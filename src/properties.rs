@@ -50,7 +50,6 @@ pub fn slot_record(bytes: &[u8]) {
         assert!(!line.contains('\n') && again.to_string() == line);
         let known = |record| Record {
             unknown: Vec::new(),
-            is_later_format: false,
             ..record
         };
         assert_eq!(known(again), known(record));

@@ -17,6 +17,9 @@ const CAPACITY: usize = 1 << 20;
 /// A write that takes this long is blocked. A slow serial line needs less.
 const BLOCKED: Duration = Duration::from_secs(2);
 
+/// All that a slow reader still gets once it has been waited for as long as that.
+const LAST_LINES: usize = 4096;
+
 /// How long any output may still take once slotup has been told to stop.
 pub const AFTER_A_SIGNAL: Duration = Duration::from_millis(250);
 
@@ -46,15 +49,21 @@ impl Backlog {
         self.bytes -= line.len();
         Some(line)
     }
+
+    /// Drops the oldest lines, but never the newest.
+    fn shrink_to(&mut self, bytes: usize) {
+        while self.bytes > bytes && self.lines.len() > 1 {
+            self.pop();
+            self.dropped += 1;
+        }
+    }
 }
 
 pub fn push(line: Vec<u8>) {
     let mut backlog = backlog();
-    while backlog.bytes + line.len() > CAPACITY && backlog.pop().is_some() {
-        backlog.dropped += 1;
-    }
     backlog.bytes += line.len();
     backlog.lines.push_back(line);
+    backlog.shrink_to(CAPACITY);
     if backlog.writing_since.is_none() && thread::Builder::new().spawn(write_out).is_ok() {
         backlog.writing_since = Some(Instant::now());
     }
@@ -64,15 +73,18 @@ pub fn is_empty() -> bool {
     backlog().writing_since.is_none()
 }
 
-/// Waits until all is written, unless standard error is blocked.
+/// Waits until all is written, unless standard error is blocked or slow.
 pub fn drain() {
-    let after_a_signal = Deadline::after(AFTER_A_SIGNAL);
+    let [after_a_signal, patience] = [AFTER_A_SIGNAL, BLOCKED].map(Deadline::after);
     let mut backlog = backlog();
     while backlog
         .writing_since
         .is_some_and(|since| since.elapsed() < BLOCKED)
         && !(wait::check_signal().is_err() && after_a_signal.has_passed())
     {
+        if patience.has_passed() {
+            backlog.shrink_to(LAST_LINES);
+        }
         let woken = EMPTIED.wait_timeout(backlog, TICK);
         backlog = woken.unwrap_or_else(PoisonError::into_inner).0;
     }

@@ -6,20 +6,10 @@ use anyhow::{Result, bail, ensure};
 use log::warn;
 
 use super::board::Board;
-use super::state::{counts_in_vain, is_state_variable};
+use super::script;
+use super::state::{RECORDS, counts_in_vain, is_state_variable};
 use crate::fault::fail;
-
-/// Without one of these, U-Boot starts no kernel: its own two, and those that
-/// board/common/boot.env leaves to the board's file.
-const ESSENTIAL: [&str; 7] = [
-    "bootcmd",
-    "altbootcmd",
-    "ab_disk",
-    "ab_part_a",
-    "ab_part_b",
-    "ab_load",
-    "ab_start",
-];
+use crate::uboot::Env;
 
 /// What a word processor or a web page makes of blanks, dashes and quotes, and
 /// what is left of a byte that was not UTF-8.
@@ -47,31 +37,52 @@ pub fn import(board: &Board, assignments: Vec<(String, String)>) -> Result<Strin
 
     let changed = board.store()?.update(|env| {
         let before = env.clone();
+        ensure!(
+            !script::is_elsewhere(env) || !variables.keys().any(|name| name.starts_with("ab_")),
+            "this environment holds only the A/B state, and the firmware's holds the boot \
+             script; on a Mono Gateway, use `provision FILE`"
+        );
         variables.retain(|name, value| before.get(name).unwrap_or_default() != value.as_bytes());
         for (name, value) in &variables {
             env.set(name, value)?;
         }
-        let mut missing = ESSENTIAL.to_vec();
-        missing.retain(|name| env.get(name).is_none());
-        if let Some(name) = missing.iter().find(|name| before.get(name).is_some()) {
-            bail!("the file removes `{name}`, without which the board may not boot");
-        }
-        ensure!(
-            !counts_in_vain(env) || counts_in_vain(&before),
-            "the file turns `bootlimit` off during a trial, which could then never fall back"
-        );
         if !variables.is_empty() {
-            board.check_room_in(env.clone())?;
-        }
-        if env.get("ab_boot").is_some() && !missing.is_empty() {
-            warn!(
-                "the board will NOT boot until {} are set; import the board's own file too",
-                missing.join(", ")
-            );
+            check_still_boots(&before, env)?;
+            // A firmware's own environment has no records, and never gets any.
+            if RECORDS.0.iter().any(|name| env.get(name).is_some()) {
+                board.check_room_in(env.clone())?;
+            }
         }
         Ok(variables.len())
     })?;
     Ok(format!(
         "variables changed: {changed}; the A/B state is as it was"
     ))
+}
+
+fn check_still_boots(before: &Env, after: &Env) -> Result<()> {
+    let mut unset = script::FROM_THE_BOARD.to_vec();
+    unset.retain(|name| after.get(name).is_none());
+    let undefined = script::undefined(after);
+    let mut needed = undefined.iter().map(String::as_str).chain(unset.clone());
+    if let Some(name) = needed.find(|name| before.get(name).is_some()) {
+        bail!("the file removes `{name}`, without which the board may not boot");
+    }
+    let missing = script::missing_parts(after);
+    ensure!(
+        missing.is_empty(),
+        "the boot script would lack {}; is the file cut short?",
+        missing.join(", ")
+    );
+    ensure!(
+        !counts_in_vain(after) || counts_in_vain(before),
+        "the file turns `bootlimit` off during a trial, which could then never fall back"
+    );
+    if after.get("ab_boot").is_some() && !unset.is_empty() {
+        warn!(
+            "the board will NOT boot until {} are set; import the board's own file too",
+            unset.join(", ")
+        );
+    }
+    Ok(())
 }

@@ -24,7 +24,7 @@
 //! - `trial`: judges a slot; `inspect`: checks one
 //! - `run`: the passes, with `report` telling the cluster; `console`: a person
 //! - `recovery`: a person, when there is no environment; `doctor`: the checks
-//! - `import`: a person replaces the boot script
+//! - `script`: reads the boot script; `import`: a person replaces it
 
 mod board;
 pub mod console;
@@ -40,6 +40,7 @@ mod record;
 pub mod recovery;
 mod report;
 pub mod run;
+mod script;
 mod stage;
 mod state;
 mod transition;

@@ -11,6 +11,8 @@ use crate::release::{Digest, Kubernetes, Tag, Version};
 
 /// The only one that is written: the first release takes any other for no record.
 const FORMAT: &str = "v1";
+/// Marks what was read from another format, which may name its image in other words.
+const CONVERTED: &str = "converted";
 const OWED: &str = "owed";
 const MAX_HOOK_NAME: usize = 12;
 
@@ -198,8 +200,6 @@ pub struct Record {
     /// Of the `retryNonce` under which the image was tried.
     pub nonce: Option<Tag>,
     pub unknown: Vec<String>,
-    /// It was read from another format, which may name its image in other words.
-    pub is_later_format: bool,
 }
 
 impl Record {
@@ -218,7 +218,6 @@ impl Record {
             upgrade: None,
             nonce: None,
             unknown: Vec::new(),
-            is_later_format: false,
         }
     }
 
@@ -253,7 +252,9 @@ impl Record {
             return None;
         }
         let mut record = Self::new(value_of(&STATES, words.next()?)?);
-        record.is_later_format = format != FORMAT;
+        if format != FORMAT && !words.clone().any(|word| word == CONVERTED) {
+            record.unknown.push(CONVERTED.into());
+        }
         for word in words {
             if word == OWED {
                 record.owes_kubeadm = true;
@@ -300,7 +301,7 @@ impl Record {
     /// To take it for another image than the wanted one would install that again
     /// after each fallback.
     pub fn is_bad_and_unnamed(&self) -> bool {
-        self.is_later_format
+        self.unknown.iter().any(|word| word == CONVERTED)
             && self.state == SlotState::Bad
             && self.digest.is_none()
             && self.version.is_none()
@@ -402,7 +403,10 @@ mod tests {
     #[test]
     fn a_later_format_is_read_and_written_again_as_v1() {
         let record = Record::parse(b"v12 bad ver=v1.2.3 size=1GiB \xff").unwrap();
-        assert_eq!(record.to_string(), "v1 bad ver=v1.2.3 size=1GiB \u{fffd}");
+        assert_eq!(
+            record.to_string(),
+            "v1 bad ver=v1.2.3 converted size=1GiB \u{fffd}"
+        );
     }
 
     #[test]

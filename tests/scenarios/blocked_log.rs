@@ -94,3 +94,19 @@ fn a_log_that_flows_again_has_the_newest_lines_and_says_that_it_lost_some() {
     assert!(log.contains("the log was blocked, and lost") && log.len() < 1_300_000);
     run.terminate().ok();
 }
+
+#[test]
+fn a_slow_reader_gets_the_last_word_and_does_not_keep_the_command_from_ending() {
+    let (board, (reader, output)) = (Board::new().impatient(), full_pipe());
+    board.install(&Image::new("v1.32.1")).ok();
+    board.hook("health.d/flood", "seq -f %0900.0f 999; exit 1");
+    board.boot();
+    let run = spawn(&board, &["run"], &output);
+    drop(output);
+    let (mut reader, mut log) = (File::from(reader), String::new());
+    while (&mut reader).take(4096).read_to_string(&mut log).unwrap() > 0 {
+        std::thread::sleep(std::time::Duration::from_millis(200));
+    }
+    run.finish().exits(1, "");
+    assert!(log.contains("error: v1.32.1 in slot b failed its trial") && log.len() < 600_000);
+}

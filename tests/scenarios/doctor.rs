@@ -28,7 +28,17 @@ fn healthy() -> Board {
 #[test]
 fn each_fault_of_a_board_comes_with_its_fix() {
     type Spoil = fn(&Board);
-    let cases: [(Spoil, i32, &str); 17] = [
+    let cases: [(Spoil, i32, &str); 19] = [
+        (
+            |b| b.fw_setenv("ab_enter", ""),
+            1,
+            "the boot script lacks ab_enter fix: `slotup env import FILE`",
+        ),
+        (
+            |b| b.configure(json!({"health": {"minUptime": "2h"}})),
+            0,
+            "after 1800 s, before health.minUptime is over fix: raise TRIAL_LIMIT",
+        ),
         (
             |b| b.make_environment(include_str!("../released/boot.env"), ENV_SIZE, 2),
             0,

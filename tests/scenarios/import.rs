@@ -9,7 +9,7 @@ const RELEASED: &str = include_str!("../released/boot.env");
 /// In a trial of slot b, with the hold on.
 fn in_the_field() -> Board {
     let board = Board::new();
-    board.make_environment(&format!("{RELEASED}ab_load=x\n"), ENV_SIZE, 2);
+    board.make_environment(&format!("{RELEASED}ab_load=x\nold=1\n"), ENV_SIZE, 2);
     board.install(&Image::new("v1.32.1")).ok();
     board.boot();
     board.slotup(&["hold", "on"]).ok();
@@ -29,10 +29,10 @@ fn it_is_one_write_that_leaves_the_state_and_other_variables_alone() {
     let (mut expected, bytes) = (stored(&board), board.read("env"));
     let is_script = |(name, _): &(String, String)| name.starts_with("ab_");
     expected.extend(parse(TODAY).into_iter().filter(is_script));
-    expected.remove("ab_save");
+    expected.remove("old");
     expected.insert("bootlimit".into(), "5".into());
 
-    let more = "bootlimit=5\nab_save=\nslotup_a=v1 bad\nslotup_b=\nslotup_hold=\n";
+    let more = "bootlimit=5\nold=\nslotup_a=v1 bad\nslotup_b=\nslotup_hold=\n";
     let windows = format!("\u{feff}{TODAY}{more}").replace('\n', "\r\n");
     let file = board.write("uboot.env", windows);
     let import = board.slotup(&["env", "import", &file]).ok();
@@ -47,6 +47,28 @@ fn it_is_one_write_that_leaves_the_state_and_other_variables_alone() {
             .slotup(&["env", "import", &file])
             .exits(0, "changed: 0")
     });
+}
+
+#[test]
+fn a_script_goes_to_the_firmwares_environment_and_not_to_one_that_holds_only_the_state() {
+    let board = Board::new();
+    let file = board.write("uboot.env", TODAY);
+    board.make_environment("slot=a\naltbootcmd=run ab_other\n", ENV_SIZE, 2);
+    board.untouched_by(|| {
+        board
+            .slotup(&["env", "import", &file])
+            .exits(1, "provision")
+    });
+
+    // There it needs no room for records.
+    let script: usize = TODAY
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .map(str::len)
+        .sum();
+    let vendor = format!("bootcmd=vendor\nx={}\n", "y".repeat(0x2000 - script - 100));
+    board.make_environment(&vendor, 0x2000, 1);
+    board.slotup(&["env", "import", &file]).ok();
 }
 
 #[test]
@@ -70,6 +92,12 @@ fn it_refuses_what_would_lose_the_way_back() {
     for (text, status, words) in [
         ("x=1\nbootcmd=", 1, "removes `bootcmd`"),
         ("altbootcmd=", 1, "removes `altbootcmd`"),
+        ("ab_enter=", 1, "removes `ab_enter`"),
+        (
+            &TODAY[..TODAY.find("ab_guard=").unwrap()],
+            1,
+            "would lack ab_guard",
+        ),
         ("ab_load=", 1, "removes `ab_load`"),
         ("ab_disk=mmc\u{a0}0", 2, r"ab_disk holds \u{a0}"),
         ("bootlimit=0", 1, "could then never fall back"),

@@ -33,9 +33,11 @@ const OPENRC: &str = r#"
 install "$common/slotup.openrc" etc/init.d/slotup
 printf '#!/sbin/openrc-run\ndepend() { after slotup; }\nstart() { slow; }\n' >etc/init.d/slow
 chmod +x etc/init.d/slow
+install "$common/slotup-guard.openrc" etc/init.d/slotup-guard
+chroot . rc-update add slotup-guard sysinit
 chroot . rc-update add slotup default
 chroot . rc-update add slow default
-printf '#!/bin/sh\nexec openrc-shutdown --reboot now\n' >usr/sbin/reboot
+printf '#!/bin/sh\n[ $# = 0 ] || exec busybox reboot -f -n\nexec openrc-shutdown --reboot now\n' >usr/sbin/reboot
 printf '#!/bin/sh\ncat /var/log/slotup.log\n' >usr/sbin/show-log
 "#;
 
@@ -135,4 +137,18 @@ fn under_systemd() {
 fn under_openrc() {
     let node = Node::new("/sbin/openrc-init", OPENRC);
     confirms_a_good_image_and_leaves_bad_ones(node, "OpenRC is still starting services");
+}
+
+#[test]
+#[ignore = "needs root for namespaces"]
+fn under_openrc_the_guard_ends_a_trial_that_hangs_before_the_service() {
+    let setup =
+        format!("{OPENRC} chroot . rc-update del slow default; chroot . rc-update add slow boot\n");
+    let node = Node::new("/sbin/openrc-init", &setup);
+    let board = &node.board;
+    board.write("etc/default/slotup", "TRIAL_LIMIT=3 REBOOT_WAIT=2\n");
+    board.install(&Image::new("v1.32.1")).ok();
+    node.power_on().reboots();
+    assert!(!board.text("console").contains("Starting slotup"));
+    assert_eq!(board.summary(), "running b, next b; a good, b trial");
 }

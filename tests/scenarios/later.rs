@@ -44,9 +44,17 @@ fn one_that_names_its_image_in_other_words_condemns_the_wanted_one_until_a_retry
 
 #[test]
 fn a_trial_in_a_later_format_that_fell_back_is_not_repeated() {
-    let (board, _) = fallen_back(|record| record.replacen("v1 bad", "v3 trial", 1));
-    board.run().exits(1, "fell back");
-    assert!(board.fw_printenv("slotup_b").starts_with("v1 bad"));
+    let rewordings: [fn(String) -> String; 3] = [
+        |record| record.replacen("v1 bad", "v3 trial", 1),
+        |_| "v2 trial image:3f9a".into(),
+        |_| "v2 trial".into(),
+    ];
+    for reword in rewordings {
+        let (board, _) = fallen_back(reword);
+        board.run().exits(1, "fell back");
+        assert!(board.fw_printenv("slotup_b").starts_with("v1 bad"));
+        board.untouched_by(|| board.run().exits(1, "fell back"));
+    }
 }
 
 /// Gives the CRD of `kind` a key with a default, at this place in its schema.

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::rig::{Board, Image, Running, busybox_path, eventually, full_pipe};
+use crate::rig::{Board, ENV_SIZE, Image, Running, busybox_path, eventually, full_pipe};
 
 const SERVICE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/common/slotup-service");
 const REAL: &str = concat!("exec ", env!("CARGO_BIN_EXE_slotup"), " --root . \"$@\"");
@@ -95,7 +95,8 @@ fn a_mistake_in_its_settings_does_not_keep_it_from_guarding_a_trial() {
     for (script, settings) in [
         ("exit 75", "TRIAL_LIMIT=1\r\n"),
         ("exit 127", "LOG_FILE='unfinished\n"),
-        ("exit 2", "DEVICE_WAIT=soon\n"),
+        ("exit 127", "set -eu; false; [ -r absent ] || return 0\n"),
+        ("exit 2", "DEVICE_WAIT=1s\n"),
     ] {
         let board = booted_with("slotup.trial=1");
         reboots(&board, serve(&board, script, settings));
@@ -163,6 +164,26 @@ fn the_trial_limit_passes_without_a_reboot_once_the_real_slotup_has_confirmed() 
     eventually("slotup runs", || board.text("log").contains("kubeconfig"));
     sleep(Duration::from_secs(3));
     stays_up(&board, service, 0);
+}
+
+#[test]
+fn the_default_that_fw_printenv_shows_for_an_unreadable_environment_is_not_believed() {
+    let board = on_trial();
+    board.write("env", [0; 2 * ENV_SIZE]);
+    board.write("default.env", "upgrade_available=0\n");
+    let tool = "fw_printenv() { /usr/bin/fw_printenv -c etc/fw_env.config -f default.env \"$@\"; }";
+    reboots(
+        &board,
+        serve(&board, REAL, &format!("{tool}; DEVICE_WAIT=1")),
+    );
+}
+
+#[test]
+fn a_status_that_hangs_is_asked_only_once() {
+    let board = booted_with("slotup.trial=1");
+    let service = serve(&board, "[ $1 = run ] || exec sleep 100; exit 75", "");
+    stays_up(&board, service, 3);
+    assert_eq!(board.text("calls").matches("status").count(), 1);
 }
 
 #[test]

@@ -100,7 +100,9 @@ impl UBoot {
             return None;
         }
         self.set("slot", other);
-        self.ab_save();
+        if !self.ab_save() {
+            self.set("upgrade_available", "0");
+        }
         Some(other)
     }
 

@@ -45,12 +45,17 @@ SLOTUP_POST_INSTALL_TARGET_HOOKS += SLOTUP_INSTALL_SERVICE
 define SLOTUP_INSTALL_INIT_SYSV
 	$(INSTALL) -D -m 0755 $(SLOTUP_PKGDIR)/S90slotup \
 		$(TARGET_DIR)/etc/init.d/S90slotup
+	$(INSTALL) -D -m 0755 $(@D)/board/common/S00slotup-guard \
+		$(TARGET_DIR)/etc/init.d/S00slotup-guard
 endef
 
 define SLOTUP_INSTALL_INIT_OPENRC
 	$(INSTALL) -D -m 0755 $(@D)/board/common/slotup.openrc \
 		$(TARGET_DIR)/etc/init.d/slotup
-	mkdir -p $(TARGET_DIR)/etc/runlevels/default
+	$(INSTALL) -D -m 0755 $(@D)/board/common/slotup-guard.openrc \
+		$(TARGET_DIR)/etc/init.d/slotup-guard
+	mkdir -p $(TARGET_DIR)/etc/runlevels/default $(TARGET_DIR)/etc/runlevels/sysinit
+	ln -sf /etc/init.d/slotup-guard $(TARGET_DIR)/etc/runlevels/sysinit/slotup-guard
 	ln -sf /etc/init.d/slotup $(TARGET_DIR)/etc/runlevels/default/slotup
 endef
 

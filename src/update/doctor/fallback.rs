@@ -6,13 +6,13 @@
 use super::Notes;
 use crate::text;
 use crate::uboot::Env;
-use crate::update::Board;
 use crate::update::board::check_fallback;
+use crate::update::{Board, script};
 
 const SCRIPT: &str = "take the boot script from board/common/boot.env";
 
-/// `ab_version` in board/common/boot.env. The first script had none.
-const SCRIPT_VERSION: u32 = 2;
+/// As in board/common/slotup-service.
+const DEFAULT_TRIAL_LIMIT: u64 = 1800;
 
 pub fn check(board: &Board, notes: &mut Notes) {
     let cmdline = board.host.cmdline();
@@ -23,7 +23,8 @@ pub fn check(board: &Board, notes: &mut Notes) {
     if let Ok(env) = board.store().and_then(|store| store.read())
         && notes.require(check_fallback(&env), SCRIPT).is_some()
     {
-        script(board, &env, argument("slotup.script="), notes);
+        let booted = argument("slotup.script=").and_then(|text| text.parse().ok());
+        boot_script(board, &env, booted, notes);
     }
 
     let setting = text::read_file(&board.host.path("/proc/sys/kernel/panic")).ok();
@@ -37,20 +38,17 @@ pub fn check(board: &Board, notes: &mut Notes) {
         None => notes.warn("nothing shows that a kernel panic resets the board", fix),
     }
     watchdog(board, notes);
+    trial_limit(board, notes);
 }
 
 /// `booted` is the version of the script that started this kernel.
-fn script(board: &Board, env: &Env, booted: Option<&str>, notes: &mut Notes) {
+fn boot_script(board: &Board, env: &Env, booted: Option<u32>, notes: &mut Notes) {
     const OUTDATED: &str = "the boot script is outdated: after a load error it can leave the \
                             board retrying a slot that never worked";
-    let is_outdated =
-        |version: Option<&str>| version.and_then(|text| text.parse().ok()) < Some(SCRIPT_VERSION);
-    let is_ours = expand(env, "altbootcmd").contains(" ab_other ");
-    // On a Mono Gateway this environment has the A/B state, and the firmware's
-    // has the script.
-    let is_elsewhere = is_ours && env.get("ab_other").is_none();
-    if is_elsewhere {
-        return match is_outdated(booted) {
+    const IMPORT: &str = "`slotup env import FILE`, with this release's boot.env followed by the \
+                          board's own variables; an image usually has that as /etc/slotup/uboot.env";
+    if script::is_elsewhere(env) {
+        return match booted < Some(script::VERSION) {
             true => notes.warn(
                 OUTDATED,
                 "it is in the firmware's environment: run this release's `provision FILE`, which \
@@ -59,12 +57,15 @@ fn script(board: &Board, env: &Env, booted: Option<&str>, notes: &mut Notes) {
             false => notes.fine("a current boot script started this kernel"),
         };
     }
-    if is_ours && is_outdated(stored_version(env)) {
-        notes.warn(
-            OUTDATED,
-            "`slotup env import FILE`, with this release's boot.env followed by the board's own \
-             variables; an image usually has that as /etc/slotup/uboot.env",
+    let missing = script::missing_parts(env);
+    if !missing.is_empty() {
+        return notes.fail(
+            format!("the boot script lacks {}", missing.join(", ")),
+            IMPORT,
         );
+    }
+    if script::is_ours(env) && script::version(env) < Some(script::VERSION) {
+        notes.warn(OUTDATED, IMPORT);
     }
     match &gaps(env, &board.config.env.slot_variable)[..] {
         [] => notes.fine("altbootcmd switches the slot, clears the flag and saves"),
@@ -72,9 +73,25 @@ fn script(board: &Board, env: &Env, booted: Option<&str>, notes: &mut Notes) {
     }
 }
 
-fn stored_version(env: &Env) -> Option<&str> {
-    let script = str::from_utf8(env.get("ab_boot")?).ok()?;
-    script.split_once("ab_version=")?.1.split(';').next()
+/// The service's settings are shell code, of which only the plainest form is read.
+fn trial_limit(board: &Board, notes: &mut Notes) {
+    let settings = text::read_file(&board.host.path("/etc/default/slotup")).unwrap_or_default();
+    let limit = match settings.rsplit_once("TRIAL_LIMIT=") {
+        Some((_, rest)) => rest.lines().next().and_then(|line| line.parse().ok()),
+        None => Some(DEFAULT_TRIAL_LIMIT),
+    };
+    let health = &board.config.health;
+    for (key, span) in [
+        ("timeout", health.timeout),
+        ("minUptime", health.min_uptime),
+    ] {
+        if let Some(limit) = limit.filter(|&limit| limit <= span.0.as_secs()) {
+            notes.warn(
+                format!("slotup-service ends a trial after {limit} s, before health.{key} is over"),
+                "raise TRIAL_LIMIT in /etc/default/slotup",
+            );
+        }
+    }
 }
 
 fn watchdog(board: &Board, notes: &mut Notes) {
@@ -93,7 +110,8 @@ fn watchdog(board: &Board, notes: &mut Notes) {
 }
 
 fn gaps(env: &Env, slot: &str) -> Vec<String> {
-    let (boot, fallback) = (expand(env, "bootcmd"), expand(env, "altbootcmd"));
+    let [boot, fallback] =
+        ["bootcmd", "altbootcmd"].map(|name| format!(" {} ", script::words(env, name).join(" ")));
     let has =
         |script: &str, phrases: &[String]| phrases.iter().any(|phrase| script.contains(phrase));
     let sets = |name: &str| ["setenv", "env set"].map(|verb| format!(" {verb} {name} "));
@@ -123,30 +141,6 @@ fn gaps(env: &Env, slot: &str) -> Vec<String> {
         .collect()
 }
 
-/// The words of a variable and of all that it names, each between spaces.
-fn expand(env: &Env, name: &str) -> String {
-    let mut names = vec![name.to_owned()];
-    let mut words = String::from(" ");
-    let mut next = 0;
-    while let Some(value) = names
-        .get(next)
-        .map(|name| env.get(name).unwrap_or_default())
-    {
-        let value = String::from_utf8_lossy(value);
-        for word in value
-            .split(|c: char| !c.is_alphanumeric() && c != '_')
-            .filter(|word| !word.is_empty())
-        {
-            words += &format!("{word} ");
-            if env.get(word).is_some() && !names.iter().any(|name| name == word) {
-                names.push(word.into());
-            }
-        }
-        next += 1;
-    }
-    words
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -155,8 +149,6 @@ mod tests {
     fn the_shipped_script_has_no_gap_and_a_hasty_one_has() {
         let shipped = Env::from_text(include_str!("../../../board/common/boot.env")).unwrap();
         assert_eq!(gaps(&shipped, "slot"), [""; 0]);
-        let version = SCRIPT_VERSION.to_string();
-        assert_eq!(stored_version(&shipped), Some(&*version));
         let hasty =
             Env::from_text("bootcmd=run x\nx=load ${slot}\naltbootcmd=setenv slot a; run bootcmd")
                 .unwrap();

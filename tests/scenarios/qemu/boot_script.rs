@@ -133,14 +133,14 @@ fn is_imitated(script: &str, mut boot: impl FnMut(Variables, &Variables) -> (Str
 }
 
 impl Appliance {
-    fn store(&self, copies: [usize; 2], size: usize, variables: &Variables) {
+    pub fn store(&self, copies: [usize; 2], size: usize, variables: &Variables) {
         for offset in copies {
             self.files
                 .overwrite("disk.img", offset, &encode(variables, 0, size));
         }
     }
 
-    fn at_the_prompt(&self) -> Serial {
+    pub fn at_the_prompt(&self) -> Serial {
         let mut serial = self.power_on();
         serial.stop_autoboot();
         serial

@@ -4,6 +4,7 @@
 use super::appliance::{Appliance, image};
 use super::bootloader::generate;
 use super::media::WITH_NOR;
+use crate::rig::bootloader::parse;
 use crate::rig::tool;
 
 const GATEWAY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/mono-gateway");
@@ -105,10 +106,40 @@ fn updates_and_fallbacks_leave_the_firmwares_environments_alone() {
 fn an_init_that_hangs_is_reset_by_the_watchdog_that_linux_has_started() {
     let hang = r"rm sbin/init; printf '#!/bin/sh\necho init hangs\nsleep 9999\n' >sbin/init; chmod +x sbin/init";
     let appliance = Appliance::new(&(with_watchdog_init("i6300esb heartbeat=3") + hang));
+    let store = |text| appliance.store(STATE, STATE_SIZE, &parse(text));
+    store("slot=a\nupgrade_available=1\nbootcount=0");
     let mut serial = appliance.power_on();
     serial.expect("Unknown command 'wdt'");
     serial.expect("init hangs");
     serial.expect("DRAM:");
+    drop(serial);
+
+    // Outside a trial, a reset would only repeat the boot.
+    store("slot=a\nupgrade_available=0");
+    let command = "run ab_import; setenv bootargs x; run ab_fetch ab_init; printenv bootargs";
+    assert!(
+        appliance
+            .at_the_prompt()
+            .u_boot(command)
+            .ends_with("bootargs=x")
+    );
+}
+
+#[test]
+#[ignore = "needs the QEMU board"]
+fn with_no_valid_state_a_rescued_boot_is_no_trial_and_so_stays_up() {
+    let appliance = Appliance::new(&(as_gateway() + "rm boot/Image"));
+    let other = image("v1.34.1", &as_gateway());
+    appliance
+        .files
+        .overwrite("disk.img", 104 << 20, &other.bytes);
+    let mut serial = appliance.power_on();
+    serial.log_in();
+    assert!(
+        serial
+            .sh("cat /proc/cmdline")
+            .contains("slotup.slot=b slotup.trial=0")
+    );
 }
 
 #[test]

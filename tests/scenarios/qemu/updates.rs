@@ -95,6 +95,17 @@ fn an_image_that_hangs_is_rolled_back_by_the_watchdog() {
     falls_back_and_stays(member, hang, "init hangs", 1);
 }
 
+/// The watchdog is fed by then, and init does not answer `reboot`.
+#[test]
+#[ignore = "needs the QEMU board"]
+fn an_image_whose_init_script_hangs_before_the_service_is_rolled_back() {
+    let member = Member::new();
+    member.appliance.files.fw_setenv("bootlimit", "1");
+    let hang = r"echo 'TRIAL_LIMIT=10 REBOOT_WAIT=2' >>etc/default/slotup
+        printf '#!/bin/sh\necho a script hangs\nsleep 9999\n' >etc/init.d/S50app; chmod +x etc/init.d/S50app";
+    falls_back_and_stays(member, hang, "a script hangs", 1);
+}
+
 #[test]
 #[ignore = "needs the QEMU board"]
 fn an_image_whose_slotup_cannot_start_is_rolled_back() {
