@@ -181,7 +181,7 @@ fn the_default_that_fw_printenv_shows_for_an_unreadable_environment_is_not_belie
 #[test]
 fn a_status_that_hangs_is_asked_only_once() {
     let board = booted_with("slotup.trial=1");
-    let service = serve(&board, "[ $1 = run ] || exec sleep 100; exit 75", "");
+    let service = serve(&board, "[ $1 = run ] || exec sleep 60; exit 75", "");
     stays_up(&board, service, 3);
     assert_eq!(board.text("calls").matches("status").count(), 1);
 }
