@@ -53,9 +53,8 @@ impl Node {
     fn new(init: &'static str, setup: &str) -> Self {
         let board = Board::new();
         let tree = tool(&format!("{PROJECT}/tests/init/tree"), &[]);
-        // The configuration names the board's files by their paths on the host.
         let script = format!(
-            "cd \"$0\"; cp -a {tree}/. .; mkdir -p \".${{PWD%/*}}\" var/log; ln -s / \".$PWD\"
+            "cd \"$0\"; cp -a {tree}/. .; mkdir -p var/log
             common={PROJECT}/board/common {COMMON} {setup} chmod +x usr/sbin/reboot usr/sbin/show-log"
         );
         let slotup = env!("CARGO_BIN_EXE_slotup");
