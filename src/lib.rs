@@ -3,9 +3,11 @@
 //! Imports point one way: `cli` -> `update` -> the rest. Start reading in
 //! `update`.
 
+mod boot;
 mod cli;
 mod cluster;
 mod config;
+mod doctor;
 mod fault;
 mod host;
 mod image;
@@ -15,6 +17,7 @@ mod net;
 pub mod properties;
 mod release;
 mod slot;
+mod source;
 mod text;
 mod uboot;
 mod update;

@@ -3,12 +3,12 @@
 
 use std::io::Read;
 
+use crate::boot::Record;
 use crate::cluster::{Lock, Node, Upgrade, mirror};
 use crate::fault::Reason;
 use crate::image::packed::{self, Header, index::Index, search::Finds};
 use crate::slot::running::Cmdline;
 use crate::uboot::{Env, format::Form, fw_config};
-use crate::update::Record;
 
 /// What is stored reads back, and setting one variable changes no other.
 pub fn environment(bytes: &[u8]) {

@@ -7,9 +7,9 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::config::Span;
 use crate::fault::{Because, Reason};
-use crate::image::Location;
 use crate::release::{Digest, Label, Signature, Version};
 use crate::slot::Slot;
+use crate::source::Location;
 use crate::update::run;
 
 /// A/B updater for Kubernetes appliances that boot with U-Boot

@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 
 use super::output;
+use crate::doctor::{Level, examine};
 use crate::update::Board;
-use crate::update::doctor::{Level, examine};
 
 pub fn run(board: &Board) -> Result<()> {
     let mut failures = 0;

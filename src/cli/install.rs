@@ -5,7 +5,8 @@ use anyhow::Result;
 use super::args;
 use crate::config;
 use crate::fault::fail;
-use crate::image::{Expected, Location, Opened, Stream};
+use crate::image::{Expected, Opened, Stream};
+use crate::source::Location;
 use crate::update::Voucher;
 use crate::update::console::{Install, PATIENCE};
 

@@ -5,8 +5,9 @@ use log::warn;
 use serde_json::{Value, json};
 
 use super::output;
+use crate::boot::{Record, Situation, State};
 use crate::slot::Slot;
-use crate::update::{Board, Record, Situation, State};
+use crate::update::Board;
 
 pub fn run(board: &Board, json: bool) -> Result<()> {
     let state = board.observe()?;

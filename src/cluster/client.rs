@@ -98,7 +98,7 @@ impl Client {
             .clone()
             .or(self.connect()?.node_name.clone());
         let name = name.unwrap_or_else(|| self.host_name.clone());
-        super::check_name(&name)
+        crate::config::check_object_name(&name)
             .context("set cluster.nodeName")
             .because(Reason::InvalidConfig)?;
         Ok(name)

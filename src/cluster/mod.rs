@@ -17,8 +17,6 @@ mod turn;
 mod upgrade;
 mod window;
 
-use anyhow::{Result, ensure};
-
 pub use client::Client;
 pub use holdings::Holdings;
 pub use lock::{Lock, Purpose};
@@ -41,17 +39,4 @@ pub fn manifests(namespace: &str) -> String {
         include_str!("manifests/policy.yaml")
     );
     all.replace("$NAMESPACE", namespace)
-}
-
-/// Names become parts of URLs, so only those that Kubernetes allows pass.
-pub fn check_name(name: &str) -> Result<()> {
-    let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    ensure!(
-        name.len() <= 253
-            && name.starts_with(plain)
-            && name.ends_with(plain)
-            && name.chars().all(|c| plain(c) || "-.".contains(c)),
-        "{name:?} is not a Kubernetes name (lower-case letters, digits, '-' and '.')"
-    );
-    Ok(())
 }

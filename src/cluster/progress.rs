@@ -225,7 +225,7 @@ mod tests {
         assert!(
             names
                 .iter()
-                .all(|n| crate::cluster::check_name(n).is_ok() && !n.contains(".-"))
+                .all(|n| crate::config::check_object_name(n).is_ok() && !n.contains(".-"))
         );
     }
 }

@@ -166,12 +166,25 @@ impl Config {
             "download.stallTimeout must be more than zero"
         );
         crate::uboot::check_name(&config.env.slot_variable).context("env.slotVariable")?;
-        crate::cluster::check_name(&config.cluster.namespace).context("cluster.namespace")?;
+        check_object_name(&config.cluster.namespace).context("cluster.namespace")?;
         if let Some(name) = &config.cluster.node_name {
-            crate::cluster::check_name(name).context("cluster.nodeName")?;
+            check_object_name(name).context("cluster.nodeName")?;
         }
         Ok(config)
     }
+}
+
+/// Names become parts of URLs, so only those that Kubernetes allows pass.
+pub fn check_object_name(name: &str) -> Result<()> {
+    let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    ensure!(
+        name.len() <= 253
+            && name.starts_with(plain)
+            && name.ends_with(plain)
+            && name.chars().all(|c| plain(c) || "-.".contains(c)),
+        "{name:?} is not a Kubernetes name (lower-case letters, digits, '-' and '.')"
+    );
+    Ok(())
 }
 
 /// A duration with its unit, such as `90s` or `1h 30m`.

@@ -24,7 +24,6 @@ mod writer;
 
 pub use copy::{Expected, copy};
 pub use opened::Opened;
-pub use source::Location;
 pub use stream::Stream;
 pub use verify::{Verified, is_immutable, verify};
 

@@ -5,9 +5,10 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::packed::Header;
-use super::source::{Input, Interest, Location};
+use super::source::{Input, Interest};
 use super::{Observer, Progress};
 use crate::release::Label;
+use crate::source::Location;
 use crate::{config, wait};
 
 pub struct Opened {

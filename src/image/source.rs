@@ -5,8 +5,6 @@ use std::fs::File;
 use std::io::{self, BufRead, IsTerminal, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
-use std::str::FromStr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, OnceLock};
@@ -18,43 +16,13 @@ use anyhow::{Context, Result, ensure};
 use super::download::Download;
 use crate::config;
 use crate::fault::{Because, Reason};
-use crate::net::Url;
+use crate::source::Location;
 
 const CHUNK_SIZE: usize = 64 << 10;
 const CHUNKS_IN_FLIGHT: usize = 6;
 
 /// Empty and skippable frames could go on for ever without filling the slot.
 const MAX_PADDING: u64 = 128 << 20;
-
-#[derive(Clone, PartialEq)]
-pub enum Location {
-    File(PathBuf),
-    Stdin,
-    Url(Url),
-}
-
-impl FromStr for Location {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        Ok(match text.strip_prefix("file://") {
-            Some(path) => Self::File(path.into()),
-            None if text == "-" => Self::Stdin,
-            None if text.contains("://") => Self::Url(text.parse()?),
-            None => Self::File(text.into()),
-        })
-    }
-}
-
-impl fmt::Display for Location {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::File(path) => path.display().fmt(f),
-            Self::Stdin => f.write_str("standard input"),
-            Self::Url(url) => url.fmt(f),
-        }
-    }
-}
 
 /// What the threads of one transfer know of each other.
 #[derive(Default)]

@@ -7,8 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use log::warn;
 
-use super::record::{Record, Requester};
-use super::state::{Boot, Situation, State};
+use crate::boot::{Boot, Record, Requester, Situation, State};
 use crate::cluster::Client;
 use crate::config::Config;
 use crate::fault::{Because, Reason, fail};

@@ -7,17 +7,16 @@ use anyhow::{Context, Result};
 use log::{info, warn};
 
 use super::board::Board;
-use super::record::{Record, Requester, SlotState};
 use super::stage::Job;
-use super::state::Situation;
-use super::transition::Rollback;
 use super::{Voucher, recovery, trial};
+use crate::boot::{Record, Requester, Rollback, Situation, SlotState};
 use crate::fault::{Reason, fail};
 use crate::host::hooks::Point;
 use crate::host::lock::Presence;
-use crate::image::{Expected, Location, Observer, Opened, Progress};
+use crate::image::{Expected, Observer, Opened, Progress};
 use crate::release::Version;
 use crate::slot::Slot;
+use crate::source::Location;
 use crate::wait::Deadline;
 
 const INSTALL_LOCK: &str = "install.lock";

@@ -8,17 +8,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::decide::Wish;
 use super::lookout::Lookout;
-use super::record::{Record, Requester, SlotState};
-use super::state::State;
+use crate::boot::{Record, Requester, SlotState, State, Wish};
 use crate::cluster::{Client, Node, Spec, Upgrade};
 use crate::config;
 use crate::fault::{Because, Reason, fail};
-use crate::image::Location;
-use crate::net::{Url, Web};
+use crate::net::Url;
 use crate::release::{Catalog, Image, Installed, Kubernetes, Plan, Tag, Version};
-use crate::text;
+use crate::source::Location;
 use crate::wait::TICK;
 
 /// How often a `--from` document is read again.
@@ -302,11 +299,7 @@ impl Desire {
     }
 
     fn read(&self, location: &Location) -> Result<String> {
-        match location {
-            Location::Url(url) => Web::fetch_text(url.clone(), &self.download),
-            Location::File(path) => text::read_file(path).because(Reason::SourceUnavailable),
-            Location::Stdin => text::read(std::io::stdin()),
-        }
+        location.read_text(&self.download)
     }
 }
 

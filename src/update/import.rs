@@ -6,8 +6,7 @@ use anyhow::{Result, bail, ensure};
 use log::warn;
 
 use super::board::Board;
-use super::script;
-use super::state::{RECORDS, counts_in_vain, is_state_variable};
+use crate::boot::{RECORDS, counts_in_vain, is_state_variable, script};
 use crate::fault::fail;
 use crate::uboot::Env;
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::board::Board;
-use super::record::{Record, Requester, SlotState, Why};
+use crate::boot::{Record, Requester, SlotState, Why};
 use crate::image::{self, Progress};
 use crate::slot::{Device, Slot};
 

@@ -28,26 +28,16 @@
 
 mod board;
 pub mod console;
-mod decide;
 mod desire;
-pub mod doctor;
 pub mod import;
 pub mod inspect;
 mod lookout;
-#[cfg(test)]
-mod model;
-mod record;
 pub mod recovery;
 mod report;
 pub mod run;
-mod script;
 mod stage;
-mod state;
-mod transition;
 mod trial;
 mod trust;
 
-pub use board::Board;
-pub use record::Record;
-pub use state::{Situation, State};
-pub use trust::Voucher;
+pub use board::{Board, check_fallback};
+pub use trust::{Keys, Voucher};

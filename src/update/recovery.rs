@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::board::Board;
 use super::stage::Job;
-use super::state::RECORDS;
+use crate::boot::RECORDS;
 use crate::image::Observer;
 use crate::uboot::Env;
 

@@ -8,8 +8,7 @@ use anyhow::Result;
 use log::warn;
 
 use super::desire::{Assignment, Course};
-use super::record::Record;
-use super::state::State;
+use crate::boot::{Record, State};
 use crate::cluster::{
     Client, Node, Phase, ProgressObject, Reporter, Route, Status, Upgrade, VERSION_LABEL,
 };

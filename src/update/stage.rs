@@ -8,15 +8,15 @@ use anyhow::Result;
 use log::{info, warn};
 
 use super::board::Board;
-use super::record::{Record, Requester, Why};
-use super::state::State;
 use super::trust::Voucher;
+use crate::boot::{Record, Requester, State, Why};
 use crate::fault::{Reason, fail};
 use crate::host::hooks::Point;
 use crate::host::priority::Lowered;
 use crate::image::packed::Slots;
-use crate::image::{self, Expected, Location, Observer, Opened, Progress, Stream, Verified};
+use crate::image::{self, Expected, Observer, Opened, Progress, Stream, Verified};
 use crate::slot::{Device, Slot};
+use crate::source::Location;
 
 /// How long a `run` may take to give the slot up.
 const HANDOVER: Duration = Duration::from_secs(20);

@@ -7,8 +7,7 @@ use anyhow::Result;
 use log::{info, warn};
 
 use super::board::Board;
-use super::record::{Record, Requester, Why};
-use super::state::{Situation, State};
+use crate::boot::{Record, Requester, Situation, State, Why};
 use crate::cluster::{Client, Node, pause_pod};
 use crate::fault::{Reason, fail};
 use crate::host::clock;

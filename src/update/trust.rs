@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{Board, Record};
+use super::Board;
+use crate::boot::Record;
 use crate::fault::{Because, Reason, fail};
 use crate::release::{Label, PublicKey, Signature};
 use crate::text;

@@ -5,13 +5,12 @@ use anyhow::{Context, Result};
 use log::{info, warn};
 
 use super::{Pass, condemned};
+use crate::boot::{Record, Requester, Rest, Situation, SlotState, State, Step, decide};
 use crate::cluster::{IMAGE_LABEL, KUBERNETES_LABEL, Lock, Node, Phase, Turn};
 use crate::release::Kubernetes;
 use crate::slot::Slot;
-use crate::update::decide::{Rest, Step, decide};
 use crate::update::desire::Assignment;
-use crate::update::record::{Requester, SlotState};
-use crate::update::{Record, Situation, State, trial};
+use crate::update::trial;
 use crate::wait;
 
 impl Pass<'_> {

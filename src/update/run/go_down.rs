@@ -7,13 +7,12 @@ use log::{info, warn};
 
 use super::Pass;
 use super::queue::Wait;
+use crate::boot::{Record, State, Step};
 use crate::cluster::{Node, Obstacle, Phase, Purpose, Turn, drain};
 use crate::fault::{Reason, fail};
 use crate::host::clock;
 use crate::slot::Slot;
 use crate::update::console::Deference;
-use crate::update::decide::Step;
-use crate::update::{Record, State};
 use crate::wait::{self, Deadline};
 
 /// `None` if nothing stands in the way.

@@ -6,14 +6,14 @@ use anyhow::{Result, bail};
 use log::info;
 
 use super::Pass;
+use crate::boot::{Record, State, Step, Wish, decide};
 use crate::fault::{Reason, fail};
 use crate::image::Observer;
 use crate::release::Plan;
 use crate::slot::Slot;
+use crate::update::Voucher;
 use crate::update::console::Deference;
-use crate::update::decide::{Step, Wish, decide};
 use crate::update::stage::Job;
-use crate::update::{Record, State, Voucher};
 
 impl Pass<'_> {
     /// Writes the slot or, for [`Step::Arm`], reads it again.

@@ -6,10 +6,10 @@ use anyhow::Result;
 use log::info;
 
 use super::{Pass, resident};
+use crate::boot::State;
 use crate::cluster::{Lock, Mirror, Node, Obstacle, Phase, Turn, Window};
 use crate::fault::Reason;
 use crate::host::clock;
-use crate::update::State;
 use crate::wait::Deadline;
 
 /// After this long the node asks and reports afresh, so that its status comes

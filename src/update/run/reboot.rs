@@ -4,14 +4,13 @@ use anyhow::{Context, Result};
 use log::{info, warn};
 
 use super::{Pass, condemned};
+use crate::boot::{Record, Situation, State, Step, decide};
 use crate::cluster::Phase;
 use crate::fault::Reason;
 use crate::host::hooks::Point;
 use crate::slot::Slot;
 use crate::update::console::Deference;
-use crate::update::decide::{Step, decide};
 use crate::update::report::Report;
-use crate::update::{Record, Situation, State};
 
 impl Pass<'_> {
     pub(super) fn prepare_reboot(&mut self, state: &State) -> Result<()> {

@@ -6,9 +6,10 @@ use anyhow::Result;
 use log::{error, info, warn};
 
 use super::{Pass, Runner};
+use crate::boot::{Situation, State};
 use crate::fault::Reason;
 use crate::image::Progress;
-use crate::update::{Board, Situation, State};
+use crate::update::Board;
 use crate::wait::{self, Backoff, Deadline};
 
 /// A catalog behind a URL can change unseen.

@@ -3,12 +3,10 @@
 use anyhow::{Result, bail};
 
 use super::{Pass, condemned};
+use crate::boot::{Record, Rest, Situation, SlotState, State, Step};
 use crate::cluster::Phase;
 use crate::fault::Reason;
 use crate::release::Plan;
-use crate::update::decide::{Rest, Step};
-use crate::update::record::SlotState;
-use crate::update::{Record, Situation, State};
 
 impl Pass<'_> {
     pub(super) fn rest(&mut self, rest: Rest, state: &State) -> Result<String> {

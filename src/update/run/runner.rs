@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use crate::cluster::Client;
 use crate::host::lock::Presence;
-use crate::image::Location;
+use crate::source::Location;
 use crate::update::Board;
 use crate::update::desire::{Desire, Origin};
 use crate::wait::Deadline;

@@ -5,11 +5,12 @@ use std::time::Duration;
 use bytesize::ByteSize;
 
 use super::Notes;
+use crate::boot::Situation;
 use crate::fault::Reason;
 use crate::host::{clock, program};
 use crate::slot::{Device, Slot};
-use crate::update::trust::Keys;
-use crate::update::{Board, Situation};
+use crate::update::Board;
+use crate::update::Keys;
 
 pub fn slots(board: &Board, notes: &mut Notes) {
     let running = notes

@@ -243,7 +243,7 @@ impl State {
         }
     }
 
-    pub(super) fn changed_in_this_boot(&self, slot: Slot) -> bool {
+    pub fn changed_in_this_boot(&self, slot: Slot) -> bool {
         self.records[slot]
             .as_ref()
             .is_some_and(|record| record.boot == Some(self.boot.id))

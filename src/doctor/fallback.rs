@@ -4,10 +4,11 @@
 //! from it is a warning: it may be done in a file that the script loads.
 
 use super::Notes;
+use crate::boot::script;
 use crate::text;
 use crate::uboot::Env;
-use crate::update::board::check_fallback;
-use crate::update::{Board, script};
+use crate::update::Board;
+use crate::update::check_fallback;
 
 const SCRIPT: &str = "take the boot script from board/common/boot.env";
 
@@ -147,7 +148,7 @@ mod tests {
 
     #[test]
     fn the_shipped_script_has_no_gap_and_a_hasty_one_has() {
-        let shipped = Env::from_text(include_str!("../../../board/common/boot.env")).unwrap();
+        let shipped = Env::from_text(include_str!("../../board/common/boot.env")).unwrap();
         assert_eq!(gaps(&shipped, "slot"), [""; 0]);
         let hasty =
             Env::from_text("bootcmd=run x\nx=load ${slot}\naltbootcmd=setenv slot a; run bootcmd")

@@ -4,14 +4,12 @@
 use anyhow::Result;
 
 use super::bootloader::{self, Faults, Variables};
+use crate::boot::{Boot, Record, Requester, Rest, SlotState, State, Step, Why, Wish, decide};
 use crate::host::OsRelease;
 use crate::image::Verified;
 use crate::release::{Digest, Tag};
 use crate::slot::{PerSlot, Slot};
 use crate::uboot::Env;
-use crate::update::decide::{Rest, Step, Wish, decide};
-use crate::update::record::{Record, Requester, SlotState, Why};
-use crate::update::state::{Boot, State};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Image {

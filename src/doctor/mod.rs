@@ -8,7 +8,7 @@ mod system;
 
 use anyhow::Result;
 
-use super::Board;
+use crate::update::Board;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Level {

@@ -1,0 +1,30 @@
+//! The slots of one board, as a pure machine. Nothing here does I/O.
+//!
+//! ```text
+//!            begin_write        stage          arm           confirm
+//!   (any) --------------> writing ----> staged ----> trial -----------> good
+//!                            |                         |                 |
+//!                            | condemn                 | fail_trial,     | rollback, once
+//!                            v                         v roll_back, tidy v the other is confirmed
+//!                            +------------------------ bad --------------+
+//! ```
+//!
+//! - `record`: what is remembered of one slot
+//! - `state`: all that is observed, and the situation that it amounts to
+//! - `transition`: every change, each of them one environment write
+//! - `decide`: the next step towards a wanted image
+//! - `script`: what the boot script in the environment does
+//! - `model`: explores all of it, state by state
+
+mod decide;
+#[cfg(test)]
+mod model;
+mod record;
+pub mod script;
+mod state;
+mod transition;
+
+pub use decide::{Rest, Step, Wish, decide};
+pub use record::{Record, Requester, SlotState, Why};
+pub use state::{Boot, RECORDS, Situation, State, counts_in_vain, is_state_variable};
+pub use transition::Rollback;

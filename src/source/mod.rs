@@ -1,0 +1,5 @@
+//! Where the bytes of an image or a document come from.
+
+mod location;
+
+pub use location::Location;
