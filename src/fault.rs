@@ -6,7 +6,7 @@
 use std::fmt;
 
 /// The variant names are part of the interface; docs/reasons.md lists them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 pub enum Reason {
     // Nothing is wrong.
     AlreadyNewer,
@@ -16,6 +16,7 @@ pub enum Reason {
     Superseded,
     // It is not this node's turn.
     ControlPlaneNotReady,
+    NodesNotReady,
     OutsideWindow,
     RolloutHalted,
     VersionSkew,
@@ -28,6 +29,7 @@ pub enum Reason {
     DownloadFailed,
     DrainBlocked,
     Interrupted,
+    KeepsChanging,
     // What was asked for.
     InvalidCatalog,
     InvalidSpec,
@@ -56,18 +58,26 @@ pub enum Reason {
     NoFallback,
     ReadBackMismatch,
     SlotUnusable,
+    Unhealthy,
     /// Any error that carries no other reason.
     Error,
 }
 
 impl Reason {
+    pub fn cause(self, message: impl fmt::Display) -> Cause {
+        Cause {
+            reason: self,
+            message: format!("{message:#}"),
+        }
+    }
+
     pub fn error(self, message: impl fmt::Display) -> anyhow::Error {
-        let message = format!("{message:#}");
-        anyhow::Error::new(Fault(self, message))
+        self.cause(message).into()
     }
 
     pub fn of(error: &anyhow::Error) -> Reason {
-        error.downcast_ref().map_or(Self::Error, |f: &Fault| f.0)
+        let cause = error.downcast_ref::<Cause>();
+        cause.map_or(Self::Error, |cause| cause.reason)
     }
 
     pub fn is_waiting(self) -> bool {
@@ -75,6 +85,7 @@ impl Reason {
         matches!(
             self,
             ControlPlaneNotReady
+                | NodesNotReady
                 | OutsideWindow
                 | RolloutHalted
                 | VersionSkew
@@ -94,6 +105,7 @@ impl Reason {
                     | DownloadFailed
                     | DrainBlocked
                     | Interrupted
+                    | KeepsChanging
             )
     }
 
@@ -120,16 +132,26 @@ impl Reason {
     }
 }
 
-#[derive(Debug)]
-struct Fault(Reason, String);
+/// An error as plain data.
+#[derive(Clone, Debug, PartialEq, Hash)]
+pub struct Cause {
+    pub reason: Reason,
+    pub message: String,
+}
 
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.1)
+impl From<anyhow::Error> for Cause {
+    fn from(error: anyhow::Error) -> Self {
+        Reason::of(&error).cause(error)
     }
 }
 
-impl std::error::Error for Fault {}
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Cause {}
 
 pub trait Because<T> {
     /// Gives the error a reason, unless it has one already.

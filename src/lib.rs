@@ -1,7 +1,6 @@
 //! The boot-time A/B updater. This library is not a public API.
 //!
-//! Imports point one way: `cli` -> `update` -> the rest. Start reading in
-//! `update`.
+//! Start reading in `update`. docs/design.md has the layers.
 
 mod boot;
 mod cli;
@@ -16,6 +15,7 @@ mod net;
 #[doc(hidden)]
 pub mod properties;
 mod release;
+mod rollout;
 mod slot;
 mod source;
 mod text;

@@ -4,7 +4,7 @@
 use std::io::Read;
 
 use crate::boot::Record;
-use crate::cluster::{Lock, Node, Upgrade, mirror};
+use crate::cluster::{Lock, Node, Object, Peer, Upgrade, watch};
 use crate::fault::Reason;
 use crate::image::packed::{self, Header, index::Index, search::Finds};
 use crate::slot::running::Cmdline;
@@ -95,18 +95,21 @@ pub fn packed_index(file: &[u8]) {
     }
 }
 
-/// An event that comes twice is news at most once.
+/// An event that comes twice changes nothing the second time.
 pub fn watch_stream(mut lines: &[u8]) {
-    fn twice<T: mirror::Mirrored>(event: &mirror::Event) {
-        let mut items = None;
+    fn twice<T: Object>(event: &watch::Event) {
+        let mut items = Default::default();
         if event.apply::<T>(&mut items).is_ok() {
-            assert!(!event.apply(&mut items).unwrap());
+            let once = items.clone();
+            event.apply(&mut items).unwrap();
+            assert!(items == once);
         }
     }
-    while let Ok(Some(event)) = mirror::Event::read(&mut lines) {
+    while let Ok(Some(event)) = watch::Event::read(&mut lines, &|| true) {
         _ = event.version();
         twice::<Lock>(&event);
         twice::<Node>(&event);
+        twice::<Peer>(&event);
         twice::<Upgrade>(&event);
     }
 }

@@ -1,13 +1,13 @@
-//! Waiting that a signal can end, and back-off between attempts.
+//! Waiting that a signal can end, back-off between attempts, and news from threads.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use log::warn;
 
-use crate::fault::{Reason, fail};
+use crate::fault::fail;
 
 /// How often anything that waits looks up to see whether it should stop.
 pub const TICK: Duration = Duration::from_millis(50);
@@ -22,13 +22,28 @@ pub fn check_signal() -> Result<()> {
     Ok(())
 }
 
+/// Runs `clean_up` as if no signal had come yet.
+pub fn despite_signal<T>(clean_up: impl FnOnce() -> T) -> T {
+    let had_come = SIGNALLED.swap(false, Ordering::Relaxed);
+    let outcome = clean_up();
+    SIGNALLED.fetch_or(had_come, Ordering::Relaxed);
+    outcome
+}
+
+/// Long work calls this often, and stops if it fails.
+pub type KeepGoing<'a> = &'a mut dyn FnMut() -> Result<()>;
+
 pub fn sleep(duration: Duration) -> Result<()> {
+    sleep_while(duration, &mut check_signal)
+}
+
+pub fn sleep_while(duration: Duration, keep_going: KeepGoing) -> Result<()> {
     let deadline = Deadline::after(duration);
     while !deadline.has_passed() {
-        check_signal()?;
+        keep_going()?;
         std::thread::sleep(deadline.left().min(TICK));
     }
-    check_signal()
+    keep_going()
 }
 
 /// Runs a `job` that nothing can interrupt, such as a read from a silent network,
@@ -74,6 +89,7 @@ impl Deadline {
 
 /// Pauses that double up to a limit, jittered so that a fleet spreads out.
 pub struct Backoff {
+    first: Duration,
     next: Duration,
     longest: Duration,
 }
@@ -85,9 +101,14 @@ impl Backoff {
 
     pub fn between(first: Duration, longest: Duration) -> Self {
         Self {
+            first,
             next: first,
             longest,
         }
+    }
+
+    pub fn reset(&mut self) {
+        self.next = self.first;
     }
 
     pub fn next_pause(&mut self) -> Duration {
@@ -102,22 +123,40 @@ pub fn jittered(duration: Duration) -> Duration {
     duration.mul_f64(0.5 + fastrand::f64() / 2.0)
 }
 
-/// Repeats `attempt` while it fails for a passing reason and there is time.
-pub fn retry<T>(deadline: Deadline, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    let mut backoff = Backoff::new();
-    let mut last_said = String::new();
-    loop {
-        match attempt() {
-            Err(error) if Reason::of(&error).is_passing() && !deadline.has_passed() => {
-                check_signal()?;
-                let message = format!("{error:#}");
-                if message != last_said {
-                    warn!("{message}; trying again");
-                    last_said = message;
-                }
-                sleep(backoff.next_pause().min(deadline.left()))?;
-            }
-            result => return result,
+/// The latest message of a thread, which ends soon after this is dropped.
+pub struct Latest<T>(Arc<Mutex<Option<T>>>);
+
+/// The thread's end of a [`Latest`].
+pub struct Feed<T>(Weak<Mutex<Option<T>>>);
+
+impl<T: Send + 'static> Latest<T> {
+    pub fn spawn(work: impl FnOnce(&Feed<T>) + Send + 'static) -> Self {
+        let shared = Arc::default();
+        let feed = Feed(Arc::downgrade(&shared));
+        std::thread::spawn(move || work(&feed));
+        Self(shared)
+    }
+
+    pub fn take(&self) -> Option<T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+}
+
+impl<T> Feed<T> {
+    pub fn send(&self, message: T) {
+        if let Some(shared) = self.0.upgrade() {
+            *shared.lock().unwrap_or_else(PoisonError::into_inner) = Some(message);
+        }
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    pub fn sleep(&self, duration: Duration) {
+        let deadline = Deadline::after(duration);
+        while self.is_wanted() && !deadline.has_passed() {
+            std::thread::sleep(deadline.left().min(Duration::from_secs(1)));
         }
     }
 }

@@ -24,7 +24,7 @@ pub mod script;
 mod state;
 mod transition;
 
-pub use decide::{Rest, Step, Wish, decide};
+pub use decide::{Due, Step, due, towards};
 pub use record::{Record, Requester, SlotState, Why};
 pub use state::{Boot, RECORDS, Situation, State, counts_in_vain, is_state_variable};
 pub use transition::Rollback;

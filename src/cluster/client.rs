@@ -16,24 +16,21 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use ureq::http::{Method, Request, Response, StatusCode};
-use ureq::{Agent, Body};
+use ureq::http::{Method, StatusCode};
 
+use super::connection::{Answer, Call, Connection, REQUEST_TIMEOUT};
 use super::kubeconfig::Credentials;
+use super::object::{Listing, Metadata, Object};
 use crate::fault::{Because, Reason, fail};
-use crate::net::{self, USER_AGENT, Url};
-use crate::text::{self, or_default};
+use crate::text::or_default;
 use crate::wait::{self, Deadline};
 
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A watch may be silent throughout, so only its end shows a dead connection.
-const WATCH_SECONDS: Range<u64> = 180..300;
+const WATCH_SECONDS: Range<u64> = 360..540;
+/// How often a silent watch returns, so that it can be given up.
+const WATCH_SILENCE: Duration = Duration::from_secs(10);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(10);
-const MAX_BODY: u64 = 16 << 20;
-const PAGE_SIZE: usize = 20;
 const MAX_PAGES: usize = 1000;
 
 pub struct Client {
@@ -44,21 +41,6 @@ pub struct Client {
     deadline: Deadline,
     /// Dropped after a failure, so that rotated credentials are picked up.
     connection: Mutex<Option<Arc<Connection>>>,
-}
-
-struct Connection {
-    agent: Agent,
-    server: Url,
-    token: Option<String>,
-    node_name: Option<String>,
-}
-
-/// Any answer from the apiserver, successful or not.
-pub struct Answer {
-    pub status: StatusCode,
-    request: String,
-    retry_after: Option<Duration>,
-    body: Vec<u8>,
 }
 
 impl Client {
@@ -78,6 +60,7 @@ impl Client {
         let (name, host) = (self.configured_name.clone(), self.host_name.clone());
         Self {
             deadline,
+            connection: Mutex::new(self.connect().ok()),
             ..Self::new(self.kubeconfig.clone(), name, host)
         }
     }
@@ -105,21 +88,21 @@ impl Client {
     }
 
     pub fn get(&self, path: &str) -> Result<Answer> {
-        self.request(Method::GET, path, None)
+        self.request(&Call::new(Method::GET, path, None))
     }
 
     pub fn create(&self, path: &str, object: &Value) -> Result<Answer> {
-        self.request(Method::POST, path, Some(object))
+        self.request(&Call::new(Method::POST, path, Some(object)))
     }
 
     pub fn patch(&self, path: &str, merge_patch: &Value) -> Result<Answer> {
-        self.request(Method::PATCH, path, Some(merge_patch))
+        self.request(&Call::new(Method::PATCH, path, Some(merge_patch)))
     }
 
     /// Deletes the object with this UID, and no successor of the same name.
     pub fn delete(&self, path: &str, uid: &str) -> Result<()> {
         let options = json!({"preconditions": {"uid": uid}, "gracePeriodSeconds": 0});
-        let answer = self.request(Method::DELETE, path, Some(&options))?;
+        let answer = self.request(&Call::new(Method::DELETE, path, Some(&options)))?;
         match answer.status {
             StatusCode::NOT_FOUND => Ok(()),
             _ => answer.json::<Value>().map(drop),
@@ -128,64 +111,64 @@ impl Client {
 
     /// For a request whose 429 is an answer, not a sign of overload.
     pub fn create_once(&self, path: &str, object: &Value) -> Result<Answer> {
-        self.send(&Method::POST, path, Some(object))
+        self.send(&Call::new(Method::POST, path, Some(object)))
     }
 
     /// The events after `version`, a line each, for a few minutes.
-    pub fn watch(&self, path: &str, version: &str) -> Result<impl Read + use<>> {
+    pub fn watch<T: Object>(&self, path: &str, version: &str) -> Result<impl Read + use<T>> {
         let seconds = fastrand::u64(WATCH_SECONDS);
         let query = format!(
             "watch=1&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={}",
             escape(version)
         );
-        let (path, limit) = (
-            with_query(path, &query),
-            Duration::from_secs(seconds) + REQUEST_TIMEOUT,
-        );
-        let response = self.connect()?.call(&Method::GET, &path, None, limit)?;
-        if !response.status().is_success() {
-            fail!(
-                ApiserverUnavailable,
-                "apiserver answers {} to a watch",
-                response.status()
-            );
+        let path = with_query(path, &query);
+        let call = Call {
+            accept: T::ACCEPT,
+            silence: Some(WATCH_SILENCE),
+            ..Call::new(Method::GET, &path, None)
+        };
+        let limit = Duration::from_secs(seconds) + REQUEST_TIMEOUT;
+        let open = || self.connect()?.call(&call, limit);
+        let mut response = open()?;
+        // Just after its CRD was applied, a resource refuses watches for a moment.
+        if response.status() == StatusCode::TOO_MANY_REQUESTS {
+            wait::sleep(Duration::from_secs(3))?;
+            response = open()?;
         }
-        Ok(response.into_body().into_reader())
-    }
-
-    pub fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
-        Ok(self.list_with_version(path)?.0)
+        match response.status() {
+            status if status.is_success() => Ok(response.into_body().into_reader()),
+            status => fail!(
+                ApiserverUnavailable,
+                "apiserver answers {status} to a watch"
+            ),
+        }
     }
 
     /// Every item, page by page. A list that expires midway (410) fails for
     /// a passing reason, and the caller's next attempt starts it afresh.
-    pub fn list_with_version<T: DeserializeOwned>(&self, path: &str) -> Result<(Vec<T>, String)> {
+    pub fn list<T: Object>(&self, path: &str) -> Result<Listing<T>> {
         #[derive(Deserialize)]
-        #[serde(bound = "T: DeserializeOwned")]
+        #[serde(bound = "T: Object")]
         struct Page<T> {
-            #[serde(default, deserialize_with = "or_default")]
+            #[serde(default, alias = "rows", deserialize_with = "or_default")]
             items: Vec<T>,
             #[serde(default)]
-            metadata: Cursor,
-        }
-        #[derive(Default, Deserialize)]
-        #[serde(rename_all = "camelCase")]
-        struct Cursor {
-            #[serde(default, deserialize_with = "or_default")]
-            resource_version: String,
-            #[serde(default, deserialize_with = "or_default")]
-            r#continue: String,
+            metadata: Metadata,
         }
 
         let mut items = Vec::new();
         let mut cursor = String::new();
         for _ in 0..MAX_PAGES {
-            let page: Page<T> = self
-                .get(&with_query(path, &format!("limit={PAGE_SIZE}{cursor}")))?
-                .json()?;
+            let path = with_query(path, &format!("limit={}{cursor}", T::PAGE_SIZE));
+            let call = Call {
+                accept: T::ACCEPT,
+                ..Call::new(Method::GET, &path, None)
+            };
+            let page: Page<T> = self.request(&call)?.json()?;
             items.extend(page.items);
             if page.metadata.r#continue.is_empty() {
-                return Ok((items, page.metadata.resource_version));
+                let version = page.metadata.resource_version;
+                return Ok(Listing { items, version });
             }
             cursor = format!("&continue={}", escape(&page.metadata.r#continue));
         }
@@ -195,8 +178,8 @@ impl Client {
         )
     }
 
-    fn request(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Answer> {
-        let answer = self.send(&method, path, body)?;
+    fn request(&self, call: &Call) -> Result<Answer> {
+        let answer = self.send(call)?;
         match answer.status {
             StatusCode::UNAUTHORIZED => {}
             StatusCode::TOO_MANY_REQUESTS => {
@@ -205,12 +188,12 @@ impl Client {
             }
             _ => return Ok(answer),
         }
-        self.send(&method, path, body)
+        self.send(call)
     }
 
-    fn send(&self, method: &Method, path: &str, body: Option<&Value>) -> Result<Answer> {
+    fn send(&self, call: &Call) -> Result<Answer> {
         let limit = REQUEST_TIMEOUT.min(self.deadline.left());
-        let answer = self.connect()?.send(method, path, body, limit);
+        let answer = self.connect()?.send(call, limit);
         if !answer
             .as_ref()
             .is_ok_and(|answer| answer.status != StatusCode::UNAUTHORIZED)
@@ -243,139 +226,6 @@ fn with_query(path: &str, query: &str) -> String {
     )
 }
 
-fn escape(text: &str) -> String {
+pub(super) fn escape(text: &str) -> String {
     percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
-}
-
-impl Connection {
-    fn new(credentials: Credentials) -> Self {
-        let config = Agent::config_builder()
-            .tls_config(credentials.tls)
-            // Not the environment's proxy: credentials go to the apiserver alone.
-            .proxy(credentials.proxy)
-            // A redirect would turn a PATCH into a GET that looks like success.
-            .max_redirects(0)
-            .user_agent(USER_AGENT)
-            .accept("application/json")
-            .http_status_as_error(false)
-            .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_recv_response(Some(REQUEST_TIMEOUT))
-            // A resident process keeps several connections open.
-            .input_buffer_size(32 << 10)
-            .output_buffer_size(32 << 10);
-        Self {
-            agent: config.build().new_agent(),
-            server: credentials.server,
-            token: credentials.token,
-            node_name: credentials.node_name,
-        }
-    }
-
-    fn call(
-        &self,
-        method: &Method,
-        path: &str,
-        body: Option<&Value>,
-        limit: Duration,
-    ) -> Result<Response<Body>> {
-        let base = self.server.uri().to_string();
-        let uri = format!("{}{path}", base.trim_end_matches('/'));
-        let mut request = Request::builder().method(method).uri(uri);
-        if let Some(token) = &self.token {
-            request = request.header("Authorization", format!("Bearer {token}"));
-        }
-        let kind = match *method {
-            Method::PATCH => "application/merge-patch+json",
-            _ => "application/json",
-        };
-        let body = body.map(Value::to_string).unwrap_or_default();
-        let request = request.header("Content-Type", kind).body(body)?;
-        let request = self
-            .agent
-            .configure_request(request)
-            .timeout_global(Some(limit));
-        self.agent
-            .run(request.build())
-            .map_err(|error| self.unreachable(error))
-    }
-
-    fn unreachable(&self, error: ureq::Error) -> anyhow::Error {
-        net::unreachable(&self.server, error, Reason::ApiserverUnavailable).context("apiserver")
-    }
-
-    fn send(
-        &self,
-        method: &Method,
-        path: &str,
-        body: Option<&Value>,
-        limit: Duration,
-    ) -> Result<Answer> {
-        let mut response = self.call(method, path, body, limit)?;
-        let seconds = net::header(&response, "Retry-After").and_then(|value| value.parse().ok());
-        let body = response
-            .body_mut()
-            .with_config()
-            .limit(MAX_BODY)
-            .read_to_vec();
-        Ok(Answer {
-            status: response.status(),
-            request: format!("{method} {}", path.split('?').next().unwrap_or(path)),
-            retry_after: seconds.map(Duration::from_secs),
-            body: body.map_err(|error| match error {
-                ureq::Error::BodyExceedsLimit(_) => {
-                    Reason::ApiserverUnavailable.error("the apiserver's answer is over 16 MiB")
-                }
-                error => self.unreachable(error),
-            })?,
-        })
-    }
-}
-
-impl Answer {
-    /// The object in a successful answer.
-    pub fn json<T: DeserializeOwned>(self) -> Result<T> {
-        if !self.status.is_success() {
-            return Err(self.into_error());
-        }
-        serde_json::from_slice(&self.body).with_context(|| {
-            format!(
-                "cannot understand the apiserver's answer to {}",
-                self.request
-            )
-        })
-    }
-
-    /// From a Status object, or the plain text of an overloaded server or a proxy.
-    pub fn message(&self) -> String {
-        let status: Value = serde_json::from_slice(&self.body).unwrap_or_default();
-        let plain = String::from_utf8_lossy(&self.body);
-        let message = status["message"].as_str().unwrap_or(&plain);
-        let budget = status["details"]["causes"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .find(|cause| cause["reason"] == "DisruptionBudget");
-        let budget = budget.and_then(|cause| cause["message"].as_str());
-        text::excerpt(budget.unwrap_or(message), 300)
-    }
-
-    fn into_error(self) -> anyhow::Error {
-        let message = self.message();
-        let code = self.status.as_u16();
-        let hint = match code {
-            403 | 404 if self.request.contains(super::API_VERSION) => {
-                " (was `slotup manifests | kubectl apply -f -` run?)"
-            }
-            300..400 => " (redirects are not followed)",
-            _ => "",
-        };
-        let reason = match code {
-            401 | 403 | 404 | 408..=410 | 429 | 500.. => Reason::ApiserverUnavailable,
-            _ => Reason::Error,
-        };
-        reason.error(format!(
-            "apiserver answers {} to {}: {message}{hint}",
-            self.status, self.request
-        ))
-    }
 }

@@ -1,119 +1,141 @@
-//! The OSUpgradeLock: the right to go down. It is taken by creating it and
-//! released by deleting it, so no clock is involved.
+//! The OSUpgradeLock: the right to go down or, once it has failed, the halt of
+//! an image. It is taken by creating it, so no clock is involved.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use ureq::http::StatusCode;
 
-use super::{API_VERSION, Client, Node};
-use crate::text;
+use super::object::{Metadata, Object, Owner};
+use super::{Client, Node, Upgrade};
+use crate::release::{API_VERSION, Tag};
 
-pub const COLLECTION: &str = "/apis/monok8s.io/v1alpha1/osupgradelocks";
-pub const CONTROL_PLANE: &str = "control-plane";
+// These are annotations, which need no new CRD.
+const NONCE: &str = "monok8s.io/retry-nonce";
+const BOOT: &str = "monok8s.io/boot";
+const WAS_NOT_READY: &str = "monok8s.io/was-not-ready";
+const STILL_DOWN: &str = "monok8s.io/still-down";
 
-pub fn reboot(number: u32) -> String {
-    format!("reboot-{number}")
-}
-
-#[derive(Clone, Default, PartialEq, Deserialize)]
-#[serde(from = "Value")]
+#[derive(Clone, Debug, Default, PartialEq, Hash, Deserialize)]
+#[serde(from = "Stored")]
 pub struct Lock {
     pub name: String,
-    pub uid: String,
-    pub holder: String,
-    pub purpose: Purpose,
-    /// The holder has rolled back, and nobody may take a lock.
-    pub failed: bool,
+    /// `None` until it is stored.
+    pub uid: Option<String>,
+    pub spec: LockSpec,
+    /// The `retryNonce`, and the holder's boot, under which it was taken.
+    pub nonce: Option<Tag>,
+    pub boot: Option<Tag>,
+    /// The holder was NotReady before it went down.
+    pub was_not_ready: bool,
+    /// The lock has failed, and its holder does not serve yet.
+    pub is_still_down: bool,
 }
 
-/// What the holder goes down for.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Purpose {
+pub struct LockSpec {
+    pub node_name: String,
     pub upgrade: String,
     pub upgrade_uid: String,
     pub version: String,
     pub checksum: String,
+    pub failed: bool,
+    pub message: Option<String>,
 }
 
-impl From<Value> for Lock {
-    fn from(lock: Value) -> Self {
-        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+#[derive(Deserialize)]
+struct Stored {
+    metadata: Metadata,
+    spec: LockSpec,
+}
+
+impl From<Stored> for Lock {
+    fn from(Stored { metadata, spec }: Stored) -> Self {
+        let tag = |key| metadata.annotations.get(key)?.parse().ok();
+        // The garbage collector removes the reference to a deleted Node.
+        let has_node = metadata.owner_references.iter().any(|o| o.kind == "Node");
         Self {
-            name: text(&lock["metadata"]["name"]),
-            uid: text(&lock["metadata"]["uid"]),
-            holder: text(&lock["spec"]["nodeName"]),
-            purpose: Purpose::deserialize(&lock["spec"]).unwrap_or_default(),
-            failed: lock["spec"]["failed"] == true,
+            nonce: tag(NONCE),
+            boot: tag(BOOT),
+            was_not_ready: metadata.annotations.contains_key(WAS_NOT_READY),
+            is_still_down: has_node && metadata.annotations.contains_key(STILL_DOWN),
+            name: metadata.name,
+            uid: Some(metadata.uid),
+            spec,
         }
+    }
+}
+
+impl Object for Lock {
+    fn name(&self) -> &str {
+        &self.name
     }
 }
 
 impl Lock {
-    pub fn list(client: &Client) -> Result<Vec<Self>> {
-        client.list(COLLECTION)
-    }
+    pub const COLLECTION: &str = "/apis/monok8s.io/v1alpha1/osupgradelocks";
 
-    /// The one lock under which an image gets its first try.
-    pub fn canary(all: &[Self]) -> Option<&Self> {
-        all.iter().find(|lock| lock.name == reboot(0))
-    }
-
-    /// `None` if it exists already.
-    pub(super) fn take(
-        client: &Client,
-        name: &str,
-        node: &Node,
-        purpose: &Purpose,
-    ) -> Result<Option<Self>> {
-        let answer = client.create(COLLECTION, &new_object(name, node, purpose))?;
-        (answer.status != StatusCode::CONFLICT)
-            .then(|| answer.json())
-            .transpose()
-    }
-
-    pub(super) fn release(&self, client: &Client) -> Result<()> {
-        client.delete(&format!("{COLLECTION}/{}", self.name), &self.uid)
-    }
-
-    /// For a holder that goes down again, for a corrected image.
-    pub(super) fn repurpose(&mut self, client: &Client, purpose: &Purpose) -> Result<()> {
-        if self.purpose != *purpose {
-            *self = self.patch(client, json!(purpose))?;
+    /// Creates or rewrites it. Returns `false` if someone else was first.
+    ///
+    /// It is owned by the Node, so that it is collected with it. A failed one is
+    /// owned by its `upgrade` too, and so outlasts the Node, unless the cluster
+    /// has the first release's admission policy.
+    pub fn store(&self, client: &Client, node: &Node, upgrade: Option<&Upgrade>) -> Result<bool> {
+        let send = |upgrade| {
+            let object = self.to_object(node, upgrade);
+            match self.uid {
+                None => client.create(Self::COLLECTION, &object),
+                Some(_) => client.patch(&self.path(), &object),
+            }
+        };
+        let mut answer = send(upgrade.filter(|_| self.spec.failed))?;
+        if answer.status == StatusCode::FORBIDDEN && self.spec.failed {
+            answer = send(None)?;
         }
-        Ok(())
-    }
-
-    /// The UID keeps this off a successor of the same name.
-    fn patch(&self, client: &Client, spec: Value) -> Result<Self> {
-        let patch = json!({"metadata": {"uid": self.uid}, "spec": spec});
-        let path = format!("{COLLECTION}/{}", self.name);
-        client.patch(&path, &patch)?.json()
-    }
-
-    pub(super) fn mark_failed(&self, client: &Client, message: &str) -> Result<()> {
-        let spec = json!({"failed": true, "message": text::excerpt(message, 1024)});
-        let lock = self.patch(client, spec)?;
-        anyhow::ensure!(
-            lock.failed,
-            "the apiserver did not store that {} has failed",
+        let stored = answer.unless_conflict::<Self>()?;
+        ensure!(
+            stored
+                .as_ref()
+                .is_none_or(|stored| stored.spec == self.spec),
+            "the apiserver dropped part of the lock {}; apply `slotup manifests` again",
             self.name
         );
-        Ok(())
+        Ok(stored.is_some())
     }
-}
 
-/// Owned by the Node alone, so that the garbage collector frees it with the
-/// Node, and not with an OSUpgrade whose node is still down.
-pub fn new_object(name: &str, node: &Node, purpose: &Purpose) -> Value {
-    let owner = json!({"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid});
-    let mut spec = json!(purpose);
-    spec["nodeName"] = node.name.clone().into();
-    json!({
-        "apiVersion": API_VERSION,
-        "kind": "OSUpgradeLock",
-        "metadata": {"name": name, "ownerReferences": [owner]},
-        "spec": spec,
-    })
+    pub fn release(&self, client: &Client) -> Result<()> {
+        client.delete(&self.path(), self.uid.as_deref().unwrap_or_default())
+    }
+
+    fn path(&self) -> String {
+        format!("{}/{}", Self::COLLECTION, self.name)
+    }
+
+    /// Also a merge patch, whose UID keeps it off a successor of the same name.
+    pub(super) fn to_object(&self, node: &Node, upgrade: Option<&Upgrade>) -> Value {
+        let mut owners = vec![Owner::new("v1", "Node", &node.name, &node.uid)];
+        owners.extend(upgrade.map(Upgrade::as_owner));
+        let mut annotations = json!({
+            NONCE: self.nonce.map(|tag| tag.to_string()),
+            BOOT: self.boot.map(|tag| tag.to_string()),
+            WAS_NOT_READY: self.was_not_ready.then_some("true"),
+            STILL_DOWN: self.is_still_down.then_some("true"),
+        });
+        // In a new object a null would be stored as an empty text.
+        if let (None, Some(entries)) = (&self.uid, annotations.as_object_mut()) {
+            entries.retain(|_, value| !value.is_null());
+        }
+        json!({
+            "apiVersion": API_VERSION,
+            "kind": "OSUpgradeLock",
+            "metadata": {
+                "name": self.name,
+                "uid": self.uid,
+                "annotations": annotations,
+                "ownerReferences": owners,
+            },
+            "spec": self.spec,
+        })
+    }
 }

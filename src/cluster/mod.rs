@@ -1,35 +1,32 @@
-//! The apiserver: what it wants of this node, and what the node tells it.
+//! The apiserver's objects, and the calls that read and write them. What to do
+//! with them is decided in `rollout`.
 
 mod client;
-pub mod drain;
+mod connection;
 mod event;
-mod holdings;
 mod kubeconfig;
 mod lock;
-pub mod mirror;
 mod node;
+mod object;
 pub mod pause_pod;
+mod peer;
+mod pod;
 mod probe;
 mod progress;
 mod reporter;
-mod selector;
-mod turn;
 mod upgrade;
-mod window;
+pub mod watch;
 
 pub use client::Client;
-pub use holdings::Holdings;
-pub use lock::{Lock, Purpose};
-pub use mirror::Mirror;
-pub use node::{IMAGE_LABEL, KUBERNETES_LABEL, Node, NodeLabels, VERSION_LABEL};
+pub use lock::{Lock, LockSpec};
+pub use node::{IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Node, VERSION_LABEL};
+pub use object::{Listing, Object};
+pub use peer::{Peer, Peers};
+pub use pod::Pod;
 pub use probe::permissions;
-pub use progress::{Phase, ProgressObject, Route, Status};
-pub use reporter::Reporter;
-pub use turn::{Obstacle, Turn};
-pub use upgrade::{Spec, Upgrade};
-pub use window::Window;
-
-const API_VERSION: &str = "monok8s.io/v1alpha1";
+pub use progress::{Phase, Planned, ProgressObject, Status};
+pub use reporter::{Mode, Report, Reporter};
+pub use upgrade::Upgrade;
 
 /// The CRDs, the namespace, the RBAC and the admission policy, for `kubectl apply`.
 pub fn manifests(namespace: &str) -> String {

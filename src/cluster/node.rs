@@ -1,13 +1,14 @@
-//! Nodes: this board's own, and what it needs to know of the others.
+//! This board's own Node.
+
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::Client;
-use super::selector::Labels;
-use crate::release::{Digest, Kubernetes};
+use super::object::{Condition, Metadata, Object, is_ready};
+use crate::release::{Digest, Kubernetes, Labels, Tag};
 
 /// The version at which the node has come to rest.
 pub const VERSION_LABEL: &str = "monok8s.io/version";
@@ -17,89 +18,96 @@ pub const IMAGE_LABEL: &str = "monok8s.io/image";
 pub const KUBERNETES_LABEL: &str = "monok8s.io/kubernetes";
 /// The annotation that makes a cordon ours.
 const CORDON_MARK: &str = "monok8s.io/cordoned";
-const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 
-pub const ALL: &str = "/api/v1/nodes";
-pub const CONTROL_PLANES: &str =
-    "/api/v1/nodes?labelSelector=node-role.kubernetes.io/control-plane";
+pub const ROLE_PREFIX: &str = "node-role.kubernetes.io/";
+/// Nodes with one of these roles may hold a vote in etcd.
+pub(super) const QUORUM_ROLES: [&str; 3] = ["control-plane", "master", "etcd"];
 
-#[derive(Clone, Default, PartialEq, Deserialize)]
-#[serde(from = "Value")]
+/// `None` removes a label.
+pub type LabelChanges = BTreeMap<&'static str, Option<String>>;
+
+#[derive(Clone, Debug, Default, PartialEq, Hash, Deserialize)]
+#[serde(from = "Stored")]
 pub struct Node {
     pub name: String,
+    pub uid: String,
+    pub version: String,
     pub labels: Labels,
-    pub(super) uid: String,
-    pub(super) ready: bool,
-    pub(super) kubelet: Option<Kubernetes>,
-    boot_id: String,
+    pub is_ready: bool,
+    /// The boot whose kubelet last reported.
+    pub boot: Option<Tag>,
+    pub kubelet: Option<Kubernetes>,
+    pub is_cordoned: bool,
+    pub has_our_mark: bool,
+    pub volumes_in_use: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Stored {
+    metadata: Metadata,
+    #[serde(default)]
+    spec: Spec,
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Spec {
     unschedulable: bool,
-    marked: bool,
-    resource_version: String,
 }
 
-/// A Node, of which only a change in the labels matters.
-#[derive(Clone, PartialEq, Deserialize)]
-#[serde(from = "Node")]
-pub struct NodeLabels(pub(super) String, Labels);
-
-impl From<Node> for NodeLabels {
-    fn from(node: Node) -> Self {
-        Self(node.name, node.labels)
-    }
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    conditions: Vec<Condition>,
+    node_info: Info,
+    volumes_in_use: Vec<String>,
 }
 
-impl From<Value> for Node {
-    fn from(node: Value) -> Self {
-        let text = |path| {
-            node.pointer(path)
-                .and_then(Value::as_str)
-                .unwrap_or_default()
-                .to_owned()
-        };
-        let mut conditions = node["status"]["conditions"]
-            .as_array()
-            .into_iter()
-            .flatten();
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Info {
+    #[serde(rename = "bootID")]
+    boot_id: Option<String>,
+    kubelet_version: Option<String>,
+}
+
+impl From<Stored> for Node {
+    fn from(node: Stored) -> Self {
+        let (metadata, info) = (node.metadata, node.status.node_info);
         Self {
-            name: text("/metadata/name"),
-            labels: Labels::deserialize(&node["metadata"]["labels"]).unwrap_or_default(),
-            uid: text("/metadata/uid"),
-            ready: conditions.any(|c| c["type"] == "Ready" && c["status"] == "True"),
-            kubelet: text("/status/nodeInfo/kubeletVersion").parse().ok(),
-            boot_id: text("/status/nodeInfo/bootID"),
-            unschedulable: node["spec"]["unschedulable"] == true,
-            marked: !node["metadata"]["annotations"][CORDON_MARK].is_null(),
-            resource_version: text("/metadata/resourceVersion"),
+            name: metadata.name,
+            uid: metadata.uid,
+            version: metadata.resource_version,
+            labels: metadata.labels,
+            is_ready: is_ready(&node.status.conditions),
+            boot: info.boot_id.as_deref().map(Tag::of),
+            kubelet: info.kubelet_version.and_then(|text| text.parse().ok()),
+            is_cordoned: node.spec.unschedulable,
+            has_our_mark: metadata.annotations.contains_key(CORDON_MARK),
+            volumes_in_use: node.status.volumes_in_use,
         }
     }
 }
 
+impl Object for Node {
+    fn name(&self) -> &str {
+        &self.name
+    }
+}
+
 impl Node {
+    pub const COLLECTION: &str = "/api/v1/nodes";
+
     pub fn get(client: &Client) -> Result<Self> {
-        client
-            .get(&format!("{ALL}/{}", client.node_name()?))?
-            .json()
+        let path = format!("{}/{}", Self::COLLECTION, client.node_name()?);
+        client.get(&path)?.json()
     }
 
-    pub fn control_planes(client: &Client) -> Result<Vec<Self>> {
-        client.list(CONTROL_PLANES)
-    }
-
-    /// The query for a list or a watch of this node alone.
+    /// The query for a watch of this node alone.
     pub fn only(name: &str) -> String {
-        format!("{ALL}?fieldSelector=metadata.name={name}")
-    }
-
-    pub fn is_alone(client: &Client) -> Result<bool> {
-        Ok(count(client, "limit=2")? < 2)
-    }
-
-    pub fn has_any_completed(client: &Client, image: Digest) -> Result<bool> {
-        let query = format!(
-            "limit=1&labelSelector={IMAGE_LABEL}={}",
-            Self::image_label(image)
-        );
-        Ok(count(client, &query)? > 0)
+        format!("{}?fieldSelector=metadata.name={name}", Self::COLLECTION)
     }
 
     /// A label holds less than a whole digest.
@@ -109,88 +117,41 @@ impl Node {
 
     /// A Node stays Ready for a while after its kubelet has gone, so the
     /// condition counts only if the kubelet of this very boot wrote it.
-    pub fn is_ready_in(&self, boot_id: &str) -> bool {
-        self.ready && self.boot_id == boot_id
+    pub fn is_ready_in(&self, boot: Tag) -> bool {
+        self.is_ready && self.boot == Some(boot)
     }
 
     pub fn is_control_plane(&self) -> bool {
-        self.labels.contains_key(CONTROL_PLANE_LABEL)
+        self.has_role("control-plane")
     }
 
-    /// A kubelet says its new version before kubeadm has run, so its word
-    /// counts only for a node that slotup has not labelled.
-    pub fn finished(&self) -> Option<Kubernetes> {
-        let labelled = self.labels.get(KUBERNETES_LABEL);
-        labelled
-            .and_then(|label| label.parse().ok())
-            .or(self.kubelet)
+    pub fn is_in_quorum(&self) -> bool {
+        QUORUM_ROLES.iter().any(|role| self.has_role(role))
     }
 
-    /// Sets these labels, or removes them, unless they are so already.
-    pub fn label(&mut self, client: &Client, labels: &[(&str, Option<String>)]) -> Result<()> {
-        let changes = labels
-            .iter()
-            .filter(|(key, value)| self.labels.get(*key) != value.as_ref());
-        let changes: Map<_, _> = changes
-            .map(|(key, value)| (key.to_string(), json!(value)))
-            .collect();
-        match changes.is_empty() {
-            true => Ok(()),
-            false => self.patch(client, &json!({"metadata": {"labels": changes}})),
-        }
+    fn has_role(&self, role: &str) -> bool {
+        let mut keys = self.labels.keys();
+        keys.any(|key| key.strip_prefix(ROLE_PREFIX) == Some(role))
+            || self.labels.get("kubernetes.io/role").map(String::as_str) == Some(role)
     }
 
-    pub fn has_our_mark(&self) -> bool {
-        self.marked
+    pub fn label(&self, client: &Client, changes: &LabelChanges) -> Result<Self> {
+        let patch = json!({"metadata": {"labels": changes}});
+        client.patch(&self.path(), &patch)?.json()
     }
 
-    pub(super) fn has_our_cordon(&self) -> bool {
-        self.marked && self.unschedulable
+    /// Sets or lifts the cordon with its mark. `None` if the Node has changed
+    /// since it was read, since an admin may have acted.
+    pub fn set_cordon(&self, client: &Client, on: bool) -> Result<Option<Self>> {
+        let mark: Value = on.then_some("slotup").into();
+        let patch = json!({
+            "metadata": {"resourceVersion": self.version, "annotations": {CORDON_MARK: mark}},
+            "spec": {"unschedulable": on.then_some(true)},
+        });
+        client.patch(&self.path(), &patch)?.unless_conflict()
     }
 
-    /// A cordon that is there already stays its owner's.
-    pub(super) fn cordon(&mut self, client: &Client) -> Result<()> {
-        match self.unschedulable {
-            true => Ok(()),
-            false => self.set_cordon(client, json!(true), json!("slotup")),
-        }
+    fn path(&self) -> String {
+        format!("{}/{}", Self::COLLECTION, self.name)
     }
-
-    pub(super) fn uncordon(&mut self, client: &Client) -> Result<()> {
-        match self.marked {
-            true => self.set_cordon(client, Value::Null, Value::Null),
-            false => Ok(()),
-        }
-    }
-
-    /// Conditional, since an admin may have acted after the Node was read.
-    fn set_cordon(&mut self, client: &Client, unschedulable: Value, mark: Value) -> Result<()> {
-        let metadata =
-            json!({"resourceVersion": self.resource_version, "annotations": {CORDON_MARK: mark}});
-        self.patch(
-            client,
-            &json!({"metadata": metadata, "spec": {"unschedulable": unschedulable}}),
-        )
-    }
-
-    fn patch(&mut self, client: &Client, patch: &Value) -> Result<()> {
-        *self = client
-            .patch(&format!("{ALL}/{}", self.name), patch)?
-            .json()?;
-        Ok(())
-    }
-}
-
-/// Of one page. A page that is cut short counts as too few, which is the safe
-/// side for the image; the apiserver fills a page when no label is asked for.
-fn count(client: &Client, query: &str) -> Result<usize> {
-    #[derive(Deserialize)]
-    struct Page {
-        items: Vec<IgnoredAny>,
-    }
-    Ok(client
-        .get(&format!("{ALL}?{query}"))?
-        .json::<Page>()?
-        .items
-        .len())
 }

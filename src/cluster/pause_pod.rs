@@ -1,18 +1,67 @@
 //! A pod that shows whether this node can run pods at all.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use ureq::http::StatusCode;
 
 use super::Client;
+use super::object::{Condition, Metadata, is_ready};
 use crate::release::Tag;
 use crate::wait::{self, Deadline};
 
 /// By this a drain knows a pod that a crash has left.
 pub(super) const MANAGER_LABEL: &str = "app.kubernetes.io/managed-by";
 const NAMESPACE: &str = "/api/v1/namespaces/kube-system";
+
+#[derive(Deserialize)]
+struct Pod {
+    metadata: Metadata,
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    phase: String,
+    #[serde(flatten)]
+    why: Explanation,
+    conditions: Vec<Condition>,
+    container_statuses: Vec<Container>,
+}
+
+#[derive(Deserialize)]
+struct Container {
+    name: String,
+    #[serde(default)]
+    state: BTreeMap<String, Explanation>,
+}
+
+#[derive(Deserialize)]
+struct Events {
+    items: Vec<Explanation>,
+}
+
+#[derive(Default, Deserialize)]
+struct Explanation {
+    reason: Option<String>,
+    message: Option<String>,
+}
+
+impl Explanation {
+    fn after(&self, subject: &str) -> String {
+        let parts = [
+            Some(subject),
+            self.reason.as_deref(),
+            self.message.as_deref(),
+        ];
+        parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
+    }
+}
 
 /// Runs `image` on `node` until it is ready, and deletes it whatever happens.
 /// A kubelet may not create pods, so this takes the admin's client.
@@ -30,12 +79,10 @@ pub fn check(admin: &Client, node: &str, image: &str, limit: Duration) -> Result
     outcome.and(removed.with_context(|| format!("cannot delete pod kube-system/{name}")))
 }
 
-fn await_ready(admin: &Client, path: &str, mut pod: Value, limit: Duration) -> Result<()> {
+fn await_ready(admin: &Client, path: &str, mut pod: Pod, limit: Duration) -> Result<()> {
     let deadline = Deadline::after(limit);
-    while !items(&pod["status"]["conditions"])
-        .any(|c| c["type"] == "Ready" && c["status"] == "True")
-    {
-        if deadline.has_passed() || pod["status"]["phase"] == "Failed" {
+    while !is_ready(&pod.status.conditions) {
+        if deadline.has_passed() || pod.status.phase == "Failed" {
             bail!(
                 "the pause pod did not become ready: {}",
                 evidence(admin, &pod)
@@ -48,48 +95,18 @@ fn await_ready(admin: &Client, path: &str, mut pod: Value, limit: Duration) -> R
 }
 
 /// The pod's phase, its containers' states and its Events.
-fn evidence(admin: &Client, pod: &Value) -> String {
-    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let account = |of: &Value| {
-        format!("{} {}", text(&of["reason"]), text(&of["message"]))
-            .trim()
-            .to_owned()
-    };
-    let mut facts = vec![
-        format!(
-            "{} {}",
-            text(&pod["status"]["phase"]),
-            account(&pod["status"])
-        )
-        .trim()
-        .to_owned(),
-    ];
-    for container in items(&pod["status"]["containerStatuses"]) {
-        for (state, details) in container["state"].as_object().into_iter().flatten() {
-            facts.push(format!(
-                "container {} {state}: {}",
-                text(&container["name"]),
-                account(details)
-            ));
-        }
+fn evidence(admin: &Client, Pod { metadata, status }: &Pod) -> String {
+    let mut facts = vec![status.why.after(&status.phase)];
+    for Container { name, state } in &status.container_statuses {
+        let states = state.iter();
+        facts.extend(states.map(|(state, why)| why.after(&format!("container {name} {state}:"))));
     }
-    let query = format!(
-        "{NAMESPACE}/events?fieldSelector=involvedObject.uid={}",
-        text(&pod["metadata"]["uid"])
-    );
-    let events: Vec<Value> = admin.list(&query).unwrap_or_default();
-    facts.extend(
-        events
-            .iter()
-            .rev()
-            .take(10)
-            .map(|event| format!("Event {}", account(event))),
-    );
+    let query = format!("limit=10&fieldSelector=involvedObject.uid={}", metadata.uid);
+    let answer = admin.get(&format!("{NAMESPACE}/events?{query}"));
+    if let Ok(Events { items }) = answer.and_then(|answer| answer.json()) {
+        facts.extend(items.iter().rev().map(|event| event.after("Event")));
+    }
     facts.join("; ")
-}
-
-fn items(array: &Value) -> impl Iterator<Item = &Value> {
-    array.as_array().into_iter().flatten()
 }
 
 fn remove(admin: &Client, path: &str) -> Result<()> {
@@ -97,8 +114,7 @@ fn remove(admin: &Client, path: &str) -> Result<()> {
     if answer.status == StatusCode::NOT_FOUND {
         return Ok(());
     }
-    let pod: Value = answer.json()?;
-    admin.delete(path, pod["metadata"]["uid"].as_str().unwrap_or_default())
+    admin.delete(path, &answer.json::<Pod>()?.metadata.uid)
 }
 
 /// It passes the strictest pod security level, and uses the pod network.

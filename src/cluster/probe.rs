@@ -1,15 +1,12 @@
 //! Whether this node may do all that an update needs. `auth can-i` does not
 //! know of admission plugins, so each write is tried as a dry run.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use serde_json::{Value, json};
 use ureq::http::StatusCode;
 
-use super::client::Answer;
-use super::{Client, Node, Purpose, event, lock, node, progress, upgrade};
-use crate::wait;
+use super::connection::Answer;
+use super::{Client, Lock, Node, ProgressObject, Upgrade, event, node, progress};
 
 /// Each thing that was tried, in words, and how it went.
 pub fn permissions(
@@ -20,25 +17,20 @@ pub fn permissions(
     const NAME: &str = "slotup-doctor";
     let (collection, me) = (progress::collection(namespace), &node.name);
     let read = |path: &str| succeeds(client.get(&format!("{path}?limit=1")));
-    // Just after its CRD was applied, a resource refuses watches for a moment.
-    let watch = |path: &str| {
-        let attempt = || client.watch(path, "").map(drop);
-        attempt().or_else(|_| wait::sleep(Duration::from_secs(3)).and_then(|()| attempt()))
-    };
+    let watch = |path: &str| client.watch::<Upgrade>(path, "").map(drop);
+    let mut lock = Lock::default();
+    (lock.name, lock.spec.node_name) = (NAME.into(), me.clone());
     let create =
         |path: &str, object| succeeds(client.create(&format!("{path}?dryRun=All"), &object));
     let patch_absent =
         |path: String| is_allowed(client.patch(&format!("{path}?dryRun=All"), &json!({})));
     let cordon = json!({"metadata": {"labels": {node::VERSION_LABEL: NAME}}, "spec": {"unschedulable": true}});
     vec![
-        ("list OSUpgrades", read(upgrade::COLLECTION)),
-        ("watch OSUpgrades", watch(upgrade::COLLECTION)),
+        ("list OSUpgrades", read(Upgrade::COLLECTION)),
+        ("watch OSUpgrades", watch(Upgrade::COLLECTION)),
         (
             "create its progress object",
-            create(
-                &collection,
-                progress::new_object(&progress::object_name(NAME, me), NAME, me),
-            ),
+            create(&collection, progress::new_object(NAME, me)),
         ),
         (
             "read its progress object",
@@ -48,26 +40,27 @@ pub fn permissions(
             "report its status",
             patch_absent(format!("{collection}/{NAME}/status")),
         ),
-        ("list locks", read(lock::COLLECTION)),
+        (
+            "watch its progress object",
+            watch(&ProgressObject::only(namespace, NAME, me)),
+        ),
+        ("list locks", read(Lock::COLLECTION)),
         (
             "take a lock",
-            create(
-                lock::COLLECTION,
-                lock::new_object(NAME, node, &Purpose::default()),
-            ),
+            create(Lock::COLLECTION, lock.to_object(node, None)),
         ),
         (
             "mark a lock",
-            patch_absent(format!("{}/{NAME}", lock::COLLECTION)),
+            patch_absent(format!("{}/{NAME}", Lock::COLLECTION)),
         ),
         (
             "release a lock",
-            client.delete(&format!("{}/{NAME}?dryRun=All", lock::COLLECTION), NAME),
+            client.delete(&format!("{}/{NAME}?dryRun=All", Lock::COLLECTION), NAME),
         ),
-        ("list Nodes", read(node::ALL)),
+        ("list Nodes", read(Node::COLLECTION)),
         (
             "label and cordon its Node",
-            succeeds(client.patch(&format!("{}/{me}?dryRun=All", node::ALL), &cordon)),
+            succeeds(client.patch(&format!("{}/{me}?dryRun=All", Node::COLLECTION), &cordon)),
         ),
         (
             "write Events",

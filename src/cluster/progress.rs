@@ -1,20 +1,21 @@
 //! The OSUpgradeProgress: one node's account of one OSUpgrade.
 
 use anyhow::{Result, ensure};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use ureq::http::StatusCode;
 
-use super::client::Answer;
-use super::{API_VERSION, Client, Upgrade};
+use super::connection::Answer;
+use super::object::{Metadata, Object};
+use super::{Client, Upgrade};
 use crate::fault::{Reason, fail};
 use crate::host::clock;
-use crate::release::{Tag, Version};
+use crate::release::{API_VERSION, Tag, Version};
 use crate::text;
 
 const MAX_MESSAGE: usize = 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash, Serialize, Deserialize)]
 pub enum Phase {
     Pending,
     Downloading,
@@ -29,6 +30,12 @@ pub enum Phase {
     Failed,
 }
 
+impl Phase {
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Completed | Self::Skipped | Self::Failed)
+    }
+}
+
 /// Serializes as a merge patch: `None` clears a field.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -41,7 +48,7 @@ pub struct Status {
     /// `None` leaves these fields as they are: during a trial the node knows
     /// only its own record.
     #[serde(flatten)]
-    pub route: Option<Route>,
+    pub planned: Option<Planned>,
 }
 
 impl Status {
@@ -59,75 +66,97 @@ impl Status {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Route {
+pub struct Planned {
     pub target_version: Option<Version>,
     pub planned_path: Option<Vec<Version>>,
     pub source_generation: i64,
 }
 
-/// An object that is known to be this node's, as it was last seen.
+#[derive(Clone, PartialEq, Deserialize)]
 pub struct ProgressObject {
-    path: String,
-    object: Value,
+    metadata: Metadata,
+    spec: Spec,
+    /// As it is stored, to compare with a merge patch.
+    #[serde(default)]
+    status: Value,
+}
+
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Spec {
+    node_name: String,
+    source_ref: SourceRef,
+}
+
+#[derive(Clone, PartialEq, Deserialize)]
+struct SourceRef {
+    name: String,
+}
+
+impl Object for ProgressObject {
+    fn name(&self) -> &str {
+        &self.metadata.name
+    }
 }
 
 impl ProgressObject {
-    /// Adopts the object, or creates it.
+    /// The query for a watch of one node's object.
+    pub fn only(namespace: &str, upgrade: &str, node: &str) -> String {
+        let (collection, name) = (collection(namespace), object_name(upgrade, node));
+        format!("{collection}?fieldSelector=metadata.name={name}")
+    }
+
+    /// Adopts this node's object, or creates it.
     pub fn open(client: &Client, namespace: &str, upgrade: &Upgrade) -> Result<Self> {
-        let (source, node) = (&upgrade.metadata.name, client.node_name()?);
+        if let Some(object) = Self::find(client, namespace, upgrade)? {
+            return Ok(object.owned_by(client, upgrade));
+        }
+        let mut object = new_object(&upgrade.name, &client.node_name()?);
+        object["metadata"]["ownerReferences"] = json!([upgrade.as_owner()]);
+        client.create(&collection(namespace), &object)?.json()
+    }
+
+    /// Fails if the name is taken by someone else's.
+    pub fn find(client: &Client, namespace: &str, upgrade: &Upgrade) -> Result<Option<Self>> {
+        let (source, node) = (&upgrade.name, client.node_name()?);
         let name = object_name(source, &node);
-        let collection = collection(namespace);
-        let path = format!("{collection}/{name}");
-
-        let owner = json!({
-            "apiVersion": API_VERSION,
-            "kind": "OSUpgrade",
-            "name": source,
-            "uid": upgrade.metadata.uid,
-        });
-
-        let mut answer = client.get(&path)?;
+        let answer = client.get(&format!("{}/{name}", collection(namespace)))?;
         if answer.status == StatusCode::NOT_FOUND {
-            let mut object = new_object(&name, source, &node);
-            object["metadata"]["ownerReferences"] = json!([owner]);
-            answer = client.create(&collection, &object)?;
+            return Ok(None);
         }
-        if answer.status == StatusCode::CONFLICT {
-            answer = client.get(&path)?;
-        }
-
-        let object: Value = answer.json()?;
-        let (its_node, its_source) = (
-            &object["spec"]["nodeName"],
-            &object["spec"]["sourceRef"]["name"],
-        );
-        if *its_node != node || its_source != source {
+        let object: Self = answer.json()?;
+        let (its_node, its_source) = (&object.spec.node_name, &object.spec.source_ref.name);
+        if (its_node, its_source) != (&node, source) {
             fail!(
                 ProgressConflict,
-                "OSUpgradeProgress {namespace}/{name} belongs to node {its_node} and OSUpgrade \
-                 {its_source}, not to {node:?} and {source:?}; delete it, or rename the OSUpgrade"
+                "OSUpgradeProgress {namespace}/{name} belongs to node {its_node:?} and OSUpgrade \
+                 {its_source:?}, not to {node:?} and {source:?}; delete it, or rename the OSUpgrade"
             );
         }
-        Ok(Self { path, object }.owned_by(client, owner))
+        Ok(Some(object))
     }
 
     /// An adopted object, too, should go away with its OSUpgrade. If this
     /// fails, the next pass tries again.
-    fn owned_by(mut self, client: &Client, owner: Value) -> Self {
-        let metadata = &self.object["metadata"];
-        let mut owners = metadata["ownerReferences"]
-            .as_array()
-            .cloned()
-            .unwrap_or_default();
-        if owners.iter().all(|present| present["uid"] != owner["uid"]) {
-            owners.retain(|present| present["kind"] != owner["kind"]);
-            owners.push(owner);
-            let patch = json!({"metadata": {"resourceVersion": metadata["resourceVersion"], "ownerReferences": owners}});
-            if let Ok(object) = client.patch(&self.path, &patch).and_then(Answer::json) {
-                self.object = object;
-            }
+    fn owned_by(self, client: &Client, upgrade: &Upgrade) -> Self {
+        let (owner, mut owners) = (upgrade.as_owner(), self.metadata.owner_references.clone());
+        if owners.iter().any(|present| present.uid == owner.uid) {
+            return self;
         }
-        self
+        owners.retain(|present| present.kind != owner.kind);
+        owners.push(owner);
+        let version = &self.metadata.resource_version;
+        let patch = json!({"metadata": {"resourceVersion": version, "ownerReferences": owners}});
+        let patched = client.patch(&self.path(), &patch).and_then(Answer::json);
+        patched.unwrap_or(self)
+    }
+
+    fn path(&self) -> String {
+        format!(
+            "{}/{}",
+            collection(&self.metadata.namespace),
+            self.metadata.name
+        )
     }
 
     /// Writes `status`, unless the object says so already. The patch is
@@ -136,9 +165,7 @@ impl ProgressObject {
         let mut wanted = serde_json::to_value(status)?;
         wanted["message"] = text::excerpt(&status.message, MAX_MESSAGE).into();
         // What a trial saw is lost at the reboot, except from here.
-        let stored = self.object["status"]["message"]
-            .as_str()
-            .unwrap_or_default();
+        let stored = self.status["message"].as_str().unwrap_or_default();
         if status.reason == Some(Reason::RolledBack) && stored.starts_with(&status.message) {
             wanted["message"] = stored.into();
         }
@@ -147,7 +174,7 @@ impl ProgressObject {
         }
         let now = clock::timestamp();
         let mut fields = wanted.clone();
-        let stored = &self.object["status"];
+        let stored = &self.status;
         if status.phase != Phase::Completed {
             fields["completedAt"] = Value::Null;
         } else if stored["completedAt"].is_null()
@@ -157,10 +184,10 @@ impl ProgressObject {
         }
         fields["lastUpdatedAt"] = now.into();
 
-        let version = &self.object["metadata"]["resourceVersion"];
+        let version = &self.metadata.resource_version;
         let patch = json!({"metadata": {"resourceVersion": version}, "status": fields});
-        self.object = client
-            .patch(&format!("{}/status", self.path), &patch)?
+        self = client
+            .patch(&format!("{}/status", self.path()), &patch)?
             .json()?;
         ensure!(
             self.says(&wanted),
@@ -171,22 +198,22 @@ impl ProgressObject {
 
     /// The stored phase and reason.
     pub fn stage(&self) -> Value {
-        json!([
-            self.object["status"]["phase"],
-            self.object["status"]["reason"]
-        ])
+        json!([self.status["phase"], self.status["reason"]])
     }
 
     pub fn has_ended(&self) -> bool {
-        matches!(
-            self.object["status"]["phase"].as_str(),
-            Some("Completed" | "Skipped" | "Failed")
-        )
+        Phase::deserialize(&self.status["phase"]).is_ok_and(Phase::is_final)
+    }
+
+    /// By the fields that every CRD stores as they are sent.
+    pub fn says_in_short(&self, status: &Status) -> bool {
+        self.stage() == status.stage()
+            && self.status["currentVersion"] == json!(status.current_version)
     }
 
     fn says(&self, status: &Value) -> bool {
         let mut fields = status.as_object().into_iter().flatten();
-        fields.all(|(key, value)| self.object["status"][key] == *value)
+        fields.all(|(key, value)| self.status[key] == *value)
     }
 }
 
@@ -194,17 +221,17 @@ pub fn collection(namespace: &str) -> String {
     format!("/apis/{API_VERSION}/namespaces/{namespace}/osupgradeprogresses")
 }
 
-pub fn new_object(name: &str, source: &str, node: &str) -> Value {
+pub fn new_object(upgrade: &str, node: &str) -> Value {
     json!({
         "apiVersion": API_VERSION,
         "kind": "OSUpgradeProgress",
-        "metadata": {"name": name},
-        "spec": {"nodeName": node, "sourceRef": {"name": source}},
+        "metadata": {"name": object_name(upgrade, node)},
+        "spec": {"nodeName": node, "sourceRef": {"name": upgrade}},
     })
 }
 
 /// `<upgrade>-<node>`, ending in a hash where that would be too long.
-pub fn object_name(upgrade: &str, node: &str) -> String {
+fn object_name(upgrade: &str, node: &str) -> String {
     let name = format!("{upgrade}-{node}");
     match name.get(..244).filter(|_| name.len() > 253) {
         Some(start) => format!("{}-{}", start.trim_end_matches(['-', '.']), Tag::of(&name)),

@@ -22,21 +22,37 @@ const PERCENT_INTERVAL: Duration = Duration::from_secs(5);
 /// Far more than one pass makes.
 const MAX_UNSENT_EVENTS: usize = 50;
 
-/// OSUpgrades are told apart by their tag, which is all that a slot record
-/// remembers across a reboot.
+/// A status, and the OSUpgrade that it is about.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Report {
+    /// All that a slot record remembers across a reboot.
+    pub upgrade: Tag,
+    pub status: Status,
+    pub mode: Mode,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Mode {
+    Always,
+    /// A final status stays as it is.
+    UnlessEnded(Upgrade),
+    /// The same, and no object is made for this one.
+    IfBegun(Upgrade),
+}
+
 pub struct Reporter {
     mailbox: Arc<Mutex<Mailbox>>,
     /// Not `unpark`, whose token any channel inside the HTTP client may use up.
     bell: SyncSender<()>,
-    last_posted: Option<(Tag, Status, Instant)>,
 }
 
 #[derive(Default)]
 struct Mailbox {
+    posted: BTreeMap<Tag, (Report, Instant)>,
     /// Only the latest status of each OSUpgrade is worth sending.
-    unsent: BTreeMap<Tag, Status>,
+    unsent: BTreeMap<Tag, Report>,
     /// Every change of phase or reason is worth an Event.
-    transitions: VecDeque<(Tag, Status)>,
+    transitions: VecDeque<Report>,
     objects: BTreeMap<Tag, ProgressObject>,
     /// Why something is still unsent.
     trouble: Option<String>,
@@ -49,47 +65,67 @@ fn open(mailbox: &Mutex<Mailbox>) -> MutexGuard<'_, Mailbox> {
 impl Reporter {
     pub fn spawn(client: Arc<Client>, namespace: String) -> Self {
         let mailbox = Arc::default();
-        let courier = Courier {
+        let sender = Sender {
             client,
             namespace,
             mailbox: Arc::downgrade(&mailbox),
             announced: BTreeMap::new(),
         };
         let (bell, rings) = mpsc::sync_channel(1);
-        thread::spawn(move || courier.work(&rings));
-        Self {
-            mailbox,
-            bell,
-            last_posted: None,
-        }
+        thread::spawn(move || sender.work(&rings));
+        Self { mailbox, bell }
     }
 
-    /// Saves the thread from looking up an object that the caller has open.
+    /// Takes over an object that the caller has just read.
     pub fn adopt(&self, upgrade: Tag, object: ProgressObject) {
-        open(&self.mailbox).objects.insert(upgrade, object);
+        let mut mailbox = open(&self.mailbox);
+        mailbox.posted.remove(&upgrade);
+        mailbox.objects.insert(upgrade, object);
     }
 
     /// Returns at once.
-    pub fn post(&mut self, upgrade: Tag, status: Status) {
-        if let Some((tag, last, when)) = &self.last_posted
-            && (*tag, last.phase, &last.message) == (upgrade, status.phase, &status.message)
-            && last.route == status.route
-            && (*last == status || when.elapsed() < PERCENT_INTERVAL)
-        {
-            return;
+    pub fn post(&self, mut report: Report) {
+        let (tag, mailbox) = (report.upgrade, &mut *open(&self.mailbox));
+        let mut is_transition = report.mode == Mode::Always;
+        if let Some((last, when)) = mailbox.posted.get(&tag) {
+            let (last, status) = (&last.status, &mut report.status);
+            status.planned = status.planned.take().or(last.planned.clone());
+            let percent = match when.elapsed() < PERCENT_INTERVAL {
+                true => status.percent,
+                false => last.percent,
+            };
+            if *status
+                == (Status {
+                    percent,
+                    ..last.clone()
+                })
+                || report.mode != Mode::Always && last.phase.is_final()
+            {
+                return;
+            }
+            is_transition &= last.stage() != status.stage();
         }
-        let last = self
-            .last_posted
-            .as_ref()
-            .map(|(tag, last, _)| (*tag, last.stage()));
-        let mut mailbox = open(&self.mailbox);
-        mailbox.unsent.insert(upgrade, status.clone());
-        if last != Some((upgrade, status.stage())) && mailbox.transitions.len() < MAX_UNSENT_EVENTS
-        {
-            mailbox.transitions.push_back((upgrade, status.clone()));
+        if is_transition && mailbox.transitions.len() < MAX_UNSENT_EVENTS {
+            mailbox.transitions.push_back(report.clone());
         }
-        self.last_posted = Some((upgrade, status, Instant::now()));
+        mailbox.posted.insert(tag, (report.clone(), Instant::now()));
+        mailbox.unsent.insert(tag, report);
         _ = self.bell.try_send(());
+    }
+
+    /// Sends the last status again if the object, as a watch has `seen` it, has
+    /// been deleted or changed by someone else.
+    pub fn correct(&self, upgrade: Tag, seen: Option<&ProgressObject>) {
+        let mailbox = &mut *open(&self.mailbox);
+        if let Some((report, _)) = mailbox.posted.get(&upgrade)
+            && !mailbox.unsent.contains_key(&upgrade)
+            && (seen.is_none() || seen != mailbox.objects.get(&upgrade))
+            && seen.is_none_or(|seen| !seen.says_in_short(&report.status))
+        {
+            mailbox.objects.remove(&upgrade);
+            mailbox.unsent.insert(upgrade, report.clone());
+            _ = self.bell.try_send(());
+        }
     }
 
     /// Waits until all that was posted has arrived or been refused for good.
@@ -106,10 +142,8 @@ impl Reporter {
                 return Ok(());
             }
             if is_late {
-                let trouble = mailbox
-                    .trouble
-                    .as_deref()
-                    .unwrap_or("the apiserver does not answer");
+                let trouble = mailbox.trouble.as_deref();
+                let trouble = trouble.unwrap_or("the apiserver does not answer");
                 fail!(ApiserverUnavailable, "status not reported: {trouble}");
             }
             drop(mailbox);
@@ -118,15 +152,16 @@ impl Reporter {
     }
 }
 
-struct Courier {
+/// The thread's side.
+struct Sender {
     client: Arc<Client>,
     namespace: String,
     mailbox: Weak<Mutex<Mailbox>>,
-    /// The phase and reason that the cluster last heard, from any pass.
+    /// The phase and reason that the cluster last heard, from any process.
     announced: BTreeMap<Tag, Value>,
 }
 
-impl Courier {
+impl Sender {
     fn work(mut self, rings: &Receiver<()>) {
         let mut backoff = Backoff::new();
         while let Some(mailbox) = self.mailbox.upgrade() {
@@ -135,16 +170,16 @@ impl Courier {
                 (mailbox.unsent.clone(), mailbox.transitions.clone())
             };
             let mut all_sent = true;
-            for (upgrade, status) in &unsent {
-                all_sent &= self.deliver(&mailbox, *upgrade, status);
+            for report in unsent.values() {
+                all_sent &= self.deliver(&mailbox, report);
             }
-            for (upgrade, status) in transitions.iter().filter(|_| all_sent) {
-                self.announce(*upgrade, status);
+            for report in transitions.iter().filter(|_| all_sent) {
+                self.announce(report.upgrade, &report.status);
                 open(&mailbox).transitions.pop_front();
             }
             drop(mailbox);
             if all_sent {
-                backoff = Backoff::new();
+                backoff.reset();
                 _ = rings.recv();
             } else {
                 _ = rings.recv_timeout(backoff.next_pause());
@@ -163,15 +198,14 @@ impl Courier {
     }
 
     /// Whether there is no need to try again.
-    fn deliver(&mut self, mailbox: &Mutex<Mailbox>, upgrade: Tag, status: &Status) -> bool {
-        let known = open(mailbox).objects.remove(&upgrade);
-        let sent = self.send(known, upgrade, status);
+    fn deliver(&mut self, mailbox: &Mutex<Mailbox>, report: &Report) -> bool {
+        let tag = report.upgrade;
+        let known = open(mailbox).objects.remove(&tag);
+        let sent = self.send(known, report);
         let mut mailbox = open(mailbox);
         match sent {
             Ok(object) => {
-                mailbox
-                    .objects
-                    .extend(object.map(|object| (upgrade, object)));
+                mailbox.objects.extend(object.map(|object| (tag, object)));
                 mailbox.trouble = None;
             }
             Err(error) if Reason::of(&error).is_passing() => {
@@ -183,28 +217,45 @@ impl Courier {
             }
             Err(error) => warn!("cannot report: {error:#}"),
         }
-        if mailbox.unsent.get(&upgrade) == Some(status) {
-            mailbox.unsent.remove(&upgrade);
+        if mailbox.unsent.get(&tag) == Some(report) {
+            mailbox.unsent.remove(&tag);
         }
         true
     }
 
     /// After any failure the object is read again, since the outcome of the
-    /// request is unknown. `None` if the OSUpgrade is gone.
+    /// request is unknown. Returns it, if later reports are to be expected.
     fn send(
         &mut self,
         known: Option<ProgressObject>,
-        tag: Tag,
-        status: &Status,
+        report: &Report,
     ) -> Result<Option<ProgressObject>> {
-        let object = match known {
-            Some(object) => object,
-            None => match Upgrade::list(&self.client)?.iter().find(|u| u.tag() == tag) {
-                Some(upgrade) => ProgressObject::open(&self.client, &self.namespace, upgrade)?,
-                None => return Ok(None),
-            },
+        let (client, namespace, tag) = (&*self.client, &self.namespace, report.upgrade);
+        let open = |upgrade| ProgressObject::open(client, namespace, upgrade);
+        let object = match (known, &report.mode) {
+            (Some(object), _) => Some(object),
+            (None, Mode::UnlessEnded(upgrade)) => Some(open(upgrade)?),
+            (None, Mode::IfBegun(upgrade)) => ProgressObject::find(client, namespace, upgrade)?,
+            (None, Mode::Always) => {
+                let all = client.list::<Upgrade>(Upgrade::COLLECTION)?.items;
+                let upgrade = all.iter().find(|u| u.tag == tag && !u.is_deleted);
+                upgrade
+                    .map(|u| ProgressObject::open(client, namespace, u))
+                    .transpose()?
+            }
         };
-        self.announced.entry(tag).or_insert(object.stage());
-        object.update(&self.client, status).map(Some)
+        let Some(object) = object else {
+            return Ok(None);
+        };
+        if report.mode == Mode::Always {
+            self.announced.entry(tag).or_insert(object.stage());
+            return object.update(client, &report.status).map(Some);
+        }
+        if !object.has_ended() {
+            self.announced.insert(tag, object.stage());
+            object.update(client, &report.status)?;
+            self.announce(tag, &report.status);
+        }
+        Ok(None)
     }
 }

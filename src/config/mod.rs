@@ -188,7 +188,7 @@ pub fn check_object_name(name: &str) -> Result<()> {
 }
 
 /// A duration with its unit, such as `90s` or `1h 30m`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub struct Span(pub Duration);
 
 impl Span {

@@ -77,7 +77,7 @@ pub fn access(board: &Board, notes: &mut Notes) {
             return notes.fail(format!("{error:#}"), fix);
         }
     };
-    match node.is_ready_in(&board.host.boot_id().unwrap_or_default()) {
+    match node.is_ready_in(board.boot.id) {
         true => notes.fine(format!("Node {} is Ready", node.name)),
         false => notes.warn(
             format!(

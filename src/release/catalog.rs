@@ -8,7 +8,7 @@ use crate::fault::{Because, Reason};
 use crate::text::{self, deserialize_from_str, or_default};
 
 /// Unknown keys are ignored, because old boards read new catalogs.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, PartialEq, Hash, Deserialize)]
 pub struct Catalog {
     pub(super) stable: Option<Version>,
     #[serde(default, deserialize_with = "or_default")]
@@ -18,7 +18,7 @@ pub struct Catalog {
     pub(super) images: Vec<Image>,
 }
 
-#[derive(Debug, Default, PartialEq, Deserialize)]
+#[derive(Debug, Default, PartialEq, Hash, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Stepping {
     #[default]
@@ -26,7 +26,7 @@ pub(super) enum Stepping {
     Direct,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
 pub struct Image {
     pub version: Version,
     pub url: String,
@@ -50,7 +50,7 @@ impl Image {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 struct Size(u64);
 
 impl std::str::FromStr for Size {

@@ -1,32 +1,10 @@
 //! The way from the running version to the desired one.
 
-use std::str::FromStr;
-
 use anyhow::Result;
 
 use super::catalog::Stepping;
-use super::{Catalog, Digest, Image, Kubernetes, Version};
+use super::{Catalog, Digest, Image, Kubernetes, Version, VersionRef};
 use crate::fault::fail;
-use crate::text::deserialize_from_str;
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Target {
-    Stable,
-    Exactly(Version),
-}
-
-impl FromStr for Target {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        match text {
-            "stable" => Ok(Self::Stable),
-            _ => text.parse().map(Self::Exactly),
-        }
-    }
-}
-
-deserialize_from_str!(Target);
 
 /// What is known of the running slot, and of the board it runs on.
 #[derive(Clone, Debug)]
@@ -46,10 +24,12 @@ pub enum Plan {
 }
 
 impl Catalog {
-    pub fn resolve(&self, target: &Target) -> Result<Version> {
-        match (target, &self.stable) {
-            (Target::Exactly(version), _) | (Target::Stable, Some(version)) => Ok(version.clone()),
-            (Target::Stable, None) => fail!(
+    pub fn resolve(&self, version: &VersionRef) -> Result<Version> {
+        match (version, &self.stable) {
+            (VersionRef::Exactly(version), _) | (VersionRef::Stable, Some(version)) => {
+                Ok(version.clone())
+            }
+            (VersionRef::Stable, None) => fail!(
                 InvalidCatalog,
                 "the OSUpgrade asks for \"stable\", but the catalog has no `stable` key"
             ),
@@ -78,6 +58,31 @@ impl Catalog {
         };
         path.push(last.clone());
         Ok(Plan::Path(path))
+    }
+
+    /// Whether a node that goes up to `to` may be given this image, at the end
+    /// of its path or on the way.
+    pub fn leads_through(&self, checksum: &str, to: &Version) -> bool {
+        let usable = || {
+            self.images
+                .iter()
+                .filter(|i| !self.blocked.contains(&i.version))
+        };
+        let last = usable().find(|image| image.version == *to);
+        let is_step = |image: &Image| {
+            let minor = image.kubernetes().minor;
+            let is_higher = |other: &Image| {
+                other.kubernetes().minor == minor
+                    && other.version > image.version
+                    && fits(other, image.compatible.as_deref())
+            };
+            self.stepping == Stepping::Minor
+                && last.is_some_and(|last| minor < last.kubernetes().minor)
+                && !usable().any(is_higher)
+        };
+        usable().any(|image| {
+            image.checksum.to_string() == checksum && (image.version == *to || is_step(image))
+        })
     }
 
     pub fn kubernetes_of(&self, running: &Installed) -> Kubernetes {

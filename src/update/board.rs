@@ -23,7 +23,7 @@ pub struct Board {
     pub config: Config,
     pub layout: Layout,
     store: Result<Store>,
-    boot: Boot,
+    pub boot: Boot,
 }
 
 impl Board {
@@ -51,7 +51,6 @@ impl Board {
         }
     }
 
-    /// For a process that stays: devices come and go.
     pub fn reopen(&self) -> Self {
         Self::open(self.host.clone(), self.config.clone())
     }

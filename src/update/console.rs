@@ -1,6 +1,5 @@
 //! What a person does. None of it waits for `run`, which gives way instead.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -8,18 +7,17 @@ use log::{info, warn};
 
 use super::board::Board;
 use super::stage::Job;
-use super::{Voucher, recovery, trial};
+use super::{Voucher, recovery, run, trial};
 use crate::boot::{Record, Requester, Rollback, Situation, SlotState};
-use crate::fault::{Reason, fail};
+use crate::fault::Reason;
 use crate::host::hooks::Point;
 use crate::host::lock::Presence;
 use crate::image::{Expected, Observer, Opened, Progress};
 use crate::release::Version;
 use crate::slot::Slot;
 use crate::source::Location;
-use crate::wait::Deadline;
 
-const INSTALL_LOCK: &str = "install.lock";
+pub(super) const INSTALL_LOCK: &str = "install.lock";
 
 /// A person would rather hear that the server is down than wait for it.
 pub const PATIENCE: Duration = Duration::from_secs(3);
@@ -124,6 +122,7 @@ pub fn rollback(board: &Board, force: bool, reboot: bool) -> Result<String> {
         Rollback::Begun(to) => (to, "rolling"),
         Rollback::AlreadyPending(to) => (to, "already rolling"),
     };
+    run::tell_cluster(board);
     if reboot {
         board.prepare_to_go_back(to, &state);
     }
@@ -151,42 +150,4 @@ fn reboot_if(reboot: bool, board: &Board, done: String) -> Result<String> {
     info!("{done}; rebooting");
     board.reboot()?;
     Ok(done)
-}
-
-/// How `run` notices, in the middle of long work, that it should give way.
-pub(super) struct Deference<'a> {
-    board: &'a Board,
-    install_lock: PathBuf,
-    next_look: Deadline,
-}
-
-impl<'a> Deference<'a> {
-    const INTERVAL: Duration = Duration::from_millis(500);
-
-    pub fn new(board: &'a Board) -> Self {
-        Self {
-            board,
-            install_lock: board.runtime_file(INSTALL_LOCK),
-            next_look: Deadline::after(Duration::ZERO),
-        }
-    }
-
-    /// Fails if a person has started an install, or turned the hold on.
-    pub fn check(&mut self) -> Result<()> {
-        if self.next_look.has_passed() {
-            self.next_look = Deadline::after(Self::INTERVAL);
-            self.check_install()?;
-            if self.board.observe()?.hold {
-                fail!(Held, "the hold was turned on");
-            }
-        }
-        Ok(())
-    }
-
-    pub fn check_install(&self) -> Result<()> {
-        if Presence::is_announced(&self.install_lock) {
-            fail!(Busy, "gave way to `slotup install`");
-        }
-        Ok(())
-    }
 }

@@ -1,43 +1,87 @@
-//! The life of an update: observe, decide, act, and again.
+//! The life of an update. `run` observes, asks [`rollout::decide`] for one action,
+//! takes it, and observes again, until the action is to rest.
 //!
-//! ```text
-//!            begin_write        stage          arm           confirm
-//!   (any) --------------> writing ----> staged ----> trial -----------> good
-//!                            |                         |                 |
-//!                            | condemn                 | fail_trial,     | rollback, once
-//!                            v                         v roll_back, tidy v the other is confirmed
-//!                            +------------------------ bad --------------+
-//! ```
-//!
-//! The pure core, which `model` explores state by state:
-//!
-//! - `record`: what is remembered of one slot
-//! - `state`: all that is observed, and the situation that it amounts to
-//! - `transition`: every change, each of them one environment write
-//! - `decide`: the next step of `run`
-//!
-//! And what acts on it:
-//!
-//! - `board`: observes and changes the real environment
-//! - `desire`: finds the OSUpgrade and plans the way to it; `lookout` sees it change
-//! - `trust`: checks a signature; `stage`: writes a slot
-//! - `trial`: judges a slot; `inspect`: checks one
-//! - `run`: the passes, with `report` telling the cluster; `console`: a person
-//! - `recovery`: a person, when there is no environment; `doctor`: the checks
-//! - `script`: reads the boot script; `import`: a person replaces it
+//! - `run`: the command; `preview`: its dry run
+//! - `view`: keeps the facts current, by `watches`; it alone cancels an action
+//! - `calls`: requests to the apiserver, within `patience`; `report`: the status
+//! - `effects`: the longer actions; `board`: the environment, hooks and reboot
+//! - `stage`: writes a slot, which `trust` has vouched for; `trial`: the health gates
+//! - `console`, `inspect`, `import`, `recovery`: what a person does
 
 mod board;
+mod calls;
 pub mod console;
-mod desire;
+mod effects;
 pub mod import;
 pub mod inspect;
-mod lookout;
+mod patience;
+mod preview;
 pub mod recovery;
 mod report;
 pub mod run;
 mod stage;
 mod trial;
 mod trust;
+mod view;
+mod watches;
 
-pub use board::{Board, check_fallback};
-pub use trust::{Keys, Voucher};
+use anyhow::Result;
+
+pub use self::board::{Board, check_fallback};
+pub use self::trust::{Keys, Voucher};
+use self::view::View;
+use crate::image::Progress;
+use crate::rollout::outcome::Outcome;
+use crate::rollout::{self, Action, Rest};
+use crate::wait;
+
+/// One pass. It gets as far as it can: to a reboot, to the end of the update, or
+/// to a failure, after which the node gives back what it holds.
+fn pass(view: &mut View, meter: &mut dyn FnMut(Progress)) -> Rest {
+    loop {
+        let action = rollout::decide(&view.facts);
+        view.begin(&action);
+        let outcome = match action {
+            Action::Rest(rest) => return rest,
+            _ if view.facts.has_failed() => wait::despite_signal(|| take(view, &action, meter)),
+            _ => take(view, &action, meter),
+        };
+        view.finish(&action, outcome);
+    }
+}
+
+/// The actions in the order in which an update meets them.
+fn take(view: &mut View, action: &Action, meter: &mut dyn FnMut(Progress)) -> Result<Outcome> {
+    wait::check_signal()?;
+    match action {
+        // Read the OSUpgrade and its catalog. Later calls take a lock and cordon
+        // the node, and the last ones label it and give both back.
+        Action::Call(call) => view.call_patiently(action, call),
+        Action::TryCall(call) => view.call(action, call),
+
+        // While the node still serves: write the spare slot, and wait for its turn.
+        Action::Stage(target) | Action::Verify(target) => {
+            effects::stage(view, action, target, meter)
+        }
+        Action::PullImages(version) => effects::pull_images(view, action, *version),
+        Action::Wait { cause, .. } => effects::wait_for_turn(view, action, cause),
+
+        // With the lock: empty the node, and ask the integrator's hooks.
+        Action::Evict { pods, only_ask } => effects::evict(view, action, pods, *only_ask),
+        Action::AwaitPods(_) => effects::await_pods(view, action),
+        Action::RunHooks(hooks) => effects::run_hooks(view, action, *hooks),
+
+        // Read everything again, arm the slot, and reboot. In the next boot, a
+        // record confirms the slot or rolls back from it.
+        Action::Recheck => Ok(Outcome::Done),
+        Action::Record(change) => effects::record(view, action, change),
+        Action::Announce(rest) => effects::announce(view, rest),
+        Action::Reboot => effects::reboot(view),
+
+        // In the new image: the trial, kubeadm, and proof that the node still works.
+        Action::Judge | Action::Check => effects::run_gates(view, action),
+        Action::Kubeadm { version, is_first } => effects::kubeadm(view, *version, *is_first),
+
+        Action::Fail(_) | Action::Rest(_) => Ok(Outcome::Done),
+    }
+}

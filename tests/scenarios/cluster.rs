@@ -347,7 +347,7 @@ fn the_manifests_reject_bad_specs_and_grant_no_more_than_is_used() {
     ours.sort();
     let expected = [
         "osupgradelocks.monok8s.io [list watch create patch delete]",
-        "osupgradeprogresses.monok8s.io [get create patch]",
+        "osupgradeprogresses.monok8s.io [get list watch create patch]",
         "osupgradeprogresses.monok8s.io/status [patch]",
         "osupgrades.monok8s.io [list watch]",
     ];

@@ -16,8 +16,7 @@ use std::collections::{HashMap, HashSet};
 
 use self::world::Bootloader::LoadErrors;
 use self::world::Image::{Dead, Garbage, Healthy, Sick};
-use self::world::{Bootloader, Image, Order, World, chosen};
-use super::decide::Rest;
+use self::world::{Bootloader, Image, Rest, Target, World, chosen};
 use super::record::SlotState;
 use super::state::Situation;
 use crate::slot::Slot;
@@ -26,7 +25,7 @@ use crate::slot::Slot;
 struct Rules {
     env: &'static [u8],
     /// What the cluster may ask for, and a person install.
-    orders: &'static [Order],
+    targets: &'static [Target],
     installs: &'static [Image],
     bootloader: Bootloader,
     /// What may go wrong in any one reboot.
@@ -40,15 +39,15 @@ struct Rules {
 
 const ORDINARY: Rules = Rules {
     env: b"slot=a",
-    orders: &[
-        Order(Healthy, Some("1")),
-        Order(Healthy, Some("2")),
-        Order(Sick, Some("1")),
-        Order(Sick, Some("2")),
-        Order(Dead, Some("1")),
-        Order(Dead, Some("2")),
-        Order(Garbage, Some("1")),
-        Order(Garbage, Some("2")),
+    targets: &[
+        Target(Healthy, Some("1")),
+        Target(Healthy, Some("2")),
+        Target(Sick, Some("1")),
+        Target(Sick, Some("2")),
+        Target(Dead, Some("1")),
+        Target(Dead, Some("2")),
+        Target(Garbage, Some("1")),
+        Target(Garbage, Some("2")),
     ],
     installs: &[Healthy, Sick, Dead, Garbage],
     bootloader: Bootloader::UBoot,
@@ -70,10 +69,10 @@ impl Rules {
     fn run(
         self,
         world: &World,
-        order: Order,
+        target: Target,
         bootloader: Bootloader,
     ) -> Result<Result<World, Rest>, String> {
-        Ok(world.run(order, bootloader)?.map(self.sabotage))
+        Ok(world.run(target, bootloader)?.map(self.sabotage))
     }
 
     fn successors(self, world: &World) -> Result<Vec<(String, World)>, String> {
@@ -89,10 +88,10 @@ impl Rules {
             let next = next.map_err(|broken| format!("{broken}, with {fault:?}"))?;
             add(format!("power cut, and {fault:?}"), Some(next));
         }
-        for &order in self.orders {
+        for &target in self.targets {
             add(
-                format!("run {order:?}"),
-                self.run(world, order, self.bootloader)?.ok(),
+                format!("run {target:?}"),
+                self.run(world, target, self.bootloader)?.ok(),
             );
         }
         for force in [false, self.meddling] {
@@ -115,7 +114,8 @@ impl Rules {
                     || image.boots()
                         && world.slots[other].boots()
                         && state.state_of(other) != Some(SlotState::Writing);
-                let begun = is_prudent.then(|| world.crash().begin_write(slot, Order(image, None)));
+                let begun =
+                    is_prudent.then(|| world.crash().begin_write(slot, Target(image, None)));
                 add(format!("install {image:?} to {slot}"), begun.flatten());
             }
             if state.state_of(slot) == Some(SlotState::Staged)
@@ -154,13 +154,13 @@ impl Rules {
     fn leave_alone(
         self,
         world: &World,
-        order: Order,
+        target: Target,
         bootloader: Bootloader,
     ) -> Result<(World, Rest, u32), String> {
         let mut world = world.crash();
         let mut installs = 0;
         for _ in 0..40 {
-            match self.run(&world, order, bootloader)? {
+            match self.run(&world, target, bootloader)? {
                 Err(rest) => return Ok((world, rest, installs)),
                 Ok(next) => {
                     installs += u32::from(matches!(next.writer, Some(world::Writer::Writing(..))));
@@ -168,22 +168,22 @@ impl Rules {
                 }
             }
         }
-        Err(format!("loop: run never rests under {order:?}"))
+        Err(format!("loop: run never rests under {target:?}"))
     }
 
     fn check_rests(self, world: &World) -> Result<(), String> {
-        for &order in self.orders {
+        for &target in self.targets {
             for bootloader in [self.bootloader, Bootloader::Deaf] {
-                let (end, rest, installs) = self.leave_alone(world, order, bootloader)?;
+                let (end, rest, installs) = self.leave_alone(world, target, bootloader)?;
                 let again = match rest {
                     Rest::Console => 0,
                     _ => {
-                        self.leave_alone(&end.reboot(bootloader)?, order, bootloader)?
+                        self.leave_alone(&end.reboot(bootloader)?, target, bootloader)?
                             .2
                     }
                 };
                 if installs > 1 || again > 0 {
-                    return Err(format!("loop: {order:?} is installed again"));
+                    return Err(format!("loop: {target:?} is installed again"));
                 }
             }
         }
@@ -196,7 +196,7 @@ impl Rules {
             .unwrap();
         for _ in 0..4 {
             let (end, rest, _) =
-                self.leave_alone(&world, Order(Image::Fresh, Some("1")), self.bootloader)?;
+                self.leave_alone(&world, Target(Image::Fresh, Some("1")), self.bootloader)?;
             world = match (rest, end.state().situation()) {
                 (Rest::Done, _)
                     if end.running.map(|slot| end.slots[slot]) == Some(Image::Fresh) =>
@@ -288,7 +288,7 @@ fn neither_does_meddling_brick_loop_or_lead_to_a_dead_end() {
     let rules = Rules {
         // Meddling multiplies the states, so the rest is kept small.
         env: b"bootcount=0\0bootlimit=1\0slot=a\0upgrade_available=0",
-        orders: &[Order(Sick, Some("1"))],
+        targets: &[Target(Sick, Some("1"))],
         installs: &[Healthy, Dead],
         faults: &[LoadErrors("a", 2), LoadErrors("b", 2)],
         meddling: true,

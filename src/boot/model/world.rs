@@ -4,7 +4,7 @@
 use anyhow::Result;
 
 use super::bootloader::{self, Faults, Variables};
-use crate::boot::{Boot, Record, Requester, Rest, SlotState, State, Step, Why, Wish, decide};
+use crate::boot::{Boot, Due, Record, Requester, SlotState, State, Step, Why, due, towards};
 use crate::host::OsRelease;
 use crate::image::Verified;
 use crate::release::{Digest, Tag};
@@ -42,9 +42,9 @@ impl Image {
 /// An image, and the `retryNonce` that `run` wants it under; without one, a
 /// person installs it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Order(pub Image, pub Option<&'static str>);
+pub struct Target(pub Image, pub Option<&'static str>);
 
-impl Order {
+impl Target {
     fn request(self) -> Record {
         Record {
             digest: Some(self.0.digest()),
@@ -55,14 +55,15 @@ impl Order {
             ..Record::new(SlotState::Writing)
         }
     }
+}
 
-    fn wish(self) -> Wish {
-        let request = self.request().into();
-        Wish::Install {
-            request,
-            paused: false,
-        }
-    }
+/// Why `run` has stopped.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rest {
+    Done,
+    Held,
+    Condemned,
+    Console,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -84,9 +85,9 @@ pub enum Bootloader {
 /// The process that holds a slot's lock, and how far it has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Writer {
-    Writing(Slot, Order),
-    Verified(Slot, Order),
-    Staged(Slot, Order),
+    Writing(Slot, Target),
+    Verified(Slot, Target),
+    Staged(Slot, Target),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -221,36 +222,36 @@ impl World {
     }
 
     /// `install`, or `run`, marks a slot and starts to overwrite it.
-    pub fn begin_write(&self, slot: Slot, order: Order) -> Option<Self> {
-        let mut world = self.change(|state| state.begin_write(slot, &order.request()))?;
+    pub fn begin_write(&self, slot: Slot, target: Target) -> Option<Self> {
+        let mut world = self.change(|state| state.begin_write(slot, &target.request()))?;
         world.slots[slot] = Image::Garbage;
-        world.writer = Some(Writer::Writing(slot, order));
+        world.writer = Some(Writer::Writing(slot, target));
         Some(world)
     }
 
     /// The writer's next step; it exits when one is refused.
     pub fn advance(&self, writer: Writer) -> Self {
         let (changed, next) = match writer {
-            Writer::Writing(slot, Order(Image::Garbage, _)) => (
+            Writer::Writing(slot, Target(Image::Garbage, _)) => (
                 self.change(|state| state.condemn(slot, Why::Checksum)),
                 None,
             ),
-            Writer::Writing(slot, order) => {
+            Writer::Writing(slot, target) => {
                 let mut world = self.clone();
-                world.slots[slot] = order.0;
-                (Some(world), Some(Writer::Verified(slot, order)))
+                world.slots[slot] = target.0;
+                (Some(world), Some(Writer::Verified(slot, target)))
             }
-            Writer::Verified(slot, order) => (
-                self.change(|state| state.stage(slot, &order.0.proof())),
-                Some(Writer::Staged(slot, order)),
+            Writer::Verified(slot, target) => (
+                self.change(|state| state.stage(slot, &target.0.proof())),
+                Some(Writer::Staged(slot, target)),
             ),
-            Writer::Staged(slot, order)
-                if order.1.is_some() && self.decide(order) != Step::Arm(slot) =>
+            Writer::Staged(_, target)
+                if target.1.is_some() && self.step(target) != Some(Step::Arm) =>
             {
                 (None, None)
             }
-            Writer::Staged(slot, order) => (
-                self.change(|state| state.arm(slot, &order.request(), &order.0.proof())),
+            Writer::Staged(slot, target) => (
+                self.change(|state| state.arm(slot, &target.request(), &target.0.proof())),
                 None,
             ),
         };
@@ -260,54 +261,58 @@ impl World {
         })
     }
 
-    pub fn decide(&self, order: Order) -> Step {
-        decide(&self.state(), Some(&order.wish()))
+    /// `None` unless the board is settled.
+    fn step(&self, target: Target) -> Option<Step> {
+        let (state, spare) = (self.state(), self.running?.other());
+        due(&state)
+            .is_none()
+            .then(|| towards(&target.request(), &state, spare))
     }
 
     /// One step of `run`. A step that it decided on is never refused.
-    pub fn run(&self, order: Order, bootloader: Bootloader) -> Result<Result<Self, Rest>, String> {
+    pub fn run(
+        &self,
+        target: Target,
+        bootloader: Bootloader,
+    ) -> Result<Result<Self, Rest>, String> {
         if let Some(writer) = self.writer {
             return Ok(Ok(self.advance(writer)));
         }
         let state = self.state();
         let is_reached = state
             .running_record()
-            .is_some_and(|r| r.is_same_image(&order.request()));
-        let wish = if is_reached {
-            Wish::Nothing
-        } else {
-            order.wish()
-        };
-        let step = match decide(&state, None) {
-            Step::Ask => decide(&state, Some(&wish)),
-            step => step,
-        };
+            .is_some_and(|r| r.is_same_image(&target.request()));
+        let slot = self.running.map_or(Slot::A, Slot::other);
+        let step = (due(&state), towards(&target.request(), &state, slot));
         let next = match step {
-            Step::Rest(rest) => return Ok(Err(rest)),
-            Step::Ask => None,
-            Step::Kubeadm => self.change(|state| {
-                state.settle_kubeadm();
-                Ok(())
-            }),
-            Step::Reboot => Some(self.reboot(bootloader)?),
-            Step::Tidy => self.change(|state| {
+            (Some(Due::Console), _) => return Ok(Err(Rest::Console)),
+            (Some(Due::Held), _) => return Ok(Err(Rest::Held)),
+            (Some(Due::Reboot), _) => Some(self.reboot(bootloader)?),
+            (Some(Due::Tidy), _) => self.change(|state| {
                 state.tidy();
                 Ok(())
             }),
-            Step::NoteNonce(slot) => self.change(|state| {
-                state.note_nonce(slot, &order.request());
-                Ok(())
-            }),
-            Step::Judge => match self.running.map(|slot| self.slots[slot]) {
-                Some(Image::Sick) => self.change(|state| state.fail_trial(Why::hook("h"))),
+            (Some(Due::Judge), _) => match self.slots[slot.other()] {
+                Image::Sick => self.change(|state| state.fail_trial(Why::hook("h"))),
                 _ => self.change(|state| state.confirm(false)),
             },
-            Step::Stage(slot) => self.begin_write(slot, order),
-            Step::Arm(slot) if self.slots[slot] == order.0 => Some(Self {
-                writer: Some(Writer::Staged(slot, order)),
+            _ if state.owes_kubeadm() => self.change(|state| {
+                state.settle_kubeadm();
+                Ok(())
+            }),
+            _ if is_reached => return Ok(Err(Rest::Done)),
+            (_, Step::Held) => return Ok(Err(Rest::Held)),
+            (_, Step::Condemned) => return Ok(Err(Rest::Condemned)),
+            (_, Step::NoteNonce) => self.change(|state| {
+                state.note_nonce(slot, &target.request());
+                Ok(())
+            }),
+            (_, Step::Stage) => self.begin_write(slot, target),
+            (_, Step::Arm) if self.slots[slot] == target.0 => Some(Self {
+                writer: Some(Writer::Staged(slot, target)),
                 ..self.clone()
             }),
-            Step::Arm(slot) => self.change(|state| state.unstage(slot)),
+            (_, Step::Arm) => self.change(|state| state.unstage(slot)),
         };
         next.map(Ok)
             .ok_or(format!("{step:?} was decided, and then refused"))

@@ -270,7 +270,7 @@ spec:
                 version: {type: string, maxLength: 40}
                 checksum: {type: string, maxLength: 64}
                 failed:
-                  description: The node rolled back. Nobody takes a lock.
+                  description: The image failed on this node. No node boots it.
                   type: boolean
                   default: false
                 message: {type: string, maxLength: 1024}

@@ -27,14 +27,17 @@ spec:
         request.operation != 'CREATE' || object.kind != 'OSUpgradeProgress' ||
         [object.spec.sourceRef.name + '-' + object.spec.nodeName].all(name,
         name == object.metadata.name || size(name) > 253)
-    - message: a lock is owned by its holder's Node alone
+    - message: >-
+        a lock is owned by its holder's Node alone, or once it has failed also by
+        an OSUpgrade
       reason: Forbidden
       expression: >-
         object == null || object.kind != 'OSUpgradeLock' ||
         has(object.metadata.ownerReferences) &&
-        size(object.metadata.ownerReferences) == 1 &&
-        object.metadata.ownerReferences[0].kind == 'Node' &&
-        object.metadata.ownerReferences[0].name == object.spec.nodeName
+        size(object.metadata.ownerReferences) > 0 &&
+        object.metadata.ownerReferences.all(owner,
+        owner.kind == 'Node' && owner.name == object.spec.nodeName ||
+        owner.kind == 'OSUpgrade' && object.spec.failed)
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -37,7 +37,7 @@ metadata:
 rules:
   - apiGroups: [monok8s.io]
     resources: [osupgradeprogresses]
-    verbs: [get, create, patch]
+    verbs: [get, list, watch, create, patch]
   - apiGroups: [monok8s.io]
     resources: [osupgradeprogresses/status]
     verbs: [patch]

@@ -9,7 +9,7 @@ use crate::text::or_default;
 pub type Labels = BTreeMap<String, String>;
 
 /// An empty selector selects everything, so a misspelt key is an error.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Hash, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Selector {
     #[serde(deserialize_with = "or_default")]
@@ -18,7 +18,7 @@ pub struct Selector {
     match_expressions: Vec<Expression>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Expression {
     key: String,
@@ -27,7 +27,7 @@ struct Expression {
     values: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
 enum Operator {
     In,
     NotIn,
@@ -51,6 +51,46 @@ impl Selector {
             .iter()
             .all(|(key, value)| labels.get(key) == Some(value))
             && self.match_expressions.iter().all(holds)
+    }
+
+    /// The same, but for the terms about these labels.
+    pub fn without(&self, keys: &[&str]) -> Self {
+        let mut rest = self.clone();
+        rest.match_labels
+            .retain(|key, _| !keys.contains(&key.as_str()));
+        rest.match_expressions
+            .retain(|term| !keys.contains(&term.key.as_str()));
+        rest
+    }
+
+    /// As `kubectl -l` takes it. What no label can hold is left out, since the
+    /// apiserver would refuse the whole.
+    pub fn query(&self) -> String {
+        let is_name = |text: &str| {
+            let is_inner = |c: char| "-_.".contains(c);
+            text.len() < 64
+                && text.trim_matches(is_inner) == text
+                && text
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || is_inner(c))
+        };
+        let expressions = self.match_expressions.iter().filter_map(|term| {
+            let values = term.values.iter().filter(|value| is_name(value));
+            let values: Vec<_> = values.map(String::as_str).collect();
+            let key = Some(&term.key).filter(|key| key.split(['/', '.']).all(is_name))?;
+            match term.operator {
+                Operator::Exists => Some(key.clone()),
+                Operator::DoesNotExist => Some(format!("!{key}")),
+                _ if values.is_empty() => None,
+                Operator::In => Some(format!("{key} in ({})", values.join(","))),
+                Operator::NotIn => Some(format!("{key} notin ({})", values.join(","))),
+            }
+        });
+        let labels = self
+            .match_labels
+            .iter()
+            .map(|(key, value)| format!("{key}={value}"));
+        labels.chain(expressions).collect::<Vec<_>>().join(",")
     }
 }
 
@@ -86,7 +126,7 @@ mod tests {
                 false,
             ),
         ] {
-            let selector: Selector = serde_norway::from_str(&text).unwrap();
+            let selector: Selector = crate::text::yaml(&text).unwrap().unwrap();
             assert_eq!(selector.matches(&labels), expected, "{text}");
         }
     }

@@ -7,9 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use super::Obstacle;
 use crate::config::Span;
-use crate::fault::Reason;
+use crate::fault::{Cause, Reason};
 use crate::text::{deserialize_from_str, or_default};
 
 const DAY: u64 = 24 * 60 * 60;
@@ -24,7 +23,7 @@ const DAYS: [&str; 7] = [
     "Wednesday",
 ];
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Window {
     /// On which it opens; none means every day.
@@ -34,20 +33,17 @@ pub struct Window {
     duration: Span,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 struct Day(u64);
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 struct TimeOfDay(u64);
 
 impl Window {
     /// `now` counts from 1970, and is `None` while the clock is unset.
-    pub fn check(&self, now: Option<Duration>) -> Result<(), Obstacle> {
+    pub fn check(&self, now: Option<Duration>) -> Result<(), Cause> {
         let shut = |why: &str| {
-            Err(Obstacle::new(
-                Reason::OutsideWindow,
-                format!("waiting for the window {self}{why}"),
-            ))
+            Err(Reason::OutsideWindow.cause(format!("waiting for the window {self}{why}")))
         };
         let Some(now) = now.map(|now| now.as_secs()) else {
             return shut(", which stays shut until the clock is set");

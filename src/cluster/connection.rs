@@ -1,0 +1,188 @@
+//! One HTTP exchange with the apiserver, and its answer.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use ureq::http::{Method, Request, Response, StatusCode};
+use ureq::{Agent, Body};
+
+use super::kubeconfig::Credentials;
+use crate::fault::Reason;
+use crate::net::{self, USER_AGENT, Url};
+use crate::text;
+
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_BODY: u64 = 16 << 20;
+
+pub struct Connection {
+    agent: Agent,
+    server: Url,
+    token: Option<String>,
+    pub node_name: Option<String>,
+}
+
+pub struct Call<'a> {
+    pub method: Method,
+    pub path: &'a str,
+    pub body: Option<&'a Value>,
+    pub accept: &'a str,
+    pub silence: Option<Duration>,
+}
+
+impl<'a> Call<'a> {
+    pub fn new(method: Method, path: &'a str, body: Option<&'a Value>) -> Self {
+        Self {
+            method,
+            path,
+            body,
+            accept: "application/json",
+            silence: None,
+        }
+    }
+}
+
+/// Any answer from the apiserver, successful or not.
+pub struct Answer {
+    pub status: StatusCode,
+    request: String,
+    pub(super) retry_after: Option<Duration>,
+    body: Vec<u8>,
+}
+
+impl Connection {
+    pub fn new(credentials: Credentials) -> Self {
+        let config = Agent::config_builder()
+            .tls_config(credentials.tls)
+            // Not the environment's proxy: credentials go to the apiserver alone.
+            .proxy(credentials.proxy)
+            // A redirect would turn a PATCH into a GET that looks like success.
+            .max_redirects(0)
+            .user_agent(USER_AGENT)
+            .http_status_as_error(false)
+            .timeout_connect(Some(CONNECT_TIMEOUT))
+            .timeout_recv_response(Some(REQUEST_TIMEOUT))
+            // A resident process keeps several connections open.
+            .input_buffer_size(32 << 10)
+            .output_buffer_size(32 << 10);
+        Self {
+            agent: config.build().new_agent(),
+            server: credentials.server,
+            token: credentials.token,
+            node_name: credentials.node_name,
+        }
+    }
+
+    pub fn call(&self, call: &Call, limit: Duration) -> Result<Response<Body>> {
+        let base = self.server.uri().to_string();
+        let uri = format!("{}{}", base.trim_end_matches('/'), call.path);
+        let mut request = Request::builder()
+            .method(&call.method)
+            .uri(uri)
+            .header("Accept", call.accept);
+        if let Some(token) = &self.token {
+            request = request.header("Authorization", format!("Bearer {token}"));
+        }
+        let kind = match call.method {
+            Method::PATCH => "application/merge-patch+json",
+            _ => "application/json",
+        };
+        let body = call.body.map(Value::to_string).unwrap_or_default();
+        let request = request.header("Content-Type", kind).body(body)?;
+        let request = self
+            .agent
+            .configure_request(request)
+            .timeout_per_read(call.silence)
+            .timeout_global(Some(limit));
+        self.agent
+            .run(request.build())
+            .map_err(|error| self.unreachable(error))
+    }
+
+    fn unreachable(&self, error: ureq::Error) -> anyhow::Error {
+        net::unreachable(&self.server, error, Reason::ApiserverUnavailable).context("apiserver")
+    }
+
+    pub fn send(&self, call: &Call, limit: Duration) -> Result<Answer> {
+        let mut response = self.call(call, limit)?;
+        let seconds = net::header(&response, "Retry-After").and_then(|value| value.parse().ok());
+        let body = response
+            .body_mut()
+            .with_config()
+            .limit(MAX_BODY)
+            .read_to_vec();
+        Ok(Answer {
+            status: response.status(),
+            request: format!(
+                "{} {}",
+                call.method,
+                call.path.split('?').next().unwrap_or_default()
+            ),
+            retry_after: seconds.map(Duration::from_secs),
+            body: body.map_err(|error| match error {
+                ureq::Error::BodyExceedsLimit(_) => {
+                    Reason::ApiserverUnavailable.error("the apiserver's answer is over 16 MiB")
+                }
+                error => self.unreachable(error),
+            })?,
+        })
+    }
+}
+
+impl Answer {
+    /// The object in a successful answer.
+    pub fn json<T: DeserializeOwned>(self) -> Result<T> {
+        if !self.status.is_success() {
+            return Err(self.into_error());
+        }
+        serde_json::from_slice(&self.body).with_context(|| {
+            format!(
+                "cannot understand the apiserver's answer to {}",
+                self.request
+            )
+        })
+    }
+
+    /// `None` if someone else has created or changed the object first.
+    pub fn unless_conflict<T: DeserializeOwned>(self) -> Result<Option<T>> {
+        (self.status != StatusCode::CONFLICT)
+            .then(|| self.json())
+            .transpose()
+    }
+
+    /// From a Status object, or the plain text of an overloaded server or a proxy.
+    pub fn message(&self) -> String {
+        let status: Value = serde_json::from_slice(&self.body).unwrap_or_default();
+        let plain = String::from_utf8_lossy(&self.body);
+        let message = status["message"].as_str().unwrap_or(&plain);
+        let budget = status["details"]["causes"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .find(|cause| cause["reason"] == "DisruptionBudget");
+        let budget = budget.and_then(|cause| cause["message"].as_str());
+        text::excerpt(budget.unwrap_or(message), 300)
+    }
+
+    fn into_error(self) -> anyhow::Error {
+        let message = self.message();
+        let code = self.status.as_u16();
+        let hint = match code {
+            403 | 404 if self.request.contains(crate::release::API_VERSION) => {
+                " (was `slotup manifests | kubectl apply -f -` run?)"
+            }
+            300..400 => " (redirects are not followed)",
+            _ => "",
+        };
+        let reason = match code {
+            401 | 403 | 404 | 408..=410 | 429 | 500.. => Reason::ApiserverUnavailable,
+            _ => Reason::Error,
+        };
+        reason.error(format!(
+            "apiserver answers {} to {}: {message}{hint}",
+            self.status, self.request
+        ))
+    }
+}

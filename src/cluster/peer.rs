@@ -1,0 +1,114 @@
+//! The other nodes. They are listed as the table that `kubectl get nodes`
+//! prints, whose rows are a twentieth of the objects' size.
+
+use serde::Deserialize;
+
+use super::client::escape;
+use super::node::{IMAGE_LABEL, KUBERNETES_LABEL, Node, QUORUM_ROLES, ROLE_PREFIX};
+use super::object::{Metadata, Object};
+use crate::release::{Digest, Kubernetes, Selector};
+
+#[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
+#[serde(from = "Stored")]
+pub struct Peer {
+    pub name: String,
+    pub is_ready: bool,
+    pub is_cordoned: bool,
+    pub is_in_quorum: bool,
+    pub kubelet: Option<Kubernetes>,
+    /// Known only of [`Peers::ControlPlanes`].
+    pub labelled: Option<Kubernetes>,
+}
+
+/// Which nodes are asked for.
+#[derive(Clone, Debug, PartialEq, Hash)]
+pub enum Peers {
+    All,
+    ControlPlanes,
+    Selected(Selector),
+    /// Those that have completed this image.
+    Running(Digest),
+}
+
+impl Peers {
+    pub fn query(&self) -> String {
+        let (labels, include) = match self {
+            Self::All => (String::new(), "None"),
+            Self::ControlPlanes => (format!("{ROLE_PREFIX}control-plane"), "Metadata"),
+            Self::Selected(selector) => (selector.query(), "None"),
+            Self::Running(image) => (
+                format!("{IMAGE_LABEL}={}", Node::image_label(*image)),
+                "None",
+            ),
+        };
+        let (path, labels) = (Node::COLLECTION, escape(&labels));
+        format!("{path}?includeObject={include}&labelSelector={labels}")
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Stored {
+    Row(Row),
+    /// A watch sends a table for each event.
+    Table {
+        rows: [Row; 1],
+    },
+    /// A proxy may drop the header that asks for a table.
+    Whole(Node),
+}
+
+#[derive(Deserialize)]
+struct Row {
+    /// Name, status, roles, age and version; the rest is for `-o wide`.
+    cells: Vec<String>,
+    object: Option<Partial>,
+}
+
+#[derive(Deserialize)]
+struct Partial {
+    metadata: Metadata,
+}
+
+impl From<Stored> for Peer {
+    fn from(stored: Stored) -> Self {
+        let row = match stored {
+            Stored::Row(row) | Stored::Table { rows: [row] } => row,
+            Stored::Whole(node) => return Self::from(&node),
+        };
+        let cell = |index: usize| row.cells.get(index).map_or("", String::as_str);
+        let has = |index, word: &str| cell(index).split(',').any(|part| part == word);
+        let labels = row.object.as_ref().map(|object| &object.metadata.labels);
+        Self {
+            name: cell(0).into(),
+            is_ready: has(1, "Ready"),
+            is_cordoned: has(1, "SchedulingDisabled"),
+            is_in_quorum: QUORUM_ROLES.iter().any(|role| has(2, role)),
+            kubelet: cell(4).parse().ok(),
+            labelled: labels.and_then(|labels| labels.get(KUBERNETES_LABEL)?.parse().ok()),
+        }
+    }
+}
+
+impl From<&Node> for Peer {
+    fn from(node: &Node) -> Self {
+        let label = node.labels.get(KUBERNETES_LABEL);
+        Self {
+            name: node.name.clone(),
+            is_ready: node.is_ready,
+            is_cordoned: node.is_cordoned,
+            is_in_quorum: node.is_in_quorum(),
+            kubelet: node.kubelet,
+            labelled: label.and_then(|label| label.parse().ok()),
+        }
+    }
+}
+
+impl Object for Peer {
+    const ACCEPT: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
+    const PAGE_SIZE: usize = 500;
+
+    fn name(&self) -> &str {
+        &self.name
+    }
+}

@@ -1,0 +1,116 @@
+//! Following some objects by list and watch.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Read};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use log::debug;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Client;
+use super::object::{Listing, Object};
+use crate::wait::{Backoff, Feed};
+
+/// etcd stores no object of even half this size.
+const MAX_LINE: u64 = 4 << 20;
+
+/// A watch that has lasted this long was no failure.
+const HEALTHY: Duration = Duration::from_secs(30);
+
+/// Sends the objects at `path` whenever what is kept of them changes, until
+/// nobody listens. After any failure, a 410 among them, it lists them again.
+pub fn watch<T: Object, M>(
+    client: &Client,
+    path: &str,
+    mut backoff: Backoff,
+    feed: &Feed<M>,
+    message: impl Fn(Listing<T>) -> M,
+) {
+    let mut sent = None;
+    let mut send = |items: &BTreeMap<String, T>, version: &str| {
+        if sent.as_ref() != Some(items) {
+            let items = sent.insert(items.clone()).values().cloned().collect();
+            let version = version.into();
+            feed.send(message(Listing { items, version }));
+        }
+    };
+    while feed.is_wanted() {
+        let start = Instant::now();
+        let Err(error) = follow(client, path, &|| feed.is_wanted(), &mut send);
+        debug!("watching {path}: {error:#}");
+        if start.elapsed() > HEALTHY {
+            backoff.reset();
+        }
+        feed.sleep(backoff.next_pause());
+    }
+}
+
+fn follow<T: Object>(
+    client: &Client,
+    path: &str,
+    is_wanted: &dyn Fn() -> bool,
+    send: &mut impl FnMut(&BTreeMap<String, T>, &str),
+) -> Result<std::convert::Infallible> {
+    let Listing { items, mut version } = client.list::<T>(path)?;
+    let entry = |item: T| (item.name().to_owned(), item);
+    let mut items = items.into_iter().map(entry).collect();
+    send(&items, &version);
+    loop {
+        let start = Instant::now();
+        let mut lines = BufReader::new(client.watch::<T>(path, &version)?);
+        while let Some(event) = Event::read(&mut lines, is_wanted)? {
+            version = event.version()?;
+            event.apply(&mut items)?;
+            send(&items, &version);
+        }
+        ensure!(start.elapsed() > HEALTHY, "the watch ended early");
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Event {
+    r#type: String,
+    object: Value,
+}
+
+impl Event {
+    /// `None` at the end of the stream.
+    pub fn read(lines: &mut impl BufRead, is_wanted: &dyn Fn() -> bool) -> Result<Option<Self>> {
+        let mut line = Vec::new();
+        let mut lines = lines.take(MAX_LINE);
+        loop {
+            ensure!(is_wanted(), "it is no longer needed");
+            match lines
+                .read_until(b'\n', &mut line)
+                .map_err(ureq::Error::from)
+            {
+                Err(ureq::Error::Timeout(ureq::Timeout::PerRead)) => {}
+                read => break read.map(drop)?,
+            }
+        }
+        ensure!(lines.limit() > 0, "a line of the watch is over 4 MiB");
+        let event = (!line.is_empty()).then(|| serde_json::from_slice(&line));
+        Ok(event.transpose()?)
+    }
+
+    pub fn apply<T: Object>(&self, items: &mut BTreeMap<String, T>) -> Result<()> {
+        if self.r#type != "BOOKMARK" {
+            let item = T::deserialize(&self.object)?;
+            match self.r#type.as_str() {
+                "DELETED" => items.remove(item.name()),
+                _ => items.insert(item.name().into(), item),
+            };
+        }
+        Ok(())
+    }
+
+    /// An error arrives inside an answer that began with 200.
+    pub fn version(&self) -> Result<String> {
+        match self.object["metadata"]["resourceVersion"].as_str() {
+            Some(version) if self.r#type != "ERROR" => Ok(version.into()),
+            _ => bail!("the watch says {} {}", self.r#type, self.object["message"]),
+        }
+    }
+}

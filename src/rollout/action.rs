@@ -1,0 +1,188 @@
+//! All that a node can do, one small effect at a time.
+
+use anyhow::Result;
+
+use super::Target;
+use crate::boot::{State, Why};
+use crate::cluster::{LabelChanges, Lock, Peers, Phase, Pod, Upgrade};
+use crate::fault::{Cause, Reason};
+use crate::image::Verified;
+use crate::release::{CatalogSource, Kubernetes};
+
+/// A rule's answer: nothing is left to do for it, or this is to be done first.
+pub type Next<T> = Result<T, Action>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    Call(Call),
+    /// The same, but it is dropped unless it succeeds within seconds.
+    TryCall(Call),
+    Record(Change),
+    Stage(Box<Target>),
+    PullImages(Kubernetes),
+    /// Holds nothing meanwhile. `on` are the nodes that may end it.
+    Wait {
+        cause: Cause,
+        on: Option<Peers>,
+    },
+    /// Reads a staged slot again.
+    Verify(Box<Target>),
+    /// With `only_ask`, the pods that serve are evicted as a dry run.
+    Evict {
+        pods: Vec<Pod>,
+        only_ask: bool,
+    },
+    /// Gives the pods a moment; the text says what is still there.
+    AwaitPods(String),
+    RunHooks(Hooks),
+    /// Forgets all that was read, so that it is read again.
+    Recheck,
+    /// Gives the last status before a reboot a moment to arrive.
+    Announce(Rest),
+    Reboot,
+    /// Runs the health gates of a trial.
+    Judge,
+    /// Runs them again, after the last change to the node.
+    Check,
+    /// With no version the image has no kubeadm, and the debt is dropped.
+    Kubeadm {
+        version: Option<Kubernetes>,
+        is_first: bool,
+    },
+    /// Ends the pass, once the node has given back what it holds.
+    Fail(Cause),
+    Rest(Rest),
+}
+
+/// A request to the apiserver, or for a document.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Call {
+    Read(Subject),
+    StoreLock(Box<Lock>),
+    ReleaseLock(Box<Lock>),
+    Cordon,
+    Uncordon,
+    Label(LabelChanges),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Subject {
+    Node,
+    Locks,
+    Upgrades,
+    Catalog(CatalogSource),
+    Peers(Peers),
+    Pods,
+    /// This node's progress object, which is made if it is missing.
+    Progress(Box<Upgrade>),
+}
+
+/// One write to the environment.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    Tidy,
+    NoteNonce(Box<Target>),
+    Arm(Box<Target>, Verified),
+    Confirm,
+    FailTrial(Why),
+    SettleKubeadm,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hooks {
+    /// The `pre-reboot` hooks, which have refused before, are asked first.
+    BeforeDrain,
+    PreReboot,
+    /// The `pre-reboot` hooks, which cannot refuse a rollback.
+    GoingBack,
+    PostConfirm,
+}
+
+/// How a pass ends.
+#[derive(Clone, Debug, PartialEq, Hash)]
+pub enum Rest {
+    Fine(Phase, Option<Reason>, String),
+    Failed(Cause),
+}
+
+impl Action {
+    pub(super) fn read(subject: Subject) -> Self {
+        Self::Call(Call::Read(subject))
+    }
+
+    pub(super) fn store(lock: Lock) -> Self {
+        Self::Call(Call::StoreLock(lock.into()))
+    }
+
+    pub(super) fn fail(error: impl Into<Cause>) -> Self {
+        Self::Fail(error.into())
+    }
+
+    /// Whether the node may keep its cordon and its locks for this.
+    pub(super) fn needs_turn(&self) -> bool {
+        !matches!(
+            self,
+            Self::Stage(_) | Self::Wait { .. } | Self::Record(Change::NoteNonce(_))
+        )
+    }
+
+    /// What must have changed if this is needed again and again in one pass, and
+    /// how often is too often.
+    pub(super) fn repetition(&self) -> Option<(&'static str, u8)> {
+        match self {
+            Self::Stage(_) => Some(("the image that the catalog names", 3)),
+            Self::Call(call) | Self::TryCall(call) => match call {
+                Call::Cordon => Some(("the node's cordon", 4)),
+                Call::Uncordon => Some(("the Node", 8)),
+                Call::Label(_) => Some(("a label of the node", 8)),
+                Call::StoreLock(_) | Call::ReleaseLock(_) => Some(("the set of locks", 24)),
+                Call::Read(_) => None,
+            },
+            _ => None,
+        }
+    }
+
+    /// Whether to go on with one is to do the other.
+    pub(super) fn is_like(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Stage(a), Self::Stage(b)) | (Self::Verify(a), Self::Verify(b)) => {
+                (a.request.digest, &a.source) == (b.request.digest, &b.source)
+            }
+            // That one holder follows another is no news.
+            (Self::Wait { cause: a, .. }, Self::Wait { cause: b, .. })
+                if matches!(a.reason, Reason::WaitingForLock | Reason::WaitingForCanary) =>
+            {
+                a.reason == b.reason
+            }
+            _ => self == other,
+        }
+    }
+}
+
+impl Change {
+    pub fn apply(&self, state: &mut State) -> Result<()> {
+        match self {
+            Self::Tidy => state.tidy(),
+            Self::NoteNonce(target) => state.note_nonce(target.slot, &target.request),
+            Self::Arm(target, image) => state.arm(target.slot, &target.request, image)?,
+            Self::Confirm => _ = state.confirm(false)?,
+            Self::FailTrial(why) => _ = state.fail_trial(why.clone())?,
+            Self::SettleKubeadm => state.settle_kubeadm(),
+        }
+        Ok(())
+    }
+}
+
+impl Rest {
+    pub(super) fn held() -> Self {
+        let message = "on hold until `slotup hold off`".into();
+        Self::Fine(Phase::Pending, Some(Reason::Held), message)
+    }
+
+    pub fn into_result(self) -> Result<String> {
+        match self {
+            Self::Fine(.., message) => Ok(message),
+            Self::Failed(cause) => Err(cause.into()),
+        }
+    }
+}

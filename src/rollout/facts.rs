@@ -1,0 +1,281 @@
+//! All that a decision rests on.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::action::{Action, Next, Rest, Subject};
+use super::drain;
+use crate::boot::{State, Why};
+use crate::cluster::{Lock, Node, Peer, Peers, Pod, Upgrade};
+use crate::fault::Cause;
+use crate::image::Verified;
+use crate::release::{Catalog, CatalogSource, Kubernetes, Tag};
+use crate::slot::Slot;
+
+/// What holds for a whole pass.
+#[derive(Clone, Hash)]
+pub struct Setup {
+    pub origin: Origin,
+    /// `compatible` in the configuration.
+    pub board_name: Option<String>,
+    pub has_kubeadm: bool,
+    pub may_reboot: bool,
+    pub is_dry_run: bool,
+}
+
+#[derive(Clone, Hash)]
+pub enum Origin {
+    Cluster,
+    /// `--from`. It has a path unless it came over the network.
+    Document {
+        path: Option<PathBuf>,
+        host_name: String,
+    },
+}
+
+#[derive(Clone, Hash)]
+pub struct Facts {
+    pub setup: Arc<Setup>,
+    pub board: State,
+    /// Since 1970, unless the clock is unset.
+    pub now: Option<Duration>,
+    pub has_kubeconfig: bool,
+    /// A person runs `slotup install`.
+    pub is_installing: bool,
+    /// The attempt that the `pre-reboot` hooks last refused, in this boot.
+    pub refused: Option<Tag>,
+    pub(super) memory: Memory,
+    read: Vec<Arc<Fact>>,
+}
+
+/// The answer to a read.
+#[derive(Clone, PartialEq, Hash)]
+pub enum Fact {
+    Node(Node),
+    Locks(Vec<Lock>),
+    Upgrades(Vec<Upgrade>),
+    Catalog(CatalogSource, Arc<Catalog>),
+    Peers(Peers, Vec<Peer>),
+    Pods(Vec<Pod>),
+}
+
+/// What this pass has done. A crash loses it, so safety never rests on it.
+#[derive(Clone, Default, Hash)]
+pub struct Memory {
+    /// The OSUpgrade whose progress object is open.
+    pub progress: Option<Tag>,
+    pub pulled: Option<Kubernetes>,
+    pub verified: Option<Verified>,
+    pub drain: drain::Progress,
+    pub have_hooks_passed: bool,
+    /// Nothing but reads has happened since [`Action::Recheck`].
+    pub is_rechecked: bool,
+    pub is_announced: bool,
+    pub has_rebooted: bool,
+    pub verdict: Option<Result<(), (Why, String)>>,
+    /// How a trial or a fallback ended.
+    pub news: Option<Rest>,
+    pub owes_hooks: bool,
+    pub kubeadm: Option<Result<(), Cause>>,
+    /// Whether the node has worked since it was last changed.
+    pub evidence: Option<Result<(), Cause>>,
+    /// Also after a request whose outcome is unknown.
+    pub has_taken: bool,
+    /// On the apiserver, for this pass.
+    pub has_given_up: bool,
+    /// The cordon and the locks in words, as they were last known.
+    pub held: Vec<String>,
+    pub repeats: BTreeMap<&'static str, u8>,
+    pub failure: Option<Cause>,
+}
+
+impl Memory {
+    /// What keeps the node from coming up on a confirmed image.
+    pub fn trouble(&self) -> Option<&Cause> {
+        let outcomes = [&self.kubeadm, &self.evidence];
+        outcomes
+            .into_iter()
+            .flatten()
+            .find_map(|outcome| outcome.as_ref().err())
+    }
+}
+
+impl Fact {
+    fn answers(&self, subject: &Subject) -> bool {
+        match (self, subject) {
+            (Self::Node(_), Subject::Node)
+            | (Self::Locks(_), Subject::Locks)
+            | (Self::Upgrades(_), Subject::Upgrades)
+            | (Self::Pods(_), Subject::Pods) => true,
+            (Self::Catalog(a, _), Subject::Catalog(b)) => a == b,
+            (Self::Peers(a, _), Subject::Peers(b)) => a == b,
+            _ => false,
+        }
+    }
+
+    pub fn subject(&self) -> Subject {
+        match self {
+            Self::Node(_) => Subject::Node,
+            Self::Locks(_) => Subject::Locks,
+            Self::Upgrades(_) => Subject::Upgrades,
+            Self::Catalog(source, _) => Subject::Catalog(source.clone()),
+            Self::Peers(which, _) => Subject::Peers(which.clone()),
+            Self::Pods(_) => Subject::Pods,
+        }
+    }
+}
+
+/// The fact that matches, or else the action that reads `subject`.
+macro_rules! look_up {
+    ($facts:ident, $subject:expr, $pattern:pat $(if $guard:expr)? => $value:expr) => {
+        $facts.read.iter().find_map(|fact| match &**fact {
+            $pattern $(if $guard)? => Some($value),
+            _ => None,
+        }).ok_or_else(|| Action::read($subject))
+    };
+}
+
+impl Facts {
+    pub fn new(setup: Setup, board: State) -> Self {
+        Self {
+            setup: setup.into(),
+            board,
+            now: None,
+            has_kubeconfig: false,
+            is_installing: false,
+            refused: None,
+            memory: Memory::default(),
+            read: Vec::new(),
+        }
+    }
+
+    pub fn node(&self) -> Next<&Node> {
+        look_up!(self, Subject::Node, Fact::Node(node) => node)
+    }
+
+    pub(super) fn locks(&self) -> Next<&[Lock]> {
+        look_up!(self, Subject::Locks, Fact::Locks(locks) => &locks[..])
+    }
+
+    pub fn upgrades(&self) -> Next<&[Upgrade]> {
+        look_up!(self, Subject::Upgrades, Fact::Upgrades(all) => &all[..])
+    }
+
+    pub(super) fn catalog(&self, source: &CatalogSource) -> Next<&Catalog> {
+        let subject = || Subject::Catalog(source.clone());
+        look_up!(self, subject(), Fact::Catalog(its, catalog) if its == source => &**catalog)
+    }
+
+    pub(super) fn peers(&self, which: &Peers) -> Next<&[Peer]> {
+        let subject = || Subject::Peers(which.clone());
+        look_up!(self, subject(), Fact::Peers(its, peers) if its == which => &peers[..])
+    }
+
+    pub(super) fn pods(&self) -> Next<&[Pod]> {
+        look_up!(self, Subject::Pods, Fact::Pods(pods) => &pods[..])
+    }
+
+    pub(super) fn own_locks(&self) -> Next<Vec<&Lock>> {
+        let me = &self.node()?.name;
+        let locks = self.locks()?.iter();
+        Ok(locks.filter(|lock| lock.spec.node_name == *me).collect())
+    }
+
+    pub(super) fn catalog_urls(&self) -> impl Iterator<Item = Subject> {
+        let is_url =
+            |fact: &&Arc<Fact>| matches!(&***fact, Fact::Catalog(at, _) if at.url.is_some());
+        self.read.iter().filter(is_url).map(|fact| fact.subject())
+    }
+
+    pub(super) fn knows(&self, subject: &Subject) -> bool {
+        self.read.iter().any(|fact| fact.answers(subject))
+    }
+
+    pub(super) fn learn(&mut self, mut fact: Fact) {
+        if let Fact::Upgrades(all) = &mut fact {
+            all.retain(|upgrade| !upgrade.is_deleted);
+            all.sort_by(|a, b| (&a.created, &a.name).cmp(&(&b.created, &b.name)));
+        }
+        let subject = fact.subject();
+        match self.read.iter_mut().find(|old| old.answers(&subject)) {
+            Some(old) => *old = fact.into(),
+            None => self.read.push(fact.into()),
+        }
+    }
+
+    pub(super) fn forget(&mut self, is_stale: impl Fn(&Fact) -> bool) {
+        self.read.retain(|fact| !is_stale(fact));
+    }
+
+    /// Takes in what a watch has seen. A pass that has failed is worth another try
+    /// if that changes what is asked of the node.
+    pub fn notice(&mut self, fact: Fact) {
+        let asked = |facts: &Self| {
+            let labels = facts.node().ok().map(|node| node.labels.clone());
+            (labels, facts.upgrades().ok().map(<[_]>::to_vec))
+        };
+        let before = self.memory.failure.is_some().then(|| asked(self));
+        self.learn(fact);
+        if before.is_some_and(|before| before != asked(self)) {
+            self.memory = Memory::default();
+        }
+    }
+
+    /// The same for what a person or U-Boot has done to the environment.
+    pub fn notice_board(&mut self, board: State) {
+        if board != self.board {
+            self.memory.failure = None;
+            self.memory.has_rebooted = false;
+            self.memory.is_announced = false;
+        }
+        self.board = board;
+    }
+
+    pub fn running(&self) -> Slot {
+        self.board.boot.running.unwrap_or(Slot::A)
+    }
+
+    pub fn spare(&self) -> Slot {
+        self.running().other()
+    }
+
+    /// Whether the node takes and gives back locks, and labels itself.
+    pub(super) fn takes_turns(&self) -> bool {
+        matches!(self.setup.origin, Origin::Cluster) && !self.setup.is_dry_run
+    }
+
+    pub(super) fn awaits_kubeconfig(&self) -> bool {
+        matches!(self.setup.origin, Origin::Cluster) && !self.has_kubeconfig
+    }
+
+    pub(super) fn may_hold_something(&self) -> bool {
+        self.memory.has_taken || self.own_locks().is_ok()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.memory.failure.is_some()
+    }
+
+    pub fn has_rebooted(&self) -> bool {
+        self.memory.has_rebooted
+    }
+
+    /// Whether the apiserver went away before the node had given everything back.
+    pub fn has_left_something(&self) -> bool {
+        self.has_failed()
+            && self.has_given_up()
+            && !self.memory.held.is_empty()
+            && !self.board.is_down_for_update()
+    }
+
+    pub fn has_given_up(&self) -> bool {
+        self.memory.has_given_up
+    }
+
+    /// While it is, nobody else may write the spare slot.
+    pub fn is_verified(&self) -> bool {
+        self.memory.verified.is_some()
+    }
+}

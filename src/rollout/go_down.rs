@@ -1,0 +1,131 @@
+//! From an OSUpgrade to an armed slot.
+
+use super::action::{Action, Change, Hooks, Next, Rest, Subject};
+use super::target::{self, Planned};
+use super::{Facts, Target, come_up, drain, halt, holdings, turn};
+use crate::boot::{self, Record, Step};
+use crate::cluster::Phase;
+use crate::fault::Reason;
+use crate::release::{Plan, Tag};
+
+pub fn towards_target(facts: &Facts) -> Next<Rest> {
+    let skipped = |reason, message| Ok(Rest::Fine(Phase::Skipped, reason, message));
+    let Some(upgrade) = target::counting(facts, &target::labels(facts)?)? else {
+        holdings::label_kubernetes(facts, None)?;
+        return skipped(None, "no OSUpgrade selects this node".into());
+    };
+    if facts.takes_turns() && facts.memory.progress != Some(upgrade.tag) {
+        return Err(Action::read(Subject::Progress(upgrade.clone().into())));
+    }
+    let planned = target::plan(facts, upgrade)?;
+    holdings::label_kubernetes(facts, Some(planned.kubernetes))?;
+
+    let running = facts.board.running_version().map(|v| v.to_string());
+    let (running, version) = (running.unwrap_or_default(), &planned.version);
+    let path = match &planned.plan {
+        Plan::Path(path) => path,
+        Plan::Reached => {
+            return Ok(Rest::Fine(
+                Phase::Completed,
+                None,
+                format!("up to date: running {running}"),
+            ));
+        }
+        Plan::AlreadyNewer => {
+            let message =
+                format!("{running} is newer than {version}, and allowDowngrade is not set");
+            return skipped(Some(Reason::AlreadyNewer), message);
+        }
+    };
+    if let Some(rival) = target::rival(facts, &planned, path)? {
+        let message = format!(
+            "staying on {running}: at {version} OSUpgrade {} would select this node, and undo that",
+            rival.name
+        );
+        return skipped(Some(Reason::Superseded), message);
+    }
+    let target = target::first_of(facts, &planned, path).map_err(Action::fail)?;
+    install(facts, &planned, target.into())
+}
+
+fn install(facts: &Facts, planned: &Planned, target: Box<Target>) -> Next<Rest> {
+    let step = boot::towards(&target.request, &facts.board, target.slot);
+    // An image whose kubeadm keeps failing may be replaced only within its minor.
+    let minor = |record: &Record| record.kubernetes_inside().map(|version| version.minor);
+    let is_too_far = facts.board.owes_kubeadm()
+        && facts.board.running_record().map(minor) != Some(minor(&target.request));
+    match step {
+        _ if is_too_far => return Ok(Rest::held()),
+        Step::NoteNonce => return Err(Action::Record(Change::NoteNonce(target))),
+        Step::Condemned => return Ok(Rest::Failed(come_up::condemned(&facts.board, target.slot))),
+        _ if planned.spec.paused => {
+            let message = "the OSUpgrade is paused".into();
+            return Ok(Rest::Fine(Phase::Pending, Some(Reason::Paused), message));
+        }
+        Step::Held => return Ok(Rest::held()),
+        Step::Stage | Step::Arm => {}
+    }
+    give_way(facts)?;
+    halt::obey(facts, &target)?;
+    Err(match step {
+        Step::Stage => Action::Stage(target),
+        _ if facts.setup.is_dry_run => Action::Verify(target),
+        _ => arm(facts, planned, target).unwrap_or_else(|action| action),
+    })
+}
+
+/// All of this is asked again after each step, so it all holds when the slot is armed.
+fn arm(facts: &Facts, planned: &Planned, target: Box<Target>) -> Next<Action> {
+    let (memory, request) = (&facts.memory, &target.request);
+    if let Some(version) = request.kubernetes_inside().filter(|_| request.owes_kubeadm)
+        && memory.pulled != Some(version)
+    {
+        return Err(Action::PullImages(version));
+    }
+    if let Some(window) = &planned.spec.window
+        && !(memory.drain.has_begun || memory.have_hooks_passed)
+    {
+        window
+            .check(facts.now)
+            .map_err(|cause| Action::Wait { cause, on: None })?;
+    }
+    // A slot that has lain waiting is read again once the node has its lock.
+    let verified = memory
+        .verified
+        .filter(|image| Some(image.digest()) == request.digest);
+    if facts.takes_turns() && (verified.is_some() || !turn::has_lock(facts)?) {
+        turn::take(facts, planned, &target)?;
+    }
+    let Some(image) = verified else {
+        return Err(Action::Verify(target));
+    };
+    if facts.takes_turns() {
+        drain::empty_node(facts, planned.spec)?;
+    }
+    if facts.setup.may_reboot && !memory.have_hooks_passed {
+        return Err(Action::RunHooks(Hooks::PreReboot));
+    }
+    Ok(match memory.is_rechecked {
+        true => Action::Record(Change::Arm(target, image)),
+        false => Action::Recheck,
+    })
+}
+
+pub fn give_way(facts: &Facts) -> Next<()> {
+    match facts.is_installing {
+        true => Err(Action::Fail(
+            Reason::Busy.cause("gave way to `slotup install`"),
+        )),
+        false => Ok(()),
+    }
+}
+
+/// Stands for the staged image and the `retryNonce` that is asked for now.
+pub fn attempt(facts: &Facts) -> Option<Tag> {
+    let upgrade = target::counting(facts, &target::labels(facts).ok()?).ok()??;
+    let digest = facts.board.records[facts.spare()].as_ref()?.digest?;
+    Some(Tag::of(&format!(
+        "{digest} {}",
+        upgrade.spec.as_ref().ok()?.nonce()
+    )))
+}

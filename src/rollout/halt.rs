@@ -1,0 +1,221 @@
+//! A failed lock halts its image. It is the only record of the halt, so nothing
+//! that happens to the failed board can lift it.
+
+use super::action::{Action, Call, Next};
+use super::{Facts, Target, come_up, holdings, target, turn};
+use crate::boot::{Record, Requester, SlotState};
+use crate::cluster::{IMAGE_LABEL, Lock, LockSpec, Node, Upgrade};
+use crate::fault::Reason;
+use crate::release::Plan;
+use crate::slot::Slot;
+use crate::text;
+
+/// The length that the CRD allows.
+const MAX_MESSAGE: usize = 1024;
+
+/// Waits while the image is halted, on whichever node it failed.
+pub fn obey(facts: &Facts, target: &Target) -> Next<()> {
+    if !facts.takes_turns() {
+        return Ok(());
+    }
+    let checksum = target.path[0].checksum.to_string();
+    for lock in facts.locks()? {
+        if lock.spec.failed
+            && lock.spec.checksum == checksum
+            && same_attempt(facts, lock)?.is_some()
+        {
+            let message = format!(
+                "waiting for {}, which rolled back from {} or does not work with it, and holds the \
+                 failed lock {}; correct the image or change retryNonce",
+                lock.spec.node_name, lock.spec.version, lock.name
+            );
+            return Err(Action::Wait {
+                cause: Reason::RolloutHalted.cause(message),
+                on: None,
+            });
+        }
+    }
+    Ok(())
+}
+
+/// The same as [`raise`], but a board that shows no failure asks nothing.
+pub fn raise_if_rejected(facts: &Facts) -> Next<()> {
+    match Slot::BOTH.into_iter().any(|slot| is_rejected(facts, slot)) {
+        true => raise(facts),
+        false => Ok(()),
+    }
+}
+
+/// Returns once each image that has failed here is halted.
+pub fn raise(facts: &Facts) -> Next<()> {
+    if !facts.takes_turns() {
+        return Ok(());
+    }
+    for lock in facts.own_locks()? {
+        // The failure of a node that was down already says nothing about the image.
+        if !(lock.spec.failed || lock.was_not_ready || lock.name == turn::CONTROL_PLANE)
+            && let Some(why) = failure_under(facts, lock)
+            && same_attempt(facts, lock)?.is_some()
+        {
+            return Err(fail(facts, lock.clone(), &why)?);
+        }
+    }
+    // A node that had completed the image holds no lock. Its label goes once it has
+    // made one, so that a halt which an admin deletes does not come back.
+    let label = facts.node()?.labels.get(IMAGE_LABEL);
+    for slot in Slot::BOTH
+        .into_iter()
+        .filter(|&slot| is_rejected(facts, slot))
+    {
+        if let Some(record) = &facts.board.records[slot]
+            && record
+                .digest
+                .is_some_and(|digest| label == Some(&Node::image_label(digest)))
+        {
+            halt_completed(facts, record)?;
+            holdings::label(facts, [(IMAGE_LABEL, None)].into())?;
+        }
+    }
+    Ok(())
+}
+
+fn halt_completed(facts: &Facts, record: &Record) -> Next<()> {
+    let checksum = record
+        .digest
+        .map(|digest| digest.to_string())
+        .unwrap_or_default();
+    let mut own = facts.own_locks()?.into_iter();
+    if own.any(|lock| lock.spec.failed && lock.spec.checksum == checksum) {
+        return Ok(());
+    }
+    let labels = target::labels(facts)?;
+    let is_concerned = |upgrade: &&Upgrade| {
+        record.upgrade == Some(upgrade.tag)
+            || upgrade
+                .selector
+                .as_ref()
+                .is_ok_and(|selector| selector.matches(&labels))
+    };
+    for upgrade in facts.upgrades()?.iter().rev().filter(is_concerned) {
+        if asks_for(facts, upgrade, &checksum)? {
+            let locks = facts.locks()?;
+            let is_free = |name: &String| locks.iter().all(|lock| lock.name != *name);
+            let lock = Lock {
+                name: turn::reboot_locks().find(is_free).unwrap_or_default(),
+                spec: LockSpec {
+                    node_name: facts.node()?.name.clone(),
+                    upgrade: upgrade.name.clone(),
+                    upgrade_uid: upgrade.uid.clone(),
+                    version: record.name(),
+                    checksum,
+                    ..LockSpec::default()
+                },
+                nonce: upgrade.spec.as_ref().ok().map(|spec| spec.nonce()),
+                ..Lock::default()
+            };
+            return Err(fail(
+                facts,
+                lock,
+                &format!("{} was rolled back by hand", record.name()),
+            )?);
+        }
+    }
+    Ok(())
+}
+
+fn fail(facts: &Facts, mut lock: Lock, why: &str) -> Next<Action> {
+    lock.is_still_down = facts.node()?.has_our_mark || holdings::is_down(facts);
+    (lock.spec.failed, lock.spec.message) = (true, Some(text::excerpt(why, MAX_MESSAGE)));
+    Ok(Action::store(lock))
+}
+
+/// Whether the image in `slot` has failed, or a person is leaving it.
+pub fn is_rejected(facts: &Facts, slot: Slot) -> bool {
+    let (board, other) = (&facts.board, slot.other());
+    board.state_of(slot) == Some(SlotState::Bad)
+        || board.state_of(other) == Some(SlotState::Trial)
+            && board.requester_of(other) == Some(Requester::Rollback)
+}
+
+/// How the image that `lock` was taken for has failed, if it has.
+fn failure_under(facts: &Facts, lock: &Lock) -> Option<String> {
+    let (board, version) = (&facts.board, &lock.spec.version);
+    let holds_it = |&slot: &Slot| {
+        let digest = board.records[slot]
+            .as_ref()
+            .and_then(|record| record.digest);
+        digest.is_some_and(|digest| digest.to_string() == lock.spec.checksum)
+    };
+    match (
+        Slot::BOTH.into_iter().find(holds_it),
+        &facts.memory.evidence,
+    ) {
+        (Some(slot), _) if board.state_of(slot) == Some(SlotState::Bad) => {
+            Some(come_up::condemned(board, slot).message)
+        }
+        (Some(slot), _) if is_rejected(facts, slot) => {
+            Some(format!("{version} was rolled back by hand"))
+        }
+        (Some(slot), Some(Err(cause))) if slot == facts.running() => Some(cause.message.clone()),
+        (Some(_), _) => None,
+        // The node has rebooted since, and the record that said how that ended is gone.
+        (None, _) => {
+            let is_by_hand = |slot| board.requester_of(slot) == Some(Requester::Console);
+            let has_rebooted = lock.boot.is_some_and(|boot| boot != board.boot.id);
+            (has_rebooted && Slot::BOTH.into_iter().any(is_by_hand) && !board.owes_kubeadm())
+                .then(|| format!("{version} was replaced by hand before it was seen to work"))
+        }
+    }
+}
+
+/// Releases each of this node's failed locks whose image is no longer asked for.
+pub fn lift(facts: &Facts) -> Next<()> {
+    if !facts.takes_turns() {
+        return Ok(());
+    }
+    for lock in facts
+        .own_locks()?
+        .into_iter()
+        .filter(|lock| !turn::counts(lock))
+    {
+        match same_attempt(facts, lock)? {
+            Some(upgrade) if asks_for(facts, upgrade, &lock.spec.checksum)? => {}
+            _ => return Err(Action::Call(Call::ReleaseLock(lock.clone().into()))),
+        }
+    }
+    Ok(())
+}
+
+/// The OSUpgrade of `lock`, unless it is gone or has another `retryNonce`.
+fn same_attempt<'a>(facts: &'a Facts, lock: &Lock) -> Next<Option<&'a Upgrade>> {
+    // The first release noted the nonce only in the holder's record.
+    let mut records = facts.board.records.0.iter().flatten();
+    let record = records.find(|record| {
+        record.state == SlotState::Bad
+            && record
+                .digest
+                .is_some_and(|digest| digest.to_string() == lock.spec.checksum)
+            && facts.node().is_ok_and(|me| me.name == lock.spec.node_name)
+    });
+    let nonce = lock.nonce.or(record.and_then(|record| record.nonce));
+    Ok(facts.upgrades()?.iter().find(|upgrade| {
+        let asked = upgrade.spec.as_ref().ok().map(|spec| spec.nonce());
+        upgrade.uid == lock.spec.upgrade_uid && nonce.zip(asked).is_none_or(|(a, b)| a == b)
+    }))
+}
+
+/// Of any node, whatever this one runs by now. In doubt it does.
+fn asks_for(facts: &Facts, upgrade: &Upgrade, checksum: &str) -> Next<bool> {
+    let Ok(spec) = &upgrade.spec else {
+        return Ok(true);
+    };
+    let catalog = facts.catalog(&spec.catalog)?;
+    let is_on_own_path = || match target::plan(facts, upgrade).map(|planned| planned.plan) {
+        Ok(Plan::Path(path)) => path
+            .iter()
+            .any(|image| image.checksum.to_string() == checksum),
+        _ => false,
+    };
+    let version = catalog.resolve(&spec.version).ok();
+    Ok(version.is_none_or(|version| catalog.leads_through(checksum, &version)) || is_on_own_path())
+}

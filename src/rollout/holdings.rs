@@ -1,0 +1,140 @@
+//! What the node holds in the cluster: its cordon, its locks and its labels.
+//!
+//! A lock is taken before the cordon is set and released after it is lifted, so
+//! that a crash never leaves more nodes cordoned than there are locks.
+
+use super::action::{Action, Call, Next, Rest};
+use super::{Facts, halt, target, turn};
+use crate::boot::{Record, Requester};
+use crate::cluster::{
+    IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Lock, Node, Phase, VERSION_LABEL,
+};
+use crate::release::Kubernetes;
+
+/// Whether the node is between arming and the end of an update.
+pub fn is_down(facts: &Facts) -> bool {
+    facts.board.is_down_for_update() || facts.memory.trouble().is_some()
+}
+
+/// Returns once the node serves and holds nothing but halts, or is still down.
+pub fn give_back(facts: &Facts) -> Next<()> {
+    if !facts.takes_turns() || is_down(facts) {
+        return Ok(());
+    }
+    let (me, own) = (facts.node()?, facts.own_locks()?);
+    let running = facts
+        .board
+        .running_record()
+        .filter(|_| !halt::is_rejected(facts, facts.running()));
+    if running.is_some_and(|record| is_unproven(record, me, &own))
+        && !(facts.memory.evidence.is_some() && me.is_ready_in(facts.board.boot.id))
+    {
+        return Err(Action::Check);
+    }
+    // Before the lock goes, so that the next holder sees them.
+    let image = running
+        .and_then(|record| record.digest)
+        .map(Node::image_label);
+    let mut labels = LabelChanges::from([(IMAGE_LABEL, image)]);
+    if let Some(version) = installed_by_cluster(facts) {
+        labels.insert(KUBERNETES_LABEL, kubernetes_label(facts, Some(version)));
+    }
+    label(facts, labels)?;
+    if me.has_our_mark {
+        return Err(Action::Call(Call::Uncordon));
+    }
+    // `control-plane` is listed first, and goes last.
+    for lock in own.into_iter().rev() {
+        if !lock.spec.failed || lock.name == turn::CONTROL_PLANE {
+            return Err(Action::Call(Call::ReleaseLock(lock.clone().into())));
+        }
+        if lock.is_still_down {
+            return Err(Action::store(Lock {
+                is_still_down: false,
+                ..lock.clone()
+            }));
+        }
+    }
+    Ok(())
+}
+
+/// Whether the node has yet to show that it works with the running image. The
+/// image's label says that it has, and outlasts a crash.
+fn is_unproven(running: &Record, me: &Node, own: &[&Lock]) -> bool {
+    let Some(digest) = running.digest else {
+        return false;
+    };
+    let mut locks = own.iter().filter(|lock| turn::counts(lock));
+    match me.labels.get(IMAGE_LABEL) == Some(&Node::image_label(digest)) {
+        true => locks.any(|lock| lock.spec.checksum == digest.to_string()),
+        false => running.by == Some(Requester::Cluster) || locks.next().is_some(),
+    }
+}
+
+/// Of an image that the cluster did not install, only the catalog can say what it
+/// holds. Without one the kubelet's word is better than a guess.
+pub fn label_kubernetes(facts: &Facts, listed: Option<Kubernetes>) -> Next<()> {
+    if is_down(facts) || installed_by_cluster(facts).is_some() {
+        return Ok(());
+    }
+    label(
+        facts,
+        [(KUBERNETES_LABEL, kubernetes_label(facts, listed))].into(),
+    )
+}
+
+/// Labels a node that has finished, and corrects a label that is no longer true.
+/// Not in mid-path, where a selector on the label would lose the node.
+pub fn label_version(facts: &Facts, rest: Rest) -> Next<Rest> {
+    let is_labelled = || {
+        facts
+            .node()
+            .is_ok_and(|me| me.labels.contains_key(VERSION_LABEL))
+    };
+    let is_due = match rest {
+        Rest::Fine(Phase::Completed, ..) => true,
+        Rest::Fine(Phase::Pending, ..) => false,
+        _ => is_labelled(),
+    };
+    if let Some(version) = facts.board.running_version().filter(|_| is_due) {
+        label(
+            facts,
+            [(VERSION_LABEL, Some(target::version_label(&version)))].into(),
+        )?;
+    }
+    Ok(rest)
+}
+
+pub fn label(facts: &Facts, mut labels: LabelChanges) -> Next<()> {
+    if !facts.takes_turns() {
+        return Ok(());
+    }
+    let me = facts.node()?;
+    labels.retain(|key, value| me.labels.get(*key) != value.as_ref());
+    match labels.is_empty() {
+        true => Ok(()),
+        false => Err(Action::Call(Call::Label(labels))),
+    }
+}
+
+fn kubernetes_label(facts: &Facts, version: Option<Kubernetes>) -> Option<String> {
+    version
+        .filter(|_| facts.setup.has_kubeadm)
+        .map(|version| version.to_string())
+}
+
+fn installed_by_cluster(facts: &Facts) -> Option<Kubernetes> {
+    let record = facts.board.running_record()?;
+    record
+        .kubernetes_inside()
+        .filter(|_| record.by == Some(Requester::Cluster))
+}
+
+/// What the node holds, in words, if it knows.
+pub fn held(facts: &Facts) -> Option<Vec<String>> {
+    let (me, own) = (facts.node().ok()?, facts.own_locks().ok()?);
+    let cordon = (me.has_our_mark && me.is_cordoned).then(|| "the cordon".into());
+    let locks = own.into_iter().filter(|lock| turn::counts(lock));
+    let locks = locks.map(|lock| format!("the lock {}", lock.name));
+    Some(cordon.into_iter().chain(locks).collect())
+}

@@ -1,0 +1,225 @@
+//! The apiserver, the catalogs and the images, in miniature.
+
+use std::rc::Rc;
+use std::sync::{Arc, LazyLock};
+
+use serde_json::{Value, json};
+
+use crate::cluster::{IMAGE_LABEL, Lock, Node, Peer, Peers, Pod, Upgrade};
+use crate::release::{Catalog, Digest};
+use crate::rollout::{Call, Fact, Subject};
+
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+pub enum Image {
+    /// The factory's version, rebuilt.
+    Old,
+    Good,
+    /// Fails its health gates.
+    Sick,
+    /// Its kernel panics.
+    Dead,
+    /// Passes its trial, and breaks with kubeadm or the `post-confirm` hooks.
+    Brittle,
+    /// What a person installs, which is in no catalog.
+    Custom,
+}
+
+impl Image {
+    const ALL: [Self; 6] = [
+        Self::Old,
+        Self::Good,
+        Self::Sick,
+        Self::Dead,
+        Self::Brittle,
+        Self::Custom,
+    ];
+
+    pub fn digest(self) -> Digest {
+        static DIGESTS: LazyLock<[Digest; 6]> =
+            LazyLock::new(|| Image::ALL.map(|image| Digest::of([image as u8])));
+        DIGESTS[self as usize]
+    }
+
+    pub fn of(digest: Digest) -> Option<Self> {
+        Self::ALL.into_iter().find(|image| image.digest() == digest)
+    }
+
+    pub fn version(self) -> &'static str {
+        match self {
+            Self::Old => "v1.32.0",
+            Self::Custom => "v1.32.7",
+            _ => "v1.32.1",
+        }
+    }
+
+    /// One in which this is the stable image.
+    fn catalog(self) -> Arc<Catalog> {
+        static CATALOGS: LazyLock<[Arc<Catalog>; 6]> = LazyLock::new(|| {
+            Image::ALL.map(|image| {
+                let (version, checksum) = (image.version(), image.digest().to_string());
+                let entry =
+                    json!({"version": version, "url": "http://images/", "checksum": checksum});
+                let text = json!({"stable": version, "images": [entry]}).to_string();
+                Catalog::parse(&text).unwrap().into()
+            })
+        });
+        CATALOGS[self as usize].clone()
+    }
+}
+
+/// An OSUpgrade, and the image that the catalog behind its URL names.
+#[derive(Clone, Hash)]
+pub struct Offer {
+    pub upgrade: Rc<Upgrade>,
+    pub image: Image,
+}
+
+impl Offer {
+    /// Later names are newer.
+    pub fn new(name: &str, image: Image, mut spec: Value) -> Self {
+        spec["version"] = "stable".into();
+        spec["catalog"] = json!({"url": format!("http://catalogs/{name}")});
+        let object = json!({"metadata": {"name": name, "uid": name}, "spec": spec});
+        let upgrade = Rc::new(serde_json::from_value(object).unwrap());
+        Self { upgrade, image }
+    }
+}
+
+#[derive(Clone, Hash)]
+pub struct Cluster {
+    pub nodes: Vec<Rc<Node>>,
+    /// At most one on each node.
+    pub pods: Vec<Option<Rc<Pod>>>,
+    pub locks: Rc<Vec<Lock>>,
+    pub offers: Vec<Offer>,
+    pub is_budget_spent: bool,
+}
+
+impl Cluster {
+    /// Of those that select the node, the newest.
+    pub fn offer_for(&self, node: usize) -> Option<&Offer> {
+        let selects = |offer: &&Offer| {
+            offer
+                .upgrade
+                .selector
+                .as_ref()
+                .unwrap()
+                .matches(&self.nodes[node].labels)
+        };
+        self.offers.iter().rfind(selects)
+    }
+
+    pub fn node_mut(&mut self, node: usize) -> &mut Node {
+        Rc::make_mut(&mut self.nodes[node])
+    }
+
+    pub fn locks_of(&self, node: usize) -> impl Iterator<Item = &Lock> {
+        self.locks
+            .iter()
+            .filter(move |lock| lock.spec.node_name == self.nodes[node].name)
+    }
+
+    /// It brings a volume.
+    pub fn start_pod(&mut self, node: usize) {
+        let pod = Pod {
+            uid: "pod".into(),
+            controller: Some("set".into()),
+            claims: 1,
+            is_ready: true,
+            ..Pod::default()
+        };
+        self.pods[node] = Some(pod.into());
+        self.node_mut(node).volumes_in_use = vec!["volume".into()];
+    }
+
+    /// The kubelet ends an evicted pod and, a moment later, releases its volume.
+    pub fn tend_pod(&mut self, node: usize) {
+        match &self.pods[node] {
+            _ if !self.nodes[node].is_ready => {}
+            Some(pod) if pod.is_leaving => self.pods[node] = None,
+            Some(_) => {}
+            None => self.node_mut(node).volumes_in_use.clear(),
+        }
+    }
+
+    pub fn read(&self, node: usize, subject: &Subject) -> Option<Fact> {
+        Some(match subject {
+            Subject::Node => Fact::Node(Node::clone(&self.nodes[node])),
+            Subject::Locks => Fact::Locks(self.locks.to_vec()),
+            Subject::Upgrades => Fact::Upgrades(
+                self.offers
+                    .iter()
+                    .map(|offer| Upgrade::clone(&offer.upgrade))
+                    .collect(),
+            ),
+            Subject::Catalog(source) => {
+                let mut offers = self.offers.iter();
+                let offer =
+                    offers.find(|offer| offer.upgrade.spec.as_ref().unwrap().catalog == *source);
+                Fact::Catalog(
+                    source.clone(),
+                    offer.map_or(Image::Old, |offer| offer.image).catalog(),
+                )
+            }
+            Subject::Peers(which) => {
+                let nodes = self.nodes.iter().filter(|node| match which {
+                    Peers::All => true,
+                    Peers::ControlPlanes => node.is_control_plane(),
+                    Peers::Selected(selector) => selector.matches(&node.labels),
+                    Peers::Running(image) => {
+                        node.labels.get(IMAGE_LABEL) == Some(&Node::image_label(*image))
+                    }
+                });
+                Fact::Peers(
+                    which.clone(),
+                    nodes.map(|node| Peer::from(&**node)).collect(),
+                )
+            }
+            Subject::Pods => {
+                Fact::Pods(self.pods[node].iter().map(|pod| Pod::clone(pod)).collect())
+            }
+            Subject::Progress(_) => return None,
+        })
+    }
+
+    /// `seen` is the Node as the caller has read it.
+    pub fn call(&mut self, node: usize, call: &Call, seen: Option<&Node>) -> Option<Fact> {
+        let is_stale = seen != Some(&self.nodes[node]);
+        match call {
+            Call::Read(subject) => return self.read(node, subject),
+            Call::StoreLock(lock) => {
+                let locks = Rc::make_mut(&mut self.locks);
+                let uid = Some(format!("{} {}", lock.spec.node_name, lock.name));
+                match locks.binary_search_by(|other| other.name.cmp(&lock.name)) {
+                    Ok(at) if locks[at].uid == lock.uid => locks[at] = Lock::clone(lock),
+                    Err(at) if lock.uid.is_none() => locks.insert(
+                        at,
+                        Lock {
+                            uid,
+                            ..Lock::clone(lock)
+                        },
+                    ),
+                    _ => {}
+                }
+                return None;
+            }
+            Call::ReleaseLock(lock) => {
+                Rc::make_mut(&mut self.locks).retain(|other| other.uid != lock.uid);
+                return None;
+            }
+            Call::Cordon | Call::Uncordon if is_stale => return None,
+            Call::Cordon | Call::Uncordon => {
+                let (node, on) = (self.node_mut(node), *call == Call::Cordon);
+                (node.is_cordoned, node.has_our_mark) = (on, on);
+            }
+            Call::Label(changes) => {
+                let labels = &mut self.node_mut(node).labels;
+                for (&key, value) in changes {
+                    labels.remove(key);
+                    labels.extend(value.clone().map(|value| (key.into(), value)));
+                }
+            }
+        }
+        self.read(node, &Subject::Node)
+    }
+}

@@ -1,0 +1,300 @@
+//! Drives the real decision function over a fleet, and checks the promises of
+//! docs/rollouts.md in every state.
+//!
+//! Nodes take their actions in every order, each on reads that the others may have
+//! outdated since. A number of faults and edits may strike at any moment. With one,
+//! every state is explored; with more, seeded walks sample them.
+
+mod cluster;
+mod moves;
+mod promises;
+mod world;
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::hash::{Hash, Hasher};
+use std::rc::Rc;
+
+use serde_json::json;
+use xxhash_rust::xxh3::Xxh3Default;
+
+use self::cluster::Image::{Brittle, Dead, Good, Sick};
+use self::cluster::{Image, Offer};
+use self::moves::{Edit, Fault, Move};
+use self::promises::Bug;
+use self::world::World;
+use super::{Action, Facts};
+
+const REQUESTS: [Fault; 8] = [
+    Fault::SlowRead(1),
+    Fault::SlowRead(2),
+    Fault::SlowRead(3),
+    Fault::SlowRead(4),
+    Fault::SlowRead(5),
+    Fault::LostAnswer,
+    Fault::Unreachable,
+    Fault::Crash,
+];
+const BOARDS: [Fault; 3] = [Fault::PowerCut, Fault::LoadErrors, Fault::Dies];
+const PEOPLE: [Fault; 7] = [
+    Fault::Hold,
+    Fault::Confirm,
+    Fault::Rollback,
+    Fault::Install,
+    Fault::Cordon,
+    Fault::LabelsRemoved,
+    Fault::FailedLockDeleted,
+];
+const EDITS: [Edit; 10] = [
+    Edit::Catalog(Good),
+    Edit::Catalog(Sick),
+    Edit::Nonce,
+    Edit::Pause,
+    Edit::Delete,
+    Edit::Rival,
+    Edit::Circle,
+    Edit::Kubeadm,
+    Edit::Hooks,
+    Edit::Budget,
+];
+
+/// More than any node needs to come to rest.
+const MOST_STEPS: usize = 400;
+const MOST_BOOTS: u8 = 6;
+
+fn fingerprint(value: &impl Hash) -> u64 {
+    let mut hasher = Xxh3Default::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// The real one, which is pure and so can be remembered.
+fn decide(facts: &Facts) -> Rc<Action> {
+    thread_local!(static KNOWN: RefCell<HashMap<u64, Rc<Action>>> = RefCell::default());
+    KNOWN.with_borrow_mut(|known| {
+        let entry = known.entry(fingerprint(facts));
+        entry.or_insert_with(|| super::decide(facts).into()).clone()
+    })
+}
+
+/// The control planes among them have kubeadm run.
+fn fleet(names: &[&str], image: Image, max_unavailable: usize, faults: u8) -> World {
+    let offer = Offer::new("first", image, json!({"maxUnavailable": max_unavailable}));
+    let mut world = World::new(names, offer, names[0].starts_with("cp"));
+    world.faults_left = faults;
+    world
+}
+
+fn all_moves(world: &World, faults: &[Fault], edits: &[Edit]) -> Vec<Move> {
+    let of_node = |node| {
+        faults
+            .iter()
+            .map(move |&fault| Move::Fault(node, fault))
+            .chain([Move::Step(node)])
+    };
+    let edits = edits.iter().map(|&edit| Move::Edit(edit));
+    (0..world.members.len())
+        .flat_map(of_node)
+        .chain(edits)
+        .collect()
+}
+
+/// Ends every fault, lets the nodes take turns, and checks where they come to rest.
+/// `settled` are the states from which they are known to.
+fn settle(mut world: World, settled: &mut HashSet<u64>) -> Result<(), String> {
+    (
+        world.is_kubeadm_broken,
+        world.do_hooks_refuse,
+        world.cluster.is_budget_spent,
+    ) = (false, false, false);
+    world.faults_left = 0;
+    let nodes = 0..world.members.len();
+    let boots: Vec<_> = world.members.iter().map(|member| member.boots).collect();
+    for node in nodes.clone() {
+        if world.members[node].is_dead {
+            world.member(node).is_dead = false;
+        }
+    }
+    let mut quiet = HashSet::new();
+    for _ in 0..MOST_STEPS {
+        let is_idle = |world: &World, node: usize| world.members[node].idle.is_some();
+        let before = fingerprint(&world);
+        if settled.contains(&before)
+            || !quiet.insert(before) && nodes.clone().all(|node| is_idle(&world, node))
+        {
+            if !settled.contains(&before) {
+                promises::check_rest(&world)?;
+            }
+            settled.extend(quiet);
+            return Ok(());
+        }
+        match nodes.clone().find(|&node| !is_idle(&world, node)) {
+            Some(node) => _ = moves::step(&mut world, node, usize::MAX)?,
+            None => {
+                for node in nodes.clone() {
+                    world.report_kubelet(node);
+                    world.reread_catalog(node);
+                    world.wake(node);
+                }
+            }
+        }
+        if nodes
+            .clone()
+            .any(|node| world.members[node].boots > boots[node] + MOST_BOOTS)
+        {
+            return Err("7: a node reboots again and again".into());
+        }
+    }
+    Err("7: the nodes never come to rest".into())
+}
+
+/// What each move on the way to a broken promise did.
+fn retell(mut world: World, way: &[Move], broken: &str) -> String {
+    let mut story = format!("promise {broken}, after:\n");
+    for &which in way {
+        let action = match which {
+            Move::Step(node) | Move::Fault(node, _) => world.pending(node),
+            Move::Edit(_) => None,
+        };
+        story += &format!("{which:?} at {:.150}\n", format!("{action:?}"));
+        if let Ok(Some(next)) = moves::make(&world, which) {
+            world = next;
+        }
+    }
+    story + &format!("{:#?}", world.cluster.locks)
+}
+
+/// Returns how many states there are, or the shortest way to a broken promise.
+fn explore(start: World, faults: &[Fault], edits: &[Edit]) -> Result<usize, String> {
+    let moves = all_moves(&start, faults, edits);
+    let mut came_from: HashMap<u64, Option<(u64, Move)>> = [(fingerprint(&start), None)].into();
+    let mut open = VecDeque::from([(fingerprint(&start), start.clone())]);
+    let mut settled = HashSet::new();
+    while let Some((here, world)) = open.pop_front() {
+        for &which in &moves {
+            let next = moves::make(&world, which).and_then(|next| {
+                let new = next.map(|next| (fingerprint(&next), next));
+                let new = new.filter(|(there, _)| !came_from.contains_key(there));
+                new.iter()
+                    .try_for_each(|(_, next)| settle(next.clone(), &mut settled))?;
+                Ok(new)
+            });
+            let next = next.map_err(|broken| {
+                let back = std::iter::successors(Some((here, which)), |(from, _)| came_from[from]);
+                let mut way: Vec<_> = back.map(|(_, which)| which).collect();
+                way.reverse();
+                retell(start.clone(), &way, &broken)
+            })?;
+            if let Some((there, next)) = next {
+                came_from.insert(there, Some((here, which)));
+                open.push_back((there, next));
+            }
+        }
+    }
+    Ok(came_from.len())
+}
+
+fn walk(seed: u64) -> Result<(), String> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let names = [
+        ["a", "b", "c", "d", "e"],
+        ["cp-1", "cp-2", "cp-3", "d", "e"],
+    ][random.usize(..2)];
+    let image = random
+        .choice([Good, Good, Good, Sick, Dead, Brittle])
+        .unwrap();
+    let start = fleet(
+        &names[..random.usize(3..=5)],
+        image,
+        random.usize(1..=3),
+        12,
+    );
+    let moves = all_moves(&start, &[&REQUESTS[..], &BOARDS, &PEOPLE].concat(), &EDITS);
+    let (mut world, mut way, rarity) = (start.clone(), Vec::new(), random.u8(2..20));
+    for _ in 0..300 {
+        let which = match random.u8(..rarity) {
+            0 => *random.choice(&moves).unwrap(),
+            _ => Move::Step(random.usize(..start.members.len())),
+        };
+        way.push(which);
+        let next =
+            moves::make(&world, which).map_err(|broken| retell(start.clone(), &way, &broken))?;
+        match next {
+            Some(next) => world = next,
+            None => _ = way.pop(),
+        }
+    }
+    settle(world, &mut HashSet::new()).map_err(|broken| retell(start, &way, &broken))
+}
+
+#[track_caller]
+fn holds(world: World, faults: &[Fault], edits: &[Edit]) {
+    let count = explore(world, faults, edits).unwrap_or_else(|broken| panic!("{broken}"));
+    println!("explored {count} states");
+}
+
+#[test]
+fn the_promises_hold_whichever_request_is_slow_lost_or_cut_short() {
+    holds(fleet(&["a", "b", "c"], Good, 2, 1), &REQUESTS, &[]);
+}
+
+#[test]
+fn they_hold_whatever_befalls_a_board() {
+    holds(
+        fleet(&["a", "b", "c"], Good, 2, 1),
+        &[&BOARDS[..], &PEOPLE].concat(),
+        &[],
+    );
+}
+
+#[test]
+fn they_hold_among_control_planes_whatever_is_edited() {
+    holds(fleet(&["cp-1", "cp-2", "c"], Good, 1, 1), &BOARDS, &EDITS);
+}
+
+#[test]
+fn they_hold_with_each_kind_of_bad_image() {
+    for image in [Sick, Dead, Brittle] {
+        holds(
+            fleet(&["a", "b", "c"], image, 2, 1),
+            &[&REQUESTS[..], &BOARDS, &PEOPLE].concat(),
+            &EDITS,
+        );
+    }
+}
+
+/// `WALKS` asks for more.
+#[test]
+fn they_hold_on_random_walks_with_many_faults() {
+    let count = std::env::var("WALKS").map_or(1500, |count| count.parse().unwrap());
+    for seed in 0..count {
+        walk(seed).unwrap_or_else(|broken| panic!("seed {seed}: {broken}"));
+    }
+}
+
+#[test]
+fn a_planted_bug_breaks_each_promise() {
+    for (promise, bug, image, faults, edits) in [
+        (1, Bug::TakesAllForReady, Good, &[Fault::Dies][..], &[][..]),
+        (2, Bug::TakesItselfForReady, Good, &[Fault::Dies], &[]),
+        (3, Bug::OverlooksFailedLocks, Sick, &[], &[]),
+        (
+            4,
+            Bug::ReadsTheCatalogOnce,
+            Good,
+            &[],
+            &[Edit::Catalog(Sick)],
+        ),
+        (5, Bug::OverlooksVolumes, Good, &[], &[]),
+        (6, Bug::TrustsWithoutProof, Brittle, &[], &[]),
+        (7, Bug::OverlooksItsCordon, Good, &[], &[]),
+    ] {
+        let mut world = fleet(&["a", "b", "c"], image, if promise == 7 { 3 } else { 1 }, 1);
+        world.bug = Some(bug);
+        let broken = explore(world, faults, edits).expect_err("the bug went unseen");
+        assert!(
+            broken.starts_with(&format!("promise {promise}:")),
+            "{bug:?}: {broken}"
+        );
+    }
+}

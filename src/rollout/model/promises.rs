@@ -1,0 +1,562 @@
+//! The promises of docs/rollouts.md, checked against what is true and not
+//! against what a node believes.
+//!
+//! No node can know what happened after its last read. So an action breaks a
+//! promise if an objection to it has stood all the time since the node's step before.
+
+use super::cluster::{Image, Offer};
+use super::world::World;
+use crate::boot::{self, Requester, SlotState, State};
+use crate::cluster::{IMAGE_LABEL, Lock, Node, Phase, VERSION_LABEL};
+use crate::fault::Reason;
+use crate::release::Tag;
+use crate::rollout::outcome::{self, Outcome};
+use crate::rollout::{Action, Call, Change, Fact, Facts, Hooks, Rest, Subject};
+use crate::slot::Slot;
+
+/// What only an observer of the whole history knows.
+#[derive(Clone, Hash)]
+pub struct Witness {
+    nodes: Vec<History>,
+    failures: Vec<Failure>,
+    completed: Vec<Image>,
+}
+
+#[derive(Clone, Default, Hash)]
+struct History {
+    since_lock: Objections,
+    since_step: Objections,
+    /// What it last armed, under which OSUpgrade and nonce, and whether it was Ready.
+    armed: Option<(Image, (Tag, Tag), Option<bool>)>,
+    is_down: bool,
+    /// slotup has changed it since its gates last passed.
+    is_unchecked: bool,
+    /// The hooks have refused it after a drain, and have not passed since.
+    is_refused: bool,
+}
+
+#[derive(Clone, Copy, Hash)]
+struct Failure {
+    node: usize,
+    image: Image,
+    attempt: (Tag, Tag),
+    /// The node has been in touch with the cluster since.
+    is_known: bool,
+}
+
+/// The sets are of nodes, a bit each.
+#[derive(Clone, Copy, Default, Hash)]
+struct Objections {
+    not_ready: u8,
+    holders: u8,
+    others: u8,
+}
+
+const WAS_READY: u8 = 1;
+const WAS_NOT_READY: u8 = 2;
+const UNWANTED: u8 = 4;
+const HALTED: u8 = 8;
+const NOT_EMPTY: u8 = 16;
+
+impl Witness {
+    pub fn new(size: usize) -> Self {
+        Self {
+            nodes: vec![History::default(); size],
+            failures: Vec::new(),
+            completed: Vec::new(),
+        }
+    }
+
+    pub fn lift(&mut self, is_lifted: impl Fn(Image) -> bool) {
+        self.failures.retain(|failure| !is_lifted(failure.image));
+    }
+}
+
+fn attempt(offer: &Offer) -> (Tag, Tag) {
+    (
+        offer.upgrade.tag,
+        offer.upgrade.spec.as_ref().unwrap().nonce(),
+    )
+}
+
+fn holds(lock: &&Lock) -> bool {
+    !lock.spec.failed || lock.is_still_down
+}
+
+pub fn is_by_cluster(board: &State) -> bool {
+    board
+        .running_record()
+        .is_some_and(|record| record.by == Some(Requester::Cluster))
+}
+
+/// The image in `slot` has failed, or a person has left it.
+pub fn note_failure(world: &mut World, node: usize, slot: Slot) {
+    let (image, history) = (
+        world.members[node].image_in(slot),
+        &world.witness.nodes[node],
+    );
+    let has_completed = image.is_some_and(|image| {
+        world.cluster.nodes[node].labels.get(IMAGE_LABEL)
+            == Some(&Node::image_label(image.digest()))
+    });
+    let attempt = match (history.armed, world.cluster.offer_for(node)) {
+        (Some((armed, attempt, was_ready)), _) if history.is_down && Some(armed) == image => {
+            Some(attempt).filter(|_| was_ready == Some(true))
+        }
+        (_, Some(offer)) if has_completed => Some(attempt(offer)),
+        _ => None,
+    };
+    if let Some((image, attempt)) = image.zip(attempt) {
+        world.witness.failures.push(Failure {
+            node,
+            image,
+            attempt,
+            is_known: false,
+        });
+    }
+}
+
+/// A rollback from a completed image is known only by the node's label and its
+/// record, until the node reaches the cluster.
+pub fn note_evidence_lost(world: &mut World, node: usize) {
+    if !world.witness.nodes[node].is_down {
+        world
+            .witness
+            .failures
+            .retain(|failure| failure.is_known || failure.node != node);
+    }
+}
+
+pub fn note_change(world: &mut World, node: usize) {
+    let history = &mut world.witness.nodes[node];
+    history.is_unchecked = history.is_down && is_by_cluster(&world.members[node].board);
+}
+
+fn objections(world: &World, node: usize) -> Objections {
+    let (cluster, member, me) = (
+        &world.cluster,
+        &world.members[node],
+        &world.cluster.nodes[node],
+    );
+    let (offer, staged) = (
+        cluster.offer_for(node),
+        member.image_in(member.running().other()),
+    );
+    let set = |is_so: &dyn Fn(usize) -> bool| {
+        (0..cluster.nodes.len())
+            .filter(|&other| other != node && is_so(other))
+            .map(|other| 1 << other)
+            .sum()
+    };
+    let is_wanted =
+        |offer: &Offer| Some(offer.image) == staged && !offer.upgrade.spec.as_ref().unwrap().paused;
+    let is_first = staged.is_some_and(|image| !world.witness.completed.contains(&image));
+    let is_halted = world
+        .witness
+        .failures
+        .iter()
+        .any(|f| Some(f.image) == staged && (f.is_known || is_first));
+    let is_empty = me.is_cordoned && cluster.pods[node].is_none() && me.volumes_in_use.is_empty();
+    let flags = [
+        (WAS_READY, me.is_ready),
+        (WAS_NOT_READY, !me.is_ready),
+        (UNWANTED, !offer.is_some_and(is_wanted)),
+        (HALTED, is_halted),
+        (NOT_EMPTY, me.is_ready && !is_empty),
+    ];
+    Objections {
+        not_ready: set(&|other| {
+            let other = &cluster.nodes[other];
+            let is_selected = offer.is_some_and(|offer| {
+                offer
+                    .upgrade
+                    .selector
+                    .as_ref()
+                    .unwrap()
+                    .matches(&other.labels)
+            });
+            let is_peer = me.is_control_plane() && other.is_control_plane();
+            !other.is_ready
+                && (is_peer || is_selected && (!other.is_cordoned || other.is_control_plane()))
+        }),
+        holders: set(&|other| cluster.locks_of(other).any(|lock| holds(&lock))),
+        others: flags
+            .iter()
+            .filter(|(_, is_so)| *is_so)
+            .map(|(flag, _)| flag)
+            .sum(),
+    }
+}
+
+fn max_unavailable(world: &World) -> usize {
+    let all = world
+        .cluster
+        .offers
+        .iter()
+        .map(|offer| offer.upgrade.spec.as_ref().unwrap().max_unavailable());
+    all.max().unwrap_or(usize::MAX)
+}
+
+fn check_room(world: &World, node: usize, stood: Objections) -> Result<(), String> {
+    let down = (stood.not_ready | stood.holders).count_ones() as usize;
+    let is_up = stood.others & WAS_READY != 0 && !world.witness.nodes[node].is_down;
+    let lacks_peer = |other: usize| {
+        stood.not_ready & 1 << other != 0 && world.cluster.nodes[other].is_control_plane()
+    };
+    let lacks_quorum =
+        world.cluster.nodes[node].is_control_plane() && (0..world.members.len()).any(lacks_peer);
+    let has_lock = world.cluster.locks_of(node).any(|lock| !lock.spec.failed);
+    broken_if(
+        !has_lock || lacks_quorum || is_up && down >= max_unavailable(world),
+        "1: a node goes down with no room",
+    )
+}
+
+fn broken_if(is_broken: bool, promise: &str) -> Result<(), String> {
+    if is_broken {
+        Err(promise.into())
+    } else {
+        Ok(())
+    }
+}
+
+/// Called just before `action` takes effect.
+pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(), String> {
+    let (history, member) = (
+        world.witness.nodes[node].clone(),
+        world.members[node].clone(),
+    );
+    let is_current = member.board == member.facts.board;
+    match action {
+        Action::Call(Call::Cordon) => check_room(world, node, history.since_lock)?,
+        Action::Evict { .. } => {
+            broken_if(
+                !member.facts.is_verified(),
+                "5: pods are evicted for an image that is not verified",
+            )?;
+            broken_if(
+                history.is_refused,
+                "5: pods are evicted again, though the hooks refuse",
+            )?;
+        }
+        Action::RunHooks(Hooks::BeforeDrain | Hooks::PreReboot) if is_current => {
+            world.witness.nodes[node].is_refused =
+                world.do_hooks_refuse && member.facts.is_verified();
+        }
+        Action::Record(Change::Arm(target, _)) if is_current => {
+            let (stood, image) = (
+                history.since_step,
+                Image::of(target.path[0].checksum).unwrap(),
+            );
+            check_room(world, node, stood)?;
+            broken_if(stood.others & HALTED != 0, "3: a halted image is armed")?;
+            broken_if(
+                stood.others & UNWANTED != 0,
+                "4: an image that is not wanted is armed",
+            )?;
+            broken_if(
+                stood.others & NOT_EMPTY != 0,
+                "5: a node that is not empty is armed",
+            )?;
+            let was_ready = Some(stood.others & WAS_READY != 0)
+                .filter(|_| stood.others & (WAS_READY | WAS_NOT_READY) != 0);
+            let attempt = target.request.upgrade.zip(target.request.nonce).unwrap();
+            let history = &mut world.witness.nodes[node];
+            (history.armed, history.is_down) = (Some((image, attempt, was_ready)), true);
+        }
+        Action::Record(Change::FailTrial(_)) if is_current => {
+            note_failure(world, node, member.running())
+        }
+        Action::RunHooks(Hooks::PostConfirm) | Action::Kubeadm { .. } => note_change(world, node),
+        Action::Check if is_current && world.bug != Some(Bug::TrustsWithoutProof) => {
+            let works = !member.is_dead
+                && !member.is_broken
+                && member.image_in(member.running()) != Some(Image::Sick);
+            match works {
+                true => world.witness.nodes[node].is_unchecked = false,
+                // A crash may lose this verdict, and the next one may be better.
+                false if !member.is_dead => note_failure(world, node, member.running()),
+                false => {}
+            }
+        }
+        Action::Call(Call::StoreLock(lock)) | Action::TryCall(Call::StoreLock(lock))
+            if lock.spec.failed =>
+        {
+            let was_down = history.armed.is_some_and(|(image, _, was_ready)| {
+                was_ready == Some(false)
+                    && history.is_down
+                    && image.digest().to_string() == lock.spec.checksum
+            });
+            let is_new = world
+                .cluster
+                .locks
+                .iter()
+                .any(|old| old.uid == lock.uid && !old.spec.failed);
+            broken_if(
+                was_down && is_new,
+                "2: a node that was down already halts the others",
+            )?;
+        }
+        Action::Call(Call::ReleaseLock(lock)) if !lock.spec.failed && is_current => {
+            broken_if(
+                history.is_unchecked && is_by_cluster(&member.board),
+                "6: a lock is freed with no fresh evidence",
+            )?;
+        }
+        Action::Rest(Rest::Fine(Phase::Completed, ..)) if is_current => {
+            broken_if(
+                history.is_unchecked && is_by_cluster(&member.board),
+                "6: Completed, with no fresh evidence",
+            )?;
+        }
+        _ => {}
+    }
+    if let Action::Rest(_) | Action::Wait { .. } = action
+        && is_current
+        && !member.facts.has_given_up()
+        && !member.facts.has_failed()
+    {
+        let own = world
+            .witness
+            .failures
+            .iter_mut()
+            .filter(|failure| failure.node == node);
+        own.for_each(|failure| failure.is_known = true);
+    }
+    Ok(())
+}
+
+/// Called after every action, and every fault.
+pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result<(), String> {
+    let offers = &world.cluster.offers;
+    let is_asked = |f: &Failure| {
+        offers
+            .iter()
+            .any(|offer| (offer.image, attempt(offer)) == (f.image, f.attempt))
+    };
+    world.witness.failures.retain(is_asked);
+    for node in 0..world.members.len() {
+        let (member, me) = (
+            world.members[node].clone(),
+            world.cluster.nodes[node].clone(),
+        );
+        let has_lock = world.cluster.locks_of(node).any(|lock| holds(&lock));
+        let now = if has_lock {
+            objections(world, node)
+        } else {
+            Objections::default()
+        };
+        let history = &mut world.witness.nodes[node];
+        for stood in [&mut history.since_lock, &mut history.since_step] {
+            stood.not_ready &= now.not_ready;
+            stood.holders &= now.holders;
+            stood.others &= now.others;
+        }
+        match after
+            .filter(|(actor, _)| *actor == node)
+            .map(|(_, action)| action)
+        {
+            None | Some(Action::Call(Call::Read(_)) | Action::Recheck) => {}
+            Some(Action::Call(Call::StoreLock(_))) => {
+                (history.since_lock, history.since_step) = (now, now)
+            }
+            Some(_) => history.since_step = now,
+        }
+        history.is_down &= has_lock
+            || me.has_our_mark
+            || boot::due(&member.board).is_some()
+            || member.board.owes_kubeadm();
+        history.is_refused &= member.facts.refused.is_some() && after.is_some();
+        history.is_unchecked &= is_by_cluster(&member.board)
+            && member.board.state_of(member.running()) == Some(SlotState::Good);
+        if let Some(image) = member.image_in(member.running())
+            && !world.witness.completed.contains(&image)
+            && me.labels.get(IMAGE_LABEL) == Some(&Node::image_label(image.digest()))
+        {
+            world.witness.completed.push(image);
+        }
+    }
+
+    let (witness, nodes) = (&world.witness, &world.cluster.nodes);
+    let is_away = |&node: &usize| {
+        let board = &world.members[node].board;
+        nodes[node].has_our_mark
+            || witness.nodes[node].is_down
+                && board.is_down_for_update()
+                && world.cluster.locks_of(node).count() > 0
+    };
+    let away: Vec<_> = (0..nodes.len()).filter(is_away).collect();
+    let has_held_max = world
+        .cluster
+        .offers
+        .first()
+        .is_some_and(|offer| offer.upgrade.name == "first");
+    broken_if(
+        has_held_max && away.len() > max_unavailable(world),
+        "1: too many nodes are down",
+    )?;
+    let tries = |&node: &usize| {
+        let (image, ..) = witness.nodes[node]
+            .armed
+            .filter(|_| witness.nodes[node].is_down)?;
+        let is_open = world
+            .cluster
+            .locks_of(node)
+            .any(|lock| !lock.spec.failed && lock.spec.checksum == image.digest().to_string());
+        (is_open && !witness.completed.contains(&image)).then_some(image)
+    };
+    let tried: Vec<_> = away.iter().filter_map(tries).collect();
+    let is_twice = |(index, image)| tried[..index].contains(image);
+    broken_if(
+        tried.iter().enumerate().any(is_twice),
+        "3: two nodes try an image that none has completed",
+    )
+}
+
+/// Called when no fault is left, and no node has anything to do.
+pub fn check_rest(world: &World) -> Result<(), String> {
+    let is_stuck = |node: usize| {
+        let member = &world.members[node];
+        member.is_broken
+            || member.image_in(member.running()) == Some(Image::Sick)
+            || member.board.hold && member.board.is_down_for_update()
+    };
+    let is_halted = world.cluster.locks.iter().any(|lock| lock.spec.failed)
+        || (0..world.members.len()).any(is_stuck);
+    for (node, member) in world
+        .members
+        .iter()
+        .enumerate()
+        .filter(|(node, _)| !is_stuck(*node))
+    {
+        let (me, offer) = (&world.cluster.nodes[node], world.cluster.offer_for(node));
+        let is_asked = |lock: &Lock| {
+            world
+                .cluster
+                .offers
+                .iter()
+                .any(|offer| offer.image.digest().to_string() == lock.spec.checksum)
+        };
+        let is_left = me.has_our_mark
+            || world
+                .cluster
+                .locks_of(node)
+                .any(|lock| holds(&lock) || !is_asked(lock));
+        broken_if(is_left, "7: a cordon or a lock is left")?;
+
+        let (running, version) = (
+            member.image_in(member.running()),
+            member.board.running_version().unwrap(),
+        );
+        let is_true = |key, value: Option<String>| me.labels.get(key) == value.as_ref();
+        broken_if(
+            !is_true(
+                IMAGE_LABEL,
+                running.map(|image| Node::image_label(image.digest())),
+            ),
+            "7: the image's label is false",
+        )?;
+        for other in &world.cluster.offers {
+            let status = member
+                .statuses
+                .iter()
+                .find(|(tag, ..)| *tag == other.upgrade.tag);
+            let status = status.map(|&(_, phase, reason)| (phase, reason));
+            if offer.is_none_or(|offer| offer.upgrade != other.upgrade) {
+                broken_if(
+                    status.is_some_and(|(phase, _)| !phase.is_final()),
+                    "7: a status has no end",
+                )?;
+                continue;
+            }
+            let has_arrived =
+                running.map_or(other.image == Image::Old, |image| image == other.image);
+            let is_true = match status {
+                Some((Phase::Completed, _)) => {
+                    has_arrived && is_true(VERSION_LABEL, Some(version.to_string()))
+                }
+                Some((_, Some(Reason::Held))) => member.board.hold,
+                Some((_, Some(Reason::Paused))) => other.upgrade.spec.as_ref().unwrap().paused,
+                Some((_, Some(Reason::AlreadyNewer))) => running == Some(Image::Custom),
+                Some((_, Some(Reason::Superseded))) => world.cluster.offers.len() > 1,
+                Some((_, Some(Reason::RolledBack))) => {
+                    member.board.state_of(member.running().other()) == Some(SlotState::Bad)
+                }
+                Some((Phase::Pending, Some(reason))) => reason.is_waiting() && is_halted,
+                _ => false,
+            };
+            broken_if(!is_true, &format!("7: {} rests as {status:?}", me.name))?;
+        }
+    }
+    Ok(())
+}
+
+/// One for each promise, to show that its check can fail.
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+pub enum Bug {
+    TakesAllForReady,
+    TakesItselfForReady,
+    OverlooksFailedLocks,
+    ReadsTheCatalogOnce,
+    OverlooksVolumes,
+    TrustsWithoutProof,
+    OverlooksItsCordon,
+}
+
+/// What a node with the world's bug makes of a `fact`.
+pub fn as_read(world: &World, mut fact: Fact) -> Fact {
+    match (world.bug, &mut fact) {
+        (Some(Bug::TakesAllForReady), Fact::Peers(_, peers)) => {
+            peers.iter_mut().for_each(|peer| peer.is_ready = true)
+        }
+        (Some(Bug::TakesItselfForReady), Fact::Node(node)) => node.is_ready = true,
+        (Some(Bug::OverlooksFailedLocks), Fact::Locks(locks)) => {
+            locks
+                .iter_mut()
+                .filter(|lock| lock.spec.failed)
+                .for_each(|lock| lock.spec.checksum.clear());
+        }
+        (Some(Bug::OverlooksVolumes), Fact::Pods(pods)) => {
+            pods.push(crate::cluster::Pod {
+                belongs_here: true,
+                claims: 1,
+                ..Default::default()
+            });
+        }
+        _ => {}
+    }
+    fact
+}
+
+/// What a node with the world's bug makes of having taken an `action`.
+pub fn plant(world: &mut World, node: usize, action: &Action, before: &Facts) {
+    let (bug, facts) = (world.bug, &mut world.member(node).facts);
+    match (bug, action) {
+        (Some(Bug::ReadsTheCatalogOnce), Action::Recheck) => {
+            for subject in before.catalog_urls() {
+                if let Subject::Catalog(source) = subject {
+                    let mut old = before.clone();
+                    old.forget(|fact| !matches!(fact, Fact::Catalog(its, _) if *its == source));
+                    old.memory = facts.memory.clone();
+                    *facts = old;
+                }
+            }
+        }
+        (Some(Bug::TrustsWithoutProof), Action::Check) => {
+            outcome::finish(facts, action, Outcome::Judged(Ok(())))
+        }
+        (
+            Some(Bug::OverlooksItsCordon),
+            Action::Call(Call::Read(Subject::Node) | Call::Label(_)),
+        ) => {
+            let node = Node {
+                has_our_mark: false,
+                ..facts.node().unwrap().clone()
+            };
+            if !facts.is_verified() {
+                facts.learn(Fact::Node(node));
+            }
+        }
+        _ => {}
+    }
+}

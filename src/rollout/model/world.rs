@@ -1,0 +1,386 @@
+//! A fleet in miniature. Each node's decisions, memory and slot records are the
+//! real ones; this plays the part of `update`, of U-Boot and of the kubelets.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::cluster::{Cluster, Image, Offer};
+use super::promises::{Bug, Witness};
+use super::{decide, promises};
+use crate::boot::{Boot, Record, SlotState, State, Why};
+use crate::cluster::{Mode, Node, Phase};
+use crate::fault::Reason;
+use crate::host::OsRelease;
+use crate::image::Verified;
+use crate::release::Tag;
+use crate::rollout::outcome::{self, Outcome};
+use crate::rollout::{
+    Action, Call, Fact, Facts, Hooks, Origin, Setup, Subject, status, still_holds, watched,
+};
+use crate::slot::{PerSlot, Slot};
+
+#[derive(Clone, Hash)]
+pub struct World {
+    pub cluster: Cluster,
+    pub members: Vec<Rc<Member>>,
+    pub witness: Witness,
+    pub is_kubeadm_broken: bool,
+    pub do_hooks_refuse: bool,
+    pub faults_left: u8,
+    pub bug: Option<Bug>,
+}
+
+#[derive(Clone, Hash)]
+pub struct Member {
+    pub board: State,
+    pub facts: Facts,
+    /// It waits or rests, and watches what it has forgotten for that.
+    pub idle: Option<Idle>,
+    pub boots: u8,
+    /// Its kubelet does not report, whatever it boots.
+    pub is_dead: bool,
+    /// A brittle image has broken.
+    pub is_broken: bool,
+    /// What each OSUpgrade was last told.
+    pub statuses: Vec<(Tag, Phase, Option<Reason>)>,
+}
+
+#[derive(Clone)]
+pub struct Idle(pub Rc<Action>, Vec<Subject>);
+
+impl std::hash::Hash for Idle {
+    /// A message names who held the locks at first, which changes nothing.
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        match &*self.0 {
+            Action::Wait { cause, on } => (cause.reason, on).hash(state),
+            _ => 0.hash(state),
+        }
+    }
+}
+
+impl Member {
+    pub fn image_in(&self, slot: Slot) -> Option<Image> {
+        Image::of(self.board.records[slot].as_ref()?.digest?)
+    }
+
+    pub fn running(&self) -> Slot {
+        self.board.boot.running.unwrap()
+    }
+}
+
+impl World {
+    /// A node whose name begins with `cp` is a control plane.
+    pub fn new(names: &[&str], offer: Offer, has_kubeadm: bool) -> Self {
+        let factory = Record {
+            version: Image::Old.version().parse().ok(),
+            ..Record::new(SlotState::Good)
+        };
+        let board = State {
+            boot: Boot {
+                running: Some(Slot::A),
+                id: boot_id(0),
+                os: OsRelease::default(),
+            },
+            next: Some(Slot::A),
+            counting: false,
+            hold: false,
+            records: PerSlot([Some(factory), None]),
+        };
+        let setup = Setup {
+            origin: Origin::Cluster,
+            board_name: None,
+            has_kubeadm,
+            may_reboot: true,
+            is_dry_run: false,
+        };
+        let node = |name: &&str| {
+            let role = name.starts_with("cp").then(|| {
+                (
+                    "node-role.kubernetes.io/control-plane".into(),
+                    String::new(),
+                )
+            });
+            Rc::new(Node {
+                name: name.to_string(),
+                labels: role
+                    .into_iter()
+                    .chain([("name".into(), name.to_string())])
+                    .collect(),
+                is_ready: true,
+                boot: Some(boot_id(0)),
+                kubelet: Image::Old.version().parse().ok(),
+                ..Node::default()
+            })
+        };
+        let member = Member {
+            facts: Facts::new(setup, board.clone()),
+            board,
+            idle: None,
+            boots: 0,
+            is_dead: false,
+            is_broken: false,
+            statuses: Vec::new(),
+        };
+        let mut world = Self {
+            cluster: Cluster {
+                nodes: names.iter().map(node).collect(),
+                pods: vec![None; names.len()],
+                locks: Rc::default(),
+                offers: vec![offer],
+                is_budget_spent: false,
+            },
+            members: vec![member.into(); names.len()],
+            witness: Witness::new(names.len()),
+            is_kubeadm_broken: false,
+            do_hooks_refuse: false,
+            faults_left: 0,
+            bug: None,
+        };
+        for node in 0..names.len() {
+            world.cluster.start_pod(node);
+            world.restart(node);
+        }
+        world
+    }
+
+    pub fn member(&mut self, node: usize) -> &mut Member {
+        Rc::make_mut(&mut self.members[node])
+    }
+
+    /// A new pass, in this process or another.
+    pub fn restart(&mut self, node: usize) {
+        let member = self.member(node);
+        let mut facts = Facts::new(Setup::clone(&member.facts.setup), member.board.clone());
+        (facts.has_kubeconfig, facts.refused) = (true, member.facts.refused);
+        (member.facts, member.idle) = (facts, None);
+    }
+
+    /// Also a power cut. A kernel that panics uses up its boots, and U-Boot falls back.
+    pub fn reboot(&mut self, node: usize) {
+        let member = self.member(node);
+        let next = member.board.next.unwrap();
+        if member.image_in(next) == Some(Image::Dead) {
+            (member.board.next, member.board.counting) = (Some(next.other()), false);
+            promises::note_failure(self, node, next);
+        }
+        let member = self.member(node);
+        member.boots += 1;
+        member.board.boot.running = member.board.next;
+        member.board.boot.id = boot_id(member.boots);
+        member.is_broken &= member.image_in(member.running()) == Some(Image::Brittle);
+        member.facts.refused = None;
+        self.cluster.node_mut(node).is_ready = false;
+        self.cluster.pods[node].take_if(|pod| pod.is_leaving);
+        self.restart(node);
+    }
+
+    /// What the kubelet of this boot says, sooner or later.
+    pub fn report_kubelet(&mut self, node: usize) {
+        let member = &self.members[node];
+        let (is_ready, boot) = (!member.is_dead, Some(member.board.boot.id));
+        let kubelet = member
+            .board
+            .running_version()
+            .map(|version| version.kubernetes());
+        let object = &self.cluster.nodes[node];
+        if object.is_ready != is_ready || is_ready && object.boot != boot {
+            let object = self.cluster.node_mut(node);
+            (object.is_ready, object.boot, object.kubelet) = (is_ready, boot, kubelet);
+        }
+    }
+
+    /// Ends the wait or the rest of a node whose watches have news. Returns whether
+    /// they have.
+    pub fn wake(&mut self, node: usize) -> bool {
+        let Some(Idle(action, subjects)) = self.members[node].idle.clone() else {
+            return false;
+        };
+        let mut facts = self.members[node].facts.clone();
+        for subject in &subjects {
+            facts.learn(promises::as_read(
+                self,
+                self.cluster.read(node, subject).unwrap(),
+            ));
+        }
+        facts.notice_board(self.members[node].board.clone());
+        let is_due = facts.has_failed() || facts.has_given_up() || !action.is_like(&decide(&facts));
+        match &*action {
+            _ if !is_due => {}
+            Action::Rest(_) => self.restart(node),
+            _ => {
+                outcome::finish(&mut facts, &action, Outcome::Cancelled);
+                let member = self.member(node);
+                (member.facts, member.idle) = (facts, None);
+            }
+        }
+        is_due
+    }
+
+    /// An idle node reads a catalog's URL again within the hour.
+    pub fn reread_catalog(&mut self, node: usize) {
+        let facts = &self.members[node].facts;
+        let mut fresh = facts.clone();
+        facts
+            .catalog_urls()
+            .for_each(|subject| fresh.learn(self.cluster.read(node, &subject).unwrap()));
+        if super::fingerprint(&fresh) != super::fingerprint(facts) {
+            self.restart(node);
+        }
+    }
+
+    pub fn pending(&self, node: usize) -> Option<Rc<Action>> {
+        let member = &self.members[node];
+        member.idle.is_none().then(|| decide(&member.facts))
+    }
+
+    /// Makes up to so many reads. The action that they lead to is taken in a later
+    /// move, when they may be stale.
+    pub fn read(&mut self, node: usize, mut limit: usize) -> Result<(), String> {
+        while let Some(action) = self.pending(node).filter(|_| limit > 0) {
+            match &*action {
+                Action::Call(Call::Read(_)) | Action::TryCall(Call::Read(_)) => limit -= 1,
+                // No other node can tell when these happen.
+                Action::Recheck | Action::Announce(_) | Action::PullImages(_) | Action::Fail(_) => {
+                }
+                Action::Wait { .. } | Action::Rest(_) => {}
+                _ => break,
+            }
+            self.act(node, &action, None)?;
+        }
+        Ok(())
+    }
+
+    /// With an `instead`, that is all that the node learns of how it went.
+    pub fn act(
+        &mut self,
+        node: usize,
+        action: &Rc<Action>,
+        instead: Option<Outcome>,
+    ) -> Result<(), String> {
+        outcome::begin(&mut self.member(node).facts, action);
+        self.report(node, action);
+        promises::check_action(self, node, action)?;
+        if let Action::Wait { .. } | Action::Rest(_) = **action {
+            let member = self.member(node);
+            let subjects = watched(&member.facts, action);
+            member
+                .facts
+                .forget(|fact| subjects.contains(&fact.subject()));
+            member.idle = Some(Idle(action.clone(), subjects));
+            return Ok(());
+        }
+        let outcome = self.take(node, action);
+        if **action == Action::Reboot {
+            self.reboot(node);
+        } else {
+            let remembered = self.members[node].facts.clone();
+            let member = self.member(node);
+            outcome::finish(&mut member.facts, action, instead.unwrap_or(outcome));
+            member.facts.board = member.board.clone();
+            promises::plant(self, node, action, &remembered);
+        }
+        promises::check_state(self, Some((node, action)))
+    }
+
+    fn take(&mut self, node: usize, action: &Action) -> Outcome {
+        let member = &self.members[node];
+        let mut now = member.facts.clone();
+        now.board = member.board.clone();
+        let is_overtaken = now.board != member.facts.board && !still_holds(&now, action);
+        let (running, was_broken) = (member.image_in(member.running()), member.is_broken);
+        match action {
+            Action::Call(call) | Action::TryCall(call) => {
+                let answer = self.cluster.call(node, call, now.node().ok());
+                answer.map_or(Outcome::Done, |fact: Fact| {
+                    Outcome::Learnt(promises::as_read(self, fact))
+                })
+            }
+            _ if is_overtaken => Outcome::Cancelled,
+            Action::Record(change) => {
+                let board = &mut self.member(node).board;
+                change.apply(board).unwrap();
+                Outcome::Recorded(board.clone().into())
+            }
+            Action::Stage(target) | Action::Verify(target) => {
+                let image = Verified::assumed(target.path[0].checksum, 1);
+                let board = &mut self.member(node).board;
+                if let Action::Stage(_) = action {
+                    board.begin_write(target.slot, &target.request).unwrap();
+                    board.stage(target.slot, &image).unwrap();
+                }
+                Outcome::Verified(Some(image))
+            }
+            Action::Evict { .. } if self.cluster.is_budget_spent => {
+                Outcome::Evicted(Duration::from_secs(3600), Some("the budget".into()))
+            }
+            Action::Evict { .. } => {
+                self.cluster.pods[node]
+                    .iter_mut()
+                    .for_each(|pod| Rc::make_mut(pod).is_leaving = true);
+                Outcome::Evicted(Duration::ZERO, None)
+            }
+            Action::AwaitPods(_) => {
+                self.cluster.tend_pod(node);
+                Outcome::Slept(Duration::ZERO)
+            }
+            Action::RunHooks(Hooks::BeforeDrain | Hooks::PreReboot) if self.do_hooks_refuse => {
+                Outcome::Failed(Reason::HookFailed.cause("no"))
+            }
+            Action::Kubeadm { .. } if self.is_kubeadm_broken => {
+                Outcome::Failed(Reason::KubeadmFailed.cause("no"))
+            }
+            Action::RunHooks(Hooks::PostConfirm) | Action::Kubeadm { .. } => {
+                self.member(node).is_broken = running == Some(Image::Brittle);
+                Outcome::Done
+            }
+            Action::Judge | Action::Check => {
+                self.report_kubelet(node);
+                Outcome::Judged(match running == Some(Image::Sick) || was_broken {
+                    true => Err((Why::hook("health"), String::new())),
+                    false if self.cluster.nodes[node].is_ready => Ok(()),
+                    // The gates of a person's install or rollback do not ask the cluster.
+                    false if *action == Action::Judge && !promises::is_by_cluster(&now.board) => {
+                        Ok(())
+                    }
+                    false => Err((Why::NodeNotReady, String::new())),
+                })
+            }
+            _ => Outcome::Done,
+        }
+    }
+
+    fn report(&mut self, node: usize, action: &Action) {
+        let member = self.member(node);
+        // Only a status at rest is checked, and the others take time.
+        let is_lasting = matches!(
+            action,
+            Action::Wait { .. } | Action::Rest(_) | Action::Stage(_)
+        );
+        let Some(status) = is_lasting
+            .then(|| status::of(&member.facts, action))
+            .flatten()
+        else {
+            return;
+        };
+        for report in status::reports(&member.facts, action, status) {
+            let old = member
+                .statuses
+                .iter()
+                .position(|(tag, ..)| *tag == report.upgrade);
+            let has_ended = old.map(|at| member.statuses[at].1.is_final());
+            if let (Mode::Always, _) | (_, Some(false)) | (Mode::UnlessEnded(_), None) =
+                (&report.mode, has_ended)
+            {
+                old.map(|at| member.statuses.remove(at));
+                member
+                    .statuses
+                    .push((report.upgrade, report.status.phase, report.status.reason));
+                member.statuses.sort_by_key(|(tag, ..)| *tag);
+            }
+        }
+    }
+}
+
+fn boot_id(number: u8) -> Tag {
+    number.to_string().parse().unwrap()
+}

@@ -1,0 +1,215 @@
+//! Which OSUpgrade counts for this node, and which image comes next.
+
+use std::fmt;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+
+use super::action::{Action, Next};
+use super::{Facts, Origin};
+use crate::boot::{Record, Requester, SlotState};
+use crate::cluster::{IMAGE_LABEL, KUBERNETES_LABEL, Node, Upgrade, VERSION_LABEL};
+use crate::fault::{Because, Reason, fail};
+use crate::release::{Image, Installed, Kubernetes, Labels, Plan, Spec, Version, VersionRef};
+use crate::slot::Slot;
+use crate::source::Location;
+
+/// The next image on the path.
+#[derive(Clone, PartialEq)]
+pub struct Target {
+    pub slot: Slot,
+    /// The record that the slot gets.
+    pub request: Record,
+    pub source: Location,
+    /// This image's entry in the catalog, and those that follow it.
+    pub path: Vec<Image>,
+}
+
+impl fmt::Debug for Target {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} in slot {}", self.request.name(), self.slot)
+    }
+}
+
+/// An OSUpgrade, as it applies to this board.
+pub struct Planned<'a> {
+    pub upgrade: &'a Upgrade,
+    pub spec: &'a Spec,
+    pub version: Version,
+    pub plan: Plan,
+    /// Of the running image.
+    pub kubernetes: Kubernetes,
+}
+
+pub fn labels(facts: &Facts) -> Next<Labels> {
+    Ok(match &facts.setup.origin {
+        Origin::Cluster => facts.node()?.labels.clone(),
+        Origin::Document { host_name, .. } => {
+            [("kubernetes.io/hostname".into(), host_name.clone())].into()
+        }
+    })
+}
+
+/// Of those that select a node with these labels, the newest counts.
+pub fn counting<'a>(facts: &'a Facts, labels: &Labels) -> Next<Option<&'a Upgrade>> {
+    for upgrade in facts.upgrades()?.iter().rev() {
+        if readable(&upgrade.selector)?.matches(labels) {
+            return Ok(Some(upgrade));
+        }
+    }
+    Ok(None)
+}
+
+fn readable<T>(part: &Result<T, String>) -> Next<&T> {
+    let invalid = |flaw| Action::Fail(Reason::InvalidSpec.cause(flaw));
+    part.as_ref().map_err(invalid)
+}
+
+pub fn plan<'a>(facts: &'a Facts, upgrade: &'a Upgrade) -> Next<Planned<'a>> {
+    let spec = readable(&upgrade.spec)?;
+    let catalog = facts.catalog(&spec.catalog)?;
+    let version = catalog.resolve(&spec.version).map_err(Action::fail)?;
+    let installed = installed(facts).map_err(Action::fail)?;
+    let plan = catalog.plan(&installed, &version, spec.allow_downgrade);
+    Ok(Planned {
+        upgrade,
+        spec,
+        version,
+        plan: plan.map_err(Action::fail)?,
+        kubernetes: catalog.kubernetes_of(&installed),
+    })
+}
+
+/// The OSUpgrade that would take the node over at the end of `path`, and send
+/// it up again. Selectors on slotup's own labels can make such a circle, and every
+/// circle has a step that does not go up.
+pub fn rival<'a>(facts: &'a Facts, planned: &Planned, path: &[Image]) -> Next<Option<&'a Upgrade>> {
+    let running = facts.board.running_version();
+    let Some(last) = path
+        .last()
+        .filter(|last| running.as_ref() >= Some(&last.version))
+    else {
+        return Ok(None);
+    };
+    let mut labels = labels(facts)?;
+    labels.insert(VERSION_LABEL.into(), version_label(&last.version));
+    labels.insert(IMAGE_LABEL.into(), Node::image_label(last.checksum));
+    if facts.setup.has_kubeadm {
+        labels.insert(KUBERNETES_LABEL.into(), last.kubernetes().to_string());
+    }
+    let goes_no_higher = |spec: &Spec| {
+        matches!(&spec.version, VersionRef::Exactly(its) if *its <= last.version)
+            && running.as_ref() != Some(&last.version)
+    };
+    Ok(counting(facts, &labels)?.filter(|other| {
+        other.uid != planned.upgrade.uid && !other.spec.as_deref().is_ok_and(goes_no_higher)
+    }))
+}
+
+/// A label may not hold the `+` of build metadata.
+pub fn version_label(version: &Version) -> String {
+    version.to_string().replace('+', "_")
+}
+
+/// `path` is never empty.
+pub fn first_of(facts: &Facts, planned: &Planned, path: &[Image]) -> Result<Target> {
+    let origin = &facts.setup.origin;
+    let is_cluster = matches!(origin, Origin::Cluster);
+    let uses_kubeadm = facts.setup.has_kubeadm && is_cluster;
+    if uses_kubeadm {
+        check_steps(planned.kubernetes, path)?;
+    }
+    // Whatever came over the network may name no file on the board.
+    let catalog = planned
+        .spec
+        .catalog
+        .url
+        .as_ref()
+        .map(|url| origin.locate(url));
+    let source_of = |image: &Image| {
+        match catalog {
+            Some(Ok(Location::Url(_))) => Origin::Cluster.locate(&image.url),
+            _ => origin.locate(&image.url),
+        }
+        .with_context(|| format!("the url of {}", image.version))
+        .because(Reason::InvalidCatalog)
+    };
+    // A later step's bad URL is better found before the first reboot.
+    let mut sources = path.iter().map(source_of).collect::<Result<Vec<_>>>()?;
+    let (image, inside) = (&path[0], path[0].kubernetes());
+    let request = Record {
+        version: Some(image.version.clone()),
+        digest: Some(image.checksum),
+        size: image.size(),
+        kubernetes: (inside != image.version.kubernetes()).then_some(inside),
+        owes_kubeadm: uses_kubeadm && (inside != planned.kubernetes || facts.board.owes_kubeadm()),
+        by: Some(if is_cluster {
+            Requester::Cluster
+        } else {
+            Requester::File
+        }),
+        upgrade: is_cluster.then_some(planned.upgrade.tag),
+        nonce: Some(planned.spec.nonce()),
+        ..Record::new(SlotState::Writing)
+    };
+    Ok(Target {
+        slot: facts.spare(),
+        request,
+        source: sources.swap_remove(0),
+        path: path.into(),
+    })
+}
+
+impl Origin {
+    /// Only a document on this board may name files, which are then relative to it.
+    pub fn locate(&self, url: &str) -> Result<Location> {
+        let Self::Document {
+            path: Some(document),
+            ..
+        } = self
+        else {
+            return url.trim().parse().map(Location::Url);
+        };
+        Ok(match url.trim().parse()? {
+            Location::Stdin => bail!("\"-\" is neither a file nor a URL"),
+            Location::File(path) => Location::File(Path::with_file_name(document, path)),
+            url => url,
+        })
+    }
+}
+
+fn installed(facts: &Facts) -> Result<Installed> {
+    let Some(version) = facts.board.running_version() else {
+        fail!(
+            UnknownVersion,
+            "the running version is unknown: IMAGE_VERSION in /etc/os-release, or without \
+             one VERSION_ID, is not of the form X.Y.Z; `slotup install` needs no version \
+             there"
+        );
+    };
+    let record = facts.board.running_record();
+    Ok(Installed {
+        version,
+        digest: record.and_then(|record| record.digest),
+        kubernetes: record.and_then(|record| record.kubernetes),
+        board: facts.setup.board_name.clone(),
+    })
+}
+
+/// kubeadm would refuse only after the reboot, when it is too late.
+fn check_steps(mut from: Kubernetes, path: &[Image]) -> Result<()> {
+    for image in path {
+        let to = image.kubernetes();
+        if !(0..=1).contains(&to.minor.ahead_of(from.minor)) {
+            fail!(
+                NoUpgradePath,
+                "{} would take Kubernetes from {} to {}, and kubeadm can neither skip a minor nor go back one",
+                image.version,
+                from.minor,
+                to.minor
+            );
+        }
+        from = to;
+    }
+    Ok(())
+}

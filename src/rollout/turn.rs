@@ -1,0 +1,277 @@
+//! Whether it is this node's turn to go down.
+//!
+//! Each node asks this before it takes a lock, and again while it holds it. Of two
+//! nodes that both saw room for one, the later then sees the other's lock.
+
+use std::collections::BTreeSet;
+
+use super::action::{Action, Next};
+use super::target::Planned;
+use super::{Facts, Target, holdings};
+use crate::cluster::{Lock, LockSpec, Peer, Peers};
+use crate::fault::Reason;
+use crate::release::{Kubernetes, Selector, Spec};
+
+pub const CONTROL_PLANE: &str = "control-plane";
+
+/// How many minors a kubelet may be behind the apiserver.
+const KUBELET_SKEW: i128 = 3;
+
+/// How many nodes or locks a message names.
+const NAMED: usize = 5;
+
+pub fn reboot_locks() -> impl Iterator<Item = String> {
+    (0..).map(|number: u32| format!("reboot-{number}"))
+}
+
+/// Whether the holder of `lock` is down, or may go down.
+pub fn counts(lock: &Lock) -> bool {
+    !lock.spec.failed || lock.is_still_down
+}
+
+pub fn has_lock(facts: &Facts) -> Next<bool> {
+    let mut own = facts.own_locks()?.into_iter();
+    Ok(own.any(|lock| !lock.spec.failed && lock.name != CONTROL_PLANE))
+}
+
+/// The nodes that `spec` selects.
+pub fn selected(spec: &Spec) -> Peers {
+    match spec.node_selector == Selector::default() {
+        true => Peers::All,
+        false => Peers::Selected(spec.node_selector.clone()),
+    }
+}
+
+/// Returns once the node holds its locks, and nothing stands in the way.
+pub fn take(facts: &Facts, planned: &Planned, target: &Target) -> Next<()> {
+    let (me, spec, request) = (facts.node()?, planned.spec, &target.request);
+    if me.is_in_quorum() {
+        await_peer(facts, Peers::All, Reason::ControlPlaneNotReady, |peer| {
+            let message = || format!("waiting for control plane {} to be Ready", peer.name);
+            (peer.is_in_quorum && !peer.is_ready).then(message)
+        })?;
+    }
+    if let Some(to) = request.kubernetes_inside().filter(|_| request.owes_kubeadm) {
+        check_skew(facts, planned.kubernetes, to)?;
+    }
+    let wanted = Lock {
+        spec: LockSpec {
+            node_name: me.name.clone(),
+            upgrade: planned.upgrade.name.clone(),
+            upgrade_uid: planned.upgrade.uid.clone(),
+            version: request.name(),
+            checksum: target.path[0].checksum.to_string(),
+            ..LockSpec::default()
+        },
+        nonce: request.nonce,
+        boot: Some(facts.board.boot.id),
+        was_not_ready: !me.is_ready,
+        ..Lock::default()
+    };
+    let control_plane = needs_control_plane_lock(facts)?.then(|| CONTROL_PLANE.into());
+    let is_proven = check_room(facts, spec, target)?;
+    let reboot = missing_reboot_lock(facts, spec, &wanted, is_proven)?;
+
+    // A lock that it holds already has to say what the node goes down for now.
+    for held in facts
+        .own_locks()?
+        .into_iter()
+        .filter(|lock| !lock.spec.failed)
+    {
+        let (name, uid) = (held.name.clone(), held.uid.clone());
+        let lock = Lock {
+            name,
+            uid,
+            ..wanted.clone()
+        };
+        if lock != *held {
+            return Err(Action::store(lock));
+        }
+    }
+    match control_plane.or(reboot) {
+        Some(name) => Err(Action::store(Lock { name, ..wanted })),
+        None => Ok(()),
+    }
+}
+
+/// Waits while another node holds it.
+pub fn needs_control_plane_lock(facts: &Facts) -> Next<bool> {
+    let me = facts.node()?;
+    match facts
+        .locks()?
+        .iter()
+        .find(|lock| lock.name == CONTROL_PLANE)
+    {
+        Some(lock) if me.is_in_quorum() && lock.spec.node_name != me.name => {
+            Err(await_locks(facts, Reason::WaitingForLock, None))
+        }
+        lock => Ok(me.is_in_quorum() && lock.is_none()),
+    }
+}
+
+/// Counts the nodes that are down. Returns whether a node that works has
+/// completed the image.
+fn check_room(facts: &Facts, spec: &Spec, target: &Target) -> Next<bool> {
+    let (me, max) = (facts.node()?, spec.max_unavailable());
+    let locks = facts.locks()?.iter().filter(|lock| counts(lock));
+    let mut holders: BTreeSet<_> = locks.map(|lock| &lock.spec.node_name).collect();
+    // It has not come up from its last update, so waiting would spare nothing.
+    let has_not_come_up = holders.remove(&me.name) && holdings::is_down(facts);
+    if holders.len() >= max && !has_not_come_up {
+        return Err(await_locks(facts, Reason::WaitingForLock, None));
+    }
+
+    // A node that has completed the image may have left the selector by its labels.
+    let (selected, running) = (selected(spec), Peers::Running(target.path[0].checksum));
+    let completed = match (max, &selected) {
+        (1, Peers::All) => &[],
+        _ => facts.peers(&running)?,
+    };
+    let is_proven = completed.iter().any(|peer| peer.is_ready);
+    if has_not_come_up || !me.is_ready {
+        return Ok(is_proven);
+    }
+    // A worker that an admin has cordoned is out of service.
+    let is_down = |peer: &&Peer| {
+        !peer.is_ready
+            && (!peer.is_cordoned || peer.is_in_quorum)
+            && peer.name != me.name
+            && !holders.contains(&peer.name)
+    };
+    let down_among = |peers: &[Peer]| -> BTreeSet<String> {
+        peers
+            .iter()
+            .filter(is_down)
+            .map(|peer| peer.name.clone())
+            .collect()
+    };
+    let (of_selected, of_completed) = (down_among(facts.peers(&selected)?), down_among(completed));
+    let down = &of_selected | &of_completed;
+    let names = down
+        .iter()
+        .take(NAMED)
+        .cloned()
+        .collect::<Vec<_>>()
+        .join(", ");
+    let why = match holders.len() + down.len() >= max {
+        true => format!("maxUnavailable is {max}"),
+        false if !is_proven && !of_completed.is_empty() => {
+            "no node with this image is Ready".into()
+        }
+        false => return Ok(is_proven),
+    };
+    let message = format!("waiting for {names} to be Ready, or to be cordoned by an admin: {why}");
+    Err(Action::Wait {
+        cause: Reason::NodesNotReady.cause(message),
+        on: Some(if of_selected.is_empty() {
+            running
+        } else {
+            selected
+        }),
+    })
+}
+
+/// The first name that has not failed is the canary's. An image that is not
+/// proven needs that one, so that one node at a time tries it.
+fn missing_reboot_lock(
+    facts: &Facts,
+    spec: &Spec,
+    wanted: &Lock,
+    is_proven: bool,
+) -> Next<Option<String>> {
+    let (locks, me) = (facts.locks()?, &wanted.spec.node_name);
+    let named = |name: &str| locks.iter().find(|lock| lock.name == name);
+    let mut usable = reboot_locks().filter(|name| named(name).is_none_or(|lock| !lock.spec.failed));
+    let canary = usable.next().unwrap_or_default();
+    if is_proven {
+        // The canary's comes last, to leave it free for another image's first try.
+        let mut names = usable.take(spec.max_unavailable() - 1).chain([canary]);
+        return match names.find(|name| named(name).is_none()) {
+            _ if has_lock(facts)? => Ok(None),
+            None => Err(await_locks(facts, Reason::WaitingForLock, None)),
+            free => Ok(free),
+        };
+    }
+    let is_in_the_way = |lock: &Lock| {
+        (lock.name == canary || lock.spec.checksum == wanted.spec.checksum)
+            && lock.spec.node_name != *me
+            && !lock.spec.failed
+            && lock.name != CONTROL_PLANE
+    };
+    if locks.iter().any(is_in_the_way) {
+        let running = wanted.spec.checksum.parse().ok().map(Peers::Running);
+        return Err(await_locks(facts, Reason::WaitingForCanary, running));
+    }
+    Ok(named(&canary).is_none().then_some(canary))
+}
+
+fn await_locks(facts: &Facts, reason: Reason, on: Option<Peers>) -> Action {
+    let what = match reason {
+        Reason::WaitingForCanary => "one node to complete this image",
+        _ => "a lock",
+    };
+    let held = facts.locks().unwrap_or_default().iter().take(NAMED);
+    let held: Vec<_> = held
+        .map(|lock| format!("{} with {}", lock.name, lock.spec.node_name))
+        .collect();
+    let cause = reason.cause(format!(
+        "waiting for {what}; last seen: {}",
+        held.join(", ")
+    ));
+    Action::Wait { cause, on }
+}
+
+/// Waits for the first of the other nodes against which there is an `objection`.
+fn await_peer(
+    facts: &Facts,
+    which: Peers,
+    reason: Reason,
+    objection: impl Fn(&Peer) -> Option<String>,
+) -> Next<()> {
+    let me = &facts.node()?.name;
+    let mut others = facts.peers(&which)?.iter().filter(|peer| peer.name != *me);
+    match others.find_map(objection) {
+        Some(message) => Err(Action::Wait {
+            cause: reason.cause(message),
+            on: Some(which),
+        }),
+        None => Ok(()),
+    }
+}
+
+/// kubeadm would check this only after the reboot.
+fn check_skew(facts: &Facts, from: Kubernetes, to: Kubernetes) -> Next<()> {
+    let is_control_plane = facts.node()?.is_control_plane();
+    if is_control_plane && from.minor == to.minor {
+        return Ok(());
+    }
+    let needed = if is_control_plane {
+        from.minor
+    } else {
+        to.minor
+    };
+    await_peer(facts, Peers::ControlPlanes, Reason::VersionSkew, |peer| {
+        let lags = finished(peer).is_none_or(|finished| finished.minor < needed);
+        lags.then(|| {
+            format!(
+                "waiting for control plane {} to finish Kubernetes {needed}",
+                peer.name
+            )
+        })
+    })?;
+    if !is_control_plane {
+        return Ok(());
+    }
+    await_peer(facts, Peers::All, Reason::VersionSkew, |peer| {
+        let (name, minor) = (&peer.name, to.minor);
+        (minor.ahead_of(peer.kubelet?.minor) > KUBELET_SKEW).then(|| {
+            format!("waiting for {name}, whose kubelet would be over {KUBELET_SKEW} minors behind {minor}")
+        })
+    })
+}
+
+/// A kubelet says its new version before kubeadm has run, so its word counts only
+/// for a node that slotup has not labelled.
+pub fn finished(node: &Peer) -> Option<Kubernetes> {
+    node.labelled.or(node.kubelet)
+}

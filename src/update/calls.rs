@@ -1,0 +1,188 @@
+//! The requests that `rollout` asks for.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use log::info;
+
+use crate::cluster::{Client, Listing, Lock, Node, Pod, ProgressObject, Reporter, Upgrade};
+use crate::config::Config;
+use crate::fault::{Because, Reason, fail};
+use crate::host::clock;
+use crate::release::{Catalog, CatalogSource, Spec};
+use crate::rollout::{Call, Fact, Facts, Origin, Subject};
+use crate::source::Location;
+use crate::wait::{self, Deadline};
+
+/// A fact, and a number that is greater for each later one about its subject.
+pub type Dated = (Fact, u64);
+
+/// Where facts come from and requests go to, for as long as `run` lasts.
+pub struct Remote {
+    pub client: Arc<Client>,
+    pub reporter: Arc<Reporter>,
+    pub config: Config,
+    pub from: Option<Location>,
+    /// What `--from` led to, by location. A pipe can be read only once, and the
+    /// server of a document may be gone before the update is done.
+    texts: RefCell<Vec<(Location, String)>>,
+}
+
+impl Remote {
+    pub fn new(client: Client, config: &Config, from: Option<Location>) -> Self {
+        let client = Arc::new(client);
+        Self {
+            reporter: Reporter::spawn(client.clone(), config.cluster.namespace.clone()).into(),
+            client,
+            config: config.clone(),
+            from,
+            texts: RefCell::default(),
+        }
+    }
+
+    /// Returns what the answer has taught, if anything.
+    pub fn call(&self, call: &Call, facts: &Facts, limit: Deadline) -> Result<Option<Dated>> {
+        let client = &self.client.until(limit);
+        let node = || facts.node().ok().context("the Node has not been read");
+        let changed = match call {
+            Call::Read(subject) => return self.read(client, subject, facts, limit),
+            Call::StoreLock(lock) => {
+                let mut upgrades = facts.upgrades().unwrap_or_default().iter();
+                let upgrade = upgrades.find(|upgrade| upgrade.uid == lock.spec.upgrade_uid);
+                match (lock.store(client, node()?, upgrade)?, &lock.uid) {
+                    (true, _) if lock.spec.failed => {
+                        info!("the lock {} halts {}", lock.name, lock.spec.version)
+                    }
+                    (true, None) => info!("took the lock {}", lock.name),
+                    _ => {}
+                }
+                None
+            }
+            Call::ReleaseLock(lock) => {
+                lock.release(client)?;
+                info!("released the lock {}", lock.name);
+                None
+            }
+            Call::Cordon => node()?.set_cordon(client, true)?,
+            Call::Uncordon => {
+                let node = node()?.set_cordon(client, false)?;
+                node.inspect(|node| info!("uncordoned {}", node.name))
+            }
+            Call::Label(changes) => Some(node()?.label(client, changes)?),
+        };
+        Ok(changed.map(date_node))
+    }
+
+    fn read(
+        &self,
+        client: &Client,
+        subject: &Subject,
+        facts: &Facts,
+        limit: Deadline,
+    ) -> Result<Option<Dated>> {
+        let (origin, now) = (&facts.setup.origin, now());
+        Ok(Some(match (subject, &self.from) {
+            (Subject::Node, _) => date_node(Node::get(client)?),
+            (Subject::Locks, _) => date(client.list(Lock::COLLECTION)?, Fact::Locks),
+            (Subject::Upgrades, None) => date(client.list(Upgrade::COLLECTION)?, Fact::Upgrades),
+            (Subject::Upgrades, Some(from)) => (
+                parse_upgrade(from, &self.read_text(from, facts, limit)?),
+                now,
+            ),
+            (Subject::Pods, _) => date(client.list(&Pod::on(&client.node_name()?))?, Fact::Pods),
+            (Subject::Peers(which), _) => date(client.list(&which.query())?, |peers| {
+                Fact::Peers(which.clone(), peers)
+            }),
+            (Subject::Catalog(source), _) => {
+                let fact = match (&source.inline, locate(origin, source)?) {
+                    (Some(text), None) => parse_catalog(source, text).context("catalog.inline")?,
+                    (None, Some(location)) => {
+                        parse_catalog(source, &self.read_text(&location, facts, limit)?)
+                            .with_context(|| location.to_string())?
+                    }
+                    _ => fail!(InvalidSpec, "the catalog needs either `inline` or `url`"),
+                };
+                (fact, now)
+            }
+            (Subject::Progress(upgrade), _) => {
+                match ProgressObject::open(client, &self.config.cluster.namespace, upgrade) {
+                    Ok(object) => self.reporter.adopt(upgrade.tag, object),
+                    Err(error) if Reason::of(&error) == Reason::ProgressConflict => {
+                        return Err(error);
+                    }
+                    // The reporter tries again, and logs what it meets.
+                    Err(_) => {}
+                }
+                return Ok(None);
+            }
+        }))
+    }
+
+    fn read_text(&self, location: &Location, facts: &Facts, limit: Deadline) -> Result<String> {
+        let mut texts = self.texts.borrow_mut();
+        let known = texts
+            .iter()
+            .find(|(its, _)| its == location)
+            .map(|(_, text)| text.clone());
+        if let Some(text) = known.clone().filter(|_| is_pipe(location)) {
+            return Ok(text);
+        }
+        let (from, settings) = (location.clone(), self.config.download.clone());
+        let read = wait::on_thread(
+            move || from.read_text(&settings),
+            || match limit.has_passed() {
+                true => fail!(DownloadFailed, "{location} does not answer"),
+                false => Ok(()),
+            },
+        );
+        let text = match (read, known) {
+            (Err(_), Some(text)) if facts.is_verified() && wait::check_signal().is_ok() => text,
+            (read, _) => read?,
+        };
+        if self.from.is_some() {
+            texts.retain(|(its, _)| its != location);
+            texts.push((location.clone(), text.clone()));
+        }
+        Ok(text)
+    }
+}
+
+pub fn is_pipe(location: &Location) -> bool {
+    match location {
+        Location::File(path) => path.exists() && !path.is_file(),
+        _ => *location == Location::Stdin,
+    }
+}
+
+pub fn locate(origin: &Origin, source: &CatalogSource) -> Result<Option<Location>> {
+    let located = source
+        .url
+        .as_ref()
+        .map(|url| origin.locate(url))
+        .transpose();
+    located.context("catalog.url").because(Reason::InvalidSpec)
+}
+
+pub fn parse_catalog(source: &CatalogSource, text: &str) -> Result<Fact> {
+    Ok(Fact::Catalog(source.clone(), Catalog::parse(text)?.into()))
+}
+
+pub fn parse_upgrade(from: &Location, text: &str) -> Fact {
+    let spec = Spec::from_document(text).map_err(|error| format!("{from}: {error:#}"));
+    Fact::Upgrades(vec![Upgrade::of(spec)])
+}
+
+/// A `resourceVersion` is a number, which grows with each write.
+pub fn date<T>(all: Listing<T>, fact: impl FnOnce(Vec<T>) -> Fact) -> Dated {
+    (fact(all.items), all.version.parse().unwrap_or_default())
+}
+
+fn date_node(node: Node) -> Dated {
+    let version = node.version.parse().unwrap_or_default();
+    (Fact::Node(node), version)
+}
+
+pub fn now() -> u64 {
+    clock::uptime().as_micros() as u64
+}

@@ -1,0 +1,235 @@
+//! The actions that take more than a line. None of them decides anything.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use log::{info, warn};
+
+use super::patience::BRIEFLY;
+use super::stage::Job;
+use super::view::View;
+use super::{Voucher, trial};
+use crate::boot::{Situation, State};
+use crate::cluster::{Phase, Pod};
+use crate::fault::{Cause, Reason, fail};
+use crate::host::hooks::{self, Point};
+use crate::image::{Activity, Observer, Progress};
+use crate::release::Kubernetes;
+use crate::rollout::outcome::Outcome;
+use crate::rollout::{self, Action, Change, Facts, Hooks, Target};
+use crate::wait::{self, Deadline};
+
+/// After this long a waiting node asks and reports afresh, so that its status
+/// comes to name a holder that is stuck.
+const LONGEST_WAIT: Duration = Duration::from_secs(15 * 60);
+
+pub fn job(view: &View, target: &Target) -> Job {
+    Job {
+        slot: target.slot,
+        source: target.source.clone(),
+        request: target.request.clone(),
+        voucher: Voucher {
+            signature: target.path[0].signature.clone(),
+            compatible: target.path[0].compatible.clone(),
+            is_waived: false,
+        },
+        patience: view.patience.for_server(),
+        opened: None.into(),
+    }
+}
+
+/// Asked under the environment's lock, since a person may have acted.
+fn holds_in(state: &State, facts: &Facts, action: &Action) -> bool {
+    let mut facts = facts.clone();
+    facts.board = state.clone();
+    rollout::still_holds(&facts, action)
+}
+
+/// Writes the slot or, for [`Action::Verify`], reads it again.
+pub fn stage(
+    view: &mut View,
+    action: &Action,
+    target: &Target,
+    meter: &mut dyn FnMut(Progress),
+) -> Result<Outcome> {
+    let (board, job, facts) = (view.board.clone(), job(view, target), view.facts.clone());
+    let amend = view.links.reports.amender();
+    let observer: Observer = &mut |progress| {
+        meter(progress);
+        amend(&|status| {
+            status.percent = progress.fraction.map(|part| (part.min(1.0) * 100.0) as u8);
+            status.phase = match progress.activity {
+                Activity::Downloading | Activity::Searching => Phase::Downloading,
+                Activity::Writing => Phase::Writing,
+                Activity::Verifying => Phase::Verifying,
+            };
+        });
+        view.keep_going(action)
+    };
+    let admit = |state: &State| match holds_in(state, &facts, action) {
+        true => Ok(()),
+        false => fail!(Busy, "gave way to the console: {}", state.describe()),
+    };
+    view.claim = match action {
+        Action::Verify(_) => job.reread(&board, observer)?,
+        _ => Some(job.stage(&board, admit, observer)?),
+    };
+    Ok(Outcome::Verified(
+        view.claim.as_ref().map(|staged| staged.image),
+    ))
+}
+
+/// So that the node is down for less long. The kubeadm of the running image may
+/// not know the new version, and the upgrade pulls what is missing.
+pub fn pull_images(view: &mut View, action: &Action, version: Kubernetes) -> Result<Outcome> {
+    let kubeadm = view.board.kubeadm().context("kubeadm is gone")?;
+    match kubeadm.pull_images(version, &mut || view.keep_going(action)) {
+        Err(error)
+            if Reason::of(&error) == Reason::KubeadmFailed && view.keep_going(action).is_ok() =>
+        {
+            warn!("{error:#}; the images are pulled later")
+        }
+        pulled => pulled?,
+    }
+    Ok(Outcome::Done)
+}
+
+pub fn wait_for_turn(view: &mut View, action: &Action, cause: &Cause) -> Result<Outcome> {
+    let patience = view.patience.for_turn();
+    if patience.is_zero() {
+        return Err(cause.clone().into());
+    }
+    Ok(
+        match view.idle(action, Deadline::after(patience.min(LONGEST_WAIT)))? {
+            true => Outcome::Done,
+            false if view.board.has_rebooted() => fail!(Interrupted, "the board has rebooted"),
+            false => Outcome::Cancelled,
+        },
+    )
+}
+
+pub fn evict(view: &mut View, action: &Action, pods: &[Pod], only_ask: bool) -> Result<Outcome> {
+    let (start, mut first_refusal) = (Instant::now(), None);
+    for pod in pods.iter().filter(|pod| !pod.is_leaving) {
+        view.keep_going(action)?;
+        let is_dry_run = only_ask && pod.is_ready;
+        let answer = pod.evict(&view.links.remote.client, is_dry_run);
+        let is_answered = answer.is_ok();
+        match answer.unwrap_or_else(|error| Some(format!("{error:#}"))) {
+            Some(why) => {
+                _ = first_refusal
+                    .get_or_insert(format!("cannot evict pod {} yet: {why}", pod.full_name()))
+            }
+            None if is_dry_run => {}
+            None => info!("evicted pod {}", pod.full_name()),
+        }
+        // An apiserver that is away would cost a timeout for each pod.
+        if !is_answered {
+            break;
+        }
+    }
+    Ok(Outcome::Evicted(start.elapsed(), first_refusal))
+}
+
+pub fn await_pods(view: &mut View, action: &Action) -> Result<Outcome> {
+    let (start, pause) = (Instant::now(), rollout::drain_pause(&view.facts));
+    wait::sleep_while(pause, &mut || view.keep_going(action))?;
+    Ok(Outcome::Slept(start.elapsed()))
+}
+
+pub fn run_hooks(view: &mut View, action: &Action, which: Hooks) -> Result<Outcome> {
+    let (board, state) = (view.board.clone(), view.facts.board.clone());
+    let (running, spare) = (view.facts.running(), view.facts.spare());
+    match which {
+        Hooks::PostConfirm => {
+            let had_none =
+                hooks::enabled(&board.host, Point::PostConfirm).is_ok_and(|all| all.is_empty());
+            trial::after_confirming(&board, running, &state);
+            if had_none {
+                return Ok(Outcome::NoHooks);
+            }
+        }
+        Hooks::GoingBack => board.prepare_to_go_back(spare, &state),
+        Hooks::BeforeDrain | Hooks::PreReboot => {
+            view.links.reports.describe("running the pre-reboot hooks");
+            let image = state.records[spare].as_ref();
+            board.run_hooks(Point::PreReboot, spare, image, &mut || {
+                view.keep_going(action)
+            })?;
+        }
+    }
+    Ok(Outcome::Done)
+}
+
+pub fn record(view: &mut View, action: &Action, change: &Change) -> Result<Outcome> {
+    let (facts, before) = (&view.facts, &view.facts.board);
+    let after = view.board.change(|state| {
+        let applied = holds_in(state, facts, action).then(|| change.apply(state));
+        Ok(applied.transpose()?.map(|()| state.clone()))
+    })?;
+    let Some(after) = after else {
+        return Ok(Outcome::Cancelled);
+    };
+    let (running, spare) = (after.name_of(facts.running()), after.name_of(facts.spare()));
+    match change {
+        Change::Tidy if before.situation() != Situation::StrayFlag => {
+            warn!("{}", before.describe())
+        }
+        Change::Arm(..) => info!("armed {spare}"),
+        Change::Confirm => info!("confirmed {running}"),
+        Change::FailTrial(why) if after.situation() == Situation::Settled => {
+            warn!(
+                "{running} failed its trial: {}; keeping it, as there is no slot to go back to",
+                why.explain()
+            )
+        }
+        _ => {}
+    }
+    Ok(Outcome::Recorded(after.into()))
+}
+
+/// The next boot makes up for a status that does not arrive.
+pub fn announce(view: &View, rest: &rollout::Rest) -> Result<Outcome> {
+    if let Err(error) = view.links.remote.reporter.flush(BRIEFLY) {
+        warn!("{error:#}");
+    }
+    if let rollout::Rest::Failed(cause) = rest {
+        warn!("{cause}");
+    }
+    Ok(Outcome::Done)
+}
+
+pub fn reboot(view: &View) -> Result<Outcome> {
+    view.links.reports.describe("rebooting");
+    info!("rebooting");
+    view.board.reboot().map(|()| Outcome::Done)
+}
+
+pub fn run_gates(view: &mut View, action: &Action) -> Result<Outcome> {
+    let (board, client) = (view.board.clone(), view.links.remote.client.clone());
+    let amend = view.links.reports.amender();
+    let gates = trial::Gates {
+        board: &board,
+        client: &client,
+        state: view.facts.board.clone(),
+        slot: view.facts.running(),
+    };
+    let tell = &|message: &str| amend(&|status| status.message = message.into());
+    let verdict = gates.judge(view.patience.for_gates(), tell, &mut || {
+        view.keep_going(action)
+    });
+    verdict.map(Outcome::Judged)
+}
+
+pub fn kubeadm(view: &View, version: Option<Kubernetes>, is_first: bool) -> Result<Outcome> {
+    let Some((kubeadm, version)) = view.board.kubeadm().zip(version) else {
+        warn!("this image has no kubeadm, so its upgrade is skipped");
+        return Ok(Outcome::Done);
+    };
+    match is_first {
+        true => kubeadm.upgrade_cluster(version)?,
+        false => kubeadm.upgrade_node()?,
+    }
+    info!("upgraded Kubernetes to {version}");
+    Ok(Outcome::Done)
+}

@@ -1,0 +1,253 @@
+//! The facts of a pass, kept current. Whatever changes, on the board or in the
+//! cluster, is noticed in one way: it goes into the facts, and the decision is made
+//! again. An action that is no longer the decision is cancelled.
+
+use std::fs;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+
+use super::Board;
+use super::calls::Remote;
+use super::console::INSTALL_LOCK;
+use super::patience::Patience;
+use super::report::Reports;
+use super::stage::Staged;
+use super::watches::Watches;
+use crate::fault::fail;
+use crate::host::clock;
+use crate::host::lock::Presence;
+use crate::rollout::outcome::{self, Outcome};
+use crate::rollout::{self, Action, Call, Facts, Setup};
+use crate::wait::{self, Deadline};
+
+/// How often the board is read during an action, and while the node is idle.
+const BUSY_INTERVAL: Duration = Duration::from_millis(500);
+const IDLE_INTERVAL: Duration = Duration::from_secs(5);
+const IDLE_STEP: Duration = Duration::from_millis(100);
+
+/// Nodes spread their answers to the same news over this time.
+const SPREAD: Duration = Duration::from_secs(3);
+
+/// It names the attempt that the `pre-reboot` hooks have refused in this boot.
+const REFUSED_FILE: &str = "refused";
+
+/// What outlasts a pass.
+pub struct Links {
+    pub remote: Remote,
+    pub watches: Watches,
+    pub reports: Reports,
+}
+
+pub struct View<'a> {
+    pub board: Rc<Board>,
+    pub links: &'a mut Links,
+    pub facts: Facts,
+    pub patience: Patience,
+    /// Keeps other writers off the verified slot.
+    pub claim: Option<Staged>,
+    next_look: Deadline,
+    is_cancelled: bool,
+}
+
+impl<'a> View<'a> {
+    pub fn new(
+        board: Rc<Board>,
+        links: &'a mut Links,
+        setup: Setup,
+        patience: Patience,
+    ) -> Result<Self> {
+        let mut facts = Facts::new(setup, board.observe()?);
+        let refused = fs::read_to_string(board.runtime_file(REFUSED_FILE));
+        facts.refused = refused.ok().and_then(|tag| tag.parse().ok());
+        links.watches.forget_reads();
+        let next_look = Deadline::after(Duration::ZERO);
+        let mut view = Self {
+            board,
+            links,
+            facts,
+            patience,
+            claim: None,
+            next_look,
+            is_cancelled: false,
+        };
+        view.look_around(BUSY_INTERVAL);
+        Ok(view)
+    }
+
+    pub fn begin(&mut self, action: &Action) {
+        outcome::begin(&mut self.facts, action);
+        self.claim.take_if(|_| !self.facts.is_verified());
+        self.links.reports.announce(&self.facts, action);
+    }
+
+    pub fn finish(&mut self, action: &Action, outcome: Result<Outcome>) {
+        let outcome = match outcome {
+            _ if std::mem::take(&mut self.is_cancelled) => Outcome::Cancelled,
+            Ok(outcome) => outcome,
+            Err(error) => Outcome::Failed(error.into()),
+        };
+        let may_have_changed = match (action, &outcome) {
+            (_, Outcome::Failed(_)) => true,
+            (Action::Reboot, _) | (_, Outcome::Recorded(_)) => false,
+            (Action::Call(_), _) => self.next_look.has_passed(),
+            _ => true,
+        };
+        if !matches!(outcome, Outcome::Unknown) {
+            self.patience.note_success(action);
+        }
+        let refused = self.facts.refused;
+        outcome::finish(&mut self.facts, action, outcome);
+        if self.facts.refused != refused {
+            let tag = self.facts.refused.map(|tag| tag.to_string());
+            _ = fs::write(
+                self.board.runtime_file(REFUSED_FILE),
+                tag.unwrap_or_default(),
+            );
+        }
+        if may_have_changed && !self.facts.setup.is_dry_run {
+            match wait::despite_signal(|| self.board.observe()) {
+                Ok(board) => self.facts.board = board,
+                Err(error) => outcome::lose_board(&mut self.facts, error.into()),
+            }
+            self.look_around(BUSY_INTERVAL);
+        }
+    }
+
+    pub fn call(&mut self, action: &Action, call: &Call) -> Result<Outcome> {
+        let limit = self.patience.for_action(&self.facts, action);
+        let Some(dated) = self.links.remote.call(call, &self.facts, limit)? else {
+            return Ok(Outcome::Done);
+        };
+        self.links.watches.note_read(&dated);
+        Ok(Outcome::Learnt(dated.0))
+    }
+
+    pub fn call_patiently(&mut self, action: &Action, call: &Call) -> Result<Outcome> {
+        self.call(action, call).or_else(|error| {
+            self.patience.outlast(&self.facts, call, error)?;
+            Ok(Outcome::Unknown)
+        })
+    }
+
+    /// For a long action to call often. It fails at a signal, and once the
+    /// `action` is no longer the one to take.
+    pub fn keep_going(&mut self, action: &Action) -> Result<()> {
+        wait::check_signal()?;
+        if self.patience.for_action(&self.facts, action).has_passed() {
+            fail!(Interrupted, "there is no time left");
+        }
+        if !self.is_cancelled && self.refresh(action, BUSY_INTERVAL) {
+            self.is_cancelled = !self.holds_after_small_calls(action);
+        }
+        match self.is_cancelled {
+            true => bail!("another action has become the right one"),
+            false => Ok(()),
+        }
+    }
+
+    /// A download is not begun again just to read a catalog, or to set a label.
+    fn holds_after_small_calls(&mut self, action: &Action) -> bool {
+        while !rollout::still_holds(&self.facts, action) {
+            let next = rollout::decide(&self.facts);
+            let (Action::Stage(_), Action::Call(call @ (Call::Read(_) | Call::Label(_)))) =
+                (action, &next)
+            else {
+                return false;
+            };
+            match self.call(&next, call) {
+                Ok(outcome) => outcome::finish(&mut self.facts, &next, outcome),
+                Err(_) => return false,
+            }
+        }
+        true
+    }
+
+    /// Sleeps while `action` holds, up to `limit`. Returns whether it still does.
+    pub fn idle(&mut self, action: &Action, limit: Deadline) -> Result<bool> {
+        let asked = |facts: &Facts| {
+            (
+                facts.board.clone(),
+                facts.upgrades().ok().map(<[_]>::to_vec),
+            )
+        };
+        let before = asked(&self.facts);
+        let mut my_moment: Option<Deadline> = None;
+        while !limit.has_passed() {
+            if self.refresh(action, IDLE_INTERVAL) {
+                let pause = match asked(&self.facts) == before {
+                    true => hesitation(),
+                    false => Duration::ZERO,
+                };
+                my_moment = (!rollout::still_holds(&self.facts, action))
+                    .then(|| my_moment.unwrap_or(Deadline::after(pause)));
+            }
+            if my_moment.is_some_and(Deadline::has_passed) || self.board.has_rebooted() {
+                return Ok(false);
+            }
+            let Links {
+                remote,
+                watches,
+                reports,
+            } = self.links;
+            watches.guard_progress(reports.upgrade(&self.facts), remote);
+            wait::sleep(IDLE_STEP.min(limit.left()))?;
+        }
+        wait::check_signal().map(|()| true)
+    }
+
+    /// Takes in what has changed. Returns whether that may be anything.
+    fn refresh(&mut self, action: &Action, interval: Duration) -> bool {
+        let is_due = self.next_look.has_passed();
+        if is_due {
+            // What is wrong with the environment shows when the action ends.
+            if let Ok(board) = self.board.observe() {
+                self.facts.notice_board(board);
+            }
+            self.look_around(interval);
+        }
+        let Links {
+            remote, watches, ..
+        } = self.links;
+        let subjects = rollout::watched(&self.facts, action);
+        let news = watches.news(subjects, remote, &self.facts.setup.origin);
+        let has_news = !news.is_empty();
+        news.into_iter().for_each(|fact| self.facts.notice(fact));
+        is_due || has_news
+    }
+
+    fn look_around(&mut self, until_next: Duration) {
+        self.facts.now = clock::now();
+        self.facts.has_kubeconfig = self.links.remote.client.has_kubeconfig();
+        self.facts.is_installing = Presence::is_announced(&self.board.runtime_file(INSTALL_LOCK));
+        self.next_look = Deadline::after(until_next);
+    }
+}
+
+/// Every waiting node sees a lock come free, and all but the first to act see
+/// it taken again. Each moment of [`SPREAD`] is chosen by exponentially more
+/// nodes than the one before, so the first is nearly alone in a fleet of any
+/// size up to about e^7.
+fn hesitation() -> Duration {
+    SPREAD.mul_f64((1.0 + fastrand::f64().ln() / 7.0).max(0.0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn about_one_node_tries_for_a_freed_lock_however_many_wait() {
+        fastrand::seed(1);
+        let until_the_others_see_it = Duration::from_millis(200);
+        for fleet in [5, 100, 500] {
+            let attempts = (0..200).map(|_| {
+                let moments: Vec<_> = (0..fleet).map(|_| hesitation()).collect();
+                let end = *moments.iter().min().unwrap() + until_the_others_see_it;
+                moments.iter().filter(|&&moment| moment < end).count()
+            });
+            assert!(attempts.sum::<usize>() < 2 * 200, "{fleet} nodes");
+        }
+    }
+}

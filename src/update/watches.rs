@@ -1,0 +1,153 @@
+//! The threads that follow a pass's facts, one for each subject.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::calls::{Dated, Remote, date, is_pipe, locate, now, parse_catalog, parse_upgrade};
+use crate::cluster::watch::watch;
+use crate::cluster::{Lock, Node, Object, ProgressObject, Upgrade};
+use crate::release::Tag;
+use crate::rollout::{Fact, Origin, Subject};
+use crate::source::Location;
+use crate::wait::{self, Backoff, Deadline, Latest};
+
+/// How often a document is read again.
+const FILE_INTERVAL: Duration = Duration::from_secs(5);
+const URL_INTERVAL: Duration = Duration::from_secs(60);
+/// The least time between two corrections of the progress object.
+const CORRECTION_INTERVAL: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Watches {
+    running: Vec<(Subject, Latest<Dated>)>,
+    /// Of each fact that was read directly, so that a slow watch cannot undo it.
+    dates: Vec<(Subject, u64)>,
+    progress: Option<(Tag, Latest<Option<ProgressObject>>, Deadline)>,
+}
+
+impl Watches {
+    pub fn note_read(&mut self, (fact, date): &Dated) {
+        let subject = fact.subject();
+        self.dates.retain(|(its, _)| *its != subject);
+        self.dates.push((subject, *date));
+    }
+
+    pub fn forget_reads(&mut self) {
+        self.dates.clear();
+    }
+
+    /// Watches these subjects and no others, and returns what is new of them.
+    pub fn news(&mut self, subjects: Vec<Subject>, remote: &Remote, origin: &Origin) -> Vec<Fact> {
+        self.running
+            .retain(|(subject, _)| subjects.contains(subject));
+        for subject in subjects {
+            if self.running.iter().all(|(its, _)| *its != subject)
+                && let Some(watch) = start(&subject, remote, origin)
+            {
+                self.running.push((subject, watch));
+            }
+        }
+        let newer = |(subject, watch): &(Subject, Latest<Dated>)| {
+            let (fact, date) = watch.take()?;
+            let mut reads = self.dates.iter();
+            reads
+                .all(|(its, read)| its != subject || *read <= date)
+                .then_some(fact)
+        };
+        self.running.iter().filter_map(newer).collect()
+    }
+
+    /// Has the reporter put this node's progress object right, if it is not.
+    pub fn guard_progress(&mut self, upgrade: Option<&Upgrade>, remote: &Remote) {
+        self.progress
+            .take_if(|(tag, ..)| upgrade.is_none_or(|upgrade| upgrade.tag != *tag));
+        match (&mut self.progress, upgrade) {
+            (Some((tag, watch, next)), _) if next.has_passed() => {
+                if let Some(seen) = watch.take() {
+                    remote.reporter.correct(*tag, seen.as_ref());
+                    *next = Deadline::after(CORRECTION_INTERVAL);
+                }
+            }
+            (None, Some(upgrade)) => {
+                let (client, namespace) = (remote.client.clone(), &remote.config.cluster.namespace);
+                let node = client.node_name().unwrap_or_default();
+                let query = ProgressObject::only(namespace, &upgrade.name, &node);
+                // The first release's manifests do not allow this watch.
+                let backoff =
+                    Backoff::between(Duration::from_secs(1), Duration::from_secs(10 * 60));
+                let watch = Latest::spawn(move |feed| {
+                    watch(&client, &query, backoff, feed, |mut all| all.items.pop())
+                });
+                self.progress = Some((upgrade.tag, watch, Deadline::after(CORRECTION_INTERVAL)));
+            }
+            _ => {}
+        }
+    }
+}
+
+/// `None` if `subject` cannot change.
+fn start(subject: &Subject, remote: &Remote, origin: &Origin) -> Option<Latest<Dated>> {
+    Some(match (subject.clone(), remote.from.clone()) {
+        (Subject::Node, _) => {
+            let query = Node::only(&remote.client.node_name().ok()?);
+            follow(remote, query, |mut nodes| {
+                Fact::Node(nodes.pop().unwrap_or_default())
+            })
+        }
+        (Subject::Locks, _) => follow(remote, Lock::COLLECTION.into(), Fact::Locks),
+        (Subject::Upgrades, None) => follow(remote, Upgrade::COLLECTION.into(), Fact::Upgrades),
+        (Subject::Upgrades, Some(from)) => poll(remote, from.clone(), move |text| {
+            Some(parse_upgrade(&from, text))
+        })?,
+        (Subject::Peers(which), _) => follow(remote, which.query(), move |peers| {
+            Fact::Peers(which.clone(), peers)
+        }),
+        (Subject::Catalog(source), _) => {
+            let location = locate(origin, &source).ok()??;
+            poll(remote, location, move |text| {
+                parse_catalog(&source, text).ok()
+            })?
+        }
+        (Subject::Pods | Subject::Progress(_), _) => return None,
+    })
+}
+
+fn follow<T: Object>(
+    remote: &Remote,
+    query: String,
+    fact: impl Fn(Vec<T>) -> Fact + Send + 'static,
+) -> Latest<Dated> {
+    let client = Arc::clone(&remote.client);
+    Latest::spawn(move |feed| {
+        watch(&client, &query, Backoff::new(), feed, |all| {
+            date(all, &fact)
+        })
+    })
+}
+
+/// Sends what the document at `location` says, whenever that changes.
+fn poll(
+    remote: &Remote,
+    location: Location,
+    parse: impl Fn(&str) -> Option<Fact> + Send + 'static,
+) -> Option<Latest<Dated>> {
+    let settings = remote.config.download.clone();
+    let interval = match location {
+        _ if is_pipe(&location) => return None,
+        Location::Url(_) => URL_INTERVAL,
+        _ => FILE_INTERVAL,
+    };
+    Some(Latest::spawn(move |feed| {
+        let mut last = None;
+        while feed.is_wanted() {
+            let start = now();
+            if let Ok(text) = location.read_text(&settings)
+                && last.as_ref() != Some(&text)
+                && let Some(fact) = parse(last.insert(text))
+            {
+                feed.send((fact, start));
+            }
+            feed.sleep(wait::jittered(interval));
+        }
+    }))
+}
