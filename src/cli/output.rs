@@ -40,7 +40,7 @@ pub fn init_log() {
         .init();
 }
 
-/// Says what was done. That is so whether or not anyone reads it, so a signal that
+/// Prints what a command has done. The work is finished by then, so a signal that
 /// ends the wait for a reader is no error.
 pub fn result(text: &str) -> Result<()> {
     let is_terminal = io::stdout().is_terminal();
@@ -55,7 +55,7 @@ pub fn result(text: &str) -> Result<()> {
 
 /// `text`, folded so that it stands in a column to the right of `label`.
 pub fn paragraph(label: &str, text: &str) -> String {
-    fold(&text::loggable(&format!("{label}{text}")), label.len()) + "\n"
+    fold(&text::loggable(text), label, &" ".repeat(label.len())) + "\n"
 }
 
 /// Waits for as long as the reader takes, or until shortly after a signal. A
@@ -94,23 +94,21 @@ fn close_bar() {
 
 fn for_display(line: &str, is_terminal: bool) -> String {
     let line = text::loggable(line);
-    if is_terminal { fold(&line, 2) } else { line }
+    if is_terminal {
+        fold(&line, "", "  ")
+    } else {
+        line
+    }
 }
 
 /// Breaks between words. A word longer than a line, such as a URL, stays whole.
-fn fold(line: &str, indent: usize) -> String {
-    let mut folded = String::new();
-    let mut column = 0;
-    for word in line.split_inclusive(' ') {
-        if column + word.trim_end().len() > COLUMNS && column > indent {
-            folded.truncate(folded.trim_end().len());
-            folded += &format!("\n{:indent$}", "");
-            column = indent;
-        }
-        folded.push_str(word);
-        column += word.len();
-    }
-    folded
+fn fold(line: &str, first_indent: &str, indent: &str) -> String {
+    let options = textwrap::Options::new(COLUMNS)
+        .initial_indent(first_indent)
+        .subsequent_indent(indent)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation)
+        .break_words(false);
+    textwrap::fill(line, options)
 }
 
 #[cfg(test)]
@@ -118,10 +116,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn folding_keeps_every_word_within_80_columns() {
-        let line = "slot b was armed ".repeat(20);
-        let folded = fold(&line, 2);
-        assert!(folded.lines().all(|line| line.trim_end().len() <= COLUMNS));
-        assert!(folded.split_whitespace().eq(line.split_whitespace()));
+    fn folding_breaks_only_between_words() {
+        let url = format!("https://host/{}", "a-b/".repeat(30));
+        let line = "slot b was armed ".repeat(20) + &url;
+        let folded = paragraph("label ", &line);
+        assert!(
+            folded
+                .lines()
+                .all(|line| line.len() <= COLUMNS || line.trim() == url)
+        );
+        assert!(
+            folded
+                .split_whitespace()
+                .skip(1)
+                .eq(line.split_whitespace())
+        );
     }
 }

@@ -31,18 +31,20 @@ struct Kubeconfig {
     #[serde(deserialize_with = "or_default")]
     current_context: String,
     #[serde(deserialize_with = "or_default")]
-    contexts: Vec<Named<ContextEntry>>,
+    contexts: Vec<Entry>,
     #[serde(deserialize_with = "or_default")]
-    clusters: Vec<Named<Cluster>>,
+    clusters: Vec<Entry>,
     #[serde(deserialize_with = "or_default")]
-    users: Vec<Named<Option<User>>>,
+    users: Vec<Entry>,
 }
 
+/// An item of any of the three lists, which has the one key that goes with its list.
 #[derive(Deserialize)]
-struct Named<T> {
+struct Entry {
     name: String,
-    #[serde(alias = "context", alias = "cluster", alias = "user")]
-    value: T,
+    context: Option<ContextEntry>,
+    cluster: Option<Cluster>,
+    user: Option<User>,
 }
 
 #[derive(Deserialize)]
@@ -99,14 +101,16 @@ impl Credentials {
             fail!(ApiserverUnavailable, "it is still empty");
         };
         let context = match (file.current_context.as_str(), file.contexts.len()) {
-            ("", 1) => file.contexts.remove(0).value,
+            ("", 1) => file.contexts.remove(0),
             ("", _) => bail!("current-context is not set"),
             (name, _) => take(file.contexts, "context", name)?,
         };
-        let cluster = take(file.clusters, "cluster", &context.cluster)?;
+        let context = context.context.context("its context is empty")?;
+        let cluster = take(file.clusters, "cluster", &context.cluster)?.cluster;
+        let cluster = cluster.unwrap_or_default();
         let user = match context.user.as_str() {
             "" => User::default(),
-            name => take(file.users, "user", name)?.unwrap_or_default(),
+            name => take(file.users, "user", name)?.user.unwrap_or_default(),
         };
         let server: Url = cluster.server.parse().context("server")?;
         ensure!(
@@ -121,39 +125,31 @@ impl Credentials {
             "tls-server-name is not supported; put that name in `server`"
         );
 
-        let files = [
-            &cluster.certificate_authority,
-            &user.client_certificate,
-            &user.client_key,
-            &user.token_file,
-        ];
-        let mut files: Vec<_> = files
-            .into_iter()
-            .flatten()
-            .map(|file| directory.join(file))
-            .collect();
-        files.dedup();
-        let pem = |key, data, file| material(key, data, file, directory);
-        let authority = pem(
+        let mut files = Vec::new();
+        let mut load = |key, data, file: Option<PathBuf>| {
+            let file = file.filter(|file| !file.as_os_str().is_empty());
+            let path = file.map(|file| directory.join(file));
+            files.extend(path.clone().filter(|path| !files.contains(path)));
+            data_or_file(key, data, path)
+        };
+        let authority = load(
             "certificate-authority",
             cluster.certificate_authority_data,
             cluster.certificate_authority,
         )?;
         let roots = authority.map(|pem| tls::roots(&pem).context("certificate-authority"));
-        let certificate = pem(
+        let certificate = load(
             "client-certificate",
             user.client_certificate_data,
             user.client_certificate,
         )?;
-        let client = match (
-            certificate,
-            pem("client-key", user.client_key_data, user.client_key)?,
-        ) {
+        let key = load("client-key", user.client_key_data, user.client_key)?;
+        let client = match (certificate, key) {
             (Some(certificate), Some(key)) => Some(tls::client(&certificate, &key)?),
             (None, None) => None,
             _ => bail!("client-certificate and client-key go together"),
         };
-        let token = match pem("tokenFile", None, user.token_file)? {
+        let token = match load("tokenFile", None, user.token_file)? {
             Some(bytes) => Some(text::read(&bytes[..])?),
             None => user.token,
         };
@@ -163,10 +159,9 @@ impl Credentials {
         let proxy = cluster
             .proxy_url
             .map(|url| Proxy::new(&url).context("proxy-url"));
+        let name = client.as_ref().and_then(tls::common_name);
         Ok(Self {
-            node_name: client
-                .as_ref()
-                .and_then(|c| node_name(c.certs().first()?.der())),
+            node_name: name.and_then(|name| Some(name.strip_prefix("system:node:")?.into())),
             tls: tls::config(roots.transpose()?, client, cluster.insecure_skip_tls_verify),
             proxy: proxy.transpose()?,
             // A token never crosses a network in the clear.
@@ -177,20 +172,13 @@ impl Credentials {
     }
 }
 
-fn take<T>(list: Vec<Named<T>>, kind: &str, name: &str) -> Result<T> {
+fn take(list: Vec<Entry>, kind: &str, name: &str) -> Result<Entry> {
     let entry = list.into_iter().find(|entry| entry.name == name);
-    Ok(entry
-        .with_context(|| format!("it has no {kind} named {name:?}"))?
-        .value)
+    entry.with_context(|| format!("it has no {kind} named {name:?}"))
 }
 
 /// The bytes of `KEY-data`, else those of the file that `KEY` names.
-fn material(
-    key: &str,
-    data: Option<String>,
-    file: Option<PathBuf>,
-    directory: &Path,
-) -> Result<Option<Vec<u8>>> {
+fn data_or_file(key: &str, data: Option<String>, path: Option<PathBuf>) -> Result<Option<Vec<u8>>> {
     let data = data.map(|data| data.split_whitespace().collect::<String>());
     if let Some(data) = data.filter(|data| !data.is_empty()) {
         let bytes = BASE64_STANDARD.decode(data).ok();
@@ -198,26 +186,12 @@ fn material(
             .with_context(|| format!("{key}-data is not base64"))
             .map(Some);
     }
-    let Some(file) = file.filter(|file| !file.as_os_str().is_empty()) else {
+    let Some(path) = path else {
         return Ok(None);
     };
     // The kubelet may not have got its certificate yet, or be rotating it.
-    let path = directory.join(file);
     let bytes = fs::read(&path).with_context(|| format!("cannot read {key} {}", path.display()));
     bytes.map(Some).because(Reason::ApiserverUnavailable)
-}
-
-/// Finds the common name `system:node:NAME` in a DER certificate.
-fn node_name(der: &[u8]) -> Option<String> {
-    const COMMON_NAME: &[u8] = &[0x06, 0x03, 0x55, 0x04, 0x03];
-    (0..der.len()).find_map(|at| {
-        let name = match der[at..].strip_prefix(COMMON_NAME)? {
-            [_string_type, 0x81, length, rest @ ..]
-            | [_string_type, length @ 0..=0x7f, rest @ ..] => rest.get(..usize::from(*length))?,
-            _ => return None,
-        };
-        String::from_utf8(name.strip_prefix(b"system:node:")?.into()).ok()
-    })
 }
 
 #[cfg(test)]
@@ -245,6 +219,28 @@ mod tests {
                 sent,
                 "{server}"
             );
+        }
+    }
+
+    #[test]
+    fn the_node_is_named_by_the_certificates_common_name_alone() {
+        use rcgen::{CertificateParams, DnType, KeyPair};
+
+        let long = "n".repeat(200);
+        for (name, expected) in [
+            (format!("system:node:{long}"), Some(long)),
+            ("admin".into(), None),
+        ] {
+            let (key, mut parameters) =
+                (KeyPair::generate().unwrap(), CertificateParams::default());
+            let subject = &mut parameters.distinguished_name;
+            *subject = rcgen::DistinguishedName::new();
+            subject.push(DnType::OrganizationName, "system:node:other");
+            subject.push(DnType::CommonName, name);
+            let pem = parameters.self_signed(&key).unwrap().pem() + &key.serialize_pem();
+            let data = BASE64_STANDARD.encode(pem);
+            let user = format!("{{client-certificate-data: {data}, client-key-data: {data}}}");
+            assert_eq!(parse("https://x", &user).unwrap().node_name, expected);
         }
     }
 

@@ -16,7 +16,7 @@ pub fn now() -> Option<Duration> {
 
 /// What the clock says, set or not, in RFC 3339.
 pub fn timestamp() -> String {
-    humantime::format_rfc3339_seconds(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string()
+    crate::text::timestamp(SystemTime::now())
 }
 
 /// The time since the kernel started.

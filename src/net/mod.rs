@@ -4,12 +4,15 @@ pub mod tls;
 mod url;
 mod web;
 
+use std::time::SystemTime;
+
 use rustls::CertificateError;
 
 pub use url::Url;
 pub use web::{Web, header, refusal};
 
 use crate::fault::Reason;
+use crate::text;
 
 pub const USER_AGENT: &str = concat!("slotup/", env!("CARGO_PKG_VERSION"));
 
@@ -21,7 +24,7 @@ pub fn unreachable(peer: &Url, error: ureq::Error, reason: Reason) -> anyhow::Er
         ureq::Error::Io(error) => error.get_ref().and_then(|inner| inner.downcast_ref()),
         _ => None,
     };
-    let now = crate::host::clock::timestamp();
+    let now = text::timestamp(SystemTime::now());
     use CertificateError::*;
     match (tls, &error) {
         (Some(rustls::Error::InvalidCertificate(NotValidYet | NotValidYetContext { .. })), _) => {

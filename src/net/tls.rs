@@ -3,11 +3,14 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use der::asn1::{AnyRef, ObjectIdentifier};
+use der::{Decode, SliceReader};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
+use webpki::EndEntityCert;
 
 /// ring is half a megabyte smaller than aws-lc-rs. rustls deprecates it for
 /// lacking post-quantum key exchange.
@@ -57,4 +60,24 @@ pub fn client(certificate_pem: &[u8], key_pem: &[u8]) -> Result<ClientCert> {
     )?;
     let key = PrivateKey::from_pem(key_pem).map_err(|_| no_key())?;
     Ok(ClientCert::new_with_certs(&for_ureq(&chain), key))
+}
+
+/// The CN in the subject of the client's own certificate.
+pub fn common_name(client: &ClientCert) -> Option<String> {
+    const CN: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.3");
+    let der = CertificateDer::from(client.certs().first()?.der());
+    let certificate = EndEntityCert::try_from(&der).ok()?;
+    // A subject is a row of sets, each of which holds pairs of a type and a value.
+    let mut pairs = items(certificate.subject()).flat_map(|set| items(set.value()));
+    pairs.find_map(|pair| match items(pair.value()).collect::<Vec<_>>()[..] {
+        [kind, value] if kind.value() == CN.as_bytes() => {
+            String::from_utf8(value.value().into()).ok()
+        }
+        _ => None,
+    })
+}
+
+fn items(der: &[u8]) -> impl Iterator<Item = AnyRef<'_>> {
+    let mut reader = SliceReader::new(der).ok();
+    std::iter::from_fn(move || AnyRef::decode(reader.as_mut()?).ok())
 }

@@ -45,7 +45,7 @@ impl FromStr for Url {
             uri.host().is_some_and(|h| !h.is_empty()),
             "the URL {shown:?} has no host"
         );
-        // It may be the start of a password that holds a `/` or a `#`.
+        // A port that is not a number may be the start of a password with a `/` or a `#`.
         let host = uri
             .authority()
             .and_then(|all| all.as_str().rsplit(['@', ']']).next());

@@ -29,8 +29,8 @@ impl Web {
         Self::new(url, settings, false)
     }
 
-    /// Fetches a catalog or OSUpgrade. Nothing vouches for these but TLS, so
-    /// a redirect may not leave it.
+    /// Fetches a catalog or OSUpgrade. Only TLS protects these, so a redirect may
+    /// not lead from https to http.
     pub fn fetch_text(url: Url, settings: &config::Download) -> Result<String> {
         let web = Self::new(url, settings, true)?;
         let response = web.get(None)?;

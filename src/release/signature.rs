@@ -8,11 +8,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::signature::{ED25519, Ed25519KeyPair, UnparsedPublicKey};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{PrivatePkcs8KeyDer, SubjectPublicKeyInfoDer};
+use spki::{ObjectIdentifier, SubjectPublicKeyInfoRef};
 
 use super::Label;
 
-/// All of an Ed25519 SubjectPublicKeyInfo but the key itself (RFC 8410).
-const SPKI_START: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
+/// From RFC 8410.
+const ED25519_OID: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.101.112");
 
 /// Written in base64, which may be wrapped.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,9 +30,9 @@ impl PublicKey {
         );
         let key = |der: Result<SubjectPublicKeyInfoDer, _>| {
             let der = der.ok().context("it is not valid PEM")?;
-            let key = der
-                .strip_prefix(SPKI_START)
-                .and_then(|key| key.try_into().ok());
+            let info = SubjectPublicKeyInfoRef::try_from(&der[..]).ok();
+            let info = info.filter(|info| info.algorithm.oid == ED25519_OID);
+            let key = info.and_then(|info| info.subject_public_key.as_bytes()?.try_into().ok());
             key.map(Self).context("it holds a key that is not Ed25519")
         };
         let keys = SubjectPublicKeyInfoDer::pem_slice_iter(pem.as_bytes()).map(key);

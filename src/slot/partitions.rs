@@ -2,7 +2,11 @@
 //! no udev, and sysfs lacks the UUID on most kernels.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::io::{Seek, SeekFrom};
+
+use gptman::{GPTHeader, GPTPartitionEntry};
+use mbrman::MBRHeader;
+use uuid::Uuid;
 
 use super::sysfs::Block;
 
@@ -21,11 +25,7 @@ impl Partition {
     pub fn scan(wanted: impl Fn(&Block) -> bool) -> Vec<Self> {
         let describe = |block: Block| {
             let (disk, number) = block.partition_of().filter(|(disk, _)| wanted(disk))?;
-            let file = File::open(disk.node()).ok()?;
-            let (label, uuid) = match gpt_entry(&file, disk.sector_size(), number) {
-                Some((label, uuid)) => (Some(label), uuid),
-                None => (None, mbr_uuid(&file, number)?),
-            };
+            let (label, uuid) = label_and_uuid(&disk, number)?;
             Some(Self {
                 block,
                 disk,
@@ -38,47 +38,30 @@ impl Partition {
     }
 }
 
-fn read<const N: usize>(disk: &File, offset: u64) -> Option<[u8; N]> {
-    let mut bytes = [0; N];
-    disk.read_exact_at(&mut bytes, offset).ok()?;
-    Some(bytes)
-}
-
-fn little_endian(bytes: &[u8]) -> u64 {
-    bytes
-        .iter()
-        .rfold(0, |sum, &byte| sum << 8 | u64::from(byte))
-}
-
-fn gpt_entry(disk: &File, sector: u64, number: u64) -> Option<(String, String)> {
-    let header = read::<92>(disk, sector).filter(|header| header.starts_with(b"EFI PART"))?;
-    let table = little_endian(&header[72..80]).checked_mul(sector)?;
-    let (count, stride) = (
-        little_endian(&header[80..84]),
-        little_endian(&header[84..88]),
-    );
+fn label_and_uuid(disk: &Block, number: u64) -> Option<(Option<String>, String)> {
+    const PROTECTIVE: u8 = 0xee;
+    let (mut file, sector) = (File::open(disk.node()).ok()?, disk.sector_size());
+    let mbr = MBRHeader::read_from(&mut file).ok();
+    let mut gpt_header = |place| {
+        file.seek(place).ok()?;
+        GPTHeader::read_from(&mut file).ok()
+    };
+    let header = match (gpt_header(SeekFrom::Start(sector)), mbr) {
+        (Some(primary), _) => primary,
+        // An MBR disk may still end with the backup of a GPT that it once had.
+        (None, Some(mbr)) if mbr.iter().all(|(_, entry)| entry.sys != PROTECTIVE) => {
+            let signature = u32::from_le_bytes(mbr.disk_signature);
+            return Some((None, format!("{signature:08x}-{number:02x}")));
+        }
+        (None, _) => gpt_header(SeekFrom::End(-(sector as i64)))?,
+    };
+    // `GPT::read_from` would allocate as many entries as any plugged-in disk claims.
+    let count = u64::from(header.number_of_partition_entries);
     let index = number.checked_sub(1).filter(|&index| index < count)?;
-    let entry = read::<128>(disk, table.checked_add(index * stride)?)?;
-
-    let units = entry[56..].chunks(2).map(|pair| little_endian(pair) as u16);
-    let label: Vec<_> = units.take_while(|&unit| unit != 0).collect();
-    let guid = &entry[16..32];
-    let hex = |bytes: &[u8]| bytes.iter().map(|b| format!("{b:02x}")).collect::<String>();
-    let uuid = format!(
-        "{:08x}-{:04x}-{:04x}-{}-{}",
-        little_endian(&guid[..4]),
-        little_endian(&guid[4..6]),
-        little_endian(&guid[6..8]),
-        hex(&guid[8..10]),
-        hex(&guid[10..]),
-    );
-    Some((String::from_utf16_lossy(&label), uuid))
-}
-
-fn mbr_uuid(disk: &File, number: u64) -> Option<String> {
-    let mbr = read::<512>(disk, 0).filter(|mbr| mbr.ends_with(&[0x55, 0xaa]))?;
-    Some(format!(
-        "{:08x}-{number:02x}",
-        little_endian(&mbr[440..444])
-    ))
+    let table = header.partition_entry_lba.checked_mul(sector)?;
+    let place = table.checked_add(index * u64::from(header.size_of_partition_entry))?;
+    file.seek(SeekFrom::Start(place)).ok()?;
+    let entry = GPTPartitionEntry::read_from(&mut file).ok()?;
+    let uuid = Uuid::from_bytes_le(entry.unique_partition_guid);
+    Some((Some(entry.partition_name.as_str().into()), uuid.to_string()))
 }

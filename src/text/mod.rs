@@ -2,14 +2,15 @@
 
 mod yaml;
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::fs::File;
 use std::io::Read;
-use std::marker::PhantomData;
 use std::path::Path;
 use std::str::FromStr;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::{self, Deserialize, Deserializer};
 
 pub use self::yaml::yaml;
@@ -18,25 +19,36 @@ pub use self::yaml::yaml;
 const MAX_DOCUMENT: u64 = 4 << 20;
 
 pub fn read_file(path: &Path) -> Result<String> {
-    let text = File::open(path).map_err(Into::into).and_then(read);
-    text.with_context(|| format!("cannot read {}", path.display()))
+    Ok(String::from_utf8_lossy(&read_file_bytes(path)?).into())
 }
 
-/// Reads UTF-8 or, after a byte order mark, UTF-16.
 pub fn read(source: impl Read) -> Result<String> {
-    let mut bytes = Vec::new();
-    source.take(MAX_DOCUMENT + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_DOCUMENT, "it is over 4 MiB");
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units = rest.chunks_exact(2).map(|pair| unit([pair[0], pair[1]]));
-        String::from_utf16_lossy(&units.collect::<Vec<_>>())
+    Ok(String::from_utf8_lossy(&read_bytes(source)?).into())
+}
+
+/// Like [`read_file`], but bytes that are not UTF-8 stay as they are.
+pub fn read_file_bytes(path: &Path) -> Result<Vec<u8>> {
+    let bytes = File::open(path).map_err(Into::into).and_then(read_bytes);
+    bytes.with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Drops a byte order mark, turns UTF-16 into UTF-8, and ends every line with `\n`.
+fn read_bytes(source: impl Read) -> Result<Vec<u8>> {
+    let (mut saved, mut bytes) = (Vec::new(), Vec::new());
+    source.take(MAX_DOCUMENT + 1).read_to_end(&mut saved)?;
+    ensure!(saved.len() as u64 <= MAX_DOCUMENT, "it is over 4 MiB");
+    DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(&saved[..])
+        .read_to_end(&mut bytes)?;
+    let mut previous = 0;
+    let unix = |byte| match (std::mem::replace(&mut previous, byte), byte) {
+        (b'\r', b'\n') => None,
+        (_, b'\r') => Some(b'\n'),
+        _ => Some(byte),
     };
-    let text = match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    };
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(bytes.into_iter().filter_map(unix).collect())
 }
 
 /// Deserializes a scalar, quoted or not, through its `FromStr`.
@@ -45,22 +57,8 @@ where
     T: FromStr<Err: Display>,
     D: Deserializer<'de>,
 {
-    struct Scalar<T>(PhantomData<T>);
-
-    impl<T: FromStr<Err: Display>> de::Visitor<'_> for Scalar<T> {
-        type Value = T;
-
-        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-            f.write_str("a single value")
-        }
-
-        fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
-            text.trim().parse().map_err(E::custom)
-        }
-    }
-
-    // JSON with a bare number fails here, and is then read as YAML.
-    deserializer.deserialize_str(Scalar(PhantomData))
+    let text = String::deserialize(deserializer)?;
+    text.trim().parse().map_err(de::Error::custom)
 }
 
 /// Implements `Deserialize` by [`scalar`].
@@ -89,6 +87,11 @@ pub fn unless_empty<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>
     Ok(Option::<String>::deserialize(from)?.filter(|text| !text.is_empty()))
 }
 
+/// In RFC 3339, to the second.
+pub fn timestamp(time: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
+}
+
 /// One line of ASCII: everything else is escaped, so that it can neither
 /// steer a terminal nor forge a log line.
 pub fn printable(text: &str) -> String {
@@ -115,7 +118,8 @@ pub fn loggable(text: &str) -> String {
 pub fn redact(url: &str) -> String {
     let (scheme, rest) = url.split_at(url.find("://").map_or(0, |at| at + 3));
     let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
-    // What seems a bad port is the start of a password that holds one of those.
+    // A password with an unescaped `/`, `?` or `#` ends the authority early, and then
+    // looks like a port that is not a number.
     let port = authority
         .rsplit(['@', ']'])
         .next()

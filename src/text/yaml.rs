@@ -1,83 +1,95 @@
 //! YAML and JSON as people type them, within limits that bound time and memory.
 
-use std::cell::Cell;
-use std::fmt;
-
 use anyhow::{Result, anyhow, bail, ensure};
-use serde::de::{self, Deserialize, DeserializeOwned, DeserializeSeed, Deserializer};
-
-/// A catalog of a thousand images has a tenth of this.
-const MAX_PUNCTUATION: usize = 150_000;
-const MAX_DEPTH: usize = 32;
-/// In bytes, with every alias spelt out, and [`NODE_COST`] for each value.
-const MAX_EXPANDED: usize = 16 << 20;
-const NODE_COST: usize = 64;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use serde_saphyr::granit_parser::{Event, Parser};
+use serde_saphyr::{Error, UserMessageFormatter};
 
 /// Parses one YAML or JSON document; `None` if there are only comments.
 pub fn yaml<T: DeserializeOwned>(text: &str) -> Result<Option<T>> {
-    let text = text.trim_start_matches('\u{feff}');
-    check_punctuation(text)?;
-    if let Ok(document) = serde_json::from_str(text) {
-        return Ok(document);
+    let mut text = text.trim_start_matches('\u{feff}').to_owned();
+    // The syntax and the limits are checked first, and for the whole text.
+    let mut checked = parse::<Value>(&text).map(drop);
+    if checked.is_err() && text.contains('\t') {
+        text = without_tabs(&text)?;
+        checked = parse::<Value>(&text).map(drop);
     }
-    let parsed = match parse::<de::IgnoredAny>(text) {
-        Err(_) if text.lines().any(|line| indentation(line).contains('\t')) => {
-            parse(&without_tabs(text)?)
-        }
-        _ => parse(text),
-    };
-    parsed.map_err(|error| match text.contains('\u{a0}') {
-        true => anyhow!("{error} (it holds a no-break space, as pasted text often does)"),
-        false => error,
-    })
+    checked.map_err(|error| explain(&text, &error, None))?;
+    let mut documents =
+        parse(&text).map_err(|error| explain(&text, &error, keys_to(&text, &error)))?;
+    ensure!(documents.len() < 2, "it holds more than one document");
+    Ok(documents.pop())
 }
 
-/// The parser's cost grows with these before it yields anything.
-fn check_punctuation(text: &str) -> Result<()> {
-    let (mut count, mut depth) = (0, 0_usize);
-    for byte in text.bytes().filter(|byte| b"[]{},:?-".contains(byte)) {
-        count += 1;
-        match byte {
-            b'[' | b'{' => depth += 1,
-            b']' | b'}' => depth = depth.saturating_sub(1),
+fn parse<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Error> {
+    let options = serde_saphyr::options! {
+        // An alias counts as what it stands for. Each anchor keeps a copy of all that
+        // is inside it, so memory can grow as the depth times the other two limits.
+        budget: serde_saphyr::budget! {
+            max_depth: 12,
+            max_events: 65_000,
+            max_total_scalar_bytes: 4 << 20,
+            enforce_alias_anchor_ratio: false,
+        },
+        emit_comments: false,
+        strict_booleans: true,
+        // A digest such as 12e999 looks like a number that is too large.
+        reject_non_finite_typeless_float: false,
+        // The lines round a mistake may hold a token.
+        with_snippet: false,
+    };
+    serde_saphyr::from_multiple_with_options(text, options)
+}
+
+fn explain(text: &str, error: &Error, keys: Option<String>) -> anyhow::Error {
+    let mut message = super::excerpt(&error.render_with_formatter(&UserMessageFormatter), 300);
+    if let Some(keys) = keys.filter(|keys| !keys.is_empty()) {
+        message = format!("{keys}: {message}");
+    }
+    if text.contains('\u{a0}') {
+        message += " (it holds a no-break space, as pasted text often does)";
+    }
+    anyhow!(message)
+}
+
+/// The way to a mistake, such as `images[0].checksum`. serde_path_to_error would
+/// give the same, but adds over 100 KiB to the binary.
+fn keys_to(text: &str, error: &Error) -> Option<String> {
+    let place = error
+        .location()
+        .map(|at| (at.line() as usize, at.column() as usize))?;
+    // For each open collection: its path and, if it is a list, its items so far.
+    let mut open: Vec<(String, Option<usize>)> = Vec::new();
+    let mut key = None;
+    let events = Parser::new_from_str(text).map_while(Result::ok);
+    for (event, span) in events.filter(|(event, _)| !matches!(event, Event::Comment(..))) {
+        let path = match (&event, open.last_mut(), key.take()) {
+            (Event::SequenceEnd | Event::MappingEnd, ..) => {
+                open.pop();
+                continue;
+            }
+            (_, Some((path, Some(items))), _) => {
+                *items += 1;
+                format!("{path}[{}]", *items - 1)
+            }
+            (_, Some((path, None)), Some(key)) => format!("{path}.{key}"),
+            (Event::Scalar(name, ..), Some((path, None)), None) => {
+                key = Some(name.clone());
+                path.clone()
+            }
+            _ => String::new(),
+        };
+        match event {
+            _ if (span.start.line(), span.start.col() + 1) >= place => {
+                return Some(path.trim_start_matches('.').into());
+            }
+            Event::SequenceStart(..) => open.push((path, Some(0))),
+            Event::MappingStart(..) => open.push((path, None)),
             _ => {}
         }
-        ensure!(depth <= MAX_DEPTH, "it is nested over {MAX_DEPTH} deep");
-        ensure!(
-            count <= MAX_PUNCTUATION,
-            "it has over {MAX_PUNCTUATION} punctuation marks"
-        );
     }
-    Ok(())
-}
-
-fn parse<T: DeserializeOwned>(text: &str) -> Result<Option<T>> {
-    let documents = || serde_norway::Deserializer::from_str(text);
-    let left = &Cell::new(MAX_EXPANDED);
-    documents()
-        .try_for_each(|document| Gauge { left, depth: 0 }.deserialize(document))
-        .map_err(discreet)?;
-    let mut found = None;
-    for document in documents() {
-        match Option::<T>::deserialize(document).map_err(discreet)? {
-            None => {}
-            Some(_) if found.is_some() => bail!("it holds more than one document"),
-            document => found = document,
-        }
-    }
-    Ok(found)
-}
-
-/// A misplaced string is quoted in the error, and may be a token.
-fn discreet(error: serde_norway::Error) -> anyhow::Error {
-    let message = error.to_string();
-    match (
-        message.split_once("string \""),
-        message.rsplit_once("\", expected"),
-    ) {
-        (Some((before, _)), Some((_, after))) => anyhow!("{before}text, expected{after}"),
-        _ => anyhow!(message),
-    }
+    None
 }
 
 fn indentation(line: &str) -> &str {
@@ -95,7 +107,7 @@ fn without_tabs(text: &str) -> Result<String> {
     });
     let mut readings = expanded
         .iter()
-        .filter_map(|text| Some((text, parse::<serde_json::Value>(text).ok()?)));
+        .filter_map(|text| Some((text, parse::<Value>(text).ok()?)));
     let Some((first, meaning)) = readings.next() else {
         return Ok(expanded[0].clone());
     };
@@ -110,80 +122,9 @@ fn without_tabs(text: &str) -> Result<String> {
     Ok(first.clone())
 }
 
-/// Walks a document, aliases and all, and keeps nothing.
-#[derive(Clone, Copy)]
-struct Gauge<'a> {
-    left: &'a Cell<usize>,
-    depth: usize,
-}
-
-impl Gauge<'_> {
-    fn spend<E: de::Error>(self, bytes: usize) -> Result<(), E> {
-        let left = self.left.get().checked_sub(bytes);
-        self.left
-            .set(left.ok_or_else(|| E::custom("its aliases make it over 16 MiB"))?);
-        Ok(())
-    }
-}
-
-impl<'de> DeserializeSeed<'de> for Gauge<'_> {
-    type Value = ();
-
-    fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<(), D::Error> {
-        if self.depth > MAX_DEPTH {
-            return Err(de::Error::custom(format!(
-                "it is nested over {MAX_DEPTH} deep"
-            )));
-        }
-        self.spend(NODE_COST)?;
-        from.deserialize_any(Self {
-            depth: self.depth + 1,
-            ..self
-        })
-    }
-}
-
-macro_rules! cost_nothing {
-    ($($method:ident($($scalar:ty)?)),+) => {$(
-        fn $method<E>(self $(, _: $scalar)?) -> Result<(), E> {
-            Ok(())
-        }
-    )+};
-}
-
-impl<'de> de::Visitor<'de> for Gauge<'_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a value without a tag")
-    }
-
-    cost_nothing!(visit_none(), visit_unit(), visit_bool(bool), visit_f64(f64));
-    cost_nothing!(
-        visit_i64(i64),
-        visit_u64(u64),
-        visit_i128(i128),
-        visit_u128(u128)
-    );
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
-        self.spend(text.len())
-    }
-
-    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
-        while items.next_element_seed(self)?.is_some() {}
-        Ok(())
-    }
-
-    fn visit_map<A: de::MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
-        while entries.next_entry_seed(self, self)?.is_some() {}
-        Ok(())
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
 
@@ -192,6 +133,18 @@ mod tests {
         assert_eq!(yaml::<u8>("# nothing\n").unwrap(), None);
         assert_eq!(yaml::<u8>("---\n7\n---\n").unwrap(), Some(7));
         assert!(yaml::<u8>("7\n---\n8\n").is_err());
+    }
+
+    #[test]
+    fn brackets_in_comments_and_strings_are_not_nesting() {
+        let text = "# range [0, 5)\n".repeat(99) + &format!("- '{}'", "{".repeat(99));
+        assert_eq!(yaml(&text).unwrap(), Some(json!(["{".repeat(99)])));
+    }
+
+    #[test]
+    fn json_is_read_with_all_its_escapes() {
+        let text = r#"{"a":"\/\u00e9\ud83d\ude00","b":[null,"null",1e3]}"#;
+        assert_eq!(yaml::<Value>(text).unwrap(), text.parse().ok());
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Real block devices. These need root, so `tests/run` asks for them by name.
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{FileExt, symlink};
 
 use serde_json::json;
 
@@ -190,6 +190,16 @@ fn root_may_name_its_partition_in_every_way_that_the_kernel_knows() {
             .install(&Image::new("v1.32.1"))
             .exits(1, "means neither slot");
     }
+}
+
+#[test]
+#[ignore = "needs root for loop devices"]
+fn a_damaged_gpt_header_gives_way_to_its_backup() {
+    let board = Board::new();
+    let disk = Loop::disk(&board.path("disk"), 512, &gpt(&use_labels(&board)));
+    let device = fs::File::options().write(true).open(&disk.0).unwrap();
+    device.write_all_at(&[0; 512], 512).unwrap();
+    assert_eq!(board.status()["slots"]["b"]["device"], disk.partition(2));
 }
 
 #[test]

@@ -23,19 +23,22 @@ fn a_document_past_a_limit_is_refused_by_name() {
     let laughs: String = (1..30)
         .map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1))
         .collect();
-    let padding = format!("pad: [{}]\n", "0,".repeat(100_000));
+    // Each of these anchors keeps its own copy of the string and of the numbers.
+    let anchors: String = (0..12).map(|n| format!("&a{n} [")).collect();
+    let escaped = format!("\"\\n{}\",", "x".repeat(3 << 20));
     for (text, words) in [
         ("#".repeat(5 << 20), "over 4 MiB"),
-        ("[".repeat(1 << 20), "nested over 32 deep"),
-        ("- ".repeat(100_000), "nested over 32 deep"),
-        (format!("[{}]", "0,".repeat(1 << 20)), "punctuation marks"),
+        ("[".repeat(1 << 20), "recursion limit"),
+        ("- ".repeat(100_000), "breached: Depth"),
+        (format!("[{}]", "0,".repeat(1 << 20)), "breached: Events"),
+        (format!("a0: &a0 x\n{laughs}"), "breached"),
         (
-            format!("{padding}a0: &a0 x\n{laughs}"),
-            "aliases make it over",
+            anchors + &escaped + &"0,".repeat(100_000),
+            "breached: Events",
         ),
         (
             format!("a: &a {}\nb: [{}]", "x".repeat(1 << 20), "*a,".repeat(999)),
-            "aliases make it over",
+            "breached: ScalarBytes",
         ),
     ] {
         let file = board.write("huge.yaml", text);

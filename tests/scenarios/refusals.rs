@@ -12,10 +12,7 @@ fn a_bad_configuration_is_named_with_its_file() {
     board.ask_for(&Image::new("v1.32.1"));
     for (text, words) in [
         ("helth: {}", "config.yaml: unknown field `helth`"),
-        (
-            "slots: [",
-            "config.yaml: did not find expected node content at line 2",
-        ),
+        ("slots: [", "config.yaml: unclosed bracket '[' at line 1"),
         ("env: {config: /nonexistent}", "/nonexistent"),
     ] {
         board.write("etc/slotup/config.yaml", text);
