@@ -6,7 +6,7 @@ use std::io::Read;
 use crate::boot::Record;
 use crate::cluster::{Lock, Node, Upgrade, mirror};
 use crate::fault::Reason;
-use crate::image::packed::{self, Header, index::Index, search::Finds};
+use crate::image::packed::{self, Header, index::Index, search::Matches};
 use crate::slot::running::Cmdline;
 use crate::uboot::{Env, format::Form, fw_config};
 
@@ -86,7 +86,7 @@ pub fn packed_index(file: &[u8]) {
         other: None,
     };
     let mut end = header.index.end;
-    for range in Finds::search(index, &slots, &mut |_| Ok(()))
+    for range in Matches::search(index, &slots, &mut |_| Ok(()))
         .unwrap()
         .ranges_to_fetch()
     {

@@ -1,11 +1,13 @@
-//! `slotup install`: what its arguments have to say.
+//! `slotup install`: from its arguments to a request.
+
+use std::os::unix::fs::FileTypeExt;
 
 use anyhow::Result;
 
 use super::args;
 use crate::config;
 use crate::fault::fail;
-use crate::image::{Expected, Opened, Stream};
+use crate::image::{Expected, Observer, Opened, Stream};
 use crate::source::Location;
 use crate::update::Voucher;
 use crate::update::console::{Install, PATIENCE};
@@ -13,9 +15,9 @@ use crate::update::console::{Install, PATIENCE};
 /// A packed image says what the arguments leave out.
 pub fn request(arguments: args::Install, settings: &config::Download) -> Result<Install> {
     let source = args::location(&arguments.source)?;
-    let opened = (arguments.version.is_none() || arguments.sha256.is_none())
-        .then(|| Opened::new(&source, settings, PATIENCE, &mut |_| Ok(())))
-        .transpose()?;
+    let open = || Opened::new(&source, settings, PATIENCE, &mut |_| Ok(()));
+    let needs_label = arguments.version.is_none() || arguments.sha256.is_none();
+    let mut opened = needs_label.then(open).transpose()?;
     let label = opened.as_ref().and_then(Opened::label);
     let digest = arguments.sha256.or(label.map(|label| label.digest));
     let Some(version) = arguments
@@ -29,10 +31,9 @@ pub fn request(arguments: args::Install, settings: &config::Download) -> Result<
     };
     // A stream that is cut off looks just like one that is complete.
     let is_stream = match &source {
-        Location::File(path) => path.metadata().is_ok_and(|file| {
-            use std::os::unix::fs::FileTypeExt;
-            file.file_type().is_fifo() || file.file_type().is_char_device()
-        }),
+        Location::File(path) => path
+            .metadata()
+            .is_ok_and(|file| file.file_type().is_fifo() || file.file_type().is_char_device()),
         _ => true,
     };
     if is_stream && digest.is_none() {
@@ -45,14 +46,15 @@ pub fn request(arguments: args::Install, settings: &config::Download) -> Result<
         digest,
         size: arguments.size,
     };
-    // A signature has to be checked before the first write, and so beforehand.
+    // A signature covers the digest and the size, and is checked before the first write.
     if arguments.signature.is_some()
         && !is_stream
         && label.is_none()
         && digest.zip(expected.size).is_none()
     {
-        let again = Opened::new(&source, settings, PATIENCE, &mut |_| Ok(()))?;
-        let (digest, size) = Stream::new(again, None, &mut |_| Ok(()))?.measure()?;
+        let image = opened.take().map_or_else(open, Ok)?;
+        let quiet: Observer = &mut |_| Ok(());
+        let (digest, size) = Stream::new(image, None, quiet)?.measure(quiet, |_| Ok(()))?;
         expected.digest.get_or_insert(digest);
         expected.size.get_or_insert(size);
     }

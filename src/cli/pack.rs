@@ -1,11 +1,13 @@
 //! `slotup pack`: a packed image, and its catalog entry.
 
-use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde_json::json;
+use tempfile::NamedTempFile;
 
 use super::{args, output};
 use crate::fault::{Because, Reason, fail};
@@ -20,7 +22,7 @@ pub fn run(arguments: args::Pack, meter: &mut dyn FnMut(Progress)) -> Result<()>
         Ok(())
     };
     let (source, path) = (args::location(&arguments.image)?, &arguments.output);
-    // It would be replaced, not written.
+    // The result is renamed into place, which would replace a device or a link.
     if fs::symlink_metadata(path).is_ok_and(|file| !file.is_file()) {
         fail!(
             InvalidConfig,
@@ -39,7 +41,7 @@ pub fn run(arguments: args::Pack, meter: &mut dyn FnMut(Progress)) -> Result<()>
         observer,
     )?;
     let image = Stream::new(opened, None, observer)?;
-    let frames = Draft::beside(path)?.file.try_clone()?;
+    let frames = temporary_beside(path)?.into_file();
     let packer = Packer::compress(image, arguments.level, frames, observer)?;
     let mut label = Label {
         version: arguments.version,
@@ -51,11 +53,10 @@ pub fn run(arguments: args::Pack, meter: &mut dyn FnMut(Progress)) -> Result<()>
     if let Some(key) = key {
         label.signature = Some(key.sign(&label)?);
     }
-    let mut draft = Draft::beside(path)?;
+    let mut draft = temporary_beside(path)?;
     packer
-        .write(&label, &mut draft.file)
-        .and_then(|()| Ok(draft.file.sync_all()?))
-        .and_then(|()| Ok(fs::rename(&draft.path, path)?))
+        .write(&label, draft.as_file_mut())
+        .and_then(|()| Ok(draft.persist(path)?))
         .with_context(|| format!("cannot write {}", path.display()))?;
 
     let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -64,13 +65,7 @@ pub fn run(arguments: args::Pack, meter: &mut dyn FnMut(Progress)) -> Result<()>
 
 /// Free text is quoted as in JSON, which YAML reads alike.
 fn entry(label: &Label, url: &str) -> String {
-    let Label {
-        version,
-        size,
-        digest,
-        ..
-    } = label;
-    let url = json!(url);
+    let (version, size, digest, url) = (&label.version, label.size, label.digest, json!(url));
     let mut entry =
         format!("version: {version}\nurl: {url}\nchecksum: sha256:{digest}\nsize: {size}\n");
     if let Some(board) = &label.compatible {
@@ -82,23 +77,11 @@ fn entry(label: &Label, url: &str) -> String {
     entry
 }
 
-/// A new file that loses its name when this is dropped.
-struct Draft {
-    path: PathBuf,
-    file: File,
-}
-
-impl Draft {
-    fn beside(output: &Path) -> Result<Self> {
-        let path = output.with_file_name(format!(".slotup-{:016x}", fastrand::u64(..)));
-        let file = File::create_new(&path);
-        let file = file.with_context(|| format!("cannot write beside {}", output.display()))?;
-        Ok(Self { path, file })
-    }
-}
-
-impl Drop for Draft {
-    fn drop(&mut self) {
-        _ = fs::remove_file(&self.path);
-    }
+/// A new file in the folder of `output`, which is removed unless it is persisted.
+fn temporary_beside(output: &Path) -> Result<NamedTempFile> {
+    tempfile::Builder::new()
+        .prefix(".slotup-")
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(output.with_file_name("."))
+        .with_context(|| format!("cannot write beside {}", output.display()))
 }

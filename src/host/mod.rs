@@ -6,14 +6,15 @@ pub mod kubeadm;
 pub mod lock;
 pub mod memory;
 mod os_release;
+pub mod pace;
 pub mod priority;
 mod process;
 pub mod program;
 pub mod reboot;
 pub mod signals;
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 
@@ -75,4 +76,12 @@ impl Host {
             .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into());
         name.trim().to_ascii_lowercase()
     }
+}
+
+/// The entries of `folder` whose names do not start with a dot, in name order.
+pub fn visible_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
+    entries.retain(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    entries.sort_by_key(fs::DirEntry::file_name);
+    Ok(entries.iter().map(fs::DirEntry::path).collect())
 }

@@ -45,7 +45,7 @@ impl DerefMut for Aligned {
 pub struct Block {
     memory: Aligned,
     length: usize,
-    home: Sender<Aligned>,
+    pool: Sender<Aligned>,
 }
 
 impl Block {
@@ -71,7 +71,7 @@ impl Deref for Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let _ = self.home.send(Aligned(std::mem::take(&mut self.memory.0)));
+        let _ = self.pool.send(Aligned(std::mem::take(&mut self.memory.0)));
     }
 }
 
@@ -86,14 +86,14 @@ impl Blocks {
     ) -> (Self, impl FnOnce() + Send) {
         let (sender, receiver) = mpsc::channel();
         let job = move || {
-            let (home, returned) = mpsc::channel();
+            let (pool, returned) = mpsc::channel();
             let fresh = (0..BLOCKS_IN_FLIGHT).map(|_| Aligned::new());
             for memory in fresh.chain(returned) {
-                let (length, home) = (0, home.clone());
+                let (length, pool) = (0, pool.clone());
                 let mut block = Block {
                     memory,
                     length,
-                    home,
+                    pool,
                 };
                 let filled = block.fill(&mut read);
                 let is_last = block.length < BLOCK_SIZE;

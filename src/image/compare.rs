@@ -1,8 +1,8 @@
 //! Which parts of a block the slot does not hold yet.
 //!
 //! A thread reads the slot and keeps only hashes, so it can be far ahead of the
-//! writer at little cost in memory. Nothing rests on it: a part that is wrongly
-//! left out fails the read-back, and the next attempt has another seed.
+//! writer at little cost in memory. A hash collision is harmless: a part that is
+//! wrongly left out fails the read-back, and the next attempt has another seed.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -27,10 +27,10 @@ const FIRST_CREDIT: usize = 16 << 20;
 const PROBE_INTERVAL: u64 = 32;
 
 pub struct Comparer {
-    orders: Sender<u64>,
-    answers: Receiver<Vec<u64>>,
-    /// The blocks that are ordered, by number, and the first that may be.
-    ordered: VecDeque<u64>,
+    requests: Sender<u64>,
+    replies: Receiver<Vec<u64>>,
+    /// The numbers of the blocks whose hashes are on their way, and the next to ask for.
+    requested: VecDeque<u64>,
     next: u64,
     end: u64,
     credit: usize,
@@ -41,21 +41,21 @@ pub struct Comparer {
 impl Comparer {
     /// Reads no further than `size`.
     pub fn spawn<'a>(scope: &'a Scope<'a, '_>, device: &'a Device, size: u64) -> Self {
-        let ((orders, numbers), (hashes, answers)) = (mpsc::channel(), mpsc::channel());
+        let ((requests, numbers), (hashes, replies)) = (mpsc::channel(), mpsc::channel());
         let (unit, seed) = (device.unit(), fastrand::u64(..));
         scope.spawn(move || {
             let mut buffer = Aligned::new();
             numbers.into_iter().try_for_each(|number: u64| {
-                // Writing is what cures a sector that cannot be read.
+                // An unreadable block counts as different, since writing may mend its sector.
                 let length = device.read_at(&mut buffer, number * BLOCK_SIZE as u64);
                 let pieces = buffer[..length.unwrap_or(0)].chunks(unit);
                 hashes.send(pieces.map(|piece| xxh3_64_with_seed(piece, seed)).collect())
             })
         });
         Self {
-            orders,
-            answers,
-            ordered: VecDeque::new(),
+            requests,
+            replies,
+            requested: VecDeque::new(),
             next: 0,
             end: size.div_ceil(BLOCK_SIZE as u64),
             credit: FIRST_CREDIT,
@@ -77,7 +77,8 @@ impl Comparer {
             }
             let (start, end) = (index * self.unit, index * self.unit + piece.len());
             match parts.last_mut() {
-                // A small gap costs less than a second request.
+                // Rewriting a gap of up to an eighth of the run before it costs less
+                // than a second write.
                 Some(last) if (start - last.end) * 8 <= unbroken => {
                     unbroken *= usize::from(start == last.end);
                     last.end = end;
@@ -100,14 +101,14 @@ impl Comparer {
                 || self.next == number && number.is_multiple_of(PROBE_INTERVAL))
         {
             self.credit = self.credit.saturating_sub(BLOCK_SIZE);
-            _ = self.orders.send(self.next);
-            self.ordered.push_back(self.next);
+            _ = self.requests.send(self.next);
+            self.requested.push_back(self.next);
             self.next += 1;
         }
-        if self.ordered.front() != Some(&number) {
+        if self.requested.front() != Some(&number) {
             return Vec::new();
         }
-        self.ordered.pop_front();
-        self.answers.recv().unwrap_or_default()
+        self.requested.pop_front();
+        self.replies.recv().unwrap_or_default()
     }
 }

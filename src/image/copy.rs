@@ -12,11 +12,11 @@ use log::info;
 use super::blocks::Block;
 use super::compare::Comparer;
 use super::decode::SizeHint;
-use super::pace::Pace;
-use super::verify::Tally;
-use super::{Activity, Observer, Progress, Stream, Verified, writer};
+use super::verify::Sums;
+use super::{Observer, Progress, Stream, Verified, writer};
 use crate::config::Rate;
 use crate::fault::{Reason, fail};
+use crate::host::pace::Pace;
 use crate::release::{Digest, Label};
 use crate::slot::Device;
 use crate::wait;
@@ -104,7 +104,7 @@ pub fn copy(
         SizeHint::AtLeast(_) => expected.size,
     };
     let stop = &AtomicBool::new(false);
-    let (written, tally) = thread::scope(|scope| {
+    let (written, sums) = thread::scope(|scope| {
         let (sender, blocks) = mpsc::channel();
         let comparer = Comparer::spawn(scope, device, size.unwrap_or(device.size()));
         let writer =
@@ -116,12 +116,12 @@ pub fn copy(
             Expected { size, ..expected },
             observer,
         );
-        let received = received.and_then(|tally| {
+        let received = received.and_then(|sums| {
             while !writer.is_finished() {
-                observer(writing(tally.size, Some(1.0)))?;
+                observer(Progress::writing(sums.size, Some(1.0)))?;
                 wait::sleep(Duration::from_millis(2))?;
             }
-            Ok(tally)
+            Ok(sums)
         });
         stop.store(received.is_err(), Relaxed);
         // A failed write cuts the stream short, so it is the real cause.
@@ -131,11 +131,11 @@ pub fn copy(
         anyhow::Ok((written?, received?))
     })?;
     device.flush()?;
-    if written < tally.size {
-        let (written, size) = (ByteSize(written), ByteSize(tally.size));
+    if written < sums.size {
+        let (written, size) = (ByteSize(written), ByteSize(sums.size));
         info!("wrote {written} of {size}; the rest was there already");
     }
-    match tally.read_back(device, observer)? {
+    match sums.read_back(device, observer)? {
         Some(verified) => Ok(verified),
         None => fail!(
             ReadBackMismatch,
@@ -146,15 +146,6 @@ pub fn copy(
     }
 }
 
-fn writing(bytes: u64, fraction: Option<f64>) -> Progress {
-    let activity = Activity::Writing;
-    Progress {
-        activity,
-        bytes,
-        fraction,
-    }
-}
-
 /// Hashes each block on its way to the writer, and judges the whole.
 fn receive(
     mut stream: Stream,
@@ -162,35 +153,35 @@ fn receive(
     device: &Device,
     expected: Expected,
     observer: Observer,
-) -> Result<Tally> {
-    let mut tally = Tally::default();
+) -> Result<Sums> {
+    let mut sums = Sums::default();
     loop {
-        let declared = expected.size.map(|size| tally.size as f64 / size as f64);
-        let progress = writing(tally.size, declared.or(stream.fraction()));
+        let declared = expected.size.map(|size| sums.size as f64 / size as f64);
+        let progress = Progress::writing(sums.size, declared.or(stream.fraction()));
         let block = match stream.next(|| observer(progress)) {
             Ok(Some(block)) => block,
             Ok(None) => break,
             // A server may be gone by the time it is asked whether that was all.
-            Err(error) if is_source_fault(&error) && expected.digest == Some(tally.digest()) => {
+            Err(error) if is_source_fault(&error) && expected.digest == Some(sums.digest()) => {
                 break;
             }
             Err(error) => return Err(error),
         };
-        tally.add(&block);
-        expected.check_size(SizeHint::AtLeast(tally.size), device)?;
+        sums.add(&block);
+        expected.check_size(SizeHint::AtLeast(sums.size), device)?;
         if writer.send(block).is_err() {
             break;
         }
     }
 
-    let (size, digest) = (tally.size, tally.digest());
+    let (size, digest) = (sums.size, sums.digest());
     expected.check_size(SizeHint::Exactly(size), device)?;
     match expected.digest {
         Some(wanted) if wanted != digest => fail!(
             ChecksumMismatch,
             "checksum mismatch: the {size} raw bytes have the SHA-256 {digest}, not {wanted}"
         ),
-        _ => Ok(tally),
+        _ => Ok(sums),
     }
 }
 

@@ -9,7 +9,7 @@ use flate2::bufread::MultiGzDecoder;
 use liblzma::bufread::XzDecoder;
 use liblzma::stream::{CONCATENATED, Stream};
 
-use super::source::{Source, Transfer};
+use super::input::{Counters, Input, SourceError};
 use crate::fault::{Reason, fail};
 
 /// Enough for any magic number, and for a zstd frame header.
@@ -30,13 +30,13 @@ pub struct Decoder {
     raw: Box<dyn Read + Send>,
     encoding: &'static str,
     pub size: SizeHint,
-    transfer: Arc<Transfer>,
+    counters: Arc<Counters>,
 }
 
 impl Decoder {
-    pub fn new(mut source: Source) -> Result<Self> {
+    pub fn new(mut input: Input) -> Result<Self> {
         let mut head = Vec::new();
-        let read = (&mut source).take(HEAD_SIZE).read_to_end(&mut head);
+        let read = (&mut input).take(HEAD_SIZE).read_to_end(&mut head);
         read.map_err(|error| explain(error, "raw"))?;
         let lower = head.trim_ascii_start().to_ascii_lowercase();
         if lower.starts_with(b"<!doctype html") || lower.starts_with(b"<html") {
@@ -45,9 +45,8 @@ impl Decoder {
                 "the source sent a web page, not an image"
             );
         }
-        let transfer = source.transfer.clone();
-        let (length, mut size) = (transfer.length.get().copied(), SizeHint::AtLeast(0));
-        let whole = Cursor::new(head.clone()).chain(source);
+        let (counters, mut size) = (input.counters.clone(), SizeHint::AtLeast(0));
+        let whole = Cursor::new(head.clone()).chain(input);
         let (encoding, raw): (_, Box<dyn Read + Send>) = match head[..] {
             [0x28, 0xb5, 0x2f, 0xfd, ..] => {
                 let declared = zstd::zstd_safe::get_frame_content_size(&head);
@@ -66,7 +65,7 @@ impl Decoder {
             [0x04, 0x22, 0x4d, 0x18, ..] => return unsupported("lz4"),
             [b'P', b'K', 3, 4, ..] => return unsupported("zip"),
             _ => {
-                size = length.map_or(size, SizeHint::Exactly);
+                size = counters.length.map_or(size, SizeHint::Exactly);
                 ("raw", Box::new(whole))
             }
         };
@@ -74,14 +73,14 @@ impl Decoder {
             raw,
             encoding,
             size,
-            transfer,
+            counters,
         })
     }
 
     pub fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
         let read = self.raw.read(buffer);
         let count = read.map_err(|error| explain(error, self.encoding))?;
-        self.transfer.decoded.fetch_add(count as u64, Relaxed);
+        self.counters.decoded.fetch_add(count as u64, Relaxed);
         Ok(count)
     }
 }
@@ -99,8 +98,10 @@ fn unsupported(encoding: &str) -> Result<Decoder> {
     )
 }
 
+/// The source's own error, or else what the decoder's error means for the image.
 pub fn explain(error: io::Error, encoding: &str) -> anyhow::Error {
-    Source::recover(error).unwrap_or_else(|error| match error.to_string() {
+    let of_source = error.downcast().map(|SourceError(error)| error);
+    of_source.unwrap_or_else(|error| match error.to_string() {
         _ if error.kind() == io::ErrorKind::UnexpectedEof => Reason::CorruptImage.error(format!(
             "the image is truncated: its {encoding} data is incomplete"
         )),

@@ -13,11 +13,9 @@ mod blocks;
 mod compare;
 mod copy;
 mod decode;
-mod download;
+mod input;
 mod opened;
-mod pace;
 pub mod packed;
-mod source;
 mod stream;
 mod verify;
 mod writer;
@@ -52,6 +50,14 @@ impl Progress {
         bytes: 0,
         fraction: None,
     };
+
+    fn writing(bytes: u64, fraction: Option<f64>) -> Self {
+        Self {
+            activity: Activity::Writing,
+            bytes,
+            fraction,
+        }
+    }
 }
 
 /// Called on the caller's thread many times a second, also while the source

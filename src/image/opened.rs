@@ -5,19 +5,18 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::packed::Header;
-use super::source::{Input, Interest};
 use super::{Observer, Progress};
 use crate::release::Label;
-use crate::source::Location;
+use crate::source::{CancelOnDrop, Location, Source};
 use crate::{config, wait};
 
 pub struct Opened {
     pub(super) location: Location,
-    pub(super) input: Input,
-    /// What has been read from `input`.
+    pub(super) source: Box<dyn Source>,
+    /// What has been read from `source`.
     pub(super) head: Vec<u8>,
     pub(super) header: Option<Header>,
-    pub(super) interest: Interest,
+    pub(super) cancel: CancelOnDrop,
 }
 
 impl Opened {
@@ -28,22 +27,19 @@ impl Opened {
         patience: Duration,
         observer: Observer,
     ) -> Result<Self> {
-        let interest = Interest::default();
-        let (place, settings, transfer) = (location.clone(), settings.clone(), interest.0.clone());
+        let cancel = CancelOnDrop::default();
+        let (place, settings, cancelled) = (location.clone(), settings.clone(), cancel.0.clone());
         let open = move || {
-            let mut input = Input::open(&place, &settings, patience, transfer)?;
-            let mut head = Vec::new();
-            input.read_up_to(Header::SHORTEST, &mut head)?;
-            input.read_up_to(Header::extent(&head), &mut head)?;
-            Ok((input, head))
+            let mut source = place.open(&settings, patience, cancelled)?;
+            Ok((read_head(&mut *source)?, source))
         };
-        let (input, head) = wait::on_thread(open, || observer(Progress::WAITING))?;
+        let (head, source) = wait::on_thread(open, || observer(Progress::WAITING))?;
         Ok(Self {
             location: location.clone(),
-            header: Header::parse(&head),
-            input,
+            header: Header::parse(&head[..Header::extent(&head).min(head.len())]),
+            source,
             head,
-            interest,
+            cancel,
         })
     }
 
@@ -51,4 +47,16 @@ impl Opened {
     pub fn label(&self) -> Option<&Label> {
         self.header.as_ref().map(|header| &header.label)
     }
+}
+
+/// Asks for no more than a header, which may show that little else is needed.
+fn read_head(source: &mut dyn Source) -> Result<Vec<u8>> {
+    let (mut head, mut buffer) = (Vec::new(), [0; Header::LONGEST]);
+    while head.len() < Header::extent(&head).max(Header::SHORTEST) {
+        match source.read(head.len() as u64..Header::LONGEST as u64, &mut buffer)? {
+            0 => break,
+            count => head.extend(&buffer[..count]),
+        }
+    }
+    Ok(head)
 }

@@ -32,17 +32,17 @@ impl Verified {
     }
 }
 
-/// The sums of an image on its way to the slot. The quick one ties what is read
-/// back to the bytes that had the SHA-256. It is not a CRC, to which a stale
-/// sector that holds its own CRC would look just like the new one.
+/// The sums of an image on its way to the slot. The read-back computes only the
+/// quick one. That is not a CRC, because all sectors that hold their own CRC have
+/// the same CRC, so a stale one would pass.
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct Sums {
     sha256: Sha256,
     quick: Xxh3Default,
     pub size: u64,
 }
 
-impl Tally {
+impl Sums {
     pub fn add(&mut self, bytes: &[u8]) {
         self.sha256.update(bytes);
         self.quick.update(bytes);

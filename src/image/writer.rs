@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::blocks::{BLOCK_SIZE, Block};
 use super::compare::Comparer;
-use super::pace::Pace;
+use crate::host::pace::Pace;
 use crate::slot::Device;
 use crate::wait::{Deadline, TICK};
 

@@ -3,9 +3,15 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use anyhow::Result;
 
+use super::Source;
+use super::file::Local;
+use super::http::Download;
 use crate::fault::{Because, Reason};
 use crate::net::{Url, Web};
 use crate::{config, text};
@@ -41,6 +47,23 @@ impl fmt::Display for Location {
 }
 
 impl Location {
+    /// `patience` bounds the wait for a server that is down from the start.
+    pub fn open(
+        &self,
+        settings: &config::Download,
+        patience: Duration,
+        cancelled: Arc<AtomicBool>,
+    ) -> Result<Box<dyn Source>> {
+        Ok(match self {
+            Self::Url(url) => Box::new(Download::new(url.clone(), settings, patience, cancelled)?),
+            Self::File(_) | Self::Stdin => Box::new(Local::open(self)?),
+        })
+    }
+
+    pub fn is_remote(&self) -> bool {
+        matches!(self, Self::Url(_))
+    }
+
     /// A whole document, such as a catalog.
     pub fn read_text(&self, settings: &config::Download) -> Result<String> {
         match self {

@@ -1,5 +1,61 @@
 //! Where the bytes of an image or a document come from.
 
+mod file;
+mod http;
 mod location;
 
-pub use location::Location;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use anyhow::Result;
+
+pub use self::location::Location;
+use crate::fault::fail;
+
+/// The end of a range that goes on to the end of the file.
+pub const END: u64 = u64::MAX;
+
+/// A file that is read by ranges. A read may block for long, so it needs a thread.
+pub trait Source: Send {
+    /// Reads from the start of `range`; 0 if that is empty or at the file's end.
+    /// The rest of the range is what the caller is going to ask for next.
+    fn read(&mut self, range: Range<u64>, buffer: &mut [u8]) -> Result<usize>;
+
+    /// A pipe has none, and a server tells it with the first bytes, if at all.
+    fn length(&self) -> Option<u64>;
+
+    /// A second reader of the file, if fetching only parts of it saves anything.
+    fn reopen_for_parts(&self) -> Option<Box<dyn Source>>;
+}
+
+impl dyn Source {
+    /// Like [`Source::read`], and takes what it has read off `range`.
+    pub fn advance(&mut self, range: &mut Range<u64>, buffer: &mut [u8]) -> Result<usize> {
+        let count = self.read(range.clone(), buffer)?;
+        range.start += count as u64;
+        Ok(count)
+    }
+
+    /// Advances until `buffer` is full.
+    pub fn fill(&mut self, range: &mut Range<u64>, mut buffer: &mut [u8]) -> Result<()> {
+        while !buffer.is_empty() {
+            match self.advance(range, buffer)? {
+                0 => fail!(DownloadFailed, "the image ends at byte {}", range.start),
+                count => buffer = &mut buffer[count..],
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Dropping it stops the retries of the sources that were opened with its flag,
+/// on whichever threads they are read.
+#[derive(Default)]
+pub struct CancelOnDrop(pub Arc<AtomicBool>);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}

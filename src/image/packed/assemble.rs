@@ -9,58 +9,61 @@ use log::info;
 use zstd::bulk::Decompressor;
 
 use super::index::{self, BLOCK};
-use super::search::Finds;
+use super::search::Matches;
 use crate::fault::fail;
 use crate::image::decode::explain;
-use crate::image::download::Download;
-use crate::image::source::Source;
+use crate::image::input::Input;
+use crate::source::Source;
 
 pub struct Assembler {
-    finds: Finds,
+    matches: Matches,
     /// The parts of the file that `planned` delivers, one after the other.
     ranges: Vec<Range<u64>>,
-    planned: Source,
+    pub planned: Input,
     /// For a frame whose blocks have changed since they were found.
-    unplanned: Download,
-    has_said_so: bool,
+    unplanned: Box<dyn Source>,
+    has_logged_change: bool,
     decompressor: Decompressor<'static>,
     encoded: Vec<u8>,
     next: usize,
 }
 
 impl Assembler {
-    pub fn new(finds: Finds, ranges: Vec<Range<u64>>, download: Download) -> Result<Self> {
+    pub fn new(
+        matches: Matches,
+        ranges: Vec<Range<u64>>,
+        source: Box<dyn Source>,
+        unplanned: Box<dyn Source>,
+    ) -> Result<Self> {
         Ok(Self {
-            finds,
-            unplanned: download.another(),
-            planned: Source::of_ranges(download, ranges.clone()),
+            matches,
+            unplanned,
+            planned: Input::new(Vec::new(), source, ranges.clone()),
             ranges,
-            has_said_so: false,
+            has_logged_change: false,
             decompressor: Decompressor::new()?,
             encoded: Vec::new(),
             next: 0,
         })
     }
 
+    /// Of the raw image.
+    pub fn size(&self) -> u64 {
+        self.matches.index.size
+    }
+
     /// Fills the start of an aligned `buffer` that has room for a whole frame.
     pub fn next_frame(&mut self, buffer: &mut [u8]) -> Result<usize> {
         let number = self.next;
-        let Some(frame) = self.finds.index.frames.get(number) else {
+        let Some(frame) = self.matches.index.frames.get(number) else {
             return Ok(0);
         };
         self.next += 1;
-        let (place, length) = (frame.place.clone(), self.finds.index.raw_length(number));
-        self.planned
-            .transfer
-            .decoded
-            .fetch_add(length as u64, Relaxed);
-        let later = self
-            .ranges
-            .partition_point(|range| range.end <= place.start);
-        let is_planned = self
-            .ranges
-            .get(later)
-            .is_some_and(|range| range.contains(&place.start));
+        let (mut place, length) = (frame.place.clone(), self.matches.index.raw_length(number));
+        let (counters, ranges) = (&self.planned.counters, &self.ranges);
+        counters.decoded.fetch_add(length as u64, Relaxed);
+        let nearest = ranges.get(ranges.partition_point(|range| range.end <= place.start));
+        let is_planned = nearest.is_some_and(|range| range.contains(&place.start));
         if !is_planned && self.build(number, buffer) {
             return Ok(length);
         }
@@ -70,11 +73,10 @@ impl Assembler {
             let read = self.planned.read_exact(&mut self.encoded);
             read.map_err(|error| explain(error, "zstd"))?;
         } else {
-            if !std::mem::replace(&mut self.has_said_so, true) {
+            if !std::mem::replace(&mut self.has_logged_change, true) {
                 info!("a slot has changed since it was searched; fetching those parts too");
             }
-            self.unplanned.select(place.start, Some(place.end));
-            self.unplanned.read_exact(&mut self.encoded)?;
+            self.unplanned.fill(&mut place, &mut self.encoded)?;
         }
         match self
             .decompressor
@@ -87,9 +89,9 @@ impl Assembler {
 
     /// Whether the slots still have all of the frame.
     fn build(&self, frame: usize, buffer: &mut [u8]) -> bool {
-        let (finds, index) = (&self.finds, &self.finds.index);
+        let (matches, index) = (&self.matches, &self.matches.index);
         let blocks = index.blocks_of(frame);
-        let place_of = |block| finds.place_of(block, index.hash_of(block)?);
+        let place_of = |block| matches.place_of(block, index.hash_of(block)?);
         let places: Vec<_> = blocks.clone().map(place_of).collect();
         let mut rest = &mut *buffer;
         for run in places.chunk_by(|place, next| place.map(|place| place.after(1)) == *next) {
@@ -97,7 +99,7 @@ impl Assembler {
             (part, rest) = rest.split_at_mut(run.len() * BLOCK);
             match run[0] {
                 None => part.fill(0),
-                Some(place) if finds.read(place, part) => {}
+                Some(place) if matches.read(place, part) => {}
                 Some(_) => return false,
             }
         }

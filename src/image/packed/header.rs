@@ -27,7 +27,7 @@ impl Header {
         frame_end(start).map_or(0, |end| end.min(Self::LONGEST as u64) as usize)
     }
 
-    /// What cannot be understood is still an ordinary .zst.
+    /// `None` also for a header that cannot be understood: the file is still a valid .zst.
     pub fn parse(head: &[u8]) -> Option<Self> {
         let end = frame_end(head)?;
         let rest = head[Self::SHORTEST..].strip_prefix(NAME.as_bytes())?;

@@ -17,11 +17,10 @@ use self::assemble::Assembler;
 pub use self::header::Header;
 use self::index::Index;
 pub use self::pack::Packer;
-use self::search::Finds;
-use super::download::Download;
-use super::source::{Input, Source};
+use self::search::Matches;
 use super::{Observer, Progress};
 use crate::fault::Reason;
+use crate::source::Source;
 use crate::wait;
 
 /// Where to look for blocks of the new image.
@@ -31,50 +30,56 @@ pub struct Slots {
     pub other: Option<PathBuf>,
 }
 
-pub(super) enum Way {
+/// How the rest of a packed image is fetched, once its header has been read.
+pub(super) enum Fetch {
+    /// Only the frames that the slots lack.
     Parts(Box<Assembler>),
-    Whole(Source),
+    /// Every frame; the first is at this offset.
+    Frames(Box<dyn Source>, u64),
+    /// All that follows the bytes that were read, as for any other image.
+    Rest(Box<dyn Source>),
 }
 
-/// `head` is what has been read of `download`.
-pub(super) fn choose_way(
-    mut download: Download,
-    head: Vec<u8>,
+pub(super) fn choose_fetch(
+    mut source: Box<dyn Source>,
     header: &Header,
     slots: &Slots,
     observer: Observer,
-) -> Result<Way> {
-    let whole = |download, head, why: &str| {
-        info!("{why}; fetching the whole file");
-        Ok(Way::Whole(Input::Web(Box::new(download)).into_source(head)))
-    };
-    let Some(length) = download.length_if_ranged() else {
-        return whole(download, head, "the server does not send ranges");
+) -> Result<Fetch> {
+    let Some((second, length)) = source.reopen_for_parts().zip(source.length()) else {
+        info!("the server does not send ranges; fetching the whole file");
+        return Ok(Fetch::Rest(source));
     };
     let (place, size) = (header.index.clone(), header.label.size);
     let read = move || {
-        download.select(place.start, Some(place.end));
-        let index = Index::read(&mut |bytes| download.read_exact(bytes), place, size, length);
-        Ok((download, index))
+        let mut rest = place.clone();
+        let index = Index::read(
+            &mut |bytes| source.fill(&mut rest, bytes),
+            place,
+            size,
+            length,
+        );
+        Ok((source, index))
     };
-    let (mut download, index) = wait::on_thread(read, || observer(Progress::WAITING))?;
-    download.select(header.index.end.min(length), None);
+    let (source, index) = wait::on_thread(read, || observer(Progress::WAITING))?;
+    let first_frame = header.index.end.min(length);
     let index = match index {
         Err(error) if Reason::of(&error) == Reason::CorruptImage => {
-            return whole(download, Vec::new(), &format!("{error:#}"));
+            info!("{error:#}; fetching the whole file");
+            return Ok(Fetch::Frames(source, first_frame));
         }
         index => index?,
     };
 
-    let finds = Finds::search(index, slots, observer)?;
-    let ranges = finds.ranges_to_fetch();
+    let matches = Matches::search(index, slots, observer)?;
+    let ranges = matches.ranges_to_fetch();
     let missing: u64 = ranges.iter().map(|range| range.end - range.start).sum();
-    if missing > (length - header.index.end) / 10 * 9 {
-        return whole(download, Vec::new(), "the slots hold little of the image");
+    if missing > (length - first_frame) / 10 * 9 {
+        info!("the slots hold little of the image; fetching the whole file");
+        return Ok(Fetch::Frames(source, first_frame));
     }
     let (missing, length, count) = (ByteSize(missing), ByteSize(length), ranges.len());
     info!("fetching {missing} of {length}, in {count} ranges; the slots hold the rest");
-    Ok(Way::Parts(Box::new(Assembler::new(
-        finds, ranges, download,
-    )?)))
+    let assembler = Assembler::new(matches, ranges, source, second)?;
+    Ok(Fetch::Parts(Box::new(assembler)))
 }

@@ -6,12 +6,11 @@ use std::num::NonZero;
 use std::thread;
 
 use anyhow::{Context, Result};
-use sha2::{Digest as _, Sha256};
 use zstd::bulk::Compressor;
 
 use super::Header;
 use super::index::{self, FRAME};
-use crate::image::{Activity, Observer, Progress, Stream};
+use crate::image::{Observer, Stream};
 use crate::release::{Digest, Label};
 
 /// Each thread takes this many frames at a time.
@@ -28,50 +27,40 @@ pub struct Packer {
 impl Packer {
     /// Frames are compressed each on its own, so the threads change no byte.
     pub fn compress(
-        mut image: Stream,
+        image: Stream,
         level: i32,
         mut frames: File,
         observer: Observer,
     ) -> Result<Self> {
         let threads = thread::available_parallelism().map_or(1, NonZero::get);
-        let (mut hasher, mut size, mut index) = (Sha256::new(), 0, Vec::new());
-        let mut raw = Vec::new();
-        image.check_first_block(None)?;
-        loop {
-            let progress = Progress {
-                activity: Activity::Writing,
-                bytes: size,
-                fraction: image.fraction(),
-            };
-            raw.clear();
-            while raw.len() < threads * BATCH * FRAME
-                && let Some(block) = image.next(|| observer(progress))?
-            {
-                raw.extend_from_slice(&block);
-            }
-            if raw.is_empty() {
-                let digest = hasher.into();
-                return Ok(Self {
-                    frames,
-                    index,
-                    size,
-                    digest,
-                });
-            }
-            size += raw.len() as u64;
+        let (mut pending, mut index) = (Vec::new(), Vec::new());
+        let mut append = |raw: &[u8]| {
             thread::scope(|scope| {
                 let spawn = |batch| scope.spawn(move || compress(batch, level));
                 let workers: Vec<_> = raw.chunks(BATCH * FRAME).map(spawn).collect();
-                hasher.update(&raw);
                 workers.into_iter().try_for_each(|worker| {
                     let (encoded, entries) = worker.join().ok().context("zstd failed")??;
                     index.extend(entries);
-                    frames
-                        .write_all(&encoded)
-                        .context("cannot write the frames")
+                    let written = frames.write_all(&encoded);
+                    written.context("cannot write the frames")
                 })
-            })?;
-        }
+            })
+        };
+        let (digest, size) = image.measure(observer, |block| {
+            pending.extend_from_slice(block);
+            if pending.len() >= threads * BATCH * FRAME {
+                append(&pending)?;
+                pending.clear();
+            }
+            Ok(())
+        })?;
+        append(&pending)?;
+        Ok(Self {
+            frames,
+            index,
+            size,
+            digest,
+        })
     }
 
     pub fn write(mut self, label: &Label, output: &mut File) -> Result<()> {
@@ -79,7 +68,7 @@ impl Packer {
         output.write_all(&self.index)?;
         self.frames.rewind()?;
         io::copy(&mut self.frames, output)?;
-        Ok(())
+        Ok(output.sync_all()?)
     }
 }
 

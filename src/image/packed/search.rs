@@ -37,7 +37,8 @@ impl Place {
     }
 }
 
-pub struct Finds {
+/// Where the blocks of an image were found.
+pub struct Matches {
     pub index: Index,
     /// The spare slot and the other, if they can be read.
     devices: [Option<Device>; 2],
@@ -46,30 +47,30 @@ pub struct Finds {
     /// Where each of those was found.
     places: Vec<Place>,
     /// For each frame, a bit for each block that the spare slot has already.
-    settled: Vec<u64>,
+    in_place: Vec<u64>,
 }
 
-impl Finds {
+impl Matches {
     pub fn search(index: Index, slots: &Slots, observer: Observer) -> Result<Self> {
         let mut sorted: Vec<u32> = (0..index.hashes.len() as u32).collect();
         sorted.sort_unstable_by_key(|&position| index.hashes[position as usize]);
         sorted.dedup_by_key(|position| index.hashes[*position as usize]);
-        let mut finds = Self {
+        let mut matches = Self {
             devices: [None, None],
             places: vec![Place::NOWHERE; sorted.len()],
-            settled: vec![0; index.frames.len()],
+            in_place: vec![0; index.frames.len()],
             sorted,
             index,
         };
-        finds.devices[0] = finds.scan(&slots.spare, Place(0), observer)?;
+        matches.devices[0] = matches.scan(&slots.spare, Place(0), observer)?;
         if let Some(other) = slots
             .other
             .as_ref()
-            .filter(|_| !finds.ranges_to_fetch().is_empty())
+            .filter(|_| !matches.ranges_to_fetch().is_empty())
         {
-            finds.devices[1] = finds.scan(other, Place(Place::OTHER), observer)?;
+            matches.devices[1] = matches.scan(other, Place(Place::OTHER), observer)?;
         }
-        Ok(finds)
+        Ok(matches)
     }
 
     /// A slot that cannot be read only means that more is fetched.
@@ -97,13 +98,14 @@ impl Finds {
         Ok(opened)
     }
 
-    /// The other slot's first copy is best, and else the spare slot's last.
+    /// Prefers the other slot, which is not overwritten, and else the spare slot's
+    /// last copy, which is overwritten last.
     fn note(&mut self, place: Place, block: &[u8]) {
         let (Some(hash), number) = (index::hash(block), place.block()) else {
             return;
         };
         if place.is_in_spare() && self.index.hash_of(number) == Some(hash) {
-            self.settled[number / BLOCKS_IN_FRAME] |= 1 << (number % BLOCKS_IN_FRAME);
+            self.in_place[number / BLOCKS_IN_FRAME] |= 1 << (number % BLOCKS_IN_FRAME);
         } else if let Some(rank) = self.rank_of(hash)
             && (self.places[rank] == Place::NOWHERE || self.places[rank].is_in_spare())
         {
@@ -119,7 +121,7 @@ impl Finds {
     /// The spare slot is overwritten from its start, so of its blocks only
     /// those from the wanted one on can still be read then.
     pub fn place_of(&self, block: usize, hash: u64) -> Option<Place> {
-        if self.settled[block / BLOCKS_IN_FRAME] >> (block % BLOCKS_IN_FRAME) & 1 == 1 {
+        if self.in_place[block / BLOCKS_IN_FRAME] >> (block % BLOCKS_IN_FRAME) & 1 == 1 {
             return Some(Place(block as u32));
         }
         let place = self.places[self.rank_of(hash)?];

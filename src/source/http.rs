@@ -3,18 +3,17 @@
 use std::io::Read;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use log::warn;
 use ureq::BodyReader;
 
-use super::pace::Pace;
-use super::packed::Header;
-use super::source::Transfer;
+use super::{END, Source};
 use crate::config;
 use crate::fault::{Reason, fail};
+use crate::host::pace::Pace;
 use crate::net::{self, Url, Web};
 use crate::wait::{self, Backoff};
 
@@ -26,17 +25,18 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Download {
     web: Web,
+    /// How long to wait for the first byte, and then for each later one.
     first_patience: Duration,
     give_up_after: Duration,
-    pub transfer: Arc<Transfer>,
+    cancelled: Arc<AtomicBool>,
     pace: Pace,
     connection: Option<Connection>,
-    /// The next byte to hand on, and where to stop short of the file's end.
+    /// The range that is being read.
     offset: u64,
-    until: Option<u64>,
+    until: u64,
     length: Option<u64>,
     /// Where a body last ended that may just as well have been cut off.
-    doubtful_end: Option<u64>,
+    unconfirmed_end: Option<u64>,
     trust_ranges: bool,
     has_sent_range: bool,
 }
@@ -55,81 +55,22 @@ impl Download {
         url: Url,
         settings: &config::Download,
         first_patience: Duration,
-        transfer: Arc<Transfer>,
+        cancelled: Arc<AtomicBool>,
     ) -> Result<Self> {
         Ok(Self {
             web: Web::for_image(url, settings)?,
             first_patience,
             give_up_after: settings.give_up_after.0,
-            transfer,
+            cancelled,
             pace: Pace::new(settings.limit),
             connection: None,
             offset: 0,
-            until: None,
+            until: END,
             length: None,
-            doubtful_end: None,
+            unconfirmed_end: None,
             trust_ranges: true,
             has_sent_range: false,
         })
-    }
-
-    /// Of the same file.
-    pub fn another(&self) -> Self {
-        Self {
-            web: self.web.clone(),
-            transfer: self.transfer.clone(),
-            pace: self.pace.clone(),
-            connection: None,
-            ..*self
-        }
-    }
-
-    /// The file's length, if the server has shown that it sends ranges.
-    pub fn length_if_ranged(&self) -> Option<u64> {
-        self.length.filter(|_| self.has_sent_range)
-    }
-
-    /// Makes these the bytes that are read next.
-    pub fn select(&mut self, offset: u64, until: Option<u64>) {
-        (self.offset, self.until) = (offset, until);
-        // A server that has begun to ignore Range is read on, not asked again.
-        self.connection
-            .take_if(|open| open.position > offset || open.position < offset && open.end.is_some());
-    }
-
-    pub fn read_exact(&mut self, mut buffer: &mut [u8]) -> Result<()> {
-        while !buffer.is_empty() {
-            match self.read(buffer)? {
-                0 => fail!(DownloadFailed, "{} ended early", self.web.url),
-                count => buffer = &mut buffer[count..],
-            }
-        }
-        Ok(())
-    }
-
-    /// The next bytes, or 0 at the end. Gives up only after a span in which
-    /// no new byte came.
-    pub fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
-        let since = Instant::now();
-        let mut backoff = Backoff::new();
-        loop {
-            let error = match self.try_read(buffer) {
-                Err(error) => error,
-                done => return done,
-            };
-            let left = self.patience(&error).saturating_sub(since.elapsed());
-            if left.is_zero() || self.transfer.abandoned.load(Relaxed) {
-                return Err(match self.offset {
-                    0 => error,
-                    offset => error.context(format!("gave up the download at byte {offset}")),
-                });
-            }
-            match self.offset {
-                0 => warn!("{error:#}; trying again"),
-                offset => warn!("{error:#}; resuming at byte {offset}"),
-            }
-            wait::sleep(backoff.next_pause().min(left))?;
-        }
     }
 
     fn patience(&self, error: &anyhow::Error) -> Duration {
@@ -137,15 +78,15 @@ impl Download {
             .min(match (self.offset, Reason::of(error).is_passing()) {
                 (0, true) => self.first_patience,
                 (0, false) => Duration::ZERO,
-                (offset, _) if self.doubtful_end == Some(offset) => PROBE_PATIENCE,
+                (offset, _) if self.unconfirmed_end == Some(offset) => PROBE_PATIENCE,
                 (_, true) => Duration::MAX,
                 (_, false) => REFUSAL_PATIENCE,
             })
     }
 
     fn try_read(&mut self, buffer: &mut [u8]) -> Result<usize> {
-        while ![self.length, self.until].contains(&Some(self.offset))
-            && !self.transfer.abandoned.load(Relaxed)
+        while ![self.length, Some(self.until)].contains(&Some(self.offset))
+            && !self.cancelled.load(Relaxed)
         {
             let Some(mut connection) = self.connection.take() else {
                 self.connect()?;
@@ -154,7 +95,7 @@ impl Download {
             // A server that ignores Range repeats what is already here.
             let repeated = self.offset - connection.position;
             let wanted = match repeated {
-                0 => self.until.map_or(u64::MAX, |until| until - self.offset),
+                0 => self.until - self.offset,
                 _ => repeated,
             };
             let wanted = wanted.min(self.pace.step(buffer.len()) as u64) as usize;
@@ -171,12 +112,11 @@ impl Download {
             if connection.end == Some(connection.position) {
                 // Meeting the body's end frees the connection for the next range.
                 _ = connection.body.read(&mut [0]);
-                self.doubtful_end = connection.end.filter(|_| self.length.is_none());
+                self.unconfirmed_end = connection.end.filter(|_| self.length.is_none());
             } else {
                 self.connection = Some(connection);
             }
             if repeated == 0 {
-                self.offset += count as u64;
                 return Ok(count);
             }
         }
@@ -189,18 +129,16 @@ impl Download {
         if self.length.is_some() || connection.position < self.offset {
             fail!(DownloadFailed, "{} ended early", self.web.url);
         }
-        if connection.ends_reliably || self.doubtful_end == Some(self.offset) {
+        if connection.ends_reliably || self.unconfirmed_end == Some(self.offset) {
             self.length = Some(self.offset);
         }
-        self.doubtful_end = Some(self.offset);
+        self.unconfirmed_end = Some(self.offset);
         Ok(())
     }
 
     fn connect(&mut self) -> Result<()> {
         let url = &self.web.url;
-        // The first bytes may show that little more is needed.
-        let first = Some(Header::LONGEST as u64).filter(|_| self.offset == 0);
-        let asked = (self.offset, self.until.or(first));
+        let asked = (self.offset, Some(self.until).filter(|&until| until != END));
         let response = self.web.get(self.trust_ranges.then_some(asked))?;
         let range = net::header(&response, "Content-Range").and_then(content_range);
         let (start, end, length) = match (response.status().as_u16(), range) {
@@ -209,7 +147,7 @@ impl Download {
                 self.has_sent_range = true;
                 (range.start, Some(range.end), length)
             }
-            (416, _) if self.doubtful_end == Some(self.offset) => {
+            (416, _) if self.unconfirmed_end == Some(self.offset) => {
                 (self.offset, None, Some(self.offset))
             }
             (206 | 400 | 416 | 501, _) if self.trust_ranges => {
@@ -229,7 +167,6 @@ impl Download {
                 );
             }
             self.length = Some(length);
-            self.transfer.length.get_or_init(|| length);
         }
         let chunked = net::header(&response, "Transfer-Encoding").is_some();
         self.connection = Some(Connection {
@@ -239,6 +176,52 @@ impl Download {
             body: response.into_body().into_reader(),
         });
         Ok(())
+    }
+}
+
+impl Source for Download {
+    /// Gives up only after a span in which no new byte came.
+    fn read(&mut self, range: Range<u64>, buffer: &mut [u8]) -> Result<usize> {
+        let offset = range.start;
+        (self.offset, self.until) = (offset, range.end);
+        // A server that has begun to ignore Range is read on, not asked again.
+        self.connection
+            .take_if(|open| open.position > offset || open.position < offset && open.end.is_some());
+        let since = Instant::now();
+        let mut backoff = Backoff::new();
+        loop {
+            let error = match self.try_read(buffer) {
+                Err(error) => error,
+                done => return done,
+            };
+            let left = self.patience(&error).saturating_sub(since.elapsed());
+            if left.is_zero() || self.cancelled.load(Relaxed) {
+                return Err(match self.offset {
+                    0 => error,
+                    offset => error.context(format!("gave up the download at byte {offset}")),
+                });
+            }
+            match self.offset {
+                0 => warn!("{error:#}; trying again"),
+                offset => warn!("{error:#}; resuming at byte {offset}"),
+            }
+            wait::sleep(backoff.next_pause().min(left))?;
+        }
+    }
+
+    fn length(&self) -> Option<u64> {
+        self.length
+    }
+
+    fn reopen_for_parts(&self) -> Option<Box<dyn Source>> {
+        let another = Self {
+            web: self.web.clone(),
+            cancelled: self.cancelled.clone(),
+            pace: self.pace.clone(),
+            connection: None,
+            ..*self
+        };
+        self.has_sent_range.then(|| Box::new(another) as _)
     }
 }
 
