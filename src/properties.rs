@@ -13,8 +13,8 @@ use crate::uboot::{Env, format::Form, fw_config};
 /// What is stored reads back, and setting one variable changes no other.
 pub fn environment(bytes: &[u8]) {
     _ = (Form::guess(bytes), Form::Redundant.decode(bytes));
-    let from_text = Env::from_text(&String::from_utf8_lossy(bytes));
-    for env in [Env::parse(bytes), from_text].into_iter().flatten() {
+    let parsed = [Env::parse(bytes), Env::from_text(bytes)];
+    for env in parsed.into_iter().flatten() {
         let mut changed = env.clone();
         changed.set("slot", "b").unwrap();
         let data = changed.to_bytes();

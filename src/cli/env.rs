@@ -1,5 +1,6 @@
 //! `slotup env`: the U-Boot environment, as `fw_printenv` shows it.
 
+use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -8,9 +9,10 @@ use anyhow::{Context, Result};
 
 use super::args::Env;
 use super::output;
+use crate::config::check_variable_name;
 use crate::fault::{Because, Reason};
 use crate::text;
-use crate::uboot::{self, Store};
+use crate::uboot::{self, Assignment, Store};
 use crate::update::{Board, import, recovery};
 
 pub fn run(board: &Board, command: Env) -> Result<()> {
@@ -25,61 +27,46 @@ pub fn run(board: &Board, command: Env) -> Result<()> {
         }
         Env::List => {
             let env = store.read()?;
-            let mut variables = env.variables().into_iter();
-            variables.try_for_each(|(name, value)| print(&[name, b"=", value].concat()))
+            let variables = env.variables().into_iter();
+            print(variables.map(|(name, value)| [name, b"=", value].concat()))
         }
-        Env::Get { name } => print(
-            store
-                .read()?
-                .get(&name)
-                .with_context(|| format!("{name:?} is not set"))?,
-        ),
+        Env::Get { name } => {
+            let value = store.read()?.get(&name).map(<[u8]>::to_vec);
+            print([value.with_context(|| format!("{name:?} is not set"))?])
+        }
         Env::Set { assignments } => {
-            let changes = assignments.iter().map(|text| split(text.as_bytes()));
-            change(
-                store,
-                &changes
-                    .collect::<Result<Vec<_>>>()
-                    .because(Reason::InvalidConfig)?,
-            )
+            let parse = |text: &OsString| {
+                uboot::assignment(text.as_bytes()).with_context(|| format!("{text:?}"))
+            };
+            change(store, assignments.iter().map(parse).collect())
         }
         Env::Unset { names } => {
-            let changes: Vec<_> = names.iter().map(|name| (name.as_str(), &[][..])).collect();
-            change(store, &changes)
+            let removal = |name: String| check_variable_name(&name).map(|()| (name, Vec::new()));
+            change(store, names.into_iter().map(removal).collect())
         }
     }
 }
 
-fn read<T>(file: &Path, parse: fn(&str) -> Result<T>) -> Result<T> {
-    text::read_file(file)
+fn read<T>(file: &Path, parse: fn(&[u8]) -> Result<T>) -> Result<T> {
+    text::read_file_bytes(file)
         .and_then(|text| parse(&text).with_context(|| file.display().to_string()))
         .because(Reason::InvalidConfig)
 }
 
-fn split(assignment: &[u8]) -> Result<(&str, &[u8])> {
-    let equals = assignment.iter().position(|&byte| byte == b'=');
-    let equals =
-        equals.with_context(|| format!("\"{}\" is not NAME=VALUE", assignment.escape_ascii()))?;
-    let name = std::str::from_utf8(&assignment[..equals]).context("a name is not UTF-8")?;
-    Ok((name, &assignment[equals + 1..]))
-}
-
-fn change(store: &Store, changes: &[(&str, &[u8])]) -> Result<()> {
-    let checked = changes
-        .iter()
-        .try_for_each(|(name, _)| uboot::check_name(name));
-    checked.because(Reason::InvalidConfig)?;
-    store.update(|env| {
-        changes
-            .iter()
-            .try_for_each(|(name, value)| env.set(name, value))
-    })
+fn change(store: &Store, arguments: Result<Vec<Assignment>>) -> Result<()> {
+    let mut changes = arguments.because(Reason::InvalidConfig)?.into_iter();
+    store.update(|env| changes.try_for_each(|(name, value)| env.set(&name, value)))
 }
 
 /// A script gets the very bytes, and a terminal nothing that could steer it.
-fn print(line: &[u8]) -> Result<()> {
-    match io::stdout().is_terminal() {
-        true => output::raw((text::printable(&String::from_utf8_lossy(line)) + "\n").as_bytes()),
-        false => output::raw(&[line, b"\n"].concat()),
+fn print(lines: impl IntoIterator<Item = Vec<u8>>) -> Result<()> {
+    let (mut bytes, is_terminal) = (Vec::new(), io::stdout().is_terminal());
+    for line in lines {
+        bytes.extend(match is_terminal {
+            true => text::printable(&String::from_utf8_lossy(&line)).into(),
+            false => line,
+        });
+        bytes.push(b'\n');
     }
+    output::raw(&bytes)
 }

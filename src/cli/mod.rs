@@ -8,19 +8,20 @@ mod install;
 mod meter;
 mod output;
 mod pack;
+mod salvage;
 mod status;
 mod verify;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Parser;
 
 use self::args::{Arguments, Command, OnBoard, Switch};
 use self::meter::Meter;
 use crate::config::{self, Config};
-use crate::fault::Reason;
+use crate::fault::{Because, Reason};
 use crate::host::{Host, memory, signals};
 use crate::text;
 use crate::update::{Board, console, run};
@@ -80,7 +81,9 @@ fn open_board(host: Host, path: Option<PathBuf>, command: &OnBoard) -> Result<Bo
     let Some(path) = path.or(default) else {
         return Ok(Board::open(host, Config::default()));
     };
-    let error = match Config::load(&path) {
+    let text = text::read_file(&path).because(Reason::InvalidConfig)?;
+    let parsed = Config::parse(&text).with_context(|| path.display().to_string());
+    let error = match parsed.because(Reason::InvalidConfig) {
         Ok(config) => return Ok(Board::open(host, config)),
         Err(error) => error,
     };
@@ -91,8 +94,7 @@ fn open_board(host: Host, path: Option<PathBuf>, command: &OnBoard) -> Result<Bo
         command,
         Status { .. } | Env(_) | Rollback { .. } | Hold { .. }
     );
-    let text = text::read_file(&path).ok().filter(|_| is_rescue);
-    let Some(salvage) = text.as_deref().and_then(config::salvage) else {
+    let Some(salvage) = is_rescue.then(|| salvage::salvage(&text)).flatten() else {
         return Err(error);
     };
     let board = Board::open(host, salvage.config);

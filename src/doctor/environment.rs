@@ -1,6 +1,7 @@
 //! The environment's copies, and where they are if not where they should be.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use super::Notes;
 use crate::uboot::{self, Store};
@@ -26,38 +27,24 @@ pub fn check(board: &Board, notes: &mut Notes) {
             "give U-Boot two copies, in erase blocks of their own",
         );
     }
-    if notes
-        .require(
-            board.observe(),
-            "set it to the running slot with `slotup env set`",
-        )
-        .is_some()
-    {
-        notes.require(
-            board.check_room(),
-            "free some space, or make the device writable",
-        );
+    let fix = "set it to the running slot with `slotup env set`";
+    if notes.require(board.observe(), fix).is_some() {
+        let fix = "free some space, or make the device writable";
+        notes.require(board.check_room(), fix);
     }
 }
 
 fn suggest_place(board: &Board) -> String {
     let configured = board.store().map(Store::devices).unwrap_or_default();
     let devices: BTreeSet<_> = configured.into_iter().chain(board.layout.disk()).collect();
-    let found: Vec<_> = devices
-        .iter()
-        .flat_map(|device| uboot::search(device))
-        .collect();
-    match found.first() {
-        None => "no valid copy is to be found. If fw_env.config has the place that U-Boot uses: \
-                 `slotup env init FILE`"
-            .into(),
-        Some(first) => format!(
-            "what is stored is {}; put this in fw_env.config:{}",
-            first.form(),
-            found
-                .iter()
-                .map(|copy| format!("\n  {copy}"))
-                .collect::<String>()
-        ),
-    }
+    let search = |device: &PathBuf| uboot::search(device);
+    let found: Vec<_> = devices.iter().flat_map(search).collect();
+    let Some(form) = found.first().map(|copy| copy.form) else {
+        return "no valid copy is to be found. If fw_env.config has the place that U-Boot uses: \
+                `slotup env init FILE`"
+            .into();
+    };
+    let line = |copy: &uboot::Found| format!("\n  {}", copy.place);
+    let lines: String = found.iter().map(line).collect();
+    format!("what is stored is {form}; put this in fw_env.config:{lines}")
 }

@@ -1,9 +1,7 @@
 //! From the configured names of the slots to their devices.
 
 use std::cell::OnceCell;
-use std::fmt;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 
 use anyhow::{Result, anyhow, bail, ensure};
 
@@ -11,41 +9,8 @@ use super::partitions::Partition;
 use super::running::{self, Cmdline};
 use super::sysfs::Block;
 use super::{PerSlot, Slot};
+use crate::config::{self, Locator};
 use crate::fault::Reason;
-use crate::text::deserialize_from_str;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Locator {
-    Label(String),
-    Uuid(String),
-    Path(PathBuf),
-}
-
-impl FromStr for Locator {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let pair = text.split_once('=').filter(|(key, _)| !key.contains('/'));
-        match pair.map(|(key, value)| (key, value.trim_matches('"'))) {
-            Some(("PARTLABEL", label)) if !label.is_empty() => Ok(Self::Label(label.into())),
-            Some(("PARTUUID", uuid)) => Ok(Self::Uuid(uuid.to_ascii_lowercase())),
-            None if !text.is_empty() => Ok(Self::Path(text.into())),
-            _ => bail!("{text:?} is not PARTLABEL=NAME, PARTUUID=ID or a path"),
-        }
-    }
-}
-
-impl fmt::Display for Locator {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Label(label) => write!(f, "PARTLABEL={label}"),
-            Self::Uuid(uuid) => write!(f, "PARTUUID={uuid}"),
-            Self::Path(path) => path.display().fmt(f),
-        }
-    }
-}
-
-deserialize_from_str!(Locator);
 
 /// Where the slots are and which one runs. Each part fails on its own, so
 /// that a missing device does not stop `status` or `rollback`.
@@ -57,7 +22,8 @@ pub struct Layout {
 impl Layout {
     /// A `simulated` board has no mounted root, and its partitions are looked
     /// for on loop devices only, never on the host's own disks.
-    pub fn find(locators: PerSlot<&Locator>, cmdline: &str, simulated: bool) -> Self {
+    pub fn find(slots: &config::Slots, cmdline: &str, simulated: bool) -> Self {
+        let locators = PerSlot([&slots.a, &slots.b]);
         let cmdline = Cmdline::parse(cmdline);
         let finder = Finder {
             simulated,

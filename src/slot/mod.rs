@@ -13,7 +13,7 @@ use std::str::FromStr;
 
 pub use device::{ALIGNMENT, Device, is_read_only};
 pub use extent::Extent;
-pub use find::{Layout, Locator};
+pub use find::Layout;
 pub use sysfs::Block;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]

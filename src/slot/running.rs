@@ -41,34 +41,26 @@ pub fn slot(
     mounted: Option<Block>,
     devices: &PerSlot<Result<PathBuf>>,
 ) -> Result<Option<Slot>> {
-    // Each witness names a slot or, with `None`, a partition that is neither.
-    let mut witnesses = Vec::new();
+    // Each clue is its description, and a slot or `None` for a partition that is neither.
+    let mut clues = Vec::new();
     for text in &cmdline.slots {
         let slot = text
             .parse()
             .context("slotup.slot on the kernel command line")?;
-        witnesses.push((format!("slotup.slot={text}"), Some(slot)));
+        clues.push((format!("slotup.slot={text}"), Some(slot)));
     }
-    let roots = [
-        (
-            format!("root={}", cmdline.root.as_deref().unwrap_or_default()),
-            named,
-        ),
-        (
-            "the device mounted at /".into(),
-            mounted.map(|block| block.node()),
-        ),
-    ];
-    for (witness, path) in roots {
-        if let Some(verdict) = path.and_then(|path| identify(&path, devices)) {
-            witnesses.push((witness, verdict));
+    let root = format!("root={}", cmdline.root.as_deref().unwrap_or_default());
+    let mounted = mounted.map(|block| block.node());
+    for (clue, path) in [(root, named), ("the device mounted at /".into(), mounted)] {
+        if let Some(slot) = path.and_then(|path| identify(&path, devices)) {
+            clues.push((clue, slot));
         }
     }
 
-    let Some((first, running)) = witnesses.first() else {
+    let Some((first, running)) = clues.first() else {
         return Ok(None);
     };
-    if let Some((second, other)) = witnesses.iter().find(|(_, slot)| slot != running) {
+    if let Some((second, other)) = clues.iter().find(|(_, slot)| slot != running) {
         let name =
             |slot: &Option<Slot>| slot.map_or("neither slot".into(), |s| format!("slot {s}"));
         bail!(

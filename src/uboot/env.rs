@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::config::check_variable_name;
+
 /// In a text file. Setting each one searches all the others.
 const MAX_ASSIGNMENTS: usize = 5000;
 
@@ -31,9 +33,9 @@ impl Env {
         Ok(Self { entries })
     }
 
-    pub fn from_text(text: &str) -> Result<Self> {
+    pub fn from_text<T: AsRef<[u8]> + ?Sized>(text: &T) -> Result<Self> {
         let mut env = Self::default();
-        for (name, value) in assignments(text)? {
+        for (name, value) in assignments(text.as_ref())? {
             env.set(&name, value)?;
         }
         Ok(env)
@@ -74,39 +76,53 @@ impl Env {
     }
 }
 
+/// A variable's name and value.
+pub type Assignment = (String, Vec<u8>);
+
+/// Splits `NAME=VALUE`.
+pub fn assignment(text: &[u8]) -> Result<Assignment> {
+    let equals = text.iter().position(|&byte| byte == b'=');
+    let equals = equals.context("expected NAME=VALUE")?;
+    let name = str::from_utf8(&text[..equals]).context("the name is not UTF-8")?;
+    let value = &text[equals + 1..];
+    check(name, value)?;
+    Ok((name.into(), value.into()))
+}
+
 /// Reads what `mkenvimage` reads: `name=value` lines, `#` comments, and a
 /// backslash to continue a value on the next line.
-pub fn assignments(text: &str) -> Result<Vec<(String, String)>> {
+pub fn assignments(text: &[u8]) -> Result<Vec<Assignment>> {
     let mut assignments = Vec::new();
-    let mut lines = (1..).zip(text.lines());
+    let text = text.strip_suffix(b"\n").unwrap_or(text);
+    let mut lines = (1..).zip(text.split(|&byte| byte == b'\n'));
     while let Some((number, line)) = lines.next() {
-        let mut entry = line.trim_start().to_owned();
-        if entry.is_empty() || entry.starts_with('#') {
+        let mut entry = line.trim_ascii_start().to_vec();
+        if entry.is_empty() || entry.starts_with(b"#") {
             continue;
         }
-        while entry.ends_with('\\')
+        while entry.ends_with(b"\\")
             && let Some((_, more)) = lines.next()
         {
             entry.pop();
-            entry = entry + "\n" + more;
+            entry.push(b'\n');
+            entry.extend(more);
         }
-        let (name, value) = entry
-            .split_once('=')
-            .filter(|(name, _)| !name.contains(char::is_whitespace))
-            .context("expected NAME=VALUE, with no blank before the =")
-            .and_then(|(name, value)| check(name, value.as_bytes()).map(|()| (name, value)))
-            .with_context(|| format!("line {number}"))?;
+        let (name, value) = assignment(&entry).with_context(|| format!("line {number}"))?;
+        ensure!(
+            !name.contains(char::is_whitespace),
+            "line {number}: expected NAME=VALUE, with no blank before the ="
+        );
         ensure!(
             assignments.len() < MAX_ASSIGNMENTS,
             "it has over {MAX_ASSIGNMENTS} variables"
         );
-        assignments.push((name.into(), value.into()));
+        assignments.push((name, value));
     }
     Ok(assignments)
 }
 
 fn check(name: &str, value: &[u8]) -> Result<()> {
-    check_name(name)?;
+    check_variable_name(name)?;
     ensure!(!value.contains(&0), "the value of {name} holds a NUL byte");
     Ok(())
 }
@@ -117,16 +133,6 @@ fn split(entry: &[u8]) -> (&[u8], &[u8]) {
     let mut parts = entry[blanks..].splitn(2, |&b| b == b'=');
     let name = parts.next().unwrap_or_default();
     (name, parts.next().unwrap_or_default())
-}
-
-/// Refuses the names that U-Boot would read back as something else.
-pub fn check_name(name: &str) -> Result<()> {
-    ensure!(
-        !name.is_empty() && !name.contains(['=', '\0']) && !name.starts_with([' ', '\t', '#']),
-        "{name:?} is not a variable name: it may not be empty, hold '=', or start with a \
-         blank or '#'"
-    );
-    Ok(())
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ pub enum Form {
 
 impl Form {
     const CRC: usize = 4;
-    pub const FLAG_INDEX: usize = Self::CRC;
+    pub const FLAG_OFFSET: u64 = Self::CRC as u64;
 
     fn header(self) -> usize {
         match self {

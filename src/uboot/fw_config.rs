@@ -1,5 +1,6 @@
 //! `fw_env.config`: a line for each copy of the environment.
 
+use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,6 +13,14 @@ pub struct Place {
     /// From the end of the device, if negative.
     pub offset: i64,
     pub size: usize,
+}
+
+/// Its line in the file.
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let device = self.device.display();
+        write!(f, "{device} {:#x} {:#x}", self.offset, self.size)
+    }
 }
 
 pub fn parse(text: &str) -> Result<Vec<Place>> {

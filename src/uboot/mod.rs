@@ -1,6 +1,7 @@
 //! The U-Boot environment: its format, where it is kept, and how one change
 //! is written so that a power cut leaves either the old or the new one.
 
+mod area;
 mod env;
 pub mod format;
 pub mod fw_config;
@@ -8,6 +9,6 @@ mod medium;
 mod search;
 mod store;
 
-pub use env::{Env, assignments, check_name};
-pub use search::search;
+pub use env::{Assignment, Env, assignment, assignments};
+pub use search::{Found, search};
 pub use store::Store;

@@ -1,9 +1,8 @@
 //! Finding an environment whose place nobody wrote down, by its CRC.
 
-use std::fmt;
 use std::fs::File;
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::env::Env;
 use super::format::Form;
@@ -14,10 +13,8 @@ const SEARCHED: u64 = 32 << 20;
 const LARGEST: usize = 1 << 20;
 
 pub struct Found {
-    device: PathBuf,
-    offset: usize,
-    size: usize,
-    form: Form,
+    pub place: Place,
+    pub form: Form,
     can_fall_back: bool,
 }
 
@@ -28,14 +25,17 @@ pub fn search(device: &Path) -> Vec<Found> {
     let _ = File::open(device).and_then(|file| file.take(SEARCHED).read_to_end(&mut bytes));
     let found_at = |offset: usize| {
         let copy = &bytes[offset..bytes.len().min(offset + LARGEST)];
+        // Trying every size is slow, so first look for the start of a variable's name.
         let name = copy.get(5..69)?.split(|&byte| byte == b'=').next()?;
         name.iter().all(u8::is_ascii_graphic).then_some(())?;
         let (form, size) = Form::guess(copy)?;
         let env = Env::parse(form.decode(&copy[..size])?.1).ok()?;
         Some(Found {
-            device: device.into(),
-            offset,
-            size,
+            place: Place {
+                device: device.into(),
+                offset: offset as i64,
+                size,
+            },
             form,
             can_fall_back: env.get("altbootcmd").is_some(),
         })
@@ -43,35 +43,11 @@ pub fn search(device: &Path) -> Vec<Found> {
     (0..bytes.len()).step_by(512).filter_map(found_at).collect()
 }
 
-impl Found {
-    /// The places, if what was found can be nothing but one redundant
-    /// environment that is set up for A/B booting.
-    pub(super) fn as_pair(found: &[Self]) -> Option<Vec<Place>> {
-        let fits = |copy: &Self| {
-            copy.form == Form::Redundant && copy.can_fall_back && copy.size == found[0].size
-        };
-        let place = |copy: &Self| Place {
-            device: copy.device.clone(),
-            offset: copy.offset as i64,
-            size: copy.size,
-        };
-        (found.len() == 2 && found.iter().all(fits)).then(|| found.iter().map(place).collect())
-    }
-
-    pub fn form(&self) -> impl fmt::Display {
-        self.form
-    }
-}
-
-/// Its line for `fw_env.config`.
-impl fmt::Display for Found {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(
-            f,
-            "{} {:#x} {:#x}",
-            self.device.display(),
-            self.offset,
-            self.size
-        )
-    }
+/// The two places, if all that `device` holds is one redundant environment that is
+/// set up for A/B booting.
+pub fn search_pair(device: &Path) -> Option<Vec<Place>> {
+    let pair: [Found; 2] = search(device).try_into().ok()?;
+    let fits = |copy: &Found| copy.form == Form::Redundant && copy.can_fall_back;
+    let is_pair = pair.iter().all(fits) && pair[0].place.size == pair[1].place.size;
+    is_pair.then(|| pair.map(|copy| copy.place).into())
 }

@@ -8,11 +8,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use log::{debug, info, warn};
 
+use super::area::Area;
 use super::env::Env;
 use super::format::{Flags, Form};
 use super::fw_config::{self, Place};
-use super::medium::Medium;
-use super::search::{Found, search};
+use super::search::search_pair;
 use crate::fault::{Because, Reason, fail};
 use crate::host::lock;
 use crate::slot::Extent;
@@ -23,7 +23,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Store {
     config: PathBuf,
-    copies: Vec<Medium>,
+    copies: Vec<Area>,
     tool_locks: [PathBuf; 2],
 }
 
@@ -51,7 +51,7 @@ impl Store {
 
     /// For a rescue system, which has no `fw_env.config` of the board's.
     pub fn discover(disk: &Path, tool_locks: [PathBuf; 2]) -> Option<Self> {
-        let copies = Self::locate(Found::as_pair(&search(disk))?).ok()?;
+        let copies = Self::locate(search_pair(disk)?).ok()?;
         info!(
             "using the environment found in {} and {}",
             copies[0], copies[1]
@@ -63,12 +63,12 @@ impl Store {
         })
     }
 
-    fn locate(places: Vec<Place>) -> Result<Vec<Medium>> {
-        let copies = places.into_iter().map(Medium::locate);
+    fn locate(places: Vec<Place>) -> Result<Vec<Area>> {
+        let copies = places.into_iter().map(Area::locate);
         let copies = copies.collect::<Result<Vec<_>>>()?;
         if let [first, second] = &copies[..] {
             ensure!(
-                first.is_nor() == second.is_nor(),
+                first.medium.flags() == second.medium.flags(),
                 "only one of the two copies is on NOR flash"
             );
             ensure!(
@@ -94,13 +94,14 @@ impl Store {
     }
 
     pub fn devices(&self) -> Vec<PathBuf> {
-        self.copies.iter().map(|copy| copy.path.clone()).collect()
+        let path = |copy: &Area| copy.medium.path().into();
+        self.copies.iter().map(path).collect()
     }
 
     /// Where each copy is, and whether its CRC is right.
     pub fn validity(&self) -> Vec<(String, bool)> {
-        let is_valid = |copy: &Medium| {
-            copy.read(copy.size)
+        let is_valid = |copy: &Area| {
+            copy.read()
                 .is_ok_and(|bytes| self.form().decode(&bytes).is_some())
         };
         self.copies
@@ -110,7 +111,7 @@ impl Store {
     }
 
     pub fn extents(&self) -> Result<Vec<Extent>> {
-        self.copies.iter().map(Medium::extent).collect()
+        self.copies.iter().map(Area::extent).collect()
     }
 
     pub fn read(&self) -> Result<Env> {
@@ -126,7 +127,8 @@ impl Store {
         // Its writer may have been killed before the flush, and all that follows
         // relies on this copy to outlast a power cut.
         let copy = &self.copies[live.index];
-        copy.flush()
+        copy.medium
+            .flush()
             .with_context(|| format!("cannot flush the environment in {copy}"))
             .because(Reason::EnvironmentUnusable)?;
         let mut env = live.env.clone();
@@ -144,7 +146,7 @@ impl Store {
         let (mut index, mut flag) = match self.live() {
             Ok(_) if !replace => bail!("the environment is valid; --force replaces it"),
             Ok(live) => (live.index, live.flag),
-            Err(error) if !replace && self.misfit().is_some() => return Err(error),
+            Err(error) if !replace && self.copy_of_another_form().is_some() => return Err(error),
             Err(_) => (self.copies.len() - 1, 0),
         };
         for _ in &self.copies {
@@ -157,8 +159,9 @@ impl Store {
     fn supersede(&self, live: usize, flag: u8, env: &Env) -> Result<(usize, u8)> {
         let (index, flag) = ((live + 1) % self.copies.len(), self.flags().after(flag));
         let mut written = self.copies[index].write(&self.encode(env, flag)?);
-        if index != live && self.flags() == Flags::Boolean {
-            written = written.and_then(|()| self.copies[live].clear_byte(Form::FLAG_INDEX));
+        if index != live {
+            let Area { medium, offset, .. } = &self.copies[live];
+            written = written.and_then(|()| medium.mark_obsolete(offset + Form::FLAG_OFFSET));
         }
         written
             .with_context(|| format!("cannot write the environment to {}", self.copies[index]))
@@ -170,7 +173,8 @@ impl Store {
     pub fn check_could_store(&self, env: &Env) -> Result<()> {
         self.encode(env, 0)?;
         for copy in &self.copies {
-            copy.check_writable()
+            copy.medium
+                .check_writable()
                 .with_context(|| format!("cannot write the environment to {copy}"))
                 .because(Reason::EnvironmentUnusable)?;
         }
@@ -185,10 +189,7 @@ impl Store {
     }
 
     fn flags(&self) -> Flags {
-        match self.copies[0].is_nor() {
-            true => Flags::Boolean,
-            false => Flags::Incremental,
-        }
+        self.copies[0].medium.flags()
     }
 
     fn encode(&self, env: &Env, flag: u8) -> Result<Vec<u8>> {
@@ -200,16 +201,16 @@ impl Store {
     fn live(&self) -> Result<Live> {
         let mut winner: Option<(usize, u8, Vec<u8>)> = None;
         for (index, copy) in self.copies.iter().enumerate() {
-            // U-Boot, too, goes on with the other copy after a read error. One
-            // that passes must not bring back an old state.
-            let read = || copy.read(copy.size);
-            let bytes = read()
-                .or_else(|_| read())
-                .or_else(|_| read())
-                .unwrap_or_else(|error| {
-                    warn!("cannot read the environment from {copy}: {error}");
-                    Vec::new()
-                });
+            // A read error that passes must not bring back the older copy, so the read
+            // is repeated. After one that lasts, U-Boot goes on with the other copy too.
+            let read = copy
+                .read()
+                .or_else(|_| copy.read())
+                .or_else(|_| copy.read());
+            let bytes = read.unwrap_or_else(|error| {
+                warn!("cannot read the environment from {copy}: {error}");
+                Vec::new()
+            });
             match self.form().decode(&bytes) {
                 Some((flag, data))
                     if winner
@@ -235,7 +236,7 @@ impl Store {
     /// `bootcmd`, so all that can be done is to say what is wrong.
     fn explain_no_valid_copy(&self) -> anyhow::Error {
         let config = self.config.display();
-        if let Some((copy, form, size)) = self.misfit() {
+        if let Some((copy, form, size)) = self.copy_of_another_form() {
             return anyhow!(
                 "no valid environment: {config} says {} of size {:#x}, but {copy} holds one \
                  that is {form} of size {size:#x}; correct that file",
@@ -246,7 +247,7 @@ impl Store {
         let mut bytes = self
             .copies
             .iter()
-            .flat_map(|copy| copy.read(copy.size).unwrap_or_default());
+            .flat_map(|copy| copy.read().unwrap_or_default());
         anyhow!(
             "no valid environment in {} ({}); `slotup doctor` looks for it elsewhere, and \
              `slotup env init` makes a new one",
@@ -260,9 +261,10 @@ impl Store {
     }
 
     /// A copy that is valid in another form or size than the configured one.
-    fn misfit(&self) -> Option<(&Medium, Form, usize)> {
+    fn copy_of_another_form(&self) -> Option<(&Area, Form, usize)> {
         self.copies.iter().find_map(|copy| {
-            let (form, size) = Form::guess(&copy.read(fw_config::MAX_SIZE).ok()?)?;
+            let bytes = copy.medium.read(copy.offset, fw_config::MAX_SIZE).ok()?;
+            let (form, size) = Form::guess(&bytes)?;
             ((form, size) != (self.form(), copy.size)).then_some((copy, form, size))
         })
     }
@@ -276,7 +278,7 @@ impl Store {
             .filter_map(|path| lock::open(path).ok());
         let mut held = Vec::new();
         let mut seen = Vec::new();
-        for file in tools.chain([File::open(&self.copies[0].path)?]) {
+        for file in tools.chain([File::open(self.copies[0].medium.path())?]) {
             // `/var/lock` is often a link into `/run`.
             let identity = file.metadata().map(|m| (m.dev(), m.ino()))?;
             if !seen.contains(&identity) {

@@ -8,15 +8,16 @@ use log::warn;
 use super::board::Board;
 use crate::boot::{RECORDS, counts_in_vain, is_state_variable, script};
 use crate::fault::fail;
-use crate::uboot::Env;
+use crate::uboot::{Assignment, Env};
 
 /// What a word processor or a web page makes of blanks, dashes and quotes, and
-/// what is left of a byte that was not UTF-8.
-const GARBLED: &str = "\u{a0}\u{2013}\u{2014}\u{2018}\u{2019}\u{201c}\u{201d}\u{fffd}";
+/// what an editor leaves of a byte that it could not decode.
+const PASTED: &str = "\u{a0}\u{2013}\u{2014}\u{2018}\u{2019}\u{201c}\u{201d}\u{fffd}";
+const PASTED_IN_WINDOWS_1252: &[u8] = b"\xa0\x96\x97\x91\x92\x93\x94";
 
 /// Sets the variables in one write, so that a power cut leaves no mixture of two
 /// scripts. The file also has a factory board's A/B state, which is left out.
-pub fn import(board: &Board, assignments: Vec<(String, String)>) -> Result<String> {
+pub fn import(board: &Board, assignments: Vec<Assignment>) -> Result<String> {
     if assignments.is_empty() {
         fail!(InvalidConfig, "the file has no NAME=VALUE line");
     }
@@ -25,7 +26,7 @@ pub fn import(board: &Board, assignments: Vec<(String, String)>) -> Result<Strin
     variables.retain(|name, _| !is_state_variable(name, &board.config.env.slot_variable));
 
     for (name, value) in &variables {
-        if let Some(sign) = value.chars().find(|&sign| GARBLED.contains(sign)) {
+        if let Some(sign) = pasted_character(value) {
             fail!(
                 InvalidConfig,
                 "the value of {name} holds {sign}, as pasted or re-encoded text does; retype it, \
@@ -41,7 +42,7 @@ pub fn import(board: &Board, assignments: Vec<(String, String)>) -> Result<Strin
             "this environment holds only the A/B state, and the firmware's holds the boot \
              script; on a Mono Gateway, use `provision FILE`"
         );
-        variables.retain(|name, value| before.get(name).unwrap_or_default() != value.as_bytes());
+        variables.retain(|name, value| before.get(name).unwrap_or_default() != &value[..]);
         for (name, value) in &variables {
             env.set(name, value)?;
         }
@@ -57,6 +58,19 @@ pub fn import(board: &Board, assignments: Vec<(String, String)>) -> Result<Strin
     Ok(format!(
         "variables changed: {changed}; the A/B state is as it was"
     ))
+}
+
+fn pasted_character(value: &[u8]) -> Option<String> {
+    value.utf8_chunks().find_map(|chunk| {
+        let character = chunk.valid().chars().find(|&c| PASTED.contains(c));
+        let byte = chunk
+            .invalid()
+            .iter()
+            .find(|byte| PASTED_IN_WINDOWS_1252.contains(byte));
+        character
+            .map(String::from)
+            .or(byte.map(|byte| format!("the byte {byte:#x}")))
+    })
 }
 
 fn check_still_boots(before: &Env, after: &Env) -> Result<()> {

@@ -109,6 +109,12 @@ fn it_refuses_what_would_lose_the_way_back() {
         let file = board.write("uboot.env", text);
         board.untouched_by(|| board.slotup(&["env", "import", &file]).exits(status, words));
     }
+    let file = board.write("uboot.env", b"ab_disk=mmc\xa00");
+    board.untouched_by(|| {
+        board
+            .slotup(&["env", "import", &file])
+            .exits(2, "the byte 0xa0")
+    });
     board.write("env", [0; 2 * ENV_SIZE]);
     let file = board.write("uboot.env", TODAY);
     board.untouched_by(|| {

@@ -1,24 +1,71 @@
-//! Writing to a block device or a file, an eMMC boot area included.
+//! A block device or a file, an eMMC boot area included.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use log::warn;
+use rustix::fs::{Advice, fadvise};
 
-use crate::slot::{Block, is_read_only};
+use super::{Flags, Medium, read_part};
+use crate::slot::{Block, Extent, is_read_only};
 
-/// With no `bytes`, this only finds out whether a write would be allowed.
-pub fn write(path: &Path, offset: u64, bytes: &[u8]) -> Result<()> {
-    let _unprotected = Unprotected::new(path)?;
-    let file = File::options().write(true).open(path)?;
-    ensure!(!is_read_only(&file)?, "the device is read-only");
-    if !bytes.is_empty() {
-        file.write_all_at(bytes, offset)?;
-        file.sync_all()?;
+pub struct Disk(pub PathBuf);
+
+impl Disk {
+    fn while_writable(&self, work: impl FnOnce(File) -> io::Result<()>) -> Result<()> {
+        let _unprotected = Unprotected::new(&self.0)?;
+        let file = File::options().write(true).open(&self.0)?;
+        ensure!(!is_read_only(&file)?, "the device is read-only");
+        Ok(work(file)?)
     }
-    Ok(())
+}
+
+impl Medium for Disk {
+    fn path(&self) -> &Path {
+        &self.0
+    }
+
+    fn extent(&self) -> Result<Extent> {
+        Extent::of(&self.0)
+    }
+
+    fn write_unit(&self) -> u64 {
+        512
+    }
+
+    fn flags(&self) -> Flags {
+        Flags::Incremental
+    }
+
+    fn read(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        let file = File::open(&self.0)?;
+        fadvise(&file, 0, None, Advice::DontNeed)?;
+        fadvise(&file, 0, None, Advice::Random)?;
+        read_part(file, offset, length)
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.while_writable(|file| {
+            file.write_all_at(bytes, offset)
+                .and_then(|()| file.sync_all())
+        })
+    }
+
+    /// The new copy's higher flag has done that already.
+    fn mark_obsolete(&self, _: u64) -> Result<()> {
+        Ok(())
+    }
+
+    fn flush(&self) -> Result<()> {
+        Ok(File::open(&self.0)?.sync_all()?)
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        self.while_writable(|_| Ok(()))
+    }
 }
 
 /// The kernel keeps an eMMC's boot areas read-only through `force_ro`. This

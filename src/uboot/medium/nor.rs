@@ -1,12 +1,16 @@
 //! NOR flash, through the kernel's MTD character devices.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use log::warn;
+
+use super::{Flags, Medium, read_part};
+use crate::slot::Extent;
 
 /// The device of the one MTD partition with this label.
 pub fn find(label: &str) -> Result<PathBuf> {
@@ -24,24 +28,17 @@ pub fn find(label: &str) -> Result<PathBuf> {
     }
 }
 
-pub fn open(path: &Path) -> Result<File> {
-    let file = File::options().read(true).write(true).open(path);
-    file.context("cannot open it for writing; is the partition marked read-only?")
-}
-
 pub struct Nor {
-    erase_size: u32,
+    path: PathBuf,
+    erase_size: u64,
 }
 
 impl Nor {
-    pub fn probe(file: &File) -> Result<Self> {
-        let info = ioctl::info(file)?;
+    pub fn probe(path: PathBuf) -> Result<Self> {
+        let info = ioctl::info(&File::open(&path)?)?;
+        let erase_size = info.erase_size.into();
         let kind = match info.kind {
-            3 if info.erase_size > 0 => {
-                return Ok(Self {
-                    erase_size: info.erase_size,
-                });
-            }
+            3 if erase_size > 0 => return Ok(Self { path, erase_size }),
             4 | 8 => "NAND flash",
             7 => "a UBI volume",
             _ => "an MTD device other than NOR flash",
@@ -49,45 +46,21 @@ impl Nor {
         bail!("an environment on {kind} is not supported")
     }
 
-    pub fn erase_size(&self) -> u64 {
-        self.erase_size.into()
+    fn open_for_writing(&self) -> Result<File> {
+        let file = File::options().read(true).write(true).open(&self.path);
+        file.context("cannot open it for writing; is the partition marked read-only?")
     }
 
-    /// Erases the blocks that `bytes` fall in, and writes them again with all
-    /// else that they held.
-    pub fn rewrite(&self, path: &Path, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.unlocked(path, offset, bytes.len(), |file, blocks| {
-            let start = u64::from(blocks.start);
-            let mut content = vec![0; blocks.length as usize];
-            file.read_exact_at(&mut content, start)?;
-            content[(offset - start) as usize..][..bytes.len()].copy_from_slice(bytes);
-            ioctl::erase(file, blocks).context("cannot erase")?;
-            // Erased flash is all ones already.
-            let used = content
-                .iter()
-                .rposition(|&byte| byte != 0xff)
-                .map_or(0, |last| last + 1);
-            Ok(file.write_all_at(&content[..used], start)?)
-        })
-    }
-
-    /// Writes without erasing, which can only turn ones into zeros.
-    pub fn program(&self, path: &Path, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.unlocked(path, offset, bytes.len(), |file, _| {
-            Ok(file.write_all_at(bytes, offset)?)
-        })
-    }
-
-    fn unlocked(
+    /// Gives `work` the erase blocks that these bytes fall in.
+    fn while_unlocked(
         &self,
-        path: &Path,
         offset: u64,
         length: usize,
         work: impl FnOnce(&File, &ioctl::Range) -> Result<()>,
     ) -> Result<()> {
-        let file = open(path)?;
-        let start = offset - offset % self.erase_size();
-        let end = (offset + length as u64).next_multiple_of(self.erase_size());
+        let file = self.open_for_writing()?;
+        let start = offset - offset % self.erase_size;
+        let end = (offset + length as u64).next_multiple_of(self.erase_size);
         let blocks = ioctl::Range {
             start: start.try_into()?,
             length: (end - start).try_into()?,
@@ -102,9 +75,64 @@ impl Nor {
         if was_locked == Ok(true)
             && let Err(error) = ioctl::lock(&file, &blocks)
         {
-            warn!("cannot lock {} again: {error}", path.display());
+            warn!("cannot lock {} again: {error}", self.path.display());
         }
         worked
+    }
+}
+
+impl Medium for Nor {
+    fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn extent(&self) -> Result<Extent> {
+        Ok(Extent::of_flash(fs::metadata(&self.path)?.rdev()))
+    }
+
+    fn write_unit(&self) -> u64 {
+        self.erase_size
+    }
+
+    fn flags(&self) -> Flags {
+        Flags::Boolean
+    }
+
+    fn read(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        read_part(File::open(&self.path)?, offset, length)
+    }
+
+    /// Erases whole blocks, and writes them again with all else that they held.
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.while_unlocked(offset, bytes.len(), |file, blocks| {
+            let start = u64::from(blocks.start);
+            let mut content = vec![0; blocks.length as usize];
+            file.read_exact_at(&mut content, start)?;
+            content[(offset - start) as usize..][..bytes.len()].copy_from_slice(bytes);
+            ioctl::erase(file, blocks).context("cannot erase")?;
+            // Erased flash is all ones already.
+            let last = content.iter().rposition(|&byte| byte != 0xff);
+            Ok(file.write_all_at(&content[..last.map_or(0, |last| last + 1)], start)?)
+        })
+    }
+
+    /// Turning ones into zeros needs no erase.
+    fn mark_obsolete(&self, offset: u64) -> Result<()> {
+        self.while_unlocked(offset, 1, |file, _| Ok(file.write_all_at(&[0], offset)?))?;
+        ensure!(
+            self.read(offset, 1)? == [0],
+            "the old copy's flag does not read back as 0"
+        );
+        Ok(())
+    }
+
+    /// Flash has no cache.
+    fn flush(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        self.open_for_writing().map(drop)
     }
 }
 

@@ -1,17 +1,14 @@
 //! `/etc/slotup/config.yaml`. The file and every key in it are optional.
 
-mod salvage;
-
-use std::path::{Path, PathBuf};
+use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
+use smart_default::SmartDefault;
 
-pub use self::salvage::salvage;
-use crate::fault::{Because, Reason};
-use crate::slot::{Locator, PerSlot};
 use crate::text::{self, deserialize_from_str, or_default};
 
 pub const DEFAULT_PATH: &str = "/etc/slotup/config.yaml";
@@ -40,122 +37,62 @@ pub struct Config {
     pub reboot_timeout: Option<Span>,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Slots {
-    a: Locator,
-    b: Locator,
+    #[default(Locator::Label("rootfs.a".into()))]
+    pub a: Locator,
+    #[default(Locator::Label("rootfs.b".into()))]
+    pub b: Locator,
 }
 
-impl Default for Slots {
-    fn default() -> Self {
-        Self {
-            a: Locator::Label("rootfs.a".into()),
-            b: Locator::Label("rootfs.b".into()),
-        }
-    }
-}
-
-impl Slots {
-    pub fn locators(&self) -> PerSlot<&Locator> {
-        PerSlot([&self.a, &self.b])
-    }
-}
-
-#[derive(Clone, Deserialize)]
+#[derive(Clone, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Env {
     pub config: Option<PathBuf>,
+    #[default("slot")]
     pub slot_variable: String,
 }
 
-impl Default for Env {
-    fn default() -> Self {
-        Self {
-            config: None,
-            slot_variable: "slot".into(),
-        }
-    }
-}
-
-#[derive(Clone, Deserialize)]
+#[derive(Clone, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Cluster {
     pub kubeconfig: Option<PathBuf>,
+    #[default("mono-system")]
     pub namespace: String,
     pub node_name: Option<String>,
     pub kubeadm: Option<PathBuf>,
 }
 
-impl Default for Cluster {
-    fn default() -> Self {
-        Self {
-            kubeconfig: None,
-            namespace: "mono-system".into(),
-            node_name: None,
-            kubeadm: None,
-        }
-    }
-}
-
-#[derive(Clone, Deserialize)]
+#[derive(Clone, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Download {
+    #[default(Span::seconds(30))]
     pub stall_timeout: Span,
+    #[default(Span::seconds(30 * 60))]
     pub give_up_after: Span,
     pub limit: Option<Rate>,
     pub ca_file: Option<PathBuf>,
 }
 
-impl Default for Download {
-    fn default() -> Self {
-        Self {
-            stall_timeout: Span::seconds(30),
-            give_up_after: Span::seconds(30 * 60),
-            limit: None,
-            ca_file: None,
-        }
-    }
-}
-
-#[derive(Clone, Deserialize)]
+#[derive(Clone, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Health {
+    #[default(Span::seconds(10 * 60))]
     pub timeout: Span,
+    #[default(Span::seconds(60))]
     pub min_uptime: Span,
 }
 
-impl Default for Health {
-    fn default() -> Self {
-        Self {
-            timeout: Span::seconds(10 * 60),
-            min_uptime: Span::seconds(60),
-        }
-    }
-}
-
-#[derive(Clone, Deserialize)]
+#[derive(Clone, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Hooks {
+    #[default(Span::seconds(2 * 60))]
     pub timeout: Span,
 }
 
-impl Default for Hooks {
-    fn default() -> Self {
-        let timeout = Span::seconds(2 * 60);
-        Self { timeout }
-    }
-}
-
 impl Config {
-    pub fn load(path: &Path) -> Result<Self> {
-        let text = text::read_file(path).because(Reason::InvalidConfig)?;
-        Self::parse(&text)
-            .with_context(|| path.display().to_string())
-            .because(Reason::InvalidConfig)
-    }
-
-    fn parse(text: &str) -> Result<Self> {
+    pub fn parse(text: &str) -> Result<Self> {
         let config: Self = text::yaml(text)?.unwrap_or_default();
         ensure!(
             config.reboot_command.as_ref().is_none_or(|c| !c.is_empty()),
@@ -165,13 +102,23 @@ impl Config {
             !config.download.stall_timeout.0.is_zero(),
             "download.stallTimeout must be more than zero"
         );
-        crate::uboot::check_name(&config.env.slot_variable).context("env.slotVariable")?;
+        check_variable_name(&config.env.slot_variable).context("env.slotVariable")?;
         check_object_name(&config.cluster.namespace).context("cluster.namespace")?;
         if let Some(name) = &config.cluster.node_name {
             check_object_name(name).context("cluster.nodeName")?;
         }
         Ok(config)
     }
+}
+
+/// Refuses the names that U-Boot would read back as something else.
+pub fn check_variable_name(name: &str) -> Result<()> {
+    ensure!(
+        !name.is_empty() && !name.contains(['=', '\0']) && !name.starts_with([' ', '\t', '#']),
+        "{name:?} is not a variable name: it may not be empty, hold '=', or start with a \
+         blank or '#'"
+    );
+    Ok(())
 }
 
 /// Names become parts of URLs, so only those that Kubernetes allows pass.
@@ -185,6 +132,38 @@ pub fn check_object_name(name: &str) -> Result<()> {
         "{name:?} is not a Kubernetes name (lower-case letters, digits, '-' and '.')"
     );
     Ok(())
+}
+
+/// How the configuration, or `root=`, names a slot's device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Locator {
+    Label(String),
+    Uuid(String),
+    Path(PathBuf),
+}
+
+impl FromStr for Locator {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let pair = text.split_once('=').filter(|(key, _)| !key.contains('/'));
+        match pair.map(|(key, value)| (key, value.trim_matches('"'))) {
+            Some(("PARTLABEL", label)) if !label.is_empty() => Ok(Self::Label(label.into())),
+            Some(("PARTUUID", uuid)) => Ok(Self::Uuid(uuid.to_ascii_lowercase())),
+            None if !text.is_empty() => Ok(Self::Path(text.into())),
+            _ => bail!("{text:?} is not PARTLABEL=NAME, PARTUUID=ID or a path"),
+        }
+    }
+}
+
+impl fmt::Display for Locator {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Label(label) => write!(f, "PARTLABEL={label}"),
+            Self::Uuid(uuid) => write!(f, "PARTUUID={uuid}"),
+            Self::Path(path) => path.display().fmt(f),
+        }
+    }
 }
 
 /// A duration with its unit, such as `90s` or `1h 30m`.
@@ -225,7 +204,7 @@ impl FromStr for Rate {
     }
 }
 
-deserialize_from_str!(Span, Rate);
+deserialize_from_str!(Locator, Span, Rate);
 
 #[cfg(test)]
 mod tests {
@@ -233,7 +212,7 @@ mod tests {
 
     #[test]
     fn the_documented_file_holds_the_defaults() {
-        let manual = include_str!("../../docs/configuration.md");
+        let manual = include_str!("../docs/configuration.md");
         let example = manual.split("```").nth(1).unwrap();
         let documented = Config::parse(example.trim_start_matches("yaml")).unwrap();
         let values = |c: Config| {

@@ -1,9 +1,9 @@
-//! What can still be believed of a configuration that has a mistake in it.
+//! The usable part of a configuration that has a mistake in it, so that a person
+//! can still rescue the board.
 
 use serde_json::{Map, Value};
 
-use super::{Config, Slots};
-use crate::slot::Locator;
+use crate::config::{Config, Locator};
 
 /// A broken part with one of these words may have been meant to say where the
 /// environment is, or the slots are.
@@ -40,11 +40,8 @@ pub fn salvage(text: &str) -> Option<Salvage> {
         .filter(|_| !mentions(&ENVIRONMENT_WORDS))?;
     let has_lost_slots = mentions(&SLOT_WORDS);
     if has_lost_slots {
-        let nowhere = || Locator::Path("".into());
-        config.slots = Slots {
-            a: nowhere(),
-            b: nowhere(),
-        };
+        config.slots.a = Locator::Path("".into());
+        config.slots.b = Locator::Path("".into());
     }
     Some(Salvage {
         config,
@@ -52,6 +49,7 @@ pub fn salvage(text: &str) -> Option<Salvage> {
     })
 }
 
+/// Cuts the text before each top-level key, without parsing it as YAML.
 fn parts(text: &str) -> Vec<String> {
     if let Ok(keys) = serde_json::from_str::<Map<String, Value>>(text)
         // Of a repeated key, the map would show only the last.
@@ -62,15 +60,8 @@ fn parts(text: &str) -> Vec<String> {
             .map(|(key, value)| format!("{key}: {value}\n"))
             .collect();
     }
-    let mut parts = vec![String::new()];
-    for line in text.lines() {
-        if line.starts_with(|c: char| c.is_alphabetic() || c == '"') {
-            parts.push(String::new());
-        }
-        parts
-            .last_mut()
-            .into_iter()
-            .for_each(|part| *part += &format!("{line}\n"));
-    }
-    parts
+    let lines: Vec<_> = text.lines().collect();
+    let is_key = |line: &str| line.starts_with(|c: char| c.is_alphabetic() || c == '"');
+    let parts = lines.chunk_by(|_, next| !is_key(next));
+    parts.map(|lines| lines.join("\n") + "\n").collect()
 }
