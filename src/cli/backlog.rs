@@ -17,8 +17,8 @@ const CAPACITY: usize = 1 << 20;
 /// A write that takes this long is blocked. A slow serial line needs less.
 const BLOCKED: Duration = Duration::from_secs(2);
 
-/// All that a slow reader still gets once it has been waited for as long as that.
-const LAST_LINES: usize = 4096;
+/// After waiting that long for a slow reader at exit, only this much is still written.
+const LAST_BYTES: usize = 4096;
 
 /// How long any output may still take once slotup has been told to stop.
 pub const AFTER_A_SIGNAL: Duration = Duration::from_millis(250);
@@ -83,7 +83,7 @@ pub fn drain() {
         && !(wait::check_signal().is_err() && after_a_signal.has_passed())
     {
         if patience.has_passed() {
-            backlog.shrink_to(LAST_LINES);
+            backlog.shrink_to(LAST_BYTES);
         }
         let woken = EMPTIED.wait_timeout(backlog, TICK);
         backlog = woken.unwrap_or_else(PoisonError::into_inner).0;

@@ -11,29 +11,23 @@ use crate::update::Board;
 
 pub fn run(board: &Board, json: bool) -> Result<()> {
     let state = board.observe()?;
-    let devices = Slot::BOTH.map(|slot| {
-        board
-            .layout
-            .device(slot)
-            .map(|path| path.display().to_string())
-    });
-    let troubles = devices.iter().filter_map(|device| device.as_ref().err());
-    for trouble in troubles.chain(&board.layout.running().err()) {
-        warn!("{trouble:#}");
+    let devices = Slot::BOTH.map(|slot| Ok(board.layout.device(slot)?.display().to_string()));
+    let running = board.layout.running();
+    let errors = devices
+        .iter()
+        .filter_map(|device: &Result<_>| device.as_ref().err());
+    for error in errors.chain(running.as_ref().err()) {
+        warn!("{error:#}");
     }
     let devices = devices.map(Result::ok);
-    match json {
-        true => output::raw(format!("{:#}\n", as_json(&state, devices)).as_bytes()),
-        false => {
-            let summary = board
-                .layout
-                .running()
-                .map_or("cannot tell which slot is running".into(), |_| {
-                    state.describe()
-                });
-            output::result(&as_text(&summary, &state, devices))
-        }
+    if json {
+        return output::raw(format!("{:#}\n", as_json(&state, devices)).as_bytes());
     }
+    let summary = match running {
+        Ok(_) => state.describe(),
+        Err(_) => "cannot tell which slot is running".into(),
+    };
+    output::result(&as_text(&summary, &state, devices))
 }
 
 fn state_word(record: Option<&Record>) -> &'static str {
@@ -79,25 +73,14 @@ fn as_text(summary: &str, state: &State, devices: [Option<String>; 2]) -> String
             (state.boot.running == Some(slot)).then(|| "running".into()),
             (state.next == Some(slot)).then(|| "boots next".into()),
         ];
-        lines.push(format!(
-            "slot {slot}  {}",
-            facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
-        ));
-        let details = [
-            record
-                .and_then(|record| record.why.as_ref())
-                .map(|why| why.explain()),
-            device.map(|device| crate::text::printable(&device)),
-            record
-                .and_then(|record| record.digest)
-                .map(|digest| format!("sha256:{digest}")),
-        ];
-        lines.extend(
-            details
-                .into_iter()
-                .flatten()
-                .map(|detail| format!("        {detail}")),
-        );
+        let facts: Vec<_> = facts.into_iter().flatten().collect();
+        lines.push(format!("slot {slot}  {}", facts.join(", ")));
+        let why = record.and_then(|record| Some(record.why.as_ref()?.explain()));
+        let device = device.as_deref().map(crate::text::printable);
+        let digest = record.and_then(|record| Some(format!("sha256:{}", record.digest?)));
+        for detail in [why, device, digest].into_iter().flatten() {
+            lines.push(format!("        {detail}"));
+        }
     }
     lines.join("\n")
 }

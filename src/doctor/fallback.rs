@@ -7,8 +7,7 @@ use super::Notes;
 use crate::boot::script;
 use crate::text;
 use crate::uboot::Env;
-use crate::update::Board;
-use crate::update::check_fallback;
+use crate::update::{Board, check_fallback};
 
 const SCRIPT: &str = "take the boot script from board/common/boot.env";
 
@@ -74,13 +73,9 @@ fn boot_script(board: &Board, env: &Env, booted: Option<u32>, notes: &mut Notes)
     }
 }
 
-/// The service's settings are shell code, of which only the plainest form is read.
 fn trial_limit(board: &Board, notes: &mut Notes) {
     let settings = text::read_file(&board.host.path("/etc/default/slotup")).unwrap_or_default();
-    let limit = match settings.rsplit_once("TRIAL_LIMIT=") {
-        Some((_, rest)) => rest.lines().next().and_then(|line| line.parse().ok()),
-        None => Some(DEFAULT_TRIAL_LIMIT),
-    };
+    let limit = trial_limit_in(&settings);
     let health = &board.config.health;
     for (key, span) in [
         ("timeout", health.timeout),
@@ -92,6 +87,19 @@ fn trial_limit(board: &Board, notes: &mut Notes) {
                 "raise TRIAL_LIMIT in /etc/default/slotup",
             );
         }
+    }
+}
+
+/// The service's settings are shell code, so this is `None` unless it is a plain number.
+fn trial_limit_in(settings: &str) -> Option<u64> {
+    let code = settings.lines().flat_map(|line| line.split('#').next());
+    let words = code.flat_map(|line| line.split([' ', '\t', ';']));
+    match words
+        .rev()
+        .find_map(|word| word.strip_prefix("TRIAL_LIMIT="))
+    {
+        Some(value) => value.trim_matches(['"', '\'']).parse().ok(),
+        None => Some(DEFAULT_TRIAL_LIMIT),
     }
 }
 
@@ -110,41 +118,41 @@ fn watchdog(board: &Board, notes: &mut Notes) {
     );
 }
 
+/// What a fallback needs and the boot script does not seem to do.
 fn gaps(env: &Env, slot: &str) -> Vec<String> {
     let [boot, fallback] =
         ["bootcmd", "altbootcmd"].map(|name| format!(" {} ", script::words(env, name).join(" ")));
-    let has =
-        |script: &str, phrases: &[String]| phrases.iter().any(|phrase| script.contains(phrase));
-    let sets = |name: &str| ["setenv", "env set"].map(|verb| format!(" {verb} {name} "));
-    let saves = [" saveenv ", " env save ", " mmc write "].map(String::from);
-    let needs = [
-        (
-            has(&boot, &[format!(" {slot} ")]),
-            format!("bootcmd does not seem to read `{slot}`"),
-        ),
-        (
-            has(&fallback, &sets(slot)),
-            format!("altbootcmd does not seem to set `{slot}`"),
-        ),
-        (
-            has(&fallback, &sets("upgrade_available")),
-            "altbootcmd does not seem to clear upgrade_available".into(),
-        ),
-        (
-            has(&fallback, &saves),
-            "altbootcmd does not seem to save the environment".into(),
-        ),
-    ];
-    needs
-        .into_iter()
-        .filter(|(is_met, _)| !is_met)
-        .map(|(_, gap)| gap)
-        .collect()
+    let runs = |command: &str| fallback.contains(&format!(" {command} "));
+    let sets = |name: &str| runs(&format!("setenv {name}")) || runs(&format!("env set {name}"));
+    let mut gaps = Vec::new();
+    if !boot.contains(&format!(" {slot} ")) {
+        gaps.push(format!("bootcmd does not seem to read `{slot}`"));
+    }
+    if !sets(slot) {
+        gaps.push(format!("altbootcmd does not seem to set `{slot}`"));
+    }
+    if !sets("upgrade_available") {
+        gaps.push("altbootcmd does not seem to clear upgrade_available".into());
+    }
+    if !["saveenv", "env save", "mmc write"].into_iter().any(runs) {
+        gaps.push("altbootcmd does not seem to save the environment".into());
+    }
+    gaps
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_trial_limit_is_the_last_one_set_or_else_the_services_default() {
+        let service = include_str!("../../board/common/slotup-service");
+        assert!(service.contains(&format!("\nTRIAL_LIMIT={DEFAULT_TRIAL_LIMIT}\n")));
+        assert_eq!(trial_limit_in("#TRIAL_LIMIT=5"), Some(DEFAULT_TRIAL_LIMIT));
+        let settings = "TRIAL_LIMIT=5\nTRIAL_LIMIT='7' REBOOT_WAIT=2 # TRIAL_LIMIT=9";
+        assert_eq!(trial_limit_in(settings), Some(7));
+        assert_eq!(trial_limit_in("TRIAL_LIMIT=$LONG"), None);
+    }
 
     #[test]
     fn the_shipped_script_has_no_gap_and_a_hasty_one_has() {

@@ -20,10 +20,10 @@ pub fn check(board: &Board, notes: &mut Notes) {
             continue;
         }
         has_gate |= hook.point == Point::Health;
-        match program::obstacle(&hook.path) {
-            Some(obstacle) => notes.fail(
-                format!("the hook {path} cannot run: {}", obstacle.cause),
-                obstacle.fix,
+        match program::start_problem(&hook.path) {
+            Some(problem) => notes.fail(
+                format!("the hook {path} cannot run: {}", problem.cause),
+                problem.fix,
             ),
             None => count += 1,
         }

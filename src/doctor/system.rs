@@ -9,8 +9,7 @@ use crate::boot::Situation;
 use crate::fault::Reason;
 use crate::host::{clock, program};
 use crate::slot::{Device, Slot};
-use crate::update::Board;
-use crate::update::Keys;
+use crate::update::{Board, Keys};
 
 pub fn slots(board: &Board, notes: &mut Notes) {
     let running = notes

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use log::warn;
 
-use super::{Host, process, program};
+use super::{Host, process, program, visible_files};
 use crate::fault::{Because, Reason};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -62,25 +62,16 @@ pub fn warn_of_skipped(host: &Host, point: Point) {
 /// In name order, without hidden files and editors' backups.
 pub fn list(host: &Host, point: Point) -> Result<Vec<Hook>> {
     let directory = host.path(&format!("/etc/slotup/hooks/{}.d", point.name()));
-    let entries = match fs::read_dir(&directory) {
+    let paths = match visible_files(&directory) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries.and_then(Iterator::collect::<Result<Vec<_>, _>>),
+        paths => paths.with_context(|| format!("cannot list the hooks in {}", directory.display())),
     };
-    let entries = entries
-        .with_context(|| format!("cannot list the hooks in {}", directory.display()))
-        .because(Reason::HookFailed)?;
-    let mut hooks = Vec::new();
-    for entry in entries {
-        let (path, name) = (
-            entry.path(),
-            entry.file_name().to_string_lossy().into_owned(),
-        );
-        if !(name.starts_with('.') || name.ends_with('~') || path.is_dir()) {
-            hooks.push(Hook { name, point, path });
-        }
-    }
-    hooks.sort_by(|a, b| a.name.cmp(&b.name));
-    Ok(hooks)
+    let hook = |path: PathBuf| {
+        let name = path.file_name()?.to_string_lossy().into_owned();
+        (!name.ends_with('~') && !path.is_dir()).then_some(Hook { name, point, path })
+    };
+    let paths = paths.because(Reason::HookFailed)?;
+    Ok(paths.into_iter().filter_map(hook).collect())
 }
 
 impl Hook {
@@ -98,17 +89,15 @@ impl Hook {
     ) -> Result<()> {
         let mut command = Command::new(&self.path);
         command.env("SLOTUP_HOOK", self.point.name());
-        command.envs(
-            facts
-                .iter()
-                .map(|(name, value)| (format!("SLOTUP_{name}"), value)),
-        );
+        for (name, value) in facts {
+            command.env(format!("SLOTUP_{name}"), value);
+        }
         let name = format!("{} hook {}", self.point.name(), self.name);
         process::run(&name, command, limit, keep_going)
             .map(drop)
-            .map_err(|error| match program::obstacle(&self.path) {
-                Some(obstacle) if Reason::of(&error) == Reason::Error => {
-                    anyhow!("{name} cannot run: {}", obstacle.cause)
+            .map_err(|error| match program::start_problem(&self.path) {
+                Some(problem) if Reason::of(&error) == Reason::Error => {
+                    anyhow!("{name} cannot run: {}", problem.cause)
                 }
                 _ => error,
             })

@@ -49,7 +49,7 @@ pub struct Presence(Option<File>);
 impl Presence {
     pub fn announce(path: &Path, command: &str) -> Result<Self> {
         let file = open(path).inspect_err(|error| debug!("no {}: {error}", path.display()));
-        // The patience outlasts another process's `is_announced`.
+        // Another process's `is_announced` holds the lock for a moment, so wait a little.
         if let Ok(file) = &file
             && !acquire(file, Duration::from_millis(200))?
         {

@@ -13,16 +13,14 @@ const ELF: &[u8] = b"\x7fELF";
 /// The ELF machines that each kernel can run: its own, and its 32-bit one.
 const MACHINES: [(&str, [u8; 2]); 2] = [("aarch64", [183, 40]), ("x86_64", [62, 3])];
 
-pub struct Obstacle {
+pub struct StartProblem {
     pub cause: String,
     pub fix: &'static str,
 }
 
-impl Obstacle {
-    fn new(cause: impl Into<String>, fix: &'static str) -> Option<Self> {
-        let cause = cause.into();
-        Some(Self { cause, fix })
-    }
+fn problem(cause: impl Into<String>, fix: &'static str) -> Option<StartProblem> {
+    let cause = cause.into();
+    Some(StartProblem { cause, fix })
 }
 
 /// Finds a name as a shell would. A path is taken as it is.
@@ -35,12 +33,12 @@ pub fn is_on_path(name: &str) -> bool {
 }
 
 /// Only reads the start of the file.
-pub fn obstacle(path: &Path) -> Option<Obstacle> {
+pub fn start_problem(path: &Path) -> Option<StartProblem> {
     if !path.is_file() {
-        return Obstacle::new("it is no file, nor a link to one", "replace or remove it");
+        return problem("it is no file, nor a link to one", "replace or remove it");
     }
     if access(path, Access::EXEC_OK).is_err() {
-        return Obstacle::new(
+        return problem(
             "it may not be executed",
             "`chmod +x` it, on a file system that is not mounted noexec",
         );
@@ -50,47 +48,47 @@ pub fn obstacle(path: &Path) -> Option<Obstacle> {
     file.take(4096).read_to_end(&mut start).ok()?;
     match &start[..] {
         [b'#', b'!', rest @ ..] => of_script(&String::from_utf8_lossy(rest)),
-        [0xef, 0xbb, 0xbf, ..] | [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => Obstacle::new(
+        [0xef, 0xbb, 0xbf, ..] | [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => problem(
             "it starts with a byte order mark",
             "save it as UTF-8 without one",
         ),
         _ if start.starts_with(ELF) => of_binary(&start),
-        _ => Obstacle::new("it does not start with #!", "make its first line #!/bin/sh"),
+        _ => problem("it does not start with #!", "make its first line #!/bin/sh"),
     }
 }
 
-fn of_script(text: &str) -> Option<Obstacle> {
+fn of_script(text: &str) -> Option<StartProblem> {
     let line = text.split('\n').next()?;
     if line.contains('\r') {
-        return Obstacle::new(
+        return problem(
             "its lines end in a carriage return (CRLF), as on Windows",
             "`dos2unix` it",
         );
     }
     let missing = match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [] => return Obstacle::new("its #! line is empty", "make that line #!/bin/sh"),
+        [] => return problem("its #! line is empty", "make that line #!/bin/sh"),
         [interpreter, ..] if !Path::new(interpreter).is_file() => interpreter,
         [env, name] if env.ends_with("/env") && !name.starts_with('-') && !is_on_path(name) => name,
         _ => return None,
     };
-    Obstacle::new(
+    problem(
         format!("its interpreter {missing} is missing"),
         "name one that the image has, such as /bin/sh",
     )
 }
 
-fn of_binary(start: &[u8]) -> Option<Obstacle> {
+fn of_binary(start: &[u8]) -> Option<StartProblem> {
     const FIX: &str = "build it with this image's toolchain";
     let (arch, machine) = (std::env::consts::ARCH, start.get(18)?);
     let is_foreign = |(name, own): &(&str, [u8; 2])| *name == arch && !own.contains(machine);
     if MACHINES.iter().any(is_foreign) {
-        return Obstacle::new(format!("it is not built for {arch}"), FIX);
+        return problem(format!("it is not built for {arch}"), FIX);
     }
     // The loader's path is the first text after the headers.
     let mut texts = start.split(|&byte| byte == 0).map(String::from_utf8_lossy);
     let loader = texts.find(|text| text.starts_with("/lib") && text.contains("/ld-"))?;
     match Path::new(&*loader).exists() {
         true => None,
-        false => Obstacle::new(format!("its loader {loader} is missing"), FIX),
+        false => problem(format!("its loader {loader} is missing"), FIX),
     }
 }

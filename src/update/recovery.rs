@@ -43,8 +43,7 @@ pub(super) fn write_without_environment(
     observer: Observer,
 ) -> Result<String> {
     let (slot, config) = (job.slot, &board.config);
-    job.authenticate(board, observer)?;
-    board.check_apart(slot)?;
+    job.check_slot_and_signature(board, observer)?;
     let (device, stream) = job.start(board, observer)?;
     job.write(board, &device, stream, observer)?;
     Ok(format!(

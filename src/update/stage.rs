@@ -18,15 +18,15 @@ use crate::image::{self, Expected, Observer, Opened, Progress, Stream, Verified}
 use crate::slot::{Device, Slot};
 use crate::source::Location;
 
-/// How long a `run` may take to give the slot up.
-const HANDOVER: Duration = Duration::from_secs(20);
+/// How long to wait for a `run` that is writing the slot to give it up.
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Job {
     pub slot: Slot,
     pub source: Location,
     pub request: Record,
     pub voucher: Voucher,
-    /// For a server that is down from the start.
+    /// How long to wait for a server that is down from the start.
     pub patience: Duration,
     /// The source, if its label was needed already: a pipe opens only once.
     pub opened: Cell<Option<Opened>>,
@@ -49,13 +49,13 @@ impl Job {
     /// The checks that change nothing.
     pub fn check(&self, board: &Board, observer: Observer) -> Result<()> {
         board.check_environment()?;
-        board.check_apart(self.slot)?;
-        self.expected()
-            .check_fits(&Device::open(board.layout.device(self.slot)?)?)?;
-        self.authenticate(board, observer)
+        self.check_slot_and_signature(board, observer)
     }
 
-    pub fn authenticate(&self, board: &Board, observer: Observer) -> Result<()> {
+    pub fn check_slot_and_signature(&self, board: &Board, observer: Observer) -> Result<()> {
+        board.check_apart(self.slot)?;
+        let device = Device::open(board.layout.device(self.slot)?)?;
+        self.expected().check_fits(&device)?;
         self.voucher.check(board, &self.request, || {
             let opened = self.take_source(board, observer)?;
             let label = opened.label().cloned();
@@ -65,21 +65,14 @@ impl Job {
     }
 
     fn take_source(&self, board: &Board, observer: Observer) -> Result<Opened> {
-        let open = || {
-            Opened::new(
-                &self.source,
-                &board.config.download,
-                self.patience,
-                observer,
-            )
-        };
+        let settings = &board.config.download;
+        let open = || Opened::new(&self.source, settings, self.patience, observer);
         self.opened.take().map_or_else(open, Ok)
     }
 
     /// Claims the slot, and waits for the image's first bytes.
     pub fn start(&self, board: &Board, observer: Observer) -> Result<(Device, Stream)> {
-        let device = Device::claim(board.layout.device(self.slot)?, HANDOVER)?;
-        self.expected().check_fits(&device)?;
+        let device = Device::claim(board.layout.device(self.slot)?, CLAIM_TIMEOUT)?;
         let slots = Slots {
             spare: device.path().into(),
             other: board.layout.device(self.slot.other()).ok().map(Into::into),
@@ -97,10 +90,7 @@ impl Job {
     ) -> Result<Stream> {
         let opened = self.take_source(board, observer)?;
         if let Some(label) = opened.label() {
-            if let Some((its, ours)) = label
-                .compatible
-                .as_ref()
-                .zip(board.config.compatible.as_ref())
+            if let (Some(its), Some(ours)) = (&label.compatible, &board.config.compatible)
                 && its != ours
             {
                 fail!(
@@ -115,7 +105,8 @@ impl Job {
         Ok(stream)
     }
 
-    /// A wrong index condemns no image: only the whole file can.
+    /// An assembled image that comes out wrong is fetched whole before it is blamed,
+    /// because the fault may lie in its index.
     pub fn write(
         &self,
         board: &Board,
@@ -125,11 +116,8 @@ impl Job {
     ) -> Result<Verified> {
         let (name, slot, source) = (self.request.name(), self.slot, &self.source);
         info!("writing {name} to slot {slot} from {source}");
-        let (expected, limit, is_assembled) = (
-            self.expected(),
-            board.config.write_limit,
-            stream.is_assembled,
-        );
+        let (expected, limit) = (self.expected(), board.config.write_limit);
+        let is_assembled = stream.is_assembled;
         match image::copy(stream, device, expected, limit, observer) {
             Err(error) if is_assembled && Reason::of(&error).condemns() => {
                 warn!("{error:#}; the index may be wrong, so fetching the whole file");
@@ -140,12 +128,13 @@ impl Job {
         }
     }
 
-    /// Nobody sits waiting for what `run` does.
-    fn give_way(&self) -> Option<Lowered> {
+    /// Only an install from the console has a person waiting for it.
+    fn lower_priority(&self) -> Option<Lowered> {
         (self.request.by != Some(Requester::Console)).then(Lowered::new)
     }
 
-    /// `admit` has the last word before the slot is marked `writing`.
+    /// `admit` can still refuse, under the environment's lock, just before the slot
+    /// is marked `writing`.
     pub fn stage(
         &self,
         board: &Board,
@@ -157,15 +146,13 @@ impl Job {
         board.run_hooks(Point::PreInstall, slot, Some(&self.request), &mut || {
             observer(Progress::WAITING)
         })?;
-        let _priority = self.give_way();
+        let _priority = self.lower_priority();
         let (device, stream) = self.start(board, observer)?;
 
         board.change(|state| admit(state).and_then(|()| state.begin_write(slot, &self.request)))?;
         let copied = self.write(board, &device, stream, observer);
-        if let Some(why) = copied
-            .as_ref()
-            .err()
-            .and_then(|e| Why::condemning(Reason::of(e)))
+        if let Err(error) = &copied
+            && let Some(why) = Why::condemning(Reason::of(error))
         {
             board.change(|state| state.condemn(slot, why))?;
         }
@@ -182,8 +169,8 @@ impl Job {
     pub fn reread(&self, board: &Board, observer: Observer) -> Result<Option<Staged>> {
         let slot = self.slot;
         self.check(board, observer)?;
-        let device = Device::claim(board.layout.device(slot)?, HANDOVER)?;
-        let _priority = self.give_way();
+        let device = Device::claim(board.layout.device(slot)?, CLAIM_TIMEOUT)?;
+        let _priority = self.lower_priority();
         let size = board.observe()?.records[slot]
             .as_ref()
             .and_then(|record| record.size);

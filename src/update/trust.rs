@@ -1,6 +1,5 @@
-//! Whether the vendor has vouched for an image.
+//! Whether an image is signed by a key that this board trusts.
 
-use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
@@ -10,11 +9,11 @@ use super::Board;
 use crate::boot::Record;
 use crate::fault::{Because, Reason, fail};
 use crate::release::{Label, PublicKey, Signature};
-use crate::text;
+use crate::{host, text};
 
 const DEFAULT_FOLDER: &str = "/etc/slotup/keys";
 
-/// What speaks for an image, beside its own header.
+/// What the catalog or the command line adds to an image's own header.
 #[derive(Clone, Default)]
 pub struct Voucher {
     pub signature: Option<String>,
@@ -34,30 +33,28 @@ impl Keys {
     pub fn of(board: &Board) -> Result<Self> {
         let configured = board.config.keys.as_deref();
         let folder = board.host.path_or(configured, DEFAULT_FOLDER);
-        // Any other absence may be a partition that is not mounted.
+        // Only the default folder may be missing. One that is configured or linked
+        // may be on a partition that is not mounted.
         let is_dangling = |path: &Path| path.is_symlink() && !path.exists();
         let may_be_absent = configured.is_none_or(|path| path == Path::new(DEFAULT_FOLDER))
             && !folder.ancestors().any(is_dangling);
-        let entries = match fs::read_dir(&folder) {
-            Err(error) if error.kind() == ErrorKind::NotFound && may_be_absent => Ok(Vec::new()),
-            entries => entries.and_then(Iterator::collect),
-        };
-        let entries = entries.with_context(|| format!("cannot list {}", folder.display()));
-        let keys = entries.and_then(|mut entries: Vec<fs::DirEntry>| {
-            entries.retain(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
-            let mut keys = Vec::new();
-            for path in entries.iter().map(fs::DirEntry::path) {
-                let found = PublicKey::all_in(&text::read_file(&path)?);
-                keys.extend(found.with_context(|| path.display().to_string())?);
-            }
-            Ok(keys)
-        });
-        let keys = keys.context("no signature can be checked");
-        Ok(Self {
-            keys: keys.because(Reason::InvalidConfig)?,
-            folder,
-        })
+        let keys = read_keys(&folder, may_be_absent).context("no signature can be checked");
+        let keys = keys.because(Reason::InvalidConfig)?;
+        Ok(Self { folder, keys })
     }
+}
+
+fn read_keys(folder: &Path, may_be_absent: bool) -> Result<Vec<PublicKey>> {
+    let files = match host::visible_files(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound && may_be_absent => Vec::new(),
+        files => files.with_context(|| format!("cannot list {}", folder.display()))?,
+    };
+    let mut keys = Vec::new();
+    for path in files {
+        let found = PublicKey::all_in(&text::read_file(&path)?);
+        keys.extend(found.with_context(|| path.display().to_string())?);
+    }
+    Ok(keys)
 }
 
 impl Voucher {
@@ -80,14 +77,9 @@ impl Voucher {
         let (name, folder) = (request.name(), folder.display());
         let is_complete = self.signature.is_some() && request.size.is_some();
         let packed = if is_complete { None } else { packed()? };
-        let given = self
-            .signature
-            .as_deref()
-            .map(str::parse::<Signature>)
-            .transpose();
-        let given = given
-            .with_context(|| name.clone())
-            .because(Reason::SignatureInvalid)?;
+        let given = self.signature.as_deref().map(str::parse::<Signature>);
+        let given = given.transpose().with_context(|| name.clone());
+        let given = given.because(Reason::SignatureInvalid)?;
         let Some(signature) = given.or(packed.as_ref().and_then(|label| label.signature)) else {
             fail!(
                 SignatureMissing,
