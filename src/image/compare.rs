@@ -14,8 +14,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::blocks::{Aligned, BLOCK_SIZE};
 use crate::slot::Device;
 
-/// How many blocks the reading may be ahead: 640 MiB, for 1.25 MiB of hashes.
-const LEAD: u64 = 1280;
+/// How many blocks the reading may be ahead: 256 MiB, for 512 KiB of hashes.
+const LEAD: u64 = 512;
 
 /// Reading spends credit, and each byte that need not be written earns this
 /// many. So comparing stops where less than an eighth is found unchanged.
