@@ -6,15 +6,15 @@ use std::io::Read;
 use crate::boot::Record;
 use crate::cluster::{Lock, Node, Object, Peer, Upgrade, watch};
 use crate::fault::Reason;
-use crate::image::packed::{self, Header, index::Index, search::Finds};
+use crate::image::packed::{self, Header, index::Index, search::Matches};
 use crate::slot::running::Cmdline;
 use crate::uboot::{Env, format::Form, fw_config};
 
 /// What is stored reads back, and setting one variable changes no other.
 pub fn environment(bytes: &[u8]) {
     _ = (Form::guess(bytes), Form::Redundant.decode(bytes));
-    let from_text = Env::from_text(&String::from_utf8_lossy(bytes));
-    for env in [Env::parse(bytes), from_text].into_iter().flatten() {
+    let parsed = [Env::parse(bytes), Env::from_text(bytes)];
+    for env in parsed.into_iter().flatten() {
         let mut changed = env.clone();
         changed.set("slot", "b").unwrap();
         let data = changed.to_bytes();
@@ -86,7 +86,7 @@ pub fn packed_index(file: &[u8]) {
         other: None,
     };
     let mut end = header.index.end;
-    for range in Finds::search(index, &slots, &mut |_| Ok(()))
+    for range in Matches::search(index, &slots, &mut |_| Ok(()))
         .unwrap()
         .ranges_to_fetch()
     {
