@@ -72,23 +72,23 @@ pub struct Planned {
     pub source_generation: i64,
 }
 
-#[derive(Clone, PartialEq, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
 pub struct ProgressObject {
     metadata: Metadata,
     spec: Spec,
     /// As it is stored, to compare with a merge patch.
-    #[serde(default)]
     status: Value,
 }
 
-#[derive(Clone, PartialEq, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Spec {
     node_name: String,
     source_ref: SourceRef,
 }
 
-#[derive(Clone, PartialEq, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize)]
 struct SourceRef {
     name: String,
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use crate::text::or_default;
 
@@ -12,7 +12,7 @@ pub type Labels = BTreeMap<String, String>;
 #[derive(Clone, Debug, Default, PartialEq, Hash, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Selector {
-    #[serde(deserialize_with = "or_default")]
+    #[serde(deserialize_with = "labels")]
     match_labels: Labels,
     #[serde(deserialize_with = "or_default")]
     match_expressions: Vec<Expression>,
@@ -33,6 +33,13 @@ enum Operator {
     NotIn,
     Exists,
     DoesNotExist,
+}
+
+/// A role's label has no value, and is often written so.
+fn labels<'de, D: Deserializer<'de>>(from: D) -> Result<Labels, D::Error> {
+    let labels: BTreeMap<String, Option<String>> = or_default(from)?;
+    let filled = |(key, value): (_, Option<_>)| (key, value.unwrap_or_default());
+    Ok(labels.into_iter().map(filled).collect())
 }
 
 impl Selector {
@@ -100,11 +107,12 @@ mod tests {
 
     #[test]
     fn every_term_must_hold() {
-        let labels = Labels::from([("zone".into(), "east".into())]);
+        let labels = Labels::from([("zone".into(), "east".into()), ("spare".into(), "".into())]);
         let expression = |terms: &str| format!("matchExpressions: [{{{terms}}}]");
         for (text, expected) in [
             ("{}".to_owned(), true),
             ("matchLabels: {zone: east}".into(), true),
+            ("matchLabels: {spare: }".into(), true),
             ("matchLabels: {zone: east, role: edge}".into(), false),
             (
                 expression("key: zone, operator: In, values: [west, east]"),

@@ -209,28 +209,27 @@ impl Facts {
         self.read.retain(|fact| !is_stale(fact));
     }
 
-    /// Takes in what a watch has seen. A pass that has failed is worth another try
-    /// if that changes what is asked of the node.
-    pub fn notice(&mut self, fact: Fact) {
-        let asked = |facts: &Self| {
-            let labels = facts.node().ok().map(|node| node.labels.clone());
-            (labels, facts.upgrades().ok().map(<[_]>::to_vec))
-        };
-        let before = self.memory.failure.is_some().then(|| asked(self));
-        self.learn(fact);
-        if before.is_some_and(|before| before != asked(self)) {
-            self.memory = Memory::default();
+    /// Takes in what has changed during `action`. A pass that has ended is worth
+    /// another if the board has changed, or what is asked of it.
+    pub fn notice(&mut self, action: &Action, board: Option<State>, news: Vec<Fact>) {
+        let has_ended = matches!(action, Action::Rest(_));
+        let before = has_ended.then(|| self.clone());
+        self.board = board.unwrap_or_else(|| self.board.clone());
+        news.into_iter().for_each(|fact| self.learn(fact));
+        let labels = |facts: &Self| facts.node().ok().map(|node| node.labels.clone());
+        if let Some(before) = before {
+            // News from the cluster is no reason to ask for the same reboot again.
+            let is_asked_anew = self.has_failed()
+                && (!self.is_asked_as(&before) || labels(self) != labels(&before));
+            if is_asked_anew || self.board != before.board {
+                self.memory = Memory::default();
+            }
         }
     }
 
-    /// The same for what a person or U-Boot has done to the environment.
-    pub fn notice_board(&mut self, board: State) {
-        if board != self.board {
-            self.memory.failure = None;
-            self.memory.has_rebooted = false;
-            self.memory.is_announced = false;
-        }
-        self.board = board;
+    /// Whether the board and the OSUpgrades are the same.
+    pub fn is_asked_as(&self, other: &Self) -> bool {
+        self.board == other.board && self.upgrades().ok() == other.upgrades().ok()
     }
 
     pub fn running(&self) -> Slot {

@@ -3,7 +3,7 @@
 
 use super::action::{Action, Call, Next};
 use super::{Facts, Target, come_up, holdings, target, turn};
-use crate::boot::{Record, Requester, SlotState};
+use crate::boot::{Record, Requester, SlotState, State};
 use crate::cluster::{IMAGE_LABEL, Lock, LockSpec, Node, Upgrade};
 use crate::fault::Reason;
 use crate::release::Plan;
@@ -132,34 +132,36 @@ fn fail(facts: &Facts, mut lock: Lock, why: &str) -> Next<Action> {
 /// Whether the image in `slot` has failed, or a person is leaving it.
 pub fn is_rejected(facts: &Facts, slot: Slot) -> bool {
     let (board, other) = (&facts.board, slot.other());
-    board.state_of(slot) == Some(SlotState::Bad)
-        || board.state_of(other) == Some(SlotState::Trial)
-            && board.requester_of(other) == Some(Requester::Rollback)
+    let is_left = board.state_of(other) == Some(SlotState::Trial)
+        && board.requester_of(other) == Some(Requester::Rollback);
+    // A person may have put the same image in both slots.
+    (is_left || board.state_of(slot) == Some(SlotState::Bad))
+        && checksum_in(board, slot) != checksum_in(board, other)
+}
+
+fn checksum_in(board: &State, slot: Slot) -> Option<String> {
+    Some(board.records[slot].as_ref()?.digest?.to_string())
+}
+
+fn slot_of(board: &State, lock: &Lock) -> Option<Slot> {
+    let holds_it = |&slot: &Slot| checksum_in(board, slot).as_ref() == Some(&lock.spec.checksum);
+    Slot::BOTH.into_iter().find(holds_it)
 }
 
 /// How the image that `lock` was taken for has failed, if it has.
 fn failure_under(facts: &Facts, lock: &Lock) -> Option<String> {
     let (board, version) = (&facts.board, &lock.spec.version);
-    let holds_it = |&slot: &Slot| {
-        let digest = board.records[slot]
-            .as_ref()
-            .and_then(|record| record.digest);
-        digest.is_some_and(|digest| digest.to_string() == lock.spec.checksum)
-    };
-    match (
-        Slot::BOTH.into_iter().find(holds_it),
-        &facts.memory.evidence,
-    ) {
+    match (slot_of(board, lock), &facts.memory.evidence) {
         (Some(slot), _) if board.state_of(slot) == Some(SlotState::Bad) => {
             Some(come_up::condemned(board, slot).message)
         }
         (Some(slot), _) if is_rejected(facts, slot) => {
             Some(format!("{version} was rolled back by hand"))
         }
-        (Some(slot), Some(Err(cause))) if slot == facts.running() => Some(cause.message.clone()),
-        (Some(_), _) => None,
-        // The node has rebooted since, and the record that said how that ended is gone.
-        (None, _) => {
+        (Some(slot), evidence) if slot == facts.running() => Some(evidence.clone()?.err()?.message),
+        (Some(slot), _) if board.state_of(slot) != Some(SlotState::Good) => None,
+        // The node has rebooted since, and nothing says any more how that ended.
+        _ => {
             let is_by_hand = |slot| board.requester_of(slot) == Some(Requester::Console);
             let has_rebooted = lock.boot.is_some_and(|boot| boot != board.boot.id);
             (has_rebooted && Slot::BOTH.into_iter().any(is_by_hand) && !board.owes_kubeadm())
@@ -189,14 +191,9 @@ pub fn lift(facts: &Facts) -> Next<()> {
 /// The OSUpgrade of `lock`, unless it is gone or has another `retryNonce`.
 fn same_attempt<'a>(facts: &'a Facts, lock: &Lock) -> Next<Option<&'a Upgrade>> {
     // The first release noted the nonce only in the holder's record.
-    let mut records = facts.board.records.0.iter().flatten();
-    let record = records.find(|record| {
-        record.state == SlotState::Bad
-            && record
-                .digest
-                .is_some_and(|digest| digest.to_string() == lock.spec.checksum)
-            && facts.node().is_ok_and(|me| me.name == lock.spec.node_name)
-    });
+    let is_own = facts.node()?.name == lock.spec.node_name;
+    let slot = slot_of(&facts.board, lock).filter(|_| is_own);
+    let record = slot.and_then(|slot| facts.board.records[slot].as_ref());
     let nonce = lock.nonce.or(record.and_then(|record| record.nonce));
     Ok(facts.upgrades()?.iter().find(|upgrade| {
         let asked = upgrade.spec.as_ref().ok().map(|spec| spec.nonce());

@@ -166,17 +166,11 @@ impl<'a> View<'a> {
 
     /// Sleeps while `action` holds, up to `limit`. Returns whether it still does.
     pub fn idle(&mut self, action: &Action, limit: Deadline) -> Result<bool> {
-        let asked = |facts: &Facts| {
-            (
-                facts.board.clone(),
-                facts.upgrades().ok().map(<[_]>::to_vec),
-            )
-        };
-        let before = asked(&self.facts);
+        let before = self.facts.clone();
         let mut my_moment: Option<Deadline> = None;
         while !limit.has_passed() {
             if self.refresh(action, IDLE_INTERVAL) {
-                let pause = match asked(&self.facts) == before {
+                let pause = match self.facts.is_asked_as(&before) {
                     true => hesitation(),
                     false => Duration::ZERO,
                 };
@@ -200,11 +194,9 @@ impl<'a> View<'a> {
     /// Takes in what has changed. Returns whether that may be anything.
     fn refresh(&mut self, action: &Action, interval: Duration) -> bool {
         let is_due = self.next_look.has_passed();
+        // What is wrong with the environment shows when the action ends.
+        let board = is_due.then(|| self.board.observe().ok()).flatten();
         if is_due {
-            // What is wrong with the environment shows when the action ends.
-            if let Ok(board) = self.board.observe() {
-                self.facts.notice_board(board);
-            }
             self.look_around(interval);
         }
         let Links {
@@ -212,9 +204,11 @@ impl<'a> View<'a> {
         } = self.links;
         let subjects = rollout::watched(&self.facts, action);
         let news = watches.news(subjects, remote, &self.facts.setup.origin);
-        let has_news = !news.is_empty();
-        news.into_iter().for_each(|fact| self.facts.notice(fact));
-        is_due || has_news
+        let has_changed = is_due || !news.is_empty();
+        if has_changed {
+            self.facts.notice(action, board, news);
+        }
+        has_changed
     }
 
     fn look_around(&mut self, until_next: Duration) {

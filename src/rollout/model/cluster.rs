@@ -184,7 +184,8 @@ impl Cluster {
 
     /// `seen` is the Node as the caller has read it.
     pub fn call(&mut self, node: usize, call: &Call, seen: Option<&Node>) -> Option<Fact> {
-        let is_stale = seen != Some(&self.nodes[node]);
+        let cordon = |node: &Node| (node.is_cordoned, node.has_our_mark);
+        let is_stale = seen.map(cordon) != Some(cordon(&self.nodes[node]));
         match call {
             Call::Read(subject) => return self.read(node, subject),
             Call::StoreLock(lock) => {

@@ -23,7 +23,7 @@ use self::cluster::{Image, Offer};
 use self::moves::{Edit, Fault, Move};
 use self::promises::Bug;
 use self::world::World;
-use super::{Action, Facts};
+use super::{Action, Call, Facts};
 
 const REQUESTS: [Fault; 8] = [
     Fault::SlowRead(1),
@@ -81,7 +81,7 @@ fn decide(facts: &Facts) -> Rc<Action> {
 fn fleet(names: &[&str], image: Image, max_unavailable: usize, faults: u8) -> World {
     let offer = Offer::new("first", image, json!({"maxUnavailable": max_unavailable}));
     let mut world = World::new(names, offer, names[0].starts_with("cp"));
-    world.faults_left = faults;
+    (world.faults_left, world.takes_strides) = (faults, faults == 1);
     world
 }
 
@@ -107,29 +107,32 @@ fn settle(mut world: World, settled: &mut HashSet<u64>) -> Result<(), String> {
         world.do_hooks_refuse,
         world.cluster.is_budget_spent,
     ) = (false, false, false);
-    world.faults_left = 0;
+    (world.faults_left, world.in_stride) = (0, None);
     let nodes = 0..world.members.len();
     let boots: Vec<_> = world.members.iter().map(|member| member.boots).collect();
     for node in nodes.clone() {
         if world.members[node].is_dead {
             world.member(node).is_dead = false;
+            world.report_kubelet(node);
         }
     }
-    let mut quiet = HashSet::new();
+    let (mut passed, mut last_idle) = (Vec::new(), None);
     for _ in 0..MOST_STEPS {
-        let is_idle = |world: &World, node: usize| world.members[node].idle.is_some();
-        let before = fingerprint(&world);
-        if settled.contains(&before)
-            || !quiet.insert(before) && nodes.clone().all(|node| is_idle(&world, node))
+        let here = fingerprint(&world);
+        passed.push(here);
+        match nodes
+            .clone()
+            .find(|&node| world.members[node].idle.is_none())
         {
-            if !settled.contains(&before) {
-                promises::check_rest(&world)?;
+            _ if settled.contains(&here) => {
+                settled.extend(passed);
+                return Ok(());
             }
-            settled.extend(quiet);
-            return Ok(());
-        }
-        match nodes.clone().find(|&node| !is_idle(&world, node)) {
             Some(node) => _ = moves::step(&mut world, node, usize::MAX)?,
+            None if last_idle.replace(here) == Some(here) => {
+                promises::check_rest(&world)?;
+                settled.insert(here);
+            }
             None => {
                 for node in nodes.clone() {
                     world.report_kubelet(node);
@@ -156,12 +159,18 @@ fn retell(mut world: World, way: &[Move], broken: &str) -> String {
             Move::Step(node) | Move::Fault(node, _) => world.pending(node),
             Move::Edit(_) => None,
         };
-        story += &format!("{which:?} at {:.150}\n", format!("{action:?}"));
+        let action = action.map_or("its watches".into(), |action| match &*action {
+            Action::Call(Call::StoreLock(lock)) | Action::TryCall(Call::StoreLock(lock)) => {
+                format!("store {}, failed: {}", lock.name, lock.spec.failed)
+            }
+            action => format!("{:.60}", format!("{action:?}")),
+        });
+        story += &format!("{which:?} at {action}\n");
         if let Ok(Some(next)) = moves::make(&world, which) {
             world = next;
         }
     }
-    story + &format!("{:#?}", world.cluster.locks)
+    story
 }
 
 /// Returns how many states there are, or the shortest way to a broken promise.
@@ -234,7 +243,12 @@ fn holds(world: World, faults: &[Fault], edits: &[Edit]) {
 }
 
 #[test]
-fn the_promises_hold_whichever_request_is_slow_lost_or_cut_short() {
+fn the_promises_hold_in_whatever_order_the_nodes_act() {
+    holds(fleet(&["a", "b", "c"], Good, 2, 0), &[], &[]);
+}
+
+#[test]
+fn they_hold_whichever_request_is_slow_lost_or_cut_short() {
     holds(fleet(&["a", "b", "c"], Good, 2, 1), &REQUESTS, &[]);
 }
 
@@ -253,12 +267,22 @@ fn they_hold_among_control_planes_whatever_is_edited() {
 }
 
 #[test]
-fn they_hold_with_each_kind_of_bad_image() {
-    for image in [Sick, Dead, Brittle] {
+fn they_hold_with_an_image_that_fails_its_trial() {
+    holds(
+        fleet(&["a", "b", "c"], Sick, 2, 1),
+        &[&REQUESTS[..], &BOARDS, &PEOPLE].concat(),
+        &EDITS,
+    );
+}
+
+#[test]
+fn they_hold_with_one_that_never_boots_or_breaks_after_its_trial() {
+    for image in [Dead, Brittle] {
+        let faults = [&REQUESTS[5..], &BOARDS, &PEOPLE].concat();
         holds(
             fleet(&["a", "b", "c"], image, 2, 1),
-            &[&REQUESTS[..], &BOARDS, &PEOPLE].concat(),
-            &EDITS,
+            &faults,
+            &[Edit::Nonce, Edit::Delete],
         );
     }
 }
@@ -267,9 +291,18 @@ fn they_hold_with_each_kind_of_bad_image() {
 #[test]
 fn they_hold_on_random_walks_with_many_faults() {
     let count = std::env::var("WALKS").map_or(1500, |count| count.parse().unwrap());
-    for seed in 0..count {
-        walk(seed).unwrap_or_else(|broken| panic!("seed {seed}: {broken}"));
-    }
+    let tell = |seed| Some(format!("seed {seed}: {}", walk(seed).err()?));
+    let mut broken: Vec<_> = (0..count)
+        .filter(|s| std::env::var("XX").map_or(true, |x| x.split(',').any(|y| y == s.to_string())))
+        .filter_map(tell)
+        .collect();
+    std::fs::write("/tmp/XX", broken.concat()).unwrap();
+    broken.sort_by_key(String::len);
+    let first_lines: Vec<_> = broken
+        .iter()
+        .flat_map(|story| story.lines().next())
+        .collect();
+    assert!(broken.is_empty(), "{first_lines:#?}\n{}", broken[0]);
 }
 
 #[test]

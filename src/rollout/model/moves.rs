@@ -65,11 +65,23 @@ pub enum Edit {
 
 /// `None` if the move is not possible now.
 pub fn make(world: &World, which: Move) -> Result<Option<World>, String> {
+    match which {
+        Move::Step(node) if world.in_stride.is_some_and(|other| other != node) => return Ok(None),
+        Move::Fault(..) | Move::Edit(_) if world.faults_left == 0 => return Ok(None),
+        Move::Fault(node, Fault::SlowRead(_))
+            if world.in_stride.is_some_and(|other| other != node) =>
+        {
+            return Ok(None);
+        }
+        _ => {}
+    }
     let mut next = world.clone();
     let is_possible = match which {
-        Move::Step(node) => step(&mut next, node, usize::MAX)?,
-        _ if world.faults_left == 0 => false,
-        Move::Fault(node, fault) => befall(&mut next, node, fault)?,
+        Move::Step(node) => stride(&mut next, node)?,
+        Move::Fault(node, fault) => {
+            next.in_stride.take_if(|&mut busy| busy == node);
+            befall(&mut next, node, fault)?
+        }
         Move::Edit(edit) => change(&mut next, edit).is_some(),
     };
     if !is_possible {
@@ -78,6 +90,23 @@ pub fn make(world: &World, which: Move) -> Result<Option<World>, String> {
     next.faults_left -= u8::from(!matches!(which, Move::Step(_)));
     promises::check_state(&mut next, None)?;
     Ok(Some(next))
+}
+
+/// One step or, once no fault can come between them, all of a stride.
+fn stride(world: &mut World, node: usize) -> Result<bool, String> {
+    for _ in 0..super::MOST_STEPS {
+        let boots = world.members[node].boots;
+        let is_possible = step(world, node, usize::MAX)?;
+        let goes_on = world.pending(node).is_some_and(|next| match &*next {
+            Action::Call(Call::StoreLock(lock)) => lock.uid.is_some(),
+            _ => world.members[node].boots == boots,
+        });
+        world.in_stride = (world.takes_strides && goes_on).then_some(node);
+        if world.in_stride.is_none() || world.faults_left > 0 {
+            return Ok(is_possible);
+        }
+    }
+    Err("7: a node never waits".into())
 }
 
 /// Takes the action that was decided, and makes the reads for the next one.
@@ -174,6 +203,7 @@ fn at_the_board(world: &mut World, node: usize, fault: Fault) -> Option<()> {
         }
         Fault::Rollback => match board.roll_back(false).ok()? {
             Rollback::Begun(_) => {
+                promises::note_evidence_lost(world, node);
                 promises::note_failure(world, node, running);
                 world.reboot(node);
             }

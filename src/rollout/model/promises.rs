@@ -17,6 +17,8 @@ use crate::slot::Slot;
 /// What only an observer of the whole history knows.
 #[derive(Clone, Hash)]
 pub struct Witness {
+    /// The greatest that any OSUpgrade allows.
+    max_unavailable: usize,
     nodes: Vec<History>,
     failures: Vec<Failure>,
     completed: Vec<Image>,
@@ -59,8 +61,8 @@ const HALTED: u8 = 8;
 const NOT_EMPTY: u8 = 16;
 
 impl Witness {
-    pub fn new(size: usize) -> Self {
-        Self {
+    pub fn new(size: usize, offer: &Offer) -> Self {
+        Self { max_unavailable: offer.upgrade.spec.as_ref().unwrap().max_unavailable(),
             nodes: vec![History::default(); size],
             failures: Vec::new(),
             completed: Vec::new(),
@@ -106,7 +108,10 @@ pub fn note_failure(world: &mut World, node: usize, slot: Slot) {
         (_, Some(offer)) if has_completed => Some(attempt(offer)),
         _ => None,
     };
-    if let Some((image, attempt)) = image.zip(attempt) {
+    let is_noted = |old: &Failure| (old.node, Some(old.image)) == (node, image);
+    if let Some((image, attempt)) = image.zip(attempt)
+        && !world.witness.failures.iter().any(is_noted)
+    {
         world.witness.failures.push(Failure {
             node,
             image,
@@ -188,18 +193,16 @@ fn objections(world: &World, node: usize) -> Objections {
     }
 }
 
-fn max_unavailable(world: &World) -> usize {
-    let all = world
-        .cluster
-        .offers
-        .iter()
-        .map(|offer| offer.upgrade.spec.as_ref().unwrap().max_unavailable());
-    all.max().unwrap_or(usize::MAX)
+/// Whether its gates would pass.
+fn works(world: &World, node: usize) -> bool {
+    let member = &world.members[node];
+    !member.is_dead && !member.is_broken && member.image_in(member.running()) != Some(Image::Sick)
 }
 
 fn check_room(world: &World, node: usize, stood: Objections) -> Result<(), String> {
     let down = (stood.not_ready | stood.holders).count_ones() as usize;
-    let is_up = stood.others & WAS_READY != 0 && !world.witness.nodes[node].is_down;
+    let is_up =
+        stood.others & WAS_READY != 0 && !world.witness.nodes[node].is_down && works(world, node);
     let lacks_peer = |other: usize| {
         stood.not_ready & 1 << other != 0 && world.cluster.nodes[other].is_control_plane()
     };
@@ -207,7 +210,7 @@ fn check_room(world: &World, node: usize, stood: Objections) -> Result<(), Strin
         world.cluster.nodes[node].is_control_plane() && (0..world.members.len()).any(lacks_peer);
     let has_lock = world.cluster.locks_of(node).any(|lock| !lock.spec.failed);
     broken_if(
-        !has_lock || lacks_quorum || is_up && down >= max_unavailable(world),
+        !has_lock || lacks_quorum || is_up && down >= world.witness.max_unavailable,
         "1: a node goes down with no room",
     )
 }
@@ -226,7 +229,7 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
         world.witness.nodes[node].clone(),
         world.members[node].clone(),
     );
-    let is_current = member.board == member.facts.board;
+    let is_current = !world.is_overtaken(node, action);
     match action {
         Action::Call(Call::Cordon) => check_room(world, node, history.since_lock)?,
         Action::Evict { .. } => {
@@ -269,10 +272,7 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
         }
         Action::RunHooks(Hooks::PostConfirm) | Action::Kubeadm { .. } => note_change(world, node),
         Action::Check if is_current && world.bug != Some(Bug::TrustsWithoutProof) => {
-            let works = !member.is_dead
-                && !member.is_broken
-                && member.image_in(member.running()) != Some(Image::Sick);
-            match works {
+            match works(world, node) {
                 true => world.witness.nodes[node].is_unchecked = false,
                 // A crash may lose this verdict, and the next one may be better.
                 false if !member.is_dead => note_failure(world, node, member.running()),
@@ -386,23 +386,19 @@ pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result
                 && world.cluster.locks_of(node).count() > 0
     };
     let away: Vec<_> = (0..nodes.len()).filter(is_away).collect();
-    let has_held_max = world
-        .cluster
-        .offers
-        .first()
-        .is_some_and(|offer| offer.upgrade.name == "first");
     broken_if(
-        has_held_max && away.len() > max_unavailable(world),
+        away.len() > world.witness.max_unavailable,
         "1: too many nodes are down",
     )?;
     let tries = |&node: &usize| {
         let (image, ..) = witness.nodes[node]
             .armed
             .filter(|_| witness.nodes[node].is_down)?;
-        let is_open = world
-            .cluster
-            .locks_of(node)
-            .any(|lock| !lock.spec.failed && lock.spec.checksum == image.digest().to_string());
+        let is_open = world.cluster.locks_of(node).any(|lock| {
+            !lock.spec.failed
+                && lock.name.starts_with("reboot")
+                && lock.spec.checksum == image.digest().to_string()
+        });
         (is_open && !witness.completed.contains(&image)).then_some(image)
     };
     let tried: Vec<_> = away.iter().filter_map(tries).collect();
@@ -417,9 +413,7 @@ pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result
 pub fn check_rest(world: &World) -> Result<(), String> {
     let is_stuck = |node: usize| {
         let member = &world.members[node];
-        member.is_broken
-            || member.image_in(member.running()) == Some(Image::Sick)
-            || member.board.hold && member.board.is_down_for_update()
+        !works(world, node) || member.board.hold && member.board.is_down_for_update()
     };
     let is_halted = world.cluster.locks.iter().any(|lock| lock.spec.failed)
         || (0..world.members.len()).any(is_stuck);
@@ -427,9 +421,11 @@ pub fn check_rest(world: &World) -> Result<(), String> {
         .members
         .iter()
         .enumerate()
-        .filter(|(node, _)| !is_stuck(*node))
+        .filter(|&(node, member)| !(is_stuck(node) || is_halted && member.board.owes_kubeadm()))
     {
         let (me, offer) = (&world.cluster.nodes[node], world.cluster.offer_for(node));
+        let is_restless = !member.facts.has_failed() && member.facts.memory.trouble().is_none() && world.clone().wake(node);
+        broken_if(is_restless, "7: a node makes one pass after another")?;
         let is_asked = |lock: &Lock| {
             world
                 .cluster

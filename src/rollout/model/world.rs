@@ -1,6 +1,8 @@
 //! A fleet in miniature. Each node's decisions, memory and slot records are the
 //! real ones; this plays the part of `update`, of U-Boot and of the kubelets.
 
+use std::cell::OnceCell;
+use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -27,10 +29,13 @@ pub struct World {
     pub is_kubeadm_broken: bool,
     pub do_hooks_refuse: bool,
     pub faults_left: u8,
+    /// No other node acts until this one waits, reboots or reaches for a lock.
+    pub in_stride: Option<usize>,
+    pub takes_strides: bool,
     pub bug: Option<Bug>,
 }
 
-#[derive(Clone, Hash)]
+#[derive(Clone)]
 pub struct Member {
     pub board: State,
     pub facts: Facts,
@@ -43,14 +48,27 @@ pub struct Member {
     pub is_broken: bool,
     /// What each OSUpgrade was last told.
     pub statuses: Vec<(Tag, Phase, Option<Reason>)>,
+    /// Most moves leave a member as it is, so these are worked out once.
+    fingerprint: OnceCell<u64>,
+    decision: OnceCell<Rc<Action>>,
+}
+
+impl Hash for Member {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let flags = (self.boots, self.is_dead, self.is_broken);
+        let all = (&self.board, &self.facts, &self.idle, flags, &self.statuses);
+        self.fingerprint
+            .get_or_init(|| super::fingerprint(&all))
+            .hash(state);
+    }
 }
 
 #[derive(Clone)]
 pub struct Idle(pub Rc<Action>, Vec<Subject>);
 
-impl std::hash::Hash for Idle {
+impl Hash for Idle {
     /// A message names who held the locks at first, which changes nothing.
-    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+    fn hash<H: Hasher>(&self, state: &mut H) {
         match &*self.0 {
             Action::Wait { cause, on } => (cause.reason, on).hash(state),
             _ => 0.hash(state),
@@ -120,20 +138,24 @@ impl World {
             is_dead: false,
             is_broken: false,
             statuses: Vec::new(),
+            fingerprint: OnceCell::new(),
+            decision: OnceCell::new(),
         };
         let mut world = Self {
             cluster: Cluster {
                 nodes: names.iter().map(node).collect(),
                 pods: vec![None; names.len()],
                 locks: Rc::default(),
-                offers: vec![offer],
+                offers: vec![offer.clone()],
                 is_budget_spent: false,
             },
             members: vec![member.into(); names.len()],
-            witness: Witness::new(names.len()),
+            witness: Witness::new(names.len(), &offer),
             is_kubeadm_broken: false,
             do_hooks_refuse: false,
             faults_left: 0,
+            in_stride: None,
+            takes_strides: false,
             bug: None,
         };
         for node in 0..names.len() {
@@ -144,7 +166,9 @@ impl World {
     }
 
     pub fn member(&mut self, node: usize) -> &mut Member {
-        Rc::make_mut(&mut self.members[node])
+        let member = Rc::make_mut(&mut self.members[node]);
+        (member.fingerprint, member.decision) = Default::default();
+        member
     }
 
     /// A new pass, in this process or another.
@@ -202,7 +226,10 @@ impl World {
                 self.cluster.read(node, subject).unwrap(),
             ));
         }
-        facts.notice_board(self.members[node].board.clone());
+        facts.notice(&action, Some(self.members[node].board.clone()), Vec::new());
+        // In time a node that has failed, or waits and does not work, starts afresh.
+        if facts.memory.trouble().is_some() {
+ self.restart(node); return true; }
         let is_due = facts.has_failed() || facts.has_given_up() || !action.is_like(&decide(&facts));
         match &*action {
             _ if !is_due => {}
@@ -230,7 +257,12 @@ impl World {
 
     pub fn pending(&self, node: usize) -> Option<Rc<Action>> {
         let member = &self.members[node];
-        member.idle.is_none().then(|| decide(&member.facts))
+        member.idle.is_none().then(|| {
+            member
+                .decision
+                .get_or_init(|| decide(&member.facts))
+                .clone()
+        })
     }
 
     /// Makes up to so many reads. The action that they lead to is taken in a later
@@ -266,6 +298,7 @@ impl World {
             member
                 .facts
                 .forget(|fact| subjects.contains(&fact.subject()));
+            member.facts.memory.held.clear();
             member.idle = Some(Idle(action.clone(), subjects));
             return Ok(());
         }
@@ -277,25 +310,35 @@ impl World {
             let member = self.member(node);
             outcome::finish(&mut member.facts, action, instead.unwrap_or(outcome));
             member.facts.board = member.board.clone();
+            // Without the guard against loops, a loop shows as one.
+            member.facts.memory.repeats.clear();
+            member.facts.memory.held.clear();
             promises::plant(self, node, action, &remembered);
         }
         promises::check_state(self, Some((node, action)))
     }
 
-    fn take(&mut self, node: usize, action: &Action) -> Outcome {
+    /// Whether a person has made `action` the wrong one, which `update` notices.
+    pub fn is_overtaken(&self, node: usize, action: &Action) -> bool {
         let member = &self.members[node];
-        let mut now = member.facts.clone();
-        now.board = member.board.clone();
-        let is_overtaken = now.board != member.facts.board && !still_holds(&now, action);
+        member.board != member.facts.board && {
+            let mut now = member.facts.clone();
+            now.board = member.board.clone();
+            !still_holds(&now, action)
+        }
+    }
+
+    fn take(&mut self, node: usize, action: &Action) -> Outcome {
+        let member = self.members[node].clone();
         let (running, was_broken) = (member.image_in(member.running()), member.is_broken);
         match action {
             Action::Call(call) | Action::TryCall(call) => {
-                let answer = self.cluster.call(node, call, now.node().ok());
+                let answer = self.cluster.call(node, call, member.facts.node().ok());
                 answer.map_or(Outcome::Done, |fact: Fact| {
                     Outcome::Learnt(promises::as_read(self, fact))
                 })
             }
-            _ if is_overtaken => Outcome::Cancelled,
+            _ if self.is_overtaken(node, action) => Outcome::Cancelled,
             Action::Record(change) => {
                 let board = &mut self.member(node).board;
                 change.apply(board).unwrap();
@@ -321,7 +364,8 @@ impl World {
             }
             Action::AwaitPods(_) => {
                 self.cluster.tend_pod(node);
-                Outcome::Slept(Duration::ZERO)
+                let is_in_vain = !self.cluster.nodes[node].is_ready;
+                Outcome::Slept(Duration::from_secs(3600 * u64::from(is_in_vain)))
             }
             Action::RunHooks(Hooks::BeforeDrain | Hooks::PreReboot) if self.do_hooks_refuse => {
                 Outcome::Failed(Reason::HookFailed.cause("no"))
@@ -339,7 +383,9 @@ impl World {
                     true => Err((Why::hook("health"), String::new())),
                     false if self.cluster.nodes[node].is_ready => Ok(()),
                     // The gates of a person's install or rollback do not ask the cluster.
-                    false if *action == Action::Judge && !promises::is_by_cluster(&now.board) => {
+                    false
+                        if *action == Action::Judge && !promises::is_by_cluster(&member.board) =>
+                    {
                         Ok(())
                     }
                     false => Err((Why::NodeNotReady, String::new())),
