@@ -86,7 +86,8 @@ pub fn finish(facts: &mut Facts, action: &Action, outcome: Outcome) {
         }
         (Action::AwaitPods(_), Outcome::Slept(time)) => {
             memory.drain.note_pause(time);
-            facts.forget(|fact| matches!(fact, Fact::Pods(_) | Fact::Node(_)));
+            // A pause has to end a drain even if the watch has silently died.
+            facts.forget(|fact| matches!(fact, Fact::Pods(_) | Fact::Node(_) | Fact::Upgrades(_)));
         }
         (Action::RunHooks(Hooks::PostConfirm), outcome) => {
             memory.owes_hooks = false;
@@ -148,7 +149,7 @@ fn called(facts: &mut Facts, call: &Call, outcome: Outcome) {
         (_, Outcome::Learnt(fact)) => facts.learn(fact),
         // Only what is read while the lock is held says that it is this node's turn.
         (Call::StoreLock(lock), _) if !lock.spec.failed && memory.failure.is_none() => {
-            facts.forget(|fact| !matches!(fact, Fact::Node(_)));
+            facts.forget(|_| true);
         }
         (Call::StoreLock(_) | Call::ReleaseLock(_), _) => {
             facts.forget(|fact| matches!(fact, Fact::Locks(_)));

@@ -115,8 +115,10 @@ fn check_room(facts: &Facts, spec: &Spec, target: &Target) -> Next<bool> {
     let (me, max) = (facts.node()?, spec.max_unavailable());
     let locks = facts.locks()?.iter().filter(|lock| counts(lock));
     let mut holders: BTreeSet<_> = locks.map(|lock| &lock.spec.node_name).collect();
+    holders.remove(&me.name);
     // It has not come up from its last update, so waiting would spare nothing.
-    let has_not_come_up = holders.remove(&me.name) && holdings::is_down(facts);
+    let is_its_place = |lock: &&Lock| counts(lock) && lock.name != CONTROL_PLANE;
+    let has_not_come_up = holdings::is_down(facts) && facts.own_locks()?.iter().any(is_its_place);
     if holders.len() >= max && !has_not_come_up {
         return Err(await_locks(facts, Reason::WaitingForLock, None));
     }

@@ -131,11 +131,7 @@ fn updates(count: u64) {
         let spec = json!({"spec": {"version": image.version, "paused": false}});
         cluster
             .api
-            .send(
-                "PATCH",
-                "/apis/monok8s.io/v1alpha1/osupgrades/december",
-                &spec,
-            )
+            .send("PATCH", &format!("{}/december", rig::UPGRADES), &spec)
             .unwrap();
         eventually("it reboots", || board.reboots() as u64 == number);
         sleep(Duration::from_millis(50));

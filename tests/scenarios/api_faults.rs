@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
 use serde_json::json;
 
 use crate::cluster::asked_for;
-use crate::rig::{Board, Cluster, Fleet, Image, Proxy, Reply, Request, SLOT_SIZE, Server, upgrade};
-
-const UPGRADES: &str = "/apis/monok8s.io/v1alpha1/osupgrades";
+use crate::rig::{
+    Board, Cluster, Fleet, Image, Proxy, Reply, Request, SLOT_SIZE, Server, UPGRADES, upgrade,
+};
 
 fn pass_on(reply: &mut Reply, forward: &dyn Fn() -> (u16, Vec<u8>)) {
     let (status, body) = forward();

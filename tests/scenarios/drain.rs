@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::rig::{Fleet, Image, Running, pods};
+use crate::rig::{Fleet, Image, Running, UPGRADES, pods};
 
 const STAGED: &str = "running a, next a; a good, b staged";
 
@@ -143,4 +143,125 @@ fn what_cannot_be_given_back_is_named_and_the_next_pass_finishes_it() {
     cluster.edit_spec(json!({"paused": true}));
     board.slotup(&["run"]).exits(0, "paused");
     assert_eq!(cluster.holdings(), "");
+}
+
+#[test]
+fn a_blocked_drain_says_so_at_once_and_evicts_nothing_in_vain() {
+    let fleet = stuck();
+    let cluster = &fleet.cluster;
+    cluster.apply(&pods::pod("free", "node-1"));
+    fleet.until("it serves", |api| {
+        api.get("/api/v1/namespaces/default/pods/free")["status"]["phase"] == "Running"
+    });
+    cluster.edit_spec(json!({"drain": {"force": true}}));
+    let before = pod_names(&fleet);
+    let run = start_draining(&fleet, &["run"]);
+    fleet.until("the status names the pod and its budget", |_| {
+        let message = cluster.status()["message"].to_string();
+        message.contains("pod default/web-") && message.contains("disruption budget web")
+    });
+    assert_eq!(
+        (cluster.phase().as_str(), pod_names(&fleet)),
+        ("Draining", before)
+    );
+
+    cluster.admin("delete pdb web");
+    run.finish().exits(0, "rebooting");
+    assert!(!pod_names(&fleet).contains(&json!("free")));
+}
+
+#[test]
+fn a_pause_just_after_the_lock_is_taken_is_noticed_even_with_no_watch() {
+    let fleet = stuck();
+    let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
+    let api = cluster.api.clone();
+    let _proxy = cluster.proxy(board, move |request, reply, forward| {
+        if request.path.contains("watch=1") {
+            return reply.head(200, "").stall();
+        }
+        if request.path.starts_with("/api/v1/pods") {
+            let pause = json!({"spec": {"paused": true}});
+            api.send("PATCH", &format!("{UPGRADES}/december"), &pause);
+        }
+        let (status, body) = forward();
+        reply.whole(status, &body);
+    });
+    board.slotup(&["run"]).exits(0, "paused");
+    assert_eq!(
+        (cluster.holdings().as_str(), board.summary().as_str()),
+        ("", STAGED)
+    );
+}
+
+#[test]
+fn once_a_hook_has_refused_it_is_asked_before_anything_is_evicted_again() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
+    board.hook("pre-reboot.d/veto", "exit 1");
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({"drain": {"force": true}}));
+    board.slotup(&["run"]).exits(1, "hook veto failed");
+
+    cluster.apply(&pods::pod("tenant", "node-1"));
+    let cordons = fleet.watch_cordons();
+    for _ in 0..2 {
+        board.slotup(&["run"]).exits(1, "hook veto failed");
+    }
+    assert_eq!(
+        (pod_names(&fleet), cordons.most()),
+        (vec![json!("tenant")], 0)
+    );
+    board.hook("pre-reboot.d/veto", "true");
+    board.slotup(&["run"]).exits(0, "rebooting");
+    assert_eq!(pod_names(&fleet), [""; 0]);
+}
+
+#[test]
+fn the_node_is_empty_and_its_volumes_released_when_it_arms() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
+    let use_volumes = |names: Value| {
+        let status = json!({"status": {"volumesInUse": names}});
+        cluster
+            .api
+            .send("PATCH", "/api/v1/nodes/node-1/status", &status)
+            .unwrap();
+    };
+    use_volumes(json!(["kubernetes.io/csi/disk^1"]));
+    let drain = json!({"force": true, "timeout": "1s"});
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({"drain": drain}));
+    board
+        .slotup(&["run"])
+        .exits(75, "in use: kubernetes.io/csi/disk^1");
+
+    cluster.edit_spec(json!({"drain": {"timeout": "10m"}}));
+    let hook = "echo hooked; until [ -e $SLOTUP_ROOT/go ]; do sleep 0.1; done";
+    board.hook("pre-reboot.d/slow", hook);
+    let run = board.spawn(&["run"]).until("still in use");
+    use_volumes(json!([]));
+    let run = run.until("hooked");
+
+    cluster.admin("uncordon node-1");
+    cluster.apply(&pods::pod("latecomer", "node-1"));
+    board.write("go", "");
+    run.finish().exits(0, "rebooting");
+    assert_eq!(pod_names(&fleet), [""; 0]);
+    assert_eq!(cluster.holdings(), "node-1 cordoned, node-1 reboot-0");
+}
+
+#[test]
+fn a_pod_that_its_controller_pins_to_the_node_does_not_block_the_drain() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let mut set = pods::workload(1, 0)["items"][0].take();
+    let labels = json!({"app": "pinned"});
+    set["spec"]["selector"]["matchLabels"] = labels.clone();
+    set["spec"]["template"] =
+        json!({"metadata": {"labels": labels}, "spec": pods::pod("", "node-1")["spec"]});
+    fleet.cluster.apply(&set);
+    fleet.until("it has a pod", |_| !pod_names(&fleet).is_empty());
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
+    let run = fleet.members[0]
+        .board
+        .slotup(&["run"])
+        .exits(0, "rebooting");
+    assert!((1..=2).contains(&run.log().matches("evicted pod").count()));
 }

@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde_json::json;
 
-use crate::rig::{Board, Fleet, Image, LOCKS, Outcome, PROGRESS, Server, eventually, upgrade};
-
-const AT_ONCE: [&str; 3] = ["run", "--wait", "0s"];
+use crate::rig::{
+    AT_ONCE, Board, Fleet, Image, LOCKS, Outcome, PROGRESS, Server, eventually, upgrade,
+};
 
 #[test]
 fn killed_between_any_two_clean_up_steps_our_cordon_goes_and_an_admins_stays() {
@@ -27,18 +27,17 @@ fn killed_between_any_two_clean_up_steps_our_cordon_goes_and_an_admins_stays() {
         reply.whole(status, &body);
     });
 
-    let admin = |words: &str| _ = cluster.kubectl(&words.split(' ').collect::<Vec<_>>()).ok();
     let (nothing, unmark) = ("get nodes", "annotate node node-1 monok8s.io/cordoned-");
     for (version, before, after, steps, left) in [
         ("v1.32.1", nothing, nothing, 4, ""),
         ("v1.32.2", "cordon node-1", nothing, 3, "node-1 cordoned"),
         ("v1.32.3", "uncordon node-1", unmark, 3, "node-1 cordoned"),
     ] {
-        admin(before);
+        cluster.admin(before);
         fleet.ask_for(&[Image::new(version)], json!({}));
         board.slotup(&["run"]).exits(0, "rebooting");
         assert_eq!(cluster.holdings(), "node-1 cordoned, node-1 reboot-0");
-        admin(after);
+        cluster.admin(after);
         member.boot(&cluster.api);
         is_deadly.store(true, Relaxed);
         for _ in 0..steps {

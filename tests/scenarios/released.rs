@@ -7,7 +7,7 @@ use std::fs;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::rig::{Board, Cluster, Fleet, Image, LOCKS, PROGRESS, Server, upgrade};
+use crate::rig::{Board, Cluster, Fleet, Image, LOCKS, PROGRESS, Server, UPGRADES, upgrade};
 
 fn fixture(name: &str) -> Vec<u8> {
     fs::read(format!(
@@ -105,7 +105,7 @@ fn restore_cluster(name: &str) -> (Board, Cluster) {
     let uid = |object: &Value| object["metadata"]["uid"].as_str().unwrap().to_owned();
     let mut uids = vec![(uid(&stored["node"]), uid(&node))];
     for (key, collection) in [
-        ("upgrade", "/apis/monok8s.io/v1alpha1/osupgrades"),
+        ("upgrade", UPGRADES),
         ("lock", LOCKS),
         ("progress", PROGRESS),
     ] {

@@ -32,10 +32,6 @@ fn five_boards_finish_within_max_unavailable_and_the_budget() {
         assert_eq!(fleet.journal("boots").len(), 5);
     });
 
-    // The threads of a pass and of its waits have ended.
-    fleet.until("only the watches are left", |_| {
-        fleet.members[0].usage("Threads") == Some(3)
-    });
     let events = [
         "get",
         "events",

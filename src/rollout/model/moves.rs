@@ -203,7 +203,7 @@ fn at_the_board(world: &mut World, node: usize, fault: Fault) -> Option<()> {
         }
         Fault::Rollback => match board.roll_back(false).ok()? {
             Rollback::Begun(_) => {
-                promises::note_evidence_lost(world, node);
+                promises::note_return(world, node, spare);
                 promises::note_failure(world, node, running);
                 world.reboot(node);
             }

@@ -62,7 +62,8 @@ const NOT_EMPTY: u8 = 16;
 
 impl Witness {
     pub fn new(size: usize, offer: &Offer) -> Self {
-        Self { max_unavailable: offer.upgrade.spec.as_ref().unwrap().max_unavailable(),
+        Self {
+            max_unavailable: offer.upgrade.spec.as_ref().unwrap().max_unavailable(),
             nodes: vec![History::default(); size],
             failures: Vec::new(),
             completed: Vec::new(),
@@ -130,6 +131,14 @@ pub fn note_evidence_lost(world: &mut World, node: usize) {
             .failures
             .retain(|failure| failure.is_known || failure.node != node);
     }
+}
+
+/// A person goes back to the image in `slot`, before the cluster has heard that they left it.
+pub fn note_return(world: &mut World, node: usize, slot: Slot) {
+    let image = world.members[node].image_in(slot);
+    let failures = &mut world.witness.failures;
+    failures
+        .retain(|failure| failure.is_known || (failure.node, Some(failure.image)) != (node, image));
 }
 
 pub fn note_change(world: &mut World, node: usize) {
@@ -424,7 +433,9 @@ pub fn check_rest(world: &World) -> Result<(), String> {
         .filter(|&(node, member)| !(is_stuck(node) || is_halted && member.board.owes_kubeadm()))
     {
         let (me, offer) = (&world.cluster.nodes[node], world.cluster.offer_for(node));
-        let is_restless = !member.facts.has_failed() && member.facts.memory.trouble().is_none() && world.clone().wake(node);
+        let is_restless = !member.facts.has_failed()
+            && member.facts.memory.trouble().is_none()
+            && world.clone().wake(node);
         broken_if(is_restless, "7: a node makes one pass after another")?;
         let is_asked = |lock: &Lock| {
             world

@@ -229,7 +229,9 @@ impl World {
         facts.notice(&action, Some(self.members[node].board.clone()), Vec::new());
         // In time a node that has failed, or waits and does not work, starts afresh.
         if facts.memory.trouble().is_some() {
- self.restart(node); return true; }
+            self.restart(node);
+            return true;
+        }
         let is_due = facts.has_failed() || facts.has_given_up() || !action.is_like(&decide(&facts));
         match &*action {
             _ if !is_due => {}

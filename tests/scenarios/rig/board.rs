@@ -17,6 +17,9 @@ use super::{Image, Outcome, Running, tool, upgrade};
 pub const SLOT_SIZE: usize = 4 << 20;
 pub const ENV_SIZE: usize = 0x4000;
 
+/// A pass that waits for nothing.
+pub const AT_ONCE: [&str; 3] = ["run", "--wait", "0s"];
+
 const VARIABLES: &str = "bootcmd=run boot_slot\naltbootcmd=run other_slot\nslot=a\n";
 
 pub struct Board {

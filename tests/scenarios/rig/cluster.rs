@@ -10,6 +10,7 @@ use super::{Api, Board, Outcome, Reply, Request, Running, Server, eventually, to
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/sim/cluster");
 
+pub const UPGRADES: &str = "/apis/monok8s.io/v1alpha1/osupgrades";
 pub const LOCKS: &str = "/apis/monok8s.io/v1alpha1/osupgradelocks";
 pub const PROGRESS: &str = "/apis/monok8s.io/v1alpha1/namespaces/mono-system/osupgradeprogresses";
 
@@ -89,6 +90,12 @@ impl Cluster {
         Running::start(Command::new(self.path("kubectl")).args(arguments)).finish()
     }
 
+    /// A `kubectl` command, which has to succeed.
+    #[track_caller]
+    pub fn admin(&self, words: &str) {
+        self.kubectl(&words.split(' ').collect::<Vec<_>>()).ok();
+    }
+
     pub fn apply_text(&self, text: &str) -> Outcome {
         let file = NamedTempFile::new().unwrap();
         std::fs::write(&file, text).unwrap();
@@ -132,7 +139,11 @@ impl Cluster {
 
     /// Such as `Failed/RolledBack`.
     pub fn phase(&self) -> String {
-        Self::phase_in(&self.status())
+        self.phase_of("node-1")
+    }
+
+    pub fn phase_of(&self, node: &str) -> String {
+        Self::phase_in(&self.status_of(node))
     }
 
     pub fn phase_in(status: &Value) -> String {

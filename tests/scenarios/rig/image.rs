@@ -22,6 +22,17 @@ impl Image {
         image
     }
 
+    /// On a member of a fleet its kernel panics, until U-Boot falls back.
+    pub fn dead(version: &str) -> Self {
+        let mut image = Self::new(version);
+        image.bytes[64..70].copy_from_slice(b"\ndead\n");
+        image
+    }
+
+    pub fn is_dead(start: &[u8]) -> bool {
+        start[64..].starts_with(b"\ndead\n")
+    }
+
     /// A board that boots it runs the released binary, and not today's.
     pub fn released(mut self) -> Self {
         self.bytes[80..88].copy_from_slice(b"released");

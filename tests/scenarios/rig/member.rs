@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::{Api, Board, Cluster, Running, pods};
+use super::{Api, Board, Cluster, Image, Running, pods};
 
 /// Records its arguments, and fails while there is a file `broken`.
 const KUBEADM: &str = r#"
@@ -79,15 +79,24 @@ impl Member {
         self.report(api, "True").unwrap();
     }
 
+    /// Takes it through a whole update by hand.
+    #[track_caller]
+    pub fn updates(&self, api: &Api) {
+        self.board.slotup(&["run"]).exits(0, "rebooting");
+        self.boot(api);
+        self.board.slotup(&["run"]).ok();
+    }
+
     /// Of every slotup that has run here.
     pub fn log(&self) -> String {
         let running = self.slotup.lock().unwrap().as_ref().map(Running::printed);
         self.log.lock().unwrap().clone() + &running.unwrap_or_default()
     }
 
-    /// A figure from `/proc/PID/status` of its slotup, such as `VmRSS`.
-    pub fn usage(&self, key: &str) -> Option<u64> {
-        self.slotup.lock().unwrap().as_ref()?.usage(key)
+    /// The folder of its slotup under `/proc`.
+    pub fn process(&self) -> String {
+        let slotup = self.slotup.lock().unwrap();
+        format!("/proc/{}", slotup.as_ref().unwrap().child.id())
     }
 
     /// Keeps `run --watch` going while the member is on, and reboots on request.
@@ -118,7 +127,8 @@ impl Member {
         self.kill();
     }
 
-    fn kill(&self) {
+    /// While the member is on, its init system starts another.
+    pub fn kill(&self) {
         if let Some(slotup) = self.slotup.lock().unwrap().take() {
             *self.log.lock().unwrap() += &(slotup.printed() + "-- killed\n");
         }
@@ -130,8 +140,11 @@ impl Member {
             self.note("goes down under a pod");
         }
         self.report(api, "Unknown");
-        self.board.boot();
+        let mut slot = self.board.boot();
         self.note(&format!("boots {}", self.version()));
+        while Image::is_dead(&self.board.read(&format!("slot-{slot}"))) {
+            slot = self.board.boot();
+        }
     }
 
     fn note(&self, what: &str) {

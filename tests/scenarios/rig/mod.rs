@@ -15,8 +15,8 @@ mod process;
 mod server;
 
 pub use api::Api;
-pub use board::{Board, ENV_SIZE, SLOT_SIZE};
-pub use cluster::{Cluster, LOCKS, PROGRESS, Proxy};
+pub use board::{AT_ONCE, Board, ENV_SIZE, SLOT_SIZE};
+pub use cluster::{Cluster, LOCKS, PROGRESS, Proxy, UPGRADES};
 pub use fleet::Fleet;
 pub use image::{Image, upgrade};
 pub use loops::{Loop, Mount};

@@ -91,13 +91,6 @@ impl Running {
             .collect()
     }
 
-    /// A figure from `/proc/PID/status`, such as `VmRSS`.
-    pub fn usage(&self, key: &str) -> Option<u64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).ok()?;
-        let line = status.lines().find(|line| line.starts_with(key))?;
-        line.split_whitespace().nth(1)?.parse().ok()
-    }
-
     #[track_caller]
     pub fn until(self, text: &str) -> Self {
         eventually(text, || self.printed().contains(text));

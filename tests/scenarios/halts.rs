@@ -1,0 +1,152 @@
+//! A halt belongs to the image, and a node is done only if it works.
+
+use std::sync::{Arc, Mutex};
+
+use serde_json::{Value, json};
+
+use crate::rig::{AT_ONCE, Fleet, Image, Member, Server};
+
+const HALTED: &str = "holds the failed lock";
+
+/// The image never gets as far as slotup.
+fn falls_back(fleet: &Fleet, member: &Member) {
+    member.board.slotup(&["run"]).exits(0, "rebooting");
+    (0..4).for_each(|_| member.boot(&fleet.cluster.api));
+}
+
+#[test]
+fn nothing_that_is_done_to_the_failed_node_lifts_the_halt() {
+    let fleet = Fleet::of(&["node-1", "node-2", "node-3"]);
+    let (cluster, failed, next) = (&fleet.cluster, &fleet.members[0], &fleet.members[1].board);
+    let is_halted = || {
+        next.untouched_by(|| next.slotup(&AT_ONCE).exits(75, HALTED));
+        assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+    };
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
+    // The record of the failure is overwritten before the cluster has heard of it.
+    falls_back(&fleet, failed);
+    failed.board.slotup(&["hold", "on"]).ok();
+    for version in ["v1.32.0+fix", "v1.32.1+fix", "v1.40.0"] {
+        failed.board.install(&Image::new(version)).ok();
+        failed.boot(&cluster.api);
+        failed.board.slotup(&["run"]).ok();
+        is_halted();
+    }
+    cluster.admin("delete node node-1");
+    fleet.until("the collector has seen the lock", |api| {
+        let lock = api.get(&format!("{}/reboot-0", crate::rig::LOCKS));
+        lock["metadata"]["ownerReferences"]
+            .as_array()
+            .is_none_or(|owners| owners.len() < 2)
+    });
+    is_halted();
+
+    // The others go on without it, one at a time.
+    cluster.edit_spec(json!({"retryNonce": "2", "maxUnavailable": 2}));
+    next.slotup(&AT_ONCE).exits(0, "rebooting");
+    let third = fleet.members[2].board.slotup(&AT_ONCE);
+    third.exits(75, "one node to complete this image");
+    cluster.admin("delete osupgrade december");
+    fleet.until("the halt goes with its OSUpgrade", |_| {
+        cluster.holdings() == "node-2 cordoned, node-2 reboot-1"
+    });
+}
+
+#[test]
+fn a_rollback_by_hand_from_a_completed_image_halts_it_until_an_admin_says_otherwise() {
+    let fleet = Fleet::of(&["node-1", "node-2", "node-3"]);
+    let (cluster, [first, second, third]) =
+        (&fleet.cluster, [0, 1, 2].map(|at| &fleet.members[at]));
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({"maxUnavailable": 2}));
+    first.updates(&cluster.api);
+    first.board.slotup(&["rollback", "--reboot"]).ok();
+    second.board.slotup(&AT_ONCE).exits(75, HALTED);
+    first.boot(&cluster.api);
+    first.board.slotup(&["run"]).exits(1, "rolled back by hand");
+    assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+
+    cluster.admin("delete osupgradelock reboot-0");
+    first.board.slotup(&["run"]).exits(1, "rolled back by hand");
+    second.updates(&cluster.api);
+
+    // With the apiserver away the rollback goes ahead, and the halt follows.
+    cluster.script("stop-apiserver", &[]);
+    second.board.slotup(&["rollback", "--reboot"]).ok();
+    cluster.script("start-apiserver", &[]);
+    second.boot(&cluster.api);
+    second
+        .board
+        .slotup(&["run"])
+        .exits(1, "rolled back by hand");
+    third.board.slotup(&AT_ONCE).exits(75, HALTED);
+}
+
+#[test]
+fn once_the_catalog_blocks_an_image_that_failed_on_the_second_node_the_rest_take_the_corrected_one()
+{
+    let fleet = Fleet::of(&["node-0", "node-1", "node-2", "node-3"]);
+    let images = [Image::new("v1.32.1"), Image::new("v1.32.2")];
+    let entries = images
+        .each_ref()
+        .map(|image| image.entry(&Server::of(image.zstd()).url("/")));
+    let text = Arc::new(Mutex::new(json!({"stable": "v1.32.1", "images": entries})));
+    let served = text.clone();
+    let catalog = Server::new(move |_, reply| {
+        reply.whole(200, Value::to_string(&served.lock().unwrap()).as_bytes())
+    });
+    fleet.ask_for(
+        &images,
+        json!({"version": "stable", "catalog": {"url": catalog.url("/")}}),
+    );
+    let (api, failed) = (&fleet.cluster.api, &fleet.members[1]);
+    fleet.members[0].updates(api);
+    failed.board.slotup(&["run"]).exits(0, "rebooting");
+    let waiting = [2, 3].map(|at| {
+        let run = fleet.members[at].board.spawn(&["run", "--wait", "4m"]);
+        run.until("waiting for a lock")
+    });
+    (0..4).for_each(|_| failed.boot(api));
+    failed.board.slotup(&["run"]).exits(1, "is bad");
+    let waiting = waiting.map(|run| run.until(HALTED));
+
+    *text.lock().unwrap() = json!({"stable": "v1.32.2", "blocked": ["v1.32.1"], "images": entries});
+    failed.updates(api);
+    let mut left: Vec<_> = fleet.members[2..].iter().zip(waiting).collect();
+    fleet.until("both have the corrected image", |_| {
+        for (member, _) in left.extract_if(.., |(member, _)| member.board.reboots() > 0) {
+            assert!(member.board.holds("b", &images[1]));
+            member.boot(api);
+            member.board.slotup(&["run"]).exits(0, "running v1.32.2");
+        }
+        left.is_empty()
+    });
+}
+
+#[test]
+fn a_node_that_stops_working_after_its_trial_is_not_completed_and_halts_the_image() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let (cluster, member) = (&fleet.cluster, &fleet.members[0]);
+    let board = &member.board;
+    board.configure(json!({"health": {"timeout": "0s"}}));
+    board.hook("post-confirm.d/breaks", "touch $SLOTUP_ROOT/broken");
+    board.hook("health.d/works", "! test -e $SLOTUP_ROOT/broken");
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({"maxUnavailable": 2}));
+    board.slotup(&["run"]).exits(0, "rebooting");
+    member.boot(&cluster.api);
+    for _ in 0..2 {
+        board.slotup(&["run"]).exits(1, "health hook works failed");
+        assert_eq!(cluster.phase(), "Failed/Unhealthy");
+        assert_eq!(
+            cluster.holdings(),
+            "node-1 cordoned, node-1 reboot-0 failed"
+        );
+    }
+    std::fs::remove_file(board.path("broken")).unwrap();
+    member.report(&cluster.api, "False").unwrap();
+    board.slotup(&["run"]).exits(1, "not Ready");
+
+    member.report(&cluster.api, "True").unwrap();
+    board.slotup(&["run"]).exits(0, "up to date");
+    assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+    fleet.members[1].board.slotup(&AT_ONCE).exits(75, HALTED);
+}

@@ -1,0 +1,158 @@
+//! A rollout comes to rest, and a resting node keeps what it says true.
+
+use serde_json::{Value, json};
+
+use crate::rig::{Fleet, Image, LOCKS, PROGRESS, Server, upgrade};
+
+fn apply(fleet: &Fleet, name: &str, image: &Image, spec: Value) {
+    let mut document = upgrade(&[image.entry(&Server::of(image.zstd()).url("/"))]);
+    document["metadata"]["name"] = name.into();
+    let keys = document["spec"].as_object_mut().unwrap();
+    keys.extend(spec.as_object().unwrap().clone());
+    fleet.cluster.apply(&document);
+}
+
+#[test]
+fn two_upgrades_that_would_undo_each_other_cause_one_reboot() {
+    let fleet = Fleet::of(&["node-1"]);
+    let (cluster, member) = (&fleet.cluster, &fleet.members[0]);
+    apply(
+        &fleet,
+        "august",
+        &Image::new("v1.32.0"),
+        json!({"allowDowngrade": true}),
+    );
+    member.board.slotup(&["run"]).exits(0, "up to date");
+    let selector = json!({"matchLabels": {"monok8s.io/version": "v1.32.0"}});
+    apply(
+        &fleet,
+        "december",
+        &Image::new("v1.32.1"),
+        json!({"nodeSelector": selector}),
+    );
+    member.board.slotup(&["run"]).exits(0, "rebooting");
+    member.boot(&cluster.api);
+    for _ in 0..2 {
+        member
+            .board
+            .slotup(&["run"])
+            .exits(0, "december would select");
+    }
+    assert_eq!(
+        (member.board.reboots(), cluster.phase().as_str()),
+        (1, "Completed")
+    );
+
+    cluster.admin("delete osupgrade december");
+    member
+        .board
+        .slotup(&["run"])
+        .exits(0, "rebooting into v1.32.0");
+}
+
+#[test]
+fn a_catalog_that_alternates_between_two_answers_takes_no_lock_and_is_left_for_later() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let images = [Image::new("v1.32.1"), Image::sick("v1.32.1")];
+    let entries = images
+        .each_ref()
+        .map(|image| image.entry(&Server::of(image.zstd()).url("/")));
+    let catalog = Server::new(move |request, reply| {
+        let text = json!({"images": [entries[request.number % 2]]}).to_string();
+        reply.whole(200, text.as_bytes());
+    });
+    let locks = fleet.watch(LOCKS, |_| true);
+    fleet.ask_for(&images, json!({"catalog": {"url": catalog.url("/")}}));
+    let _run = fleet.members[0].board.spawn(&["run", "--watch"]);
+    fleet.until_phase("node-1", "Pending/KeepsChanging");
+    let start = std::time::Instant::now();
+    let asked = catalog.requests().len();
+    fleet.until("it tries again", |_| catalog.requests().len() > asked);
+    // A pause can only seem longer on a slow machine, or go unseen with its status.
+    assert!(
+        start.elapsed().as_secs() >= 2 && asked < 10,
+        "{asked} requests"
+    );
+    assert_eq!(locks.most(), 0);
+}
+
+#[test]
+fn a_resting_node_puts_right_what_is_its_own_and_leaves_its_history_alone() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let (cluster, image) = (&fleet.cluster, [Image::new("v1.32.1")]);
+    fleet.switch_on();
+    fleet.ask_for(&image, json!({}));
+    fleet.completes(&image[0]);
+    let labels = || cluster.get("node", "node-1")["metadata"]["labels"].take();
+    let before = labels();
+
+    let lock = json!({
+        "apiVersion": "monok8s.io/v1alpha1", "kind": "OSUpgradeLock",
+        "metadata": {"name": "reboot-3"}, "spec": {"nodeName": "node-1"},
+    });
+    let cordon = json!({"metadata": {"annotations": {"monok8s.io/cordoned": "slotup"}}, "spec": {"unschedulable": true}});
+    let false_status = json!({"status": {"phase": "Draining"}});
+    let send = |method, path: &str, body| _ = cluster.api.send(method, path, body).unwrap();
+    let meddlings: [&dyn Fn(); 6] = [
+        &|| cluster.admin("delete osup --all -n mono-system --wait=false"),
+        &|| {
+            send(
+                "PATCH",
+                &format!("{PROGRESS}/december-node-1/status"),
+                &false_status,
+            )
+        },
+        &|| cluster.admin("label node node-1 monok8s.io/image- monok8s.io/version-"),
+        &|| cluster.admin("label node node-1 --overwrite monok8s.io/version=v9.9.9"),
+        &|| send("PATCH", "/api/v1/nodes/node-1", &cordon),
+        &|| send("POST", LOCKS, &lock),
+    ];
+    for meddle in meddlings {
+        meddle();
+        fleet.until("all is as it was", |_| {
+            labels() == before && cluster.holdings().is_empty() && cluster.phase() == "Completed"
+        });
+    }
+
+    let (history, next) = (cluster.status(), Image::new("v1.32.2"));
+    apply(&fleet, "january", &next, json!({}));
+    fleet.until("the newer one is done", |_| {
+        cluster.get("osup", "january-node-1")["status"]["phase"] == "Completed"
+    });
+    assert_eq!(cluster.status(), history);
+}
+
+#[test]
+fn changes_to_a_waiting_node_cost_no_threads_and_no_sockets() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
+    fleet.members[1]
+        .board
+        .slotup(&["run"])
+        .exits(0, "rebooting");
+    fleet.members[0]
+        .is_on
+        .store(true, std::sync::atomic::Ordering::Relaxed);
+    fleet.until_phase("node-1", "Pending/WaitingForLock");
+    let process = fleet.members[0].process();
+    let count = |folder| {
+        std::fs::read_dir(format!("{process}/{folder}"))
+            .unwrap()
+            .count()
+    };
+    let most_during = |changes: std::ops::Range<u32>| {
+        let usage = changes.map(|number| {
+            let patch = json!({"metadata": {"labels": {"count": number.to_string()}}});
+            fleet
+                .cluster
+                .api
+                .send("PATCH", "/api/v1/nodes/node-1", &patch)
+                .unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(110));
+            count("task") + count("fd")
+        });
+        usage.max().unwrap()
+    };
+    let (early, late) = (most_during(0..30), most_during(30..100));
+    assert!(late < early + 5, "from {early} to {late}");
+}
