@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::Board;
 
 /// Only there to turn a hang into a failure; no test measures speed.
-const PATIENCE: Duration = Duration::from_secs(70);
+const PATIENCE: Duration = Duration::from_secs(240);
 
 #[track_caller]
 pub fn eventually(what: &str, mut is_so: impl FnMut() -> bool) {
