@@ -33,6 +33,7 @@ const WATCH_SILENCE: Duration = Duration::from_secs(10);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(10);
 const MAX_PAGES: usize = 1000;
 
+#[derive(Clone)]
 pub struct Client {
     kubeconfig: PathBuf,
     configured_name: Option<String>,
@@ -40,7 +41,7 @@ pub struct Client {
     /// No request lasts beyond this.
     deadline: Deadline,
     /// Dropped after a failure, so that rotated credentials are picked up.
-    connection: Mutex<Option<Arc<Connection>>>,
+    connection: Arc<Mutex<Option<Arc<Connection>>>>,
 }
 
 impl Client {
@@ -51,17 +52,15 @@ impl Client {
             configured_name,
             host_name,
             deadline: Deadline::after(Duration::MAX),
-            connection: Mutex::new(None),
+            connection: Arc::default(),
         }
     }
 
     /// The same identity, for work that must not outlast `deadline`.
     pub fn until(&self, deadline: Deadline) -> Self {
-        let (name, host) = (self.configured_name.clone(), self.host_name.clone());
         Self {
             deadline,
-            connection: Mutex::new(self.connect().ok()),
-            ..Self::new(self.kubeconfig.clone(), name, host)
+            ..self.clone()
         }
     }
 

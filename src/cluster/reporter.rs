@@ -63,7 +63,7 @@ fn open(mailbox: &Mutex<Mailbox>) -> MutexGuard<'_, Mailbox> {
 }
 
 impl Reporter {
-    pub fn spawn(client: Arc<Client>, namespace: String) -> Self {
+    pub fn spawn(client: Client, namespace: String) -> Self {
         let mailbox = Arc::default();
         let sender = Sender {
             client,
@@ -154,7 +154,7 @@ impl Reporter {
 
 /// The thread's side.
 struct Sender {
-    client: Arc<Client>,
+    client: Client,
     namespace: String,
     mailbox: Weak<Mutex<Mailbox>>,
     /// The phase and reason that the cluster last heard, from any process.
@@ -230,7 +230,7 @@ impl Sender {
         known: Option<ProgressObject>,
         report: &Report,
     ) -> Result<Option<ProgressObject>> {
-        let (client, namespace, tag) = (&*self.client, &self.namespace, report.upgrade);
+        let (client, namespace, tag) = (&self.client, &self.namespace, report.upgrade);
         let open = |upgrade| ProgressObject::open(client, namespace, upgrade);
         let object = match (known, &report.mode) {
             (Some(object), _) => Some(object),

@@ -26,14 +26,16 @@ pub fn watch<T: Object, M>(
     path: &str,
     mut backoff: Backoff,
     feed: &Feed<M>,
-    message: impl Fn(Listing<T>) -> M,
+    message: impl Fn(Listing<T>) -> Option<M>,
 ) {
     let mut sent = None;
     let mut send = |items: &BTreeMap<String, T>, version: &str| {
         if sent.as_ref() != Some(items) {
             let items = sent.insert(items.clone()).values().cloned().collect();
             let version = version.into();
-            feed.send(message(Listing { items, version }));
+            if let Some(message) = message(Listing { items, version }) {
+                feed.send(message);
+            }
         }
     };
     while feed.is_wanted() {

@@ -12,6 +12,7 @@ use log::warn;
 
 use super::{Host, process, program, visible_files};
 use crate::fault::{Because, Reason};
+use crate::wait::KeepGoing;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Point {
@@ -85,7 +86,7 @@ impl Hook {
         &self,
         facts: &[(&str, String)],
         limit: Duration,
-        keep_going: &mut dyn FnMut() -> Result<()>,
+        keep_going: KeepGoing,
     ) -> Result<()> {
         let mut command = Command::new(&self.path);
         command.env("SLOTUP_HOOK", self.point.name());

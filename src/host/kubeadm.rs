@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use super::process;
 use crate::fault::{Because, Reason};
 use crate::release::Kubernetes;
+use crate::wait::KeepGoing;
 
 const LONGEST: Duration = Duration::from_secs(15 * 60);
 
@@ -19,11 +20,7 @@ impl Kubeadm {
         path.exists().then_some(Self(path))
     }
 
-    pub fn pull_images(
-        &self,
-        version: Kubernetes,
-        keep_going: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<()> {
+    pub fn pull_images(&self, version: Kubernetes, keep_going: KeepGoing) -> Result<()> {
         let words = format!("config images pull --kubernetes-version {version}");
         self.run(&words, LONGEST, keep_going).map(drop)
     }
@@ -53,12 +50,7 @@ impl Kubeadm {
         self.run("upgrade node", LONGEST, &mut || Ok(())).map(drop)
     }
 
-    fn run(
-        &self,
-        words: &str,
-        limit: Duration,
-        keep_going: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<Vec<String>> {
+    fn run(&self, words: &str, limit: Duration, keep_going: KeepGoing) -> Result<Vec<String>> {
         let mut command = Command::new(&self.0);
         command.args(words.split(' '));
         log::info!("running `kubeadm {words}`");

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::text;
-use crate::wait::{self, Deadline};
+use crate::wait::{self, Deadline, KeepGoing};
 
 const MAX_LINES: usize = 1000;
 const MAX_LINE_LENGTH: u64 = 1000;
@@ -23,7 +23,7 @@ pub fn run(
     name: &str,
     mut command: Command,
     limit: Duration,
-    keep_going: &mut dyn FnMut() -> Result<()>,
+    keep_going: KeepGoing,
 ) -> Result<Vec<String>> {
     let (output, input) = io::pipe()?;
     command
@@ -65,7 +65,7 @@ pub fn run(
 fn wait_for(
     child: &mut Child,
     deadline: Deadline,
-    keep_going: &mut dyn FnMut() -> Result<()>,
+    keep_going: KeepGoing,
 ) -> Result<Option<ExitStatus>> {
     loop {
         let status = child.try_wait()?;

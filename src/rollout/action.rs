@@ -23,7 +23,7 @@ pub enum Action {
     /// Holds nothing meanwhile. `on` are the nodes that may end it.
     Wait {
         cause: Cause,
-        on: Option<Peers>,
+        on: Vec<Peers>,
     },
     /// Reads a staged slot again.
     Verify(Box<Target>),

@@ -52,10 +52,12 @@ fn install(facts: &Facts, planned: &Planned, target: Box<Target>) -> Next<Rest> 
     let step = boot::towards(&target.request, &facts.board, target.slot);
     // An image whose kubeadm keeps failing may be replaced only within its minor.
     let minor = |record: &Record| record.kubernetes_inside().map(|version| version.minor);
-    let is_too_far = facts.board.owes_kubeadm()
-        && facts.board.running_record().map(minor) != Some(minor(&target.request));
+    if let Some(Err(failure)) = &facts.memory.kubeadm
+        && facts.board.running_record().map(minor) != Some(minor(&target.request))
+    {
+        return Err(Action::Fail(failure.clone()));
+    }
     match step {
-        _ if is_too_far => return Ok(Rest::held()),
         Step::NoteNonce => return Err(Action::Record(Change::NoteNonce(target))),
         Step::Condemned => return Ok(Rest::Failed(come_up::condemned(&facts.board, target.slot))),
         _ if planned.spec.paused => {
@@ -85,9 +87,10 @@ fn arm(facts: &Facts, planned: &Planned, target: Box<Target>) -> Next<Action> {
     if let Some(window) = &planned.spec.window
         && !(memory.drain.has_begun || memory.have_hooks_passed)
     {
-        window
-            .check(facts.now)
-            .map_err(|cause| Action::Wait { cause, on: None })?;
+        window.check(facts.now).map_err(|cause| Action::Wait {
+            cause,
+            on: Vec::new(),
+        })?;
     }
     // A slot that has lain waiting is read again once the node has its lock.
     let verified = memory

@@ -31,7 +31,7 @@ pub fn obey(facts: &Facts, target: &Target) -> Next<()> {
             );
             return Err(Action::Wait {
                 cause: Reason::RolloutHalted.cause(message),
-                on: None,
+                on: Vec::new(),
             });
         }
     }

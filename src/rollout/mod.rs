@@ -96,13 +96,9 @@ fn rules(facts: &Facts) -> Next<Rest> {
 /// The board runs a good slot, and has no reboot ahead of it.
 fn settled(facts: &Facts) -> Next<Rest> {
     come_up::run_hooks(facts)?;
-    if let Some(news) = facts
-        .memory
-        .news
-        .clone()
-        .filter(|_| facts.awaits_kubeconfig())
-    {
-        return Ok(news);
+    // A board that has no cluster has nobody to wait for.
+    if let (Some(news), true) = (&facts.memory.news, facts.awaits_kubeconfig()) {
+        return Ok(news.clone());
     }
     halt::raise(facts)?;
     come_up::run_kubeadm(facts)?;
@@ -161,7 +157,7 @@ pub fn watched(facts: &Facts, action: &Action) -> Vec<Subject> {
     }
     let is_halted = match action {
         Action::Wait { cause, on } => {
-            subjects.extend(on.clone().map(Subject::Peers));
+            subjects.extend(on.iter().cloned().map(Subject::Peers));
             cause.reason == Reason::RolloutHalted
         }
         Action::Rest(_) => facts.own_locks().is_ok_and(|own| !own.is_empty()),

@@ -64,7 +64,7 @@ pub fn finish(facts: &mut Facts, action: &Action, outcome: Outcome) {
         (Action::Call(call) | Action::TryCall(call), outcome) => called(facts, call, outcome),
         (Action::Wait { .. }, Outcome::Cancelled) => {
             memory.repeats.clear();
-            facts.forget(|fact| !is_watched(fact));
+            facts.forget(|fact| matches!(fact, Fact::Catalog(..) | Fact::Pods(_)));
         }
         // It has waited so long that it starts afresh.
         (Action::Wait { .. }, _) => {
@@ -74,7 +74,8 @@ pub fn finish(facts: &mut Facts, action: &Action, outcome: Outcome) {
             };
             facts.forget(|_| true);
         }
-        (_, Outcome::Cancelled) => {}
+        // A file may have been seen while it was being saved.
+        (_, Outcome::Cancelled) => facts.forget(|fact| matches!(fact, Fact::Upgrades(_))),
         (Action::Record(change), Outcome::Recorded(after)) => recorded(facts, change, *after),
         (Action::Stage(_) | Action::Verify(_), Outcome::Verified(image)) => {
             memory.verified = image;
@@ -130,10 +131,6 @@ pub fn finish(facts: &mut Facts, action: &Action, outcome: Outcome) {
 pub fn lose_board(facts: &mut Facts, cause: Cause) {
     facts.memory.failure.get_or_insert(cause);
     facts.memory.has_given_up = true;
-}
-
-fn is_watched(fact: &Fact) -> bool {
-    matches!(fact, Fact::Node(_) | Fact::Locks(_) | Fact::Upgrades(_))
 }
 
 fn called(facts: &mut Facts, call: &Call, outcome: Outcome) {

@@ -165,11 +165,10 @@ fn check_room(facts: &Facts, spec: &Spec, target: &Target) -> Next<bool> {
     let message = format!("waiting for {names} to be Ready, or to be cordoned by an admin: {why}");
     Err(Action::Wait {
         cause: Reason::NodesNotReady.cause(message),
-        on: Some(if of_selected.is_empty() {
-            running
-        } else {
-            selected
-        }),
+        on: [selected]
+            .into_iter()
+            .chain((!of_completed.is_empty()).then_some(running))
+            .collect(),
     })
 }
 
@@ -220,7 +219,10 @@ fn await_locks(facts: &Facts, reason: Reason, on: Option<Peers>) -> Action {
         "waiting for {what}; last seen: {}",
         held.join(", ")
     ));
-    Action::Wait { cause, on }
+    Action::Wait {
+        cause,
+        on: on.into_iter().collect(),
+    }
 }
 
 /// Waits for the first of the other nodes against which there is an `objection`.
@@ -235,7 +237,7 @@ fn await_peer(
     match others.find_map(objection) {
         Some(message) => Err(Action::Wait {
             cause: reason.cause(message),
-            on: Some(which),
+            on: vec![which],
         }),
         None => Ok(()),
     }

@@ -17,6 +17,7 @@ use crate::host::{Host, reboot};
 use crate::release::Tag;
 use crate::slot::{Extent, Layout, Slot};
 use crate::uboot::{Env, Store};
+use crate::wait::KeepGoing;
 
 pub struct Board {
     pub host: Host,
@@ -186,7 +187,7 @@ impl Board {
         point: Point,
         slot: Slot,
         image: Option<&Record>,
-        keep_going: &mut dyn FnMut() -> Result<()>,
+        keep_going: KeepGoing,
     ) -> Result<()> {
         let limit = self.config.hooks.timeout.0;
         hooks::warn_of_skipped(&self.host, point);
@@ -201,7 +202,7 @@ impl Board {
         slot: Slot,
         image: Option<&Record>,
         limit: Duration,
-        keep_going: &mut dyn FnMut() -> Result<()>,
+        keep_going: KeepGoing,
     ) -> Result<()> {
         fn text(value: Option<impl ToString>) -> String {
             value.map(|value| value.to_string()).unwrap_or_default()

@@ -20,7 +20,7 @@ pub type Dated = (Fact, u64);
 
 /// Where facts come from and requests go to, for as long as `run` lasts.
 pub struct Remote {
-    pub client: Arc<Client>,
+    pub client: Client,
     pub reporter: Arc<Reporter>,
     pub config: Config,
     pub from: Option<Location>,
@@ -31,7 +31,6 @@ pub struct Remote {
 
 impl Remote {
     pub fn new(client: Client, config: &Config, from: Option<Location>) -> Self {
-        let client = Arc::new(client);
         Self {
             reporter: Reporter::spawn(client.clone(), config.cluster.namespace.clone()).into(),
             client,
@@ -50,11 +49,14 @@ impl Remote {
             Call::StoreLock(lock) => {
                 let mut upgrades = facts.upgrades().unwrap_or_default().iter();
                 let upgrade = upgrades.find(|upgrade| upgrade.uid == lock.spec.upgrade_uid);
-                match (lock.store(client, node()?, upgrade)?, &lock.uid) {
-                    (true, _) if lock.spec.failed => {
-                        info!("the lock {} halts {}", lock.name, lock.spec.version)
-                    }
-                    (true, None) => info!("took the lock {}", lock.name),
+                match (
+                    lock.store(client, node()?, upgrade)?,
+                    lock.spec.failed,
+                    &lock.uid,
+                ) {
+                    (false, ..) => return self.read(client, &Subject::Locks, facts, limit),
+                    (_, true, _) => info!("the lock {} halts {}", lock.name, lock.spec.version),
+                    (.., None) => info!("took the lock {}", lock.name),
                     _ => {}
                 }
                 None
@@ -174,7 +176,7 @@ pub fn parse_upgrade(from: &Location, text: &str) -> Fact {
 }
 
 /// A `resourceVersion` is a number, which grows with each write.
-pub fn date<T>(all: Listing<T>, fact: impl FnOnce(Vec<T>) -> Fact) -> Dated {
+pub fn date<T, F>(all: Listing<T>, fact: impl FnOnce(Vec<T>) -> F) -> (F, u64) {
     (fact(all.items), all.version.parse().unwrap_or_default())
 }
 

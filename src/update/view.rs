@@ -61,7 +61,6 @@ impl<'a> View<'a> {
         let mut facts = Facts::new(setup, board.observe()?);
         let refused = fs::read_to_string(board.runtime_file(REFUSED_FILE));
         facts.refused = refused.ok().and_then(|tag| tag.parse().ok());
-        links.watches.forget_reads();
         let next_look = Deadline::after(Duration::ZERO);
         let mut view = Self {
             board,

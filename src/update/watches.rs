@@ -1,6 +1,5 @@
 //! The threads that follow a pass's facts, one for each subject.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::calls::{Dated, Remote, date, is_pipe, locate, now, parse_catalog, parse_upgrade};
@@ -14,6 +13,8 @@ use crate::wait::{self, Backoff, Deadline, Latest};
 /// How often a document is read again.
 const FILE_INTERVAL: Duration = Duration::from_secs(5);
 const URL_INTERVAL: Duration = Duration::from_secs(60);
+/// After this long a watch is believed whatever its date, since etcd may have been restored.
+const LONGEST_LAG: Duration = Duration::from_secs(60);
 /// The least time between two corrections of the progress object.
 const CORRECTION_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -21,19 +22,17 @@ const CORRECTION_INTERVAL: Duration = Duration::from_secs(2);
 pub struct Watches {
     running: Vec<(Subject, Latest<Dated>)>,
     /// Of each fact that was read directly, so that a slow watch cannot undo it.
-    dates: Vec<(Subject, u64)>,
+    dates: Vec<(Subject, u64, Deadline)>,
     progress: Option<(Tag, Latest<Option<ProgressObject>>, Deadline)>,
 }
 
 impl Watches {
     pub fn note_read(&mut self, (fact, date): &Dated) {
         let subject = fact.subject();
-        self.dates.retain(|(its, _)| *its != subject);
-        self.dates.push((subject, *date));
-    }
-
-    pub fn forget_reads(&mut self) {
-        self.dates.clear();
+        self.dates
+            .retain(|(its, _, end)| *its != subject && !end.has_passed());
+        self.dates
+            .push((subject, *date, Deadline::after(LONGEST_LAG)));
     }
 
     /// Watches these subjects and no others, and returns what is new of them.
@@ -51,7 +50,7 @@ impl Watches {
             let (fact, date) = watch.take()?;
             let mut reads = self.dates.iter();
             reads
-                .all(|(its, read)| its != subject || *read <= date)
+                .all(|(its, read, end)| its != subject || *read <= date || end.has_passed())
                 .then_some(fact)
         };
         self.running.iter().filter_map(newer).collect()
@@ -76,7 +75,9 @@ impl Watches {
                 let backoff =
                     Backoff::between(Duration::from_secs(1), Duration::from_secs(10 * 60));
                 let watch = Latest::spawn(move |feed| {
-                    watch(&client, &query, backoff, feed, |mut all| all.items.pop())
+                    watch(&client, &query, backoff, feed, |mut all| {
+                        Some(all.items.pop())
+                    })
                 });
                 self.progress = Some((upgrade.tag, watch, Deadline::after(CORRECTION_INTERVAL)));
             }
@@ -90,17 +91,20 @@ fn start(subject: &Subject, remote: &Remote, origin: &Origin) -> Option<Latest<D
     Some(match (subject.clone(), remote.from.clone()) {
         (Subject::Node, _) => {
             let query = Node::only(&remote.client.node_name().ok()?);
-            follow(remote, query, |mut nodes| {
-                Fact::Node(nodes.pop().unwrap_or_default())
-            })
+            // That the Node is gone shows at the next request.
+            follow(remote, query, |mut nodes| nodes.pop().map(Fact::Node))
         }
-        (Subject::Locks, _) => follow(remote, Lock::COLLECTION.into(), Fact::Locks),
-        (Subject::Upgrades, None) => follow(remote, Upgrade::COLLECTION.into(), Fact::Upgrades),
+        (Subject::Locks, _) => follow(remote, Lock::COLLECTION.into(), |all| {
+            Some(Fact::Locks(all))
+        }),
+        (Subject::Upgrades, None) => follow(remote, Upgrade::COLLECTION.into(), |all| {
+            Some(Fact::Upgrades(all))
+        }),
         (Subject::Upgrades, Some(from)) => poll(remote, from.clone(), move |text| {
             Some(parse_upgrade(&from, text))
         })?,
         (Subject::Peers(which), _) => follow(remote, which.query(), move |peers| {
-            Fact::Peers(which.clone(), peers)
+            Some(Fact::Peers(which.clone(), peers))
         }),
         (Subject::Catalog(source), _) => {
             let location = locate(origin, &source).ok()??;
@@ -115,12 +119,13 @@ fn start(subject: &Subject, remote: &Remote, origin: &Origin) -> Option<Latest<D
 fn follow<T: Object>(
     remote: &Remote,
     query: String,
-    fact: impl Fn(Vec<T>) -> Fact + Send + 'static,
+    fact: impl Fn(Vec<T>) -> Option<Fact> + Send + 'static,
 ) -> Latest<Dated> {
-    let client = Arc::clone(&remote.client);
+    let client = remote.client.clone();
     Latest::spawn(move |feed| {
         watch(&client, &query, Backoff::new(), feed, |all| {
-            date(all, &fact)
+            let (fact, date) = date(all, &fact);
+            Some((fact?, date))
         })
     })
 }

@@ -65,15 +65,10 @@ fn measure(size: usize) {
         "  requests per idle node and minute: {:.2}",
         idle / IDLE_MINUTES as f64
     );
-    let memory = fleet.members.iter().map(|member| {
-        let status = std::fs::read_to_string(member.process() + "/status").unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
-        line.unwrap()
-            .trim_end_matches("kB")
-            .trim()
-            .parse::<u64>()
-            .unwrap()
-    });
+    let memory = fleet
+        .members
+        .iter()
+        .map(|member| rig::usage(member.pid(), "VmRSS"));
     println!(
         "  most resident memory when idle: {:.1} MiB",
         memory.max().unwrap() as f64 / 1024.0

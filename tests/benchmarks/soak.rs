@@ -151,7 +151,7 @@ fn updates(count: u64) {
             let files = std::fs::read_dir(format!("/proc/{}/fd", run.child.id()))
                 .unwrap()
                 .count();
-            let (memory, threads) = (run.usage("VmRSS").unwrap(), run.usage("Threads").unwrap());
+            let [memory, threads] = ["VmRSS", "Threads"].map(|key| rig::usage(run.child.id(), key));
             println!(
                 "after {number} updates: {memory} KiB, {files} file descriptors, {threads} threads"
             );

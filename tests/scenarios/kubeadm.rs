@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::json;
 
-use crate::rig::{Fleet, Image};
+use crate::rig::{AT_ONCE, Fleet, Image};
 
 pub fn fleet_with_kubeadm(names: &[&str]) -> Fleet {
     let fleet = Fleet::of(names);
@@ -180,4 +180,44 @@ fn the_other_control_planes_are_checked_again_just_before_arming() {
     run.finish().exits(75, "control plane cp-2");
     assert_eq!(board.summary(), "running a, next a; a good, b staged");
     assert_eq!(fleet.cluster.holdings(), "");
+}
+
+#[test]
+fn a_control_plane_enters_a_minor_only_if_no_node_would_be_left_too_far_behind() {
+    let fleet = fleet_with_kubeadm(&["cp-1", "cp-2", "node-1"]);
+    let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
+    let set_kubelet = |node: &str, version: &str| {
+        let status = json!({"status": {"nodeInfo": {"kubeletVersion": version}}});
+        let path = format!("/api/v1/nodes/{node}/status");
+        cluster.api.send("PATCH", &path, &status).unwrap();
+    };
+    fleet.ask_for(&[Image::new("v1.33.0")], json!({}));
+    for (node, too_old, old_enough, words) in [
+        (
+            "cp-2",
+            "v1.31.9",
+            "v1.32.5",
+            "cp-2 to finish Kubernetes 1.32",
+        ),
+        (
+            "cp-2",
+            "unknown",
+            "v1.33.0",
+            "cp-2 to finish Kubernetes 1.32",
+        ),
+        (
+            "node-1",
+            "v1.29.9",
+            "v1.30.0",
+            "node-1, whose kubelet would be over 3 minors",
+        ),
+    ] {
+        set_kubelet(node, too_old);
+        board.slotup(&AT_ONCE).exits(75, words);
+        set_kubelet(node, old_enough);
+    }
+    // By its label cp-2 has yet to run kubeadm, whatever its kubelet says.
+    cluster.admin("label node cp-2 monok8s.io/kubernetes=v1.32.0");
+    fleet.members[0].updates(&cluster.api);
+    assert_eq!(fleet.journal("upgrade apply").len(), 1);
 }

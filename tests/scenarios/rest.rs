@@ -134,9 +134,9 @@ fn changes_to_a_waiting_node_cost_no_threads_and_no_sockets() {
         .is_on
         .store(true, std::sync::atomic::Ordering::Relaxed);
     fleet.until_phase("node-1", "Pending/WaitingForLock");
-    let process = fleet.members[0].process();
-    let count = |folder| {
-        std::fs::read_dir(format!("{process}/{folder}"))
+    let pid = fleet.members[0].pid();
+    let descriptors = || {
+        std::fs::read_dir(format!("/proc/{pid}/fd"))
             .unwrap()
             .count()
     };
@@ -149,7 +149,7 @@ fn changes_to_a_waiting_node_cost_no_threads_and_no_sockets() {
                 .send("PATCH", "/api/v1/nodes/node-1", &patch)
                 .unwrap();
             std::thread::sleep(std::time::Duration::from_millis(110));
-            count("task") + count("fd")
+            crate::rig::usage(pid, "Threads") + descriptors()
         });
         usage.max().unwrap()
     };

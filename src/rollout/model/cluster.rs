@@ -200,7 +200,7 @@ impl Cluster {
                             ..Lock::clone(lock)
                         },
                     ),
-                    _ => {}
+                    _ => return self.read(node, &Subject::Locks),
                 }
                 return None;
             }

@@ -5,9 +5,11 @@
 //! outdated since. A number of faults and edits may strike at any moment. With one,
 //! every state is explored; with more, seeded walks sample them.
 
+mod bugs;
 mod cluster;
 mod moves;
 mod promises;
+mod rest;
 mod world;
 
 use std::cell::RefCell;
@@ -18,10 +20,11 @@ use std::rc::Rc;
 use serde_json::json;
 use xxhash_rust::xxh3::Xxh3Default;
 
+use self::bugs::Bug;
 use self::cluster::Image::{Brittle, Dead, Good, Sick};
 use self::cluster::{Image, Offer};
 use self::moves::{Edit, Fault, Move};
-use self::promises::Bug;
+use self::rest::settle;
 use self::world::World;
 use super::{Action, Call, Facts};
 
@@ -60,7 +63,6 @@ const EDITS: [Edit; 10] = [
 
 /// More than any node needs to come to rest.
 const MOST_STEPS: usize = 400;
-const MOST_BOOTS: u8 = 6;
 
 fn fingerprint(value: &impl Hash) -> u64 {
     let mut hasher = Xxh3Default::new();
@@ -97,58 +99,6 @@ fn all_moves(world: &World, faults: &[Fault], edits: &[Edit]) -> Vec<Move> {
         .flat_map(of_node)
         .chain(edits)
         .collect()
-}
-
-/// Ends every fault, lets the nodes take turns, and checks where they come to rest.
-/// `settled` are the states from which they are known to.
-fn settle(mut world: World, settled: &mut HashSet<u64>) -> Result<(), String> {
-    (
-        world.is_kubeadm_broken,
-        world.do_hooks_refuse,
-        world.cluster.is_budget_spent,
-    ) = (false, false, false);
-    (world.faults_left, world.in_stride) = (0, None);
-    let nodes = 0..world.members.len();
-    let boots: Vec<_> = world.members.iter().map(|member| member.boots).collect();
-    for node in nodes.clone() {
-        if world.members[node].is_dead {
-            world.member(node).is_dead = false;
-            world.report_kubelet(node);
-        }
-    }
-    let (mut passed, mut last_idle) = (Vec::new(), None);
-    for _ in 0..MOST_STEPS {
-        let here = fingerprint(&world);
-        passed.push(here);
-        match nodes
-            .clone()
-            .find(|&node| world.members[node].idle.is_none())
-        {
-            _ if settled.contains(&here) => {
-                settled.extend(passed);
-                return Ok(());
-            }
-            Some(node) => _ = moves::step(&mut world, node, usize::MAX)?,
-            None if last_idle.replace(here) == Some(here) => {
-                promises::check_rest(&world)?;
-                settled.insert(here);
-            }
-            None => {
-                for node in nodes.clone() {
-                    world.report_kubelet(node);
-                    world.reread_catalog(node);
-                    world.wake(node);
-                }
-            }
-        }
-        if nodes
-            .clone()
-            .any(|node| world.members[node].boots > boots[node] + MOST_BOOTS)
-        {
-            return Err("7: a node reboots again and again".into());
-        }
-    }
-    Err("7: the nodes never come to rest".into())
 }
 
 /// What each move on the way to a broken promise did.
@@ -292,11 +242,7 @@ fn they_hold_with_one_that_never_boots_or_breaks_after_its_trial() {
 fn they_hold_on_random_walks_with_many_faults() {
     let count = std::env::var("WALKS").map_or(1500, |count| count.parse().unwrap());
     let tell = |seed| Some(format!("seed {seed}: {}", walk(seed).err()?));
-    let mut broken: Vec<_> = (0..count)
-        .filter(|s| std::env::var("XX").map_or(true, |x| x.split(',').any(|y| y == s.to_string())))
-        .filter_map(tell)
-        .collect();
-    std::fs::write("/tmp/XX", broken.concat()).unwrap();
+    let mut broken: Vec<_> = (0..count).filter_map(tell).collect();
     broken.sort_by_key(String::len);
     let first_lines: Vec<_> = broken
         .iter()

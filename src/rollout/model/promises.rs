@@ -4,14 +4,13 @@
 //! No node can know what happened after its last read. So an action breaks a
 //! promise if an objection to it has stood all the time since the node's step before.
 
+use super::bugs::Bug;
 use super::cluster::{Image, Offer};
 use super::world::World;
 use crate::boot::{self, Requester, SlotState, State};
-use crate::cluster::{IMAGE_LABEL, Lock, Node, Phase, VERSION_LABEL};
-use crate::fault::Reason;
+use crate::cluster::{IMAGE_LABEL, Lock, Node, Phase};
 use crate::release::Tag;
-use crate::rollout::outcome::{self, Outcome};
-use crate::rollout::{Action, Call, Change, Fact, Facts, Hooks, Rest, Subject};
+use crate::rollout::{Action, Call, Change, Hooks, Rest};
 use crate::slot::Slot;
 
 /// What only an observer of the whole history knows.
@@ -82,7 +81,7 @@ fn attempt(offer: &Offer) -> (Tag, Tag) {
     )
 }
 
-fn holds(lock: &&Lock) -> bool {
+pub fn holds(lock: &&Lock) -> bool {
     !lock.spec.failed || lock.is_still_down
 }
 
@@ -203,7 +202,7 @@ fn objections(world: &World, node: usize) -> Objections {
 }
 
 /// Whether its gates would pass.
-fn works(world: &World, node: usize) -> bool {
+pub fn works(world: &World, node: usize) -> bool {
     let member = &world.members[node];
     !member.is_dead && !member.is_broken && member.image_in(member.running()) != Some(Image::Sick)
 }
@@ -224,7 +223,7 @@ fn check_room(world: &World, node: usize, stood: Objections) -> Result<(), Strin
     )
 }
 
-fn broken_if(is_broken: bool, promise: &str) -> Result<(), String> {
+pub fn broken_if(is_broken: bool, promise: &str) -> Result<(), String> {
     if is_broken {
         Err(promise.into())
     } else {
@@ -416,154 +415,4 @@ pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result
         tried.iter().enumerate().any(is_twice),
         "3: two nodes try an image that none has completed",
     )
-}
-
-/// Called when no fault is left, and no node has anything to do.
-pub fn check_rest(world: &World) -> Result<(), String> {
-    let is_stuck = |node: usize| {
-        let member = &world.members[node];
-        !works(world, node) || member.board.hold && member.board.is_down_for_update()
-    };
-    let is_halted = world.cluster.locks.iter().any(|lock| lock.spec.failed)
-        || (0..world.members.len()).any(is_stuck);
-    for (node, member) in world
-        .members
-        .iter()
-        .enumerate()
-        .filter(|&(node, member)| !(is_stuck(node) || is_halted && member.board.owes_kubeadm()))
-    {
-        let (me, offer) = (&world.cluster.nodes[node], world.cluster.offer_for(node));
-        let is_restless = !member.facts.has_failed()
-            && member.facts.memory.trouble().is_none()
-            && world.clone().wake(node);
-        broken_if(is_restless, "7: a node makes one pass after another")?;
-        let is_asked = |lock: &Lock| {
-            world
-                .cluster
-                .offers
-                .iter()
-                .any(|offer| offer.image.digest().to_string() == lock.spec.checksum)
-        };
-        let is_left = me.has_our_mark
-            || world
-                .cluster
-                .locks_of(node)
-                .any(|lock| holds(&lock) || !is_asked(lock));
-        broken_if(is_left, "7: a cordon or a lock is left")?;
-
-        let (running, version) = (
-            member.image_in(member.running()),
-            member.board.running_version().unwrap(),
-        );
-        let is_true = |key, value: Option<String>| me.labels.get(key) == value.as_ref();
-        broken_if(
-            !is_true(
-                IMAGE_LABEL,
-                running.map(|image| Node::image_label(image.digest())),
-            ),
-            "7: the image's label is false",
-        )?;
-        for other in &world.cluster.offers {
-            let status = member
-                .statuses
-                .iter()
-                .find(|(tag, ..)| *tag == other.upgrade.tag);
-            let status = status.map(|&(_, phase, reason)| (phase, reason));
-            if offer.is_none_or(|offer| offer.upgrade != other.upgrade) {
-                broken_if(
-                    status.is_some_and(|(phase, _)| !phase.is_final()),
-                    "7: a status has no end",
-                )?;
-                continue;
-            }
-            let has_arrived =
-                running.map_or(other.image == Image::Old, |image| image == other.image);
-            let is_true = match status {
-                Some((Phase::Completed, _)) => {
-                    has_arrived && is_true(VERSION_LABEL, Some(version.to_string()))
-                }
-                Some((_, Some(Reason::Held))) => member.board.hold,
-                Some((_, Some(Reason::Paused))) => other.upgrade.spec.as_ref().unwrap().paused,
-                Some((_, Some(Reason::AlreadyNewer))) => running == Some(Image::Custom),
-                Some((_, Some(Reason::Superseded))) => world.cluster.offers.len() > 1,
-                Some((_, Some(Reason::RolledBack))) => {
-                    member.board.state_of(member.running().other()) == Some(SlotState::Bad)
-                }
-                Some((Phase::Pending, Some(reason))) => reason.is_waiting() && is_halted,
-                _ => false,
-            };
-            broken_if(!is_true, &format!("7: {} rests as {status:?}", me.name))?;
-        }
-    }
-    Ok(())
-}
-
-/// One for each promise, to show that its check can fail.
-#[derive(Clone, Copy, Debug, PartialEq, Hash)]
-pub enum Bug {
-    TakesAllForReady,
-    TakesItselfForReady,
-    OverlooksFailedLocks,
-    ReadsTheCatalogOnce,
-    OverlooksVolumes,
-    TrustsWithoutProof,
-    OverlooksItsCordon,
-}
-
-/// What a node with the world's bug makes of a `fact`.
-pub fn as_read(world: &World, mut fact: Fact) -> Fact {
-    match (world.bug, &mut fact) {
-        (Some(Bug::TakesAllForReady), Fact::Peers(_, peers)) => {
-            peers.iter_mut().for_each(|peer| peer.is_ready = true)
-        }
-        (Some(Bug::TakesItselfForReady), Fact::Node(node)) => node.is_ready = true,
-        (Some(Bug::OverlooksFailedLocks), Fact::Locks(locks)) => {
-            locks
-                .iter_mut()
-                .filter(|lock| lock.spec.failed)
-                .for_each(|lock| lock.spec.checksum.clear());
-        }
-        (Some(Bug::OverlooksVolumes), Fact::Pods(pods)) => {
-            pods.push(crate::cluster::Pod {
-                belongs_here: true,
-                claims: 1,
-                ..Default::default()
-            });
-        }
-        _ => {}
-    }
-    fact
-}
-
-/// What a node with the world's bug makes of having taken an `action`.
-pub fn plant(world: &mut World, node: usize, action: &Action, before: &Facts) {
-    let (bug, facts) = (world.bug, &mut world.member(node).facts);
-    match (bug, action) {
-        (Some(Bug::ReadsTheCatalogOnce), Action::Recheck) => {
-            for subject in before.catalog_urls() {
-                if let Subject::Catalog(source) = subject {
-                    let mut old = before.clone();
-                    old.forget(|fact| !matches!(fact, Fact::Catalog(its, _) if *its == source));
-                    old.memory = facts.memory.clone();
-                    *facts = old;
-                }
-            }
-        }
-        (Some(Bug::TrustsWithoutProof), Action::Check) => {
-            outcome::finish(facts, action, Outcome::Judged(Ok(())))
-        }
-        (
-            Some(Bug::OverlooksItsCordon),
-            Action::Call(Call::Read(Subject::Node) | Call::Label(_)),
-        ) => {
-            let node = Node {
-                has_our_mark: false,
-                ..facts.node().unwrap().clone()
-            };
-            if !facts.is_verified() {
-                facts.learn(Fact::Node(node));
-            }
-        }
-        _ => {}
-    }
 }

@@ -6,8 +6,9 @@ use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 use std::time::Duration;
 
+use super::bugs::{self, Bug};
 use super::cluster::{Cluster, Image, Offer};
-use super::promises::{Bug, Witness};
+use super::promises::Witness;
 use super::{decide, promises};
 use crate::boot::{Boot, Record, SlotState, State, Why};
 use crate::cluster::{Mode, Node, Phase};
@@ -221,7 +222,7 @@ impl World {
         };
         let mut facts = self.members[node].facts.clone();
         for subject in &subjects {
-            facts.learn(promises::as_read(
+            facts.learn(bugs::as_read(
                 self,
                 self.cluster.read(node, subject).unwrap(),
             ));
@@ -315,7 +316,7 @@ impl World {
             // Without the guard against loops, a loop shows as one.
             member.facts.memory.repeats.clear();
             member.facts.memory.held.clear();
-            promises::plant(self, node, action, &remembered);
+            bugs::plant(self, node, action, &remembered);
         }
         promises::check_state(self, Some((node, action)))
     }
@@ -337,7 +338,7 @@ impl World {
             Action::Call(call) | Action::TryCall(call) => {
                 let answer = self.cluster.call(node, call, member.facts.node().ok());
                 answer.map_or(Outcome::Done, |fact: Fact| {
-                    Outcome::Learnt(promises::as_read(self, fact))
+                    Outcome::Learnt(bugs::as_read(self, fact))
                 })
             }
             _ if self.is_overtaken(node, action) => Outcome::Cancelled,

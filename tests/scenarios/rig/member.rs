@@ -93,10 +93,9 @@ impl Member {
         self.log.lock().unwrap().clone() + &running.unwrap_or_default()
     }
 
-    /// The folder of its slotup under `/proc`.
-    pub fn process(&self) -> String {
-        let slotup = self.slotup.lock().unwrap();
-        format!("/proc/{}", slotup.as_ref().unwrap().child.id())
+    /// Of its slotup.
+    pub fn pid(&self) -> u32 {
+        self.slotup.lock().unwrap().as_ref().unwrap().child.id()
     }
 
     /// Keeps `run --watch` going while the member is on, and reboots on request.

@@ -21,5 +21,5 @@ pub use fleet::Fleet;
 pub use image::{Image, upgrade};
 pub use loops::{Loop, Mount};
 pub use member::Member;
-pub use process::{Outcome, Running, busybox_path, eventually, full_pipe, tool};
+pub use process::{Outcome, Running, busybox_path, eventually, full_pipe, tool, usage};
 pub use server::{Reply, Request, Server};

@@ -52,6 +52,13 @@ pub fn full_pipe() -> (OwnedFd, OwnedFd) {
     (reader.into(), writer.into())
 }
 
+/// A figure from `/proc/PID/status`, such as `VmRSS`.
+pub fn usage(pid: u32, key: &str) -> usize {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find(|line| line.starts_with(key)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
+}
+
 /// Killed when it is dropped.
 pub struct Running {
     pub child: Child,

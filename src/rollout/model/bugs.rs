@@ -1,0 +1,76 @@
+//! Bugs to plant, by changing what a node learns.
+
+use super::world::World;
+use crate::cluster::{Node, Pod};
+use crate::rollout::outcome::{self, Outcome};
+use crate::rollout::{Action, Call, Fact, Facts, Subject};
+
+/// One for each promise, to show that its check can fail.
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+pub enum Bug {
+    TakesAllForReady,
+    TakesItselfForReady,
+    OverlooksFailedLocks,
+    ReadsTheCatalogOnce,
+    OverlooksVolumes,
+    TrustsWithoutProof,
+    OverlooksItsCordon,
+}
+
+/// What a node with the world's bug makes of a `fact`.
+pub fn as_read(world: &World, mut fact: Fact) -> Fact {
+    match (world.bug, &mut fact) {
+        (Some(Bug::TakesAllForReady), Fact::Peers(_, peers)) => {
+            peers.iter_mut().for_each(|peer| peer.is_ready = true)
+        }
+        (Some(Bug::TakesItselfForReady), Fact::Node(node)) => node.is_ready = true,
+        (Some(Bug::OverlooksFailedLocks), Fact::Locks(locks)) => {
+            locks
+                .iter_mut()
+                .filter(|lock| lock.spec.failed)
+                .for_each(|lock| lock.spec.checksum.clear());
+        }
+        (Some(Bug::OverlooksVolumes), Fact::Pods(pods)) => {
+            pods.push(Pod {
+                belongs_here: true,
+                claims: 1,
+                ..Default::default()
+            });
+        }
+        _ => {}
+    }
+    fact
+}
+
+/// What a node with the world's bug makes of having taken an `action`.
+pub fn plant(world: &mut World, node: usize, action: &Action, before: &Facts) {
+    let (bug, facts) = (world.bug, &mut world.member(node).facts);
+    match (bug, action) {
+        (Some(Bug::ReadsTheCatalogOnce), Action::Recheck) => {
+            for subject in before.catalog_urls() {
+                if let Subject::Catalog(source) = subject {
+                    let mut old = before.clone();
+                    old.forget(|fact| !matches!(fact, Fact::Catalog(its, _) if *its == source));
+                    old.memory = facts.memory.clone();
+                    *facts = old;
+                }
+            }
+        }
+        (Some(Bug::TrustsWithoutProof), Action::Check) => {
+            outcome::finish(facts, action, Outcome::Judged(Ok(())))
+        }
+        (
+            Some(Bug::OverlooksItsCordon),
+            Action::Call(Call::Read(Subject::Node) | Call::Label(_)),
+        ) => {
+            let node = Node {
+                has_our_mark: false,
+                ..facts.node().unwrap().clone()
+            };
+            if !facts.is_verified() {
+                facts.learn(Fact::Node(node));
+            }
+        }
+        _ => {}
+    }
+}

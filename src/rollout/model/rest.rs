@@ -1,0 +1,145 @@
+//! The seventh promise: when faults stop, the fleet comes to rest in a true state.
+
+use std::collections::HashSet;
+
+use super::cluster::Image;
+use super::promises::{broken_if, holds, works};
+use super::world::World;
+use super::{MOST_STEPS, fingerprint, moves};
+use crate::boot::SlotState;
+use crate::cluster::{IMAGE_LABEL, Lock, Node, Phase, VERSION_LABEL};
+use crate::fault::Reason;
+
+const MOST_BOOTS: u8 = 6;
+
+/// Ends every fault, lets the nodes take turns, and checks where they come to rest.
+/// `settled` are the states from which they are known to.
+pub fn settle(mut world: World, settled: &mut HashSet<u64>) -> Result<(), String> {
+    (
+        world.is_kubeadm_broken,
+        world.do_hooks_refuse,
+        world.cluster.is_budget_spent,
+    ) = (false, false, false);
+    (world.faults_left, world.in_stride) = (0, None);
+    let nodes = 0..world.members.len();
+    let boots: Vec<_> = world.members.iter().map(|member| member.boots).collect();
+    for node in nodes.clone() {
+        if world.members[node].is_dead {
+            world.member(node).is_dead = false;
+            world.report_kubelet(node);
+        }
+    }
+    let (mut passed, mut last_idle) = (Vec::new(), None);
+    for _ in 0..MOST_STEPS {
+        let here = fingerprint(&world);
+        passed.push(here);
+        match nodes
+            .clone()
+            .find(|&node| world.members[node].idle.is_none())
+        {
+            _ if settled.contains(&here) => {
+                settled.extend(passed);
+                return Ok(());
+            }
+            Some(node) => _ = moves::step(&mut world, node, usize::MAX)?,
+            None if last_idle.replace(here) == Some(here) => {
+                check_rest(&world)?;
+                settled.insert(here);
+            }
+            None => {
+                for node in nodes.clone() {
+                    world.report_kubelet(node);
+                    world.reread_catalog(node);
+                    world.wake(node);
+                }
+            }
+        }
+        if nodes
+            .clone()
+            .any(|node| world.members[node].boots > boots[node] + MOST_BOOTS)
+        {
+            return Err("7: a node reboots again and again".into());
+        }
+    }
+    Err("7: the nodes never come to rest".into())
+}
+
+/// Called when no fault is left, and no node has anything to do.
+fn check_rest(world: &World) -> Result<(), String> {
+    let is_stuck = |node: usize| {
+        let member = &world.members[node];
+        !works(world, node) || member.board.hold && member.board.is_down_for_update()
+    };
+    let is_halted = world.cluster.locks.iter().any(|lock| lock.spec.failed)
+        || (0..world.members.len()).any(is_stuck);
+    for (node, member) in world
+        .members
+        .iter()
+        .enumerate()
+        .filter(|&(node, member)| !(is_stuck(node) || is_halted && member.board.owes_kubeadm()))
+    {
+        let (me, offer) = (&world.cluster.nodes[node], world.cluster.offer_for(node));
+        let is_restless = !member.facts.has_failed()
+            && member.facts.memory.trouble().is_none()
+            && world.clone().wake(node);
+        broken_if(is_restless, "7: a node makes one pass after another")?;
+        let is_asked = |lock: &Lock| {
+            world
+                .cluster
+                .offers
+                .iter()
+                .any(|offer| offer.image.digest().to_string() == lock.spec.checksum)
+        };
+        let is_left = me.has_our_mark
+            || world
+                .cluster
+                .locks_of(node)
+                .any(|lock| holds(&lock) || !is_asked(lock));
+        broken_if(is_left, "7: a cordon or a lock is left")?;
+
+        let (running, version) = (
+            member.image_in(member.running()),
+            member.board.running_version().unwrap(),
+        );
+        let is_true = |key, value: Option<String>| me.labels.get(key) == value.as_ref();
+        broken_if(
+            !is_true(
+                IMAGE_LABEL,
+                running.map(|image| Node::image_label(image.digest())),
+            ),
+            "7: the image's label is false",
+        )?;
+        for other in &world.cluster.offers {
+            let status = member
+                .statuses
+                .iter()
+                .find(|(tag, ..)| *tag == other.upgrade.tag);
+            let status = status.map(|&(_, phase, reason)| (phase, reason));
+            if offer.is_none_or(|offer| offer.upgrade != other.upgrade) {
+                broken_if(
+                    status.is_some_and(|(phase, _)| !phase.is_final()),
+                    "7: a status has no end",
+                )?;
+                continue;
+            }
+            let has_arrived =
+                running.map_or(other.image == Image::Old, |image| image == other.image);
+            let is_true = match status {
+                Some((Phase::Completed, _)) => {
+                    has_arrived && is_true(VERSION_LABEL, Some(version.to_string()))
+                }
+                Some((_, Some(Reason::Held))) => member.board.hold,
+                Some((_, Some(Reason::Paused))) => other.upgrade.spec.as_ref().unwrap().paused,
+                Some((_, Some(Reason::AlreadyNewer))) => running == Some(Image::Custom),
+                Some((_, Some(Reason::Superseded))) => world.cluster.offers.len() > 1,
+                Some((_, Some(Reason::RolledBack))) => {
+                    member.board.state_of(member.running().other()) == Some(SlotState::Bad)
+                }
+                Some((Phase::Pending, Some(reason))) => reason.is_waiting() && is_halted,
+                _ => false,
+            };
+            broken_if(!is_true, &format!("7: {} rests as {status:?}", me.name))?;
+        }
+    }
+    Ok(())
+}
