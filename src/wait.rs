@@ -118,6 +118,27 @@ impl Backoff {
     }
 }
 
+/// Pauses for a repair that someone may keep undoing. They grow until it has not
+/// been needed for a while.
+#[derive(Default)]
+pub struct Throttle(Option<(Backoff, Deadline)>);
+
+impl Throttle {
+    const LONGEST: Duration = Duration::from_secs(15 * 60);
+
+    pub fn next_pause(&mut self) -> Duration {
+        let recent = self.0.take().filter(|(_, end)| !end.has_passed());
+        let fresh = || Backoff::between(Duration::from_millis(250), Self::LONGEST);
+        let mut backoff = recent.map_or_else(fresh, |(backoff, _)| backoff);
+        let pause = backoff.next_pause();
+        self.0 = Some((
+            backoff,
+            Deadline::after(2 * pause + Duration::from_secs(60)),
+        ));
+        pause
+    }
+}
+
 /// Between a half and the whole of `duration`.
 pub fn jittered(duration: Duration) -> Duration {
     duration.mul_f64(0.5 + fastrand::f64() / 2.0)

@@ -24,7 +24,7 @@ pub use object::{Listing, Object};
 pub use peer::{Peer, Peers};
 pub use pod::Pod;
 pub use probe::permissions;
-pub use progress::{Phase, Planned, ProgressObject, Status};
+pub use progress::{Phase, PlanFields, ProgressObject, Status};
 pub use reporter::{Mode, Report, Reporter};
 pub use upgrade::Upgrade;
 

@@ -48,7 +48,7 @@ pub struct Status {
     /// `None` leaves these fields as they are: during a trial the node knows
     /// only its own record.
     #[serde(flatten)]
-    pub planned: Option<Planned>,
+    pub planned: Option<PlanFields>,
 }
 
 impl Status {
@@ -66,7 +66,7 @@ impl Status {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Planned {
+pub struct PlanFields {
     pub target_version: Option<Version>,
     pub planned_path: Option<Vec<Version>>,
     pub source_generation: i64,

@@ -114,8 +114,8 @@ impl Reporter {
     }
 
     /// Sends the last status again if the object, as a watch has `seen` it, has
-    /// been deleted or changed by someone else.
-    pub fn correct(&self, upgrade: Tag, seen: Option<&ProgressObject>) {
+    /// been deleted or changed by someone else. Returns whether it has.
+    pub fn correct(&self, upgrade: Tag, seen: Option<&ProgressObject>) -> bool {
         let mailbox = &mut *open(&self.mailbox);
         if let Some((report, _)) = mailbox.posted.get(&upgrade)
             && !mailbox.unsent.contains_key(&upgrade)
@@ -125,7 +125,9 @@ impl Reporter {
             mailbox.objects.remove(&upgrade);
             mailbox.unsent.insert(upgrade, report.clone());
             _ = self.bell.try_send(());
+            return true;
         }
+        false
     }
 
     /// Waits until all that was posted has arrived or been refused for good.

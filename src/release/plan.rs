@@ -61,14 +61,14 @@ impl Catalog {
     }
 
     /// Whether a node that goes up to `to` may be given this image, at the end
-    /// of its path or on the way.
-    pub fn leads_through(&self, checksum: &str, to: &Version) -> bool {
+    /// of its path or on the way. `None` if `to` has no image that may be installed.
+    pub fn leads_through(&self, checksum: &str, to: &Version) -> Option<bool> {
         let usable = || {
             self.images
                 .iter()
                 .filter(|i| !self.blocked.contains(&i.version))
         };
-        let last = usable().find(|image| image.version == *to);
+        let last = usable().find(|image| image.version == *to)?;
         let is_step = |image: &Image| {
             let minor = image.kubernetes().minor;
             let is_higher = |other: &Image| {
@@ -77,12 +77,12 @@ impl Catalog {
                     && fits(other, image.compatible.as_deref())
             };
             self.stepping == Stepping::Minor
-                && last.is_some_and(|last| minor < last.kubernetes().minor)
+                && minor < last.kubernetes().minor
                 && !usable().any(is_higher)
         };
-        usable().any(|image| {
+        Some(usable().any(|image| {
             image.checksum.to_string() == checksum && (image.version == *to || is_step(image))
-        })
+        }))
     }
 
     pub fn kubernetes_of(&self, running: &Installed) -> Kubernetes {

@@ -27,7 +27,7 @@ pub enum Action {
     },
     /// Reads a staged slot again.
     Verify(Box<Target>),
-    /// With `only_ask`, the pods that serve are evicted as a dry run.
+    /// With `only_ask`, it is a dry run.
     Evict {
         pods: Vec<Pod>,
         only_ask: bool,

@@ -46,7 +46,7 @@ impl Progress {
     ) {
         self.has_begun = true;
         self.elapsed += time;
-        self.is_allowed = !only_ask || refusal.is_none();
+        self.is_allowed |= only_ask && refusal.is_none();
         self.has_evicted = !only_ask || refusal.is_some();
         self.refusal = refusal;
         let new = pods
@@ -129,9 +129,26 @@ pub fn empty_node(facts: &Facts, spec: &Spec) -> Next<()> {
     if progress.has_evicted || going.iter().all(|pod| pod.is_leaving) {
         return Err(Action::AwaitPods(left));
     }
+    // A budget may refuse a pod only because its sibling here is not Ready.
+    let has_ready_sibling = |pod: &Pod| {
+        going
+            .iter()
+            .any(|other| other.is_ready && other.controller == pod.controller)
+    };
+    let is_in_the_way = |pod: &&&Pod| {
+        !pod.is_ready
+            && pod.controller.is_some()
+            && has_ready_sibling(pod)
+            && !progress.evicted.contains(&pod.uid)
+    };
+    let only_ask = !progress.is_allowed && going.len() > 1;
+    let (pods, only_ask) = match going.iter().find(is_in_the_way) {
+        Some(&pod) if only_ask && progress.refusal.is_some() => (vec![pod], false),
+        _ => (going, only_ask),
+    };
     Err(Action::Evict {
-        only_ask: !progress.is_allowed && going.len() > 1,
-        pods: going.into_iter().cloned().collect(),
+        pods: pods.into_iter().cloned().collect(),
+        only_ask,
     })
 }
 

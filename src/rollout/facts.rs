@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::action::{Action, Next, Rest, Subject};
-use super::drain;
+use super::{drain, target};
 use crate::boot::{State, Why};
 use crate::cluster::{Lock, Node, Peer, Peers, Pod, Upgrade};
 use crate::fault::Cause;
@@ -41,6 +41,8 @@ pub struct Facts {
     pub board: State,
     /// Since 1970, unless the clock is unset.
     pub now: Option<Duration>,
+    /// The boot is younger than `health.timeout`, so its kubelet may be yet to come.
+    pub is_starting: bool,
     pub has_kubeconfig: bool,
     /// A person runs `slotup install`.
     pub is_installing: bool,
@@ -81,12 +83,14 @@ pub struct Memory {
     pub kubeadm: Option<Result<(), Cause>>,
     /// Whether the node has worked since it was last changed.
     pub evidence: Option<Result<(), Cause>>,
-    /// Also after a request whose outcome is unknown.
-    pub has_taken: bool,
+    /// The node has asked for a lock or a cordon, whatever the answer.
+    pub may_hold: bool,
     /// On the apiserver, for this pass.
     pub has_given_up: bool,
     /// The cordon and the locks in words, as they were last known.
     pub held: Vec<String>,
+    /// Catalogs that a halt depends on, and that did not answer.
+    pub unreadable: Vec<CatalogSource>,
     pub repeats: BTreeMap<&'static str, u8>,
     pub failure: Option<Cause>,
 }
@@ -143,6 +147,7 @@ impl Facts {
             setup: setup.into(),
             board,
             now: None,
+            is_starting: false,
             has_kubeconfig: false,
             is_installing: false,
             refused: None,
@@ -209,26 +214,31 @@ impl Facts {
         self.read.retain(|fact| !is_stale(fact));
     }
 
-    /// Takes in what has changed during `action`. A pass that has ended is worth
-    /// another if the board has changed, or what is asked of it.
+    /// Takes in what has changed during `action`. A pass that has ended is worth another
+    /// if the board has changed, or the OSUpgrades, or which of them counts.
     pub fn notice(&mut self, action: &Action, board: Option<State>, news: Vec<Fact>) {
-        let has_ended = matches!(action, Action::Rest(_));
-        let before = has_ended.then(|| self.clone());
+        let before = self.clone();
         self.board = board.unwrap_or_else(|| self.board.clone());
         news.into_iter().for_each(|fact| self.learn(fact));
-        let labels = |facts: &Self| facts.node().ok().map(|node| node.labels.clone());
-        if let Some(before) = before {
-            // News from the cluster is no reason to ask for the same reboot again.
-            let is_asked_anew = self.has_failed()
-                && (!self.is_asked_as(&before) || labels(self) != labels(&before));
-            if is_asked_anew || self.board != before.board {
-                self.memory = Memory::default();
-            }
+        let is_edited = self.upgrades().ok() != before.upgrades().ok();
+        if is_edited {
+            self.forget(|fact| matches!(fact, Fact::Catalog(..)));
+        }
+        let tag = |facts| {
+            Some(
+                target::newest_selecting(facts, &target::labels(facts).ok()?)
+                    .ok()??
+                    .tag,
+            )
+        };
+        // News from the cluster is no reason to ask for the same reboot again.
+        let is_worth_a_retry = self.has_failed() && (is_edited || tag(self) != tag(&before));
+        if matches!(action, Action::Rest(_)) && (is_worth_a_retry || self.board != before.board) {
+            self.memory = Memory::default();
         }
     }
 
-    /// Whether the board and the OSUpgrades are the same.
-    pub fn is_asked_as(&self, other: &Self) -> bool {
+    pub fn has_same_board_and_upgrades(&self, other: &Self) -> bool {
         self.board == other.board && self.upgrades().ok() == other.upgrades().ok()
     }
 
@@ -250,7 +260,7 @@ impl Facts {
     }
 
     pub(super) fn may_hold_something(&self) -> bool {
-        self.memory.has_taken || self.own_locks().is_ok()
+        self.memory.may_hold || self.own_locks().is_ok()
     }
 
     pub fn has_failed(&self) -> bool {

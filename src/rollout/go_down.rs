@@ -10,7 +10,7 @@ use crate::release::{Plan, Tag};
 
 pub fn towards_target(facts: &Facts) -> Next<Rest> {
     let skipped = |reason, message| Ok(Rest::Fine(Phase::Skipped, reason, message));
-    let Some(upgrade) = target::counting(facts, &target::labels(facts)?)? else {
+    let Some(upgrade) = target::newest_selecting(facts, &target::labels(facts)?)? else {
         holdings::label_kubernetes(facts, None)?;
         return skipped(None, "no OSUpgrade selects this node".into());
     };
@@ -125,7 +125,7 @@ pub fn give_way(facts: &Facts) -> Next<()> {
 
 /// Stands for the staged image and the `retryNonce` that is asked for now.
 pub fn attempt(facts: &Facts) -> Option<Tag> {
-    let upgrade = target::counting(facts, &target::labels(facts).ok()?).ok()??;
+    let upgrade = target::newest_selecting(facts, &target::labels(facts).ok()?).ok()??;
     let digest = facts.board.records[facts.spare()].as_ref()?.digest?;
     Some(Tag::of(&format!(
         "{digest} {}",

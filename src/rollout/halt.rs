@@ -1,12 +1,12 @@
 //! A failed lock halts its image. It is the only record of the halt, so nothing
 //! that happens to the failed board can lift it.
 
-use super::action::{Action, Call, Next};
+use super::action::{Action, Call, Next, Subject};
 use super::{Facts, Target, come_up, holdings, target, turn};
 use crate::boot::{Record, Requester, SlotState, State};
 use crate::cluster::{IMAGE_LABEL, Lock, LockSpec, Node, Upgrade};
 use crate::fault::Reason;
-use crate::release::Plan;
+use crate::release::{Plan, Selector};
 use crate::slot::Slot;
 use crate::text;
 
@@ -97,7 +97,7 @@ fn halt_completed(facts: &Facts, record: &Record) -> Next<()> {
                 .is_ok_and(|selector| selector.matches(&labels))
     };
     for upgrade in facts.upgrades()?.iter().rev().filter(is_concerned) {
-        if asks_for(facts, upgrade, &checksum)? {
+        if record.upgrade == Some(upgrade.tag) || asks_for(facts, upgrade, &checksum)? {
             let locks = facts.locks()?;
             let is_free = |name: &String| locks.iter().all(|lock| lock.name != *name);
             let lock = Lock {
@@ -178,10 +178,10 @@ pub fn lift(facts: &Facts) -> Next<()> {
     for lock in facts
         .own_locks()?
         .into_iter()
-        .filter(|lock| !turn::counts(lock))
+        .filter(|lock| !turn::takes_room(lock))
     {
         match same_attempt(facts, lock)? {
-            Some(upgrade) if asks_for(facts, upgrade, &lock.spec.checksum)? => {}
+            Some(upgrade) if asks_for(facts, successor(facts, upgrade)?, &lock.spec.checksum)? => {}
             _ => return Err(Action::Call(Call::ReleaseLock(lock.clone().into()))),
         }
     }
@@ -201,18 +201,44 @@ fn same_attempt<'a>(facts: &'a Facts, lock: &Lock) -> Next<Option<&'a Upgrade>> 
     }))
 }
 
-/// Of any node, whatever this one runs by now. In doubt it does.
+/// The OSUpgrade that decides for the nodes of `upgrade`: itself, or a newer one that
+/// selects all of them.
+fn successor<'a>(facts: &'a Facts, upgrade: &'a Upgrade) -> Next<&'a Upgrade> {
+    let everyone = Ok(Selector::default());
+    let covers =
+        |other: &&Upgrade| other.selector == upgrade.selector || other.selector == everyone;
+    Ok(facts.upgrades()?.iter().rfind(covers).unwrap_or(upgrade))
+}
+
+/// Of any node, whatever this one runs by now. Only a plain no counts: with a spec or
+/// a catalog that cannot be read, or that names no image, it still does.
 fn asks_for(facts: &Facts, upgrade: &Upgrade, checksum: &str) -> Next<bool> {
     let Ok(spec) = &upgrade.spec else {
         return Ok(true);
     };
-    let catalog = facts.catalog(&spec.catalog)?;
-    let is_on_own_path = || match target::plan(facts, upgrade).map(|planned| planned.plan) {
-        Ok(Plan::Path(path)) => path
-            .iter()
-            .any(|image| image.checksum.to_string() == checksum),
-        _ => false,
+    let catalog = match facts.catalog(&spec.catalog) {
+        Ok(catalog) => catalog,
+        Err(_) if facts.memory.unreadable.contains(&spec.catalog) => return Ok(true),
+        Err(_) => {
+            return Err(Action::TryCall(Call::Read(Subject::Catalog(
+                spec.catalog.clone(),
+            ))));
+        }
     };
     let version = catalog.resolve(&spec.version).ok();
-    Ok(version.is_none_or(|version| catalog.leads_through(checksum, &version)) || is_on_own_path())
+    let answer = version.and_then(|version| catalog.leads_through(checksum, &version));
+    Ok(
+        match target::plan(facts, upgrade).map(|planned| planned.plan) {
+            Ok(Plan::Path(path))
+                if path
+                    .iter()
+                    .any(|image| image.checksum.to_string() == checksum) =>
+            {
+                true
+            }
+            // A factory's version is in no catalog.
+            Ok(Plan::Reached) => answer.unwrap_or(false),
+            _ => answer.unwrap_or(true),
+        },
+    )
 }

@@ -64,7 +64,7 @@ fn is_unproven(running: &Record, me: &Node, own: &[&Lock]) -> bool {
     let Some(digest) = running.digest else {
         return false;
     };
-    let mut locks = own.iter().filter(|lock| turn::counts(lock));
+    let mut locks = own.iter().filter(|lock| turn::takes_room(lock));
     match me.labels.get(IMAGE_LABEL) == Some(&Node::image_label(digest)) {
         true => locks.any(|lock| lock.spec.checksum == digest.to_string()),
         false => running.by == Some(Requester::Cluster) || locks.next().is_some(),
@@ -134,7 +134,7 @@ fn installed_by_cluster(facts: &Facts) -> Option<Kubernetes> {
 pub fn held(facts: &Facts) -> Option<Vec<String>> {
     let (me, own) = (facts.node().ok()?, facts.own_locks().ok()?);
     let cordon = (me.has_our_mark && me.is_cordoned).then(|| "the cordon".into());
-    let locks = own.into_iter().filter(|lock| turn::counts(lock));
+    let locks = own.into_iter().filter(|lock| turn::takes_room(lock));
     let locks = locks.map(|lock| format!("the lock {}", lock.name));
     Some(cordon.into_iter().chain(locks).collect())
 }

@@ -125,7 +125,7 @@ fn if_reachable(facts: &Facts, rule: fn(&Facts) -> Next<()>) -> Next<()> {
     match rule(facts) {
         _ if !facts.has_kubeconfig || facts.memory.has_given_up => Ok(()),
         Err(action) if repeated_too_often(facts, &action).is_some() => Ok(()),
-        Err(Action::Call(call)) => Err(Action::TryCall(call)),
+        Err(Action::Call(call) | Action::TryCall(call)) => Err(Action::TryCall(call)),
         _ => Ok(()),
     }
 }

@@ -40,7 +40,7 @@ pub fn begin(facts: &mut Facts, action: &Action) {
         _ => memory.is_rechecked = false,
     }
     match action {
-        Action::Call(Call::StoreLock(_) | Call::Cordon) => memory.has_taken = true,
+        Action::Call(Call::StoreLock(_) | Call::Cordon) => memory.may_hold = true,
         // What has lain waiting is read again, and `install` may want the slot.
         Action::Wait { .. } | Action::Stage(_) | Action::Verify(_) | Action::Rest(_) => {
             memory.verified = None;
@@ -172,7 +172,7 @@ fn recorded(facts: &mut Facts, change: &Change, after: State) {
             memory.evidence = Some(Ok(()));
             memory.owes_hooks = !facts.board.owes_kubeadm();
             // What the last boot took is now due back.
-            memory.has_taken = facts.board.requester_of(running) == Some(Requester::Cluster);
+            memory.may_hold = facts.board.requester_of(running) == Some(Requester::Cluster);
             memory.has_given_up = false;
         }
         (Change::FailTrial(_), Some(Err((_, why)))) if facts.board.next == Some(spare) => {
@@ -190,6 +190,9 @@ fn fail(facts: &mut Facts, action: &Action, mut cause: Cause) {
             // The pass goes on, since a corrected image may be on offer.
             facts.memory.kubeadm = Some(Err(cause));
             return facts.forget(|_| true);
+        }
+        Action::TryCall(Call::Read(Subject::Catalog(source))) => {
+            return facts.memory.unreadable.push(source.clone());
         }
         Action::RunHooks(_) if cause.reason == Reason::HookFailed => {
             facts.refused = go_down::attempt(facts);

@@ -4,7 +4,7 @@ use super::action::{Action, Call, Rest};
 use super::{Facts, come_up, holdings, target};
 use crate::boot::{self, Record, Requester, Situation, SlotState};
 use crate::cluster::{
-    IMAGE_LABEL, KUBERNETES_LABEL, Mode, Phase, Planned, Report, Status, Upgrade, VERSION_LABEL,
+    IMAGE_LABEL, KUBERNETES_LABEL, Mode, Phase, PlanFields, Report, Status, Upgrade, VERSION_LABEL,
 };
 use crate::fault::{Cause, Reason};
 use crate::release::{Labels, Plan, Tag, VersionRef};
@@ -85,7 +85,7 @@ pub fn reports(facts: &Facts, action: &Action, mut status: Status) -> Vec<Report
     let labels = target::labels(facts).ok().filter(|_| !is_coming_up);
     let counting = labels
         .as_ref()
-        .and_then(|labels| target::counting(facts, labels).ok());
+        .and_then(|labels| target::newest_selecting(facts, labels).ok());
     let mut reports = Vec::new();
     if let Some((labels, counting)) = labels.zip(counting).filter(|_| !holdings::is_down(facts)) {
         let others = facts
@@ -110,7 +110,7 @@ pub fn reports(facts: &Facts, action: &Action, mut status: Status) -> Vec<Report
             });
             // A passing fault does not undo that the node has finished.
             let has_finished = matches!(path, Some(None)) && !holdings::is_down(facts);
-            status.planned = Some(Planned {
+            status.planned = Some(PlanFields {
                 target_version: planned.map(|planned| planned.version),
                 planned_path: path.flatten(),
                 source_generation: upgrade.generation,
@@ -122,7 +122,7 @@ pub fn reports(facts: &Facts, action: &Action, mut status: Status) -> Vec<Report
         _ if is_passing => facts
             .memory
             .progress
-            .filter(|_| facts.memory.has_taken && !is_coming_up),
+            .filter(|_| facts.memory.may_hold && !is_coming_up),
         _ if is_coming_up || holdings::is_down(facts) => asker(facts),
         _ => facts.memory.progress,
     };
@@ -191,7 +191,7 @@ fn last_word(
         }
     };
     let mut status = status(facts, phase, reason, message);
-    status.planned = Some(Planned {
+    status.planned = Some(PlanFields {
         target_version: status.current_version.clone().filter(|_| has_finished),
         planned_path: None,
         source_generation: upgrade.generation,

@@ -51,7 +51,7 @@ pub fn labels(facts: &Facts) -> Next<Labels> {
 }
 
 /// Of those that select a node with these labels, the newest counts.
-pub fn counting<'a>(facts: &'a Facts, labels: &Labels) -> Next<Option<&'a Upgrade>> {
+pub fn newest_selecting<'a>(facts: &'a Facts, labels: &Labels) -> Next<Option<&'a Upgrade>> {
     for upgrade in facts.upgrades()?.iter().rev() {
         if readable(&upgrade.selector)?.matches(labels) {
             return Ok(Some(upgrade));
@@ -101,7 +101,7 @@ pub fn rival<'a>(facts: &'a Facts, planned: &Planned, path: &[Image]) -> Next<Op
         matches!(&spec.version, VersionRef::Exactly(its) if *its <= last.version)
             && running.as_ref() != Some(&last.version)
     };
-    Ok(counting(facts, &labels)?.filter(|other| {
+    Ok(newest_selecting(facts, &labels)?.filter(|other| {
         other.uid != planned.upgrade.uid && !other.spec.as_deref().is_ok_and(goes_no_higher)
     }))
 }

@@ -25,7 +25,7 @@ pub fn reboot_locks() -> impl Iterator<Item = String> {
 }
 
 /// Whether the holder of `lock` is down, or may go down.
-pub fn counts(lock: &Lock) -> bool {
+pub fn takes_room(lock: &Lock) -> bool {
     !lock.spec.failed || lock.is_still_down
 }
 
@@ -54,6 +54,18 @@ pub fn take(facts: &Facts, planned: &Planned, target: &Target) -> Next<()> {
     if let Some(to) = request.kubernetes_inside().filter(|_| request.owes_kubeadm) {
         check_skew(facts, planned.kubernetes, to)?;
     }
+    let mut live = facts.own_locks()?;
+    live.retain(|lock| !lock.spec.failed);
+    if facts.is_starting && !me.is_ready && live.is_empty() && !holdings::is_down(facts) {
+        let message = format!(
+            "waiting for {} itself to be Ready, since it has just booted",
+            me.name
+        );
+        return Err(Action::Wait {
+            cause: Reason::NodesNotReady.cause(message),
+            on: Vec::new(),
+        });
+    }
     let wanted = Lock {
         spec: LockSpec {
             node_name: me.name.clone(),
@@ -65,7 +77,8 @@ pub fn take(facts: &Facts, planned: &Planned, target: &Target) -> Next<()> {
         },
         nonce: request.nonce,
         boot: Some(facts.board.boot.id),
-        was_not_ready: !me.is_ready,
+        // What the node does on its way down may itself make it NotReady.
+        was_not_ready: !me.is_ready && live.iter().all(|lock| lock.was_not_ready),
         ..Lock::default()
     };
     let control_plane = needs_control_plane_lock(facts)?.then(|| CONTROL_PLANE.into());
@@ -73,11 +86,7 @@ pub fn take(facts: &Facts, planned: &Planned, target: &Target) -> Next<()> {
     let reboot = missing_reboot_lock(facts, spec, &wanted, is_proven)?;
 
     // A lock that it holds already has to say what the node goes down for now.
-    for held in facts
-        .own_locks()?
-        .into_iter()
-        .filter(|lock| !lock.spec.failed)
-    {
+    for held in live {
         let (name, uid) = (held.name.clone(), held.uid.clone());
         let lock = Lock {
             name,
@@ -113,11 +122,11 @@ pub fn needs_control_plane_lock(facts: &Facts) -> Next<bool> {
 /// completed the image.
 fn check_room(facts: &Facts, spec: &Spec, target: &Target) -> Next<bool> {
     let (me, max) = (facts.node()?, spec.max_unavailable());
-    let locks = facts.locks()?.iter().filter(|lock| counts(lock));
+    let locks = facts.locks()?.iter().filter(|lock| takes_room(lock));
     let mut holders: BTreeSet<_> = locks.map(|lock| &lock.spec.node_name).collect();
     holders.remove(&me.name);
     // It has not come up from its last update, so waiting would spare nothing.
-    let is_its_place = |lock: &&Lock| counts(lock) && lock.name != CONTROL_PLANE;
+    let is_its_place = |lock: &&Lock| takes_room(lock) && lock.name != CONTROL_PLANE;
     let has_not_come_up = holdings::is_down(facts) && facts.own_locks()?.iter().any(is_its_place);
     if holders.len() >= max && !has_not_come_up {
         return Err(await_locks(facts, Reason::WaitingForLock, None));

@@ -112,15 +112,14 @@ pub fn evict(view: &mut View, action: &Action, pods: &[Pod], only_ask: bool) -> 
     let (start, mut first_refusal) = (Instant::now(), None);
     for pod in pods.iter().filter(|pod| !pod.is_leaving) {
         view.keep_going(action)?;
-        let is_dry_run = only_ask && pod.is_ready;
-        let answer = pod.evict(&view.links.remote.client, is_dry_run);
+        let answer = pod.evict(&view.links.remote.client, only_ask);
         let is_answered = answer.is_ok();
         match answer.unwrap_or_else(|error| Some(format!("{error:#}"))) {
             Some(why) => {
                 _ = first_refusal
                     .get_or_insert(format!("cannot evict pod {} yet: {why}", pod.full_name()))
             }
-            None if is_dry_run => {}
+            None if only_ask => {}
             None => info!("evicted pod {}", pod.full_name()),
         }
         // An apiserver that is away would cost a timeout for each pod.

@@ -6,7 +6,7 @@ use anyhow::Result;
 use log::warn;
 
 use crate::fault::Reason;
-use crate::rollout::{Action, Call, Facts};
+use crate::rollout::{Action, Call, Facts, Subject};
 use crate::wait::{self, Backoff, Deadline};
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(2 * 60);
@@ -71,6 +71,7 @@ impl Patience {
 
     pub fn for_action(&mut self, facts: &Facts, action: &Action) -> Deadline {
         match action {
+            Action::TryCall(Call::Read(Subject::Catalog(_))) => Deadline::after(BRIEFLY),
             Action::TryCall(_) => *self.brief.get_or_insert(Deadline::after(BRIEFLY)),
             _ if facts.has_failed() => {
                 *self.giving_back.get_or_insert(Deadline::after(GIVING_BACK))

@@ -78,6 +78,7 @@ fn link(board: &Board, options: &Options) -> Links {
     Links {
         reports: Reports::new(remote.reporter.clone()),
         watches: Default::default(),
+        throttle: Default::default(),
         remote,
     }
 }

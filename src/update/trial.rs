@@ -66,7 +66,10 @@ impl Gates<'_> {
             let outcome = self.try_once(limit, keep_going);
             keep_going()?;
             let (why, message) = match outcome {
-                Ok(()) if !is_early => return Ok(Ok(())),
+                Ok(()) if !is_early => {
+                    self.restart_clock();
+                    return Ok(Ok(()));
+                }
                 Ok(()) => {
                     let uptime = humantime::format_duration(min_uptime);
                     say(format!(
@@ -83,7 +86,10 @@ impl Gates<'_> {
             if deadline.has_passed() {
                 return match why {
                     // Only in a trial may the image be the cause of that.
-                    Why::Apiserver if !self.is_trial() => fail!(ApiserverUnavailable, "{message}"),
+                    Why::Apiserver if !self.is_trial() => {
+                        self.restart_clock();
+                        fail!(ApiserverUnavailable, "{message}")
+                    }
                     _ => Ok(Err((why, message))),
                 };
             }
@@ -101,6 +107,11 @@ impl Gates<'_> {
             say(format!("not healthy yet: {message}"));
             wait::sleep_while(pause, keep_going)?;
         }
+    }
+
+    /// The next check gets a whole `health.timeout` again.
+    fn restart_clock(&self) {
+        _ = fs::remove_file(self.board.runtime_file("check"));
     }
 
     fn is_trial(&self) -> bool {

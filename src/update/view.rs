@@ -20,7 +20,7 @@ use crate::host::clock;
 use crate::host::lock::Presence;
 use crate::rollout::outcome::{self, Outcome};
 use crate::rollout::{self, Action, Call, Facts, Setup};
-use crate::wait::{self, Deadline};
+use crate::wait::{self, Deadline, Throttle};
 
 /// How often the board is read during an action, and while the node is idle.
 const BUSY_INTERVAL: Duration = Duration::from_millis(500);
@@ -38,6 +38,7 @@ pub struct Links {
     pub remote: Remote,
     pub watches: Watches,
     pub reports: Reports,
+    pub throttle: Throttle,
 }
 
 pub struct View<'a> {
@@ -169,12 +170,18 @@ impl<'a> View<'a> {
         let mut my_moment: Option<Deadline> = None;
         while !limit.has_passed() {
             if self.refresh(action, IDLE_INTERVAL) {
-                let pause = match self.facts.is_asked_as(&before) {
-                    true => hesitation(),
-                    false => Duration::ZERO,
+                let throttle = &mut self.links.throttle;
+                let mut pause = || match action {
+                    _ if !self.facts.has_same_board_and_upgrades(&before) => Duration::ZERO,
+                    // Whatever undoes the node's cordon or labels may do so again.
+                    Action::Rest(_) => throttle.next_pause(),
+                    _ => hesitation(),
                 };
-                my_moment = (!rollout::still_holds(&self.facts, action))
-                    .then(|| my_moment.unwrap_or(Deadline::after(pause)));
+                my_moment = match my_moment {
+                    _ if rollout::still_holds(&self.facts, action) => None,
+                    Some(moment) if self.facts.has_same_board_and_upgrades(&before) => Some(moment),
+                    _ => Some(Deadline::after(pause())),
+                };
             }
             if my_moment.is_some_and(Deadline::has_passed) || self.board.has_rebooted() {
                 return Ok(false);
@@ -183,6 +190,7 @@ impl<'a> View<'a> {
                 remote,
                 watches,
                 reports,
+                ..
             } = self.links;
             watches.guard_progress(reports.upgrade(&self.facts), remote);
             wait::sleep(IDLE_STEP.min(limit.left()))?;
@@ -212,6 +220,7 @@ impl<'a> View<'a> {
 
     fn look_around(&mut self, until_next: Duration) {
         self.facts.now = clock::now();
+        self.facts.is_starting = clock::uptime() < self.board.config.health.timeout.0;
         self.facts.has_kubeconfig = self.links.remote.client.has_kubeconfig();
         self.facts.is_installing = Presence::is_announced(&self.board.runtime_file(INSTALL_LOCK));
         self.next_look = Deadline::after(until_next);

@@ -8,15 +8,13 @@ use crate::cluster::{Lock, Node, Object, ProgressObject, Upgrade};
 use crate::release::Tag;
 use crate::rollout::{Fact, Origin, Subject};
 use crate::source::Location;
-use crate::wait::{self, Backoff, Deadline, Latest};
+use crate::wait::{self, Backoff, Deadline, Latest, Throttle};
 
 /// How often a document is read again.
 const FILE_INTERVAL: Duration = Duration::from_secs(5);
 const URL_INTERVAL: Duration = Duration::from_secs(60);
 /// After this long a watch is believed whatever its date, since etcd may have been restored.
 const LONGEST_LAG: Duration = Duration::from_secs(60);
-/// The least time between two corrections of the progress object.
-const CORRECTION_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Watches {
@@ -24,6 +22,7 @@ pub struct Watches {
     /// Of each fact that was read directly, so that a slow watch cannot undo it.
     dates: Vec<(Subject, u64, Deadline)>,
     progress: Option<(Tag, Latest<Option<ProgressObject>>, Deadline)>,
+    corrections: Throttle,
 }
 
 impl Watches {
@@ -62,9 +61,9 @@ impl Watches {
             .take_if(|(tag, ..)| upgrade.is_none_or(|upgrade| upgrade.tag != *tag));
         match (&mut self.progress, upgrade) {
             (Some((tag, watch, next)), _) if next.has_passed() => {
-                if let Some(seen) = watch.take() {
-                    remote.reporter.correct(*tag, seen.as_ref());
-                    *next = Deadline::after(CORRECTION_INTERVAL);
+                let seen = watch.take();
+                if seen.is_some_and(|seen| remote.reporter.correct(*tag, seen.as_ref())) {
+                    *next = Deadline::after(self.corrections.next_pause());
                 }
             }
             (None, Some(upgrade)) => {
@@ -79,7 +78,7 @@ impl Watches {
                         Some(all.items.pop())
                     })
                 });
-                self.progress = Some((upgrade.tag, watch, Deadline::after(CORRECTION_INTERVAL)));
+                self.progress = Some((upgrade.tag, watch, Deadline::after(Duration::ZERO)));
             }
             _ => {}
         }

@@ -153,6 +153,9 @@ fn a_blocked_drain_says_so_at_once_and_evicts_nothing_in_vain() {
     fleet.until("it serves", |api| {
         api.get("/api/v1/namespaces/default/pods/free")["status"]["phase"] == "Running"
     });
+    let mut starting = pods::pod("starting", "node-1");
+    starting["spec"]["containers"][0]["image"] = "absent".into();
+    cluster.apply(&starting);
     cluster.edit_spec(json!({"drain": {"force": true}}));
     let before = pod_names(&fleet);
     let run = start_draining(&fleet, &["run"]);

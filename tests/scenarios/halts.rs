@@ -150,3 +150,55 @@ fn a_node_that_stops_working_after_its_trial_is_not_completed_and_halts_the_imag
     assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
     fleet.members[1].board.slotup(&AT_ONCE).exits(75, HALTED);
 }
+
+#[test]
+fn a_node_that_was_healthy_when_it_took_its_lock_halts_the_image() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let (cluster, member) = (&fleet.cluster, &fleet.members[0]);
+    let hook = "echo hooked; until [ -e $SLOTUP_ROOT/go ]; do sleep 0.1; done";
+    member.board.hook("pre-reboot.d/stops-the-kubelet", hook);
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
+
+    // Just after its boot, a node that is not Ready yet is not down.
+    member.report(&cluster.api, "Unknown").unwrap();
+    member
+        .board
+        .configure(json!({"health": {"timeout": "10000d"}}));
+    let run = member.board.spawn(&["run"]).until("itself to be Ready");
+    member.report(&cluster.api, "True").unwrap();
+    let run = run.until("hooked");
+    member.report(&cluster.api, "False").unwrap();
+    member.board.write("go", "");
+    run.finish().exits(0, "rebooting");
+    (0..4).for_each(|_| member.boot(&cluster.api));
+    member.board.slotup(&["run"]).exits(1, "is bad");
+    fleet.members[1].board.slotup(&AT_ONCE).exits(75, HALTED);
+}
+
+#[test]
+fn neither_a_typo_nor_a_dead_catalog_lifts_a_halt_or_keeps_a_newer_upgrade_from_doing_so() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let (cluster, member) = (&fleet.cluster, &fleet.members[0]);
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
+    falls_back(&fleet, member);
+    let gone = Server::new(|_, reply| reply.whole(404, b""));
+    for (spec, status) in [
+        (json!({"version": "v1.32.11"}), 1),
+        (json!({"version": "v1.3.21"}), 0),
+        (
+            json!({"version": "v1.32.1", "catalog": {"inline": null, "url": gone.url("/")}}),
+            1,
+        ),
+    ] {
+        cluster.edit_spec(spec);
+        member.board.slotup(&["run"]).exits(status, "");
+        assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+    }
+
+    let fixed = Image::new("v1.32.2");
+    let mut newer = crate::rig::upgrade(&[fixed.entry(&Server::of(fixed.zstd()).url("/"))]);
+    newer["metadata"]["name"] = "january".into();
+    cluster.apply(&newer);
+    member.updates(&cluster.api);
+    assert_eq!(cluster.holdings(), "");
+}

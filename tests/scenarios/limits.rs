@@ -29,16 +29,13 @@ fn a_document_past_a_limit_is_refused_by_name() {
     for (text, words) in [
         ("#".repeat(5 << 20), "over 4 MiB"),
         ("[".repeat(1 << 20), "recursion limit"),
-        ("- ".repeat(100_000), "breached: Depth"),
-        (format!("[{}]", "0,".repeat(1 << 20)), "breached: Events"),
-        (format!("a0: &a0 x\n{laughs}"), "breached"),
-        (
-            anchors + &escaped + &"0,".repeat(100_000),
-            "breached: Events",
-        ),
+        ("- ".repeat(100_000), "12 levels"),
+        (format!("[{}]", "0,".repeat(1 << 20)), "65,000 values"),
+        (format!("a0: &a0 x\n{laughs}"), "past a limit"),
+        (anchors + &escaped + &"0,".repeat(100_000), "65,000 values"),
         (
             format!("a: &a {}\nb: [{}]", "x".repeat(1 << 20), "*a,".repeat(999)),
-            "breached: ScalarBytes",
+            "4 MiB of text",
         ),
     ] {
         let file = board.write("huge.yaml", text);

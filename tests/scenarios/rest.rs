@@ -156,3 +156,55 @@ fn changes_to_a_waiting_node_cost_no_threads_and_no_sockets() {
     let (early, late) = (most_during(0..30), most_during(30..100));
     assert!(late < early + 5, "from {early} to {late}");
 }
+
+#[test]
+fn any_edit_makes_a_resting_node_read_the_catalog_again_and_restate_its_status() {
+    let fleet = Fleet::of(&["node-1"]);
+    let (cluster, image) = (&fleet.cluster, Image::new("v1.32.1"));
+    let entry = image.entry(&Server::of(image.zstd()).url("/"));
+    let stable = std::sync::Arc::new(std::sync::Mutex::new("v1.32.0"));
+    let served = stable.clone();
+    let catalog = Server::new(move |_, reply| {
+        let text = json!({"stable": *served.lock().unwrap(), "images": [entry]});
+        reply.whole(200, text.to_string().as_bytes());
+    });
+    apply(
+        &fleet,
+        "december",
+        &image,
+        json!({"version": "stable", "catalog": {"url": catalog.url("/")}}),
+    );
+    fleet.switch_on();
+    fleet.until_phase("node-1", "Completed");
+    cluster.edit_spec(json!({"maxUnavailable": 2}));
+    fleet.until("it has seen the edit", |_| {
+        cluster.status()["sourceGeneration"] == 2
+    });
+    *stable.lock().unwrap() = "v1.32.1";
+    cluster.edit_spec(json!({"retryNonce": "look again"}));
+    fleet.completes(&image);
+}
+
+#[test]
+fn a_node_whose_label_keeps_being_removed_puts_it_back_less_and_less_often() {
+    let fleet = Fleet::of(&["node-1"]);
+    let (cluster, image) = (&fleet.cluster, [Image::new("v1.32.0")]);
+    fleet.switch_on();
+    fleet.ask_for(&image, json!({}));
+    let is_labelled = |_: &_| {
+        !cluster.get("node", "node-1")["metadata"]["labels"]["monok8s.io/version"].is_null()
+    };
+    let removal = json!({"metadata": {"labels": {"monok8s.io/version": null}}});
+    let mut last_pause = std::time::Duration::ZERO;
+    fleet.until("it is labelled", is_labelled);
+    for _ in 0..6 {
+        let start = std::time::Instant::now();
+        cluster
+            .api
+            .send("PATCH", "/api/v1/nodes/node-1", &removal)
+            .unwrap();
+        fleet.until("the label is back", is_labelled);
+        last_pause = start.elapsed();
+    }
+    assert!(last_pause.as_secs() >= 3, "{last_pause:?}");
+}

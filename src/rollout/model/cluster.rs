@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use serde_json::{Value, json};
 
 use crate::cluster::{IMAGE_LABEL, Lock, Node, Peer, Peers, Pod, Upgrade};
-use crate::release::{Catalog, Digest};
+use crate::release::{Catalog, Digest, VersionRef};
 use crate::rollout::{Call, Fact, Subject};
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
@@ -82,6 +82,10 @@ impl Offer {
         let object = json!({"metadata": {"name": name, "uid": name}, "spec": spec});
         let upgrade = Rc::new(serde_json::from_value(object).unwrap());
         Self { upgrade, image }
+    }
+
+    pub fn has_typo(&self) -> bool {
+        self.upgrade.spec.as_ref().unwrap().version != VersionRef::Stable
     }
 }
 

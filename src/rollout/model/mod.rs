@@ -48,11 +48,12 @@ const PEOPLE: [Fault; 7] = [
     Fault::LabelsRemoved,
     Fault::FailedLockDeleted,
 ];
-const EDITS: [Edit; 10] = [
+const EDITS: [Edit; 11] = [
     Edit::Catalog(Good),
     Edit::Catalog(Sick),
     Edit::Nonce,
     Edit::Pause,
+    Edit::Typo,
     Edit::Delete,
     Edit::Rival,
     Edit::Circle,

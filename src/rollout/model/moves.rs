@@ -11,7 +11,7 @@ use crate::boot::{Record, Requester, Rollback, Situation, SlotState};
 use crate::cluster::VERSION_LABEL;
 use crate::fault::Reason;
 use crate::image::Verified;
-use crate::release::Spec;
+use crate::release::{Spec, VersionRef};
 use crate::rollout::outcome::Outcome;
 use crate::rollout::{Action, Call};
 
@@ -53,6 +53,8 @@ pub enum Edit {
     Catalog(Image),
     Nonce,
     Pause,
+    /// The version is one that the catalog does not have, or is corrected.
+    Typo,
     Delete,
     /// A newer OSUpgrade gives the first node another image.
     Rival,
@@ -238,7 +240,7 @@ fn at_the_board(world: &mut World, node: usize, fault: Fault) -> Option<()> {
     Some(())
 }
 
-fn change(world: &mut World, edit: Edit) -> Option<()> {
+pub fn change(world: &mut World, edit: Edit) -> Option<()> {
     let (offers, first_node) = (&mut world.cluster.offers, &world.cluster.nodes[0].name);
     let is_alone = offers.len() == 1 && offers[0].upgrade.name == "first";
     let mut edit_spec = |edit: fn(&mut Spec)| {
@@ -248,6 +250,10 @@ fn change(world: &mut World, edit: Edit) -> Option<()> {
     };
     match edit {
         Edit::Nonce => edit_spec(|spec| spec.retry_nonce += "+")?,
+        Edit::Typo => edit_spec(|spec| {
+            let is_right = spec.version == VersionRef::Stable;
+            spec.version = if is_right { "v9.9.9" } else { "stable" }.parse().unwrap();
+        })?,
         Edit::Pause => edit_spec(|spec| spec.paused ^= true)?,
         Edit::Catalog(image) => {
             offers

@@ -30,6 +30,8 @@ struct History {
     /// What it last armed, under which OSUpgrade and nonce, and whether it was Ready.
     armed: Option<(Image, (Tag, Tag), Option<bool>)>,
     is_down: bool,
+    /// `None` if that changed as it took the lock, or if it has recovered since.
+    was_ready_at_lock: Option<bool>,
     /// slotup has changed it since its gates last passed.
     is_unchecked: bool,
     /// The hooks have refused it after a drain, and have not passed since.
@@ -54,7 +56,6 @@ struct Objections {
 }
 
 const WAS_READY: u8 = 1;
-const WAS_NOT_READY: u8 = 2;
 const UNWANTED: u8 = 4;
 const HALTED: u8 = 8;
 const NOT_EMPTY: u8 = 16;
@@ -161,8 +162,11 @@ fn objections(world: &World, node: usize) -> Objections {
             .map(|other| 1 << other)
             .sum()
     };
-    let is_wanted =
-        |offer: &Offer| Some(offer.image) == staged && !offer.upgrade.spec.as_ref().unwrap().paused;
+    let is_wanted = |offer: &Offer| {
+        Some(offer.image) == staged
+            && !offer.has_typo()
+            && !offer.upgrade.spec.as_ref().unwrap().paused
+    };
     let is_first = staged.is_some_and(|image| !world.witness.completed.contains(&image));
     let is_halted = world
         .witness
@@ -172,7 +176,6 @@ fn objections(world: &World, node: usize) -> Objections {
     let is_empty = me.is_cordoned && cluster.pods[node].is_none() && me.volumes_in_use.is_empty();
     let flags = [
         (WAS_READY, me.is_ready),
-        (WAS_NOT_READY, !me.is_ready),
         (UNWANTED, !offer.is_some_and(is_wanted)),
         (HALTED, is_halted),
         (NOT_EMPTY, me.is_ready && !is_empty),
@@ -201,6 +204,10 @@ fn objections(world: &World, node: usize) -> Objections {
     }
 }
 
+fn has_live_lock(world: &World, node: usize) -> bool {
+    world.cluster.locks_of(node).any(|lock| !lock.spec.failed)
+}
+
 /// Whether its gates would pass.
 pub fn works(world: &World, node: usize) -> bool {
     let member = &world.members[node];
@@ -216,9 +223,10 @@ fn check_room(world: &World, node: usize, stood: Objections) -> Result<(), Strin
     };
     let lacks_quorum =
         world.cluster.nodes[node].is_control_plane() && (0..world.members.len()).any(lacks_peer);
-    let has_lock = world.cluster.locks_of(node).any(|lock| !lock.spec.failed);
     broken_if(
-        !has_lock || lacks_quorum || is_up && down >= world.witness.max_unavailable,
+        !has_live_lock(world, node)
+            || lacks_quorum
+            || is_up && down >= world.witness.max_unavailable,
         "1: a node goes down with no room",
     )
 }
@@ -239,6 +247,11 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
     );
     let is_current = !world.is_overtaken(node, action);
     match action {
+        Action::Call(Call::StoreLock(lock)) if !lock.spec.failed && !has_live_lock(world, node) => {
+            let is_ready = world.cluster.nodes[node].is_ready;
+            let is_known = world.bug.is_some() || member.facts.node().unwrap().is_ready == is_ready;
+            world.witness.nodes[node].was_ready_at_lock = is_known.then_some(is_ready);
+        }
         Action::Call(Call::Cordon) => check_room(world, node, history.since_lock)?,
         Action::Evict { .. } => {
             broken_if(
@@ -269,8 +282,7 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
                 stood.others & NOT_EMPTY != 0,
                 "5: a node that is not empty is armed",
             )?;
-            let was_ready = Some(stood.others & WAS_READY != 0)
-                .filter(|_| stood.others & (WAS_READY | WAS_NOT_READY) != 0);
+            let was_ready = history.was_ready_at_lock;
             let attempt = target.request.upgrade.zip(target.request.nonce).unwrap();
             let history = &mut world.witness.nodes[node];
             (history.armed, history.is_down) = (Some((image, attempt, was_ready)), true);
@@ -374,6 +386,9 @@ pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result
             || me.has_our_mark
             || boot::due(&member.board).is_some()
             || member.board.owes_kubeadm();
+        history
+            .was_ready_at_lock
+            .take_if(|was_ready| !has_lock || !*was_ready && me.is_ready);
         history.is_refused &= member.facts.refused.is_some() && after.is_some();
         history.is_unchecked &= is_by_cluster(&member.board)
             && member.board.state_of(member.running()) == Some(SlotState::Good);

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::cluster::Image;
+use super::cluster::{Image, Offer};
 use super::promises::{broken_if, holds, works};
 use super::world::World;
 use super::{MOST_STEPS, fingerprint, moves};
@@ -21,6 +21,9 @@ pub fn settle(mut world: World, settled: &mut HashSet<u64>) -> Result<(), String
         world.cluster.is_budget_spent,
     ) = (false, false, false);
     (world.faults_left, world.in_stride) = (0, None);
+    if world.cluster.offers.first().is_some_and(Offer::has_typo) {
+        moves::change(&mut world, moves::Edit::Typo);
+    }
     let nodes = 0..world.members.len();
     let boots: Vec<_> = world.members.iter().map(|member| member.boots).collect();
     for node in nodes.clone() {
