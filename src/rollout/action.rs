@@ -131,6 +131,7 @@ impl Action {
     pub(super) fn repetition(&self) -> Option<(&'static str, u8)> {
         match self {
             Self::Stage(_) => Some(("the image that the catalog names", 3)),
+            Self::Recheck => Some(("the cluster", 24)),
             Self::Call(call) | Self::TryCall(call) => match call {
                 Call::Cordon => Some(("the node's cordon", 4)),
                 Call::Uncordon => Some(("the Node", 8)),

@@ -36,7 +36,8 @@ pub fn begin(facts: &mut Facts, action: &Action) {
     }
     let memory = &mut facts.memory;
     match action {
-        Action::Call(Call::Read(_)) | Action::Record(Change::Arm(..)) => {}
+        Action::Call(Call::Read(_)) | Action::TryCall(Call::Read(_)) => {}
+        Action::Record(Change::Arm(..)) => {}
         _ => memory.is_rechecked = false,
     }
     match action {

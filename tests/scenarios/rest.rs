@@ -1,8 +1,12 @@
 //! A rollout comes to rest, and a resting node keeps what it says true.
 
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
 use serde_json::{Value, json};
 
-use crate::rig::{Fleet, Image, LOCKS, PROGRESS, Server, upgrade};
+use crate::rig::{Fleet, Image, LOCKS, PROGRESS, Server, upgrade, usage};
 
 fn apply(fleet: &Fleet, name: &str, image: &Image, spec: Value) {
     let mut document = upgrade(&[image.entry(&Server::of(image.zstd()).url("/"))]);
@@ -51,29 +55,27 @@ fn two_upgrades_that_would_undo_each_other_cause_one_reboot() {
 }
 
 #[test]
-fn a_catalog_that_alternates_between_two_answers_takes_no_lock_and_is_left_for_later() {
+fn a_catalog_that_alternates_between_two_answers_drains_nothing_and_is_left_for_later() {
     let fleet = Fleet::of(&["node-1", "node-2"]);
     let images = [Image::new("v1.32.1"), Image::sick("v1.32.1")];
     let entries = images
         .each_ref()
         .map(|image| image.entry(&Server::of(image.zstd()).url("/")));
+    let times = Arc::new(Mutex::new(Vec::new()));
+    let noted = times.clone();
     let catalog = Server::new(move |request, reply| {
+        noted.lock().unwrap().push(Instant::now());
         let text = json!({"images": [entries[request.number % 2]]}).to_string();
         reply.whole(200, text.as_bytes());
     });
-    let locks = fleet.watch(LOCKS, |_| true);
+    let cordons = fleet.watch_cordons();
     fleet.ask_for(&images, json!({"catalog": {"url": catalog.url("/")}}));
     let _run = fleet.members[0].board.spawn(&["run", "--watch"]);
     fleet.until_phase("node-1", "Pending/KeepsChanging");
-    let start = std::time::Instant::now();
-    let asked = catalog.requests().len();
-    fleet.until("it tries again", |_| catalog.requests().len() > asked);
-    // A pause can only seem longer on a slow machine, or go unseen with its status.
-    assert!(
-        start.elapsed().as_secs() >= 2 && asked < 10,
-        "{asked} requests"
-    );
-    assert_eq!(locks.most(), 0);
+    fleet.until("it tries again", |_| times.lock().unwrap().len() > 4);
+    let times = times.lock().unwrap();
+    assert!((times[4] - times[0]).as_secs() >= 4, "{times:?}");
+    assert_eq!(cordons.most(), 0);
 }
 
 #[test]
@@ -130,9 +132,7 @@ fn changes_to_a_waiting_node_cost_no_threads_and_no_sockets() {
         .board
         .slotup(&["run"])
         .exits(0, "rebooting");
-    fleet.members[0]
-        .is_on
-        .store(true, std::sync::atomic::Ordering::Relaxed);
+    fleet.members[0].is_on.store(true, Relaxed);
     fleet.until_phase("node-1", "Pending/WaitingForLock");
     let pid = fleet.members[0].pid();
     let descriptors = || {
@@ -148,8 +148,8 @@ fn changes_to_a_waiting_node_cost_no_threads_and_no_sockets() {
                 .api
                 .send("PATCH", "/api/v1/nodes/node-1", &patch)
                 .unwrap();
-            std::thread::sleep(std::time::Duration::from_millis(110));
-            crate::rig::usage(pid, "Threads") + descriptors()
+            std::thread::sleep(Duration::from_millis(110));
+            usage(pid, "Threads") + descriptors()
         });
         usage.max().unwrap()
     };
@@ -162,7 +162,7 @@ fn any_edit_makes_a_resting_node_read_the_catalog_again_and_restate_its_status()
     let fleet = Fleet::of(&["node-1"]);
     let (cluster, image) = (&fleet.cluster, Image::new("v1.32.1"));
     let entry = image.entry(&Server::of(image.zstd()).url("/"));
-    let stable = std::sync::Arc::new(std::sync::Mutex::new("v1.32.0"));
+    let stable = Arc::new(Mutex::new("v1.32.0"));
     let served = stable.clone();
     let catalog = Server::new(move |_, reply| {
         let text = json!({"stable": *served.lock().unwrap(), "images": [entry]});
@@ -195,10 +195,10 @@ fn a_node_whose_label_keeps_being_removed_puts_it_back_less_and_less_often() {
         !cluster.get("node", "node-1")["metadata"]["labels"]["monok8s.io/version"].is_null()
     };
     let removal = json!({"metadata": {"labels": {"monok8s.io/version": null}}});
-    let mut last_pause = std::time::Duration::ZERO;
+    let mut last_pause = Duration::ZERO;
     fleet.until("it is labelled", is_labelled);
     for _ in 0..6 {
-        let start = std::time::Instant::now();
+        let start = Instant::now();
         cluster
             .api
             .send("PATCH", "/api/v1/nodes/node-1", &removal)

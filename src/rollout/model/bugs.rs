@@ -9,7 +9,7 @@ use crate::rollout::{Action, Call, Fact, Facts, Subject};
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub enum Bug {
     TakesAllForReady,
-    TakesItselfForReady,
+    ForgetsThatItWasDown,
     OverlooksFailedLocks,
     ReadsTheCatalogOnce,
     OverlooksVolumes,
@@ -23,7 +23,9 @@ pub fn as_read(world: &World, mut fact: Fact) -> Fact {
         (Some(Bug::TakesAllForReady), Fact::Peers(_, peers)) => {
             peers.iter_mut().for_each(|peer| peer.is_ready = true)
         }
-        (Some(Bug::TakesItselfForReady), Fact::Node(node)) => node.is_ready = true,
+        (Some(Bug::ForgetsThatItWasDown), Fact::Locks(locks)) => {
+            locks.iter_mut().for_each(|lock| lock.was_not_ready = false)
+        }
         (Some(Bug::OverlooksFailedLocks), Fact::Locks(locks)) => {
             locks
                 .iter_mut()

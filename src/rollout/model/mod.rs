@@ -256,7 +256,7 @@ fn they_hold_on_random_walks_with_many_faults() {
 fn a_planted_bug_breaks_each_promise() {
     for (promise, bug, image, faults, edits) in [
         (1, Bug::TakesAllForReady, Good, &[Fault::Dies][..], &[][..]),
-        (2, Bug::TakesItselfForReady, Good, &[Fault::Dies], &[]),
+        (2, Bug::ForgetsThatItWasDown, Good, &[Fault::Dies], &[]),
         (3, Bug::OverlooksFailedLocks, Sick, &[], &[]),
         (
             4,
@@ -271,7 +271,7 @@ fn a_planted_bug_breaks_each_promise() {
     ] {
         let mut world = fleet(&["a", "b", "c"], image, if promise == 7 { 3 } else { 1 }, 1);
         world.bug = Some(bug);
-        let broken = explore(world, faults, edits).expect_err("the bug went unseen");
+        let broken = explore(world, faults, edits).expect_err(&format!("{bug:?} went unseen"));
         assert!(
             broken.starts_with(&format!("promise {promise}:")),
             "{bug:?}: {broken}"

@@ -249,7 +249,7 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
     match action {
         Action::Call(Call::StoreLock(lock)) if !lock.spec.failed && !has_live_lock(world, node) => {
             let is_ready = world.cluster.nodes[node].is_ready;
-            let is_known = world.bug.is_some() || member.facts.node().unwrap().is_ready == is_ready;
+            let is_known = member.facts.node().unwrap().is_ready == is_ready;
             world.witness.nodes[node].was_ready_at_lock = is_known.then_some(is_ready);
         }
         Action::Call(Call::Cordon) => check_room(world, node, history.since_lock)?,
@@ -376,7 +376,10 @@ pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result
             .filter(|(actor, _)| *actor == node)
             .map(|(_, action)| action)
         {
-            None | Some(Action::Call(Call::Read(_)) | Action::Recheck) => {}
+            None
+            | Some(
+                Action::Call(Call::Read(_)) | Action::TryCall(Call::Read(_)) | Action::Recheck,
+            ) => {}
             Some(Action::Call(Call::StoreLock(_))) => {
                 (history.since_lock, history.since_step) = (now, now)
             }

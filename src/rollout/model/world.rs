@@ -271,18 +271,21 @@ impl World {
     /// Makes up to so many reads. The action that they lead to is taken in a later
     /// move, when they may be stale.
     pub fn read(&mut self, node: usize, mut limit: usize) -> Result<(), String> {
-        while let Some(action) = self.pending(node).filter(|_| limit > 0) {
+        for _ in 0..super::MOST_STEPS {
+            let Some(action) = self.pending(node).filter(|_| limit > 0) else {
+                return Ok(());
+            };
             match &*action {
                 Action::Call(Call::Read(_)) | Action::TryCall(Call::Read(_)) => limit -= 1,
                 // No other node can tell when these happen.
                 Action::Recheck | Action::Announce(_) | Action::PullImages(_) | Action::Fail(_) => {
                 }
                 Action::Wait { .. } | Action::Rest(_) => {}
-                _ => break,
+                _ => return Ok(()),
             }
             self.act(node, &action, None)?;
         }
-        Ok(())
+        Err("7: a node reads for ever".into())
     }
 
     /// With an `instead`, that is all that the node learns of how it went.
