@@ -90,6 +90,7 @@ fn take_control_plane_lock(facts: &Facts, record: &Record) -> Next<()> {
     }
     let mut lock = Lock {
         name: turn::CONTROL_PLANE.into(),
+        was_not_ready: !facts.node()?.is_ready,
         ..Lock::default()
     };
     (lock.spec.node_name, lock.spec.version) = (facts.node()?.name.clone(), record.name());

@@ -20,10 +20,7 @@ pub fn obey(facts: &Facts, target: &Target) -> Next<()> {
     }
     let checksum = target.path[0].checksum.to_string();
     for lock in facts.locks()? {
-        if lock.spec.failed
-            && lock.spec.checksum == checksum
-            && same_attempt(facts, lock)?.is_some()
-        {
+        if halts(facts, lock, &checksum)? {
             let message = format!(
                 "waiting for {}, which rolled back from {} or does not work with it, and holds the \
                  failed lock {}; correct the image or change retryNonce",
@@ -36,6 +33,10 @@ pub fn obey(facts: &Facts, target: &Target) -> Next<()> {
         }
     }
     Ok(())
+}
+
+fn halts(facts: &Facts, lock: &Lock, checksum: &str) -> Next<bool> {
+    Ok(lock.spec.failed && lock.spec.checksum == checksum && same_attempt(facts, lock)?.is_some())
 }
 
 /// The same as [`raise`], but a board that shows no failure asks nothing.
@@ -84,9 +85,10 @@ fn halt_completed(facts: &Facts, record: &Record) -> Next<()> {
         .digest
         .map(|digest| digest.to_string())
         .unwrap_or_default();
-    let mut own = facts.own_locks()?.into_iter();
-    if own.any(|lock| lock.spec.failed && lock.spec.checksum == checksum) {
-        return Ok(());
+    for lock in facts.own_locks()? {
+        if halts(facts, lock, &checksum)? {
+            return Ok(());
+        }
     }
     let labels = target::labels(facts)?;
     let is_concerned = |upgrade: &&Upgrade| {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::facts::Memory;
 use super::{Action, Call, Change, Fact, Facts, Hooks, Rest, Subject, come_up, go_down, holdings};
-use crate::boot::{Requester, Situation, State, Why};
+use crate::boot::{self, Requester, Situation, State, Why};
 use crate::cluster::Phase;
 use crate::fault::{Cause, Reason};
 use crate::image::Verified;
@@ -40,6 +40,8 @@ pub fn begin(facts: &mut Facts, action: &Action) {
         Action::Record(Change::Arm(..)) => {}
         _ => memory.is_rechecked = false,
     }
+    // Once the board has no business of its own, the apiserver gets its full time again.
+    memory.has_given_up &= memory.failure.is_some() || boot::due(&facts.board).is_some();
     match action {
         Action::Call(Call::StoreLock(_) | Call::Cordon) => memory.may_hold = true,
         // What has lain waiting is read again, and `install` may want the slot.
@@ -174,7 +176,6 @@ fn recorded(facts: &mut Facts, change: &Change, after: State) {
             memory.owes_hooks = !facts.board.owes_kubeadm();
             // What the last boot took is now due back.
             memory.may_hold = facts.board.requester_of(running) == Some(Requester::Cluster);
-            memory.has_given_up = false;
         }
         (Change::FailTrial(_), Some(Err((_, why)))) if facts.board.next == Some(spare) => {
             let message = format!("{name} failed its trial: {why}");

@@ -44,7 +44,7 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Error> {
 
 fn explain(text: &str, error: &Error, keys: Option<String>) -> anyhow::Error {
     let mut message = super::excerpt(&error.render_with_formatter(&UserMessageFormatter), 300);
-    if message.contains("limits breached") {
+    if message.contains(" breached: ") {
         message = "it is past a limit: 12 levels, 65,000 values, or 4 MiB of text".into();
     }
     if let Some(keys) = keys.filter(|keys| !keys.is_empty()) {

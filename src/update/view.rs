@@ -16,8 +16,8 @@ use super::report::Reports;
 use super::stage::Staged;
 use super::watches::Watches;
 use crate::fault::fail;
-use crate::host::clock;
 use crate::host::lock::Presence;
+use crate::host::{clock, memory};
 use crate::rollout::outcome::{self, Outcome};
 use crate::rollout::{self, Action, Call, Facts, Setup};
 use crate::wait::{self, Deadline, Throttle};
@@ -166,6 +166,7 @@ impl<'a> View<'a> {
 
     /// Sleeps while `action` holds, up to `limit`. Returns whether it still does.
     pub fn idle(&mut self, action: &Action, limit: Deadline) -> Result<bool> {
+        memory::trim();
         let before = self.facts.clone();
         let mut my_moment: Option<Deadline> = None;
         while !limit.has_passed() {

@@ -238,18 +238,14 @@ fn they_hold_with_one_that_never_boots_or_breaks_after_its_trial() {
     }
 }
 
-/// `WALKS` asks for more.
+/// `WALKS` asks for more, and `SEED` for another first one.
 #[test]
 fn they_hold_on_random_walks_with_many_faults() {
-    let count = std::env::var("WALKS").map_or(1500, |count| count.parse().unwrap());
+    let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
+    let (first, count) = (setting("SEED", 0), setting("WALKS", 1500));
     let tell = |seed| Some(format!("seed {seed}: {}", walk(seed).err()?));
-    let mut broken: Vec<_> = (0..count).filter_map(tell).collect();
-    broken.sort_by_key(String::len);
-    let first_lines: Vec<_> = broken
-        .iter()
-        .flat_map(|story| story.lines().next())
-        .collect();
-    assert!(broken.is_empty(), "{first_lines:#?}\n{}", broken[0]);
+    let broken: Vec<_> = (first..first + count).filter_map(tell).collect();
+    assert!(broken.is_empty(), "{}", broken.concat());
 }
 
 #[test]

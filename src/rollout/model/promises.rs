@@ -216,8 +216,10 @@ pub fn works(world: &World, node: usize) -> bool {
 
 fn check_room(world: &World, node: usize, stood: Objections) -> Result<(), String> {
     let down = (stood.not_ready | stood.holders).count_ones() as usize;
-    let is_up =
-        stood.others & WAS_READY != 0 && !world.witness.nodes[node].is_down && works(world, node);
+    let is_up = stood.others & WAS_READY != 0
+        && !world.witness.nodes[node].is_down
+        && !world.members[node].board.owes_kubeadm()
+        && works(world, node);
     let lacks_peer = |other: usize| {
         stood.not_ready & 1 << other != 0 && world.cluster.nodes[other].is_control_plane()
     };
