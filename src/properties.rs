@@ -100,9 +100,7 @@ pub fn watch_stream(mut lines: &[u8]) {
     fn twice<T: Object>(event: &watch::Event) {
         let mut items = Default::default();
         if event.apply::<T>(&mut items).is_ok() {
-            let once = items.clone();
-            event.apply(&mut items).unwrap();
-            assert!(items == once);
+            assert!(!event.apply(&mut items).unwrap());
         }
     }
     while let Ok(Some(event)) = watch::Event::read(&mut lines, &|| true) {

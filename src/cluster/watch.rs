@@ -28,19 +28,15 @@ pub fn watch<T: Object, M>(
     feed: &Feed<M>,
     message: impl Fn(Listing<T>) -> Option<M>,
 ) {
-    let mut sent = None;
-    let mut send = |items: &BTreeMap<String, T>, version: &str| {
-        if sent.as_ref() != Some(items) {
-            let items = sent.insert(items.clone()).values().cloned().collect();
-            let version = version.into();
-            if let Some(message) = message(Listing { items, version }) {
-                feed.send(message);
-            }
+    let send = |items: &BTreeMap<String, T>, version: &str| {
+        let (items, version) = (items.values().cloned().collect(), version.into());
+        if let Some(message) = message(Listing { items, version }) {
+            feed.send(message);
         }
     };
     while feed.is_wanted() {
         let start = Instant::now();
-        let Err(error) = follow(client, path, &|| feed.is_wanted(), &mut send);
+        let Err(error) = follow(client, path, &|| feed.is_wanted(), &send);
         debug!("watching {path}: {error:#}");
         if start.elapsed() > HEALTHY {
             backoff.reset();
@@ -53,7 +49,7 @@ fn follow<T: Object>(
     client: &Client,
     path: &str,
     is_wanted: &dyn Fn() -> bool,
-    send: &mut impl FnMut(&BTreeMap<String, T>, &str),
+    send: &impl Fn(&BTreeMap<String, T>, &str),
 ) -> Result<std::convert::Infallible> {
     let Listing { items, mut version } = client.list::<T>(path)?;
     let entry = |item: T| (item.name().to_owned(), item);
@@ -64,8 +60,9 @@ fn follow<T: Object>(
         let mut lines = BufReader::new(client.watch::<T>(path, &version)?);
         while let Some(event) = Event::read(&mut lines, is_wanted)? {
             version = event.version()?;
-            event.apply(&mut items)?;
-            send(&items, &version);
+            if event.apply(&mut items)? {
+                send(&items, &version);
+            }
         }
         ensure!(start.elapsed() > HEALTHY, "the watch ended early");
     }
@@ -97,15 +94,16 @@ impl Event {
         Ok(event.transpose()?)
     }
 
-    pub fn apply<T: Object>(&self, items: &mut BTreeMap<String, T>) -> Result<()> {
-        if self.r#type != "BOOKMARK" {
-            let item = T::deserialize(&self.object)?;
-            match self.r#type.as_str() {
-                "DELETED" => items.remove(item.name()),
-                _ => items.insert(item.name().into(), item),
-            };
+    /// Returns whether it changed anything.
+    pub fn apply<T: Object>(&self, items: &mut BTreeMap<String, T>) -> Result<bool> {
+        if self.r#type == "BOOKMARK" {
+            return Ok(false);
         }
-        Ok(())
+        let item = T::deserialize(&self.object)?;
+        Ok(match self.r#type.as_str() {
+            "DELETED" => items.remove(item.name()).is_some(),
+            _ => items.insert(item.name().into(), item.clone()) != Some(item),
+        })
     }
 
     /// An error arrives inside an answer that began with 200.

@@ -9,6 +9,7 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
+use std::time::Duration;
 
 use rig::{Fleet, Image, Member};
 use serde_json::json;
@@ -55,6 +56,17 @@ fn main() {
             BYTES.load(Relaxed)
         );
     }
+    let down = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});
+    api.send("PATCH", "/api/v1/nodes/other-1/status", &down)
+        .unwrap();
+    fleet.ask_for(&[Image::new("v1.32.3")], json!({}));
+    let run = member
+        .board
+        .spawn(&["run", "--watch"])
+        .until("other-1 to be Ready");
+    thread::sleep(Duration::from_secs(20));
+    let [all, own] = ["VmRSS", "RssAnon"].map(|key| rig::usage(run.child.id(), key));
+    println!("{all} KiB are resident, {own} of them no file's, while it waits for one of them");
     let whole = api.get("/api/v1/nodes").to_string().len();
     println!("{whole} bytes are one list of the Nodes as objects");
 }
