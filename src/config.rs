@@ -62,6 +62,9 @@ pub struct Cluster {
     pub namespace: String,
     pub node_name: Option<String>,
     pub kubeadm: Option<PathBuf>,
+    #[serde(deserialize_with = "or_default")]
+    pub kubeadm_args: Vec<String>,
+    pub kubelet: Option<PathBuf>,
 }
 
 #[derive(Clone, SmartDefault, Deserialize)]
@@ -101,6 +104,14 @@ impl Config {
         ensure!(
             !config.download.stall_timeout.0.is_zero(),
             "download.stallTimeout must be more than zero"
+        );
+        ensure!(
+            config
+                .cluster
+                .kubeadm_args
+                .first()
+                .is_none_or(|word| word.starts_with('-')),
+            "cluster.kubeadmArgs must begin with a flag, such as [--patches, /etc/kubernetes/patches]"
         );
         check_variable_name(&config.env.slot_variable).context("env.slotVariable")?;
         check_object_name(&config.cluster.namespace).context("cluster.namespace")?;
@@ -239,6 +250,8 @@ mod tests {
             ("writeLimit: fast", "not a rate"),
             ("rebootCommand: []", "rebootCommand is empty"),
             ("cluster: {namespace: ../x}", "cluster.namespace"),
+            ("cluster: {kubeadmArgs: [patches]}", "begin with a flag"),
+            ("cluster: {kubeadmArgs: --patches=x}", "cluster.kubeadmArgs"),
             ("slots: {a: UUID=1234}", "PARTLABEL="),
         ] {
             let error = format!("{:#}", Config::parse(text).err().unwrap());

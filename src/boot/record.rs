@@ -53,6 +53,8 @@ pub enum Why {
     Manual,
     NodeNotReady,
     PausePod,
+    Pods,
+    Preflight,
 }
 
 const STATES: [(SlotState, &str); 5] = [
@@ -70,7 +72,7 @@ const REQUESTERS: [(Requester, &str); 4] = [
     (Requester::Rollback, "rollback"),
 ];
 
-const WHYS: [(Why, &str); 11] = [
+const WHYS: [(Why, &str); 13] = [
     (Why::Checksum, "checksum"),
     (Why::Corrupt, "corrupt"),
     (Why::Size, "size"),
@@ -82,6 +84,8 @@ const WHYS: [(Why, &str); 11] = [
     (Why::Manual, "manual"),
     (Why::NodeNotReady, "node-not-ready"),
     (Why::PausePod, "pause-pod"),
+    (Why::Pods, "pods"),
+    (Why::Preflight, "preflight"),
 ];
 
 fn word_for<T: PartialEq>(table: &[(T, &'static str)], value: &T) -> &'static str {
@@ -143,7 +147,12 @@ impl Why {
     pub fn is_failed_gate(&self) -> bool {
         matches!(
             self,
-            Self::Apiserver | Self::Hook(_) | Self::NodeNotReady | Self::PausePod
+            Self::Apiserver
+                | Self::Hook(_)
+                | Self::NodeNotReady
+                | Self::PausePod
+                | Self::Pods
+                | Self::Preflight
         )
     }
 
@@ -161,11 +170,13 @@ impl Why {
             Self::Manual => "it was rolled back by hand",
             Self::NodeNotReady => "the Node did not become Ready during its trial",
             Self::PausePod => "a test pod did not become ready during its trial",
+            Self::Pods => "the node's own pods did not come back during its trial",
+            Self::Preflight => "kubeadm's preflight failed during its trial",
         }
         .into()
     }
 
-    fn word(&self) -> String {
+    pub(super) fn word(&self) -> String {
         match self {
             Self::Hook(name) => format!("hook:{name}"),
             _ => word_for(&WHYS, self).into(),

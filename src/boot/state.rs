@@ -7,10 +7,13 @@ use crate::fault::{Because, Reason};
 use crate::host::OsRelease;
 use crate::release::{Tag, Version};
 use crate::slot::{PerSlot, Slot};
+use crate::text;
 use crate::uboot::Env;
 
 pub const RECORDS: PerSlot<&str> = PerSlot(["slotup_a", "slotup_b"]);
 const HOLD: &str = "slotup_hold";
+const FAILURE: &str = "slotup_failure";
+const MAX_FAILURE: usize = 600;
 const DEFAULT_BOOTLIMIT: &str = "3";
 
 /// What the kernel and the running image say. It holds until the next boot.
@@ -31,6 +34,8 @@ pub struct State {
     pub counting: bool,
     pub hold: bool,
     pub records: PerSlot<Option<Record>>,
+    /// What the last failed gate said, after a tag of the record that it is about.
+    pub failure: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
@@ -75,6 +80,9 @@ impl State {
             counting: is_nonzero(env, "upgrade_available"),
             hold: is_nonzero(env, HOLD),
             records: PerSlot::from_fn(|slot| env.get(RECORDS[slot]).and_then(Record::parse)),
+            failure: env
+                .get(FAILURE)
+                .map(|text| String::from_utf8_lossy(text).into()),
         };
         state.adopt_running();
         Ok(state)
@@ -96,6 +104,7 @@ impl State {
             }
         }
         env.set(HOLD, if self.hold { "1" } else { "" })?;
+        env.set(FAILURE, self.failure.as_deref().unwrap_or_default())?;
         for slot in Slot::BOTH {
             if let Some(record) = &self.records[slot]
                 && env.get(RECORDS[slot]).and_then(Record::parse).as_ref() != Some(record)
@@ -194,6 +203,30 @@ impl State {
         }
     }
 
+    /// Keeps what a gate said of `slot` for the next boot. U-Boot would double a backslash.
+    pub fn note_failure(&mut self, slot: Slot, message: &str) {
+        let message = text::excerpt(message, MAX_FAILURE).replace('\\', "");
+        let tag = self.failure_tag(slot).filter(|_| !message.is_empty());
+        self.failure = tag.map(|tag| format!("{tag} {message}"));
+    }
+
+    /// The first release leaves the variable alone, so it may be about another attempt.
+    pub fn failure_of(&self, slot: Slot) -> Option<String> {
+        let (tag, message) = self.failure.as_ref()?.split_once(' ')?;
+        (tag.parse().ok() == Some(self.failure_tag(slot)?)).then(|| text::printable(message))
+    }
+
+    fn failure_tag(&self, slot: Slot) -> Option<Tag> {
+        let record = self.records[slot].as_ref()?;
+        let why = record.why.as_ref().filter(|why| why.is_failed_gate())?;
+        let digest = record.digest.map(|digest| digest.to_string());
+        Some(Tag::of(&format!(
+            "{slot} {} {}",
+            digest.unwrap_or_default(),
+            why.word()
+        )))
+    }
+
     pub fn state_of(&self, slot: Slot) -> Option<SlotState> {
         self.records[slot].as_ref().map(|record| record.state)
     }
@@ -252,7 +285,14 @@ impl State {
 
 /// Whether a variable is part of the A/B state, which only transitions change.
 pub fn is_state_variable(name: &str, slot_variable: &str) -> bool {
-    [slot_variable, "upgrade_available", "bootcount", HOLD].contains(&name)
+    [
+        slot_variable,
+        "upgrade_available",
+        "bootcount",
+        HOLD,
+        FAILURE,
+    ]
+    .contains(&name)
         || RECORDS.0.contains(&name)
 }
 

@@ -67,6 +67,7 @@ impl State {
             }
         }
         self.select(if self.is_damaged(other) { slot } else { other });
+        self.failure = None;
         self.records[slot] = Some(request.clone());
         self.record_mut(slot).state = SlotState::Writing;
         Ok(())
@@ -214,6 +215,16 @@ impl State {
         view.boot = self.boot.clone();
         *self = view;
         Ok(outcome)
+    }
+
+    /// kubeadm has to run for the running slot, as `request` asks.
+    pub fn owe_kubeadm(&mut self, request: &Record) {
+        if let Some(running) = self.boot.running {
+            let record = self.record_mut(running);
+            (record.owes_kubeadm, record.kubernetes) = (true, request.kubernetes);
+            (record.upgrade, record.nonce) = (request.upgrade, request.nonce);
+            record.version = request.version.clone();
+        }
     }
 
     /// `kubeadm upgrade` has succeeded on the running slot.

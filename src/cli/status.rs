@@ -47,6 +47,7 @@ fn as_json(state: &State, [a, b]: [Option<String>; 2]) -> Value {
             "requestedBy": record.and_then(|record| record.by).map(|by| by.word()),
             "reason": why.map(|why| why.reason()),
             "message": why.map(|why| why.explain()),
+            "detail": state.failure_of(slot),
         })
     };
     json!({
@@ -78,7 +79,10 @@ fn as_text(summary: &str, state: &State, devices: [Option<String>; 2]) -> String
         let why = record.and_then(|record| Some(record.why.as_ref()?.explain()));
         let device = device.as_deref().map(crate::text::printable);
         let digest = record.and_then(|record| Some(format!("sha256:{}", record.digest?)));
-        for detail in [why, device, digest].into_iter().flatten() {
+        for detail in [why, state.failure_of(slot), device, digest]
+            .into_iter()
+            .flatten()
+        {
             lines.push(format!("        {detail}"));
         }
     }

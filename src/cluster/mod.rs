@@ -4,7 +4,9 @@
 mod client;
 mod connection;
 mod event;
+mod kubeadm_config;
 mod kubeconfig;
+mod lease;
 mod lock;
 mod node;
 mod object;
@@ -18,8 +20,10 @@ mod upgrade;
 pub mod watch;
 
 pub use client::Client;
+pub use kubeadm_config::{KubeadmConfig, kubelet_config};
+pub use lease::Lease;
 pub use lock::{Lock, LockSpec};
-pub use node::{IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Node, VERSION_LABEL};
+pub use node::{Baseline, IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Node, VERSION_LABEL};
 pub use object::{Listing, Object};
 pub use peer::{Peer, Peers};
 pub use pod::Pod;

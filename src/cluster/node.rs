@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Client;
-use super::object::{Condition, Metadata, Object, is_ready};
+use super::object::{Condition, Metadata, Object};
+use crate::host::kubeadm::is_pause_image;
 use crate::release::{Digest, Kubernetes, Labels, Tag};
 
 /// The version at which the node has come to rest.
@@ -18,6 +19,8 @@ pub const IMAGE_LABEL: &str = "monok8s.io/image";
 pub const KUBERNETES_LABEL: &str = "monok8s.io/kubernetes";
 /// The annotation that makes a cordon ours.
 const CORDON_MARK: &str = "monok8s.io/cordoned";
+/// The annotation that holds a [`Baseline`].
+const BASELINE: &str = "monok8s.io/baseline";
 
 pub const ROLE_PREFIX: &str = "node-role.kubernetes.io/";
 /// Nodes with one of these roles may hold a vote in etcd.
@@ -34,12 +37,27 @@ pub struct Node {
     pub version: String,
     pub labels: Labels,
     pub is_ready: bool,
+    /// Why it is not.
+    pub complaint: String,
     /// The boot whose kubelet last reported.
     pub boot: Option<Tag>,
     pub kubelet: Option<Kubernetes>,
     pub is_cordoned: bool,
     pub has_our_mark: bool,
     pub volumes_in_use: Vec<String>,
+    /// One that the container runtime has.
+    pub pause_image: Option<String>,
+    pub baseline: Option<Baseline>,
+}
+
+/// What worked just before the node went down. It is kept until the node serves again.
+#[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Baseline {
+    pub boot: String,
+    pub starts_pods: bool,
+    /// The role of each DaemonSet or static pod that was Ready, and a tag of its run.
+    pub pods: BTreeMap<String, String>,
 }
 
 #[derive(Deserialize)]
@@ -63,6 +81,12 @@ struct Status {
     conditions: Vec<Condition>,
     node_info: Info,
     volumes_in_use: Vec<String>,
+    images: Vec<Image>,
+}
+
+#[derive(Deserialize)]
+struct Image {
+    names: Option<Vec<String>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -76,12 +100,27 @@ struct Info {
 impl From<Stored> for Node {
     fn from(node: Stored) -> Self {
         let (metadata, info) = (node.metadata, node.status.node_info);
+        let ready = Condition::ready_of(node.status.conditions);
+        let mut images = node
+            .status
+            .images
+            .into_iter()
+            .flat_map(|image| image.names)
+            .flatten();
+        let baseline = metadata.annotations.get(BASELINE);
         Self {
             name: metadata.name,
             uid: metadata.uid,
             version: metadata.resource_version,
             labels: metadata.labels,
-            is_ready: is_ready(&node.status.conditions),
+            is_ready: ready.is_true(),
+            complaint: if ready.is_true() {
+                String::new()
+            } else {
+                ready.message
+            },
+            pause_image: images.find(|name| is_pause_image(name)),
+            baseline: baseline.and_then(|text| serde_json::from_str(text).ok()),
             boot: info.boot_id.as_deref().map(Tag::of),
             kubelet: info.kubelet_version.and_then(|text| text.parse().ok()),
             is_cordoned: node.spec.unschedulable,
@@ -137,6 +176,12 @@ impl Node {
 
     pub fn label(&self, client: &Client, changes: &LabelChanges) -> Result<Self> {
         let patch = json!({"metadata": {"labels": changes}});
+        client.patch(&self.path(), &patch)?.json()
+    }
+
+    pub fn set_baseline(&self, client: &Client, baseline: Option<&Baseline>) -> Result<Self> {
+        let text = baseline.map(serde_json::to_string).transpose()?;
+        let patch = json!({"metadata": {"annotations": {BASELINE: text}}});
         client.patch(&self.path(), &patch)?.json()
     }
 

@@ -45,7 +45,7 @@ pub struct Metadata {
 pub struct Owner {
     api_version: String,
     pub kind: String,
-    name: String,
+    pub name: String,
     pub uid: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub controller: Option<bool>,
@@ -63,14 +63,22 @@ impl Owner {
     }
 }
 
-#[derive(Clone, PartialEq, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Condition {
     r#type: String,
     status: String,
+    pub message: String,
+    pub last_transition_time: Option<String>,
 }
 
-pub fn is_ready(conditions: &[Condition]) -> bool {
-    conditions
-        .iter()
-        .any(|condition| condition.r#type == "Ready" && condition.status == "True")
+impl Condition {
+    pub fn ready_of(conditions: Vec<Self>) -> Self {
+        let mut all = conditions.into_iter();
+        all.find(|one| one.r#type == "Ready").unwrap_or_default()
+    }
+
+    pub fn is_true(&self) -> bool {
+        self.status == "True"
+    }
 }

@@ -1,14 +1,25 @@
-//! The pods on this node, as a drain sees them.
+//! The pods on this node, as a drain and the health gates see them.
 
 use anyhow::Result;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::json;
+use serde_json::{Value, json};
 use ureq::http::StatusCode;
 
 use super::Client;
-use super::object::{Condition, Metadata, Object, is_ready};
+use super::client::escape;
+use super::object::{Condition, Metadata, Object};
 use super::pause_pod::MANAGER_LABEL;
+use crate::release::Kubernetes;
+
+/// Holds the UID by which the kubelet knows a static pod.
+const MIRROR: &str = "kubernetes.io/config.mirror";
+/// Those whose images are tagged with the version of Kubernetes.
+const COMPONENTS: [&str; 3] = [
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-scheduler",
+];
 
 #[derive(Clone, Debug, Default, PartialEq, Hash, Deserialize)]
 #[serde(from = "Stored")]
@@ -27,6 +38,16 @@ pub struct Pod {
     pub claims: usize,
     pub is_ready: bool,
     pub is_leaving: bool,
+    pub has_ended: bool,
+    /// Of a DaemonSet's or a static pod: a name that its successor has too.
+    pub role: Option<String>,
+    /// It changes whenever a container starts, or the pod becomes Ready again.
+    pub run: String,
+    /// Its phase and its containers' states, in words.
+    pub state: String,
+    /// The UID in its Events.
+    pub kubelet_uid: String,
+    pub control_plane_version: Option<Kubernetes>,
 }
 
 #[derive(Deserialize)]
@@ -41,6 +62,12 @@ struct Stored {
 struct Spec {
     #[serde(default)]
     volumes: Vec<Volume>,
+    containers: Vec<Container>,
+}
+
+#[derive(Deserialize)]
+struct Container {
+    image: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -52,10 +79,46 @@ struct Volume {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Status {
     phase: String,
+    message: String,
     conditions: Vec<Condition>,
+    init_container_statuses: Vec<Value>,
+    container_statuses: Vec<Value>,
+}
+
+impl Status {
+    fn in_words(&self) -> String {
+        let mut parts = vec![format!("{} {}", self.phase, self.message).trim().to_owned()];
+        let all = self
+            .init_container_statuses
+            .iter()
+            .chain(&self.container_statuses);
+        for container in all.filter(|container| container["ready"] != true) {
+            let name = container["name"].as_str().unwrap_or_default();
+            for (key, tense) in [("state", ""), ("lastState", "last ")] {
+                let states = container[key].as_object().into_iter().flatten();
+                parts.extend(states.map(|(state, why)| {
+                    explain(&format!("container {name} {tense}{state}:"), why)
+                }));
+            }
+        }
+        parts.join("; ")
+    }
+}
+
+/// Of a container's state, or an Event.
+fn explain(subject: &str, why: &Value) -> String {
+    let code = why["exitCode"].as_i64().map(|code| format!("({code})"));
+    let parts = [
+        Some(subject),
+        why["reason"].as_str(),
+        code.as_deref(),
+        why["message"].as_str(),
+    ];
+    let text = parts.into_iter().flatten().collect::<Vec<_>>().join(" ");
+    text.trim_end_matches(':').into()
 }
 
 impl From<Stored> for Pod {
@@ -65,22 +128,55 @@ impl From<Stored> for Pod {
         let mut owners = metadata.owner_references.iter();
         let controller = owners.find(|owner| owner.controller == Some(true));
         let is_ours = metadata.labels.get(MANAGER_LABEL).map(String::as_str) == Some("slotup");
+        let mirror = metadata.annotations.get(MIRROR);
+        let set = controller.filter(|owner| owner.kind == "DaemonSet");
+        let role = match (mirror, set) {
+            (Some(_), _) if !is_ours => Some((Self::STATIC, &metadata.name)),
+            (_, set) => set.map(|set| ("DaemonSet", &set.name)),
+        };
+        let component = metadata.labels.get("component");
+        let image = pod
+            .spec
+            .containers
+            .first()
+            .and_then(|first| first.image.as_deref());
+        let image = image.filter(|_| {
+            mirror.is_some()
+                && metadata.namespace == "kube-system"
+                && component.is_some_and(|name| COMPONENTS.contains(&name.as_str()))
+        });
+        let state = pod.status.in_words();
+        let ready = Condition::ready_of(pod.status.conditions);
+        let starts = pod
+            .status
+            .container_statuses
+            .iter()
+            .map(|container| format!("{}{}", container["containerID"], container["state"]));
         Self {
+            role: role.map(|(kind, name)| format!("{kind} {}/{name}", metadata.namespace)),
+            run: starts.chain(ready.last_transition_time.clone()).collect(),
+            state,
+            kubelet_uid: mirror.unwrap_or(&metadata.uid).clone(),
+            control_plane_version: image.and_then(version_in),
+            has_ended: !is_live,
             controller: controller.map(|owner| owner.uid.clone()),
-            belongs_here: metadata
-                .annotations
-                .contains_key("kubernetes.io/config.mirror")
-                || is_live && controller.is_some_and(|owner| owner.kind == "DaemonSet"),
+            belongs_here: mirror.is_some() || is_live && set.is_some(),
             is_unmanaged: is_live && controller.is_none() && !is_ours,
             has_local_data: is_live && volumes.clone().any(|v| v.empty_dir.is_some()),
             claims: volumes.flat_map(|v| v.persistent_volume_claim).count(),
-            is_ready: is_ready(&pod.status.conditions),
+            is_ready: ready.is_true(),
             is_leaving: metadata.deletion_timestamp.is_some(),
             namespace: metadata.namespace,
             name: metadata.name,
             uid: metadata.uid,
         }
     }
+}
+
+/// A tag has `_` for the `+` of a version, and a digest may follow it.
+fn version_in(image: &str) -> Option<Kubernetes> {
+    let (_, tag) = image.split('@').next()?.rsplit_once(':')?;
+    tag.replace('_', "+").parse().ok()
 }
 
 impl Object for Pod {
@@ -90,12 +186,35 @@ impl Object for Pod {
 }
 
 impl Pod {
+    /// How the role of a static pod begins.
+    pub const STATIC: &str = "static pod";
+
     pub fn on(node: &str) -> String {
         format!("/api/v1/pods?fieldSelector=spec.nodeName={node}")
     }
 
     pub fn full_name(&self) -> String {
         format!("{}/{}", self.namespace, self.name)
+    }
+
+    /// Its state and, if the client may read them, its last warning. Only an Event
+    /// says why a pod's network could not be set up.
+    pub fn explain(&self, client: &Client) -> String {
+        let events = Self::warnings(client, &self.namespace, &self.kubelet_uid).unwrap_or_default();
+        match events["items"].as_array().and_then(|all| all.last()) {
+            Some(event) => format!("{}; {}", self.state, explain("Event", event)),
+            None => self.state.clone(),
+        }
+    }
+
+    pub fn warnings(client: &Client, namespace: &str, uid: &str) -> Result<Value> {
+        let query = format!(
+            "fieldSelector=type!=Normal,involvedObject.uid={}",
+            escape(uid)
+        );
+        client
+            .get(&format!("/api/v1/namespaces/{namespace}/events?{query}"))?
+            .json()
     }
 
     /// Returns why it was refused, if it was. A kubelet is refused a pod that is

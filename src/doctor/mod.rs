@@ -4,6 +4,8 @@ mod cluster;
 mod environment;
 mod fallback;
 mod hooks;
+mod kubeadm;
+mod kubelet;
 mod system;
 
 use anyhow::Result;
@@ -29,7 +31,7 @@ pub struct Finding {
 /// Hands on each finding as it is made, since the network's may take a while.
 pub fn examine(board: &Board, found: &mut dyn FnMut(Finding)) {
     type Check = fn(&Board, &mut Notes);
-    let checks: [(&str, Check); 10] = [
+    let checks: [(&str, Check); 12] = [
         ("slots", system::slots),
         ("environment", environment::check),
         ("fallback", fallback::check),
@@ -40,6 +42,8 @@ pub fn examine(board: &Board, found: &mut dyn FnMut(Finding)) {
         ("clock", system::clock),
         ("node data", cluster::node_data),
         ("cluster", cluster::access),
+        ("kubelet", kubelet::check),
+        ("kubeadm", kubeadm::check),
     ];
     for (topic, check) in checks {
         check(board, &mut Notes { topic, found });

@@ -94,8 +94,7 @@ impl Hook {
             command.env(format!("SLOTUP_{name}"), value);
         }
         let name = format!("{} hook {}", self.point.name(), self.name);
-        process::run(&name, command, limit, keep_going)
-            .map(drop)
+        process::run(&name, command, limit, keep_going, process::last_line)
             .map_err(|error| match program::start_problem(&self.path) {
                 Some(problem) if Reason::of(&error) == Reason::Error => {
                     anyhow!("{name} cannot run: {}", problem.cause)

@@ -1,59 +1,267 @@
 //! The board's kubeadm.
 
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use log::{info, warn};
+use serde_json::json;
 
-use super::process;
-use crate::fault::{Because, Reason};
-use crate::release::Kubernetes;
+use super::{Host, process, visible_files};
+use crate::fault::{Because, Reason, fail};
+use crate::release::{Kubernetes, Minor};
+use crate::text;
 use crate::wait::KeepGoing;
 
+/// The service scripts wait this long, and a little more, for a stop.
 const LONGEST: Duration = Duration::from_secs(15 * 60);
 
-pub struct Kubeadm(PathBuf);
+/// The first in which `upgrade apply` has phases.
+const PHASES: Minor = Minor(1, 32);
+/// The check that is left out wants to schedule a Job, which a cluster with every
+/// node cordoned cannot.
+const NO_JOB: &str = "--ignore-preflight-errors=CreateJob";
+/// What each upgrade leaves in `/etc/kubernetes/tmp`, followed by the time.
+const BACKUPS: [&str; 2] = ["kubeadm-backup-etcd-", "kubeadm-backup-manifests-"];
+
+pub struct Kubeadm {
+    pub program: PathBuf,
+    /// `cluster.kubeadmArgs`
+    pub arguments: Vec<String>,
+    pub host: Host,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Upgrade {
+    pub version: Kubernetes,
+    /// `upgrade apply`, and not `upgrade node`.
+    pub is_apply: bool,
+}
+
+impl Upgrade {
+    fn words(self, phase: &str) -> Vec<String> {
+        words(&match self.is_apply {
+            true => format!("upgrade apply {phase} -y {} {NO_JOB}", self.version),
+            false => format!("upgrade node {phase}"),
+        })
+    }
+}
 
 impl Kubeadm {
-    pub fn at(path: PathBuf) -> Option<Self> {
-        path.exists().then_some(Self(path))
+    /// Only the images that bear the version as their tag, and the pause image. Which
+    /// etcd and CoreDNS go with them, this kubeadm may be too old to know.
+    pub fn pull_images(
+        &self,
+        version: Kubernetes,
+        repository: Option<&str>,
+        keep_going: KeepGoing,
+    ) -> Result<()> {
+        let (mut words, mut file) = (words("config images pull"), None);
+        match repository {
+            None => words.extend(["--kubernetes-version".into(), version.to_string()]),
+            Some(repository) => {
+                let config = json!({
+                    "apiVersion": "kubeadm.k8s.io/v1beta4",
+                    "kind": "ClusterConfiguration",
+                    "kubernetesVersion": version.to_string(),
+                    "imageRepository": repository,
+                    "dns": {"disabled": true},
+                    "etcd": {"external": {"endpoints": ["http://127.0.0.1"]}},
+                });
+                let file = file.insert(tempfile::NamedTempFile::new_in(self.host.path("/run"))?);
+                write!(file, "{config}")?;
+                words.extend(["--config".into(), file.path().display().to_string()]);
+            }
+        }
+        self.run(&words, LONGEST, keep_going)
     }
 
-    pub fn pull_images(&self, version: Kubernetes, keep_going: KeepGoing) -> Result<()> {
-        let words = format!("config images pull --kubernetes-version {version}");
-        self.run(&words, LONGEST, keep_going).map(drop)
-    }
-
-    pub fn pause_image(&self, version: Kubernetes, limit: Duration) -> Result<String> {
+    pub fn pause_image(&self, version: Kubernetes, repository: Option<&str>) -> Result<String> {
         // Without a version kubeadm would ask the internet for one.
-        let words = format!("config images list --kubernetes-version {version}");
-        let is_pause = |line: &String| {
-            let name = line.rsplit('/').next().unwrap_or_default();
-            name.split([':', '@']).next() == Some("pause") && !line.contains(' ')
+        let mut words = words(&format!(
+            "config images list --kubernetes-version {version}"
+        ));
+        words.extend(repository.map(|repository| format!("--image-repository={repository}")));
+        let lines = self.ask(&words)?;
+        let image = lines.into_iter().find(|line| is_pause_image(line));
+        image.context("`kubeadm config images list` names no pause image")
+    }
+
+    /// Checks that `upgrade apply` or `upgrade node` takes `cluster.kubeadmArgs`.
+    pub fn check_arguments(&self, is_apply: bool) -> Result<()> {
+        let command = if is_apply { "apply" } else { "node" };
+        if !self.arguments.is_empty() {
+            let help = words(&format!("upgrade {command} --help"));
+            self.ask(&[help, self.arguments.clone()].concat())
+                .with_context(|| format!("cluster.kubeadmArgs, for `upgrade {command}`"))?;
+        }
+        let mut paths = self
+            .values_of("--patches")
+            .chain(self.values_of("--config"));
+        match paths.find(|path| !Path::new(path).exists()) {
+            Some(path) => fail!(KubeadmFailed, "cluster.kubeadmArgs: there is no {path}"),
+            None => Ok(()),
+        }
+    }
+
+    /// All that can be found out without changing the cluster. It pulls the images.
+    pub fn preflight(
+        &self,
+        upgrade: Upgrade,
+        limit: Duration,
+        keep_going: KeepGoing,
+    ) -> Result<()> {
+        self.check_arguments(upgrade.is_apply)?;
+        match upgrade.is_apply && upgrade.version.minor < PHASES {
+            true => Ok(()),
+            false => self.run(
+                &self.preflight_words(upgrade),
+                limit.min(LONGEST),
+                keep_going,
+            ),
+        }
+    }
+
+    /// The same for the version that runs, with nothing logged.
+    pub fn check_node(&self, version: Kubernetes) -> Result<()> {
+        let is_apply = false;
+        self.ask(&self.preflight_words(Upgrade { version, is_apply }))
+            .map(drop)
+    }
+
+    /// A phase takes only some of its command's flags.
+    fn preflight_words(&self, upgrade: Upgrade) -> Vec<String> {
+        let mut words = upgrade.words("phase preflight");
+        for flag in ["--config", "--ignore-preflight-errors"] {
+            words.extend(self.values_of(flag).map(|value| format!("{flag}={value}")));
+        }
+        let is_switch = |word: &&String| {
+            upgrade.is_apply
+                && ["-f", "--force", "--allow-"]
+                    .iter()
+                    .any(|start| word.starts_with(start))
         };
-        let lines = self.run(&words, limit, &mut || Ok(()))?;
-        lines
-            .into_iter()
-            .find(is_pause)
-            .context("`kubeadm config images list` names no pause image")
+        words.extend(self.arguments.iter().filter(is_switch).cloned());
+        words
     }
 
-    /// On the first control plane. The preflight check that is left out wants
-    /// to schedule a Job, which a cluster with every node cordoned cannot.
-    pub fn upgrade_cluster(&self, version: Kubernetes) -> Result<()> {
-        let words = format!("upgrade apply -y {version} --ignore-preflight-errors=CreateJob");
-        self.run(&words, LONGEST, &mut || Ok(())).map(drop)
+    /// A signal does not end it: to stop half-way is what does harm.
+    pub fn upgrade(&self, upgrade: Upgrade) -> Result<()> {
+        let words = [upgrade.words(""), self.arguments.clone()].concat();
+        // While this is there, slotup-service gives a stop more time.
+        let mark = self.host.path("/run/slotup/kubeadm-runs");
+        _ = File::create(&mark);
+        let outcome = self.run(&words, LONGEST, &mut || Ok(()));
+        self.remove_backups(if outcome.is_ok() { 1 } else { 2 });
+        // kubeadm flushes nothing, and the record that it is done must not get there first.
+        for folder in ["/etc/kubernetes/manifests", "/var/lib/kubelet"] {
+            _ = File::open(self.host.path(folder)).map(rustix::fs::syncfs);
+        }
+        _ = fs::remove_file(mark);
+        outcome
     }
 
-    pub fn upgrade_node(&self) -> Result<()> {
-        self.run("upgrade node", LONGEST, &mut || Ok(())).map(drop)
+    /// How the control plane's manifests differ from those that kubeadm would write.
+    pub fn diff(&self, version: Kubernetes) -> Result<Vec<String>> {
+        self.ask(&words(&format!("upgrade diff {version} --context-lines=0")))
     }
 
-    fn run(&self, words: &str, limit: Duration, keep_going: KeepGoing) -> Result<Vec<String>> {
-        let mut command = Command::new(&self.0);
-        command.args(words.split(' '));
-        log::info!("running `kubeadm {words}`");
-        process::run("kubeadm", command, limit, keep_going).because(Reason::KubeadmFailed)
+    /// What `cluster.kubeadmArgs` gives for `flag`, after an `=` or as the next word.
+    pub fn values_of(&self, flag: &str) -> impl Iterator<Item = &str> {
+        let words = self.arguments.iter().enumerate();
+        words.filter_map(move |(index, word)| match word.strip_prefix(flag)? {
+            "" => self.arguments.get(index + 1).map(String::as_str),
+            rest => rest.strip_prefix('='),
+        })
+    }
+
+    fn remove_backups(&self, keep: usize) {
+        let all = visible_files(&self.host.path("/etc/kubernetes/tmp")).unwrap_or_default();
+        for kind in BACKUPS {
+            let is_of_kind = |path: &&PathBuf| {
+                path.file_name()
+                    .is_some_and(|name| name.to_string_lossy().starts_with(kind))
+            };
+            for path in all.iter().filter(is_of_kind).rev().skip(keep) {
+                match fs::remove_dir_all(path) {
+                    Ok(()) => info!("removed the older backup {}", path.display()),
+                    Err(error) => warn!("cannot remove {}: {error}", path.display()),
+                }
+            }
+        }
+    }
+
+    fn command(&self, words: &[String]) -> Command {
+        let mut command = Command::new(&self.program);
+        command.args(words);
+        command
+    }
+
+    fn ask(&self, words: &[String]) -> Result<Vec<String>> {
+        match process::ask("kubeadm", self.command(words)).because(Reason::KubeadmFailed)? {
+            (status, lines) if status.success() => Ok(lines),
+            (_, lines) => fail!(KubeadmFailed, "kubeadm failed: {}", complaint(&lines)),
+        }
+    }
+
+    fn run(&self, words: &[String], limit: Duration, keep_going: KeepGoing) -> Result<()> {
+        info!("running `kubeadm {}`", words.join(" "));
+        process::run("kubeadm", self.command(words), limit, keep_going, complaint)
+            .because(Reason::KubeadmFailed)
+    }
+}
+
+fn words(text: &str) -> Vec<String> {
+    text.split_whitespace().map(Into::into).collect()
+}
+
+pub fn is_pause_image(image: &str) -> bool {
+    let name = image.rsplit('/').next().unwrap_or_default();
+    name.starts_with("pause:") && !image.contains(' ')
+}
+
+/// The failed checks if there are any, and else the error. What kubeadm prints last
+/// is only advice on how to see a stack trace.
+fn complaint(lines: &[String]) -> String {
+    let mut lines: Vec<_> = lines.iter().map(|line| line.trim()).collect();
+    lines.retain(|line| !line.starts_with("To see the stack trace"));
+    let error = lines.iter().rposition(|line| line.starts_with("error"));
+    let mut chosen: Vec<_> = lines
+        .iter()
+        .copied()
+        .filter(|line| line.starts_with("[ERROR "))
+        .collect();
+    if chosen.is_empty() {
+        chosen = lines.split_off(error.unwrap_or(lines.len().saturating_sub(1)));
+    }
+    text::excerpt(&chosen.join(" "), 700)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_is_told_in_kubeadms_own_words() {
+        let of = |text: &str| complaint(&text.lines().map(Into::into).collect::<Vec<_>>());
+        let advice = "To see the stack trace of this error execute with --v=5 or higher";
+        let checks = "\t[ERROR ImagePull]: no a\n\t[ERROR Swap]: on\n[preflight] If you know";
+        assert_eq!(
+            of(&format!(
+                "error execution phase preflight:\n{checks}\n{advice}"
+            )),
+            "[ERROR ImagePull]: no a [ERROR Swap]: on"
+        );
+        assert_eq!(
+            of(&format!(
+                "[upgrade] Running\nerror: invalid:\n\t- too new\n{advice}"
+            )),
+            "error: invalid: - too new"
+        );
+        assert_eq!(of("one\ntwo"), "two");
+        assert_eq!(of(""), "");
     }
 }

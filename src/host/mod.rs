@@ -3,6 +3,7 @@
 pub mod clock;
 pub mod hooks;
 pub mod kubeadm;
+pub mod kubelet;
 pub mod lock;
 pub mod memory;
 mod os_release;

@@ -1,5 +1,6 @@
-//! Running another program with a time limit, its output going to the log.
+//! Running another program with a time limit.
 
+use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, PipeReader, Read};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -13,18 +14,51 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use crate::text;
 use crate::wait::{self, Deadline, KeepGoing};
 
+/// So many of the first lines are logged, and of the last are kept.
 const MAX_LINES: usize = 1000;
 const MAX_LINE_LENGTH: u64 = 1000;
 
-/// Returns the lines that were logged. Fails unless the program exits with 0
-/// in time; the error then ends with its last line of output. `keep_going` is
+/// Logs the program's output, and fails unless it exits with 0 in time. The error
+/// then ends with the `complaint` that is found in that output. `keep_going` is
 /// asked every few milliseconds.
 pub fn run(
+    name: &str,
+    command: Command,
+    limit: Duration,
+    keep_going: KeepGoing,
+    complaint: fn(&[String]) -> String,
+) -> Result<()> {
+    let (status, lines) = finish(name, command, limit, keep_going, log::Level::Info)?;
+    match complaint(&lines) {
+        _ if status.success() => Ok(()),
+        complaint if complaint.is_empty() => bail!("{name} failed ({status})"),
+        complaint => bail!("{name} failed ({status}): {complaint}"),
+    }
+}
+
+pub fn last_line(lines: &[String]) -> String {
+    text::excerpt(lines.last().map_or("", String::as_str), 200)
+}
+
+/// For a program that is only asked something: how it ended, and what it printed.
+pub fn ask(name: &str, command: Command) -> Result<(ExitStatus, Vec<String>)> {
+    let limit = Duration::from_secs(60);
+    finish(
+        name,
+        command,
+        limit,
+        &mut wait::check_signal,
+        log::Level::Debug,
+    )
+}
+
+fn finish(
     name: &str,
     mut command: Command,
     limit: Duration,
     keep_going: KeepGoing,
-) -> Result<Vec<String>> {
+    level: log::Level,
+) -> Result<(ExitStatus, Vec<String>)> {
     let (output, input) = io::pipe()?;
     command
         .stdin(Stdio::null())
@@ -34,11 +68,11 @@ pub fn run(
     let mut child = child.with_context(|| format!("cannot start {name}"))?;
     drop(command);
 
-    let lines = Arc::new(Mutex::new(Vec::new()));
+    let lines = Arc::new(Mutex::new(VecDeque::new()));
     let (open, closed) = mpsc::channel::<()>();
     let (label, kept) = (name.to_owned(), lines.clone());
     thread::spawn(move || {
-        log_lines(&label, output, &kept);
+        log_lines(&label, level, output, &kept);
         drop(open);
     });
 
@@ -51,15 +85,8 @@ pub fn run(
     // A daemon that it started may keep the pipe open for ever.
     let _ = closed.recv_timeout(Duration::from_millis(200));
     let lines = std::mem::take(&mut *lines.lock().unwrap_or_else(PoisonError::into_inner));
-    let last_line = lines
-        .last()
-        .map_or(String::new(), |line: &String| text::excerpt(line, 200));
-    match status? {
-        Some(status) if status.success() => Ok(lines),
-        Some(status) if last_line.is_empty() => bail!("{name} failed ({status})"),
-        Some(status) => bail!("{name} failed ({status}): {last_line}"),
-        None => bail!("{name} did not finish within {:.1}s", limit.as_secs_f32()),
-    }
+    let late = || format!("{name} did not finish within {:.1}s", limit.as_secs_f32());
+    Ok((status?.with_context(late)?, lines.into()))
 }
 
 fn wait_for(
@@ -73,11 +100,11 @@ fn wait_for(
             return Ok(status);
         }
         keep_going()?;
-        wait::sleep(Duration::from_millis(10))?;
+        thread::sleep(Duration::from_millis(10));
     }
 }
 
-fn log_lines(name: &str, output: PipeReader, kept: &Mutex<Vec<String>>) {
+fn log_lines(name: &str, level: log::Level, output: PipeReader, kept: &Mutex<VecDeque<String>>) {
     let mut output = BufReader::new(output);
     for count in 0.. {
         let mut line = Vec::new();
@@ -89,14 +116,16 @@ fn log_lines(name: &str, output: PipeReader, kept: &Mutex<Vec<String>>) {
         }
         let line = String::from_utf8_lossy(line.trim_ascii_end());
         match count {
-            ..MAX_LINES => log::info!("{name}: {line}"),
-            MAX_LINES => log::info!("{name}: further output is not logged"),
+            ..MAX_LINES => log::log!(level, "{name}: {line}"),
+            MAX_LINES => log::log!(level, "{name}: further output is not logged"),
             _ => {}
         }
         if !line.is_empty() {
             let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
-            kept.truncate(MAX_LINES);
-            kept.push(line.into());
+            if kept.len() == MAX_LINES {
+                kept.pop_front();
+            }
+            kept.push_back(line.into());
         }
     }
 }

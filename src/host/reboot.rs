@@ -42,7 +42,13 @@ fn ask(words: &[String], limit: Duration) -> Result<()> {
     let (program, arguments) = words.split_first().context("rebootCommand is empty")?;
     let mut command = Command::new(program);
     command.args(arguments);
-    process::run("rebootCommand", command, limit, &mut || Ok(())).map(drop)
+    process::run(
+        "rebootCommand",
+        command,
+        limit,
+        &mut wait::check_signal,
+        process::last_line,
+    )
 }
 
 fn force() -> Result<()> {

@@ -17,5 +17,5 @@ pub use plan::{Installed, Plan};
 pub use selector::{Labels, Selector};
 pub use signature::{PrivateKey, PublicKey, Signature};
 pub use spec::{API_VERSION, CatalogSource, Drain, Spec, VersionRef};
-pub use version::{Kubernetes, Version};
+pub use version::{Kubernetes, Minor, Version};
 pub use window::Window;

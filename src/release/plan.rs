@@ -91,6 +91,11 @@ impl Catalog {
         known.unwrap_or(running.version.kubernetes())
     }
 
+    pub fn digest_of(&self, running: &Installed) -> Option<Digest> {
+        let listed = self.image(&running.version, running.board.as_deref());
+        running.digest.or(listed.ok().map(|image| image.checksum))
+    }
+
     /// The highest unblocked image of each Kubernetes minor on the way.
     fn steps_between(&self, from: &Installed, to: &Image) -> Result<Vec<Image>> {
         let board = from.board.as_deref();

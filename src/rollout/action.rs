@@ -3,9 +3,10 @@
 use anyhow::Result;
 
 use super::Target;
-use crate::boot::{State, Why};
+use crate::boot::{Record, State, Why};
 use crate::cluster::{LabelChanges, Lock, Peers, Phase, Pod, Upgrade};
 use crate::fault::{Cause, Reason};
+use crate::host::kubeadm;
 use crate::image::Verified;
 use crate::release::{CatalogSource, Kubernetes};
 
@@ -19,7 +20,8 @@ pub enum Action {
     TryCall(Call),
     Record(Change),
     Stage(Box<Target>),
-    PullImages(Kubernetes),
+    /// From the repository that the cluster names, if it names one.
+    PullImages(Kubernetes, Option<String>),
     /// Holds nothing meanwhile. `on` are the nodes that may end it.
     Wait {
         cause: Cause,
@@ -34,6 +36,8 @@ pub enum Action {
     },
     /// Gives the pods a moment; the text says what is still there.
     AwaitPods(String),
+    /// Notes on the Node what works now, and so has to work afterwards.
+    TakeBaseline,
     RunHooks(Hooks),
     /// Forgets all that was read, so that it is read again.
     Recheck,
@@ -44,11 +48,10 @@ pub enum Action {
     Judge,
     /// Runs them again, after the last change to the node.
     Check,
-    /// With no version the image has no kubeadm, and the debt is dropped.
-    Kubeadm {
-        version: Option<Kubernetes>,
-        is_first: bool,
-    },
+    /// Finds out whether kubeadm could upgrade a node that needs no reboot for it.
+    Preflight(kubeadm::Upgrade),
+    /// With `None` the image has no kubeadm, and the debt is dropped.
+    Kubeadm(Option<kubeadm::Upgrade>),
     /// Ends the pass, once the node has given back what it holds.
     Fail(Cause),
     Rest(Rest),
@@ -63,6 +66,7 @@ pub enum Call {
     Cordon,
     Uncordon,
     Label(LabelChanges),
+    DropBaseline,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -73,6 +77,7 @@ pub enum Subject {
     Catalog(CatalogSource),
     Peers(Peers),
     Pods,
+    KubeadmConfig,
     /// This node's progress object, which is made if it is missing.
     Progress(Box<Upgrade>),
 }
@@ -84,7 +89,9 @@ pub enum Change {
     NoteNonce(Box<Target>),
     Arm(Box<Target>, Verified),
     Confirm,
-    FailTrial(Why),
+    /// With what the gate said.
+    FailTrial(Why, String),
+    OweKubeadm(Box<Record>),
     SettleKubeadm,
 }
 
@@ -122,7 +129,10 @@ impl Action {
     pub(super) fn needs_turn(&self) -> bool {
         !matches!(
             self,
-            Self::Stage(_) | Self::Wait { .. } | Self::Record(Change::NoteNonce(_))
+            Self::Stage(_)
+                | Self::Preflight(_)
+                | Self::Wait { .. }
+                | Self::Record(Change::NoteNonce(_))
         )
     }
 
@@ -134,7 +144,7 @@ impl Action {
             Self::Recheck => Some(("the cluster", 24)),
             Self::Call(call) | Self::TryCall(call) => match call {
                 Call::Cordon => Some(("the node's cordon", 4)),
-                Call::Uncordon => Some(("the Node", 8)),
+                Call::Uncordon | Call::DropBaseline => Some(("the Node", 8)),
                 Call::Label(_) => Some(("a label of the node", 8)),
                 Call::StoreLock(_) | Call::ReleaseLock(_) => Some(("the set of locks", 24)),
                 Call::Read(_) => None,
@@ -167,7 +177,13 @@ impl Change {
             Self::NoteNonce(target) => state.note_nonce(target.slot, &target.request),
             Self::Arm(target, image) => state.arm(target.slot, &target.request, image)?,
             Self::Confirm => _ = state.confirm(false)?,
-            Self::FailTrial(why) => _ = state.fail_trial(why.clone())?,
+            Self::FailTrial(why, said) => {
+                state.fail_trial(why.clone())?;
+                if let Some(running) = state.boot.running {
+                    state.note_failure(running, said);
+                }
+            }
+            Self::OweKubeadm(request) => state.owe_kubeadm(request),
             Self::SettleKubeadm => state.settle_kubeadm(),
         }
         Ok(())
@@ -178,6 +194,11 @@ impl Rest {
     pub(super) fn held() -> Self {
         let message = "on hold until `slotup hold off`".into();
         Self::Fine(Phase::Pending, Some(Reason::Held), message)
+    }
+
+    pub(super) fn paused() -> Self {
+        let message = "the OSUpgrade is paused".into();
+        Self::Fine(Phase::Pending, Some(Reason::Paused), message)
     }
 
     pub fn into_result(self) -> Result<String> {

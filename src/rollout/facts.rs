@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::action::{Action, Next, Rest, Subject};
 use super::{drain, target};
 use crate::boot::{State, Why};
-use crate::cluster::{Lock, Node, Peer, Peers, Pod, Upgrade};
+use crate::cluster::{KubeadmConfig, Lock, Node, Peer, Peers, Pod, Upgrade};
 use crate::fault::Cause;
 use crate::image::Verified;
 use crate::release::{Catalog, CatalogSource, Kubernetes, Tag};
@@ -21,6 +21,8 @@ pub struct Setup {
     /// `compatible` in the configuration.
     pub board_name: Option<String>,
     pub has_kubeadm: bool,
+    /// So its cluster has to have a kubeadm-config.
+    pub was_joined_by_kubeadm: bool,
     pub may_reboot: bool,
     pub is_dry_run: bool,
 }
@@ -61,6 +63,7 @@ pub enum Fact {
     Catalog(CatalogSource, Arc<Catalog>),
     Peers(Peers, Vec<Peer>),
     Pods(Vec<Pod>),
+    KubeadmConfig(Option<KubeadmConfig>),
 }
 
 /// What this pass has done. A crash loses it, so safety never rests on it.
@@ -71,6 +74,9 @@ pub struct Memory {
     pub pulled: Option<Kubernetes>,
     pub verified: Option<Verified>,
     pub drain: drain::Progress,
+    pub has_baseline: bool,
+    /// kubeadm would upgrade the running image's Kubernetes.
+    pub is_preflighted: bool,
     pub have_hooks_passed: bool,
     /// Nothing but reads has happened since [`Action::Recheck`].
     pub is_rechecked: bool,
@@ -112,6 +118,7 @@ impl Fact {
             (Self::Node(_), Subject::Node)
             | (Self::Locks(_), Subject::Locks)
             | (Self::Upgrades(_), Subject::Upgrades)
+            | (Self::KubeadmConfig(_), Subject::KubeadmConfig)
             | (Self::Pods(_), Subject::Pods) => true,
             (Self::Catalog(a, _), Subject::Catalog(b)) => a == b,
             (Self::Peers(a, _), Subject::Peers(b)) => a == b,
@@ -127,6 +134,7 @@ impl Fact {
             Self::Catalog(source, _) => Subject::Catalog(source.clone()),
             Self::Peers(which, _) => Subject::Peers(which.clone()),
             Self::Pods(_) => Subject::Pods,
+            Self::KubeadmConfig(_) => Subject::KubeadmConfig,
         }
     }
 }
@@ -180,6 +188,10 @@ impl Facts {
 
     pub(super) fn pods(&self) -> Next<&[Pod]> {
         look_up!(self, Subject::Pods, Fact::Pods(pods) => &pods[..])
+    }
+
+    pub(super) fn kubeadm_config(&self) -> Next<Option<&KubeadmConfig>> {
+        look_up!(self, Subject::KubeadmConfig, Fact::KubeadmConfig(config) => config.as_ref())
     }
 
     pub(super) fn own_locks(&self) -> Next<Vec<&Lock>> {

@@ -2,22 +2,36 @@
 
 use super::action::{Action, Change, Hooks, Next, Rest, Subject};
 use super::target::{self, Planned};
-use super::{Facts, Target, come_up, drain, halt, holdings, turn};
+use super::{Facts, Target, come_up, drain, halt, holdings, kubeadm, turn};
 use crate::boot::{self, Record, Step};
 use crate::cluster::Phase;
 use crate::fault::Reason;
-use crate::release::{Plan, Tag};
+use crate::release::{Image, Plan, Tag};
 
 pub fn towards_target(facts: &Facts) -> Next<Rest> {
     let skipped = |reason, message| Ok(Rest::Fine(Phase::Skipped, reason, message));
     let Some(upgrade) = target::newest_selecting(facts, &target::labels(facts)?)? else {
         holdings::label_kubernetes(facts, None)?;
+        // The last word to an OSUpgrade that the node has left by finishing rests on this.
+        if let Some(version) = holdings::installed_by_cluster(facts) {
+            kubeadm::mismatch(facts, version)?;
+        }
         return skipped(None, "no OSUpgrade selects this node".into());
     };
     if facts.takes_turns() && facts.memory.progress != Some(upgrade.tag) {
         return Err(Action::read(Subject::Progress(upgrade.clone().into())));
     }
     let planned = target::plan(facts, upgrade)?;
+    // kubeadm cannot skip a minor, so the control plane has to have reached this one.
+    let leaves_minor = |next: &Image| next.kubernetes().minor > planned.kubernetes.minor;
+    let is_due = match &planned.plan {
+        Plan::Path(path) if leaves_minor(&path[0]) => kubeadm::mismatch(facts, planned.kubernetes)?
+            .is_some_and(|runs| runs.minor < planned.kubernetes.minor),
+        plan => *plan == Plan::Reached,
+    };
+    if is_due && let Some(rest) = kubeadm::catch_up(facts, &planned)? {
+        return Ok(rest);
+    }
     holdings::label_kubernetes(facts, Some(planned.kubernetes))?;
 
     let running = facts.board.running_version().map(|v| v.to_string());
@@ -60,15 +74,12 @@ fn install(facts: &Facts, planned: &Planned, target: Box<Target>) -> Next<Rest> 
     match step {
         Step::NoteNonce => return Err(Action::Record(Change::NoteNonce(target))),
         Step::Condemned => return Ok(Rest::Failed(come_up::condemned(&facts.board, target.slot))),
-        _ if planned.spec.paused => {
-            let message = "the OSUpgrade is paused".into();
-            return Ok(Rest::Fine(Phase::Pending, Some(Reason::Paused), message));
-        }
+        _ if planned.spec.paused => return Ok(Rest::paused()),
         Step::Held => return Ok(Rest::held()),
         Step::Stage | Step::Arm => {}
     }
     give_way(facts)?;
-    halt::obey(facts, &target)?;
+    halt::obey(facts, &target.request)?;
     Err(match step {
         Step::Stage => Action::Stage(target),
         _ if facts.setup.is_dry_run => Action::Verify(target),
@@ -81,29 +92,27 @@ fn arm(facts: &Facts, planned: &Planned, target: Box<Target>) -> Next<Action> {
     let (memory, request) = (&facts.memory, &target.request);
     if let Some(version) = request.kubernetes_inside().filter(|_| request.owes_kubeadm)
         && memory.pulled != Some(version)
+        // A worker needs only kube-proxy, which its DaemonSet has brought by now.
+        && facts.node()?.is_control_plane()
     {
-        return Err(Action::PullImages(version));
+        let repository = kubeadm::config(facts)?.and_then(|config| config.image_repository.clone());
+        return Err(Action::PullImages(version, repository));
     }
-    if let Some(window) = &planned.spec.window
-        && !(memory.drain.has_begun || memory.have_hooks_passed)
-    {
-        window.check(facts.now).map_err(|cause| Action::Wait {
-            cause,
-            on: Vec::new(),
-        })?;
-    }
+    await_window(facts, planned)?;
     // A slot that has lain waiting is read again once the node has its lock.
     let verified = memory
         .verified
         .filter(|image| Some(image.digest()) == request.digest);
     if facts.takes_turns() && (verified.is_some() || !turn::has_lock(facts)?) {
-        turn::take(facts, planned, &target)?;
+        turn::take(facts, planned, request)?;
     }
     let Some(image) = verified else {
         return Err(Action::Verify(target));
     };
     if facts.takes_turns() {
         drain::empty_node(facts, planned.spec)?;
+        // After the drain, which may itself take away what a pod here needs.
+        take_baseline(facts)?;
     }
     if facts.setup.may_reboot && !memory.have_hooks_passed {
         return Err(Action::RunHooks(Hooks::PreReboot));
@@ -112,6 +121,27 @@ fn arm(facts: &Facts, planned: &Planned, target: Box<Target>) -> Next<Action> {
         true => Action::Record(Change::Arm(target, image)),
         false => Action::Recheck,
     })
+}
+
+/// What has begun inside the window is seen through.
+pub fn await_window(facts: &Facts, planned: &Planned) -> Next<()> {
+    match &planned.spec.window {
+        Some(window) if !(facts.memory.drain.has_begun || facts.memory.have_hooks_passed) => {
+            let on = Vec::new();
+            window
+                .check(facts.now)
+                .map_err(|cause| Action::Wait { cause, on })
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A node that has not served since its last baseline keeps that one.
+pub fn take_baseline(facts: &Facts) -> Next<()> {
+    match facts.memory.has_baseline || facts.node()?.baseline.is_some() {
+        true => Ok(()),
+        false => Err(Action::TakeBaseline),
+    }
 }
 
 pub fn give_way(facts: &Facts) -> Next<()> {

@@ -2,7 +2,7 @@
 //! that happens to the failed board can lift it.
 
 use super::action::{Action, Call, Next, Subject};
-use super::{Facts, Target, come_up, holdings, target, turn};
+use super::{Facts, come_up, holdings, target, turn};
 use crate::boot::{Record, Requester, SlotState, State};
 use crate::cluster::{IMAGE_LABEL, Lock, LockSpec, Node, Upgrade};
 use crate::fault::Reason;
@@ -14,11 +14,11 @@ use crate::text;
 const MAX_MESSAGE: usize = 1024;
 
 /// Waits while the image is halted, on whichever node it failed.
-pub fn obey(facts: &Facts, target: &Target) -> Next<()> {
+pub fn obey(facts: &Facts, request: &Record) -> Next<()> {
     if !facts.takes_turns() {
         return Ok(());
     }
-    let checksum = target.path[0].checksum.to_string();
+    let checksum = checksum_of(request).unwrap_or_default();
     for lock in facts.locks()? {
         if halts(facts, lock, &checksum)? {
             let message = format!(
@@ -81,10 +81,7 @@ pub fn raise(facts: &Facts) -> Next<()> {
 }
 
 fn halt_completed(facts: &Facts, record: &Record) -> Next<()> {
-    let checksum = record
-        .digest
-        .map(|digest| digest.to_string())
-        .unwrap_or_default();
+    let checksum = checksum_of(record).unwrap_or_default();
     for lock in facts.own_locks()? {
         if halts(facts, lock, &checksum)? {
             return Ok(());
@@ -142,12 +139,27 @@ pub fn is_rejected(facts: &Facts, slot: Slot) -> bool {
 }
 
 fn checksum_in(board: &State, slot: Slot) -> Option<String> {
-    Some(board.records[slot].as_ref()?.digest?.to_string())
+    checksum_of(board.records[slot].as_ref()?)
+}
+
+pub fn checksum_of(record: &Record) -> Option<String> {
+    Some(record.digest?.to_string())
 }
 
 fn slot_of(board: &State, lock: &Lock) -> Option<Slot> {
     let holds_it = |&slot: &Slot| checksum_in(board, slot).as_ref() == Some(&lock.spec.checksum);
-    Slot::BOTH.into_iter().find(holds_it)
+    let is_running = board
+        .running_record()
+        .is_some_and(|record| is_for_factory_image(lock, record));
+    Slot::BOTH
+        .into_iter()
+        .find(holds_it)
+        .or(board.boot.running.filter(|_| is_running))
+}
+
+/// Such an image has no digest on record, and takes a lock only to run kubeadm.
+pub fn is_for_factory_image(lock: &Lock, record: &Record) -> bool {
+    record.digest.is_none() && lock.spec.version == record.name()
 }
 
 /// How the image that `lock` was taken for has failed, if it has.

@@ -1,4 +1,4 @@
-//! What the node holds in the cluster: its cordon, its locks and its labels.
+//! What the node holds in the cluster: its cordon, its locks, its labels and its baseline.
 //!
 //! A lock is taken before the cordon is set and released after it is lifted, so
 //! that a crash never leaves more nodes cordoned than there are locks.
@@ -55,16 +55,19 @@ pub fn give_back(facts: &Facts) -> Next<()> {
             }));
         }
     }
-    Ok(())
+    match me.baseline {
+        Some(_) => Err(Action::Call(Call::DropBaseline)),
+        None => Ok(()),
+    }
 }
 
 /// Whether the node has yet to show that it works with the running image. The
 /// image's label says that it has, and outlasts a crash.
 fn is_unproven(running: &Record, me: &Node, own: &[&Lock]) -> bool {
-    let Some(digest) = running.digest else {
-        return false;
-    };
     let mut locks = own.iter().filter(|lock| turn::takes_room(lock));
+    let Some(digest) = running.digest else {
+        return locks.any(|lock| halt::is_for_factory_image(lock, running));
+    };
     match me.labels.get(IMAGE_LABEL) == Some(&Node::image_label(digest)) {
         true => locks.any(|lock| lock.spec.checksum == digest.to_string()),
         false => running.by == Some(Requester::Cluster) || locks.next().is_some(),
@@ -123,7 +126,7 @@ fn kubernetes_label(facts: &Facts, version: Option<Kubernetes>) -> Option<String
         .map(|version| version.to_string())
 }
 
-fn installed_by_cluster(facts: &Facts) -> Option<Kubernetes> {
+pub fn installed_by_cluster(facts: &Facts) -> Option<Kubernetes> {
     let record = facts.board.running_record()?;
     record
         .kubernetes_inside()

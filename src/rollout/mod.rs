@@ -5,7 +5,7 @@
 //! - `facts`: what is known; `action`: what can be done; `outcome`: what that teaches
 //! - `target`: which OSUpgrade counts, and which image is next
 //! - `go_down`: from there to an armed slot, by way of `turn` and `drain`
-//! - `come_up`: the reboot, the trial, kubeadm
+//! - `come_up`: the reboot, the trial; `kubeadm`: its upgrades, with or without a reboot
 //! - `holdings`: giving back the cordon and the locks; `halt`: failed locks
 //! - `status`: what to report
 
@@ -16,6 +16,7 @@ mod facts;
 mod go_down;
 mod halt;
 mod holdings;
+mod kubeadm;
 #[cfg(test)]
 mod model;
 pub mod outcome;
@@ -27,6 +28,7 @@ pub use action::{Action, Call, Change, Hooks, Rest, Subject};
 pub use come_up::condemned;
 pub use drain::pause as drain_pause;
 pub use facts::{Fact, Facts, Origin, Setup};
+pub use kubeadm::choose as choose_upgrade;
 pub use target::Target;
 
 use self::action::Next;
@@ -101,9 +103,11 @@ fn settled(facts: &Facts) -> Next<Rest> {
         return Ok(news.clone());
     }
     halt::raise(facts)?;
-    come_up::run_kubeadm(facts)?;
-    // Only a node with a staged image can be on its way down.
-    if facts.board.state_of(facts.spare()) != Some(SlotState::Staged) {
+    kubeadm::run_if_owed(facts)?;
+    // Only a node with a staged image can be on its way down, or one that kubeadm has admitted.
+    if facts.board.state_of(facts.spare()) != Some(SlotState::Staged)
+        && !facts.memory.is_preflighted
+    {
         holdings::give_back(facts)?;
     }
     halt::lift(facts)?;
@@ -143,7 +147,7 @@ pub fn still_holds(facts: &Facts, action: &Action) -> bool {
     match action {
         // These change the board, and are not cut short for news from the cluster.
         Action::RunHooks(Hooks::BeforeDrain | Hooks::PreReboot) => !facts.is_installing,
-        Action::RunHooks(_) | Action::Kubeadm { .. } => true,
+        Action::RunHooks(_) | Action::Kubeadm(_) => true,
         _ => action.is_like(&decide(facts)),
     }
 }
@@ -158,6 +162,11 @@ pub fn watched(facts: &Facts, action: &Action) -> Vec<Subject> {
     let is_halted = match action {
         Action::Wait { cause, on } => {
             subjects.extend(on.iter().cloned().map(Subject::Peers));
+            if cause.reason == Reason::VersionSkew
+                && facts.kubeadm_config().is_ok_and(|c| c.is_some())
+            {
+                subjects.push(Subject::KubeadmConfig);
+            }
             cause.reason == Reason::RolloutHalted
         }
         Action::Rest(_) => facts.own_locks().is_ok_and(|own| !own.is_empty()),

@@ -37,7 +37,7 @@ pub fn begin(facts: &mut Facts, action: &Action) {
     let memory = &mut facts.memory;
     match action {
         Action::Call(Call::Read(_)) | Action::TryCall(Call::Read(_)) => {}
-        Action::Record(Change::Arm(..)) => {}
+        Action::Record(Change::Arm(..) | Change::OweKubeadm(_)) => {}
         _ => memory.is_rechecked = false,
     }
     // Once the board has no business of its own, the apiserver gets its full time again.
@@ -48,6 +48,7 @@ pub fn begin(facts: &mut Facts, action: &Action) {
         Action::Wait { .. } | Action::Stage(_) | Action::Verify(_) | Action::Rest(_) => {
             memory.verified = None;
             memory.drain = Default::default();
+            memory.has_baseline = false;
             memory.have_hooks_passed &= matches!(action, Action::Rest(_));
         }
         _ => {}
@@ -67,7 +68,12 @@ pub fn finish(facts: &mut Facts, action: &Action, outcome: Outcome) {
         (Action::Call(call) | Action::TryCall(call), outcome) => called(facts, call, outcome),
         (Action::Wait { .. }, Outcome::Cancelled) => {
             memory.repeats.clear();
-            facts.forget(|fact| matches!(fact, Fact::Catalog(..) | Fact::Pods(_)));
+            facts.forget(|fact| {
+                matches!(
+                    fact,
+                    Fact::Catalog(..) | Fact::Pods(_) | Fact::KubeadmConfig(_)
+                )
+            });
         }
         // It has waited so long that it starts afresh.
         (Action::Wait { .. }, _) => {
@@ -84,7 +90,17 @@ pub fn finish(facts: &mut Facts, action: &Action, outcome: Outcome) {
             memory.verified = image;
             facts.forget(|_| true);
         }
-        (Action::PullImages(version), _) => memory.pulled = Some(*version),
+        (Action::PullImages(version, _), _) => memory.pulled = Some(*version),
+        (Action::Preflight(_), _) => {
+            memory.is_preflighted = true;
+            facts.forget(|_| true);
+        }
+        (Action::TakeBaseline, outcome) => {
+            memory.has_baseline = true;
+            if let Outcome::Learnt(node) = outcome {
+                facts.learn(node);
+            }
+        }
         (Action::Evict { pods, only_ask }, Outcome::Evicted(time, refusal)) => {
             memory.drain.note_eviction(pods, *only_ask, time, refusal);
         }
@@ -122,7 +138,7 @@ pub fn finish(facts: &mut Facts, action: &Action, outcome: Outcome) {
             facts.memory.evidence = Some(verdict.map_err(unhealthy));
             facts.forget(|_| true);
         }
-        (Action::Kubeadm { .. }, _) => {
+        (Action::Kubeadm(_), _) => {
             (memory.kubeadm, memory.owes_hooks, memory.evidence) = (Some(Ok(())), true, None);
             facts.forget(|_| true);
         }
@@ -177,18 +193,21 @@ fn recorded(facts: &mut Facts, change: &Change, after: State) {
             // What the last boot took is now due back.
             memory.may_hold = facts.board.requester_of(running) == Some(Requester::Cluster);
         }
-        (Change::FailTrial(_), Some(Err((_, why)))) if facts.board.next == Some(spare) => {
+        (Change::FailTrial(..), Some(Err((_, why)))) if facts.board.next == Some(spare) => {
             let message = format!("{name} failed its trial: {why}");
             memory.news = Some(Rest::Failed(Reason::RolledBack.cause(message)));
         }
         (Change::Arm(..), _) => memory.verified = None,
+        (Change::OweKubeadm(_), _) => {
+            (memory.is_preflighted, memory.kubeadm, memory.evidence) = (false, None, None);
+        }
         _ => {}
     }
 }
 
 fn fail(facts: &mut Facts, action: &Action, mut cause: Cause) {
     match action {
-        Action::Kubeadm { .. } if cause.reason == Reason::KubeadmFailed => {
+        Action::Kubeadm(_) if cause.reason == Reason::KubeadmFailed => {
             // The pass goes on, since a corrected image may be on offer.
             facts.memory.kubeadm = Some(Err(cause));
             return facts.forget(|_| true);

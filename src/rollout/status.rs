@@ -1,13 +1,13 @@
 //! What the node says while it takes an action.
 
 use super::action::{Action, Call, Rest};
-use super::{Facts, come_up, holdings, target};
+use super::{Facts, come_up, holdings, kubeadm, target};
 use crate::boot::{self, Record, Requester, Situation, SlotState};
 use crate::cluster::{
     IMAGE_LABEL, KUBERNETES_LABEL, Mode, Phase, PlanFields, Report, Status, Upgrade, VERSION_LABEL,
 };
 use crate::fault::{Cause, Reason};
-use crate::release::{Labels, Plan, Tag, VersionRef};
+use crate::release::{Kubernetes, Labels, Plan, Tag, VersionRef};
 
 /// `None` for an action that is too brief to mention.
 pub fn of(facts: &Facts, action: &Action) -> Option<Status> {
@@ -32,17 +32,25 @@ pub fn of(facts: &Facts, action: &Action) -> Option<Status> {
             None,
             format!("checking that {} works", running()),
         ),
-        Action::Kubeadm { version, .. } => (
+        Action::Preflight(upgrade) => (
+            Phase::Pending,
+            None,
+            format!(
+                "asking kubeadm whether it can upgrade to {}",
+                upgrade.version
+            ),
+        ),
+        Action::Kubeadm(upgrade) => (
             Phase::Upgrading,
             None,
-            format!("upgrading Kubernetes to {}", (*version)?),
+            format!("upgrading Kubernetes to {}", (*upgrade)?.version),
         ),
         Action::Announce(rest) | Action::Rest(rest) => match rest {
             Rest::Fine(phase, reason, message) => (*phase, *reason, message.clone()),
-            // The next boot's report begins alike, and so keeps these details.
+            // The next boot's report begins alike, and so keeps what the environment had no room for.
             Rest::Failed(cause) if facts.board.situation() == Situation::RollingBack => {
                 let mut message = come_up::condemned(&facts.board, facts.running()).message;
-                if message != cause.message {
+                if message != cause.message && facts.board.failure_of(facts.running()).is_none() {
                     message = format!("{message}. {cause}");
                 }
                 (Phase::Failed, Some(Reason::RolledBack), message)
@@ -80,8 +88,8 @@ pub fn reports(facts: &Facts, action: &Action, mut status: Status) -> Vec<Report
     if !facts.takes_turns() {
         return Vec::new();
     }
-    let is_coming_up = boot::due(&facts.board).is_some()
-        || matches!(action, Action::Kubeadm { .. } | Action::Check);
+    let is_coming_up =
+        boot::due(&facts.board).is_some() || matches!(action, Action::Kubeadm(_) | Action::Check);
     let labels = target::labels(facts).ok().filter(|_| !is_coming_up);
     let counting = labels
         .as_ref()
@@ -109,7 +117,11 @@ pub fn reports(facts: &Facts, action: &Action, mut status: Status) -> Vec<Report
                 _ => None,
             });
             // A passing fault does not undo that the node has finished.
-            let has_finished = matches!(path, Some(None)) && !holdings::is_down(facts);
+            let has_finished = matches!(path, Some(None))
+                && !holdings::is_down(facts)
+                && !planned
+                    .as_ref()
+                    .is_some_and(|planned| has_mismatch(facts, planned.kubernetes));
             status.planned = Some(PlanFields {
                 target_version: planned.map(|planned| planned.version),
                 planned_path: path.flatten(),
@@ -132,6 +144,10 @@ pub fn reports(facts: &Facts, action: &Action, mut status: Status) -> Vec<Report
         mode: Mode::Always,
     }));
     reports
+}
+
+fn has_mismatch(facts: &Facts, version: Kubernetes) -> bool {
+    matches!(kubeadm::mismatch(facts, version), Ok(Some(_)))
 }
 
 /// The OSUpgrade whose image the board is busy with. This needs no apiserver.
@@ -168,6 +184,9 @@ fn last_word(
         .is_some_and(|record| {
             let own_labels = [VERSION_LABEL, IMAGE_LABEL, KUBERNETES_LABEL];
             selector.is_some_and(|selector| selector.without(&own_labels).matches(labels))
+                && !record
+                    .kubernetes_inside()
+                    .is_some_and(|version| has_mismatch(facts, version))
                 && upgrade.spec.as_ref().is_ok_and(|spec| match &spec.version {
                     VersionRef::Exactly(version) => record.version.as_ref() == Some(version),
                     VersionRef::Stable => !is_selected,

@@ -10,7 +10,9 @@ use super::{Facts, Origin};
 use crate::boot::{Record, Requester, SlotState};
 use crate::cluster::{IMAGE_LABEL, KUBERNETES_LABEL, Node, Upgrade, VERSION_LABEL};
 use crate::fault::{Because, Reason, fail};
-use crate::release::{Image, Installed, Kubernetes, Labels, Plan, Spec, Version, VersionRef};
+use crate::release::{
+    Digest, Image, Installed, Kubernetes, Labels, Plan, Spec, Version, VersionRef,
+};
 use crate::slot::Slot;
 use crate::source::Location;
 
@@ -39,6 +41,8 @@ pub struct Planned<'a> {
     pub plan: Plan,
     /// Of the running image.
     pub kubernetes: Kubernetes,
+    /// By its record or, for a factory image, by the catalog.
+    pub digest: Option<Digest>,
 }
 
 pub fn labels(facts: &Facts) -> Next<Labels> {
@@ -77,6 +81,7 @@ pub fn plan<'a>(facts: &'a Facts, upgrade: &'a Upgrade) -> Next<Planned<'a>> {
         version,
         plan: plan.map_err(Action::fail)?,
         kubernetes: catalog.kubernetes_of(&installed),
+        digest: catalog.digest_of(&installed),
     })
 }
 
@@ -158,6 +163,21 @@ pub fn first_of(facts: &Facts, planned: &Planned, path: &[Image]) -> Result<Targ
         source: sources.swap_remove(0),
         path: path.into(),
     })
+}
+
+/// The request to run kubeadm for the image that runs.
+pub fn of_running(facts: &Facts, planned: &Planned) -> Record {
+    let version = facts.board.running_version();
+    let is_implied =
+        |inside: &Kubernetes| version.as_ref().map(Version::kubernetes) == Some(*inside);
+    Record {
+        kubernetes: Some(planned.kubernetes).filter(|inside| !is_implied(inside)),
+        version,
+        digest: planned.digest,
+        upgrade: Some(planned.upgrade.tag),
+        nonce: Some(planned.spec.nonce()),
+        ..Record::new(SlotState::Good)
+    }
 }
 
 impl Origin {

@@ -7,10 +7,11 @@ use std::collections::BTreeSet;
 
 use super::action::{Action, Next};
 use super::target::Planned;
-use super::{Facts, Target, holdings};
+use super::{Facts, halt, holdings, kubeadm};
+use crate::boot::Record;
 use crate::cluster::{Lock, LockSpec, Peer, Peers};
 use crate::fault::Reason;
-use crate::release::{Kubernetes, Selector, Spec};
+use crate::release::{Digest, Kubernetes, Selector, Spec};
 
 pub const CONTROL_PLANE: &str = "control-plane";
 
@@ -43,14 +44,9 @@ pub fn selected(spec: &Spec) -> Peers {
 }
 
 /// Returns once the node holds its locks, and nothing stands in the way.
-pub fn take(facts: &Facts, planned: &Planned, target: &Target) -> Next<()> {
-    let (me, spec, request) = (facts.node()?, planned.spec, &target.request);
-    if me.is_in_quorum() {
-        await_peer(facts, Peers::All, Reason::ControlPlaneNotReady, |peer| {
-            let message = || format!("waiting for control plane {} to be Ready", peer.name);
-            (peer.is_in_quorum && !peer.is_ready).then(message)
-        })?;
-    }
+pub fn take(facts: &Facts, planned: &Planned, request: &Record) -> Next<()> {
+    let (me, spec) = (facts.node()?, planned.spec);
+    await_ready_quorum(facts)?;
     if let Some(to) = request.kubernetes_inside().filter(|_| request.owes_kubeadm) {
         check_skew(facts, planned.kubernetes, to)?;
     }
@@ -72,7 +68,7 @@ pub fn take(facts: &Facts, planned: &Planned, target: &Target) -> Next<()> {
             upgrade: planned.upgrade.name.clone(),
             upgrade_uid: planned.upgrade.uid.clone(),
             version: request.name(),
-            checksum: target.path[0].checksum.to_string(),
+            checksum: halt::checksum_of(request).unwrap_or_default(),
             ..LockSpec::default()
         },
         nonce: request.nonce,
@@ -82,7 +78,7 @@ pub fn take(facts: &Facts, planned: &Planned, target: &Target) -> Next<()> {
         ..Lock::default()
     };
     let control_plane = needs_control_plane_lock(facts)?.then(|| CONTROL_PLANE.into());
-    let is_proven = check_room(facts, spec, target)?;
+    let is_proven = check_room(facts, spec, request.digest)?;
     let reboot = missing_reboot_lock(facts, spec, &wanted, is_proven)?;
 
     // A lock that it holds already has to say what the node goes down for now.
@@ -103,6 +99,30 @@ pub fn take(facts: &Facts, planned: &Planned, target: &Target) -> Next<()> {
     }
 }
 
+fn await_ready_quorum(facts: &Facts) -> Next<()> {
+    if !facts.node()?.is_in_quorum() {
+        return Ok(());
+    }
+    await_peer(facts, Peers::All, Reason::ControlPlaneNotReady, |peer| {
+        let message = || format!("waiting for control plane {} to be Ready", peer.name);
+        (peer.is_in_quorum && !peer.is_ready).then(message)
+    })
+}
+
+/// Waits while one is down, or is being updated.
+pub fn await_other_control_planes(facts: &Facts) -> Next<()> {
+    await_ready_quorum(facts)?;
+    needs_control_plane_lock(facts).map(drop)
+}
+
+/// Waits for kubeadm-config to change.
+pub fn await_control_plane(why: String) -> Action {
+    Action::Wait {
+        cause: Reason::VersionSkew.cause(format!("{why}; waiting for its upgrade")),
+        on: Vec::new(),
+    }
+}
+
 /// Waits while another node holds it.
 pub fn needs_control_plane_lock(facts: &Facts) -> Next<bool> {
     let me = facts.node()?;
@@ -120,7 +140,7 @@ pub fn needs_control_plane_lock(facts: &Facts) -> Next<bool> {
 
 /// Counts the nodes that are down. Returns whether a node that works has
 /// completed the image.
-fn check_room(facts: &Facts, spec: &Spec, target: &Target) -> Next<bool> {
+fn check_room(facts: &Facts, spec: &Spec, image: Option<Digest>) -> Next<bool> {
     let (me, max) = (facts.node()?, spec.max_unavailable());
     let locks = facts.locks()?.iter().filter(|lock| takes_room(lock));
     let mut holders: BTreeSet<_> = locks.map(|lock| &lock.spec.node_name).collect();
@@ -133,10 +153,10 @@ fn check_room(facts: &Facts, spec: &Spec, target: &Target) -> Next<bool> {
     }
 
     // A node that has completed the image may have left the selector by its labels.
-    let (selected, running) = (selected(spec), Peers::Running(target.path[0].checksum));
-    let completed = match (max, &selected) {
-        (1, Peers::All) => &[],
-        _ => facts.peers(&running)?,
+    let (selected, running) = (selected(spec), image.map(Peers::Running));
+    let completed = match (max, &selected, &running) {
+        (1, Peers::All, _) | (.., None) => &[],
+        (.., Some(running)) => facts.peers(running)?,
     };
     let is_proven = completed.iter().any(|peer| peer.is_ready);
     if has_not_come_up || !me.is_ready {
@@ -176,7 +196,7 @@ fn check_room(facts: &Facts, spec: &Spec, target: &Target) -> Next<bool> {
         cause: Reason::NodesNotReady.cause(message),
         on: [selected]
             .into_iter()
-            .chain((!of_completed.is_empty()).then_some(running))
+            .chain(running.filter(|_| !of_completed.is_empty()))
             .collect(),
     })
 }
@@ -273,7 +293,9 @@ fn check_skew(facts: &Facts, from: Kubernetes, to: Kubernetes) -> Next<()> {
         })
     })?;
     if !is_control_plane {
-        return Ok(());
+        let runs = kubeadm::mismatch(facts, to)?.filter(|runs| runs.minor < needed);
+        let wait = |runs| await_control_plane(format!("the control plane runs Kubernetes {runs}"));
+        return runs.map(wait).map_or(Ok(()), Err);
     }
     await_peer(facts, Peers::All, Reason::VersionSkew, |peer| {
         let (name, minor) = (&peer.name, to.minor);

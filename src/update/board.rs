@@ -7,17 +7,19 @@ use std::time::Duration;
 use anyhow::Result;
 use log::warn;
 
+use super::kubelet_flags;
 use crate::boot::{Boot, Record, Requester, Situation, State};
-use crate::cluster::Client;
+use crate::cluster::{Client, KubeadmConfig};
 use crate::config::Config;
 use crate::fault::{Because, Reason, fail};
 use crate::host::hooks::{self, Hook, Point};
 use crate::host::kubeadm::Kubeadm;
+use crate::host::kubelet::Kubelet;
 use crate::host::{Host, reboot};
 use crate::release::Tag;
 use crate::slot::{Extent, Layout, Slot};
 use crate::uboot::{Env, Store};
-use crate::wait::KeepGoing;
+use crate::wait::{self, KeepGoing};
 
 pub struct Board {
     pub host: Host,
@@ -86,10 +88,28 @@ impl Board {
     }
 
     pub fn kubeadm(&self) -> Option<Kubeadm> {
-        Kubeadm::at(
-            self.host
-                .path_or(self.config.cluster.kubeadm.as_deref(), "/usr/bin/kubeadm"),
-        )
+        let cluster = &self.config.cluster;
+        let program = self
+            .host
+            .path_or(cluster.kubeadm.as_deref(), "/usr/bin/kubeadm");
+        program.exists().then(|| Kubeadm {
+            program,
+            arguments: cluster.kubeadm_args.clone(),
+            host: self.host.clone(),
+        })
+    }
+
+    pub fn kubeadm_config(&self, client: &Client) -> Result<Option<KubeadmConfig>> {
+        KubeadmConfig::get(client, self.kubelet().was_joined_by_kubeadm())
+    }
+
+    pub fn kubelet(&self) -> Kubelet {
+        Kubelet {
+            program: self
+                .host
+                .path_or(self.config.cluster.kubelet.as_deref(), "/usr/bin/kubelet"),
+            folder: self.host.path("/var/lib/kubelet"),
+        }
     }
 
     pub fn observe(&self) -> Result<State> {
@@ -104,23 +124,34 @@ impl Board {
     pub fn change<T>(&self, transition: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
         self.layout.running()?;
         let slot_variable = &self.config.env.slot_variable;
-        let mut ends_trial = false;
-        let outcome = self.store()?.update(|env| {
+        let (outcome, before, after) = self.store()?.update(|env| {
             let before = State::read(env, slot_variable, self.boot.clone())?;
             let mut state = before.clone();
             let outcome = transition(&mut state)?;
             if state != before {
                 state.write(env, slot_variable)?;
             }
+            // The words of a failure must not take the room that a transition needs.
+            if state.failure.is_some()
+                && state != before
+                && self.check_room_in(env.clone()).is_err()
+            {
+                state.failure = None;
+                state.write(env, slot_variable)?;
+            }
             if state.counting && state.next != before.next {
                 check_fallback(env)?;
             }
-            ends_trial =
-                before.situation() == Situation::Trial && state.situation() != Situation::Trial;
-            Ok(outcome)
+            Ok((outcome, before.situation(), state))
         })?;
-        if ends_trial {
-            self.note_trial_over();
+        match (before, after.situation()) {
+            (before, after) if before == after => {}
+            (Situation::Trial, _) => {
+                self.note_trial_over();
+                kubelet_flags::follow(self, &after);
+            }
+            (_, Situation::Armed) => kubelet_flags::drop_obsolete(self, &after),
+            _ => {}
         }
         Ok(outcome)
     }
@@ -182,18 +213,20 @@ impl Board {
     }
 
     /// Runs the hooks about the image in `slot`, up to the first that fails.
+    /// Returns whether there were any.
     pub fn run_hooks(
         &self,
         point: Point,
         slot: Slot,
         image: Option<&Record>,
         keep_going: KeepGoing,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let limit = self.config.hooks.timeout.0;
         hooks::warn_of_skipped(&self.host, point);
-        hooks::enabled(&self.host, point)?
-            .iter()
-            .try_for_each(|hook| self.run_hook(hook, slot, image, limit, keep_going))
+        let all = hooks::enabled(&self.host, point)?;
+        all.iter()
+            .try_for_each(|hook| self.run_hook(hook, slot, image, limit, keep_going))?;
+        Ok(!all.is_empty())
     }
 
     pub fn run_hook(
@@ -232,7 +265,7 @@ impl Board {
     /// Nothing may stand in the way of going back, so a failure is only logged.
     pub fn prepare_to_go_back(&self, to: Slot, state: &State) {
         let image = state.records[to].as_ref();
-        if let Err(error) = self.run_hooks(Point::PreReboot, to, image, &mut || Ok(())) {
+        if let Err(error) = self.run_hooks(Point::PreReboot, to, image, &mut wait::check_signal) {
             warn!("{error:#}; going back all the same");
         }
     }

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use log::info;
 
-use crate::cluster::{Client, Listing, Lock, Node, Pod, ProgressObject, Reporter, Upgrade};
+use crate::cluster::{
+    Client, KubeadmConfig, Listing, Lock, Node, Pod, ProgressObject, Reporter, Upgrade,
+};
 use crate::config::Config;
 use crate::fault::{Because, Reason, fail};
 use crate::host::clock;
@@ -72,6 +74,7 @@ impl Remote {
                 node.inspect(|node| info!("uncordoned {}", node.name))
             }
             Call::Label(changes) => Some(node()?.label(client, changes)?),
+            Call::DropBaseline => Some(node()?.set_baseline(client, None)?),
         };
         Ok(changed.map(date_node))
     }
@@ -93,6 +96,11 @@ impl Remote {
                 now,
             ),
             (Subject::Pods, _) => date(client.list(&Pod::on(&client.node_name()?))?, Fact::Pods),
+            // With no date, a watch always has the last word.
+            (Subject::KubeadmConfig, _) => {
+                let config = KubeadmConfig::get(client, facts.setup.was_joined_by_kubeadm)?;
+                (Fact::KubeadmConfig(config), 0)
+            }
             (Subject::Peers(which), _) => date(client.list(&which.query())?, |peers| {
                 Fact::Peers(which.clone(), peers)
             }),
@@ -180,7 +188,7 @@ pub fn date<T, F>(all: Listing<T>, fact: impl FnOnce(Vec<T>) -> F) -> (F, u64) {
     (fact(all.items), all.version.parse().unwrap_or_default())
 }
 
-fn date_node(node: Node) -> Dated {
+pub fn date_node(node: Node) -> Dated {
     let version = node.version.parse().unwrap_or_default();
     (Fact::Node(node), version)
 }

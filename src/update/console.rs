@@ -81,7 +81,12 @@ pub fn install(board: &Board, install: Install, meter: &mut dyn FnMut(Progress))
     let staged = job.stage(board, |_| Ok(()), observer)?;
     if install.reboot {
         let record = board.observe()?.records[slot].clone();
-        board.run_hooks(Point::PreReboot, slot, record.as_ref(), &mut || Ok(()))?;
+        board.run_hooks(
+            Point::PreReboot,
+            slot,
+            record.as_ref(),
+            &mut crate::wait::check_signal,
+        )?;
     }
     let name = board.change(|state| {
         state.arm(slot, &job.request, &staged.image)?;

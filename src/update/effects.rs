@@ -5,14 +5,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use log::{info, warn};
 
-use super::patience::BRIEFLY;
+use super::calls::date_node;
+use super::evidence::Evidence;
 use super::stage::Job;
 use super::view::View;
 use super::{Voucher, trial};
 use crate::boot::{Situation, State};
 use crate::cluster::{Phase, Pod};
 use crate::fault::{Cause, Reason, fail};
-use crate::host::hooks::{self, Point};
+use crate::host::hooks::Point;
+use crate::host::kubeadm::Upgrade;
 use crate::image::{Activity, Observer, Progress};
 use crate::release::Kubernetes;
 use crate::rollout::outcome::Outcome;
@@ -79,11 +81,16 @@ pub fn stage(
     ))
 }
 
-/// So that the node is down for less long. The kubeadm of the running image may
-/// not know the new version, and the upgrade pulls what is missing.
-pub fn pull_images(view: &mut View, action: &Action, version: Kubernetes) -> Result<Outcome> {
+/// So that the node is down for less long. A failure decides nothing, since the new
+/// image may bring them along; the preflight in its trial does.
+pub fn pull_images(
+    view: &mut View,
+    action: &Action,
+    version: Kubernetes,
+    repository: Option<&str>,
+) -> Result<Outcome> {
     let kubeadm = view.board.kubeadm().context("kubeadm is gone")?;
-    match kubeadm.pull_images(version, &mut || view.keep_going(action)) {
+    match kubeadm.pull_images(version, repository, &mut || view.keep_going(action)) {
         Err(error)
             if Reason::of(&error) == Reason::KubeadmFailed && view.keep_going(action).is_ok() =>
         {
@@ -136,15 +143,38 @@ pub fn await_pods(view: &mut View, action: &Action) -> Result<Outcome> {
     Ok(Outcome::Slept(start.elapsed()))
 }
 
+pub fn take_baseline(view: &mut View, action: &Action) -> Result<Outcome> {
+    let (board, client) = (&view.board.clone(), &view.links.remote.client.clone());
+    let node = &view
+        .facts
+        .node()
+        .ok()
+        .context("the Node has not been read")?
+        .clone();
+    let evidence = Evidence {
+        board,
+        client,
+        node,
+    };
+    if !evidence.has_real_kubelet()? {
+        return Ok(Outcome::Done);
+    }
+    let baseline = evidence.baseline(&mut || view.keep_going(action))?;
+    info!(
+        "{} DaemonSet and static pods are Ready before the update",
+        baseline.pods.len()
+    );
+    let dated = date_node(node.set_baseline(client, Some(&baseline))?);
+    view.links.watches.note_read(&dated);
+    Ok(Outcome::Learnt(dated.0))
+}
+
 pub fn run_hooks(view: &mut View, action: &Action, which: Hooks) -> Result<Outcome> {
     let (board, state) = (view.board.clone(), view.facts.board.clone());
     let (running, spare) = (view.facts.running(), view.facts.spare());
     match which {
         Hooks::PostConfirm => {
-            let had_none =
-                hooks::enabled(&board.host, Point::PostConfirm).is_ok_and(|all| all.is_empty());
-            trial::after_confirming(&board, running, &state);
-            if had_none {
+            if !trial::after_confirming(&board, running, &state) {
                 return Ok(Outcome::NoHooks);
             }
         }
@@ -176,7 +206,7 @@ pub fn record(view: &mut View, action: &Action, change: &Change) -> Result<Outco
         }
         Change::Arm(..) => info!("armed {spare}"),
         Change::Confirm => info!("confirmed {running}"),
-        Change::FailTrial(why) if after.situation() == Situation::Settled => {
+        Change::FailTrial(why, _) if after.situation() == Situation::Settled => {
             warn!(
                 "{running} failed its trial: {}; keeping it, as there is no slot to go back to",
                 why.explain()
@@ -189,9 +219,7 @@ pub fn record(view: &mut View, action: &Action, change: &Change) -> Result<Outco
 
 /// The next boot makes up for a status that does not arrive.
 pub fn announce(view: &View, rest: &rollout::Rest) -> Result<Outcome> {
-    if let Err(error) = view.links.remote.reporter.flush(BRIEFLY) {
-        warn!("{error:#}");
-    }
+    view.deliver_briefly();
     if let rollout::Rest::Failed(cause) = rest {
         warn!("{cause}");
     }
@@ -220,15 +248,19 @@ pub fn run_gates(view: &mut View, action: &Action) -> Result<Outcome> {
     verdict.map(Outcome::Judged)
 }
 
-pub fn kubeadm(view: &View, version: Option<Kubernetes>, is_first: bool) -> Result<Outcome> {
-    let Some((kubeadm, version)) = view.board.kubeadm().zip(version) else {
+pub fn preflight(view: &mut View, action: &Action, upgrade: Upgrade) -> Result<Outcome> {
+    let kubeadm = view.board.kubeadm().context("kubeadm is gone")?;
+    kubeadm.preflight(upgrade, Duration::MAX, &mut || view.keep_going(action))?;
+    Ok(Outcome::Done)
+}
+
+pub fn kubeadm(view: &View, upgrade: Option<Upgrade>) -> Result<Outcome> {
+    let Some((kubeadm, upgrade)) = view.board.kubeadm().zip(upgrade) else {
         warn!("this image has no kubeadm, so its upgrade is skipped");
         return Ok(Outcome::Done);
     };
-    match is_first {
-        true => kubeadm.upgrade_cluster(version)?,
-        false => kubeadm.upgrade_node()?,
-    }
-    info!("upgraded Kubernetes to {version}");
+    trial::restart_check(&view.board);
+    kubeadm.upgrade(upgrade)?;
+    info!("upgraded Kubernetes to {}", upgrade.version);
     Ok(Outcome::Done)
 }

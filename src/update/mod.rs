@@ -6,14 +6,17 @@
 //! - `calls`: requests to the apiserver, within `patience`; `report`: the status
 //! - `effects`: the longer actions; `board`: the environment, hooks and reboot
 //! - `stage`: writes a slot, which `trust` has vouched for; `trial`: the health gates
+//! - `evidence`: what a real kubelet shows them; `kubelet_flags`: lets a new one start
 //! - `console`, `inspect`, `import`, `recovery`: what a person does
 
 mod board;
 mod calls;
 pub mod console;
 mod effects;
+mod evidence;
 pub mod import;
 pub mod inspect;
+mod kubelet_flags;
 mod patience;
 mod preview;
 pub mod recovery;
@@ -28,6 +31,7 @@ mod watches;
 use anyhow::Result;
 
 pub use self::board::{Board, check_fallback};
+pub use self::evidence::static_pod_folder;
 pub use self::trust::{Keys, Voucher};
 use self::view::View;
 use crate::image::Progress;
@@ -38,6 +42,8 @@ use crate::wait;
 /// One pass. It gets as far as it can: to a reboot, to the end of the update, or
 /// to a failure, after which the node gives back what it holds.
 fn pass(view: &mut View, meter: &mut dyn FnMut(Progress)) -> Rest {
+    kubelet_flags::follow(&view.board, &view.facts.board);
+    evidence::remove_pause_pod(&view.board);
     loop {
         let action = rollout::decide(&view.facts);
         view.begin(&action);
@@ -63,12 +69,15 @@ fn take(view: &mut View, action: &Action, meter: &mut dyn FnMut(Progress)) -> Re
         Action::Stage(target) | Action::Verify(target) => {
             effects::stage(view, action, target, meter)
         }
-        Action::PullImages(version) => effects::pull_images(view, action, *version),
+        Action::PullImages(version, from) => {
+            effects::pull_images(view, action, *version, from.as_deref())
+        }
         Action::Wait { cause, .. } => effects::wait_for_turn(view, action, cause),
 
-        // With the lock: empty the node, and ask the integrator's hooks.
+        // With the lock: empty the node, note what works, and ask the integrator's hooks.
         Action::Evict { pods, only_ask } => effects::evict(view, action, pods, *only_ask),
         Action::AwaitPods(_) => effects::await_pods(view, action),
+        Action::TakeBaseline => effects::take_baseline(view, action),
         Action::RunHooks(hooks) => effects::run_hooks(view, action, *hooks),
 
         // Read everything again, arm the slot, and reboot. In the next boot, a
@@ -80,7 +89,10 @@ fn take(view: &mut View, action: &Action, meter: &mut dyn FnMut(Progress)) -> Re
 
         // In the new image: the trial, kubeadm, and proof that the node still works.
         Action::Judge | Action::Check => effects::run_gates(view, action),
-        Action::Kubeadm { version, is_first } => effects::kubeadm(view, *version, *is_first),
+        Action::Kubeadm(upgrade) => effects::kubeadm(view, *upgrade),
+
+        // A node that came by its image in another way needs only a turn and kubeadm.
+        Action::Preflight(upgrade) => effects::preflight(view, action, *upgrade),
 
         Action::Fail(_) | Action::Rest(_) => Ok(Outcome::Done),
     }

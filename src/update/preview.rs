@@ -31,7 +31,9 @@ pub fn preview(view: &mut View) -> Result<String> {
                 let later = later.map(|image| format!("\nthen, after a reboot, {}", image.version));
                 return Ok(first + &later.collect::<String>());
             }
-            Action::Kubeadm { .. } => return Ok("would run `kubeadm upgrade`".into()),
+            Action::Kubeadm(_) | Action::Preflight(_) => {
+                return Ok("would run `kubeadm upgrade`".into());
+            }
             Action::Judge => {
                 return Ok(format!("would run the health gates: {}", state.describe()));
             }

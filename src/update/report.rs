@@ -43,7 +43,7 @@ impl Reports {
     }
 
     pub fn announce(&mut self, facts: &Facts, action: &Action) {
-        let Some(status) = status::of(facts, action).filter(|_| !facts.setup.is_dry_run) else {
+        let Some(status) = status::of(facts, action) else {
             return;
         };
         let last = std::mem::replace(&mut self.last_message, status.message.clone());

@@ -54,7 +54,7 @@ pub fn run(board: &Board, options: Options, meter: &mut dyn FnMut(Progress)) -> 
             .reporter
             .flush(view.patience.for_server().max(BRIEFLY))?;
     } else if !view.facts.has_rebooted() {
-        deliver_briefly(view);
+        view.deliver_briefly();
     }
     rest.into_result()
 }
@@ -104,6 +104,7 @@ fn open<'a>(board: &Board, links: &'a mut Links, options: &Options) -> Result<Vi
         },
         board_name: config.compatible.clone(),
         has_kubeadm: board.kubeadm().is_some(),
+        was_joined_by_kubeadm: board.kubelet().was_joined_by_kubeadm(),
         may_reboot: options.reboot,
         is_dry_run: options.dry_run,
     };
@@ -113,12 +114,6 @@ fn open<'a>(board: &Board, links: &'a mut Links, options: &Options) -> Result<Vi
         setup,
         Patience::new(options.wait, options.watch),
     )
-}
-
-fn deliver_briefly(view: &View) {
-    if let Err(error) = view.links.remote.reporter.flush(BRIEFLY) {
-        warn!("{error:#}");
-    }
 }
 
 /// Ends on a signal, or when a trial could not be seen through; the init script
@@ -150,7 +145,7 @@ fn stay(
         let is_stuck =
             reason.is_some_and(|reason| !reason.is_passing()) && cannot_go_on(&view.board);
         if (is_stuck || is_stopping) && !view.facts.has_rebooted() {
-            deliver_briefly(view);
+            view.deliver_briefly();
         }
         if is_stuck || is_stopping && view.facts.has_left_something() {
             return rest.into_result();

@@ -7,11 +7,13 @@ use anyhow::Result;
 use log::{info, warn};
 
 use super::board::Board;
+use super::evidence::Evidence;
 use crate::boot::{Record, Requester, Situation, State, Why};
-use crate::cluster::{Client, Node, pause_pod};
+use crate::cluster::{Client, Node};
 use crate::fault::{Reason, fail};
 use crate::host::clock;
 use crate::host::hooks::{self, Point};
+use crate::rollout;
 use crate::slot::Slot;
 use crate::wait::{self, Backoff, Deadline, KeepGoing};
 
@@ -20,7 +22,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// A hook that starts as time runs out still gets this long.
 const LAST_CHANCE: Duration = Duration::from_secs(5);
 
-const PAUSE_POD_TRY: Duration = Duration::from_secs(60);
+/// The preflight may have images to pull.
+const SHORTEST_PREFLIGHT: Duration = Duration::from_secs(2 * 60);
+const LONGEST_PREFLIGHT: Duration = Duration::from_secs(10 * 60);
 
 /// Which gate has failed, and how.
 type Failure = (Why, String);
@@ -67,7 +71,7 @@ impl Gates<'_> {
             keep_going()?;
             let (why, message) = match outcome {
                 Ok(()) if !is_early => {
-                    self.restart_clock();
+                    restart_check(self.board);
                     return Ok(Ok(()));
                 }
                 Ok(()) => {
@@ -87,7 +91,7 @@ impl Gates<'_> {
                 return match why {
                     // Only in a trial may the image be the cause of that.
                     Why::Apiserver if !self.is_trial() => {
-                        self.restart_clock();
+                        restart_check(self.board);
                         fail!(ApiserverUnavailable, "{message}")
                     }
                     _ => Ok(Err((why, message))),
@@ -109,11 +113,6 @@ impl Gates<'_> {
         }
     }
 
-    /// The next check gets a whole `health.timeout` again.
-    fn restart_clock(&self) {
-        _ = fs::remove_file(self.board.runtime_file("check"));
-    }
-
     fn is_trial(&self) -> bool {
         self.state.situation() == Situation::Trial
     }
@@ -123,7 +122,46 @@ impl Gates<'_> {
         if self.is_trial() && self.state.requester_of(self.slot) != Some(Requester::Cluster) {
             return Ok(());
         }
-        self.pod(&self.node()?, deadline)
+        let (board, client, node) = (self.board, self.client, &self.node()?);
+        let evidence = Evidence {
+            board,
+            client,
+            node,
+        };
+        let owed = self
+            .state
+            .running_record()
+            .filter(|record| record.owes_kubeadm);
+        let owed = board
+            .kubeadm()
+            .zip(owed.and_then(Record::kubernetes_inside));
+        if evidence.has_real_kubelet().map_err(blame(Why::Apiserver))? {
+            let earlier = evidence.pods().map_err(blame(Why::Apiserver))?;
+            evidence
+                .await_renewal(keep_going)
+                .map_err(blame(Why::NodeNotReady))?;
+            evidence
+                .starts_pods(deadline.left(), keep_going)
+                .map_err(blame(Why::PausePod))?;
+            evidence.has_its_pods(&earlier).map_err(blame(Why::Pods))?;
+        } else if owed.is_some() && node.is_control_plane() {
+            evidence
+                .start_pod_as_admin(deadline.left(), keep_going)
+                .map_err(blame(Why::PausePod))?;
+        }
+        // `kubeadm upgrade` cannot be undone, so it is asked while there is a way back.
+        let Some((kubeadm, version)) = owed else {
+            return Ok(());
+        };
+        let mut preflight = || {
+            let Some(config) = board.kubeadm_config(client)? else {
+                return Ok(());
+            };
+            let upgrade = rollout::choose_upgrade(node, &evidence.pods()?, &config, version);
+            let limit = deadline.left().clamp(SHORTEST_PREFLIGHT, LONGEST_PREFLIGHT);
+            kubeadm.preflight(upgrade, limit, keep_going)
+        };
+        preflight().map_err(blame(Why::Preflight))
     }
 
     fn hooks(&self, deadline: Deadline, keep_going: KeepGoing) -> Result<(), Failure> {
@@ -156,43 +194,37 @@ impl Gates<'_> {
             true => Ok(node),
             false => Err((
                 Why::NodeNotReady,
-                format!("Node {} is not Ready in this boot", node.name),
+                format!(
+                    "Node {} is not Ready in this boot: {}",
+                    node.name, node.complaint
+                )
+                .trim_end_matches([':', ' '])
+                .into(),
             )),
         }
     }
+}
 
-    /// `kubeadm upgrade` replaces a control plane's pods and cannot be undone, so
-    /// the image first has to show that it can start one.
-    fn pod(&self, node: &Node, deadline: Deadline) -> Result<(), Failure> {
-        let version = self
-            .state
-            .running_record()
-            .and_then(Record::kubernetes_inside);
-        let is_needed = self.state.owes_kubeadm() && node.is_control_plane();
-        let Some((kubeadm, version)) = self.board.kubeadm().zip(version).filter(|_| is_needed)
-        else {
-            return Ok(());
-        };
-        let limit = PAUSE_POD_TRY.min(deadline.left().max(LAST_CHANCE));
-        let image = kubeadm.pause_image(version, limit);
-        image
-            .and_then(|image| {
-                pause_pod::check(&self.board.admin_client(), &node.name, &image, limit)
-            })
-            .map_err(|error| (Why::PausePod, format!("{error:#}")))
+/// A gate that could not reach the apiserver has not failed for its own reason.
+fn blame(why: Why) -> impl FnOnce(anyhow::Error) -> Failure {
+    |error| match Reason::of(&error).is_passing() {
+        true => (Why::Apiserver, format!("{error:#}")),
+        false => (why, format!("{error:#}")),
     }
 }
 
-/// What follows a confirmation, whoever made it. Nothing here can undo it.
-pub fn after_confirming(board: &Board, slot: Slot, state: &State) {
-    if let Err(error) = board.run_hooks(
-        Point::PostConfirm,
-        slot,
-        state.running_record(),
-        &mut || Ok(()),
-    ) {
-        warn!("{error:#}; slot {slot} stays confirmed");
-    }
+/// What follows a confirmation, whoever made it. Nothing here can undo it. Returns
+/// whether there were hooks, which may have changed the node.
+pub fn after_confirming(board: &Board, slot: Slot, state: &State) -> bool {
+    let image = state.running_record();
+    let ran = board.run_hooks(Point::PostConfirm, slot, image, &mut wait::check_signal);
+    ran.inspect_err(|error| warn!("{error:#}; slot {slot} stays confirmed"))
+        .unwrap_or(true)
+}
+
+/// The next check gets a whole `health.timeout` again.
+pub fn restart_check(board: &Board) {
+    _ = fs::remove_file(board.runtime_file("check"));
 }
 
 /// `health.timeout` counts from the first pass of this boot, on a clock that

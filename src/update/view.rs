@@ -7,11 +7,12 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use log::warn;
 
 use super::Board;
 use super::calls::Remote;
 use super::console::INSTALL_LOCK;
-use super::patience::Patience;
+use super::patience::{BRIEFLY, Patience};
 use super::report::Reports;
 use super::stage::Staged;
 use super::watches::Watches;
@@ -129,6 +130,13 @@ impl<'a> View<'a> {
             self.patience.outlast(&self.facts, call, error)?;
             Ok(Outcome::Unknown)
         })
+    }
+
+    /// Gives the last status a moment to arrive, before a reboot or an exit.
+    pub fn deliver_briefly(&self) {
+        if let Err(error) = self.links.remote.reporter.flush(BRIEFLY) {
+            warn!("{error:#}");
+        }
     }
 
     /// For a long action to call often. It fails at a signal, and once the

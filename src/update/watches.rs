@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::calls::{Dated, Remote, date, is_pipe, locate, now, parse_catalog, parse_upgrade};
 use crate::cluster::watch::watch;
-use crate::cluster::{Lock, Node, Object, ProgressObject, Upgrade};
+use crate::cluster::{KubeadmConfig, Lock, Node, Object, ProgressObject, Upgrade};
 use crate::release::Tag;
 use crate::rollout::{Fact, Origin, Subject};
 use crate::source::Location;
@@ -104,6 +104,9 @@ fn start(subject: &Subject, remote: &Remote, origin: &Origin) -> Option<Latest<D
         })?,
         (Subject::Peers(which), _) => follow(remote, which.query(), move |peers| {
             Some(Fact::Peers(which.clone(), peers))
+        }),
+        (Subject::KubeadmConfig, _) => follow(remote, KubeadmConfig::only(), |mut all| {
+            Some(Fact::KubeadmConfig(Some(all.pop()?)))
         }),
         (Subject::Catalog(source), _) => {
             let location = locate(origin, &source).ok()??;

@@ -50,3 +50,28 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: slotup}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
+---
+# Only an Event says why a pod did not start. A node that waits for the control
+# plane watches kubeadm-config, which kubeadm lets it read.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: slotup-evidence
+  namespace: kube-system
+rules:
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kubeadm-config]
+    verbs: [get, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: slotup-evidence
+  namespace: kube-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: slotup-evidence}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}

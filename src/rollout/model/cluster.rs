@@ -5,8 +5,9 @@ use std::sync::{Arc, LazyLock};
 
 use serde_json::{Value, json};
 
-use crate::cluster::{IMAGE_LABEL, Lock, Node, Peer, Peers, Pod, Upgrade};
-use crate::release::{Catalog, Digest, VersionRef};
+use crate::cluster::{IMAGE_LABEL, KubeadmConfig, Lock, Node, Peer, Peers, Pod, Upgrade};
+use crate::host::kubeadm;
+use crate::release::{Catalog, Digest, Kubernetes, VersionRef};
 use crate::rollout::{Call, Fact, Subject};
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
@@ -97,6 +98,10 @@ pub struct Cluster {
     pub locks: Rc<Vec<Lock>>,
     pub offers: Vec<Offer>,
     pub is_budget_spent: bool,
+    /// In kubeadm-config. Only with one do the nodes have real kubelets.
+    pub version: Option<Kubernetes>,
+    /// What the static pods of each control plane run.
+    pub control_planes: Vec<Option<Kubernetes>>,
 }
 
 impl Cluster {
@@ -121,6 +126,13 @@ impl Cluster {
         self.locks
             .iter()
             .filter(move |lock| lock.spec.node_name == self.nodes[node].name)
+    }
+
+    pub fn upgrade(&mut self, node: usize, upgrade: kubeadm::Upgrade) {
+        if upgrade.is_apply {
+            self.version = Some(upgrade.version);
+        }
+        self.control_planes[node] = self.control_planes[node].and(self.version);
     }
 
     /// It brings a volume.
@@ -180,7 +192,25 @@ impl Cluster {
                 )
             }
             Subject::Pods => {
-                Fact::Pods(self.pods[node].iter().map(|pod| Pod::clone(pod)).collect())
+                let apiserver = self.control_planes[node].map(|version| Pod {
+                    belongs_here: true,
+                    control_plane_version: Some(version),
+                    ..Pod::default()
+                });
+                Fact::Pods(
+                    self.pods[node]
+                        .as_deref()
+                        .cloned()
+                        .into_iter()
+                        .chain(apiserver)
+                        .collect(),
+                )
+            }
+            Subject::KubeadmConfig => {
+                Fact::KubeadmConfig(self.version.map(|version| KubeadmConfig {
+                    version: Some(version),
+                    image_repository: None,
+                }))
             }
             Subject::Progress(_) => return None,
         })
@@ -217,6 +247,7 @@ impl Cluster {
                 let (node, on) = (self.node_mut(node), *call == Call::Cordon);
                 (node.is_cordoned, node.has_our_mark) = (on, on);
             }
+            Call::DropBaseline => self.node_mut(node).baseline = None,
             Call::Label(changes) => {
                 let labels = &mut self.node_mut(node).labels;
                 for (&key, value) in changes {

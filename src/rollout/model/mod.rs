@@ -169,6 +169,10 @@ fn walk(seed: u64) -> Result<(), String> {
         random.usize(1..=3),
         12,
     );
+    let start = match names[0] == "cp-1" && random.u8(..3) == 0 {
+        true => start.joined_from(random.usize(..3), Good),
+        false => start,
+    };
     let moves = all_moves(&start, &[&REQUESTS[..], &BOARDS, &PEOPLE].concat(), &EDITS);
     let (mut world, mut way, rarity) = (start.clone(), Vec::new(), random.u8(2..20));
     for _ in 0..300 {
@@ -215,6 +219,13 @@ fn they_hold_whatever_befalls_a_board() {
 #[test]
 fn they_hold_among_control_planes_whatever_is_edited() {
     holds(fleet(&["cp-1", "cp-2", "c"], Good, 1, 1), &BOARDS, &EDITS);
+}
+
+#[test]
+fn they_hold_where_the_control_planes_have_joined_from_a_newer_image() {
+    let world = fleet(&["cp-1", "cp-2", "c"], Good, 1, 1);
+    let world = world.joined_from(0, Good).joined_from(1, Good);
+    holds(world, &[&REQUESTS[5..], &BOARDS].concat(), &EDITS[2..]);
 }
 
 #[test]

@@ -56,6 +56,7 @@ struct Objections {
 }
 
 const WAS_READY: u8 = 1;
+const PAUSED: u8 = 2;
 const UNWANTED: u8 = 4;
 const HALTED: u8 = 8;
 const NOT_EMPTY: u8 = 16;
@@ -176,6 +177,10 @@ fn objections(world: &World, node: usize) -> Objections {
     let is_empty = me.is_cordoned && cluster.pods[node].is_none() && me.volumes_in_use.is_empty();
     let flags = [
         (WAS_READY, me.is_ready),
+        (
+            PAUSED,
+            offer.is_none_or(|offer| offer.upgrade.spec.as_ref().unwrap().paused),
+        ),
         (UNWANTED, !offer.is_some_and(is_wanted)),
         (HALTED, is_halted),
         (NOT_EMPTY, me.is_ready && !is_empty),
@@ -289,10 +294,28 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
             let history = &mut world.witness.nodes[node];
             (history.armed, history.is_down) = (Some((image, attempt, was_ready)), true);
         }
-        Action::Record(Change::FailTrial(_)) if is_current => {
+        Action::Record(Change::FailTrial(..)) if is_current => {
             note_failure(world, node, member.running())
         }
-        Action::RunHooks(Hooks::PostConfirm) | Action::Kubeadm { .. } => note_change(world, node),
+        Action::Record(Change::OweKubeadm(_)) if is_current => {
+            check_room(world, node, history.since_step)?;
+            broken_if(
+                history.since_step.others & PAUSED != 0,
+                "4: kubeadm is begun in a pause",
+            )?;
+        }
+        Action::Kubeadm(_) => {
+            let has_lock = world
+                .cluster
+                .locks_of(node)
+                .any(|lock| lock.name == "control-plane");
+            broken_if(
+                world.cluster.nodes[node].is_control_plane() && !has_lock,
+                "1: kubeadm runs on a control plane without its lock",
+            )?;
+            note_change(world, node)
+        }
+        Action::RunHooks(Hooks::PostConfirm) => note_change(world, node),
         Action::Check if is_current && world.bug != Some(Bug::TrustsWithoutProof) => {
             match works(world, node) {
                 true => world.witness.nodes[node].is_unchecked = false,
@@ -329,6 +352,14 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
             broken_if(
                 history.is_unchecked && is_by_cluster(&member.board),
                 "6: Completed, with no fresh evidence",
+            )?;
+            let (version, cluster) = (
+                member.board.running_version().map(|v| v.kubernetes()),
+                &world.cluster,
+            );
+            broken_if(
+                cluster.control_planes[node].is_some_and(|runs| Some(runs) != version),
+                "6: Completed, for a version that the control plane does not run",
             )?;
         }
         _ => {}

@@ -94,11 +94,12 @@ fn check_rest(world: &World) -> Result<(), String> {
                 .any(|offer| offer.image.digest().to_string() == lock.spec.checksum)
         };
         let is_left = me.has_our_mark
+            || me.baseline.is_some()
             || world
                 .cluster
                 .locks_of(node)
                 .any(|lock| holds(&lock) || !is_asked(lock));
-        broken_if(is_left, "7: a cordon or a lock is left")?;
+        broken_if(is_left, "7: a cordon, a lock or a baseline is left")?;
 
         let (running, version) = (
             member.image_in(member.running()),
@@ -125,15 +126,22 @@ fn check_rest(world: &World) -> Result<(), String> {
                 )?;
                 continue;
             }
-            let has_arrived =
-                running.map_or(other.image == Image::Old, |image| image == other.image);
+            let has_arrived = running
+                .map_or(other.image.version() == version.to_string(), |image| {
+                    image == other.image
+                });
+            let (cluster, inside) = (&world.cluster, Some(version.kubernetes()));
+            let is_ahead = cluster.version.is_some() && cluster.version < inside;
             let is_true = match status {
                 Some((Phase::Completed, _)) => {
-                    has_arrived && is_true(VERSION_LABEL, Some(version.to_string()))
+                    has_arrived && !is_ahead && is_true(VERSION_LABEL, Some(version.to_string()))
                 }
                 Some((_, Some(Reason::Held))) => member.board.hold,
                 Some((_, Some(Reason::Paused))) => other.upgrade.spec.as_ref().unwrap().paused,
-                Some((_, Some(Reason::AlreadyNewer))) => running == Some(Image::Custom),
+                Some((_, Some(Reason::AlreadyNewer))) => {
+                    running == Some(Image::Custom) || cluster.control_planes[node] > inside
+                }
+                Some((_, Some(Reason::VersionSkew))) if is_ahead => !me.is_control_plane(),
                 Some((_, Some(Reason::Superseded))) => world.cluster.offers.len() > 1,
                 Some((_, Some(Reason::RolledBack))) => {
                     member.board.state_of(member.running().other()) == Some(SlotState::Bad)

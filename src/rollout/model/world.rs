@@ -11,7 +11,7 @@ use super::cluster::{Cluster, Image, Offer};
 use super::promises::Witness;
 use super::{decide, promises};
 use crate::boot::{Boot, Record, SlotState, State, Why};
-use crate::cluster::{Mode, Node, Phase};
+use crate::cluster::{Baseline, Mode, Node, Phase};
 use crate::fault::Reason;
 use crate::host::OsRelease;
 use crate::image::Verified;
@@ -104,14 +104,17 @@ impl World {
             counting: false,
             hold: false,
             records: PerSlot([Some(factory), None]),
+            failure: None,
         };
         let setup = Setup {
             origin: Origin::Cluster,
             board_name: None,
             has_kubeadm,
+            was_joined_by_kubeadm: has_kubeadm,
             may_reboot: true,
             is_dry_run: false,
         };
+        let old = Image::Old.version().parse().ok();
         let node = |name: &&str| {
             let role = name.starts_with("cp").then(|| {
                 (
@@ -127,7 +130,7 @@ impl World {
                     .collect(),
                 is_ready: true,
                 boot: Some(boot_id(0)),
-                kubelet: Image::Old.version().parse().ok(),
+                kubelet: old,
                 ..Node::default()
             })
         };
@@ -149,6 +152,11 @@ impl World {
                 locks: Rc::default(),
                 offers: vec![offer.clone()],
                 is_budget_spent: false,
+                version: old.filter(|_| has_kubeadm),
+                control_planes: names
+                    .iter()
+                    .map(|name| old.filter(|_| name.starts_with("cp")))
+                    .collect(),
             },
             members: vec![member.into(); names.len()],
             witness: Witness::new(names.len(), &offer),
@@ -164,6 +172,15 @@ impl World {
             world.restart(node);
         }
         world
+    }
+
+    /// The node has joined from a factory image of another version than the cluster's.
+    pub fn joined_from(mut self, node: usize, image: Image) -> Self {
+        let record = self.member(node).board.records[Slot::A].as_mut().unwrap();
+        record.version = image.version().parse().ok();
+        self.cluster.node_mut(node).kubelet = image.version().parse().ok();
+        self.restart(node);
+        self
     }
 
     pub fn member(&mut self, node: usize) -> &mut Member {
@@ -278,8 +295,11 @@ impl World {
             match &*action {
                 Action::Call(Call::Read(_)) | Action::TryCall(Call::Read(_)) => limit -= 1,
                 // No other node can tell when these happen.
-                Action::Recheck | Action::Announce(_) | Action::PullImages(_) | Action::Fail(_) => {
-                }
+                Action::Recheck
+                | Action::Announce(_)
+                | Action::PullImages(..)
+                | Action::Fail(_) => {}
+                Action::TakeBaseline if self.cluster.version.is_none() => {}
                 Action::Wait { .. } | Action::Rest(_) => {}
                 _ => return Ok(()),
             }
@@ -376,10 +396,17 @@ impl World {
             Action::RunHooks(Hooks::BeforeDrain | Hooks::PreReboot) if self.do_hooks_refuse => {
                 Outcome::Failed(Reason::HookFailed.cause("no"))
             }
-            Action::Kubeadm { .. } if self.is_kubeadm_broken => {
+            Action::TakeBaseline if self.cluster.version.is_some() => {
+                self.cluster.node_mut(node).baseline = Some(Baseline::default());
+                Outcome::Learnt(self.cluster.read(node, &Subject::Node).unwrap())
+            }
+            Action::Preflight(_) | Action::Kubeadm(_) if self.is_kubeadm_broken => {
                 Outcome::Failed(Reason::KubeadmFailed.cause("no"))
             }
-            Action::RunHooks(Hooks::PostConfirm) | Action::Kubeadm { .. } => {
+            Action::RunHooks(Hooks::PostConfirm) | Action::Kubeadm(_) => {
+                if let Action::Kubeadm(Some(upgrade)) = action {
+                    self.cluster.upgrade(node, *upgrade);
+                }
                 self.member(node).is_broken = running == Some(Image::Brittle);
                 Outcome::Done
             }

@@ -1,0 +1,102 @@
+//! Whether a trial could show that the node works, and whether the next kubelet would start.
+
+use serde_json::Value;
+
+use super::Notes;
+use crate::cluster::{Node, Pod, kubelet_config};
+use crate::fault::Reason;
+use crate::host::hooks::{self, Point};
+use crate::host::kubelet::{Kubelet, OBSOLETE_FLAG};
+use crate::update::{Board, static_pod_folder};
+
+pub fn check(board: &Board, notes: &mut Notes) {
+    let kubelet = board.kubelet();
+    if !kubelet.config_file().exists() {
+        return;
+    }
+    match static_pod_folder(board) {
+        Ok(folder) => notes.fine(format!(
+            "a trial starts its pause pod from {}",
+            folder.display()
+        )),
+        Err(error) => notes.warn(
+            format!("an image that cannot start pods would pass its trial: {error:#}"),
+            "set staticPodPath to a folder on the data partition",
+        ),
+    }
+    let has_hook = hooks::enabled(&board.host, Point::PostConfirm).is_ok_and(|all| !all.is_empty());
+    if board.kubeadm().is_some() && !has_hook {
+        notes.warn(
+            "no post-confirm hook restarts the kubelet, so a configuration from kubeadm that \
+             stops it would show only at the next boot, on every node",
+            "put board/common/restart-kubelet into /etc/slotup/hooks/post-confirm.d",
+        );
+    }
+    flags(&kubelet, notes);
+
+    // The cluster's own check has said what is wrong with it.
+    let client = board.client();
+    let Ok(node) = Node::get(&client) else {
+        return;
+    };
+    if node.pause_image.is_none() && board.kubeadm().is_none() {
+        notes.warn(
+            "the Node lists no pause image, and there is no kubeadm to name one for a trial",
+            "raise the kubelet's nodeStatusMaxImages",
+        );
+    }
+    if let Err(error) = Pod::warnings(&client, "kube-system", "none")
+        && Reason::of(&error).is_passing()
+    {
+        notes.warn(
+            format!("a failed trial could not say why its pod did not start: {error:#}"),
+            "as an admin: slotup manifests | kubectl apply -f -",
+        );
+    }
+    if let Ok(config) = kubelet_config(&client) {
+        feature_gates(&kubelet, &config, notes);
+    }
+}
+
+fn flags(kubelet: &Kubelet, notes: &mut Notes) {
+    if !kubelet.program.exists() {
+        return notes.warn(
+            format!(
+                "there is no {}, so flags that the next kubelet has dropped would stop it",
+                kubelet.program.display()
+            ),
+            "set cluster.kubelet",
+        );
+    }
+    for flag in kubelet.flags() {
+        if kubelet.refuses(&flag) {
+            let text = format!("this kubelet exits on {flag}, which is in kubeadm-flags.env");
+            notes.fail(text, "remove it from that file");
+        } else if flag == OBSOLETE_FLAG {
+            notes.fine(format!(
+                "kubelet 1.35 exits on {flag}; the next update removes it"
+            ));
+        }
+    }
+}
+
+/// `--help` lists a gate until it is final or deprecated, and its removal follows that.
+fn feature_gates(kubelet: &Kubelet, config: &Value, notes: &mut Notes) {
+    let (Some(gates), Ok(help)) = (config["featureGates"].as_object(), kubelet.help()) else {
+        return;
+    };
+    for gate in gates.keys() {
+        if !help
+            .iter()
+            .any(|line| line.trim().starts_with(&format!("{gate}=")))
+        {
+            notes.warn(
+                format!(
+                    "the feature gate {gate} is one that this kubelet no longer lists; a kubelet \
+                     that has dropped it exits after kubeadm, and halts the rollout"
+                ),
+                "remove it: kubectl -n kube-system edit configmap kubelet-config",
+            );
+        }
+    }
+}
