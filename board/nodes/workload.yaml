@@ -1,0 +1,53 @@
+# A web server on every node's port 30080, with a budget, and an agent on every node.
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: web}
+spec:
+  replicas: 2
+  selector: {matchLabels: {app: web}}
+  template:
+    metadata: {labels: {app: web}}
+    spec:
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector: {matchLabels: {app: web}}
+      containers:
+        - name: web
+          image: registry.site.test/k8s/busybox:1
+          # It serves on after SIGTERM, until kube-proxy has stopped sending to it.
+          args: [-c, "trap 'sleep 3; exit' TERM; hostname >/dev/shm/index.html; httpd -f -h /dev/shm & wait"]
+          readinessProbe: {httpGet: {port: 80}, periodSeconds: 2, timeoutSeconds: 5}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: web}
+spec:
+  type: NodePort
+  selector: {app: web}
+  ports: [{port: 80, nodePort: 30080}]
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {name: web}
+spec:
+  minAvailable: 1
+  selector: {matchLabels: {app: web}}
+---
+# It is not Ready in an image that has the file /etc/break-agent.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {name: agent}
+spec:
+  selector: {matchLabels: {app: agent}}
+  template:
+    metadata: {labels: {app: agent}}
+    spec:
+      volumes: [{name: etc, hostPath: {path: /etc}}]
+      containers:
+        - name: agent
+          image: registry.site.test/k8s/busybox:1
+          args: [-c, "trap exit TERM; [ -e /host/etc/break-agent ] || httpd; sleep 2147483647 & wait"]
+          volumeMounts: [{name: etc, mountPath: /host/etc, readOnly: true}]
+          readinessProbe: {tcpSocket: {port: 80}, periodSeconds: 2, timeoutSeconds: 5}
