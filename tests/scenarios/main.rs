@@ -27,6 +27,7 @@ mod layers;
 mod lifecycle;
 mod limits;
 mod locks;
+mod nodes;
 mod ordinary_files;
 mod packed;
 mod qemu;

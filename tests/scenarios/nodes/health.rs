@@ -1,0 +1,107 @@
+//! Images and upgrades after which a Node is Ready, and yet does not work.
+
+use serde_json::json;
+
+use super::site::{SOON, Site};
+use super::view::text;
+
+fn roll_out_changed(site: &Site, change: &str) {
+    let options = [
+        "--kubernetes",
+        "1.34.3",
+        "--config",
+        SOON,
+        "--change",
+        change,
+    ];
+    site.roll_out("v1.34.4", &options);
+}
+
+#[test]
+#[ignore = "needs root; tests/run field"]
+fn an_image_without_runc_is_rolled_back_on_the_first_node() {
+    let site = Site::up("1.34.3", &[]);
+    site.run("workload", &[]);
+    roll_out_changed(&site, "rm usr/sbin/runc");
+    site.rolls_back_to("v1.34.3");
+    site.run("workload", &[]);
+}
+
+#[test]
+#[ignore = "needs root; tests/run field"]
+fn a_worker_without_runc_rolls_back_and_says_what_is_missing() {
+    let site = Site::up("1.34.3", &[]);
+    let options = ["--kubernetes", "1.34.3", "--config", SOON];
+    let change = ["--change", "rm usr/sbin/runc"];
+    site.run("image", &[&["v1.34.4"][..], &options, &change].concat());
+    let only_w1 = "nodeSelector: {matchLabels: {kubernetes.io/hostname: w1}}";
+    site.ask_for("v1.34.4", &[only_w1]);
+
+    let failed = site.watch("w1 is back", |view| {
+        let progress = view.progress("w1");
+        assert_ne!(progress.phase, "Completed");
+        (progress.phase == "Failed" && progress.current_version == "v1.34.3").then_some(progress)
+    });
+    assert_eq!(failed.reason, "RolledBack");
+    assert!(failed.message.contains("runc"), "{failed:?}");
+}
+
+#[test]
+#[ignore = "needs root; tests/run field"]
+fn an_image_that_breaks_a_daemon_set_is_rolled_back_and_the_pod_is_named() {
+    let site = Site::up("1.34.3", &[]);
+    site.run("workload", &[]);
+    roll_out_changed(&site, "touch etc/break-agent");
+
+    let failed = site.rolls_back_to("v1.34.3");
+    let on_node = format!("--field-selector=spec.nodeName={}", failed.node);
+    let pods = site.get(&format!("pods --selector=app=agent {on_node}"));
+    let pod = pods["items"][0]["metadata"]["name"].as_str().unwrap();
+    assert!(failed.message.contains(pod), "{failed:?}");
+}
+
+#[test]
+#[ignore = "needs root; tests/run field"]
+fn a_daemon_set_that_failed_before_condemns_nothing() {
+    let site = Site::up("1.34.3", &["--change", "touch etc/break-agent"]);
+    site.apply(include_str!("../../../board/nodes/workload.yaml"));
+    let agents = || {
+        let status = &site.get("daemonset agent")["status"];
+        [&status["currentNumberScheduled"], &status["numberReady"]].map(|count| count.as_u64())
+    };
+    site.watch("the agents are placed", |_| {
+        (agents() == [Some(2), Some(0)]).then_some(())
+    });
+
+    let options = [
+        "--kubernetes",
+        "1.34.3",
+        "--change",
+        "touch etc/break-agent",
+    ];
+    site.roll_out("v1.34.4", &options);
+    site.completes("v1.34.3");
+    assert_eq!([site.reboots("cp1"), site.reboots("w1")], [1, 1]);
+    assert_eq!(agents(), [Some(2), Some(0)]);
+}
+
+#[test]
+#[ignore = "needs root; tests/run field"]
+fn a_kubelet_that_dies_after_kubeadm_halts_the_rollout() {
+    let site = Site::up("1.34.0", &[]);
+    let map = site.get("--namespace=kube-system configmap kubelet-config");
+    let kubelet = text(&map["data"]["kubelet"]) + "featureGates: {DynamicKubeletConfig: true}\n";
+    let patch = json!({"data": {"kubelet": kubelet}}).to_string();
+    let words = [
+        "patch",
+        "--namespace=kube-system",
+        "configmap/kubelet-config",
+    ];
+    site.run("kubectl", &[&words[..], &["--patch", &patch]].concat());
+
+    site.roll_out("v1.34.3", &["--config", SOON]);
+    assert_eq!(site.halts("Unhealthy").node, "cp1");
+    assert_eq!(site.get("node cp1")["spec"]["unschedulable"], true);
+    let kubelet = site.run("log", &["cp1", "kubelet"]);
+    assert!(kubelet.contains("unrecognized feature gate"));
+}

@@ -1,0 +1,11 @@
+//! Real kubeadm clusters, started by board/nodes/cluster. `tests/run nodes` runs
+//! those in `rollout`, and `tests/run field` runs all.
+
+mod health;
+mod isolation;
+mod kubeadm;
+mod kubelet_flags;
+mod rollout;
+mod site;
+mod versions;
+mod view;

@@ -1,0 +1,87 @@
+//! A good rollout and a bad one, under a workload. Every CI run has these.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use super::site::{APPLY, SOON, Site};
+
+#[test]
+#[ignore = "needs root; tests/run nodes"]
+fn a_cluster_with_its_own_registry_crosses_a_minor() {
+    let site = Site::up("1.33.4", &[]);
+    site.run("workload", &[]);
+    let earlier = site.run("pulls", &[]).lines().count();
+    let pulls = || -> Vec<String> {
+        let all = site.run("pulls", &[]);
+        all.lines().skip(earlier).map(String::from).collect()
+    };
+
+    site.roll_out("v1.34.3", &[]);
+    site.until("cp1 goes down", |view| {
+        view.cordoned() == ["cp1"] || site.reboots("cp1") > 0
+    });
+    let ahead = pulls();
+    for program in ["apiserver", "controller-manager", "scheduler", "proxy"] {
+        let pull = format!("cp1 kube-{program}:v1.34.3");
+        assert!(ahead.contains(&pull), "no {pull} in {ahead:?}");
+    }
+
+    site.completes("v1.34.3");
+    site.run("workload", &[]);
+    assert_eq!([site.reboots("cp1"), site.reboots("w1")], [1, 1]);
+    assert_eq!(
+        [site.logged("cp1", APPLY), site.logged("w1", APPLY)],
+        [1, 0]
+    );
+    for pull in pulls() {
+        let (node, image) = pull.split_once(' ').unwrap();
+        let name = image.split(':').next().unwrap();
+        let runs_anywhere = ["pause", "kube-proxy", "coredns", "busybox"].contains(&name);
+        assert!(node == "cp1" || runs_anywhere, "{node} fetched {image}");
+        // A worker has to fetch the old CoreDNS when the drain first sends it there.
+        let is_old = ["etcd:3.5.21-0", "coredns:v1.12.0"].contains(&image);
+        assert!(node != "cp1" || !is_old, "{node} fetched {image} again");
+    }
+    let backups = site.sh("cp1", "find /etc/kubernetes -name 'kubeadm-backup-etcd-*'");
+    assert!(backups.lines().count() <= 1, "{backups}");
+}
+
+#[test]
+#[ignore = "needs root; tests/run nodes"]
+fn an_image_without_its_cni_plugin_is_rolled_back_while_the_workload_answers() {
+    let site = &Site::up("1.34.3", &[]);
+    site.run("workload", &[]);
+
+    let (failed, answers) = thread::scope(|scope| {
+        // Dropping the sender ends the polling, also in a panic.
+        let (polling, is_over) = mpsc::channel::<()>();
+        let poller = scope.spawn(move || {
+            let mut answers = Vec::new();
+            while is_over.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
+                answers.push(site.try_to("ask", &[]).stdout.starts_with(b"web-"));
+            }
+            answers
+        });
+        let change = "rm usr/lib/cni/bridge";
+        let options = [
+            "--kubernetes",
+            "1.34.3",
+            "--config",
+            SOON,
+            "--change",
+            change,
+        ];
+        site.roll_out("v1.34.4", &options);
+        let failed = site.rolls_back_to("v1.34.3");
+        drop(polling);
+        (failed, poller.join().unwrap())
+    });
+
+    assert!(failed.message.contains("bridge"), "{failed:?}");
+    assert!(
+        answers.len() > 10 && !answers.contains(&false),
+        "{answers:?}"
+    );
+    site.run("workload", &[]);
+}
