@@ -38,7 +38,7 @@ in_site() {
 # within SECONDS WHAT COMMAND...: repeats the command until it succeeds.
 within() {
     local end=$((SECONDS + $1))
-    until "${@:3}" >/dev/null 2>&1; do
+    until ("${@:3}") >/dev/null 2>&1; do
         ((SECONDS < end)) || die "Waited $1 s in vain for $2."
         sleep 0.3
     done

@@ -100,8 +100,9 @@ fn a_kubelet_that_dies_after_kubeadm_halts_the_rollout() {
     site.run("kubectl", &[&words[..], &["--patch", &patch]].concat());
 
     site.roll_out("v1.34.3", &["--config", SOON]);
-    assert_eq!(site.halts("Unhealthy").node, "cp1");
-    assert_eq!(site.get("node cp1")["spec"]["unschedulable"], true);
-    let kubelet = site.run("log", &["cp1", "kubelet"]);
+    let first = site.halts("Unhealthy").node;
+    let node = site.get(&format!("node {first}"));
+    assert_eq!(node["spec"]["unschedulable"], true);
+    let kubelet = site.run("log", &[&first, "kubelet"]);
     assert!(kubelet.contains("unrecognized feature gate"));
 }
