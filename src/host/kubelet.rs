@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use log::warn;
+use log::info;
 use serde_json::Value;
 
 use super::process;
@@ -74,7 +74,7 @@ impl Kubelet {
             replace(&backup, &before)?;
         }
         replace(&path, &without(&before, flags))?;
-        warn!("removed {} from {}", flags.join(" and "), path.display());
+        info!("removed {} from {}", flags.join(" and "), path.display());
         Ok(())
     }
 

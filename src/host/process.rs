@@ -114,7 +114,7 @@ fn log_lines(name: &str, level: log::Level, output: PipeReader, kept: &Mutex<Vec
         if !matches!(read, Ok(1..)) {
             return;
         }
-        let line = String::from_utf8_lossy(line.trim_ascii_end());
+        let line = String::from_utf8_lossy(line.trim_ascii_end()).replace('\t', " ");
         match count {
             ..MAX_LINES => log::log!(level, "{name}: {line}"),
             MAX_LINES => log::log!(level, "{name}: further output is not logged"),
@@ -125,7 +125,7 @@ fn log_lines(name: &str, level: log::Level, output: PipeReader, kept: &Mutex<Vec
             if kept.len() == MAX_LINES {
                 kept.pop_front();
             }
-            kept.push_back(line.into());
+            kept.push_back(line);
         }
     }
 }

@@ -48,7 +48,7 @@ pub fn take(facts: &Facts, planned: &Planned, request: &Record) -> Next<()> {
     let (me, spec) = (facts.node()?, planned.spec);
     await_ready_quorum(facts)?;
     if let Some(to) = request.kubernetes_inside().filter(|_| request.owes_kubeadm) {
-        check_skew(facts, planned.kubernetes, to)?;
+        check_skew(facts, planned, to)?;
     }
     let mut live = facts.own_locks()?;
     live.retain(|lock| !lock.spec.failed);
@@ -273,8 +273,8 @@ fn await_peer(
 }
 
 /// kubeadm would check this only after the reboot.
-fn check_skew(facts: &Facts, from: Kubernetes, to: Kubernetes) -> Next<()> {
-    let is_control_plane = facts.node()?.is_control_plane();
+fn check_skew(facts: &Facts, planned: &Planned, to: Kubernetes) -> Next<()> {
+    let (from, is_control_plane) = (planned.kubernetes, facts.node()?.is_control_plane());
     if is_control_plane && from.minor == to.minor {
         return Ok(());
     }
@@ -293,9 +293,7 @@ fn check_skew(facts: &Facts, from: Kubernetes, to: Kubernetes) -> Next<()> {
         })
     })?;
     if !is_control_plane {
-        let runs = kubeadm::mismatch(facts, to)?.filter(|runs| runs.minor < needed);
-        let wait = |runs| await_control_plane(format!("the control plane runs Kubernetes {runs}"));
-        return runs.map(wait).map_or(Ok(()), Err);
+        return follow_control_plane(facts, planned.spec, to);
     }
     await_peer(facts, Peers::All, Reason::VersionSkew, |peer| {
         let (name, minor) = (&peer.name, to.minor);
@@ -303,6 +301,25 @@ fn check_skew(facts: &Facts, from: Kubernetes, to: Kubernetes) -> Next<()> {
             format!("waiting for {name}, whose kubelet would be over {KUBELET_SKEW} minors behind {minor}")
         })
     })
+}
+
+/// Only a control plane can find out that a release's container images are missing, so
+/// it goes first with a patch too. Not before a node that is down, for which it would wait.
+fn follow_control_plane(facts: &Facts, spec: &Spec, to: Kubernetes) -> Next<()> {
+    let Some(runs) = kubeadm::mismatch(facts, to)? else {
+        return Ok(());
+    };
+    let (which, is_up) = (
+        selected(spec),
+        facts.node()?.is_ready && !holdings::is_down(facts),
+    );
+    let leads = || Ok(facts.peers(&which)?.iter().any(|peer| peer.is_in_quorum));
+    match runs.minor < to.minor || is_up && leads()? {
+        true => Err(await_control_plane(format!(
+            "the control plane runs Kubernetes {runs}"
+        ))),
+        false => Ok(()),
+    }
 }
 
 /// A kubelet says its new version before kubeadm has run, so its word counts only
