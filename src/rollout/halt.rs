@@ -172,6 +172,8 @@ fn failure_under(facts: &Facts, lock: &Lock) -> Option<String> {
         (Some(slot), _) if is_rejected(facts, slot) => {
             Some(format!("{version} was rolled back by hand"))
         }
+        // kubeadm is about to run again, so what the gates have said is about the last attempt.
+        (Some(slot), _) if slot == facts.running() && facts.memory.is_preflighted => None,
         (Some(slot), evidence) if slot == facts.running() => Some(evidence.clone()?.err()?.message),
         (Some(slot), _) if board.state_of(slot) != Some(SlotState::Good) => None,
         // The node has rebooted since, and nothing says any more how that ended.

@@ -8,7 +8,7 @@ use crate::rig::{Board, Cluster, ENV_SIZE, Image, tool};
 
 /// The report as one line, so that folding hides no phrase.
 #[track_caller]
-fn report(board: &Board, status: i32) -> String {
+pub fn report(board: &Board, status: i32) -> String {
     let text = board.untouched_by(|| board.slotup(&["doctor"]).exits(status, "").text());
     // A path is never broken.
     let is_folded = |line: &str| line.len() <= 80 || line.split_whitespace().count() == 1;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::rig::{Board, ENV_SIZE, Image, Running, busybox_path, eventually, full_pipe};
+use crate::rig::{Board, ENV_SIZE, Image, Running, busybox_path, eventually, full_pipe, tool};
 
 const SERVICE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/common/slotup-service");
 const REAL: &str = concat!("exec ", env!("CARGO_BIN_EXE_slotup"), " --root . \"$@\"");
@@ -164,6 +164,22 @@ fn the_trial_limit_passes_without_a_reboot_once_the_real_slotup_has_confirmed() 
     eventually("slotup runs", || board.text("log").contains("kubeconfig"));
     sleep(Duration::from_secs(3));
     stays_up(&board, service, 0);
+}
+
+#[test]
+fn a_stop_waits_for_a_slotup_that_does_not_end_only_while_kubeadm_runs() {
+    let board = booted_with("slotup.slot=a");
+    let deaf = "[ $1 = run ] || exit; trap '' TERM; echo $$ >pid; while :; do sleep 0.1; done";
+    board.write("run/slotup/kubeadm-runs", "");
+    let service = serve(&board, deaf, "");
+    eventually("slotup runs", || board.text("pid").ends_with('\n'));
+    let is_alive = || fs::exists(format!("/proc/{}/exe", board.text("pid").trim())).unwrap();
+    tool("kill", &[&service.child.id().to_string()]);
+    sleep(Duration::from_secs(35));
+    assert!(is_alive());
+    fs::remove_file(board.path("run/slotup/kubeadm-runs")).unwrap();
+    service.finish().exits(1, "");
+    eventually("it is ended", || !is_alive());
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::rig::{Board, Image, Running, busybox_path};
+use crate::rig::{Board, ENV_SIZE, Image, Running, busybox_path};
 
 fn uptime() -> u64 {
     let text = fs::read_to_string("/proc/uptime").unwrap();
@@ -117,5 +117,31 @@ fn the_init_hook_waits_for_the_init_scripts_and_not_for_what_they_leave_running(
     ] {
         let files = [("proc/61/stat", stat)];
         assert_eq!(passes("10-init-finished", &files), expected, "{stat}");
+    }
+}
+
+#[test]
+fn what_a_gate_said_is_kept_as_text_and_only_where_there_is_room_for_it() {
+    for has_room in [true, false] {
+        let board = Board::new().impatient();
+        let said = r#"no "route" \033[2J $(reset); done"#;
+        board.hook("health.d/50-net", &format!("printf '{said}%0200d'; false"));
+        if !has_room {
+            let used = board.slotup(&["env", "list"]).ok().text().len();
+            board.fw_setenv("filler", &"x".repeat(ENV_SIZE - used - 600));
+        }
+        board.install(&Image::new("v1.32.1")).ok();
+        board.boot();
+        board.slotup(&["run"]).exits(1, "failed its trial");
+        assert_eq!(board.boot(), "a");
+        let detail = board.status()["slots"]["b"]["detail"].to_string();
+        assert_eq!(
+            detail.contains("u{1b}[2J $(reset); done"),
+            has_room,
+            "{detail}"
+        );
+        assert!(!board.fw_printenv("slotup_failure").contains(['\\', '\x1b']));
+        board.install(&Image::new("v1.32.2")).ok();
+        assert_eq!(board.fw_printenv("slotup_failure"), "");
     }
 }

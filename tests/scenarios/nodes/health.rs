@@ -87,22 +87,32 @@ fn a_daemon_set_that_failed_before_condemns_nothing() {
 
 #[test]
 #[ignore = "needs root; tests/run field"]
-fn a_kubelet_that_dies_after_kubeadm_halts_the_rollout() {
+fn a_kubelet_that_dies_after_kubeadm_halts_the_rollout_until_that_is_corrected() {
     let site = Site::up("1.34.0", &[]);
     let map = site.get("--namespace=kube-system configmap kubelet-config");
-    let kubelet = text(&map["data"]["kubelet"]) + "featureGates: {DynamicKubeletConfig: true}\n";
-    let patch = json!({"data": {"kubelet": kubelet}}).to_string();
-    let words = [
-        "patch",
-        "--namespace=kube-system",
-        "configmap/kubelet-config",
-    ];
-    site.run("kubectl", &[&words[..], &["--patch", &patch]].concat());
+    let configure = |more: &str| {
+        let patch = json!({"data": {"kubelet": text(&map["data"]["kubelet"]) + more}});
+        let words = "patch --namespace=kube-system configmap/kubelet-config --patch";
+        let patch = patch.to_string();
+        site.run(
+            "kubectl",
+            &words.split(' ').chain([&*patch]).collect::<Vec<_>>(),
+        );
+    };
+    configure("featureGates: {DynamicKubeletConfig: true}\n");
+    assert!(site.doctor("w1", "").contains("gate DynamicKubeletConfig"));
 
     site.roll_out("v1.34.3", &["--config", SOON]);
-    let first = site.halts("Unhealthy").node;
-    let node = site.get(&format!("node {first}"));
-    assert_eq!(node["spec"]["unschedulable"], true);
-    let kubelet = site.run("log", &[&first, "kubelet"]);
+    assert_eq!(site.halts("Unhealthy").node, "cp1");
+    assert_eq!(site.get("node cp1")["spec"]["unschedulable"], true);
+    let kubelet = site.run("log", &["cp1", "kubelet"]);
     assert!(kubelet.contains("unrecognized feature gate"));
+
+    configure("");
+    site.ask_for("v1.34.3", &["retryNonce: again"]);
+    site.watch("kubeadm has run again", |_| {
+        (site.logged("cp1", "upgraded Kubernetes") == 2).then_some(())
+    });
+    site.completes("v1.34.3");
+    assert_eq!([site.reboots("cp1"), site.reboots("w1")], [1, 1]);
 }

@@ -96,19 +96,14 @@ fn kubeadm_args_keep_patches_and_doctor_warns_without_them() {
     let options = ["--patches", folder, "--config", config];
     let site = Site::up("1.34.0", &[ALONE, &options].concat());
 
-    let warns = |filter: &str| {
-        let write = format!("{filter} /etc/slotup/config.yaml >/tmp/config.yaml");
-        let report = site.sh(
-            "cp1",
-            &(write + "; slotup --config /tmp/config.yaml doctor"),
-        );
-        // A finding goes on in indented lines.
-        let report = report.replace("\n ", " ");
-        let is_it = |line: &str| line.starts_with("warn") && line.contains("patches");
-        report.lines().any(is_it)
-    };
-    assert!(warns("grep -v kubeadmArgs"));
-    assert!(!warns("cat"));
+    assert!(!site.doctor("cp1", "").contains("would drop"));
+    site.sh("cp1", "grep -v kubeadmArgs /etc/slotup/config.yaml >/tmp/c");
+    let without = || site.doctor("cp1", "--config /tmp/c");
+    assert!(without().contains("would drop the patches in"));
+    // From a folder of another name, only their effects show.
+    site.sh("cp1", "cd /etc/kubernetes; mv patches ours");
+    assert!(without().contains("would drop patches or edits"));
+    site.sh("cp1", "cd /etc/kubernetes; mv ours patches");
 
     site.roll_out("v1.34.3", &[]);
     site.completes("v1.34.3");

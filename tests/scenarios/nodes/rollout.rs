@@ -11,6 +11,9 @@ use super::site::{APPLY, SOON, Site};
 fn a_cluster_with_its_own_registry_crosses_a_minor() {
     let site = Site::up("1.33.4", &[]);
     site.run("workload", &[]);
+    let report = site.doctor("cp1", "");
+    assert!(report.contains("have to be in registry.site.test/k8s"));
+    assert!(!report.contains("would drop"), "{report}");
     let earlier = site.run("pulls", &[]).lines().count();
     let pulls = || -> Vec<String> {
         let all = site.run("pulls", &[]);

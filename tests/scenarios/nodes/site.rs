@@ -113,6 +113,13 @@ impl Site {
         serde_json::from_str(&self.sh(node, "slotup status --json")).unwrap()
     }
 
+    /// Its report as one line, so that folding hides no phrase.
+    #[track_caller]
+    pub fn doctor(&self, node: &str, options: &str) -> String {
+        let report = self.sh(node, &format!("slotup {options} doctor"));
+        report.split_whitespace().collect::<Vec<_>>().join(" ")
+    }
+
     pub fn reboots(&self, node: &str) -> usize {
         let console = self.run("log", &[node, "console"]);
         console.matches("booting with").count() - 1

@@ -10,13 +10,17 @@ use serde_json::{Value, json};
 
 use super::{Api, Board, Cluster, Image, Running, pods};
 
-/// Records its arguments, and fails while there is a file `broken`.
+/// Records its arguments. Its preflight fails while there is a file `refused`, and
+/// its upgrade while there is one called `broken`.
 const KUBEADM: &str = r#"
 cd "$(dirname "$0")/../.."
 case $* in
     'config images list'*) printf '%s\n' example/etcd:3 "$(cat pause || echo example)/pause:3.10" ;;
+    *--help*) ;;
+    *'phase preflight'*) ! cat refused 2>/dev/null || exit 1 ;;
     upgrade*) ! cat broken 2>/dev/null || exit 1 ;;
 esac
+[ "$2 $3" != 'apply -y' ] || [ ! -e on-apply ] || ./on-apply "$4"
 echo "$(cat name) kubeadm $*" >>journal"#;
 
 pub struct Member {
@@ -54,7 +58,7 @@ impl Member {
         member
     }
 
-    /// A whole `kubeadm upgrade` needs a container runtime, so this stands in.
+    /// A whole `kubeadm upgrade` needs a container runtime, as `nodes` has; this stands in.
     pub fn install_kubeadm(&self) {
         self.board.program("usr/bin/kubeadm", KUBEADM);
         let restart = include_str!("../../../board/common/restart-kubelet");

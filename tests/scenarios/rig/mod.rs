@@ -8,6 +8,7 @@ pub mod bootloader;
 mod cluster;
 mod fleet;
 mod image;
+pub mod kubelet;
 mod loops;
 mod member;
 pub mod pods;

@@ -1,0 +1,122 @@
+//! What counts as evidence that a node works, with its kubelet played.
+//! `nodes` has the same gates on real kubelets.
+
+use serde_json::json;
+
+use crate::rig::kubelet::{self, SYSTEM_PODS};
+use crate::rig::{Fleet, Image, Member};
+
+/// One node, with these static pods Ready.
+fn node_with(pods: &[&str]) -> Fleet {
+    let fleet = Fleet::of(&["node-1"]);
+    kubelet::start(&fleet, &fleet.members[0]);
+    let board = &fleet.members[0].board;
+    board.configure(json!({"health": {"timeout": "0s", "minUptime": "0s"}}));
+    for name in pods {
+        fleet.cluster.apply(&kubelet::mirror(name, "node-1"));
+        fleet.until("it has started", |api| {
+            api.get(&format!("{SYSTEM_PODS}/{name}"))["status"]["phase"] == "Running"
+        });
+    }
+    fleet
+}
+
+/// As the kubelet would, for a container that has started anew.
+fn report(fleet: &Fleet, pod: &str, container: &str, ready: &str) {
+    let status = json!({"status": {
+        "conditions": [{"type": "Ready", "status": ready}],
+        "containerStatuses": [{
+            "name": "main", "image": "main", "imageID": "", "containerID": container,
+            "ready": ready == "True", "lastState": {"terminated": {"exitCode": 3, "reason": "Error"}},
+        }],
+    }});
+    let path = format!("{SYSTEM_PODS}/{pod}/status");
+    fleet.cluster.api.send("PATCH", &path, &status).unwrap();
+}
+
+fn enters_trial<'a>(fleet: &'a Fleet, nonce: &str) -> &'a Member {
+    let member = &fleet.members[0];
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({"retryNonce": nonce}));
+    member.board.slotup(&["run"]).exits(0, "rebooting");
+    member.boot(&fleet.cluster.api);
+    member
+}
+
+#[track_caller]
+fn rolls_back(fleet: &Fleet, words: &str) {
+    let member = &fleet.members[0];
+    member.board.slotup(&["run"]).exits(1, words);
+    member.boot(&fleet.cluster.api);
+    // So that only the board can know why.
+    fleet.cluster.admin("delete osup --all --all-namespaces");
+    member.board.slotup(&["run"]).exits(1, words);
+    assert!(
+        fleet
+            .until_phase("node-1", "Failed/RolledBack")
+            .contains(words)
+    );
+    assert!(
+        member.board.status()["slots"]["b"]["detail"]
+            .as_str()
+            .unwrap()
+            .contains(words)
+    );
+}
+
+#[test]
+fn a_pod_counts_only_once_it_is_ready_in_this_boot() {
+    let fleet = node_with(&["agent", "broken"]);
+    report(&fleet, "broken", "cri://0", "False");
+    enters_trial(&fleet, "1");
+    rolls_back(
+        &fleet,
+        "kube-system/agent has not been seen to stay Ready in this boot",
+    );
+
+    enters_trial(&fleet, "2");
+    report(&fleet, "agent", "cri://2", "False");
+    rolls_back(&fleet, "container main last terminated: Error (3)");
+
+    report(&fleet, "agent", "cri://3", "True");
+    let member = enters_trial(&fleet, "3");
+    report(&fleet, "agent", "cri://4", "True");
+    member.board.slotup(&["run"]).exits(0, "up to date");
+    let node = fleet.cluster.get("node", "node-1");
+    assert!(node["metadata"]["annotations"]["monok8s.io/baseline"].is_null());
+    assert_eq!(member.board.fw_printenv("slotup_failure"), "");
+}
+
+#[test]
+fn a_static_pod_that_is_gone_fails_the_trial() {
+    let fleet = node_with(&["agent"]);
+    enters_trial(&fleet, "1");
+    fleet
+        .cluster
+        .admin("-n kube-system delete pod agent --force");
+    rolls_back(&fleet, "the static pod kube-system/agent is gone");
+}
+
+#[test]
+fn a_node_that_starts_no_pod_is_rolled_back_only_if_it_could_before() {
+    let fleet = node_with(&[]);
+    let board = &enters_trial(&fleet, "1").board;
+    board.write("no-cni", "");
+    rolls_back(&fleet, "Event Failed no such image");
+    let manifests = std::fs::read_dir(board.path("etc/kubernetes/manifests"));
+    assert_eq!(manifests.unwrap().count(), 0);
+
+    enters_trial(&fleet, "2");
+    board.slotup(&["run"]).exits(0, "up to date");
+}
+
+#[test]
+fn a_kubelet_that_a_hook_stops_halts_the_image_while_its_node_still_looks_ready() {
+    let fleet = node_with(&[]);
+    let board = &enters_trial(&fleet, "1").board;
+    board.hook("post-confirm.d/stop", "touch $SLOTUP_ROOT/dead; sleep 1");
+    board
+        .slotup(&["run"])
+        .exits(1, "the kubelet does not renew its Lease");
+    fleet.until_phase("node-1", "Failed/Unhealthy");
+    assert_eq!(fleet.cluster.holdings(), "node-1 reboot-0 failed");
+}

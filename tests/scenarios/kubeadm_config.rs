@@ -1,0 +1,212 @@
+//! Clusters that have a kubeadm-config, which says what the control plane runs.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::kubeadm::fleet_with_kubeadm;
+use crate::rig::{AT_ONCE, Fleet, Image};
+
+fn kubeadm_config(version: &str) -> Value {
+    let text = json!({
+        "apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "ClusterConfiguration",
+        "kubernetesVersion": version, "imageRepository": "site.test/k8s",
+    });
+    json!({
+        "apiVersion": "v1", "kind": "ConfigMap", "data": {"ClusterConfiguration": text.to_string()},
+        "metadata": {"name": "kubeadm-config", "namespace": "kube-system"},
+    })
+}
+
+/// The stand-in's `upgrade apply` changes the version, as kubeadm's does.
+pub fn made_by_kubeadm(names: &[&str], version: &str) -> Fleet {
+    let fleet = fleet_with_kubeadm(names);
+    fleet.cluster.apply(&kubeadm_config(version));
+    let (config, kubectl) = (kubeadm_config("VERSION"), fleet.cluster.path("kubectl"));
+    for member in &fleet.members {
+        member.board.write("config", config.to_string());
+        let script = format!("sed s/VERSION/$1/ config | {kubectl} apply -f -");
+        member.board.program("on-apply", &script);
+    }
+    fleet
+}
+
+/// The words after `kubeadm upgrade`, of the upgrades that were for real.
+fn upgrades(fleet: &Fleet) -> Vec<String> {
+    let mut all = fleet.journal("kubeadm upgrade");
+    all.retain(|line| !line.contains("phase") && !line.contains("--help"));
+    let brief = |line: &String| {
+        line.replace(" kubeadm upgrade", "")
+            .replace(" --ignore-preflight-errors=CreateJob", "")
+    };
+    all.iter().map(brief).collect()
+}
+
+#[test]
+fn nodes_that_joined_from_a_newer_image_bring_the_cluster_along_without_a_reboot() {
+    let fleet = made_by_kubeadm(&["cp-1", "node-1"], "v1.31.9");
+    let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
+    fleet.ask_for(&[Image::new("v1.32.0")], json!({"paused": true}));
+    fleet.members[1]
+        .is_on
+        .store(true, std::sync::atomic::Ordering::Relaxed);
+    let message = fleet.until_phase("node-1", "Pending/VersionSkew");
+    assert!(
+        message.contains("the control plane runs v1.31.9"),
+        "{message}"
+    );
+    board.untouched_by(|| board.slotup(&["run"]).exits(0, "paused"));
+
+    cluster.edit_spec(json!({"paused": false}));
+    board.untouched_by(|| board.slotup(&["run", "--dry-run"]).exits(0, "would run"));
+    board.write(
+        "refused",
+        "\t[ERROR ImagePull]: no such image\nTo see the stack trace\n",
+    );
+    board.untouched_by(|| {
+        board
+            .slotup(&["run"])
+            .exits(1, ": [ERROR ImagePull]: no such image")
+    });
+    assert_eq!((cluster.holdings(), upgrades(&fleet).len()), ("".into(), 0));
+
+    fs::remove_file(board.path("refused")).unwrap();
+    board.slotup(&["run"]).exits(0, "up to date");
+    fleet.until_phase("node-1", "Completed");
+    assert_eq!(upgrades(&fleet), ["cp-1 apply -y v1.32.0"]);
+    assert_eq!((cluster.holdings(), board.reboots()), ("".into(), 0));
+}
+
+#[test]
+fn a_worker_lets_a_selected_control_plane_go_first_unless_it_is_down() {
+    let fleet = made_by_kubeadm(&["cp-1", "node-1", "node-2"], "v1.32.0");
+    let (image, worker) = ([Image::new("v1.32.1")], &fleet.members[1]);
+    fleet.ask_for(&image, json!({"maxUnavailable": 2}));
+    let waiting = "the control plane runs Kubernetes v1.32.0; waiting";
+    worker.board.slotup(&AT_ONCE).exits(75, waiting);
+
+    let alone = json!({"matchExpressions": [{"key": "node-role.kubernetes.io/control-plane", "operator": "DoesNotExist"}]});
+    fleet.cluster.edit_spec(json!({"nodeSelector": alone}));
+    worker.board.slotup(&["run"]).exits(0, "rebooting");
+    worker.boot(&fleet.cluster.api);
+    worker
+        .board
+        .slotup(&AT_ONCE)
+        .exits(75, "but the control plane runs v1.32.0");
+    assert_eq!(fleet.cluster.holdings(), "");
+
+    fleet.cluster.edit_spec(json!({"nodeSelector": null}));
+    let down = &fleet.members[2];
+    down.board.configure(json!({"health": {"timeout": "0s"}}));
+    down.report(&fleet.cluster.api, "False").unwrap();
+    down.board.slotup(&AT_ONCE).exits(0, "rebooting");
+    assert_eq!(fleet.journal("images pull"), [""; 0]);
+}
+
+#[test]
+fn a_control_plane_that_is_ahead_of_its_image_goes_back_only_if_that_is_allowed() {
+    let fleet = made_by_kubeadm(&["cp-1"], "v1.32.3");
+    let board = &fleet.members[0].board;
+    fleet.ask_for(&[Image::new("v1.32.0")], json!({}));
+    board
+        .slotup(&["run"])
+        .exits(0, "the control plane runs v1.32.3");
+    assert_eq!(fleet.cluster.phase_of("cp-1"), "Skipped/AlreadyNewer");
+
+    fleet.cluster.edit_spec(json!({"allowDowngrade": true}));
+    let script = board.text("on-apply");
+    board.program("on-apply", "true");
+    board
+        .slotup(&["run"])
+        .exits(1, "though kubeadm has succeeded");
+    board.program("on-apply", &script);
+    board.slotup(&["run"]).exits(0, "up to date");
+    assert_eq!(upgrades(&fleet), ["cp-1 apply -y v1.32.0"; 2]);
+}
+
+#[test]
+fn a_sites_arguments_reach_kubeadm_and_are_checked_while_there_is_a_way_back() {
+    let fleet = made_by_kubeadm(&["cp-1"], "v1.32.0");
+    let (api, member) = (&fleet.cluster.api, &fleet.members[0]);
+    let (board, patches) = (&member.board, member.board.path("my patches"));
+    let arguments = ["--patches", &patches, "--ignore-preflight-errors", "Swap"];
+    board.configure(json!({"cluster": {"kubeadmArgs": arguments}, "health": {"timeout": "0s"}}));
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
+    board.slotup(&["run"]).exits(0, "rebooting");
+    member.boot(api);
+    board
+        .slotup(&["run"])
+        .exits(1, "cluster.kubeadmArgs: there is no");
+    member.boot(api);
+    assert_eq!(
+        (board.fw_printenv("slot"), upgrades(&fleet).len()),
+        ("a".into(), 0)
+    );
+
+    board.write("my patches/etcd.yaml", "");
+    let kept = [
+        "kubeadm-backup-etcd-2026-02-01",
+        "kubeadm-backup-manifests-2026-01-01",
+        "notes",
+    ];
+    for name in [&kept[..], &["kubeadm-backup-etcd-2026-01-01"]].concat() {
+        board.write(&format!("etc/kubernetes/tmp/{name}/file"), "");
+    }
+    fleet.cluster.edit_spec(json!({"retryNonce": "2"}));
+    member.updates(api);
+    assert!(fleet.journal("preflight -y")[0].ends_with("CreateJob --ignore-preflight-errors=Swap"));
+    assert_eq!(
+        upgrades(&fleet),
+        [format!("cp-1 apply -y v1.32.1 {}", arguments.join(" "))]
+    );
+    let left = fs::read_dir(board.path("etc/kubernetes/tmp")).unwrap();
+    let mut left: Vec<_> = left.map(|entry| entry.unwrap().file_name()).collect();
+    left.sort();
+    assert_eq!(left, kept);
+}
+
+#[test]
+fn a_stop_lets_kubeadm_finish() {
+    let fleet = made_by_kubeadm(&["cp-1"], "v1.31.9");
+    let board = &fleet.members[0].board;
+    let slow = "echo begun; until [ -e go ]; do sleep 0.1; done; touch finished";
+    board.program("on-apply", slow);
+    fleet.ask_for(&[Image::new("v1.32.0")], json!({}));
+    let run = board.spawn(&["run"]).until("begun");
+    crate::rig::tool("kill", &[&run.child.id().to_string()]);
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    assert!(fs::exists(board.path("run/slotup/kubeadm-runs")).unwrap());
+    board.write("go", "");
+    run.finish().exits(75, "stopped by a signal");
+    assert!(fs::exists(board.path("finished")).unwrap());
+    assert!(!fs::exists(board.path("run/slotup/kubeadm-runs")).unwrap());
+}
+
+#[test]
+fn a_new_retry_nonce_runs_kubeadm_again_on_a_node_that_it_has_broken() {
+    let fleet = made_by_kubeadm(&["node-1"], "v1.32.1");
+    let (cluster, member) = (&fleet.cluster, &fleet.members[0]);
+    let board = &member.board;
+    board.configure(json!({"health": {"timeout": "0s"}}));
+    board.hook(
+        "health.d/50-kubelet",
+        "! grep removed $SLOTUP_ROOT/kubelet-config",
+    );
+    board.hook(
+        "post-confirm.d/10-config",
+        "cd $SLOTUP_ROOT; cp config-map kubelet-config",
+    );
+    board.write("config-map", "a removed feature gate");
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
+    board.slotup(&["run"]).exits(0, "rebooting");
+    member.boot(&cluster.api);
+    board.slotup(&["run"]).exits(1, "does not work");
+    board.write("config-map", "");
+    board.slotup(&AT_ONCE).exits(1, "does not work");
+    assert_eq!(upgrades(&fleet), ["node-1 node"]);
+
+    cluster.edit_spec(json!({"retryNonce": "2"}));
+    board.slotup(&["run"]).exits(0, "up to date");
+    assert_eq!(upgrades(&fleet), ["node-1 node"; 2]);
+    assert!(!cluster.holdings().contains("cordoned"));
+}

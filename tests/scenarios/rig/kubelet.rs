@@ -1,0 +1,58 @@
+//! As much of a kubelet as the gates ask for: its configuration, its Lease, and the
+//! mirrors of its static pods. It shows the moments that a real one passes too quickly.
+
+use serde_json::{Value, json};
+
+use super::{Api, Fleet, Member, pods, tool};
+
+const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
+pub const SYSTEM_PODS: &str = "/api/v1/namespaces/kube-system/pods";
+
+/// The real program, which knows its own flags and feature gates.
+pub fn real() -> String {
+    let tools = concat!(env!("CARGO_MANIFEST_DIR"), "/board/sim/kubernetes-tools");
+    tool(tools, &["kubelet"]) + "/kubelet"
+}
+
+/// It does nothing while the board has a file `dead`. With `no-cni`, no pod starts.
+pub fn start(fleet: &Fleet, member: &std::sync::Arc<Member>) {
+    let (api, name) = (&fleet.cluster.api, &member.name);
+    let config = "staticPodPath: /etc/kubernetes/manifests\n";
+    member.board.write("var/lib/kubelet/config.yaml", config);
+    let lease = json!({"metadata": {"name": name}, "spec": {"leaseDurationSeconds": 8}});
+    api.send("POST", LEASES, &lease).unwrap();
+    let images = json!({"status": {"images": [{"names": ["site.test/pause:3.10"]}]}});
+    api.send("PATCH", &format!("/api/v1/nodes/{name}/status"), &images)
+        .unwrap();
+    let member = member.clone();
+    fleet.repeat(move |api| _ = tick(api, &member));
+}
+
+fn tick(api: &Api, member: &Member) -> Option<Value> {
+    let (board, node) = (&member.board, &member.name);
+    let has = |name| std::path::Path::new(&board.path(name)).exists();
+    (!has("dead")).then_some(())?;
+    let now = humantime::format_rfc3339_micros(std::time::SystemTime::now()).to_string();
+    api.send(
+        "PATCH",
+        &format!("{LEASES}/{node}"),
+        &json!({"spec": {"renewTime": now}}),
+    )?;
+
+    let manifest = std::fs::read(board.path("etc/kubernetes/manifests/slotup-probe.yaml")).ok()?;
+    let mut pod: Value = serde_json::from_slice(&manifest).ok()?;
+    let name = format!("{}-{node}", pod["metadata"]["name"].as_str()?);
+    pod["metadata"]["name"] = name.into();
+    if has("no-cni") {
+        pod["spec"]["containers"][0]["image"] = "absent".into();
+    }
+    api.send("POST", SYSTEM_PODS, &pod)
+}
+
+/// The mirror of a static pod of kube-system, which the rig then starts.
+pub fn mirror(name: &str, node: &str) -> Value {
+    let mut pod = pods::pod(name, node);
+    pod["metadata"]["namespace"] = "kube-system".into();
+    pod["metadata"]["annotations"] = json!({"kubernetes.io/config.mirror": name});
+    pod
+}
