@@ -47,7 +47,7 @@ pub struct Node {
     pub volumes_in_use: Vec<String>,
     /// One that the container runtime has.
     pub pause_image: Option<String>,
-    pub baseline: Option<Baseline>,
+    pub baseline: Option<Box<Baseline>>,
 }
 
 /// What worked just before the node went down. It is kept until the node serves again.

@@ -11,7 +11,7 @@ use super::cluster::{Cluster, Image, Offer};
 use super::promises::Witness;
 use super::{decide, promises};
 use crate::boot::{Boot, Record, SlotState, State, Why};
-use crate::cluster::{Baseline, Mode, Node, Phase};
+use crate::cluster::{Mode, Node, Phase};
 use crate::fault::Reason;
 use crate::host::OsRelease;
 use crate::image::Verified;
@@ -397,7 +397,7 @@ impl World {
                 Outcome::Failed(Reason::HookFailed.cause("no"))
             }
             Action::TakeBaseline if self.cluster.version.is_some() => {
-                self.cluster.node_mut(node).baseline = Some(Baseline::default());
+                self.cluster.node_mut(node).baseline = Some(Box::default());
                 Outcome::Learnt(self.cluster.read(node, &Subject::Node).unwrap())
             }
             Action::Preflight(_) | Action::Kubeadm(_) if self.is_kubeadm_broken => {

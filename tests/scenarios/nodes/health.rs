@@ -5,24 +5,12 @@ use serde_json::json;
 use super::site::{SOON, Site};
 use super::view::text;
 
-fn roll_out_changed(site: &Site, change: &str) {
-    let options = [
-        "--kubernetes",
-        "1.34.3",
-        "--config",
-        SOON,
-        "--change",
-        change,
-    ];
-    site.roll_out("v1.34.4", &options);
-}
-
 #[test]
 #[ignore = "needs root; tests/run field"]
 fn an_image_without_runc_is_rolled_back_on_the_first_node() {
     let site = Site::up("1.34.3", &[]);
     site.run("workload", &[]);
-    roll_out_changed(&site, "rm usr/sbin/runc");
+    site.roll_out_broken("rm usr/sbin/runc");
     site.rolls_back_to("v1.34.3");
     site.run("workload", &[]);
 }
@@ -51,7 +39,7 @@ fn a_worker_without_runc_rolls_back_and_says_what_is_missing() {
 fn an_image_that_breaks_a_daemon_set_is_rolled_back_and_the_pod_is_named() {
     let site = Site::up("1.34.3", &[]);
     site.run("workload", &[]);
-    roll_out_changed(&site, "touch etc/break-agent");
+    site.roll_out_broken("touch etc/break-agent");
 
     let failed = site.rolls_back_to("v1.34.3");
     let on_node = format!("--field-selector=spec.nodeName={}", failed.node);

@@ -57,12 +57,8 @@ fn stopping_the_service_lets_kubeadm_finish() {
     site.roll_out("v1.34.3", &[]);
     wait_for_the_middle_of_apply(&site);
 
-    // The script gives up waiting after half a minute, which kubeadm may outlast.
-    site.sh("cp1", "/etc/init.d/S90slotup stop || true");
-    wait_for("the service ends", || {
-        let has_ended = "! pidof slotup slotup-service kubeadm";
-        site.succeeds("cp1", has_ended).then_some(())
-    });
+    site.sh("cp1", "/etc/init.d/S90slotup stop");
+    assert!(!site.succeeds("cp1", "pidof slotup slotup-service kubeadm"));
     assert_eq!(site.logged("cp1", "SUCCESS!"), 1);
     assert_eq!(site.cluster_version(), "v1.34.3");
 

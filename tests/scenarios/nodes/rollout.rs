@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use super::site::{APPLY, SOON, Site};
+use super::site::{APPLY, Site};
 
 #[test]
 #[ignore = "needs root; tests/run nodes"]
@@ -66,16 +66,7 @@ fn an_image_without_its_cni_plugin_is_rolled_back_while_the_workload_answers() {
             }
             answers
         });
-        let change = "rm usr/lib/cni/bridge";
-        let options = [
-            "--kubernetes",
-            "1.34.3",
-            "--config",
-            SOON,
-            "--change",
-            change,
-        ];
-        site.roll_out("v1.34.4", &options);
+        site.roll_out_broken("rm usr/lib/cni/bridge");
         let failed = site.rolls_back_to("v1.34.3");
         drop(polling);
         (failed, poller.join().unwrap())

@@ -103,6 +103,13 @@ impl Site {
         self.ask_for(version, &[]);
     }
 
+    /// v1.34.4: the image of 1.34.3, after this script.
+    #[track_caller]
+    pub fn roll_out_broken(&self, change: &str) {
+        let options = ["--kubernetes", "1.34.3", "--config", SOON];
+        self.roll_out("v1.34.4", &[&options[..], &["--change", change]].concat());
+    }
+
     #[track_caller]
     pub fn ask_for(&self, version: &str, spec: &[&str]) {
         self.apply(&self.run("upgrade", &[&[version], spec].concat()));
