@@ -184,18 +184,21 @@ impl Site {
     #[track_caller]
     pub fn completes_on(&self, nodes: &[&str], kubernetes: &str) {
         let mut waiting: BTreeSet<_> = nodes.iter().copied().collect();
-        self.until("the rollout completes", |view| {
-            for Progress { node, .. } in view.in_phase("Completed") {
-                if waiting.remove(&*node) {
-                    let runs = match node.starts_with("cp") {
-                        true => self.apiserver(&node),
-                        false => self.cluster_version(),
-                    };
-                    assert_eq!(runs, kubernetes, "{node} is Completed too early");
+        // Each node has its own patience.
+        while let before @ 1.. = waiting.len() {
+            self.until("the next node completes", |view| {
+                for Progress { node, .. } in view.in_phase("Completed") {
+                    if waiting.remove(&*node) {
+                        let runs = match node.starts_with("cp") {
+                            true => self.apiserver(&node),
+                            false => self.cluster_version(),
+                        };
+                        assert_eq!(runs, kubernetes, "{node} is Completed too early");
+                    }
                 }
-            }
-            waiting.is_empty()
-        });
+                waiting.len() < before
+            });
+        }
         self.until("nothing is cordoned or locked", |view| {
             view.cordoned().is_empty() && view.locks().is_empty()
         });
