@@ -35,7 +35,8 @@ spec:
   minAvailable: 1
   selector: {matchLabels: {app: web}}
 ---
-# It is not Ready in an image that has the file /etc/break-agent.
+# It is not Ready in an image that has the file /etc/break-agent, and keeps crashing in
+# one that has /etc/crash-agent.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {name: agent}
@@ -48,6 +49,12 @@ spec:
       containers:
         - name: agent
           image: registry.site.test/k8s/busybox:1
-          args: [-c, "trap exit TERM; [ -e /host/etc/break-agent ] || httpd; sleep 2147483647 & wait"]
+          args:
+            - -c
+            - |
+              trap exit TERM
+              [ -e /host/etc/break-agent ] || httpd
+              [ ! -e /host/etc/crash-agent ] || { sleep 20; exit 1; }
+              sleep 2147483647 & wait
           volumeMounts: [{name: etc, mountPath: /host/etc, readOnly: true}]
           readinessProbe: {tcpSocket: {port: 80}, periodSeconds: 2, timeoutSeconds: 5}

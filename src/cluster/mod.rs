@@ -26,7 +26,7 @@ pub use lock::{Lock, LockSpec};
 pub use node::{Baseline, IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Node, VERSION_LABEL};
 pub use object::{Listing, Object};
 pub use peer::{Peer, Peers};
-pub use pod::Pod;
+pub use pod::{Pod, Restart};
 pub use probe::permissions;
 pub use progress::{Phase, PlanFields, ProgressObject, Status};
 pub use reporter::{Mode, Report, Reporter};

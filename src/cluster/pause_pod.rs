@@ -5,7 +5,9 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
-use super::{Client, Pod};
+use super::object::Owner;
+use super::pod::MIRROR;
+use super::{Client, Node, Pod};
 use crate::wait::{self, Deadline, KeepGoing};
 
 /// By this a drain and a baseline know a pod that a crash has left.
@@ -41,6 +43,18 @@ pub fn create(admin: &Client, manifest: &Value) -> Result<()> {
         .create(COLLECTION, manifest)?
         .json::<Value>()
         .map(drop)
+}
+
+/// Why the apiserver would refuse its mirror, without which nobody sees a static pod.
+pub fn refusal(client: &Client, node: &Node) -> Result<Option<String>> {
+    let image = node.pause_image.as_deref().unwrap_or("pause");
+    let mut mirror = manifest("slotup-probe", &node.name, image);
+    let mut owner = Owner::new("v1", "Node", &node.name, &node.uid);
+    owner.controller = Some(true);
+    mirror["metadata"]["ownerReferences"] = json!([owner]);
+    mirror["metadata"]["annotations"] = json!({MIRROR: "dry-run"});
+    let answer = client.create(&format!("{COLLECTION}?dryRun=All"), &mirror)?;
+    Ok((!answer.status.is_success()).then(|| answer.message()))
 }
 
 pub fn remove(admin: &Client, node: &str) -> Result<()> {

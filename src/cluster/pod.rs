@@ -1,5 +1,7 @@
 //! The pods on this node, as a drain and the health gates see them.
 
+use std::time::SystemTime;
+
 use anyhow::Result;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -13,7 +15,7 @@ use super::pause_pod::MANAGER_LABEL;
 use crate::release::Kubernetes;
 
 /// Holds the UID by which the kubelet knows a static pod.
-const MIRROR: &str = "kubernetes.io/config.mirror";
+pub(super) const MIRROR: &str = "kubernetes.io/config.mirror";
 /// Those whose images are tagged with the version of Kubernetes.
 const COMPONENTS: [&str; 3] = [
     "kube-apiserver",
@@ -43,11 +45,31 @@ pub struct Pod {
     pub role: Option<String>,
     /// It changes whenever a container starts, or the pod becomes Ready again.
     pub run: String,
+    pub restarts: Vec<Restart>,
     /// Its phase and its containers' states, in words.
     pub state: String,
     /// The UID in its Events.
     pub kubelet_uid: String,
     pub control_plane_version: Option<Kubernetes>,
+}
+
+/// Of a container that runs again, by its node's clock.
+#[derive(Clone, Debug, PartialEq, Hash)]
+pub struct Restart {
+    pub last_began: SystemTime,
+    pub last_ended: SystemTime,
+    pub runs_since: SystemTime,
+}
+
+impl Restart {
+    fn of(container: &Value) -> Option<Self> {
+        let time = |path| humantime::parse_rfc3339(container.pointer(path)?.as_str()?).ok();
+        Some(Self {
+            last_began: time("/lastState/terminated/startedAt")?,
+            last_ended: time("/lastState/terminated/finishedAt")?,
+            runs_since: time("/state/running/startedAt")?,
+        })
+    }
 }
 
 #[derive(Deserialize)]
@@ -147,14 +169,14 @@ impl From<Stored> for Pod {
         });
         let state = pod.status.in_words();
         let ready = Condition::ready_of(pod.status.conditions);
-        let starts = pod
-            .status
-            .container_statuses
-            .iter()
+        let containers = pod.status.container_statuses.iter();
+        let starts = containers
+            .clone()
             .map(|container| format!("{}{}", container["containerID"], container["state"]));
         Self {
             role: role.map(|(kind, name)| format!("{kind} {}/{name}", metadata.namespace)),
             run: starts.chain(ready.last_transition_time.clone()).collect(),
+            restarts: containers.filter_map(Restart::of).collect(),
             state,
             kubelet_uid: mirror.unwrap_or(&metadata.uid).clone(),
             control_plane_version: image.and_then(version_in),

@@ -15,6 +15,12 @@ const ARGUMENTS: &str = "correct cluster.kubeadmArgs";
 
 pub fn check(board: &Board, notes: &mut Notes) {
     let (Some(kubeadm), client) = (board.kubeadm(), board.client()) else {
+        if board.kubelet().was_joined_by_kubeadm() {
+            notes.warn(
+                "kubeadm has joined this node and is not on it, so slotup cannot upgrade Kubernetes",
+                "set cluster.kubeadm, or add kubeadm to the image",
+            );
+        }
         return;
     };
     // The cluster's own check has said what is wrong with it.

@@ -3,9 +3,9 @@
 use serde_json::Value;
 
 use super::Notes;
-use crate::cluster::{Node, Pod, kubelet_config};
+use crate::cluster::{Node, Pod, kubelet_config, pause_pod};
 use crate::fault::Reason;
-use crate::host::hooks::{self, Point};
+use crate::host::hooks::{self, Hook, Point};
 use crate::host::kubelet::{Kubelet, OBSOLETE_FLAG};
 use crate::update::{Board, static_pod_folder};
 
@@ -24,12 +24,13 @@ pub fn check(board: &Board, notes: &mut Notes) {
             "set staticPodPath to a folder on the data partition",
         ),
     }
-    let has_hook = hooks::enabled(&board.host, Point::PostConfirm).is_ok_and(|all| !all.is_empty());
-    if board.kubeadm().is_some() && !has_hook {
+    let hooks = hooks::enabled(&board.host, Point::PostConfirm).unwrap_or_default();
+    if board.kubeadm().is_some() && !hooks.iter().any(Hook::restarts_kubelet) {
         notes.warn(
             "no post-confirm hook restarts the kubelet, so a configuration from kubeadm that \
              stops it would show only at the next boot, on every node",
-            "put board/common/restart-kubelet into /etc/slotup/hooks/post-confirm.d",
+            "put board/common/restart-kubelet, or your own with `kubelet` in its name, into \
+             /etc/slotup/hooks/post-confirm.d",
         );
     }
     flags(&kubelet, notes);
@@ -43,6 +44,12 @@ pub fn check(board: &Board, notes: &mut Notes) {
         notes.warn(
             "the Node lists no pause image, and there is no kubeadm to name one for a trial",
             "raise the kubelet's nodeStatusMaxImages",
+        );
+    }
+    if let Ok(Some(refusal)) = pause_pod::refusal(&client, &node) {
+        notes.warn(
+            format!("an image that cannot start pods would pass its trial: {refusal}"),
+            "admit pods in kube-system that have the label app.kubernetes.io/managed-by=slotup",
         );
     }
     if let Err(error) = Pod::warnings(&client, "kube-system", "none")

@@ -46,6 +46,13 @@ pub struct Hook {
     pub path: PathBuf,
 }
 
+impl Hook {
+    /// Without it the gates would judge a kubelet that has not read what kubeadm wrote.
+    pub fn restarts_kubelet(&self) -> bool {
+        matches!(self.point, Point::PostConfirm) && self.name.contains("kubelet")
+    }
+}
+
 /// Those that are run.
 pub fn enabled(host: &Host, point: Point) -> Result<Vec<Hook>> {
     let mut hooks = list(host, point)?;

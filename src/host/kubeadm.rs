@@ -93,10 +93,20 @@ impl Kubeadm {
     /// Checks that `upgrade apply` or `upgrade node` takes `cluster.kubeadmArgs`.
     pub fn check_arguments(&self, is_apply: bool) -> Result<()> {
         let command = if is_apply { "apply" } else { "node" };
+        let help = words(&format!("upgrade {command} --help"));
+        let takes = |arguments: &[String]| self.ask(&[&help, arguments].concat());
         if !self.arguments.is_empty() {
-            let help = words(&format!("upgrade {command} --help"));
-            self.ask(&[help, self.arguments.clone()].concat())
+            takes(&self.arguments)
                 .with_context(|| format!("cluster.kubeadmArgs, for `upgrade {command}`"))?;
+        }
+        // `--help` overlooks a stray word, but not a flag that lacks its value.
+        for (index, word) in self.arguments.iter().enumerate() {
+            if !word.starts_with('-') && takes(&self.arguments[..index]).is_ok() {
+                fail!(
+                    KubeadmFailed,
+                    "cluster.kubeadmArgs: `{word}` is the value of no flag; write --FLAG={word}"
+                );
+            }
         }
         let mut paths = self
             .values_of("--patches")

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -46,7 +47,7 @@ impl Kubelet {
     /// The names of the flags in kubeadm's file.
     pub fn flags(&self) -> Vec<String> {
         let text = text::read_file(&self.folder.join(FLAGS)).unwrap_or_default();
-        let words = text.lines().filter_map(arguments).flatten();
+        let words = values(&text).flat_map(|value| words(&text[value]));
         words.filter_map(flag_name).map(Into::into).collect()
     }
 
@@ -102,43 +103,57 @@ pub fn replace(path: &Path, text: &str) -> Result<()> {
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-fn arguments(line: &str) -> Option<impl Iterator<Item = &str>> {
-    let quoted = line.trim().strip_prefix(VARIABLE)?;
-    let bare = ['"', '\'']
-        .into_iter()
-        .find_map(|quote| quoted.strip_prefix(quote)?.strip_suffix(quote));
-    Some(bare.unwrap_or(quoted).split_ascii_whitespace())
+/// Where each value of the variable is, inside its quotes. It may span lines.
+fn values(text: &str) -> impl Iterator<Item = Range<usize>> {
+    text.match_indices(VARIABLE).filter_map(|(at, _)| {
+        let before = text[..at].rsplit('\n').next()?.trim();
+        let start = matches!(before, "" | "export").then_some(at + VARIABLE.len())?;
+        let (start, end) = match text[start..].chars().next()? {
+            quote @ ('"' | '\'') => (start + 1, quote),
+            _ => (start, '\n'),
+        };
+        let mut ends = text[start..].match_indices(end).map(|(at, _)| start + at);
+        match ends.find(|&at| !text[..at].ends_with('\\')) {
+            None if end != '\n' => None,
+            end => Some(start..end.unwrap_or(text.len())),
+        }
+    })
+}
+
+fn words(value: &str) -> impl Iterator<Item = &str> {
+    let lines = value.lines().map(|line| line.trim_end_matches('\\'));
+    let words = lines.flat_map(str::split_ascii_whitespace);
+    words.take_while(|word| !word.starts_with('#'))
 }
 
 fn flag_name(word: &str) -> Option<&str> {
     word.split('=').next().filter(|name| name.starts_with("--"))
 }
 
-/// A word that is no flag is the value of the one before it, and goes with that.
+/// A flag goes with the words of its value. A variable after that may hold more flags.
 fn without(text: &str, flags: &[String]) -> String {
-    let edit = |line: &str| {
-        let Some(words) = arguments(line) else {
-            return format!("{line}\n");
-        };
-        let mut is_dropped = false;
-        let mut kept: Vec<_> = words.collect();
+    let (mut edited, mut done) = (String::new(), 0);
+    for value in values(text) {
+        // Inside the value before it, where a quote was left open.
+        if value.start < done {
+            return text.into();
+        }
+        let (mut is_dropped, mut has_value) = (false, false);
+        let mut kept: Vec<_> = words(&text[value.clone()]).collect();
         kept.retain(|word| {
-            if word.starts_with('-') {
+            if word.starts_with('-') || has_value && word.starts_with('$') {
                 is_dropped = flags.iter().any(|flag| flag_name(word) == Some(flag));
             }
+            has_value = word.contains('=') || !word.starts_with('-');
             !is_dropped
         });
         if kept.is_empty() {
             kept.push(FILLER);
         }
-        let quote = if line.trim().ends_with('\'') {
-            '\''
-        } else {
-            '"'
-        };
-        format!("{VARIABLE}{quote}{}{quote}\n", kept.join(" "))
-    };
-    text.lines().map(edit).collect()
+        edited += &(text[done..value.start].to_owned() + &kept.join(" "));
+        done = value.end;
+    }
+    edited + &text[done..]
 }
 
 #[cfg(test)]
@@ -152,9 +167,17 @@ mod tests {
             (r#""--old x --older=y -v 2""#, r#""--older=y -v 2""#),
             (r#"'--b=$x --old'"#, r#"'--b=$x'"#),
             (r#""--old=1 --old=2""#, r#""--version=false""#),
+            (r#""--old=1 --a" # "ours""#, r#""--a" # "ours""#),
+            (r#""--old=\"x y\" --a=\"z\"""#, r#""--a=\"z\"""#),
+            ("\"--a \\\n  --old=1\\\n  --b\n\"", r#""--a --b""#),
+            (r#""--old $x $more --old=1 $rest""#, r#""$more $rest""#),
+            ("--old=1 --a # --b", "--a"),
+            ("\"--a --old=1", "\"--a --old=1"),
         ] {
-            let file = |arguments| format!("{VARIABLE}{arguments}\n# --old=1\n");
-            assert_eq!(without(&file(before), &["--old".into()]), file(after));
+            for start in ["", "  export "] {
+                let file = |value| format!("{start}{VARIABLE}{value}\n# {VARIABLE}--old=1\n");
+                assert_eq!(without(&file(before), &["--old".into()]), file(after));
+            }
         }
     }
 }

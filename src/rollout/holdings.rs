@@ -5,7 +5,7 @@
 
 use super::action::{Action, Call, Next, Rest};
 use super::{Facts, halt, target, turn};
-use crate::boot::{Record, Requester};
+use crate::boot::{Record, Requester, Situation};
 use crate::cluster::{
     IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Lock, Node, Phase, VERSION_LABEL,
 };
@@ -41,6 +41,10 @@ pub fn give_back(facts: &Facts) -> Next<()> {
     }
     label(facts, labels)?;
     if me.has_our_mark {
+        // A person is leaving an image that has never shown that it works.
+        if running.is_none() && facts.board.situation() == Situation::Armed {
+            return Ok(());
+        }
         return Err(Action::Call(Call::Uncordon));
     }
     // `control-plane` is listed first, and goes last.

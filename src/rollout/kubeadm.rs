@@ -79,7 +79,8 @@ fn take_control_plane_lock(facts: &Facts, record: &Record) -> Next<()> {
 
 /// The cluster's kubeadm-config, if this node has to do with it.
 pub fn config(facts: &Facts) -> Next<Option<&KubeadmConfig>> {
-    match facts.setup.has_kubeadm && matches!(facts.setup.origin, Origin::Cluster) {
+    let is_kubeadms = facts.setup.has_kubeadm || facts.setup.was_joined_by_kubeadm;
+    match is_kubeadms && matches!(facts.setup.origin, Origin::Cluster) {
         true => facts.kubeadm_config(),
         false => Ok(None),
     }
@@ -114,7 +115,8 @@ pub fn catch_up(facts: &Facts, planned: &Planned) -> Next<Option<Rest>> {
     }
     let request = target::of_running(facts, planned);
     // kubeadm gives the kubelet its configuration, which an admin may have corrected.
-    let is_retry = matches!(facts.memory.evidence, Some(Err(_)))
+    let is_retry = facts.setup.has_kubeadm
+        && matches!(facts.memory.evidence, Some(Err(_)))
         && facts.board.running_record().and_then(|record| record.nonce) != request.nonce;
     let runs = mismatch(facts, version)?.filter(|_| facts.memory.trouble().is_none());
     let Some(runs) = runs else {
@@ -131,6 +133,10 @@ pub fn catch_up(facts: &Facts, planned: &Planned) -> Next<Option<Rest>> {
         let message = message + "; it goes back only within a minor, and with allowDowngrade";
         let reason = Some(Reason::AlreadyNewer);
         return Ok(Some(Rest::Fine(Phase::Skipped, reason, message)));
+    }
+    if !facts.setup.has_kubeadm {
+        let message = message + ", and this node has no kubeadm (cluster.kubeadm)";
+        return Err(turn::await_control_plane(message));
     }
     if facts.memory.kubeadm.is_some() {
         let message = message + ", though kubeadm has succeeded; see cluster.kubeadmArgs";

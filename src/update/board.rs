@@ -212,8 +212,8 @@ impl Board {
         self.host.path("/run/slotup").join(name)
     }
 
-    /// Runs the hooks about the image in `slot`, up to the first that fails.
-    /// Returns whether there were any.
+    /// Runs the hooks about the image in `slot`, up to the first that fails, and the
+    /// kubelet's restart in any case. Returns whether there were any.
     pub fn run_hooks(
         &self,
         point: Point,
@@ -224,9 +224,14 @@ impl Board {
         let limit = self.config.hooks.timeout.0;
         hooks::warn_of_skipped(&self.host, point);
         let all = hooks::enabled(&self.host, point)?;
-        all.iter()
-            .try_for_each(|hook| self.run_hook(hook, slot, image, limit, keep_going))?;
-        Ok(!all.is_empty())
+        let mut outcome = Ok(!all.is_empty());
+        for hook in &all {
+            if outcome.is_ok() || hook.restarts_kubelet() {
+                let ran = self.run_hook(hook, slot, image, limit, keep_going);
+                outcome = outcome.and_then(|any| ran.map(|()| any));
+            }
+        }
+        outcome
     }
 
     pub fn run_hook(

@@ -159,6 +159,8 @@ pub fn take_baseline(view: &mut View, action: &Action) -> Result<Outcome> {
     if !evidence.has_real_kubelet()? {
         return Ok(Outcome::Done);
     }
+    let doing = "noting which pods run, and trying a pause pod";
+    view.links.reports.describe(doing);
     let baseline = evidence.baseline(&mut || view.keep_going(action))?;
     info!(
         "{} DaemonSet and static pods are Ready before the update",

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use log::warn;
@@ -12,15 +12,18 @@ use rustix::fs::{Access, access};
 use serde_json::Value;
 
 use super::Board;
-use crate::cluster::{Baseline, Client, Lease, Node, Pod, pause_pod};
+use crate::cluster::{Baseline, Client, Lease, Node, Pod, Restart, pause_pod};
 use crate::fault::Reason;
-use crate::host::kubelet;
+use crate::host::{clock, kubelet};
 use crate::release::Tag;
 use crate::wait::{self, Deadline, KeepGoing};
 
 /// How long one pause pod gets at least, and at most.
 const SHORTEST_TRY: Duration = Duration::from_secs(15);
 const LONGEST_TRY: Duration = Duration::from_secs(2 * 60);
+
+/// For the kubelet to report a container's end.
+const MARGIN: Duration = Duration::from_secs(10);
 
 const MANIFEST: &str = "slotup-probe.yaml";
 
@@ -57,7 +60,7 @@ impl Evidence<'_> {
         Ok(Baseline {
             boot: self.board.boot.id.to_string(),
             starts_pods,
-            pods: steady(&before, &self.pods()?),
+            pods: self.steady(&before, &self.pods()?),
         })
     }
 
@@ -98,13 +101,17 @@ impl Evidence<'_> {
         };
         let now = self.pods()?;
         let (running, is_same_boot) = (
-            steady(earlier, &now),
+            self.steady(earlier, &now),
             baseline.boot == self.board.boot.id.to_string(),
         );
         for (role, old_run) in &baseline.pods {
             let has_role = |pod: &&Pod| pod.role.as_ref() == Some(role);
             match (running.get(role), now.iter().chain(earlier).find(has_role)) {
                 (Some(run), _) if run != old_run || is_same_boot => {}
+                (_, Some(pod)) if pod.is_ready && self.may_crash_again(pod) => bail!(
+                    "pod {} has crashed in this boot, and not yet run for long since",
+                    pod.full_name()
+                ),
                 (_, Some(pod)) if pod.is_ready => bail!(
                     "pod {} has not been seen to stay Ready in this boot",
                     pod.full_name()
@@ -119,6 +126,31 @@ impl Evidence<'_> {
             }
         }
         Ok(())
+    }
+
+    /// The DaemonSet and static pods that are Ready in both lists, with no restart between.
+    fn steady(&self, earlier: &[Pod], later: &[Pod]) -> BTreeMap<String, String> {
+        let is_steady = |pod: &&Pod| {
+            let is_same = |old: &Pod| old.is_ready && (&old.uid, &old.run) == (&pod.uid, &pod.run);
+            pod.is_ready
+                && !pod.is_leaving
+                && earlier.iter().any(is_same)
+                && !self.may_crash_again(pod)
+        };
+        let entry = |pod: &Pod| Some((pod.role.clone()?, Tag::of(&pod.run).to_string()));
+        later.iter().filter(is_steady).filter_map(entry).collect()
+    }
+
+    /// A container that keeps crashing is Ready for a while each time. So one that has ended
+    /// in this boot has to outlast that run by far, or else last for `health.minUptime`.
+    fn may_crash_again(&self, pod: &Pod) -> bool {
+        let age = |time: SystemTime| time.elapsed().unwrap_or_default();
+        let is_unproven = |restart: &Restart| {
+            let lasted = age(restart.last_began).saturating_sub(age(restart.last_ended));
+            let needed = (2 * lasted + MARGIN).min(self.board.config.health.min_uptime.0);
+            age(restart.last_began) < clock::uptime() && age(restart.runs_since) < needed
+        };
+        pod.restarts.iter().any(is_unproven)
     }
 
     /// For a control plane whose kubelet keeps its configuration elsewhere.
@@ -190,15 +222,4 @@ pub fn static_pod_folder(board: &Board) -> Result<PathBuf> {
 
 fn one_try(limit: Duration) -> Deadline {
     Deadline::after(limit.clamp(SHORTEST_TRY, LONGEST_TRY))
-}
-
-/// The DaemonSet and static pods that are Ready in both lists, with no restart between.
-/// One that keeps crashing is Ready for a moment each time.
-fn steady(earlier: &[Pod], later: &[Pod]) -> BTreeMap<String, String> {
-    let is_steady = |pod: &&Pod| {
-        let is_same = |old: &Pod| old.is_ready && (&old.uid, &old.run) == (&pod.uid, &pod.run);
-        pod.is_ready && !pod.is_leaving && earlier.iter().any(is_same)
-    };
-    let entry = |pod: &Pod| Some((pod.role.clone()?, Tag::of(&pod.run).to_string()));
-    later.iter().filter(is_steady).filter_map(entry).collect()
 }

@@ -128,13 +128,15 @@ impl Gates<'_> {
             client,
             node,
         };
-        let owed = self
-            .state
-            .running_record()
-            .filter(|record| record.owes_kubeadm);
-        let owed = board
-            .kubeadm()
-            .zip(owed.and_then(Record::kubernetes_inside));
+        let record = self.state.running_record();
+        let owed = record
+            .filter(|record| record.owes_kubeadm)
+            .and_then(Record::kubernetes_inside);
+        if owed.is_some() && board.kubeadm().is_none() && board.kubelet().was_joined_by_kubeadm() {
+            let message = "the node needs `kubeadm upgrade`, and this image has no kubeadm";
+            return Err((Why::Preflight, format!("{message} (cluster.kubeadm)")));
+        }
+        let owed = board.kubeadm().zip(owed);
         if evidence.has_real_kubelet().map_err(blame(Why::Apiserver))? {
             let earlier = evidence.pods().map_err(blame(Why::Apiserver))?;
             evidence

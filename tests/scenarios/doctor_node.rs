@@ -17,6 +17,7 @@ fn each_fault_that_would_spoil_an_upgrade_is_named_beforehand() {
     board.configure(json!({"cluster": {"kubelet": kubelet::real()}}));
     let fine = report(board, 0);
     assert!(fine.contains("have to be in site.test/k8s"), "{fine}");
+    assert!(!fine.contains("cannot start pods"), "{fine}");
 
     let gates = "featureGates: {DynamicKubeletConfig: true, AllBeta: false}";
     fleet.cluster.apply(&json!({
@@ -31,16 +32,28 @@ fn each_fault_that_would_spoil_an_upgrade_is_named_beforehand() {
         fleet.cluster.admin(&format!("-n kube-system {words}"));
     }
 
+    fleet
+        .cluster
+        .admin("-n kube-system create quota site --hard=requests.cpu=8");
+    let (hard, used) = (json!({"requests.cpu": 8}), json!({"requests.cpu": 0}));
+    let quota = "/api/v1/namespaces/kube-system/resourcequotas/site/status";
+    let status = json!({"status": {"hard": hard, "used": used}});
+    fleet.cluster.api.send("PATCH", quota, &status).unwrap();
+
     type Spoil = fn(&Board);
-    let cases: [(Spoil, i32, &str); 8] = [
+    let cases: [(Spoil, i32, &str); 10] = [
+        (|_| {}, 0, "failed quota: site: must specify requests.cpu"),
         (|_| {}, 0, "the feature gate DynamicKubeletConfig is"),
         (
             |b| _ = b.write("var/lib/kubelet/config.yaml", "{}"),
             0,
-            "cannot start pods would pass its trial",
+            "would pass its trial: the kubelet's configuration has no staticPodPath",
         ),
         (
-            |b| fs::remove_dir_all(b.path("etc/slotup/hooks/post-confirm.d")).unwrap(),
+            |b| {
+                fs::remove_dir_all(b.path("etc/slotup/hooks/post-confirm.d")).unwrap();
+                b.hook("post-confirm.d/notify", "true");
+            },
             0,
             "no post-confirm hook restarts the kubelet",
         ),
@@ -78,6 +91,11 @@ fn each_fault_that_would_spoil_an_upgrade_is_named_beforehand() {
             },
             1,
             "kubeadm's backup of etcd takes 15.0 TiB",
+        ),
+        (
+            |b| fs::remove_file(b.path("usr/bin/kubeadm")).unwrap(),
+            1,
+            "slotup cannot upgrade Kubernetes",
         ),
     ];
     for (spoil, status, words) in cases {

@@ -1,6 +1,8 @@
 //! What counts as evidence that a node works, with its kubelet played.
 //! `nodes` has the same gates on real kubelets.
 
+use std::time::{Duration, SystemTime};
+
 use serde_json::json;
 
 use crate::rig::kubelet::{self, SYSTEM_PODS};
@@ -87,6 +89,33 @@ fn a_pod_counts_only_once_it_is_ready_in_this_boot() {
 }
 
 #[test]
+fn a_pod_that_keeps_crashing_does_not_pass_between_two_crashes() {
+    let fleet = node_with(&["agent"]);
+    let ago = |seconds| SystemTime::now() - Duration::from_secs(seconds);
+    let restarts = |last_run: [SystemTime; 2], since| {
+        let [began, ended, since] = [last_run[0], last_run[1], since]
+            .map(|time| humantime::format_rfc3339_seconds(time).to_string());
+        let status = json!({"status": {"containerStatuses": [{
+            "name": "main", "image": "main", "imageID": "", "ready": true,
+            "state": {"running": {"startedAt": since}},
+            "lastState": {"terminated": {"exitCode": 1, "startedAt": began, "finishedAt": ended}},
+        }]}});
+        let path = format!("{SYSTEM_PODS}/agent/status");
+        fleet.cluster.api.send("PATCH", &path, &status).unwrap();
+    };
+    let board = &enters_trial(&fleet, "1").board;
+    board.configure(json!({"health": {"timeout": "0s", "minUptime": "1m"}}));
+    restarts([ago(55), ago(25)], ago(15));
+    rolls_back(&fleet, "kube-system/agent has crashed in this boot");
+
+    // What ended with the last boot has not crashed.
+    restarts([ago(58), ago(57)], ago(50));
+    enters_trial(&fleet, "2");
+    restarts([ago(1 << 29), ago(25)], ago(1));
+    board.slotup(&["run"]).exits(0, "up to date");
+}
+
+#[test]
 fn a_static_pod_that_is_gone_fails_the_trial() {
     let fleet = node_with(&["agent"]);
     enters_trial(&fleet, "1");
@@ -113,10 +142,16 @@ fn a_node_that_starts_no_pod_is_rolled_back_only_if_it_could_before() {
 fn a_kubelet_that_a_hook_stops_halts_the_image_while_its_node_still_looks_ready() {
     let fleet = node_with(&[]);
     let board = &enters_trial(&fleet, "1").board;
-    board.hook("post-confirm.d/stop", "touch $SLOTUP_ROOT/dead; sleep 1");
+    board.hook("post-confirm.d/1-notify", "false");
+    board.hook("post-confirm.d/2-skipped", "touch $SLOTUP_ROOT/ran");
+    board.hook(
+        "post-confirm.d/3-kubelet",
+        "touch $SLOTUP_ROOT/dead; sleep 1",
+    );
     board
         .slotup(&["run"])
         .exits(1, "the kubelet does not renew its Lease");
     fleet.until_phase("node-1", "Failed/Unhealthy");
     assert_eq!(fleet.cluster.holdings(), "node-1 reboot-0 failed");
+    assert!(!std::fs::exists(board.path("ran")).unwrap());
 }

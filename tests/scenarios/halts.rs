@@ -152,6 +152,26 @@ fn a_node_that_stops_working_after_its_trial_is_not_completed_and_halts_the_imag
 }
 
 #[test]
+fn an_unhealthy_node_that_is_rolled_back_by_hand_stays_cordoned_until_it_has_rebooted() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let (cluster, member) = (&fleet.cluster, &fleet.members[0]);
+    let board = &member.board;
+    board.configure(json!({"health": {"timeout": "0s"}}));
+    fleet.ask_for(&[Image::sick("v1.32.1")], json!({}));
+    board.slotup(&["run"]).exits(0, "rebooting");
+    member.boot(&cluster.api);
+    board.slotup(&["confirm"]).ok();
+    board.slotup(&["run"]).exits(1, "does not work");
+
+    board.slotup(&["rollback"]).ok();
+    board.slotup(&AT_ONCE).exits(0, "is armed");
+    assert!(cluster.holdings().contains("cordoned"));
+    member.boot(&cluster.api);
+    _ = board.slotup(&AT_ONCE);
+    assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+}
+
+#[test]
 fn a_node_that_was_healthy_when_it_took_its_lock_halts_the_image() {
     let fleet = Fleet::of(&["node-1", "node-2"]);
     let (cluster, member) = (&fleet.cluster, &fleet.members[0]);

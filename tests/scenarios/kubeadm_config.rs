@@ -1,11 +1,12 @@
 //! Clusters that have a kubeadm-config, which says what the control plane runs.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 
 use serde_json::{Value, json};
 
 use crate::kubeadm::fleet_with_kubeadm;
-use crate::rig::{AT_ONCE, Fleet, Image};
+use crate::rig::{AT_ONCE, Fleet, Image, kubelet};
 
 fn kubeadm_config(version: &str) -> Value {
     let text = json!({
@@ -130,14 +131,21 @@ fn a_sites_arguments_reach_kubeadm_and_are_checked_while_there_is_a_way_back() {
     let (api, member) = (&fleet.cluster.api, &fleet.members[0]);
     let (board, patches) = (&member.board, member.board.path("my patches"));
     let arguments = ["--patches", &patches, "--ignore-preflight-errors", "Swap"];
-    board.configure(json!({"cluster": {"kubeadmArgs": arguments}, "health": {"timeout": "0s"}}));
-    fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
-    board.slotup(&["run"]).exits(0, "rebooting");
-    member.boot(api);
-    board
-        .slotup(&["run"])
-        .exits(1, "cluster.kubeadmArgs: there is no");
-    member.boot(api);
+    symlink(kubelet::real_program("kubeadm"), board.path("real-kubeadm")).unwrap();
+    for (arguments, words) in [
+        (&["--patch", "x"][..], "unknown flag: --patch"),
+        (&["--etcd-upgrade", "false"], "`false` is the value of no"),
+        (&arguments, "cluster.kubeadmArgs: there is no"),
+    ] {
+        let cluster = json!({"kubeadmArgs": arguments});
+        board.configure(json!({"cluster": cluster, "health": {"timeout": "0s"}}));
+        fleet.ask_for(&[Image::new("v1.32.1")], json!({"retryNonce": words}));
+        board.slotup(&["run"]).exits(0, "rebooting");
+        member.boot(api);
+        board.slotup(&["run"]).exits(1, words);
+        member.boot(api);
+        board.slotup(&["run"]).exits(1, words);
+    }
     assert_eq!(
         (board.fw_printenv("slot"), upgrades(&fleet).len()),
         ("a".into(), 0)
@@ -163,6 +171,31 @@ fn a_sites_arguments_reach_kubeadm_and_are_checked_while_there_is_a_way_back() {
     let mut left: Vec<_> = left.map(|entry| entry.unwrap().file_name()).collect();
     left.sort();
     assert_eq!(left, kept);
+}
+
+#[test]
+fn a_node_that_kubeadm_has_joined_never_completes_for_want_of_kubeadm() {
+    let fleet = made_by_kubeadm(&["cp-1"], "v1.32.0");
+    let (api, member) = (&fleet.cluster.api, &fleet.members[0]);
+    let board = &member.board;
+    board.configure(json!({"health": {"timeout": "0s"}}));
+    board.write("var/lib/kubelet/kubeadm-flags.env", "");
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
+    board.slotup(&["run"]).exits(0, "rebooting");
+    fs::remove_file(board.path("usr/bin/kubeadm")).unwrap();
+    for _ in ["the trial", "the fallback"] {
+        member.boot(api);
+        board.slotup(&["run"]).exits(1, "this image has no kubeadm");
+    }
+
+    // Nor if the old image had none either, until an admin has run it.
+    fleet.cluster.edit_spec(json!({"retryNonce": "2"}));
+    board.slotup(&["run"]).exits(0, "rebooting");
+    member.boot(api);
+    board.slotup(&AT_ONCE).exits(75, "this node has no kubeadm");
+    assert_eq!(fleet.cluster.phase_of("cp-1"), "Pending/VersionSkew");
+    fleet.cluster.apply(&kubeadm_config("v1.32.1"));
+    board.slotup(&["run"]).exits(0, "up to date");
 }
 
 #[test]

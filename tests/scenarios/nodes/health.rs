@@ -50,6 +50,23 @@ fn an_image_that_breaks_a_daemon_set_is_rolled_back_and_the_pod_is_named() {
 
 #[test]
 #[ignore = "needs root; tests/run field"]
+fn an_image_in_which_a_daemon_set_keeps_crashing_is_rolled_back() {
+    let site = Site::up("1.34.3", &["--workers", "0"]);
+    site.run("workload", &[]);
+    let config = [
+        "--kubernetes",
+        "1.34.3",
+        "--config",
+        "health: {timeout: 3m}",
+    ];
+    let change = ["--change", "touch etc/crash-agent"];
+    site.roll_out("v1.34.4", &[&config[..], &change].concat());
+    let failed = site.rolls_back_to("v1.34.3");
+    assert!(failed.message.contains("default/agent-"), "{failed:?}");
+}
+
+#[test]
+#[ignore = "needs root; tests/run field"]
 fn a_daemon_set_that_failed_before_condemns_nothing() {
     let site = Site::up("1.34.3", &["--change", "touch etc/break-agent"]);
     site.apply(include_str!("../../../board/nodes/workload.yaml"));

@@ -58,7 +58,10 @@ fn stopping_the_service_lets_kubeadm_finish() {
     wait_for_the_middle_of_apply(&site);
 
     site.sh("cp1", "/etc/init.d/S90slotup stop");
-    assert!(!site.succeeds("cp1", "pidof slotup slotup-service kubeadm"));
+    assert!(!site.succeeds("cp1", "pidof slotup kubeadm"));
+    wait_for("the log is written", || {
+        site.succeeds("cp1", "! pidof slotup-service").then_some(())
+    });
     assert_eq!(site.logged("cp1", "SUCCESS!"), 1);
     assert_eq!(site.cluster_version(), "v1.34.3");
 

@@ -10,8 +10,12 @@ pub const SYSTEM_PODS: &str = "/api/v1/namespaces/kube-system/pods";
 
 /// The real program, which knows its own flags and feature gates.
 pub fn real() -> String {
+    real_program("kubelet")
+}
+
+pub fn real_program(name: &str) -> String {
     let tools = concat!(env!("CARGO_MANIFEST_DIR"), "/board/sim/kubernetes-tools");
-    tool(tools, &["kubelet"]) + "/kubelet"
+    format!("{}/{name}", tool(tools, &[name]))
 }
 
 /// It does nothing while the board has a file `dead`. With `no-cni`, no pod starts.

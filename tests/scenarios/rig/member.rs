@@ -16,7 +16,7 @@ const KUBEADM: &str = r#"
 cd "$(dirname "$0")/../.."
 case $* in
     'config images list'*) printf '%s\n' example/etcd:3 "$(cat pause || echo example)/pause:3.10" ;;
-    *--help*) ;;
+    *--help*) [ ! -e real-kubeadm ] || exec ./real-kubeadm "$@" ;;
     *'phase preflight'*) ! cat refused 2>/dev/null || exit 1 ;;
     upgrade*) ! cat broken 2>/dev/null || exit 1 ;;
 esac
