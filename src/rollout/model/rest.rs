@@ -132,6 +132,8 @@ fn check_rest(world: &World) -> Result<(), String> {
                 });
             let (cluster, inside) = (&world.cluster, Some(version.kubernetes()));
             let is_ahead = cluster.version.is_some() && cluster.version < inside;
+            let is_led =
+                cluster.version.is_none() || cluster.version >= other.image.version().parse().ok();
             let is_true = match status {
                 Some((Phase::Completed, _)) => {
                     has_arrived && !is_ahead && is_true(VERSION_LABEL, Some(version.to_string()))
@@ -141,7 +143,10 @@ fn check_rest(world: &World) -> Result<(), String> {
                 Some((_, Some(Reason::AlreadyNewer))) => {
                     running == Some(Image::Custom) || cluster.control_planes[node] > inside
                 }
-                Some((_, Some(Reason::VersionSkew))) if is_ahead => !me.is_control_plane(),
+                // Each control plane has to give its own reason for not going first.
+                Some((_, Some(Reason::VersionSkew))) if is_ahead || !is_led => {
+                    !me.is_control_plane()
+                }
                 Some((_, Some(Reason::Superseded))) => world.cluster.offers.len() > 1,
                 Some((_, Some(Reason::RolledBack))) => {
                     member.board.state_of(member.running().other()) == Some(SlotState::Bad)
