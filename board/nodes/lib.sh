@@ -21,7 +21,7 @@ die() {
     exit 1
 }
 
-is_alive() { grep -qsv ') Z ' "/proc/$1/stat"; }
+is_alive() { grep -qsv ') Z ' "/proc/$1"/task/*/stat; }
 
 # The site's process 1, unless it has ended and its number may be another's.
 site_pid() {
