@@ -275,6 +275,7 @@ fn others(mut variables: Variables) -> Variables {
         "bootcount",
         "slotup_a",
         "slotup_b",
+        "slotup_failure",
     ];
     variables.retain(|name, _| !ours.contains(&name.as_str()));
     variables

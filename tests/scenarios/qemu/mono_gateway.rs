@@ -182,6 +182,22 @@ fn the_script_chooses_and_writes_the_copies_as_slotup_does() {
 }
 
 #[test]
+#[ignore = "needs the QEMU board"]
+fn the_script_saves_every_variable_that_slotup_keeps() {
+    let appliance = Appliance::new(&as_gateway());
+    let files = &appliance.files;
+    files.write("etc/fw_env.config", state_config(&files.path("disk.img")));
+    let kept = "slotup_a=v1 good\nslotup_b=v1 bad\nslotup_failure=0 no \"cni\"\nslotup_hold=1\n";
+    appliance.store(STATE, STATE_SIZE, &parse(kept));
+    appliance
+        .at_the_prompt()
+        .u_boot("run ab_import; setenv bootcount 7; run ab_save");
+    let saved = files.slotup(&["env", "list"]).ok().text();
+    assert!(saved.contains("bootcount=7"), "{saved}");
+    assert!(saved.contains(kept.trim_end()), "{saved}");
+}
+
+#[test]
 #[ignore = "runs with the QEMU board"]
 fn the_layout_spares_the_firmware_and_the_files_agree_on_it() {
     let disk = tempfile::NamedTempFile::new().unwrap();
