@@ -14,11 +14,11 @@ mod world;
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::hash::{Hash, Hasher};
+use std::hash::{BuildHasher, Hash};
 use std::rc::Rc;
 
+use foldhash::quality::FixedState;
 use serde_json::json;
-use xxhash_rust::xxh3::Xxh3Default;
 
 use self::bugs::Bug;
 use self::cluster::Image::{Brittle, Dead, Good, Sick};
@@ -66,9 +66,7 @@ const EDITS: [Edit; 11] = [
 const MOST_STEPS: usize = 400;
 
 fn fingerprint(value: &impl Hash) -> u64 {
-    let mut hasher = Xxh3Default::new();
-    value.hash(&mut hasher);
-    hasher.finish()
+    FixedState::default().hash_one(value)
 }
 
 /// The real one, which is pure and so can be remembered.
