@@ -13,7 +13,10 @@ fn a_cluster_with_its_own_registry_crosses_a_minor() {
     site.run("workload", &[]);
     let report = site.doctor("cp1", "");
     assert!(report.contains("have to be in registry.site.test/k8s"));
-    assert!(!report.contains(" would "), "{report}");
+    for topic in ["cluster", "kubelet", "kubeadm"] {
+        assert!(report.contains(&format!("ok {topic} ")), "{report}");
+        assert!(!report.contains(&format!("warn {topic} ")), "{report}");
+    }
     let earlier = site.run("pulls", &[]).lines().count();
     let pulls = || -> Vec<String> {
         let all = site.run("pulls", &[]);
