@@ -1,6 +1,7 @@
 //! Real kubeadm clusters, started by board/nodes/cluster. `tests/run nodes` runs
 //! those in `rollout`, and `tests/run field` runs all.
 
+mod demo;
 mod health;
 mod isolation;
 mod kubeadm;

@@ -46,12 +46,7 @@ impl Site {
         let mut command = Command::new(SCRIPT);
         command.args([verb, &self.directory]).args(arguments);
         command.env("SLOTUP", env!("CARGO_BIN_EXE_slotup"));
-        let output = command.stdin(input).output().unwrap();
-        Outcome {
-            status: output.status.code(),
-            stdout: output.stdout,
-            stderr: String::from_utf8_lossy(&output.stderr).into(),
-        }
+        command.stdin(input).output().unwrap().into()
     }
 
     pub fn try_to(&self, verb: &str, arguments: &[&str]) -> Outcome {
