@@ -178,12 +178,18 @@ impl fmt::Display for Locator {
 }
 
 /// A duration with its unit, such as `90s` or `1h 30m`.
-#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Hash)]
 pub struct Span(pub Duration);
 
 impl Span {
     pub const fn seconds(count: u64) -> Self {
         Self(Duration::from_secs(count))
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(f)
     }
 }
 

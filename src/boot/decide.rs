@@ -24,6 +24,8 @@ pub enum Step {
     /// Tie the bad image in the slot to the request, and so to its `retryNonce`.
     NoteNonce,
     Stage,
+    /// The slot has held the image. It is staged as it is, if it still does.
+    Restage,
     Arm,
     Held,
     /// The image has failed before.
@@ -63,6 +65,7 @@ pub fn towards(request: &Record, state: &State, spare: Slot) -> Step {
         Some((SlotState::Bad, None)) => Step::NoteNonce,
         _ if state.hold => Step::Held,
         Some((SlotState::Staged, _)) => Step::Arm,
+        _ if present.is_some_and(|record| !record.is_damaged()) => Step::Restage,
         _ => Step::Stage,
     }
 }

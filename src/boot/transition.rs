@@ -81,6 +81,12 @@ impl State {
         Ok(())
     }
 
+    /// The slot has been read, and holds the image of `request` already.
+    pub fn restage(&mut self, slot: Slot, request: &Record, image: &Verified) -> Result<()> {
+        self.begin_write(slot, request)?;
+        self.stage(slot, image)
+    }
+
     /// The image arrived complete, but wrong.
     pub fn condemn(&mut self, slot: Slot, why: Why) -> Result<()> {
         self.expect(slot, SlotState::Writing)?;

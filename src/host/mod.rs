@@ -22,6 +22,7 @@ use anyhow::{Context, Result};
 pub use os_release::OsRelease;
 
 use crate::fault::{Because, Reason};
+use crate::release::Zone;
 use crate::text;
 
 #[derive(Clone)]
@@ -69,6 +70,13 @@ impl Host {
         let text = text::read_file(&self.path("/etc/os-release"))
             .or_else(|_| text::read_file(&self.path("/usr/lib/os-release")));
         OsRelease::parse(&text.unwrap_or_default())
+    }
+
+    pub fn zone(&self, name: &str) -> Zone {
+        let path = self.path("/usr/share/zoneinfo").join(name);
+        let read = || fs::read(&path).with_context(|| format!("cannot read {}", path.display()));
+        let file = Zone::check_name(name).and_then(|()| read());
+        Zone(file.map(Into::into).map_err(|error| format!("{error:#}")))
     }
 
     /// In lower case, as the kubelet registers it.

@@ -23,7 +23,7 @@ mod writer;
 pub use copy::{Expected, copy};
 pub use opened::Opened;
 pub use stream::Stream;
-pub use verify::{Verified, is_immutable, verify};
+pub use verify::{Verified, is_immutable, verify, verify_unsized};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activity {

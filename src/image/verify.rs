@@ -1,6 +1,8 @@
 //! Reading a slot back from the medium.
 
-use anyhow::Result;
+use std::cell::Cell;
+
+use anyhow::{Result, ensure};
 use sha2::{Digest as _, Sha256};
 use xxhash_rust::xxh3::Xxh3Default;
 
@@ -74,6 +76,26 @@ pub fn verify(
     let add = |bytes: &[u8]| hasher.update(bytes);
     let read = Blocks::of_device(device, size, Activity::Verifying, observer, add)?;
     Ok((read == size && Digest::from(hasher) == digest).then_some(Verified { digest, size }))
+}
+
+/// The same for a factory image, whose size nobody has recorded. It may end after any sector.
+pub fn verify_unsized(device: &Device, digest: Digest, observer: Observer) -> Result<Option<Verified>> {
+    let (mut hasher, mut size, found) = (Sha256::new(), 0, Cell::new(None));
+    let add = |bytes: &[u8]| {
+        for sector in bytes.chunks(512) {
+            hasher.update(sector);
+            size += sector.len() as u64;
+            if Digest::from(hasher.clone()) == digest {
+                found.set(Some(Verified { digest, size }));
+            }
+        }
+    };
+    let until_found: Observer = &mut |progress| {
+        ensure!(found.get().is_none(), "the rest of the slot does not matter");
+        observer(progress)
+    };
+    let read = Blocks::of_device(device, device.size(), Activity::Verifying, until_found, add);
+    found.get().map_or(read.map(|_| None), |image| Ok(Some(image)))
 }
 
 /// Whether the slot holds SquashFS or EROFS, which running does not change.

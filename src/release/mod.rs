@@ -18,4 +18,4 @@ pub use selector::{Labels, Selector};
 pub use signature::{PrivateKey, PublicKey, Signature};
 pub use spec::{API_VERSION, CatalogSource, Drain, Spec, VersionRef};
 pub use version::{Kubernetes, Minor, Version};
-pub use window::Window;
+pub use window::{Window, Zone};

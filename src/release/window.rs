@@ -1,80 +1,113 @@
-//! The maintenance window, in UTC.
+//! The maintenance window, in local time.
 
 use std::fmt;
 use std::str::FromStr;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use jiff::civil::{Date, Time};
+use jiff::tz::TimeZone;
 use serde::Deserialize;
 
 use crate::config::Span;
 use crate::fault::{Cause, Reason};
-use crate::text::{deserialize_from_str, or_default};
+use crate::text::{self, deserialize_from_str, or_default};
 
-const DAY: u64 = 24 * 60 * 60;
-/// 1970 began on a Thursday.
 const DAYS: [&str; 7] = [
+    "Monday",
+    "Tuesday",
+    "Wednesday",
     "Thursday",
     "Friday",
     "Saturday",
     "Sunday",
-    "Monday",
-    "Tuesday",
-    "Wednesday",
 ];
 
 #[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Window {
     /// On which it opens; none means every day.
     #[serde(default, deserialize_with = "or_default")]
     days: Vec<Day>,
     start: TimeOfDay,
     duration: Span,
+    #[serde(default, deserialize_with = "text::unless_empty")]
+    time_zone: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
-struct Day(u64);
+struct Day(usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
-struct TimeOfDay(u64);
+struct TimeOfDay(Time);
+
+/// A time zone's file from the zoneinfo, or why there is none.
+#[derive(Clone, PartialEq, Hash)]
+pub struct Zone(pub Result<Arc<[u8]>, String>);
+
+impl Zone {
+    /// A name becomes a path, which must stay inside the zoneinfo.
+    pub fn check_name(name: &str) -> Result<()> {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "_+-".contains(c);
+        ensure!(
+            name.split('/').all(|part| !part.is_empty() && part.chars().all(is_plain)),
+            "{name:?} is not a name such as Europe/Berlin"
+        );
+        Ok(())
+    }
+
+    pub fn rules(&self) -> Result<TimeZone, String> {
+        let file = self.0.as_ref()?;
+        TimeZone::tzif("", file).map_err(|_| "its file in the zoneinfo is not a time zone".into())
+    }
+}
 
 impl Window {
+    /// The zone that has to be looked up. UTC needs no zoneinfo.
+    pub fn zone_name(&self) -> Option<&str> {
+        let name = self.time_zone.as_deref();
+        name.filter(|name| !["UTC", "Etc/UTC"].contains(name))
+    }
+
     /// `now` counts from 1970, and is `None` while the clock is unset.
-    pub fn check(&self, now: Option<Duration>) -> Result<(), Cause> {
+    pub fn check(&self, now: Option<Duration>, zone: Option<&Zone>) -> Result<(), Cause> {
         let shut = |why: &str| {
-            Err(Reason::OutsideWindow.cause(format!("waiting for the window {self}{why}")))
+            Reason::OutsideWindow.cause(format!("waiting for the window {self}{why}"))
         };
-        let Some(now) = now.map(|now| now.as_secs()) else {
-            return shut(", which stays shut until the clock is set");
+        let zone = zone.map_or(Ok(TimeZone::UTC), Zone::rules).map_err(|why| {
+            shut(&format!(", which stays shut since the time zone is unknown here: {why}"))
+        })?;
+        let now = now.and_then(|now| Timestamp::try_from(SystemTime::UNIX_EPOCH + now).ok());
+        let now = now.ok_or_else(|| shut(", which stays shut until the clock is set"))?;
+        let is_open = |opening: Timestamp| {
+            Duration::try_from(now.duration_since(opening)).is_ok_and(|age| age < self.duration.0)
         };
-        let days = (0..=7).filter_map(|back| (now / DAY).checked_sub(back));
-        let mut openings = days
-            .filter(|day| self.days.is_empty() || self.days.contains(&Day(day % 7)))
-            .map(|day| day * DAY + self.start.0);
-        match openings.any(|opening| (opening..opening + self.duration.0.as_secs()).contains(&now))
-        {
-            true => Ok(()),
-            false => shut(""),
-        }
+        let days = std::iter::successors(Some(zone.to_datetime(now).date()), |day| {
+            day.yesterday().ok()
+        });
+        let mut openings = days.take(8).filter_map(|day| self.opening(day, &zone));
+        openings.any(is_open).then_some(()).ok_or_else(|| shut(""))
+    }
+
+    /// A start that the clocks skip moves on by as much; one that they repeat counts
+    /// the first time.
+    fn opening(&self, day: Date, zone: &TimeZone) -> Option<Timestamp> {
+        let weekday = Day(day.weekday().to_monday_zero_offset() as usize);
+        let opens = self.days.is_empty() || self.days.contains(&weekday);
+        opens.then(|| zone.to_timestamp(day.to_datetime(self.start.0)).ok())?
     }
 }
 
 impl fmt::Display for Window {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         for day in &self.days {
-            write!(f, "{:.3} ", DAYS[day.0 as usize])?;
+            write!(f, "{:.3} ", DAYS[day.0])?;
         }
-        let (minutes, length) = (
-            self.start.0 / 60,
-            humantime::format_duration(self.duration.0),
-        );
-        write!(
-            f,
-            "{:02}:{:02} UTC for {length}",
-            minutes / 60,
-            minutes % 60
-        )
+        let (hour, minute) = (self.start.0.hour(), self.start.0.minute());
+        let zone = self.time_zone.as_deref().unwrap_or("UTC");
+        write!(f, "{hour:02}:{minute:02} {zone} for {}", self.duration)
     }
 }
 
@@ -84,7 +117,7 @@ impl FromStr for Day {
     fn from_str(text: &str) -> Result<Self> {
         let is_it =
             |name: &str| text.eq_ignore_ascii_case(name) || text.eq_ignore_ascii_case(&name[..3]);
-        let day = DAYS.into_iter().position(is_it).map(|day| Self(day as u64));
+        let day = DAYS.into_iter().position(is_it).map(Self);
         day.with_context(|| format!("{text:?} is not a day such as Sat"))
     }
 }
@@ -93,14 +126,11 @@ impl FromStr for TimeOfDay {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let below =
-            |limit, digits: &str| digits.parse::<u64>().ok().filter(|&number| number < limit);
-        let time = text
+        let parts = text
             .split_once(':')
             .filter(|(_, minutes)| minutes.len() == 2);
-        let seconds = time
-            .and_then(|(hours, minutes)| Some(below(24, hours)? * 3600 + below(60, minutes)? * 60));
-        seconds
+        parts
+            .and_then(|(hour, minute)| Time::new(hour.parse().ok()?, minute.parse().ok()?, 0, 0).ok())
             .map(Self)
             .with_context(|| format!("{text:?} is not a time such as 02:00"))
     }
@@ -116,7 +146,12 @@ mod tests {
         let window: Window = crate::text::yaml(window).unwrap().unwrap();
         let time = time.map(|time| humantime::parse_rfc3339_weak(time).unwrap());
         let now = time.map(|time| time.duration_since(std::time::UNIX_EPOCH).unwrap());
-        window.check(now).is_ok()
+        // Berlin's rule of today, in a file that lists no transitions.
+        let header = [&b"TZif2"[..], &[0; 31], &[0, 0, 0, 1, 0, 0, 0, 4]].concat();
+        let block = [&header[..], &3600_i32.to_be_bytes(), b"\0\0CET\0"].concat();
+        let file = [&block[..], &block, b"\nCET-1CEST,M3.5.0,M10.5.0/3\n"].concat();
+        let zone = window.zone_name().map(|_| Zone(Ok(file.into())));
+        window.check(now, zone.as_ref()).is_ok()
     }
 
     #[test]
@@ -136,6 +171,26 @@ mod tests {
             "{start: 2:00, duration: 1h}",
             Some("2027-01-05 02:10:00")
         ));
+    }
+
+    #[test]
+    fn a_window_follows_local_time_and_keeps_its_length_when_the_clocks_change() {
+        let sunday = "{days: [Sun], start: '02:30', duration: 1h, timeZone: Europe/Berlin}";
+        // In UTC: winter, the night without 02:30, summer, and the night with two.
+        for (day, opens, closes) in [
+            ("2027-03-21", "01", "02"),
+            ("2027-03-28", "01", "02"),
+            ("2027-04-04", "00", "01"),
+            ("2027-10-31", "00", "01"),
+            ("2027-11-07", "01", "02"),
+        ] {
+            let times = [(opens, "29:59"), (opens, "30:00"), (closes, "29:59"), (closes, "30:00")];
+            let found = times.map(|(hour, rest)| is_open(sunday, Some(&format!("{day} {hour}:{rest}"))));
+            assert_eq!(found, [false, true, true, false], "{day}");
+        }
+        let midnight = "{days: [Sun], start: '00:00', duration: 1h, timeZone: Europe/Berlin}";
+        assert!(is_open(midnight, Some("2027-01-02 23:30:00")));
+        assert!(!is_open(midnight, Some("2027-01-03 23:30:00")));
     }
 
     #[test]

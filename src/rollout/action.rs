@@ -78,6 +78,8 @@ pub enum Subject {
     Peers(Peers),
     Pods,
     KubeadmConfig,
+    /// A time zone, by its name.
+    Zone(String),
     /// This node's progress object, which is made if it is missing.
     Progress(Box<Upgrade>),
 }

@@ -119,7 +119,7 @@ pub fn empty_node(facts: &Facts, spec: &Spec) -> Next<()> {
         (None, _) => return Ok(()),
     };
     if progress.elapsed > spec.drain.timeout.0 && !progress.has_evicted {
-        let timeout = humantime::format_duration(spec.drain.timeout.0);
+        let timeout = spec.drain.timeout;
         let message = format!(
             "the drain is not done after {timeout}: {left} ({} pods left)",
             going.len()

@@ -11,7 +11,7 @@ use crate::boot::{State, Why};
 use crate::cluster::{KubeadmConfig, Lock, Node, Peer, Peers, Pod, Upgrade};
 use crate::fault::Cause;
 use crate::image::Verified;
-use crate::release::{Catalog, CatalogSource, Kubernetes, Tag};
+use crate::release::{Catalog, CatalogSource, Kubernetes, Tag, Zone};
 use crate::slot::Slot;
 
 /// What holds for a whole pass.
@@ -64,6 +64,7 @@ pub enum Fact {
     Peers(Peers, Vec<Peer>),
     Pods(Vec<Pod>),
     KubeadmConfig(Option<KubeadmConfig>),
+    Zone(String, Zone),
 }
 
 /// What this pass has done. A crash loses it, so safety never rests on it.
@@ -122,6 +123,7 @@ impl Fact {
             | (Self::Pods(_), Subject::Pods) => true,
             (Self::Catalog(a, _), Subject::Catalog(b)) => a == b,
             (Self::Peers(a, _), Subject::Peers(b)) => a == b,
+            (Self::Zone(a, _), Subject::Zone(b)) => a == b,
             _ => false,
         }
     }
@@ -135,6 +137,7 @@ impl Fact {
             Self::Peers(which, _) => Subject::Peers(which.clone()),
             Self::Pods(_) => Subject::Pods,
             Self::KubeadmConfig(_) => Subject::KubeadmConfig,
+            Self::Zone(name, _) => Subject::Zone(name.clone()),
         }
     }
 }
@@ -192,6 +195,10 @@ impl Facts {
 
     pub(super) fn kubeadm_config(&self) -> Next<Option<&KubeadmConfig>> {
         look_up!(self, Subject::KubeadmConfig, Fact::KubeadmConfig(config) => config.as_ref())
+    }
+
+    pub(super) fn zone(&self, name: &str) -> Next<&Zone> {
+        look_up!(self, Subject::Zone(name.into()), Fact::Zone(its, zone) if its == name => zone)
     }
 
     pub(super) fn own_locks(&self) -> Next<Vec<&Lock>> {

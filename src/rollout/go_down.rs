@@ -62,7 +62,7 @@ pub fn towards_target(facts: &Facts) -> Next<Rest> {
     install(facts, &planned, target.into())
 }
 
-fn install(facts: &Facts, planned: &Planned, target: Box<Target>) -> Next<Rest> {
+fn install(facts: &Facts, planned: &Planned, mut target: Box<Target>) -> Next<Rest> {
     let step = boot::towards(&target.request, &facts.board, target.slot);
     // An image whose kubeadm keeps failing may be replaced only within its minor.
     let minor = |record: &Record| record.kubernetes_inside().map(|version| version.minor);
@@ -76,12 +76,15 @@ fn install(facts: &Facts, planned: &Planned, target: Box<Target>) -> Next<Rest> 
         Step::Condemned => return Ok(Rest::Failed(come_up::condemned(&facts.board, target.slot))),
         _ if planned.spec.paused => return Ok(Rest::paused()),
         Step::Held => return Ok(Rest::held()),
-        Step::Stage | Step::Arm => {}
+        Step::Stage | Step::Restage | Step::Arm => {}
     }
     give_way(facts)?;
     halt::obey(facts, &target.request)?;
     Err(match step {
-        Step::Stage => Action::Stage(target),
+        Step::Stage | Step::Restage => {
+            target.may_be_there = step == Step::Restage;
+            Action::Stage(target)
+        }
         _ if facts.setup.is_dry_run => Action::Verify(target),
         _ => arm(facts, planned, target).unwrap_or_else(|action| action),
     })
@@ -127,9 +130,9 @@ fn arm(facts: &Facts, planned: &Planned, target: Box<Target>) -> Next<Action> {
 pub fn await_window(facts: &Facts, planned: &Planned) -> Next<()> {
     match &planned.spec.window {
         Some(window) if !(facts.memory.drain.has_begun || facts.memory.have_hooks_passed) => {
-            let on = Vec::new();
+            let (zone, on) = (window.zone_name().map(|name| facts.zone(name)), Vec::new());
             window
-                .check(facts.now)
+                .check(facts.now, zone.transpose()?)
                 .map_err(|cause| Action::Wait { cause, on })
         }
         _ => Ok(()),

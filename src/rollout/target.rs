@@ -25,6 +25,8 @@ pub struct Target {
     pub source: Location,
     /// This image's entry in the catalog, and those that follow it.
     pub path: Vec<Image>,
+    /// The slot is read first, and nothing is fetched if it holds the image.
+    pub may_be_there: bool,
 }
 
 impl fmt::Debug for Target {
@@ -162,6 +164,7 @@ pub fn first_of(facts: &Facts, planned: &Planned, path: &[Image]) -> Result<Targ
         request,
         source: sources.swap_remove(0),
         path: path.into(),
+        may_be_there: false,
     })
 }
 

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use log::info;
 
+use super::Board;
 use crate::cluster::{
     Client, KubeadmConfig, Listing, Lock, Node, Pod, ProgressObject, Reporter, Upgrade,
 };
 use crate::config::Config;
 use crate::fault::{Because, Reason, fail};
-use crate::host::clock;
+use crate::host::{Host, clock};
 use crate::release::{Catalog, CatalogSource, Spec};
 use crate::rollout::{Call, Fact, Facts, Origin, Subject};
 use crate::source::Location;
@@ -25,6 +26,7 @@ pub struct Remote {
     pub client: Client,
     pub reporter: Arc<Reporter>,
     pub config: Config,
+    host: Host,
     pub from: Option<Location>,
     /// What `--from` led to, by location. A pipe can be read only once, and the
     /// server of a document may be gone before the update is done.
@@ -32,11 +34,13 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub fn new(client: Client, config: &Config, from: Option<Location>) -> Self {
+    pub fn new(board: &Board, from: Option<Location>) -> Self {
+        let (client, config) = (board.client(), &board.config);
         Self {
             reporter: Reporter::spawn(client.clone(), config.cluster.namespace.clone()).into(),
             client,
             config: config.clone(),
+            host: board.host.clone(),
             from,
             texts: RefCell::default(),
         }
@@ -115,6 +119,7 @@ impl Remote {
                 };
                 (fact, now)
             }
+            (Subject::Zone(name), _) => (Fact::Zone(name.clone(), self.host.zone(name)), now),
             (Subject::Progress(upgrade), _) => {
                 match ProgressObject::open(client, &self.config.cluster.namespace, upgrade) {
                     Ok(object) => self.reporter.adopt(upgrade.tag, object),

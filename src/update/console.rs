@@ -69,6 +69,7 @@ pub fn install(board: &Board, install: Install, meter: &mut dyn FnMut(Progress))
         voucher: install.voucher,
         patience: PATIENCE,
         opened: install.opened.into(),
+        may_be_there: false,
     };
     let observer: Observer = &mut |progress| {
         meter(progress);

@@ -37,6 +37,7 @@ pub fn job(view: &View, target: &Target) -> Job {
         },
         patience: view.patience.for_server(),
         opened: None.into(),
+        may_be_there: target.may_be_there,
     }
 }
 

@@ -25,6 +25,10 @@ pub fn preview(view: &mut View) -> Result<String> {
                 effects::job(view, target).check(&view.board, &mut |_| Ok(()))?;
                 let first = match action {
                     Action::Verify(_) => format!("would verify and arm {target:?}"),
+                    _ if target.may_be_there => format!(
+                        "would verify and arm {target:?} or, if it has changed, install it from {}",
+                        target.source
+                    ),
                     _ => format!("would install {target:?} from {}", target.source),
                 };
                 let later = target.path[1..].iter();

@@ -74,7 +74,7 @@ pub fn tell_cluster(board: &Board) {
 }
 
 fn link(board: &Board, options: &Options) -> Links {
-    let remote = Remote::new(board.client(), &board.config, options.from.clone());
+    let remote = Remote::new(board, options.from.clone());
     Links {
         reports: Reports::new(remote.reporter.clone()),
         watches: Default::default(),

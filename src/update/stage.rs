@@ -30,6 +30,8 @@ pub struct Job {
     pub patience: Duration,
     /// The source, if its label was needed already: a pipe opens only once.
     pub opened: Cell<Option<Opened>>,
+    /// The slot is read before the source is opened.
+    pub may_be_there: bool,
 }
 
 /// A verified slot that no other process can write or mount meanwhile.
@@ -147,6 +149,15 @@ impl Job {
             observer(Progress::WAITING)
         })?;
         let _priority = self.lower_priority();
+        if self.may_be_there {
+            if let Some(staged) = self.read_slot(board, observer)? {
+                let (request, image) = (&self.request, &staged.image);
+                board.change(|state| admit(state).and_then(|()| state.restage(slot, request, image)))?;
+                info!("slot {slot} holds {} already; nothing is fetched", request.name());
+                return Ok(staged);
+            }
+            info!("slot {slot} has changed since it got {}", self.request.name());
+        }
         let (device, stream) = self.start(board, observer)?;
 
         board.change(|state| admit(state).and_then(|()| state.begin_write(slot, &self.request)))?;
@@ -169,19 +180,25 @@ impl Job {
     pub fn reread(&self, board: &Board, observer: Observer) -> Result<Option<Staged>> {
         let slot = self.slot;
         self.check(board, observer)?;
-        let device = Device::claim(board.layout.device(slot)?, CLAIM_TIMEOUT)?;
         let _priority = self.lower_priority();
-        let size = board.observe()?.records[slot]
-            .as_ref()
-            .and_then(|record| record.size);
-        let image = match self.request.digest.zip(size) {
-            Some((digest, size)) => image::verify(&device, digest, size, observer)?,
-            None => None,
-        };
-        if image.is_none() {
+        let staged = self.read_slot(board, observer)?;
+        if staged.is_none() {
             warn!("slot {slot} has changed since it was staged");
             board.change(|state| state.unstage(slot))?;
         }
+        Ok(staged)
+    }
+
+    /// `None` unless the slot holds the image.
+    fn read_slot(&self, board: &Board, observer: Observer) -> Result<Option<Staged>> {
+        let device = Device::claim(board.layout.device(self.slot)?, CLAIM_TIMEOUT)?;
+        let recorded = board.observe()?.records[self.slot].take();
+        let size = self.request.size.or(recorded.and_then(|record| record.size));
+        let image = match (self.request.digest, size) {
+            (Some(digest), Some(size)) => image::verify(&device, digest, size, observer)?,
+            (Some(digest), None) => image::verify_unsized(&device, digest, observer)?,
+            (None, _) => None,
+        };
         Ok(image.map(|image| Staged {
             image,
             _claim: device,

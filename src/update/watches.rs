@@ -114,7 +114,7 @@ fn start(subject: &Subject, remote: &Remote, origin: &Origin) -> Option<Latest<D
                 parse_catalog(&source, text).ok()
             })?
         }
-        (Subject::Pods | Subject::Progress(_), _) => return None,
+        (Subject::Pods | Subject::Progress(_) | Subject::Zone(_), _) => return None,
     })
 }
 

@@ -307,7 +307,10 @@ impl World {
                 state.note_nonce(slot, &target.request());
                 Ok(())
             }),
-            (_, Step::Stage) => self.begin_write(slot, target),
+            (_, Step::Restage) if self.slots[slot] == target.0 => {
+                self.change(|state| state.restage(slot, &target.request(), &target.0.proof()))
+            }
+            (_, Step::Stage | Step::Restage) => self.begin_write(slot, target),
             (_, Step::Arm) if self.slots[slot] == target.0 => Some(Self {
                 writer: Some(Writer::Staged(slot, target)),
                 ..self.clone()

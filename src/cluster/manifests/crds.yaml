@@ -119,7 +119,7 @@ spec:
                       type: boolean
                       default: true
                 window:
-                  description: When a drain may start, in UTC.
+                  description: When a drain may start.
                   type: object
                   nullable: true
                   required: [start, duration]
@@ -139,6 +139,12 @@ spec:
                       description: Such as 2h.
                       type: string
                       pattern: '^(\d{1,6}(d|h|m|s) ?){1,4}$'
+                    # No default: the first release refuses a window with this key.
+                    timeZone:
+                      description: An IANA name, such as Europe/Berlin. Without it, UTC.
+                      type: string
+                      maxLength: 64
+                      pattern: '^([-+\w]+(/[-+\w]+)*)?$'
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition

@@ -212,7 +212,7 @@ impl Cluster {
                     image_repository: None,
                 }))
             }
-            Subject::Progress(_) => return None,
+            Subject::Progress(_) | Subject::Zone(_) => return None,
         })
     }
 

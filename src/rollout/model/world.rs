@@ -374,8 +374,7 @@ impl World {
                 let image = Verified::assumed(target.path[0].checksum, 1);
                 let board = &mut self.member(node).board;
                 if let Action::Stage(_) = action {
-                    board.begin_write(target.slot, &target.request).unwrap();
-                    board.stage(target.slot, &image).unwrap();
+                    board.restage(target.slot, &target.request, &image).unwrap();
                 }
                 Outcome::Verified(Some(image))
             }
