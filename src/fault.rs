@@ -19,6 +19,7 @@ pub enum Reason {
     NodesNotReady,
     OutsideWindow,
     RolloutHalted,
+    Soaking,
     VersionSkew,
     WaitingForCanary,
     WaitingForLock,
@@ -47,6 +48,7 @@ pub enum Reason {
     SignatureInvalid,
     SignatureMissing,
     SizeMismatch,
+    SoakFailed,
     SourceUnavailable,
     UnsupportedImage,
     // The board.
@@ -88,6 +90,7 @@ impl Reason {
                 | NodesNotReady
                 | OutsideWindow
                 | RolloutHalted
+                | Soaking
                 | VersionSkew
                 | WaitingForCanary
                 | WaitingForLock

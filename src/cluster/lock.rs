@@ -15,6 +15,7 @@ const NONCE: &str = "monok8s.io/retry-nonce";
 const BOOT: &str = "monok8s.io/boot";
 const WAS_NOT_READY: &str = "monok8s.io/was-not-ready";
 const STILL_DOWN: &str = "monok8s.io/still-down";
+const SOAK: &str = "monok8s.io/soak";
 
 #[derive(Clone, Debug, Default, PartialEq, Hash, Deserialize)]
 #[serde(from = "Stored")]
@@ -30,6 +31,16 @@ pub struct Lock {
     pub was_not_ready: bool,
     /// The lock has failed, and its holder does not serve yet.
     pub is_still_down: bool,
+    /// The holder has finished and serves again, in the boot above.
+    pub soak: Option<SoakStart>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SoakStart {
+    /// In seconds.
+    pub uptime: u64,
+    pub is_canary: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
@@ -53,6 +64,7 @@ struct Stored {
 impl From<Stored> for Lock {
     fn from(Stored { metadata, spec }: Stored) -> Self {
         let tag = |key| metadata.annotations.get(key)?.parse().ok();
+        let soak = metadata.annotations.get(SOAK);
         // The garbage collector removes the reference to a deleted Node.
         let has_node = metadata.owner_references.iter().any(|o| o.kind == "Node");
         Self {
@@ -60,6 +72,7 @@ impl From<Stored> for Lock {
             boot: tag(BOOT),
             was_not_ready: metadata.annotations.contains_key(WAS_NOT_READY),
             is_still_down: has_node && metadata.annotations.contains_key(STILL_DOWN),
+            soak: soak.and_then(|text| serde_json::from_str(text).ok()),
             name: metadata.name,
             uid: Some(metadata.uid),
             spec,
@@ -121,6 +134,7 @@ impl Lock {
             BOOT: self.boot.map(|tag| tag.to_string()),
             WAS_NOT_READY: self.was_not_ready.then_some("true"),
             STILL_DOWN: self.is_still_down.then_some("true"),
+            SOAK: self.soak.map(|start| json!(start).to_string()),
         });
         // In a new object a null would be stored as an empty text.
         if let (None, Some(entries)) = (&self.uid, annotations.as_object_mut()) {

@@ -22,7 +22,7 @@ pub mod watch;
 pub use client::Client;
 pub use kubeadm_config::{KubeadmConfig, kubelet_config};
 pub use lease::Lease;
-pub use lock::{Lock, LockSpec};
+pub use lock::{Lock, LockSpec, SoakStart};
 pub use node::{Baseline, IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Node, VERSION_LABEL};
 pub use object::{Listing, Object};
 pub use peer::{Peer, Peers};

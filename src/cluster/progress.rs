@@ -25,6 +25,7 @@ pub enum Phase {
     Rebooting,
     Confirming,
     Upgrading,
+    Soaking,
     Completed,
     Skipped,
     Failed,

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::object::{Metadata, Object, Owner};
-use crate::release::{API_VERSION, Selector, Spec, Tag};
+use crate::release::{API_VERSION, Selector, SoakTimes, Spec, Tag};
 
 /// One that cannot be read keeps the message, so that it stops no other.
 #[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
@@ -21,6 +21,8 @@ pub struct Upgrade {
     pub created: String,
     pub is_deleted: bool,
     pub selector: Result<Selector, String>,
+    /// It holds even where the rest of the spec cannot be read.
+    pub soak: SoakTimes,
     pub spec: Result<Arc<Spec>, String>,
 }
 
@@ -43,6 +45,7 @@ impl From<Stored> for Upgrade {
             selector: Option::deserialize(&spec["nodeSelector"])
                 .map(Option::unwrap_or_default)
                 .map_err(|error| format!("the nodeSelector of OSUpgrade {name}: {error}")),
+            soak: SoakTimes::deserialize(&spec["soak"]).unwrap_or_default(),
             spec: Spec::deserialize(&spec)
                 .map(Arc::new)
                 .map_err(|error| format!("OSUpgrade {name}: {error}")),
@@ -70,6 +73,7 @@ impl Upgrade {
             created: String::new(),
             is_deleted: false,
             selector: spec.clone().map(|spec| spec.node_selector),
+            soak: spec.clone().map(|spec| spec.soak).unwrap_or_default(),
             spec: spec.map(Arc::new),
         }
     }

@@ -79,7 +79,11 @@ pub fn verify(
 }
 
 /// The same for a factory image, whose size nobody has recorded. It may end after any sector.
-pub fn verify_unsized(device: &Device, digest: Digest, observer: Observer) -> Result<Option<Verified>> {
+pub fn verify_unsized(
+    device: &Device,
+    digest: Digest,
+    observer: Observer,
+) -> Result<Option<Verified>> {
     let (mut hasher, mut size, found) = (Sha256::new(), 0, Cell::new(None));
     let add = |bytes: &[u8]| {
         for sector in bytes.chunks(512) {
@@ -91,11 +95,16 @@ pub fn verify_unsized(device: &Device, digest: Digest, observer: Observer) -> Re
         }
     };
     let until_found: Observer = &mut |progress| {
-        ensure!(found.get().is_none(), "the rest of the slot does not matter");
+        ensure!(
+            found.get().is_none(),
+            "the rest of the slot does not matter"
+        );
         observer(progress)
     };
     let read = Blocks::of_device(device, device.size(), Activity::Verifying, until_found, add);
-    found.get().map_or(read.map(|_| None), |image| Ok(Some(image)))
+    found
+        .get()
+        .map_or(read.map(|_| None), |image| Ok(Some(image)))
 }
 
 /// Whether the slot holds SquashFS or EROFS, which running does not change.

@@ -16,6 +16,6 @@ pub use label::Label;
 pub use plan::{Installed, Plan};
 pub use selector::{Labels, Selector};
 pub use signature::{PrivateKey, PublicKey, Signature};
-pub use spec::{API_VERSION, CatalogSource, Drain, Spec, VersionRef};
+pub use spec::{API_VERSION, CatalogSource, Drain, SoakTimes, Spec, VersionRef};
 pub use version::{Kubernetes, Minor, Version};
 pub use window::{Window, Zone};

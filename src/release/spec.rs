@@ -35,6 +35,8 @@ pub struct Spec {
     pub window: Option<Window>,
     #[serde(default, deserialize_with = "or_default")]
     pub drain: Drain,
+    #[serde(default, deserialize_with = "or_default")]
+    pub soak: SoakTimes,
     #[serde(flatten, deserialize_with = "keys")]
     unknown_keys: Vec<String>,
 }
@@ -88,6 +90,24 @@ impl Default for Drain {
     }
 }
 
+/// How long a node that has finished keeps its lock.
+#[derive(Clone, Debug, Default, PartialEq, Hash, Deserialize)]
+#[serde(default)]
+pub struct SoakTimes {
+    #[serde(deserialize_with = "or_default")]
+    pub canary: Span,
+    #[serde(deserialize_with = "or_default")]
+    pub others: Span,
+    #[serde(flatten, deserialize_with = "keys")]
+    unknown_keys: Vec<String>,
+}
+
+impl SoakTimes {
+    pub fn is_asked(&self) -> bool {
+        !(self.canary.0.is_zero() && self.others.0.is_zero())
+    }
+}
+
 fn keys<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
     let entries = BTreeMap::<String, IgnoredAny>::deserialize(from)?;
     Ok(entries.into_keys().collect())
@@ -130,10 +150,15 @@ impl Spec {
             "it is not an OSUpgrade: expected `apiVersion: {API_VERSION}` and `kind: OSUpgrade`"
         );
         let Document { spec } = text::yaml(text)?.context("it is empty")?;
-        match (spec.unknown_keys.first(), spec.drain.unknown_keys.first()) {
-            (Some(key), _) => bail!("spec: unknown field `{key}`"),
-            (_, Some(key)) => bail!("spec.drain: unknown field `{key}`"),
-            _ => Ok(spec),
+        for (place, keys) in [
+            ("spec", &spec.unknown_keys),
+            ("spec.drain", &spec.drain.unknown_keys),
+            ("spec.soak", &spec.soak.unknown_keys),
+        ] {
+            if let Some(key) = keys.first() {
+                bail!("{place}: unknown field `{key}`");
+            }
         }
+        Ok(spec)
     }
 }

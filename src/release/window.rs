@@ -52,7 +52,8 @@ impl Zone {
     pub fn check_name(name: &str) -> Result<()> {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "_+-".contains(c);
         ensure!(
-            name.split('/').all(|part| !part.is_empty() && part.chars().all(is_plain)),
+            name.split('/')
+                .all(|part| !part.is_empty() && part.chars().all(is_plain)),
             "{name:?} is not a name such as Europe/Berlin"
         );
         Ok(())
@@ -73,11 +74,12 @@ impl Window {
 
     /// `now` counts from 1970, and is `None` while the clock is unset.
     pub fn check(&self, now: Option<Duration>, zone: Option<&Zone>) -> Result<(), Cause> {
-        let shut = |why: &str| {
-            Reason::OutsideWindow.cause(format!("waiting for the window {self}{why}"))
-        };
+        let shut =
+            |why: &str| Reason::OutsideWindow.cause(format!("waiting for the window {self}{why}"));
         let zone = zone.map_or(Ok(TimeZone::UTC), Zone::rules).map_err(|why| {
-            shut(&format!(", which stays shut since the time zone is unknown here: {why}"))
+            shut(&format!(
+                ", which stays shut since the time zone is unknown here: {why}"
+            ))
         })?;
         let now = now.and_then(|now| Timestamp::try_from(SystemTime::UNIX_EPOCH + now).ok());
         let now = now.ok_or_else(|| shut(", which stays shut until the clock is set"))?;
@@ -130,7 +132,9 @@ impl FromStr for TimeOfDay {
             .split_once(':')
             .filter(|(_, minutes)| minutes.len() == 2);
         parts
-            .and_then(|(hour, minute)| Time::new(hour.parse().ok()?, minute.parse().ok()?, 0, 0).ok())
+            .and_then(|(hour, minute)| {
+                Time::new(hour.parse().ok()?, minute.parse().ok()?, 0, 0).ok()
+            })
             .map(Self)
             .with_context(|| format!("{text:?} is not a time such as 02:00"))
     }
@@ -184,8 +188,14 @@ mod tests {
             ("2027-10-31", "00", "01"),
             ("2027-11-07", "01", "02"),
         ] {
-            let times = [(opens, "29:59"), (opens, "30:00"), (closes, "29:59"), (closes, "30:00")];
-            let found = times.map(|(hour, rest)| is_open(sunday, Some(&format!("{day} {hour}:{rest}"))));
+            let times = [
+                (opens, "29:59"),
+                (opens, "30:00"),
+                (closes, "29:59"),
+                (closes, "30:00"),
+            ];
+            let found =
+                times.map(|(hour, rest)| is_open(sunday, Some(&format!("{day} {hour}:{rest}"))));
             assert_eq!(found, [false, true, true, false], "{day}");
         }
         let midnight = "{days: [Sun], start: '00:00', duration: 1h, timeZone: Europe/Berlin}";

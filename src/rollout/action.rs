@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::Target;
+use super::{Soak, Target};
 use crate::boot::{Record, State, Why};
 use crate::cluster::{LabelChanges, Lock, Peers, Phase, Pod, Upgrade};
 use crate::fault::{Cause, Reason};
@@ -48,6 +48,8 @@ pub enum Action {
     Judge,
     /// Runs them again, after the last change to the node.
     Check,
+    /// Keeps running them, while the node serves.
+    Soak(Soak),
     /// Finds out whether kubeadm could upgrade a node that needs no reboot for it.
     Preflight(kubeadm::Upgrade),
     /// With `None` the image has no kubeadm, and the debt is dropped.

@@ -43,6 +43,7 @@ pub struct Facts {
     pub board: State,
     /// Since 1970, unless the clock is unset.
     pub now: Option<Duration>,
+    pub uptime: Duration,
     /// The boot is younger than `health.timeout`, so its kubelet may be yet to come.
     pub is_starting: bool,
     pub has_kubeconfig: bool,
@@ -90,6 +91,7 @@ pub struct Memory {
     pub kubeadm: Option<Result<(), Cause>>,
     /// Whether the node has worked since it was last changed.
     pub evidence: Option<Result<(), Cause>>,
+    pub has_soaked: bool,
     /// The node has asked for a lock or a cordon, whatever the answer.
     pub may_hold: bool,
     /// On the apiserver, for this pass.
@@ -158,6 +160,7 @@ impl Facts {
             setup: setup.into(),
             board,
             now: None,
+            uptime: Duration::ZERO,
             is_starting: false,
             has_kubeconfig: false,
             is_installing: false,

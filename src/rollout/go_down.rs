@@ -2,7 +2,7 @@
 
 use super::action::{Action, Change, Hooks, Next, Rest, Subject};
 use super::target::{self, Planned};
-use super::{Facts, Target, come_up, drain, halt, holdings, kubeadm, turn};
+use super::{Facts, Target, come_up, drain, halt, holdings, kubeadm, soak, turn};
 use crate::boot::{self, Record, Step};
 use crate::cluster::Phase;
 use crate::fault::Reason;
@@ -22,6 +22,13 @@ pub fn towards_target(facts: &Facts) -> Next<Rest> {
         return Err(Action::read(Subject::Progress(upgrade.clone().into())));
     }
     let planned = target::plan(facts, upgrade)?;
+    // Only another OSUpgrade's image takes the node past a soak that has failed.
+    if let Some((lock, failure)) = soak::failure(facts)?
+        && !lock.is_still_down
+        && (planned.plan == Plan::Reached || lock.spec.upgrade_uid == upgrade.uid)
+    {
+        return Ok(Rest::Failed(failure));
+    }
     // kubeadm cannot skip a minor, so the control plane has to have reached this one.
     let leaves_minor = |next: &Image| next.kubernetes().minor > planned.kubernetes.minor;
     let is_due = match &planned.plan {

@@ -2,7 +2,7 @@
 //! that happens to the failed board can lift it.
 
 use super::action::{Action, Call, Next, Subject};
-use super::{Facts, come_up, holdings, target, turn};
+use super::{Facts, come_up, holdings, soak, target, turn};
 use crate::boot::{Record, Requester, SlotState, State};
 use crate::cluster::{IMAGE_LABEL, Lock, LockSpec, Node, Upgrade};
 use crate::fault::Reason;
@@ -157,6 +157,10 @@ fn slot_of(board: &State, lock: &Lock) -> Option<Slot> {
         .or(board.boot.running.filter(|_| is_running))
 }
 
+pub fn is_for(lock: &Lock, record: &Record) -> bool {
+    checksum_of(record).as_ref() == Some(&lock.spec.checksum) || is_for_factory_image(lock, record)
+}
+
 /// Such an image has no digest on record, and takes a lock only to run kubeadm.
 pub fn is_for_factory_image(lock: &Lock, record: &Record) -> bool {
     record.digest.is_none() && lock.spec.version == record.name()
@@ -171,6 +175,9 @@ fn failure_under(facts: &Facts, lock: &Lock) -> Option<String> {
         }
         (Some(slot), _) if is_rejected(facts, slot) => {
             Some(format!("{version} was rolled back by hand"))
+        }
+        (Some(slot), _) if slot == facts.running() && soak::has_rebooted(facts, lock) => {
+            Some(format!("the node rebooted unasked while {version} soaked"))
         }
         // kubeadm is about to run again, so what the gates have said is about the last attempt.
         (Some(slot), _) if slot == facts.running() && facts.memory.is_preflighted => None,
@@ -197,11 +204,16 @@ pub fn lift(facts: &Facts) -> Next<()> {
         .filter(|lock| !turn::takes_room(lock))
     {
         match same_attempt(facts, lock)? {
-            Some(upgrade) if asks_for(facts, successor(facts, upgrade)?, &lock.spec.checksum)? => {}
+            Some(upgrade) if is_wanted(facts, upgrade, lock)? => {}
             _ => return Err(Action::Call(Call::ReleaseLock(lock.clone().into()))),
         }
     }
     Ok(())
+}
+
+/// Whether the image that `lock` was taken for under `upgrade` is still asked for.
+pub fn is_wanted(facts: &Facts, upgrade: &Upgrade, lock: &Lock) -> Next<bool> {
+    asks_for(facts, successor(facts, upgrade)?, &lock.spec.checksum)
 }
 
 /// The OSUpgrade of `lock`, unless it is gone or has another `retryNonce`.

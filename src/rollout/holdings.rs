@@ -4,7 +4,7 @@
 //! that a crash never leaves more nodes cordoned than there are locks.
 
 use super::action::{Action, Call, Next, Rest};
-use super::{Facts, halt, target, turn};
+use super::{Facts, halt, soak, target, turn};
 use crate::boot::{Record, Requester, Situation};
 use crate::cluster::{
     IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Lock, Node, Phase, VERSION_LABEL,
@@ -16,24 +16,22 @@ pub fn is_down(facts: &Facts) -> bool {
     facts.board.is_down_for_update() || facts.memory.trouble().is_some()
 }
 
-/// Returns once the node serves and holds nothing but halts, or is still down.
+/// Returns once the node serves and holds nothing but halts, or soaks, or is still down.
 pub fn give_back(facts: &Facts) -> Next<()> {
-    if !facts.takes_turns() || is_down(facts) {
+    if !facts.takes_turns() || is_down(facts) || soak::begin(facts)?.is_some() {
         return Ok(());
     }
-    let (me, own) = (facts.node()?, facts.own_locks()?);
-    let running = facts
-        .board
-        .running_record()
-        .filter(|_| !halt::is_rejected(facts, facts.running()));
+    let (me, own, running) = (facts.node()?, facts.own_locks()?, kept_record(facts));
+    let has_failed_soak = soak::failure(facts)?.is_some();
     if running.is_some_and(|record| is_unproven(record, me, &own))
-        && !(facts.memory.evidence.is_some() && me.is_ready_in(facts.board.boot.id))
+        && (!has_failed_soak || own.iter().any(|lock| turn::takes_room(lock)))
     {
-        return Err(Action::Check);
+        await_proof(facts)?;
     }
     // Before the lock goes, so that the next holder sees them.
     let image = running
         .and_then(|record| record.digest)
+        .filter(|_| !has_failed_soak)
         .map(Node::image_label);
     let mut labels = LabelChanges::from([(IMAGE_LABEL, image)]);
     if let Some(version) = installed_by_cluster(facts) {
@@ -62,6 +60,20 @@ pub fn give_back(facts: &Facts) -> Next<()> {
     match me.baseline {
         Some(_) => Err(Action::Call(Call::DropBaseline)),
         None => Ok(()),
+    }
+}
+
+/// That of the running image, unless it is being left.
+pub fn kept_record(facts: &Facts) -> Option<&Record> {
+    let record = facts.board.running_record();
+    record.filter(|_| !halt::is_rejected(facts, facts.running()))
+}
+
+/// Returns once the gates have passed since the node was last changed.
+pub fn await_proof(facts: &Facts) -> Next<()> {
+    match facts.memory.evidence.is_some() && facts.node()?.is_ready_in(facts.board.boot.id) {
+        true => Ok(()),
+        false => Err(Action::Check),
     }
 }
 
@@ -141,7 +153,8 @@ pub fn installed_by_cluster(facts: &Facts) -> Option<Kubernetes> {
 pub fn held(facts: &Facts) -> Option<Vec<String>> {
     let (me, own) = (facts.node().ok()?, facts.own_locks().ok()?);
     let cordon = (me.has_our_mark && me.is_cordoned).then(|| "the cordon".into());
-    let locks = own.into_iter().filter(|lock| turn::takes_room(lock));
+    let is_due = |lock: &&Lock| turn::takes_room(lock) && !soak::is_under_way(facts);
+    let locks = own.into_iter().filter(is_due);
     let locks = locks.map(|lock| format!("the lock {}", lock.name));
     Some(cordon.into_iter().chain(locks).collect())
 }

@@ -6,6 +6,7 @@
 //! - `target`: which OSUpgrade counts, and which image is next
 //! - `go_down`: from there to an armed slot, by way of `turn` and `drain`
 //! - `come_up`: the reboot, the trial; `kubeadm`: its upgrades, with or without a reboot
+//! - `soak`: the time until a finished node frees its lock
 //! - `holdings`: giving back the cordon and the locks; `halt`: failed locks
 //! - `status`: what to report
 
@@ -20,6 +21,7 @@ mod kubeadm;
 #[cfg(test)]
 mod model;
 pub mod outcome;
+mod soak;
 pub mod status;
 mod target;
 mod turn;
@@ -29,6 +31,7 @@ pub use come_up::condemned;
 pub use drain::pause as drain_pause;
 pub use facts::{Fact, Facts, Origin, Setup};
 pub use kubeadm::choose as choose_upgrade;
+pub use soak::Soak;
 pub use target::Target;
 
 use self::action::Next;
@@ -104,6 +107,9 @@ fn settled(facts: &Facts) -> Next<Rest> {
     }
     halt::raise(facts)?;
     kubeadm::run_if_owed(facts)?;
+    if let Some(soak) = soak::begin(facts)? {
+        return Err(Action::Soak(soak));
+    }
     // Only a node with a staged image can be on its way down, or one that kubeadm has admitted.
     if facts.board.state_of(facts.spare()) != Some(SlotState::Staged)
         && !facts.memory.is_preflighted
@@ -159,7 +165,7 @@ pub fn watched(facts: &Facts, action: &Action) -> Vec<Subject> {
     if facts.memory.failure.is_some() && !facts.knows(&Subject::Upgrades) {
         subjects.push(Subject::Upgrades);
     }
-    let is_halted = match action {
+    let hangs_on_catalog = match action {
         Action::Wait { cause, on } => {
             subjects.extend(on.iter().cloned().map(Subject::Peers));
             if cause.reason == Reason::VersionSkew
@@ -170,10 +176,11 @@ pub fn watched(facts: &Facts, action: &Action) -> Vec<Subject> {
             cause.reason == Reason::RolloutHalted
         }
         Action::Rest(_) => facts.own_locks().is_ok_and(|own| !own.is_empty()),
+        Action::Soak(_) => true,
         _ => false,
     };
-    // The correction may come through a catalog's URL.
-    if is_halted {
+    // A correction may come through a catalog's URL.
+    if hangs_on_catalog {
         subjects.extend(facts.catalog_urls());
     }
     subjects

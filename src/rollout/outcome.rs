@@ -130,12 +130,15 @@ pub fn finish(facts: &mut Facts, action: &Action, outcome: Outcome) {
         (Action::Announce(_), _) => memory.is_announced = true,
         (Action::Reboot, _) => memory.has_rebooted = true,
         (Action::Judge, Outcome::Judged(verdict)) => memory.verdict = Some(verdict),
-        (Action::Check, Outcome::Judged(verdict)) => {
+        (Action::Check | Action::Soak(_), Outcome::Judged(verdict)) => {
             let name = facts.board.name_of(facts.running());
-            let unhealthy = |(_, why)| {
-                Reason::Unhealthy.cause(format!("{name} is confirmed, but does not work: {why}"))
+            let (reason, what) = match action {
+                Action::Check => (Reason::Unhealthy, "is confirmed, but does not work"),
+                _ => (Reason::SoakFailed, "has failed in its soak"),
             };
-            facts.memory.evidence = Some(verdict.map_err(unhealthy));
+            let failure = |(_, why)| reason.cause(format!("{name} {what}: {why}"));
+            facts.memory.has_soaked |= verdict.is_ok() && *action != Action::Check;
+            facts.memory.evidence = Some(verdict.map_err(failure));
             facts.forget(|_| true);
         }
         (Action::Kubeadm(_), _) => {
@@ -200,6 +203,7 @@ fn recorded(facts: &mut Facts, change: &Change, after: State) {
         (Change::Arm(..), _) => memory.verified = None,
         (Change::OweKubeadm(_), _) => {
             (memory.is_preflighted, memory.kubeadm, memory.evidence) = (false, None, None);
+            memory.has_soaked = false;
         }
         _ => {}
     }

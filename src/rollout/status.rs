@@ -1,7 +1,7 @@
 //! What the node says while it takes an action.
 
 use super::action::{Action, Call, Rest};
-use super::{Facts, come_up, holdings, kubeadm, target};
+use super::{Facts, come_up, holdings, kubeadm, soak, target};
 use crate::boot::{self, Record, Requester, Situation, SlotState};
 use crate::cluster::{
     IMAGE_LABEL, KUBERNETES_LABEL, Mode, Phase, PlanFields, Report, Status, Upgrade, VERSION_LABEL,
@@ -32,6 +32,18 @@ pub fn of(facts: &Facts, action: &Action) -> Option<Status> {
             None,
             format!("checking that {} works", running()),
         ),
+        Action::Soak(soak) => {
+            let role = if soak.start.is_canary {
+                " as the canary"
+            } else {
+                ""
+            };
+            (
+                Phase::Soaking,
+                None,
+                format!("soaking {} for {}{role}", running(), soak.length),
+            )
+        }
         Action::Preflight(upgrade) => (
             Phase::Pending,
             None,
@@ -64,10 +76,10 @@ pub fn of(facts: &Facts, action: &Action) -> Option<Status> {
 
 /// A passing fault leaves the update pending; any other fails it.
 fn explain(cause: &Cause) -> (Phase, Option<Reason>, String) {
-    let phase = if cause.reason.is_passing() {
-        Phase::Pending
-    } else {
-        Phase::Failed
+    let phase = match cause.reason {
+        Reason::Soaking => return (Phase::Soaking, None, cause.message.clone()),
+        reason if reason.is_passing() => Phase::Pending,
+        _ => Phase::Failed,
     };
     (phase, Some(cause.reason), cause.message.clone())
 }
@@ -88,8 +100,9 @@ pub fn reports(facts: &Facts, action: &Action, mut status: Status) -> Vec<Report
     if !facts.takes_turns() {
         return Vec::new();
     }
-    let is_coming_up =
-        boot::due(&facts.board).is_some() || matches!(action, Action::Kubeadm(_) | Action::Check);
+    let is_coming_up = boot::due(&facts.board).is_some()
+        || matches!(action, Action::Kubeadm(_) | Action::Check)
+        || soak::is_under_way(facts);
     let labels = target::labels(facts).ok().filter(|_| !is_coming_up);
     let counting = labels
         .as_ref()

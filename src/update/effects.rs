@@ -8,6 +8,7 @@ use log::{info, warn};
 use super::calls::date_node;
 use super::evidence::Evidence;
 use super::stage::Job;
+use super::trial::Gates;
 use super::view::View;
 use super::{Voucher, trial};
 use crate::boot::{Situation, State};
@@ -18,7 +19,7 @@ use crate::host::kubeadm::Upgrade;
 use crate::image::{Activity, Observer, Progress};
 use crate::release::Kubernetes;
 use crate::rollout::outcome::Outcome;
-use crate::rollout::{self, Action, Change, Facts, Hooks, Target};
+use crate::rollout::{self, Action, Change, Facts, Hooks, Soak, Target};
 use crate::wait::{self, Deadline};
 
 /// After this long a waiting node asks and reports afresh, so that its status
@@ -236,18 +237,24 @@ pub fn reboot(view: &View) -> Result<Outcome> {
 }
 
 pub fn run_gates(view: &mut View, action: &Action) -> Result<Outcome> {
-    let (board, client) = (view.board.clone(), view.links.remote.client.clone());
-    let amend = view.links.reports.amender();
-    let gates = trial::Gates {
-        board: &board,
-        client: &client,
-        state: view.facts.board.clone(),
-        slot: view.facts.running(),
-    };
+    let (gates, amend) = (Gates::of(view), view.links.reports.amender());
     let tell = &|message: &str| amend(&|status| status.message = message.into());
     let verdict = gates.judge(view.patience.for_gates(), tell, &mut || {
         view.keep_going(action)
     });
+    verdict.map(Outcome::Judged)
+}
+
+pub fn soak(view: &mut View, action: &Action, soak: Soak) -> Result<Outcome> {
+    let (gates, amend) = (Gates::of(view), view.links.reports.amender());
+    let tell = &|percent, trouble: Option<&str>| {
+        amend(&|status| {
+            status.percent = Some(percent);
+            status.message.extend(trouble.map(|why| format!("; {why}")));
+        })
+    };
+    let wait = Deadline::after(view.patience.for_turn());
+    let verdict = super::soak::watch(&gates, soak, wait, tell, &mut || view.keep_going(action));
     verdict.map(Outcome::Judged)
 }
 

@@ -5,7 +5,7 @@
 //! - `view`: keeps the facts current, by `watches`; it alone cancels an action
 //! - `calls`: requests to the apiserver, within `patience`; `report`: the status
 //! - `effects`: the longer actions; `board`: the environment, hooks and reboot
-//! - `stage`: writes a slot, which `trust` has vouched for; `trial`: the health gates
+//! - `stage`: writes a slot, which `trust` has vouched for; `trial`, `soak`: the health gates
 //! - `evidence`: what a real kubelet shows them; `kubelet_flags`: lets a new one start
 //! - `console`, `inspect`, `import`, `recovery`: what a person does
 
@@ -22,6 +22,7 @@ mod preview;
 pub mod recovery;
 mod report;
 pub mod run;
+mod soak;
 mod stage;
 mod trial;
 mod trust;
@@ -90,6 +91,9 @@ fn take(view: &mut View, action: &Action, meter: &mut dyn FnMut(Progress)) -> Re
         // In the new image: the trial, kubeadm, and proof that the node still works.
         Action::Judge | Action::Check => effects::run_gates(view, action),
         Action::Kubeadm(upgrade) => effects::kubeadm(view, *upgrade),
+
+        // Uncordoned, and still with its lock: the gates, again and again.
+        Action::Soak(soak) => effects::soak(view, action, *soak),
 
         // A node that came by its image in another way needs only a turn and kubeadm.
         Action::Preflight(upgrade) => effects::preflight(view, action, *upgrade),

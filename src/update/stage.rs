@@ -152,11 +152,19 @@ impl Job {
         if self.may_be_there {
             if let Some(staged) = self.read_slot(board, observer)? {
                 let (request, image) = (&self.request, &staged.image);
-                board.change(|state| admit(state).and_then(|()| state.restage(slot, request, image)))?;
-                info!("slot {slot} holds {} already; nothing is fetched", request.name());
+                board.change(|state| {
+                    admit(state).and_then(|()| state.restage(slot, request, image))
+                })?;
+                info!(
+                    "slot {slot} holds {} already; nothing is fetched",
+                    request.name()
+                );
                 return Ok(staged);
             }
-            info!("slot {slot} has changed since it got {}", self.request.name());
+            info!(
+                "slot {slot} has changed since it got {}",
+                self.request.name()
+            );
         }
         let (device, stream) = self.start(board, observer)?;
 
@@ -193,7 +201,10 @@ impl Job {
     fn read_slot(&self, board: &Board, observer: Observer) -> Result<Option<Staged>> {
         let device = Device::claim(board.layout.device(self.slot)?, CLAIM_TIMEOUT)?;
         let recorded = board.observe()?.records[self.slot].take();
-        let size = self.request.size.or(recorded.and_then(|record| record.size));
+        let size = self
+            .request
+            .size
+            .or(recorded.and_then(|record| record.size));
         let image = match (self.request.digest, size) {
             (Some(digest), Some(size)) => image::verify(&device, digest, size, observer)?,
             (Some(digest), None) => image::verify_unsized(&device, digest, observer)?,

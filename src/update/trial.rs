@@ -1,6 +1,7 @@
 //! The health gates.
 
 use std::fs;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -8,6 +9,7 @@ use log::{info, warn};
 
 use super::board::Board;
 use super::evidence::Evidence;
+use super::view::View;
 use crate::boot::{Record, Requester, Situation, State, Why};
 use crate::cluster::{Client, Node};
 use crate::fault::{Reason, fail};
@@ -27,18 +29,27 @@ const SHORTEST_PREFLIGHT: Duration = Duration::from_secs(2 * 60);
 const LONGEST_PREFLIGHT: Duration = Duration::from_secs(10 * 60);
 
 /// Which gate has failed, and how.
-type Failure = (Why, String);
+pub type Failure = (Why, String);
 
 /// The gates of the running slot: in its trial, or once it is confirmed and the
 /// node has to show that it still works.
-pub struct Gates<'a> {
-    pub board: &'a Board,
-    pub client: &'a Client,
-    pub state: State,
-    pub slot: Slot,
+pub struct Gates {
+    pub board: Rc<Board>,
+    client: Client,
+    state: State,
+    slot: Slot,
 }
 
-impl Gates<'_> {
+impl Gates {
+    pub fn of(view: &View) -> Self {
+        Self {
+            board: view.board.clone(),
+            client: view.links.remote.client.clone(),
+            state: view.facts.board.clone(),
+            slot: view.facts.running(),
+        }
+    }
+
     /// Tries the gates until they all pass or `health.timeout` is over. If they pass
     /// before `health.minUptime` in a trial, they have to pass again then. Waiting
     /// for the cluster also ends at `wait`, with no verdict.
@@ -52,7 +63,7 @@ impl Gates<'_> {
             true => ("trial", self.board.config.health.min_uptime.0),
             false => ("check", Duration::ZERO),
         };
-        let (deadline, remembered) = deadline(self.board, name)?;
+        let (deadline, remembered) = deadline(&self.board, name)?;
         let mut backoff = Backoff::new();
         let mut last_said = String::new();
         let mut say = |message: String| {
@@ -71,7 +82,7 @@ impl Gates<'_> {
             keep_going()?;
             let (why, message) = match outcome {
                 Ok(()) if !is_early => {
-                    restart_check(self.board);
+                    restart_check(&self.board);
                     return Ok(Ok(()));
                 }
                 Ok(()) => {
@@ -91,7 +102,7 @@ impl Gates<'_> {
                 return match why {
                     // Only in a trial may the image be the cause of that.
                     Why::Apiserver if !self.is_trial() => {
-                        restart_check(self.board);
+                        restart_check(&self.board);
                         fail!(ApiserverUnavailable, "{message}")
                     }
                     _ => Ok(Err((why, message))),
@@ -122,12 +133,8 @@ impl Gates<'_> {
         if self.is_trial() && self.state.requester_of(self.slot) != Some(Requester::Cluster) {
             return Ok(());
         }
-        let (board, client, node) = (self.board, self.client, &self.node()?);
-        let evidence = Evidence {
-            board,
-            client,
-            node,
-        };
+        let (board, client, node) = (&self.board, &self.client, &self.node()?);
+        let evidence = self.evidence(node);
         let record = self.state.running_record();
         let owed = record
             .filter(|record| record.owes_kubeadm)
@@ -137,16 +144,8 @@ impl Gates<'_> {
             return Err((Why::Preflight, format!("{message} (cluster.kubeadm)")));
         }
         let owed = board.kubeadm().zip(owed);
-        if evidence.has_real_kubelet().map_err(blame(Why::Apiserver))? {
-            let earlier = evidence.pods().map_err(blame(Why::Apiserver))?;
-            evidence
-                .await_renewal(keep_going)
-                .map_err(blame(Why::NodeNotReady))?;
-            evidence
-                .starts_pods(deadline.left(), keep_going)
-                .map_err(blame(Why::PausePod))?;
-            evidence.has_its_pods(&earlier).map_err(blame(Why::Pods))?;
-        } else if owed.is_some() && node.is_control_plane() {
+        let is_real = self.kubelet(node, Some(deadline), keep_going)?;
+        if !is_real && owed.is_some() && node.is_control_plane() {
             evidence
                 .start_pod_as_admin(deadline.left(), keep_going)
                 .map_err(blame(Why::PausePod))?;
@@ -166,8 +165,41 @@ impl Gates<'_> {
         preflight().map_err(blame(Why::Preflight))
     }
 
-    fn hooks(&self, deadline: Deadline, keep_going: KeepGoing) -> Result<(), Failure> {
-        let (board, image) = (self.board, self.state.running_record());
+    /// The gates of a real kubelet; returns whether there is one. It is asked to
+    /// start a pod only if there is a deadline for that.
+    pub fn kubelet(
+        &self,
+        node: &Node,
+        for_pod: Option<Deadline>,
+        keep_going: KeepGoing,
+    ) -> Result<bool, Failure> {
+        let evidence = self.evidence(node);
+        if !evidence.has_real_kubelet().map_err(blame(Why::Apiserver))? {
+            return Ok(false);
+        }
+        let earlier = evidence.pods().map_err(blame(Why::Apiserver))?;
+        evidence
+            .await_renewal(keep_going)
+            .map_err(blame(Why::NodeNotReady))?;
+        if let Some(deadline) = for_pod {
+            evidence
+                .starts_pods(deadline.left(), keep_going)
+                .map_err(blame(Why::PausePod))?;
+        }
+        evidence.has_its_pods(&earlier).map_err(blame(Why::Pods))?;
+        Ok(true)
+    }
+
+    fn evidence<'a>(&'a self, node: &'a Node) -> Evidence<'a> {
+        Evidence {
+            board: &self.board,
+            client: &self.client,
+            node,
+        }
+    }
+
+    pub fn hooks(&self, deadline: Deadline, keep_going: KeepGoing) -> Result<(), Failure> {
+        let (board, image) = (&self.board, self.state.running_record());
         let failure = |name: &str, error: anyhow::Error| (Why::hook(name), format!("{error:#}"));
         let hooks = hooks::enabled(&board.host, Point::Health);
         hooks
@@ -184,8 +216,8 @@ impl Gates<'_> {
     }
 
     /// Any fault counts, even a broken kubeconfig: the image may be its cause.
-    fn node(&self) -> Result<Node, Failure> {
-        let node = Node::get(self.client).map_err(|error| match Reason::of(&error) {
+    pub fn node(&self) -> Result<Node, Failure> {
+        let node = Node::get(&self.client).map_err(|error| match Reason::of(&error) {
             Reason::InvalidConfig => (
                 Why::Apiserver,
                 format!("cannot ask the apiserver: {error:#}"),

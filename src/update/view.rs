@@ -229,7 +229,8 @@ impl<'a> View<'a> {
 
     fn look_around(&mut self, until_next: Duration) {
         self.facts.now = clock::now();
-        self.facts.is_starting = clock::uptime() < self.board.config.health.timeout.0;
+        self.facts.uptime = clock::uptime();
+        self.facts.is_starting = self.facts.uptime < self.board.config.health.timeout.0;
         self.facts.has_kubeconfig = self.links.remote.client.has_kubeconfig();
         self.facts.is_installing = Presence::is_announced(&self.board.runtime_file(INSTALL_LOCK));
         self.next_look = Deadline::after(until_next);

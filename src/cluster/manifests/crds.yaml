@@ -118,6 +118,20 @@ spec:
                       description: Evicts pods that have an emptyDir.
                       type: boolean
                       default: true
+                soak:
+                  description: >-
+                    How long a finished node has to stay healthy before it frees
+                    its lock.
+                  type: object
+                  properties:
+                    canary:
+                      description: For the first node with an image, such as 30m.
+                      type: string
+                      pattern: '^((\d{1,3}d|\d{1,5}h|\d{1,6}(m|s|ms)) ?){1,4}$'
+                    others:
+                      description: For each later one.
+                      type: string
+                      pattern: '^((\d{1,3}d|\d{1,5}h|\d{1,6}(m|s|ms)) ?){1,4}$'
                 window:
                   description: When a drain may start.
                   type: object
@@ -204,6 +218,7 @@ spec:
                     - Rebooting
                     - Confirming
                     - Upgrading
+                    - Soaking
                     - Completed
                     - Skipped
                     - Failed
