@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -11,6 +11,9 @@ use crate::fault::fail;
 
 /// How often anything that waits looks up to see whether it should stop.
 pub const TICK: Duration = Duration::from_millis(50);
+
+/// Nodes spread their answers to the same news over this time.
+const SPREAD: Duration = Duration::from_secs(3);
 
 /// Set by the handler of SIGTERM and SIGINT.
 pub static SIGNALLED: AtomicBool = AtomicBool::new(false);
@@ -144,6 +147,17 @@ pub fn jittered(duration: Duration) -> Duration {
     duration.mul_f64(0.5 + fastrand::f64() / 2.0)
 }
 
+/// Every node sees the same news, and all but the first to act see it dealt with.
+/// Each moment of [`SPREAD`] is chosen by exponentially more nodes than the one
+/// before, so the first is nearly alone in a fleet of any size up to about e^7.
+pub fn hesitation() -> Duration {
+    SPREAD.mul_f64((1.0 + fastrand::f64().ln() / 7.0).max(0.0))
+}
+
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// The latest message of a thread, which ends soon after this is dropped.
 pub struct Latest<T>(Arc<Mutex<Option<T>>>);
 
@@ -159,14 +173,14 @@ impl<T: Send + 'static> Latest<T> {
     }
 
     pub fn take(&self) -> Option<T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
+        locked(&self.0).take()
     }
 }
 
 impl<T> Feed<T> {
     pub fn send(&self, message: T) {
         if let Some(shared) = self.0.upgrade() {
-            *shared.lock().unwrap_or_else(PoisonError::into_inner) = Some(message);
+            *locked(&shared) = Some(message);
         }
     }
 
@@ -178,6 +192,25 @@ impl<T> Feed<T> {
         let deadline = Deadline::after(duration);
         while self.is_wanted() && !deadline.has_passed() {
             std::thread::sleep(deadline.left().min(Duration::from_secs(1)));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn about_one_node_tries_for_a_freed_lock_however_many_wait() {
+        fastrand::seed(1);
+        let until_the_others_see_it = Duration::from_millis(200);
+        for fleet in [5, 100, 500] {
+            let attempts = (0..200).map(|_| {
+                let moments: Vec<_> = (0..fleet).map(|_| hesitation()).collect();
+                let end = *moments.iter().min().unwrap() + until_the_others_see_it;
+                moments.iter().filter(|&&moment| moment < end).count()
+            });
+            assert!(attempts.sum::<usize>() < 2 * 200, "{fleet} nodes");
         }
     }
 }

@@ -11,8 +11,8 @@
 use std::io::Read;
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -24,7 +24,7 @@ use super::kubeconfig::Credentials;
 use super::object::{Listing, Metadata, Object};
 use crate::fault::{Because, Reason, fail};
 use crate::text::or_default;
-use crate::wait::{self, Deadline};
+use crate::wait::{self, Deadline, locked};
 
 /// A watch may be silent throughout, so only its end shows a dead connection.
 const WATCH_SECONDS: Range<u64> = 360..540;
@@ -42,6 +42,8 @@ pub struct Client {
     deadline: Deadline,
     /// Dropped after a failure, so that rotated credentials are picked up.
     connection: Arc<Mutex<Option<Arc<Connection>>>>,
+    /// The date of the last answer, and when that came.
+    clock: Arc<Mutex<Option<(SystemTime, Instant)>>>,
 }
 
 impl Client {
@@ -53,6 +55,7 @@ impl Client {
             host_name,
             deadline: Deadline::after(Duration::MAX),
             connection: Arc::default(),
+            clock: Arc::default(),
         }
     }
 
@@ -84,6 +87,12 @@ impl Client {
             .context("set cluster.nodeName")
             .because(Reason::InvalidConfig)?;
         Ok(name)
+    }
+
+    /// By the apiserver's clock, on which all nodes agree.
+    pub fn now(&self) -> SystemTime {
+        let last = *locked(&self.clock);
+        last.map_or_else(SystemTime::now, |(date, then)| date + then.elapsed())
     }
 
     pub fn get(&self, path: &str) -> Result<Answer> {
@@ -193,23 +202,17 @@ impl Client {
     fn send(&self, call: &Call) -> Result<Answer> {
         let limit = REQUEST_TIMEOUT.min(self.deadline.left());
         let answer = self.connect()?.send(call, limit);
-        if !answer
-            .as_ref()
-            .is_ok_and(|answer| answer.status != StatusCode::UNAUTHORIZED)
-        {
-            *self
-                .connection
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner) = None;
+        match &answer {
+            Ok(answer) if answer.status != StatusCode::UNAUTHORIZED => {
+                *locked(&self.clock) = answer.date.map(|date| (date, Instant::now()));
+            }
+            _ => *locked(&self.connection) = None,
         }
         answer
     }
 
     fn connect(&self) -> Result<Arc<Connection>> {
-        let mut cached = self
-            .connection
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
+        let mut cached = locked(&self.connection);
         if let Some(connection) = &*cached {
             return Ok(connection.clone());
         }

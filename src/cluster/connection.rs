@@ -1,6 +1,6 @@
 //! One HTTP exchange with the apiserver, and its answer.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
@@ -49,6 +49,8 @@ pub struct Answer {
     pub status: StatusCode,
     request: String,
     pub(super) retry_after: Option<Duration>,
+    /// What the apiserver's clock said.
+    pub(super) date: Option<SystemTime>,
     body: Vec<u8>,
 }
 
@@ -108,6 +110,8 @@ impl Connection {
     pub fn send(&self, call: &Call, limit: Duration) -> Result<Answer> {
         let mut response = self.call(call, limit)?;
         let seconds = net::header(&response, "Retry-After").and_then(|value| value.parse().ok());
+        let date =
+            net::header(&response, "Date").and_then(|date| httpdate::parse_http_date(date).ok());
         let body = response
             .body_mut()
             .with_config()
@@ -120,6 +124,7 @@ impl Connection {
                 call.method,
                 call.path.split('?').next().unwrap_or_default()
             ),
+            date,
             retry_after: seconds.map(Duration::from_secs),
             body: body.map_err(|error| match error {
                 ureq::Error::BodyExceedsLimit(_) => {

@@ -1,6 +1,7 @@
 //! The apiserver's objects, and the calls that read and write them. What to do
 //! with them is decided in `rollout`.
 
+mod account;
 mod client;
 mod connection;
 mod event;
@@ -16,20 +17,25 @@ mod pod;
 mod probe;
 mod progress;
 mod reporter;
+mod summary;
 mod upgrade;
 pub mod watch;
 
+pub use account::Account;
 pub use client::Client;
 pub use kubeadm_config::{KubeadmConfig, kubelet_config};
 pub use lease::Lease;
 pub use lock::{Lock, LockSpec, SoakStart};
-pub use node::{Baseline, IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Node, VERSION_LABEL};
+pub use node::{
+    Baseline, IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Node, OWN_LABELS, VERSION_LABEL,
+};
 pub use object::{Listing, Object};
 pub use peer::{Peer, Peers};
 pub use pod::{Pod, Restart};
 pub use probe::permissions;
 pub use progress::{Phase, PlanFields, ProgressObject, Status};
 pub use reporter::{Mode, Report, Reporter};
+pub use summary::{Absence, Condition, Counts, Summarized, Summary, Verdict};
 pub use upgrade::Upgrade;
 
 /// The CRDs, the namespace, the RBAC and the admission policy, for `kubectl apply`.

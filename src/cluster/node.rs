@@ -17,6 +17,7 @@ pub const VERSION_LABEL: &str = "monok8s.io/version";
 pub const IMAGE_LABEL: &str = "monok8s.io/image";
 /// The last Kubernetes version that the node has finished, kubeadm and all.
 pub const KUBERNETES_LABEL: &str = "monok8s.io/kubernetes";
+pub const OWN_LABELS: [&str; 3] = [VERSION_LABEL, IMAGE_LABEL, KUBERNETES_LABEL];
 /// The annotation that makes a cordon ours.
 const CORDON_MARK: &str = "monok8s.io/cordoned";
 /// The annotation that holds a [`Baseline`].

@@ -31,6 +31,13 @@ pub enum Peers {
 }
 
 impl Peers {
+    pub fn selected_by(selector: Selector) -> Self {
+        match selector == Selector::default() {
+            true => Self::All,
+            false => Self::Selected(selector),
+        }
+    }
+
     pub fn query(&self) -> String {
         let (labels, include) = match self {
             Self::All => (String::new(), "None"),

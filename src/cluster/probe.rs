@@ -44,6 +44,10 @@ pub fn permissions(
             "watch its progress object",
             watch(&ProgressObject::only(namespace, NAME, me)),
         ),
+        (
+            "keep an OSUpgrade's status",
+            patch_absent(format!("{}/{NAME}/status", Upgrade::COLLECTION)),
+        ),
         ("list locks", read(Lock::COLLECTION)),
         (
             "take a lock",

@@ -139,10 +139,19 @@ impl ProgressObject {
 
     /// An adopted object, too, should go away with its OSUpgrade. If this
     /// fails, the next pass tries again.
-    fn owned_by(self, client: &Client, upgrade: &Upgrade) -> Self {
+    fn owned_by(mut self, client: &Client, upgrade: &Upgrade) -> Self {
         let (owner, mut owners) = (upgrade.as_owner(), self.metadata.owner_references.clone());
         if owners.iter().any(|present| present.uid == owner.uid) {
             return self;
+        }
+        // What it says is about another OSUpgrade, whose generation may have the same number.
+        if self.generation().is_some() {
+            let patch = json!({"status": {"sourceGeneration": null}});
+            let path = format!("{}/status", self.path());
+            match client.patch(&path, &patch).and_then(Answer::json) {
+                Ok(cleared) => self = cleared,
+                Err(_) => return self,
+            }
         }
         owners.retain(|present| present.kind != owner.kind);
         owners.push(owner);
@@ -200,6 +209,10 @@ impl ProgressObject {
     /// The stored phase and reason.
     pub fn stage(&self) -> Value {
         json!([self.status["phase"], self.status["reason"]])
+    }
+
+    pub fn generation(&self) -> Option<i64> {
+        self.status["sourceGeneration"].as_i64()
     }
 
     pub fn has_ended(&self) -> bool {

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -11,10 +11,10 @@ use anyhow::Result;
 use log::{debug, warn};
 use serde_json::Value;
 
-use super::{Client, ProgressObject, Status, Upgrade, event};
+use super::{Client, Phase, ProgressObject, Status, Upgrade, event};
 use crate::fault::{Reason, fail};
 use crate::release::Tag;
-use crate::wait::{self, Backoff, Deadline, TICK};
+use crate::wait::{self, Backoff, Deadline, TICK, locked};
 
 /// The least time between two reports that differ only in their percentage.
 const PERCENT_INTERVAL: Duration = Duration::from_secs(5);
@@ -34,10 +34,23 @@ pub struct Report {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Mode {
     Always,
-    /// A final status stays as it is.
+    /// A final status stays as it is, unless it is about an earlier spec.
     UnlessEnded(Upgrade),
-    /// The same, and no object is made for this one.
+    /// No object is made for this one, and only `Completed` replaces a final status.
     IfBegun(Upgrade),
+}
+
+impl Report {
+    /// Whether it replaces a final status about this generation of the spec.
+    pub fn outdates(&self, generation: Option<i64>) -> bool {
+        match &self.mode {
+            Mode::Always => true,
+            Mode::IfBegun(_) if self.status.phase != Phase::Completed => false,
+            Mode::UnlessEnded(upgrade) | Mode::IfBegun(upgrade) => {
+                generation != Some(upgrade.generation)
+            }
+        }
+    }
 }
 
 pub struct Reporter {
@@ -58,18 +71,20 @@ struct Mailbox {
     trouble: Option<String>,
 }
 
-fn open(mailbox: &Mutex<Mailbox>) -> MutexGuard<'_, Mailbox> {
-    mailbox.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Reporter {
-    pub fn spawn(client: Client, namespace: String) -> Self {
+    /// `on_change` hears of each new phase, reason or generation that has arrived.
+    pub fn spawn(
+        client: Client,
+        namespace: String,
+        on_change: impl Fn(Tag) + Send + 'static,
+    ) -> Self {
         let mailbox = Arc::default();
         let sender = Sender {
             client,
             namespace,
             mailbox: Arc::downgrade(&mailbox),
             announced: BTreeMap::new(),
+            on_change: Box::new(on_change),
         };
         let (bell, rings) = mpsc::sync_channel(1);
         thread::spawn(move || sender.work(&rings));
@@ -78,16 +93,22 @@ impl Reporter {
 
     /// Takes over an object that the caller has just read.
     pub fn adopt(&self, upgrade: Tag, object: ProgressObject) {
-        let mut mailbox = open(&self.mailbox);
+        let mut mailbox = locked(&self.mailbox);
         mailbox.posted.remove(&upgrade);
         mailbox.objects.insert(upgrade, object);
     }
 
     /// Returns at once.
     pub fn post(&self, mut report: Report) {
-        let (tag, mailbox) = (report.upgrade, &mut *open(&self.mailbox));
+        let (tag, mailbox) = (report.upgrade, &mut *locked(&self.mailbox));
         let mut is_transition = report.mode == Mode::Always;
         if let Some((last, when)) = mailbox.posted.get(&tag) {
+            let generation = last
+                .status
+                .planned
+                .as_ref()
+                .map(|plan| plan.source_generation);
+            let stays = last.status.phase.is_final() && !report.outdates(generation);
             let (last, status) = (&last.status, &mut report.status);
             status.planned = status.planned.take().or(last.planned.clone());
             let percent = match when.elapsed() < PERCENT_INTERVAL {
@@ -99,7 +120,7 @@ impl Reporter {
                     percent,
                     ..last.clone()
                 })
-                || report.mode != Mode::Always && last.phase.is_final()
+                || stays
             {
                 return;
             }
@@ -116,7 +137,7 @@ impl Reporter {
     /// Sends the last status again if the object, as a watch has `seen` it, has
     /// been deleted or changed by someone else. Returns whether it has.
     pub fn correct(&self, upgrade: Tag, seen: Option<&ProgressObject>) -> bool {
-        let mailbox = &mut *open(&self.mailbox);
+        let mailbox = &mut *locked(&self.mailbox);
         if let Some((report, _)) = mailbox.posted.get(&upgrade)
             && !mailbox.unsent.contains_key(&upgrade)
             && (seen.is_none() || seen != mailbox.objects.get(&upgrade))
@@ -139,7 +160,7 @@ impl Reporter {
         loop {
             let is_late =
                 deadline.has_passed() || wait::check_signal().is_err() && grace.has_passed();
-            let mailbox = open(&self.mailbox);
+            let mailbox = locked(&self.mailbox);
             if mailbox.unsent.is_empty() && (is_late || mailbox.transitions.is_empty()) {
                 return Ok(());
             }
@@ -161,6 +182,7 @@ struct Sender {
     mailbox: Weak<Mutex<Mailbox>>,
     /// The phase and reason that the cluster last heard, from any process.
     announced: BTreeMap<Tag, Value>,
+    on_change: Box<dyn Fn(Tag) + Send>,
 }
 
 impl Sender {
@@ -168,7 +190,7 @@ impl Sender {
         let mut backoff = Backoff::new();
         while let Some(mailbox) = self.mailbox.upgrade() {
             let (unsent, transitions) = {
-                let mailbox = open(&mailbox);
+                let mailbox = locked(&mailbox);
                 (mailbox.unsent.clone(), mailbox.transitions.clone())
             };
             let mut all_sent = true;
@@ -177,7 +199,7 @@ impl Sender {
             }
             for report in transitions.iter().filter(|_| all_sent) {
                 self.announce(report.upgrade, &report.status);
-                open(&mailbox).transitions.pop_front();
+                locked(&mailbox).transitions.pop_front();
             }
             drop(mailbox);
             if all_sent {
@@ -202,9 +224,9 @@ impl Sender {
     /// Whether there is no need to try again.
     fn deliver(&mut self, mailbox: &Mutex<Mailbox>, report: &Report) -> bool {
         let tag = report.upgrade;
-        let known = open(mailbox).objects.remove(&tag);
+        let known = locked(mailbox).objects.remove(&tag);
         let sent = self.send(known, report);
-        let mut mailbox = open(mailbox);
+        let mut mailbox = locked(mailbox);
         match sent {
             Ok(object) => {
                 mailbox.objects.extend(object.map(|object| (tag, object)));
@@ -249,15 +271,22 @@ impl Sender {
         let Some(object) = object else {
             return Ok(None);
         };
-        if report.mode == Mode::Always {
-            self.announced.entry(tag).or_insert(object.stage());
-            return object.update(client, &report.status).map(Some);
+        let is_last_word = report.mode != Mode::Always;
+        if object.has_ended() && !report.outdates(object.generation()) {
+            return Ok(None);
         }
-        if !object.has_ended() {
-            self.announced.insert(tag, object.stage());
-            object.update(client, &report.status)?;
+        let before = (object.stage(), object.generation());
+        if is_last_word {
+            self.announced.remove(&tag);
+        }
+        self.announced.entry(tag).or_insert(object.stage());
+        let object = object.update(client, &report.status)?;
+        if (object.stage(), object.generation()) != before {
+            (self.on_change)(tag);
+        }
+        if is_last_word {
             self.announce(tag, &report.status);
         }
-        Ok(None)
+        Ok(Some(object).filter(|_| !is_last_word))
     }
 }

@@ -27,14 +27,15 @@ pub struct Upgrade {
 }
 
 #[derive(Deserialize)]
-struct Stored {
-    metadata: Metadata,
+pub(super) struct Stored {
+    pub metadata: Metadata,
     #[serde(default)]
     spec: Value,
+    pub status: Option<Value>,
 }
 
 impl From<Stored> for Upgrade {
-    fn from(Stored { metadata, spec }: Stored) -> Self {
+    fn from(Stored { metadata, spec, .. }: Stored) -> Self {
         let name = metadata.name;
         Self {
             tag: Tag::of(&metadata.uid),

@@ -8,7 +8,7 @@
 //! - `come_up`: the reboot, the trial; `kubeadm`: its upgrades, with or without a reboot
 //! - `soak`: the time until a finished node frees its lock
 //! - `holdings`: giving back the cordon and the locks; `halt`: failed locks
-//! - `status`: what to report
+//! - `status`: what to report; `summary`: what all reports amount to
 
 mod action;
 mod come_up;
@@ -23,6 +23,7 @@ mod model;
 pub mod outcome;
 mod soak;
 pub mod status;
+pub mod summary;
 mod target;
 mod turn;
 

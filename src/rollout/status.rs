@@ -3,9 +3,7 @@
 use super::action::{Action, Call, Rest};
 use super::{Facts, come_up, holdings, kubeadm, soak, target};
 use crate::boot::{self, Record, Requester, Situation, SlotState};
-use crate::cluster::{
-    IMAGE_LABEL, KUBERNETES_LABEL, Mode, Phase, PlanFields, Report, Status, Upgrade, VERSION_LABEL,
-};
+use crate::cluster::{Mode, OWN_LABELS, Phase, PlanFields, Report, Status, Upgrade};
 use crate::fault::{Cause, Reason};
 use crate::release::{Kubernetes, Labels, Plan, Tag, VersionRef};
 
@@ -195,8 +193,7 @@ fn last_word(
         .running_record()
         .filter(is_its)
         .is_some_and(|record| {
-            let own_labels = [VERSION_LABEL, IMAGE_LABEL, KUBERNETES_LABEL];
-            selector.is_some_and(|selector| selector.without(&own_labels).matches(labels))
+            selector.is_some_and(|selector| selector.without(&OWN_LABELS).matches(labels))
                 && !record
                     .kubernetes_inside()
                     .is_some_and(|version| has_mismatch(facts, version))

@@ -11,7 +11,7 @@ use super::{Facts, halt, holdings, kubeadm};
 use crate::boot::Record;
 use crate::cluster::{Lock, LockSpec, Peer, Peers};
 use crate::fault::Reason;
-use crate::release::{Digest, Kubernetes, Selector, Spec};
+use crate::release::{Digest, Kubernetes, Spec};
 
 pub const CONTROL_PLANE: &str = "control-plane";
 
@@ -37,10 +37,7 @@ pub fn has_lock(facts: &Facts) -> Next<bool> {
 
 /// The nodes that `spec` selects.
 pub fn selected(spec: &Spec) -> Peers {
-    match spec.node_selector == Selector::default() {
-        true => Peers::All,
-        false => Peers::Selected(spec.node_selector.clone()),
-    }
+    Peers::selected_by(spec.node_selector.clone())
 }
 
 /// Returns once the node holds its locks, and nothing stands in the way.

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use log::info;
 
 use super::Board;
+use super::keeper::Keeper;
 use crate::cluster::{
     Client, KubeadmConfig, Listing, Lock, Node, Pod, ProgressObject, Reporter, Upgrade,
 };
@@ -25,6 +26,7 @@ pub type Dated = (Fact, u64);
 pub struct Remote {
     pub client: Client,
     pub reporter: Arc<Reporter>,
+    pub keeper: Keeper,
     pub config: Config,
     host: Host,
     pub from: Option<Location>,
@@ -34,10 +36,13 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub fn new(board: &Board, from: Option<Location>) -> Self {
-        let (client, config) = (board.client(), &board.config);
+    pub fn new(client: Client, board: &Board, keeper: Keeper, from: Option<Location>) -> Self {
+        let (config, listener) = (&board.config, keeper.clone());
+        let on_change = move |upgrade| listener.note_report(upgrade);
         Self {
-            reporter: Reporter::spawn(client.clone(), config.cluster.namespace.clone()).into(),
+            reporter: Reporter::spawn(client.clone(), config.cluster.namespace.clone(), on_change)
+                .into(),
+            keeper,
             client,
             config: config.clone(),
             host: board.host.clone(),
@@ -94,7 +99,9 @@ impl Remote {
         Ok(Some(match (subject, &self.from) {
             (Subject::Node, _) => date_node(Node::get(client)?),
             (Subject::Locks, _) => date(client.list(Lock::COLLECTION)?, Fact::Locks),
-            (Subject::Upgrades, None) => date(client.list(Upgrade::COLLECTION)?, Fact::Upgrades),
+            (Subject::Upgrades, None) => date(client.list(Upgrade::COLLECTION)?, |all| {
+                Fact::Upgrades(self.keeper.see(all))
+            }),
             (Subject::Upgrades, Some(from)) => (
                 parse_upgrade(from, &self.read_text(from, facts, limit)?),
                 now,

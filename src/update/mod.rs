@@ -4,6 +4,7 @@
 //! - `run`: the command; `preview`: its dry run
 //! - `view`: keeps the facts current, by `watches`; it alone cancels an action
 //! - `calls`: requests to the apiserver, within `patience`; `report`: the status
+//! - `keeper`: the status of the OSUpgrades, from a `census` of their nodes
 //! - `effects`: the longer actions; `board`: the environment, hooks and reboot
 //! - `stage`: writes a slot, which `trust` has vouched for; `trial`, `soak`: the health gates
 //! - `evidence`: what a real kubelet shows them; `kubelet_flags`: lets a new one start
@@ -11,11 +12,13 @@
 
 mod board;
 mod calls;
+mod census;
 pub mod console;
 mod effects;
 mod evidence;
 pub mod import;
 pub mod inspect;
+mod keeper;
 mod kubelet_flags;
 mod patience;
 mod preview;

@@ -8,6 +8,7 @@ use anyhow::Result;
 use log::{error, info, warn};
 
 use super::calls::Remote;
+use super::keeper::Keeper;
 use super::patience::{BRIEFLY, Patience};
 use super::report::Reports;
 use super::view::{Links, View};
@@ -21,6 +22,8 @@ use crate::wait::{self, Backoff, Deadline};
 
 /// A catalog behind a URL can change unseen.
 const LONGEST_REST: Duration = Duration::from_secs(70 * 60);
+/// An apiserver that refuses the status of an OSUpgrade must not hold up an exit for long.
+const LAST_SUMMARY: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_secs(10);
 const LONGEST_RETRY: Duration = Duration::from_secs(15 * 60);
 
@@ -49,10 +52,11 @@ pub fn run(board: &Board, options: Options, meter: &mut dyn FnMut(Progress)) -> 
     let rest = pass(view, meter);
     // Nothing else would send the last status of a node that has finished.
     if !view.facts.has_failed() && boot::due(&view.facts.board).is_none() {
-        view.links
-            .remote
-            .reporter
-            .flush(view.patience.for_server().max(BRIEFLY))?;
+        let (remote, patience) = (&view.links.remote, view.patience.for_server().max(BRIEFLY));
+        remote.reporter.flush(patience)?;
+        remote
+            .keeper
+            .leave(Deadline::after(patience.min(LAST_SUMMARY)));
     } else if !view.facts.has_rebooted() {
         view.deliver_briefly();
     }
@@ -74,7 +78,12 @@ pub fn tell_cluster(board: &Board) {
 }
 
 fn link(board: &Board, options: &Options) -> Links {
-    let remote = Remote::new(board, options.from.clone());
+    let client = board.client();
+    let keeper = match options.dry_run || options.from.is_some() {
+        true => Keeper::none(),
+        false => Keeper::spawn(&client, &board.config, options.watch),
+    };
+    let remote = Remote::new(client, board, keeper, options.from.clone());
     Links {
         reports: Reports::new(remote.reporter.clone()),
         watches: Default::default(),
@@ -166,6 +175,7 @@ fn stay(
             view.links.reports.claim_board(&view.board)?;
         }
     }
+    links.remote.keeper.leave(Deadline::after(BRIEFLY));
     Ok("stopped by a signal".into())
 }
 

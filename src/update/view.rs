@@ -28,9 +28,6 @@ const BUSY_INTERVAL: Duration = Duration::from_millis(500);
 const IDLE_INTERVAL: Duration = Duration::from_secs(5);
 const IDLE_STEP: Duration = Duration::from_millis(100);
 
-/// Nodes spread their answers to the same news over this time.
-const SPREAD: Duration = Duration::from_secs(3);
-
 /// It names the attempt that the `pre-reboot` hooks have refused in this boot.
 const REFUSED_FILE: &str = "refused";
 
@@ -64,6 +61,7 @@ impl<'a> View<'a> {
         let refused = fs::read_to_string(board.runtime_file(REFUSED_FILE));
         facts.refused = refused.ok().and_then(|tag| tag.parse().ok());
         let next_look = Deadline::after(Duration::ZERO);
+        links.remote.keeper.stay();
         let mut view = Self {
             board,
             links,
@@ -134,8 +132,10 @@ impl<'a> View<'a> {
 
     /// Gives the last status a moment to arrive, before a reboot or an exit.
     pub fn deliver_briefly(&self) {
-        if let Err(error) = self.links.remote.reporter.flush(BRIEFLY) {
-            warn!("{error:#}");
+        let (remote, limit) = (&self.links.remote, Deadline::after(BRIEFLY));
+        match remote.reporter.flush(BRIEFLY) {
+            Ok(()) => remote.keeper.leave(limit),
+            Err(error) => warn!("{error:#}"),
         }
     }
 
@@ -184,7 +184,7 @@ impl<'a> View<'a> {
                     _ if !self.facts.has_same_board_and_upgrades(&before) => Duration::ZERO,
                     // Whatever undoes the node's cordon or labels may do so again.
                     Action::Rest(_) => throttle.next_pause(),
-                    _ => hesitation(),
+                    _ => wait::hesitation(),
                 };
                 my_moment = match my_moment {
                     _ if rollout::still_holds(&self.facts, action) => None,
@@ -234,32 +234,5 @@ impl<'a> View<'a> {
         self.facts.has_kubeconfig = self.links.remote.client.has_kubeconfig();
         self.facts.is_installing = Presence::is_announced(&self.board.runtime_file(INSTALL_LOCK));
         self.next_look = Deadline::after(until_next);
-    }
-}
-
-/// Every waiting node sees a lock come free, and all but the first to act see
-/// it taken again. Each moment of [`SPREAD`] is chosen by exponentially more
-/// nodes than the one before, so the first is nearly alone in a fleet of any
-/// size up to about e^7.
-fn hesitation() -> Duration {
-    SPREAD.mul_f64((1.0 + fastrand::f64().ln() / 7.0).max(0.0))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn about_one_node_tries_for_a_freed_lock_however_many_wait() {
-        fastrand::seed(1);
-        let until_the_others_see_it = Duration::from_millis(200);
-        for fleet in [5, 100, 500] {
-            let attempts = (0..200).map(|_| {
-                let moments: Vec<_> = (0..fleet).map(|_| hesitation()).collect();
-                let end = *moments.iter().min().unwrap() + until_the_others_see_it;
-                moments.iter().filter(|&&moment| moment < end).count()
-            });
-            assert!(attempts.sum::<usize>() < 2 * 200, "{fleet} nodes");
-        }
     }
 }

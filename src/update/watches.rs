@@ -96,9 +96,12 @@ fn start(subject: &Subject, remote: &Remote, origin: &Origin) -> Option<Latest<D
         (Subject::Locks, _) => follow(remote, Lock::COLLECTION.into(), |all| {
             Some(Fact::Locks(all))
         }),
-        (Subject::Upgrades, None) => follow(remote, Upgrade::COLLECTION.into(), |all| {
-            Some(Fact::Upgrades(all))
-        }),
+        (Subject::Upgrades, None) => {
+            let keeper = remote.keeper.clone();
+            follow(remote, Upgrade::COLLECTION.into(), move |all| {
+                Some(Fact::Upgrades(keeper.see(all)))
+            })
+        }
         (Subject::Upgrades, Some(from)) => poll(remote, from.clone(), move |text| {
             Some(parse_upgrade(&from, text))
         })?,

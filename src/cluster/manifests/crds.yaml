@@ -14,10 +14,21 @@ spec:
     - name: v1alpha1
       served: true
       storage: true
+      subresources:
+        status: {}
       additionalPrinterColumns:
         - {name: Version, type: string, jsonPath: .spec.version}
         - {name: Paused, type: boolean, jsonPath: .spec.paused}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Selected, type: integer, jsonPath: .status.nodes.selected}
+        - {name: Updated, type: integer, jsonPath: .status.nodes.updated}
+        - {name: Failed, type: integer, jsonPath: .status.nodes.failed}
+        - name: State
+          type: string
+          jsonPath: .status.conditions[?(@.status=="True")].type
+        - name: Message
+          type: string
+          jsonPath: .status.conditions[?(@.status=="True")].message
       schema:
         openAPIV3Schema:
           description: >-
@@ -159,6 +170,51 @@ spec:
                       type: string
                       maxLength: 64
                       pattern: '^([-+\w]+(/[-+\w]+)*)?$'
+            status:
+              description: The nodes write it.
+              type: object
+              # A GitOps tool would take an object with no status for a finished one.
+              default:
+                observedGeneration: -1
+                conditions:
+                  - {type: Ready, status: "False", reason: New, message: no node has reported}
+                  - {type: Reconciling, status: "True", reason: New, message: no node has reported}
+                  - {type: Stalled, status: "False", reason: New, message: no node has reported}
+              properties:
+                observedGeneration: {type: integer, format: int64}
+                nodes:
+                  type: object
+                  properties:
+                    selected: {type: integer, minimum: 0}
+                    updated: {type: integer, minimum: 0}
+                    failed: {type: integer, minimum: 0}
+                conditions:
+                  description: Ready, Reconciling and Stalled; one of them is true.
+                  type: array
+                  maxItems: 16
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status]
+                    properties:
+                      type: {type: string, maxLength: 64}
+                      status: {type: string, enum: ["True", "False", Unknown]}
+                      reason: {type: string, maxLength: 64}
+                      message: {type: string, maxLength: 1024}
+                      observedGeneration: {type: integer, format: int64}
+                      lastTransitionTime: {type: string, format: date-time}
+                keeper:
+                  description: The node that keeps this status current.
+                  type: string
+                  maxLength: 253
+                absent:
+                  description: A node that the rollout waits for.
+                  type: object
+                  required: [node, since]
+                  properties:
+                    node: {type: string, maxLength: 253}
+                    since: {type: string, format: date-time}
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition

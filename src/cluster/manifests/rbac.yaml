@@ -14,6 +14,10 @@ rules:
   - apiGroups: [monok8s.io]
     resources: [osupgrades]
     verbs: [list, watch]
+  # A write to this path cannot change the spec, or the metadata.
+  - apiGroups: [monok8s.io]
+    resources: [osupgrades/status]
+    verbs: [patch]
   - apiGroups: [monok8s.io]
     resources: [osupgradelocks]
     verbs: [list, watch, create, patch, delete]

@@ -1,0 +1,89 @@
+//! The lists that the status of an OSUpgrade is made from, read once or watched.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::cluster::watch::watch;
+use crate::cluster::{Account, Client, Lock, Object, Peer, Upgrade};
+use crate::rollout::summary::{self, Census};
+use crate::wait::{Backoff, Latest};
+
+/// All OSUpgrades share them.
+pub struct Lists {
+    client: Client,
+    namespace: String,
+    is_watched: bool,
+    accounts: ByQuery<Account>,
+    locks: ByQuery<Lock>,
+    peers: ByQuery<Peer>,
+}
+
+type ByQuery<T> = BTreeMap<String, List<T>>;
+
+struct List<T> {
+    items: Option<Vec<T>>,
+    watch: Option<Latest<Vec<T>>>,
+}
+
+impl Lists {
+    pub fn new(client: &Client, namespace: &str, is_watched: bool) -> Self {
+        Self {
+            client: client.clone(),
+            namespace: namespace.into(),
+            is_watched,
+            accounts: BTreeMap::new(),
+            locks: BTreeMap::new(),
+            peers: BTreeMap::new(),
+        }
+    }
+
+    /// `None` until each watch has had its first answer.
+    pub fn census(&mut self, upgrade: &Upgrade, patience: Duration) -> Result<Option<Census<'_>>> {
+        let (client, is_watched) = (&self.client, self.is_watched);
+        let (accounts, locks) = (Account::all_in(&self.namespace), Lock::COLLECTION);
+        let [selected, concerned] = summary::peers(upgrade).map(|peers| peers.query());
+        // A node changes its locks before it reports, so they are read afterwards.
+        refresh(&mut self.accounts, client, &accounts, is_watched)?;
+        refresh(&mut self.locks, client, locks, is_watched)?;
+        refresh(&mut self.peers, client, &selected, is_watched)?;
+        refresh(&mut self.peers, client, &concerned, is_watched)?;
+        let census = || {
+            Some(Census {
+                selected: self.peers[&selected].items.as_deref()?,
+                concerned: self.peers[&concerned].items.as_deref()?,
+                locks: self.locks[locks].items.as_deref()?,
+                accounts: self.accounts[&accounts].items.as_deref()?,
+                now: client.now(),
+                patience,
+            })
+        };
+        Ok(census())
+    }
+}
+
+fn refresh<T: Object>(
+    lists: &mut ByQuery<T>,
+    client: &Client,
+    query: &str,
+    is_watched: bool,
+) -> Result<()> {
+    let list = lists.entry(query.into()).or_insert_with(|| {
+        let (client, query) = (client.clone(), query.to_owned());
+        let backoff = Backoff::between(Duration::from_millis(250), Duration::from_secs(60));
+        let follow = || {
+            Latest::spawn(move |feed| watch(&client, &query, backoff, feed, |all| Some(all.items)))
+        };
+        List {
+            items: None,
+            watch: is_watched.then(follow),
+        }
+    });
+    match &list.watch {
+        Some(watch) => list.items = watch.take().or(list.items.take()),
+        None if list.items.is_none() => list.items = Some(client.list(query)?.items),
+        None => {}
+    }
+    Ok(())
+}
