@@ -32,6 +32,8 @@ pub struct Config {
     pub health: Health,
     #[serde(deserialize_with = "or_default")]
     pub hooks: Hooks,
+    #[serde(deserialize_with = "or_default")]
+    pub metrics: Metrics,
     pub write_limit: Option<Rate>,
     pub reboot_command: Option<Vec<String>>,
     pub reboot_timeout: Option<Span>,
@@ -92,6 +94,13 @@ pub struct Health {
 pub struct Hooks {
     #[default(Span::seconds(2 * 60))]
     pub timeout: Span,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Metrics {
+    #[serde(deserialize_with = "text::unless_empty")]
+    pub file: Option<String>,
 }
 
 impl Config {

@@ -2,6 +2,9 @@
 //!
 //! Start reading in `update`. docs/design.md has the layers.
 
+// The linker drops what only `pack` and `plan` use.
+#![cfg_attr(not(feature = "workstation"), allow(dead_code, unused_imports))]
+
 mod boot;
 mod cli;
 mod cluster;

@@ -40,7 +40,16 @@ pub struct Arguments {
 pub enum Command {
     #[command(flatten)]
     OnBoard(OnBoard),
+    /// Say what an OSUpgrade would do to a cluster, and what would stop it
+    #[cfg(feature = "workstation")]
+    #[command(after_help = "\
+It changes nothing. Exit status: 0 if the rollout could finish, else 1.
+
+Example:
+  slotup plan upgrade.yaml && kubectl apply -f upgrade.yaml")]
+    Plan(Plan),
     /// Make an image of which boards fetch only what they lack
+    #[cfg(feature = "workstation")]
     #[command(after_help = "\
 The result is an ordinary .zst. Its catalog entry goes to standard output.
 
@@ -64,6 +73,9 @@ Examples:
         /// Print JSON, for scripts
         #[arg(long)]
         json: bool,
+        /// Print metrics in Prometheus's text format
+        #[arg(long, conflicts_with = "json")]
+        prometheus: bool,
     },
     /// Write an image to the spare slot, verify it and arm it
     #[command(after_help = "\
@@ -188,6 +200,18 @@ pub struct Install {
     /// Reboot into it
     #[arg(long)]
     pub reboot: bool,
+}
+
+#[derive(Args)]
+pub struct Plan {
+    /// The OSUpgrade; - is standard input
+    pub file: String,
+    /// [default: $KUBECONFIG, or ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// Print JSON, for scripts
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]

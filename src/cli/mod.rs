@@ -7,7 +7,10 @@ mod env;
 mod install;
 mod meter;
 mod output;
+#[cfg(feature = "workstation")]
 mod pack;
+#[cfg(feature = "workstation")]
+mod plan;
 mod salvage;
 mod status;
 mod verify;
@@ -23,8 +26,9 @@ use self::meter::Meter;
 use crate::config::{self, Config};
 use crate::fault::{Because, Reason};
 use crate::host::{Host, memory, signals};
+use crate::image::Progress;
 use crate::text;
-use crate::update::{Board, console, run};
+use crate::update::{Board, console, metrics, run};
 
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
@@ -45,12 +49,24 @@ fn dispatch(arguments: Arguments) -> Result<()> {
     memory::return_large_buffers();
     let mut meter = Meter::new();
     let meter = &mut |progress| meter.show(progress);
-    let command = match arguments.command {
-        Command::OnBoard(command) => command,
-        Command::Pack(arguments) => return pack::run(arguments, meter),
-    };
-    let host = Host::new(arguments.root)?;
-    let board = &open_board(host, arguments.config, &command)?;
+    let (root, config) = (arguments.root, arguments.config);
+    match arguments.command {
+        Command::OnBoard(command) => on_board(
+            &open_board(Host::new(root)?, config, &command)?,
+            command,
+            meter,
+        ),
+        #[cfg(feature = "workstation")]
+        Command::Pack(arguments) => pack::run(arguments, meter),
+        // Whatever goes wrong, its exit status is 1.
+        #[cfg(feature = "workstation")]
+        Command::Plan(arguments) => {
+            plan::run(arguments, root, config).map_err(|error| Reason::Error.error(error))
+        }
+    }
+}
+
+fn on_board(board: &Board, command: OnBoard, meter: &mut dyn FnMut(Progress)) -> Result<()> {
     let result = match command {
         OnBoard::Manifests => {
             return output::raw(
@@ -59,9 +75,14 @@ fn dispatch(arguments: Arguments) -> Result<()> {
         }
         OnBoard::Doctor => return doctor::run(board),
         OnBoard::Env(command) => return env::run(board, command),
-        OnBoard::Status { json } => return status::run(board, json),
+        OnBoard::Status {
+            prometheus: true, ..
+        } => return output::raw(metrics::current(board)?.as_bytes()),
+        OnBoard::Status { json, .. } => return status::run(board, json),
         OnBoard::Verify { slot } => return verify::run(board, slot, meter),
-        OnBoard::Run(arguments) => run::run(board, arguments.try_into()?, meter),
+        OnBoard::Run(arguments) => {
+            return output::result(&run::run(board, arguments.try_into()?, meter)?);
+        }
         OnBoard::Install(arguments) => console::install(
             board,
             install::request(arguments, &board.config.download)?,
@@ -71,21 +92,28 @@ fn dispatch(arguments: Arguments) -> Result<()> {
         OnBoard::Rollback { reboot, force } => console::rollback(board, force, reboot),
         OnBoard::Hold { switch } => console::hold(board, switch == Switch::On),
     };
+    metrics::Recorder::default().record(board);
     output::result(&result?)
 }
 
-/// The default configuration may be missing; one that was asked for may not.
-fn open_board(host: Host, path: Option<PathBuf>, command: &OnBoard) -> Result<Board> {
+/// Its text, and what that says. The default one may be missing; one that was asked
+/// for may not.
+fn read_config(host: &Host, path: Option<PathBuf>) -> Result<Option<(String, Result<Config>)>> {
     let default =
         Some(host.path(config::DEFAULT_PATH)).filter(|path| path.is_symlink() || path.exists());
     let Some(path) = path.or(default) else {
-        return Ok(Board::open(host, Config::default()));
+        return Ok(None);
     };
     let text = text::read_file(&path).because(Reason::InvalidConfig)?;
     let parsed = Config::parse(&text).with_context(|| path.display().to_string());
-    let error = match parsed.because(Reason::InvalidConfig) {
-        Ok(config) => return Ok(Board::open(host, config)),
-        Err(error) => error,
+    Ok(Some((text, parsed.because(Reason::InvalidConfig))))
+}
+
+fn open_board(host: Host, path: Option<PathBuf>, command: &OnBoard) -> Result<Board> {
+    let (text, error) = match read_config(&host, path)? {
+        None => return Ok(Board::open(host, Config::default())),
+        Some((_, Ok(config))) => return Ok(Board::open(host, config)),
+        Some((text, Err(error))) => (text, error),
     };
 
     // A person has to be able to rescue the board all the same.

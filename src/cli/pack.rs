@@ -1,16 +1,13 @@
 //! `slotup pack`: a packed image, and its catalog entry.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde_json::json;
-use tempfile::NamedTempFile;
 
 use super::{args, output};
-use crate::fault::{Because, Reason, fail};
+use crate::fault::{Because, Reason};
+use crate::host::temporary_beside;
 use crate::image::packed::Packer;
 use crate::image::{Observer, Opened, Progress, Stream};
 use crate::release::{Label, PrivateKey};
@@ -22,14 +19,7 @@ pub fn run(arguments: args::Pack, meter: &mut dyn FnMut(Progress)) -> Result<()>
         Ok(())
     };
     let (source, path) = (args::location(&arguments.image)?, &arguments.output);
-    // The result is renamed into place, which would replace a device or a link.
-    if fs::symlink_metadata(path).is_ok_and(|file| !file.is_file()) {
-        fail!(
-            InvalidConfig,
-            "--output {} is not a plain file",
-            path.display()
-        );
-    }
+    let frames = temporary_beside(path).context("--output")?.into_file();
     let key = arguments.key.map(|path| {
         PrivateKey::parse(&text::read_file(&path)?).with_context(|| path.display().to_string())
     });
@@ -41,7 +31,6 @@ pub fn run(arguments: args::Pack, meter: &mut dyn FnMut(Progress)) -> Result<()>
         observer,
     )?;
     let image = Stream::new(opened, None, observer)?;
-    let frames = temporary_beside(path)?.into_file();
     let packer = Packer::compress(image, arguments.level, frames, observer)?;
     let mut label = Label {
         version: arguments.version,
@@ -75,13 +64,4 @@ fn entry(label: &Label, url: &str) -> String {
         entry += &format!("signature: \"{signature}\"\n");
     }
     entry
-}
-
-/// A new file in the folder of `output`, which is removed unless it is persisted.
-fn temporary_beside(output: &Path) -> Result<NamedTempFile> {
-    tempfile::Builder::new()
-        .prefix(".slotup-")
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(output.with_file_name("."))
-        .with_context(|| format!("cannot write beside {}", output.display()))
 }

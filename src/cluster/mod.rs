@@ -2,6 +2,7 @@
 //! with them is decided in `rollout`.
 
 mod account;
+mod budget;
 mod client;
 mod connection;
 mod event;
@@ -22,12 +23,13 @@ mod upgrade;
 pub mod watch;
 
 pub use account::Account;
+pub use budget::Budget;
 pub use client::Client;
 pub use kubeadm_config::{KubeadmConfig, kubelet_config};
 pub use lease::Lease;
 pub use lock::{Lock, LockSpec, SoakStart};
 pub use node::{
-    Baseline, IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Node, OWN_LABELS, VERSION_LABEL,
+    Baseline, IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Node, OWN_LABELS, Profile, VERSION_LABEL,
 };
 pub use object::{Listing, Object};
 pub use peer::{Peer, Peers};

@@ -1,6 +1,7 @@
 //! This board's own Node.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -9,7 +10,7 @@ use serde_json::{Value, json};
 use super::Client;
 use super::object::{Condition, Metadata, Object};
 use crate::host::kubeadm::is_pause_image;
-use crate::release::{Digest, Kubernetes, Labels, Tag};
+use crate::release::{Digest, Kubernetes, Labels, Tag, Version};
 
 /// The version at which the node has come to rest.
 pub const VERSION_LABEL: &str = "monok8s.io/version";
@@ -22,6 +23,8 @@ pub const OWN_LABELS: [&str; 3] = [VERSION_LABEL, IMAGE_LABEL, KUBERNETES_LABEL]
 const CORDON_MARK: &str = "monok8s.io/cordoned";
 /// The annotation that holds a [`Baseline`].
 const BASELINE: &str = "monok8s.io/baseline";
+/// The annotation that holds a [`Profile`].
+const PROFILE: &str = "monok8s.io/board";
 
 pub const ROLE_PREFIX: &str = "node-role.kubernetes.io/";
 /// Nodes with one of these roles may hold a vote in etcd.
@@ -49,6 +52,22 @@ pub struct Node {
     /// One that the container runtime has.
     pub pause_image: Option<String>,
     pub baseline: Option<Box<Baseline>>,
+    pub profile: Option<Arc<Profile>>,
+}
+
+/// What `plan` has to know of a board.
+#[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Profile {
+    pub version: Option<Version>,
+    pub compatible: Option<String>,
+    pub kubeadm: bool,
+    pub hold: bool,
+    /// The slot records; the spare's only if it is bad.
+    pub running: Option<String>,
+    pub spare: Option<String>,
+    /// After a fallback to the first release nobody corrects the rest.
+    pub boot: String,
 }
 
 /// What worked just before the node went down. It is kept until the node serves again.
@@ -108,7 +127,7 @@ impl From<Stored> for Node {
             .into_iter()
             .flat_map(|image| image.names)
             .flatten();
-        let baseline = metadata.annotations.get(BASELINE);
+        let [baseline, profile] = [BASELINE, PROFILE].map(|key| metadata.annotations.get(key));
         Self {
             name: metadata.name,
             uid: metadata.uid,
@@ -122,6 +141,7 @@ impl From<Stored> for Node {
             },
             pause_image: images.find(|name| is_pause_image(name)),
             baseline: baseline.and_then(|text| serde_json::from_str(text).ok()),
+            profile: profile.and_then(|text| serde_json::from_str(text).ok().map(Arc::new)),
             boot: info.boot_id.as_deref().map(Tag::of),
             kubelet: info.kubelet_version.and_then(|text| text.parse().ok()),
             is_cordoned: node.spec.unschedulable,
@@ -181,8 +201,16 @@ impl Node {
     }
 
     pub fn set_baseline(&self, client: &Client, baseline: Option<&Baseline>) -> Result<Self> {
-        let text = baseline.map(serde_json::to_string).transpose()?;
-        let patch = json!({"metadata": {"annotations": {BASELINE: text}}});
+        self.annotate(client, BASELINE, baseline.map(|baseline| json!(baseline)))
+    }
+
+    pub fn publish(&self, client: &Client, profile: &Profile) -> Result<Self> {
+        self.annotate(client, PROFILE, Some(json!(profile)))
+    }
+
+    fn annotate(&self, client: &Client, key: &str, value: Option<Value>) -> Result<Self> {
+        let text = value.map(|value| value.to_string());
+        let patch = json!({"metadata": {"annotations": {key: text}}});
         client.patch(&self.path(), &patch)?.json()
     }
 

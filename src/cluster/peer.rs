@@ -38,6 +38,18 @@ impl Peers {
         }
     }
 
+    /// As the apiserver would answer the query.
+    pub fn includes(&self, node: &Node) -> bool {
+        match self {
+            Self::All => true,
+            Self::ControlPlanes => node.is_control_plane(),
+            Self::Selected(selector) => selector.matches(&node.labels),
+            Self::Running(image) => {
+                node.labels.get(IMAGE_LABEL) == Some(&Node::image_label(*image))
+            }
+        }
+    }
+
     pub fn query(&self) -> String {
         let (labels, include) = match self {
             Self::All => (String::new(), "None"),

@@ -12,7 +12,7 @@ use super::Client;
 use super::client::escape;
 use super::object::{Condition, Metadata, Object};
 use super::pause_pod::MANAGER_LABEL;
-use crate::release::Kubernetes;
+use crate::release::{Kubernetes, Labels};
 
 /// Holds the UID by which the kubelet knows a static pod.
 pub(super) const MIRROR: &str = "kubernetes.io/config.mirror";
@@ -29,6 +29,7 @@ pub struct Pod {
     pub namespace: String,
     pub name: String,
     pub uid: String,
+    pub labels: Labels,
     /// The UID of what would replace it.
     pub controller: Option<String>,
     /// A mirror pod, or one that its DaemonSet would start here again.
@@ -41,6 +42,7 @@ pub struct Pod {
     pub is_ready: bool,
     pub is_leaving: bool,
     pub has_ended: bool,
+    pub is_pending: bool,
     /// Of a DaemonSet's or a static pod: a name that its successor has too.
     pub role: Option<String>,
     /// It changes whenever a container starts, or the pod becomes Ready again.
@@ -181,6 +183,7 @@ impl From<Stored> for Pod {
             kubelet_uid: mirror.unwrap_or(&metadata.uid).clone(),
             control_plane_version: image.and_then(version_in),
             has_ended: !is_live,
+            is_pending: pod.status.phase == "Pending",
             controller: controller.map(|owner| owner.uid.clone()),
             belongs_here: mirror.is_some() || is_live && set.is_some(),
             is_unmanaged: is_live && controller.is_none() && !is_ours,
@@ -191,6 +194,7 @@ impl From<Stored> for Pod {
             namespace: metadata.namespace,
             name: metadata.name,
             uid: metadata.uid,
+            labels: metadata.labels,
         }
     }
 }

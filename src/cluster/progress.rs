@@ -32,6 +32,24 @@ pub enum Phase {
 }
 
 impl Phase {
+    pub const ALL: [Self; 12] = {
+        use Phase::*;
+        [
+            Pending,
+            Downloading,
+            Writing,
+            Verifying,
+            Draining,
+            Rebooting,
+            Confirming,
+            Upgrading,
+            Soaking,
+            Completed,
+            Skipped,
+            Failed,
+        ]
+    };
+
     pub fn is_final(self) -> bool {
         matches!(self, Self::Completed | Self::Skipped | Self::Failed)
     }

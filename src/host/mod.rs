@@ -13,15 +13,18 @@ mod process;
 pub mod program;
 pub mod reboot;
 pub mod signals;
+pub mod traffic;
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::{Context, Result};
+use tempfile::NamedTempFile;
 
 pub use os_release::OsRelease;
 
-use crate::fault::{Because, Reason};
+use crate::fault::{Because, Reason, fail};
 use crate::release::Zone;
 use crate::text;
 
@@ -85,6 +88,19 @@ impl Host {
             .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into());
         name.trim().to_ascii_lowercase()
     }
+}
+
+/// A new file that can be renamed to `path`, and is removed otherwise.
+pub fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
+    // The rename would replace a device or a link.
+    if fs::symlink_metadata(path).is_ok_and(|file| !file.is_file()) {
+        fail!(InvalidConfig, "{} is not a plain file", path.display());
+    }
+    tempfile::Builder::new()
+        .prefix(".slotup-")
+        .permissions(fs::Permissions::from_mode(0o666))
+        .tempfile_in(path.with_file_name("."))
+        .with_context(|| format!("cannot write beside {}", path.display()))
 }
 
 /// The entries of `folder` whose names do not start with a dot, in name order.

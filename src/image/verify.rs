@@ -28,7 +28,8 @@ impl Verified {
         self.size
     }
 
-    #[cfg(test)]
+    /// For a board on paper.
+    #[cfg(any(test, feature = "workstation"))]
     pub fn assumed(digest: Digest, size: u64) -> Self {
         Self { digest, size }
     }

@@ -9,6 +9,7 @@ use anyhow::Result;
 use super::blocks::{BLOCK_SIZE, Block};
 use super::compare::Comparer;
 use crate::host::pace::Pace;
+use crate::host::traffic::WRITTEN;
 use crate::slot::Device;
 use crate::wait::{Deadline, TICK};
 
@@ -29,6 +30,7 @@ pub fn write(
                 device.write_at(piece, offset)?;
                 offset += piece.len() as u64;
                 written += piece.len() as u64;
+                WRITTEN.add(piece.len());
                 let pause = Deadline::after(pace.pause_after(piece.len()));
                 while !pause.has_passed() {
                     if stop.load(Relaxed) {

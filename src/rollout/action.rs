@@ -1,10 +1,12 @@
 //! All that a node can do, one small effect at a time.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 
 use super::{Soak, Target};
 use crate::boot::{Record, State, Why};
-use crate::cluster::{LabelChanges, Lock, Peers, Phase, Pod, Upgrade};
+use crate::cluster::{LabelChanges, Lock, Node, Peers, Phase, Pod, Profile, Upgrade};
 use crate::fault::{Cause, Reason};
 use crate::host::kubeadm;
 use crate::image::Verified;
@@ -69,6 +71,7 @@ pub enum Call {
     Uncordon,
     Label(LabelChanges),
     DropBaseline,
+    Publish(Arc<Profile>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -151,7 +154,7 @@ impl Action {
                 Call::Uncordon | Call::DropBaseline => Some(("the Node", 8)),
                 Call::Label(_) => Some(("a label of the node", 8)),
                 Call::StoreLock(_) | Call::ReleaseLock(_) => Some(("the set of locks", 24)),
-                Call::Read(_) => None,
+                Call::Read(_) | Call::Publish(_) => None,
             },
             _ => None,
         }
@@ -170,6 +173,28 @@ impl Action {
                 a.reason == b.reason
             }
             _ => self == other,
+        }
+    }
+}
+
+impl Call {
+    /// What the apiserver would make of the caller's Node.
+    pub(super) fn apply_to(&self, node: &mut Node) {
+        match self {
+            Self::Cordon | Self::Uncordon => {
+                let on = *self == Self::Cordon;
+                (node.is_cordoned, node.has_our_mark) = (on, on);
+            }
+            Self::Label(changes) => {
+                for (&key, value) in changes {
+                    node.labels.remove(key);
+                    node.labels
+                        .extend(value.clone().map(|value| (key.into(), value)));
+                }
+            }
+            Self::DropBaseline => node.baseline = None,
+            Self::Publish(profile) => node.profile = Some(profile.clone()),
+            Self::Read(_) | Self::StoreLock(_) | Self::ReleaseLock(_) => {}
         }
     }
 }

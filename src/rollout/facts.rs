@@ -98,6 +98,7 @@ pub struct Memory {
     pub has_given_up: bool,
     /// The cordon and the locks in words, as they were last known.
     pub held: Vec<String>,
+    pub cannot_publish: bool,
     /// Catalogs that a halt depends on, and that did not answer.
     pub unreadable: Vec<CatalogSource>,
     pub repeats: BTreeMap<&'static str, u8>,

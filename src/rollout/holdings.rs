@@ -1,13 +1,13 @@
-//! What the node holds in the cluster: its cordon, its locks, its labels and its baseline.
+//! What the node holds in the cluster: its cordon, its locks, its labels and its annotations.
 //!
 //! A lock is taken before the cordon is set and released after it is lifted, so
 //! that a crash never leaves more nodes cordoned than there are locks.
 
 use super::action::{Action, Call, Next, Rest};
 use super::{Facts, halt, soak, target, turn};
-use crate::boot::{Record, Requester, Situation};
+use crate::boot::{Record, Requester, Situation, SlotState};
 use crate::cluster::{
-    IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Lock, Node, Phase, VERSION_LABEL,
+    IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Lock, Node, Phase, Profile, VERSION_LABEL,
 };
 use crate::release::Kubernetes;
 
@@ -122,6 +122,30 @@ pub fn label_version(facts: &Facts, rest: Rest) -> Next<Rest> {
         )?;
     }
     Ok(rest)
+}
+
+/// Tells `plan` what the board runs. A Node that will not take that holds up no update.
+pub fn publish(facts: &Facts) -> Next<()> {
+    if !facts.takes_turns() || facts.memory.cannot_publish {
+        return Ok(());
+    }
+    let board = &facts.board;
+    let bad = board.records[facts.spare()]
+        .as_ref()
+        .filter(|record| record.state == SlotState::Bad);
+    let profile = Profile {
+        version: board.running_version(),
+        compatible: facts.setup.board_name.clone(),
+        kubeadm: facts.setup.has_kubeadm,
+        hold: board.hold,
+        running: board.running_record().map(Record::to_string),
+        spare: bad.map(Record::to_string),
+        boot: board.boot.id.to_string(),
+    };
+    match facts.node()?.profile.as_deref() == Some(&profile) {
+        true => Ok(()),
+        false => Err(Action::TryCall(Call::Publish(profile.into()))),
+    }
 }
 
 pub fn label(facts: &Facts, mut labels: LabelChanges) -> Next<()> {

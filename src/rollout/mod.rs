@@ -9,11 +9,14 @@
 //! - `soak`: the time until a finished node frees its lock
 //! - `holdings`: giving back the cordon and the locks; `halt`: failed locks
 //! - `status`: what to report; `summary`: what all reports amount to
+//! - `forecast`: all of this for a whole fleet, on paper
 
 mod action;
 mod come_up;
 mod drain;
 mod facts;
+#[cfg(feature = "workstation")]
+pub mod forecast;
 mod go_down;
 mod halt;
 mod holdings;
@@ -106,6 +109,7 @@ fn settled(facts: &Facts) -> Next<Rest> {
     if let (Some(news), true) = (&facts.memory.news, facts.awaits_kubeconfig()) {
         return Ok(news.clone());
     }
+    holdings::publish(facts)?;
     halt::raise(facts)?;
     kubeadm::run_if_owed(facts)?;
     if let Some(soak) = soak::begin(facts)? {

@@ -36,7 +36,7 @@ pub fn begin(facts: &mut Facts, action: &Action) {
     }
     let memory = &mut facts.memory;
     match action {
-        Action::Call(Call::Read(_)) | Action::TryCall(Call::Read(_)) => {}
+        Action::Call(Call::Read(_)) | Action::TryCall(Call::Read(_) | Call::Publish(_)) => {}
         Action::Record(Change::Arm(..) | Change::OweKubeadm(_)) => {}
         _ => memory.is_rechecked = false,
     }
@@ -160,6 +160,10 @@ fn called(facts: &mut Facts, call: &Call, outcome: Outcome) {
     match (call, outcome) {
         (Call::Read(_), Outcome::Unknown) => memory.is_rechecked = false,
         (Call::Read(Subject::Progress(upgrade)), _) => memory.progress = Some(upgrade.tag),
+        (Call::Publish(sent), Outcome::Learnt(Fact::Node(node))) => {
+            memory.cannot_publish = node.profile.as_ref() != Some(sent);
+            facts.learn(Fact::Node(node));
+        }
         (Call::Cordon, Outcome::Learnt(node)) => {
             memory.drain.note_cordon();
             facts.forget(|fact| matches!(fact, Fact::Pods(_)));
@@ -219,6 +223,7 @@ fn fail(facts: &mut Facts, action: &Action, mut cause: Cause) {
         Action::TryCall(Call::Read(Subject::Catalog(source))) => {
             return facts.memory.unreadable.push(source.clone());
         }
+        Action::TryCall(Call::Publish(_)) => return facts.memory.cannot_publish = true,
         Action::RunHooks(_) if cause.reason == Reason::HookFailed => {
             facts.refused = go_down::attempt(facts);
         }

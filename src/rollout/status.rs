@@ -5,7 +5,7 @@ use super::{Facts, come_up, holdings, kubeadm, soak, target};
 use crate::boot::{self, Record, Requester, Situation, SlotState};
 use crate::cluster::{Mode, OWN_LABELS, Phase, PlanFields, Report, Status, Upgrade};
 use crate::fault::{Cause, Reason};
-use crate::release::{Kubernetes, Labels, Plan, Tag, VersionRef};
+use crate::release::{Kubernetes, Labels, Plan, Tag, Version, VersionRef};
 
 /// `None` for an action that is too brief to mention.
 pub fn of(facts: &Facts, action: &Action) -> Option<Status> {
@@ -155,6 +155,12 @@ pub fn reports(facts: &Facts, action: &Action, mut status: Status) -> Vec<Report
         mode: Mode::Always,
     }));
     reports
+}
+
+/// The version that is asked for, as far as the node knows.
+pub fn target_version(facts: &Facts) -> Option<Version> {
+    let upgrade = target::newest_selecting(facts, &target::labels(facts).ok()?).ok()??;
+    Some(target::plan(facts, upgrade).ok()?.version)
 }
 
 fn has_mismatch(facts: &Facts, version: Kubernetes) -> bool {

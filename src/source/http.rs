@@ -14,6 +14,7 @@ use super::{END, Source};
 use crate::config;
 use crate::fault::{Reason, fail};
 use crate::host::pace::Pace;
+use crate::host::traffic::FETCHED;
 use crate::net::{self, Url, Web};
 use crate::wait::{self, Backoff};
 
@@ -108,6 +109,7 @@ impl Download {
                 Err(error) => fail!(DownloadFailed, "lost {}: {error}", self.web.url),
             };
             connection.position += count as u64;
+            FETCHED.add(count);
             std::thread::sleep(self.pace.pause_after(count));
             if connection.end == Some(connection.position) {
                 // Meeting the body's end frees the connection for the next range.

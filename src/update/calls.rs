@@ -83,6 +83,7 @@ impl Remote {
                 node.inspect(|node| info!("uncordoned {}", node.name))
             }
             Call::Label(changes) => Some(node()?.label(client, changes)?),
+            Call::Publish(profile) => Some(node()?.publish(client, profile)?),
             Call::DropBaseline => Some(node()?.set_baseline(client, None)?),
         };
         Ok(changed.map(date_node))
@@ -116,15 +117,11 @@ impl Remote {
                 Fact::Peers(which.clone(), peers)
             }),
             (Subject::Catalog(source), _) => {
-                let fact = match (&source.inline, locate(origin, source)?) {
-                    (Some(text), None) => parse_catalog(source, text).context("catalog.inline")?,
-                    (None, Some(location)) => {
-                        parse_catalog(source, &self.read_text(&location, facts, limit)?)
-                            .with_context(|| location.to_string())?
-                    }
-                    _ => fail!(InvalidSpec, "the catalog needs either `inline` or `url`"),
-                };
-                (fact, now)
+                let read = |location: &Location| self.read_text(location, facts, limit);
+                (
+                    Fact::Catalog(source.clone(), read_catalog(origin, source, read)?.into()),
+                    now,
+                )
             }
             (Subject::Zone(name), _) => (Fact::Zone(name.clone(), self.host.zone(name)), now),
             (Subject::Progress(upgrade), _) => {
@@ -186,8 +183,18 @@ pub fn locate(origin: &Origin, source: &CatalogSource) -> Result<Option<Location
     located.context("catalog.url").because(Reason::InvalidSpec)
 }
 
-pub fn parse_catalog(source: &CatalogSource, text: &str) -> Result<Fact> {
-    Ok(Fact::Catalog(source.clone(), Catalog::parse(text)?.into()))
+pub fn read_catalog(
+    origin: &Origin,
+    source: &CatalogSource,
+    read: impl FnOnce(&Location) -> Result<String>,
+) -> Result<Catalog> {
+    match (&source.inline, locate(origin, source)?) {
+        (Some(text), None) => Catalog::parse(text).context("catalog.inline"),
+        (None, Some(location)) => {
+            Catalog::parse(&read(&location)?).with_context(|| location.to_string())
+        }
+        _ => fail!(InvalidSpec, "the catalog needs either `inline` or `url`"),
+    }
 }
 
 pub fn parse_upgrade(from: &Location, text: &str) -> Fact {

@@ -57,7 +57,7 @@ pub fn stage(
     meter: &mut dyn FnMut(Progress),
 ) -> Result<Outcome> {
     let (board, job, facts) = (view.board.clone(), job(view, target), view.facts.clone());
-    let amend = view.links.reports.amender();
+    let amend = view.links.reports.amender(&view.board);
     let observer: Observer = &mut |progress| {
         meter(progress);
         amend(&|status| {
@@ -237,7 +237,7 @@ pub fn reboot(view: &View) -> Result<Outcome> {
 }
 
 pub fn run_gates(view: &mut View, action: &Action) -> Result<Outcome> {
-    let (gates, amend) = (Gates::of(view), view.links.reports.amender());
+    let (gates, amend) = (Gates::of(view), view.links.reports.amender(&view.board));
     let tell = &|message: &str| amend(&|status| status.message = message.into());
     let verdict = gates.judge(view.patience.for_gates(), tell, &mut || {
         view.keep_going(action)
@@ -246,7 +246,7 @@ pub fn run_gates(view: &mut View, action: &Action) -> Result<Outcome> {
 }
 
 pub fn soak(view: &mut View, action: &Action, soak: Soak) -> Result<Outcome> {
-    let (gates, amend) = (Gates::of(view), view.links.reports.amender());
+    let (gates, amend) = (Gates::of(view), view.links.reports.amender(&view.board));
     let tell = &|percent, trouble: Option<&str>| {
         amend(&|status| {
             status.percent = Some(percent);

@@ -1,9 +1,9 @@
 //! The life of an update. `run` observes, asks [`rollout::decide`] for one action,
 //! takes it, and observes again, until the action is to rest.
 //!
-//! - `run`: the command; `preview`: its dry run
+//! - `run`: the command; `preview`: its dry run; `plan`: that of a whole fleet
 //! - `view`: keeps the facts current, by `watches`; it alone cancels an action
-//! - `calls`: requests to the apiserver, within `patience`; `report`: the status
+//! - `calls`: requests to the apiserver, within `patience`; `report`, `metrics`: the status
 //! - `keeper`: the status of the OSUpgrades, from a `census` of their nodes
 //! - `effects`: the longer actions; `board`: the environment, hooks and reboot
 //! - `stage`: writes a slot, which `trust` has vouched for; `trial`, `soak`: the health gates
@@ -20,7 +20,10 @@ pub mod import;
 pub mod inspect;
 mod keeper;
 mod kubelet_flags;
+pub mod metrics;
 mod patience;
+#[cfg(feature = "workstation")]
+pub mod plan;
 mod preview;
 pub mod recovery;
 mod report;
@@ -52,7 +55,10 @@ fn pass(view: &mut View, meter: &mut dyn FnMut(Progress)) -> Rest {
         let action = rollout::decide(&view.facts);
         view.begin(&action);
         let outcome = match action {
-            Action::Rest(rest) => return rest,
+            Action::Rest(rest) => {
+                view.links.reports.metrics.borrow_mut().record(&view.board);
+                return rest;
+            }
             _ if view.facts.has_failed() => wait::despite_signal(|| take(view, &action, meter)),
             _ => take(view, &action, meter),
         };

@@ -71,7 +71,9 @@ impl Patience {
 
     pub fn for_action(&mut self, facts: &Facts, action: &Action) -> Deadline {
         match action {
-            Action::TryCall(Call::Read(Subject::Catalog(_))) => Deadline::after(BRIEFLY),
+            Action::TryCall(Call::Read(Subject::Catalog(_)) | Call::Publish(_)) => {
+                Deadline::after(BRIEFLY)
+            }
             Action::TryCall(_) => *self.brief.get_or_insert(Deadline::after(BRIEFLY)),
             _ if facts.has_failed() => {
                 *self.giving_back.get_or_insert(Deadline::after(GIVING_BACK))

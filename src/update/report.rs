@@ -1,11 +1,14 @@
-//! Tells the log, a second `run` and the cluster what the node is doing.
+//! Tells the log, a second `run`, the metrics and the cluster what the node is doing.
 
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::Result;
 use log::info;
 
 use super::Board;
+use super::metrics::Recorder;
 use crate::cluster::{Mode, Report, Reporter, Status, Upgrade};
 use crate::host::lock::Presence;
 use crate::rollout::{Action, Facts, status};
@@ -16,6 +19,8 @@ pub struct Reports {
     last_message: String,
     /// Of the action that is under way.
     current: Option<Report>,
+    status: Option<Status>,
+    pub metrics: Rc<RefCell<Recorder>>,
 }
 
 impl Reports {
@@ -25,6 +30,8 @@ impl Reports {
             presence: None,
             last_message: String::new(),
             current: None,
+            status: None,
+            metrics: Rc::default(),
         }
     }
 
@@ -42,7 +49,7 @@ impl Reports {
             .for_each(|presence| presence.describe(activity));
     }
 
-    pub fn announce(&mut self, facts: &Facts, action: &Action) {
+    pub fn announce(&mut self, board: &Board, facts: &Facts, action: &Action) {
         let Some(status) = status::of(facts, action) else {
             return;
         };
@@ -52,7 +59,10 @@ impl Reports {
             info!("{}", status.message);
             self.describe(&status.message);
         }
-        let reports = status::reports(facts, action, status);
+        let reports = status::reports(facts, action, status.clone());
+        let mut metrics = self.metrics.borrow_mut();
+        metrics.target = status::target_version(facts);
+        metrics.note(board, self.status.insert(status));
         self.current = reports
             .last()
             .filter(|last| last.mode == Mode::Always)
@@ -63,12 +73,17 @@ impl Reports {
     }
 
     /// For use during an action: reports its status again, with a change.
-    pub fn amender(&self) -> impl Fn(&dyn Fn(&mut Status)) + use<> {
+    pub fn amender(&self, board: &Rc<Board>) -> impl Fn(&dyn Fn(&mut Status)) + use<> {
         let (reporter, current) = (self.reporter.clone(), self.current.clone());
+        let (board, metrics, status) = (board.clone(), self.metrics.clone(), self.status.clone());
         move |change| {
             if let Some(mut report) = current.clone() {
                 change(&mut report.status);
                 reporter.post(report);
+            }
+            if let Some(mut status) = status.clone() {
+                change(&mut status);
+                metrics.borrow_mut().note(&board, &status);
             }
         }
     }

@@ -78,7 +78,9 @@ impl<'a> View<'a> {
     pub fn begin(&mut self, action: &Action) {
         outcome::begin(&mut self.facts, action);
         self.claim.take_if(|_| !self.facts.is_verified());
-        self.links.reports.announce(&self.facts, action);
+        self.links
+            .reports
+            .announce(&self.board, &self.facts, action);
     }
 
     pub fn finish(&mut self, action: &Action, outcome: Result<Outcome>) {
@@ -159,13 +161,19 @@ impl<'a> View<'a> {
     fn holds_after_small_calls(&mut self, action: &Action) -> bool {
         while !rollout::still_holds(&self.facts, action) {
             let next = rollout::decide(&self.facts);
-            let (Action::Stage(_), Action::Call(call @ (Call::Read(_) | Call::Label(_)))) =
-                (action, &next)
+            let (
+                Action::Stage(_),
+                Action::Call(call @ (Call::Read(_) | Call::Label(_)))
+                | Action::TryCall(call @ Call::Publish(_)),
+            ) = (action, &next)
             else {
                 return false;
             };
             match self.call(&next, call) {
                 Ok(outcome) => outcome::finish(&mut self.facts, &next, outcome),
+                Err(error) if matches!(call, Call::Publish(_)) => {
+                    outcome::finish(&mut self.facts, &next, Outcome::Failed(error.into()))
+                }
                 Err(_) => return false,
             }
         }
@@ -214,6 +222,11 @@ impl<'a> View<'a> {
         let board = is_due.then(|| self.board.observe().ok()).flatten();
         if is_due {
             self.look_around(interval);
+            self.links
+                .reports
+                .metrics
+                .borrow_mut()
+                .record_if_due(&self.board);
         }
         let Links {
             remote, watches, ..

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::calls::{Dated, Remote, date, is_pipe, locate, now, parse_catalog, parse_upgrade};
+use super::calls::{Dated, Remote, date, is_pipe, locate, now, parse_upgrade};
 use crate::cluster::watch::watch;
 use crate::cluster::{KubeadmConfig, Lock, Node, Object, ProgressObject, Upgrade};
-use crate::release::Tag;
+use crate::release::{Catalog, Tag};
 use crate::rollout::{Fact, Origin, Subject};
 use crate::source::Location;
 use crate::wait::{self, Backoff, Deadline, Latest, Throttle};
@@ -114,7 +114,10 @@ fn start(subject: &Subject, remote: &Remote, origin: &Origin) -> Option<Latest<D
         (Subject::Catalog(source), _) => {
             let location = locate(origin, &source).ok()??;
             poll(remote, location, move |text| {
-                parse_catalog(&source, text).ok()
+                Some(Fact::Catalog(
+                    source.clone(),
+                    Catalog::parse(text).ok()?.into(),
+                ))
             })?
         }
         (Subject::Pods | Subject::Progress(_) | Subject::Zone(_), _) => return None,

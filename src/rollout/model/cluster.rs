@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use serde_json::{Value, json};
 
-use crate::cluster::{IMAGE_LABEL, KubeadmConfig, Lock, Node, Peer, Peers, Pod, Upgrade};
+use crate::cluster::{KubeadmConfig, Lock, Node, Peer, Pod, Upgrade};
 use crate::host::kubeadm;
 use crate::release::{Catalog, Digest, Kubernetes, VersionRef};
 use crate::rollout::{Call, Fact, Subject};
@@ -178,14 +178,7 @@ impl Cluster {
                 )
             }
             Subject::Peers(which) => {
-                let nodes = self.nodes.iter().filter(|node| match which {
-                    Peers::All => true,
-                    Peers::ControlPlanes => node.is_control_plane(),
-                    Peers::Selected(selector) => selector.matches(&node.labels),
-                    Peers::Running(image) => {
-                        node.labels.get(IMAGE_LABEL) == Some(&Node::image_label(*image))
-                    }
-                });
+                let nodes = self.nodes.iter().filter(|node| which.includes(node));
                 Fact::Peers(
                     which.clone(),
                     nodes.map(|node| Peer::from(&**node)).collect(),
@@ -243,18 +236,7 @@ impl Cluster {
                 return None;
             }
             Call::Cordon | Call::Uncordon if is_stale => return None,
-            Call::Cordon | Call::Uncordon => {
-                let (node, on) = (self.node_mut(node), *call == Call::Cordon);
-                (node.is_cordoned, node.has_our_mark) = (on, on);
-            }
-            Call::DropBaseline => self.node_mut(node).baseline = None,
-            Call::Label(changes) => {
-                let labels = &mut self.node_mut(node).labels;
-                for (&key, value) in changes {
-                    labels.remove(key);
-                    labels.extend(value.clone().map(|value| (key.into(), value)));
-                }
-            }
+            _ => call.apply_to(self.node_mut(node)),
         }
         self.read(node, &Subject::Node)
     }

@@ -411,7 +411,9 @@ pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result
         {
             None
             | Some(
-                Action::Call(Call::Read(_)) | Action::TryCall(Call::Read(_)) | Action::Recheck,
+                Action::Call(Call::Read(_))
+                | Action::TryCall(Call::Read(_) | Call::Publish(_))
+                | Action::Recheck,
             ) => {}
             Some(Action::Call(Call::StoreLock(_))) => {
                 (history.since_lock, history.since_step) = (now, now)

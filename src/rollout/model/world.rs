@@ -296,6 +296,7 @@ impl World {
                 Action::Call(Call::Read(_)) | Action::TryCall(Call::Read(_)) => limit -= 1,
                 // No other node can tell when these happen.
                 Action::Recheck
+                | Action::TryCall(Call::Publish(_))
                 | Action::Announce(_)
                 | Action::PullImages(..)
                 | Action::Fail(_) => {}

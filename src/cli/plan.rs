@@ -1,0 +1,177 @@
+//! `slotup plan`, for people and for scripts.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use super::{args, output, read_config};
+use crate::cluster::{Client, Phase};
+use crate::config::Config;
+use crate::fault::Reason;
+use crate::host::Host;
+use crate::rollout::Rest;
+use crate::rollout::forecast::Outlook;
+use crate::text;
+use crate::update::plan::{Obstacle, Plan, plan};
+
+/// How many nodes an obstacle names.
+const NAMED: usize = 5;
+
+pub fn run(arguments: args::Plan, root: Option<PathBuf>, config: Option<PathBuf>) -> Result<()> {
+    let host = &Host::new(root)?;
+    let config = read_config(host, config)?.map_or(Ok(Config::default()), |(_, parsed)| parsed)?;
+    let source = args::location(&arguments.file)?;
+    let document = source.read_text(&config.download)?;
+    let kubeconfig = arguments.kubeconfig.unwrap_or_else(default_kubeconfig);
+    ensure!(
+        kubeconfig.exists(),
+        "there is no kubeconfig at {}; name one with --kubeconfig",
+        kubeconfig.display()
+    );
+    let client = Client::new(kubeconfig, None, String::new());
+    let plan = plan(&document, &client, host, &config.download)
+        .with_context(|| format!("cannot plan {source}"))?;
+    let text = match arguments.json {
+        true => format!("{:#}\n", as_json(&plan)),
+        false => as_text(&plan),
+    };
+    output::raw(text.as_bytes())?;
+    ensure!(plan.obstacles.is_empty(), "the rollout could not finish");
+    Ok(())
+}
+
+/// Where kubectl looks first.
+fn default_kubeconfig() -> PathBuf {
+    let listed = env::var_os("KUBECONFIG").unwrap_or_default();
+    let mut files: Vec<_> = env::split_paths(&listed)
+        .filter(|path| path != Path::new(""))
+        .collect();
+    files.sort_by_key(|path| !path.exists());
+    files
+        .into_iter()
+        .next()
+        .unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".kube/config"))
+}
+
+fn end_of(outlook: &Outlook) -> (&'static str, Option<Reason>, &str) {
+    match &outlook.end {
+        Rest::Fine(Phase::Completed, _, why) if outlook.turns.is_empty() => ("current", None, why),
+        Rest::Fine(Phase::Completed, _, why) => ("updated", None, why),
+        Rest::Fine(Phase::Skipped, reason, why) => ("skipped", *reason, why),
+        Rest::Fine(_, reason, why) => ("stopped", *reason, why),
+        Rest::Failed(cause) => ("stopped", Some(cause.reason), &cause.message),
+    }
+}
+
+fn path_of(outlook: &Outlook) -> Vec<String> {
+    outlook
+        .path
+        .iter()
+        .map(|image| image.version.to_string())
+        .collect()
+}
+
+fn as_json(plan: &Plan) -> Value {
+    let node = |outlook: &Outlook| {
+        let (outcome, reason, message) = end_of(outlook);
+        json!({
+            "name": outlook.node,
+            "board": outlook.board,
+            "version": outlook.version,
+            "path": path_of(outlook),
+            "turns": outlook.turns,
+            "outcome": outcome,
+            "reason": reason,
+            "message": text::loggable(message),
+        })
+    };
+    let obstacle = |Obstacle { cause, nodes }: &Obstacle| json!({"reason": cause.reason, "message": text::loggable(&cause.message), "nodes": nodes});
+    json!({
+        "name": plan.name,
+        "target": plan.target,
+        "couldFinish": plan.obstacles.is_empty(),
+        "nodes": plan.nodes.iter().map(node).collect::<Vec<_>>(),
+        "obstacles": plan.obstacles.iter().map(obstacle).collect::<Vec<_>>(),
+    })
+}
+
+fn as_text(plan: &Plan) -> String {
+    let spec = &plan.spec;
+    let target = plan.target.as_ref().map(|target| format!(" to {target}"));
+    let mut about = format!(
+        "{}{}, {} at a time",
+        plan.name,
+        target.unwrap_or_default(),
+        spec.max_unavailable()
+    );
+    if spec.soak.is_asked() {
+        about += &format!(
+            "; the first soaks for {}, the others for {}",
+            spec.soak.canary, spec.soak.others
+        );
+    }
+    about.extend(
+        spec.window
+            .as_ref()
+            .map(|window| format!("; in the window {window}")),
+    );
+    let mut parts = vec![output::paragraph("OSUpgrade ", &about)];
+    parts.extend((!plan.nodes.is_empty()).then(|| table(&plan.nodes)));
+    for Obstacle { cause, nodes } in &plan.obstacles {
+        let mut who = nodes[..nodes.len().min(NAMED)].join(", ");
+        if nodes.len() > NAMED {
+            who += &format!(" and {} more", nodes.len() - NAMED);
+        }
+        let at = if who.is_empty() { "" } else { " at " };
+        parts.push(output::paragraph(
+            "STOP ",
+            &format!("{:?}{at}{who}: {cause}", cause.reason),
+        ));
+    }
+    parts.extend(
+        plan.obstacles
+            .is_empty()
+            .then(|| "The rollout could finish.\n".into()),
+    );
+    parts.join("\n")
+}
+
+fn table(nodes: &[Outlook]) -> String {
+    let row = |outlook: &Outlook| {
+        let (outcome, reason, _) = end_of(outlook);
+        let turns: Vec<_> = outlook.turns.iter().map(usize::to_string).collect();
+        let cells = [
+            turns.join(","),
+            outlook.node.clone(),
+            outlook.board.clone().unwrap_or_default(),
+            outlook
+                .version
+                .as_ref()
+                .map(ToString::to_string)
+                .unwrap_or_default(),
+            path_of(outlook).join(" > "),
+            reason.map_or(outcome.into(), |reason| format!("{outcome}: {reason:?}")),
+        ];
+        cells.map(|cell| {
+            if cell.is_empty() {
+                "-".into()
+            } else {
+                text::printable(&cell)
+            }
+        })
+    };
+    let header = ["TURN", "NODE", "BOARD", "VERSION", "PATH", "OUTCOME"].map(String::from);
+    let rows: Vec<_> = [header].into_iter().chain(nodes.iter().map(row)).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let widths: [_; 6] = std::array::from_fn(width);
+    let line = |row: &[String; 6]| {
+        let cells = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}  "));
+        cells.collect::<String>().trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}

@@ -1,0 +1,74 @@
+//! A PodDisruptionBudget, as the apiserver applies it to an eviction.
+
+use serde::Deserialize;
+
+use super::Pod;
+use super::object::{Metadata, Object};
+use crate::release::Selector;
+
+#[derive(Clone, PartialEq, Deserialize)]
+pub struct Budget {
+    metadata: Metadata,
+    spec: Spec,
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Spec {
+    selector: Option<Selector>,
+    unhealthy_pod_eviction_policy: Option<String>,
+}
+
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    disruptions_allowed: i64,
+    current_healthy: i64,
+    desired_healthy: i64,
+}
+
+impl Object for Budget {
+    fn name(&self) -> &str {
+        &self.metadata.name
+    }
+}
+
+impl Budget {
+    pub const COLLECTION: &str = "/apis/policy/v1/poddisruptionbudgets";
+
+    /// Why an eviction of `pod` would be refused now.
+    pub fn refusal(all: &[Self], pod: &Pod) -> Option<String> {
+        let covers = |budget: &&Self| {
+            let selector = budget.spec.selector.as_ref();
+            budget.metadata.namespace == pod.namespace
+                && selector.is_some_and(|its| its.matches(&pod.labels))
+        };
+        let name = pod.full_name();
+        match all.iter().filter(covers).collect::<Vec<_>>()[..] {
+            _ if pod.is_pending || pod.has_ended || pod.is_leaving => None,
+            [budget] if !budget.allows(pod) => Some(format!(
+                "the disruption budget {} allows no eviction of pod {name}: it needs {} healthy pods, and has {}",
+                budget.name(),
+                budget.status.desired_healthy,
+                budget.status.current_healthy
+            )),
+            [first, second, ..] => Some(format!(
+                "pod {name} cannot be evicted, since it has two disruption budgets: {} and {}",
+                first.name(),
+                second.name()
+            )),
+            _ => None,
+        }
+    }
+
+    fn allows(&self, pod: &Pod) -> bool {
+        let (status, policy) = (
+            &self.status,
+            self.spec.unhealthy_pod_eviction_policy.as_deref(),
+        );
+        let is_met = (1..=status.current_healthy).contains(&status.desired_healthy);
+        status.disruptions_allowed > 0 || !pod.is_ready && (is_met || policy == Some("AlwaysAllow"))
+    }
+}

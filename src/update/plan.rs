@@ -1,0 +1,190 @@
+//! What an OSUpgrade would do to a cluster. It only reads.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ureq::http::StatusCode;
+
+use super::calls::read_catalog;
+use crate::cluster::{Budget, Client, KubeadmConfig, Lock, Node, Phase, Pod, Upgrade};
+use crate::config::{self, Download};
+use crate::fault::{Cause, Reason, fail};
+use crate::host::Host;
+use crate::image::{Observer, Opened, Stream};
+use crate::release::{Image, Spec, Version};
+use crate::rollout::forecast::{Outlook, Snapshot, forecast};
+use crate::rollout::{Origin, Rest};
+use crate::text;
+
+pub struct Plan {
+    pub name: String,
+    pub spec: Arc<Spec>,
+    pub target: Option<Version>,
+    pub nodes: Vec<Outlook>,
+    pub obstacles: Vec<Obstacle>,
+}
+
+pub struct Obstacle {
+    pub cause: Cause,
+    /// None if it is about the whole rollout.
+    pub nodes: Vec<String>,
+}
+
+/// `document` is the text of an OSUpgrade.
+pub fn plan(document: &str, client: &Client, host: &Host, settings: &Download) -> Result<Plan> {
+    let spec = Arc::new(Spec::from_document(document)?);
+    let mut plan = Plan {
+        name: name_in(document)?,
+        spec: spec.clone(),
+        target: None,
+        nodes: Vec::new(),
+        obstacles: Vec::new(),
+    };
+    let nodes = client.list::<Node>(Node::COLLECTION)?.items;
+    let selected = nodes
+        .iter()
+        .filter(|node| spec.node_selector.matches(&node.labels));
+    let pods_of = |node: &Node| Ok((node.name.clone(), client.list(&Pod::on(&node.name))?.items));
+    let pods = selected.map(pods_of).collect::<Result<BTreeMap<_, _>>>()?;
+    if pods.is_empty() {
+        plan.stop(
+            Reason::NotSelected.cause("the nodeSelector matches no node"),
+            None,
+        );
+    }
+    let (mut others, mut locks) = (Vec::<Upgrade>::new(), Vec::new());
+    if client
+        .get(&format!("{}?limit=1", Upgrade::COLLECTION))?
+        .status
+        == StatusCode::NOT_FOUND
+    {
+        let why = "the cluster lacks the CRDs; run `slotup manifests | kubectl apply -f -`";
+        plan.stop(Reason::ApiserverUnavailable.cause(why), None);
+    } else {
+        (others, locks) = (
+            client.list(Upgrade::COLLECTION)?.items,
+            client.list(Lock::COLLECTION)?.items,
+        );
+    }
+    plan.check_spec(host);
+    let catalog = match read_catalog(&Origin::Cluster, &spec.catalog, |url| {
+        url.read_text(settings)
+    }) {
+        Ok(catalog) => Arc::new(catalog),
+        Err(error) => {
+            plan.stop(error.into(), None);
+            return Ok(plan);
+        }
+    };
+    plan.target = catalog.resolve(&spec.version).ok();
+
+    // An object that is applied again keeps its age, its UID and so its halts.
+    let same = others
+        .iter()
+        .position(|other| other.name == plan.name && !other.is_deleted);
+    let new = || Upgrade {
+        name: plan.name.clone(),
+        // As text, this sorts after every date.
+        created: "later than any".into(),
+        ..Upgrade::of(Err(String::new()))
+    };
+    let upgrade = same.map_or_else(new, |at| others.remove(at));
+    let outlooks = forecast(Snapshot {
+        upgrade,
+        spec,
+        catalog,
+        others,
+        nodes,
+        locks,
+        pods,
+        budgets: client.list(Budget::COLLECTION)?.items,
+        kubeadm: KubeadmConfig::get(client, false)?,
+    });
+    let mut asked = Vec::new();
+    for outlook in &outlooks {
+        for image in &outlook.path {
+            if !asked.contains(&image)
+                && let Err(error) = ask_for(image, settings)
+            {
+                plan.stop(
+                    error
+                        .context(format!("the image of {}", image.version))
+                        .into(),
+                    None,
+                );
+            }
+            asked.extend(Some(image).filter(|image| !asked.contains(image)));
+        }
+        match &outlook.end {
+            Rest::Failed(cause) => plan.stop(cause.clone(), Some(&outlook.node)),
+            Rest::Fine(Phase::Pending, reason, why) => plan.stop(
+                reason.unwrap_or(Reason::Error).cause(why),
+                Some(&outlook.node),
+            ),
+            Rest::Fine(..) => {}
+        }
+    }
+    plan.nodes = outlooks;
+    Ok(plan)
+}
+
+impl Plan {
+    /// Nodes that are stopped by the same thing share an obstacle.
+    fn stop(&mut self, cause: Cause, node: Option<&str>) {
+        let nodes = node.map(String::from);
+        match self.obstacles.iter_mut().find(|old| old.cause == cause) {
+            Some(old) => old.nodes.extend(nodes),
+            None => self.obstacles.push(Obstacle {
+                cause,
+                nodes: nodes.into_iter().collect(),
+            }),
+        }
+    }
+
+    /// What the forecast leaves out.
+    fn check_spec(&mut self, host: &Host) {
+        let spec = self.spec.clone();
+        if spec.paused {
+            self.stop(Reason::Paused.cause("the OSUpgrade is paused"), None);
+        }
+        if let Some(name) = spec.window.as_ref().and_then(|window| window.zone_name())
+            && let Err(why) = host.zone(name).rules()
+        {
+            let why = format!("this machine does not know the time zone {name}: {why}");
+            self.stop(Reason::OutsideWindow.cause(why), None);
+        }
+    }
+}
+
+fn name_in(document: &str) -> Result<String> {
+    let document: serde_json::Value = text::yaml(document)?.unwrap_or_default();
+    let name = document["metadata"]["name"]
+        .as_str()
+        .context("metadata.name is missing")?;
+    config::check_object_name(name).context("metadata.name")?;
+    Ok(name.into())
+}
+
+/// Fetches as much as a board would before it touches its slot.
+fn ask_for(image: &Image, settings: &Download) -> Result<()> {
+    // The nodes name a URL that is not one.
+    let Ok(location) = Origin::Cluster.locate(&image.url) else {
+        return Ok(());
+    };
+    let observer: Observer = &mut |_| Ok(());
+    let opened = Opened::new(&location, settings, Duration::ZERO, observer)?;
+    if let Some(label) = opened
+        .label()
+        .filter(|label| label.digest != image.checksum)
+    {
+        fail!(
+            ChecksumMismatch,
+            "{location} says that it is {} with the SHA-256 {}",
+            label.version,
+            label.digest
+        );
+    }
+    Stream::new(opened, None, observer).map(drop)
+}
