@@ -45,14 +45,9 @@ pub fn run(arguments: args::Plan, root: Option<PathBuf>, config: Option<PathBuf>
 /// Where kubectl looks first.
 fn default_kubeconfig() -> PathBuf {
     let listed = env::var_os("KUBECONFIG").unwrap_or_default();
-    let mut files: Vec<_> = env::split_paths(&listed)
-        .filter(|path| path != Path::new(""))
-        .collect();
-    files.sort_by_key(|path| !path.exists());
-    files
-        .into_iter()
-        .next()
-        .unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".kube/config"))
+    let files = || env::split_paths(&listed).filter(|path| path != Path::new(""));
+    let file = files().find(|path| path.exists()).or(files().next());
+    file.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".kube/config"))
 }
 
 fn end_of(outlook: &Outlook) -> (&'static str, Option<Reason>, &str) {

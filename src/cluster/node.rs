@@ -31,7 +31,7 @@ pub const ROLE_PREFIX: &str = "node-role.kubernetes.io/";
 pub(super) const QUORUM_ROLES: [&str; 3] = ["control-plane", "master", "etcd"];
 
 /// `None` removes a label.
-pub type LabelChanges = BTreeMap<&'static str, Option<String>>;
+pub type LabelChanges = Vec<(&'static str, Option<String>)>;
 
 #[derive(Clone, Debug, Default, PartialEq, Hash, Deserialize)]
 #[serde(from = "Stored")]
@@ -196,7 +196,10 @@ impl Node {
     }
 
     pub fn label(&self, client: &Client, changes: &LabelChanges) -> Result<Self> {
-        let patch = json!({"metadata": {"labels": changes}});
+        let mut patch = json!({});
+        for (key, value) in changes {
+            patch["metadata"]["labels"][key] = json!(value);
+        }
         client.patch(&self.path(), &patch)?.json()
     }
 

@@ -51,9 +51,17 @@ fn follow<T: Object>(
     is_wanted: &dyn Fn() -> bool,
     send: &impl Fn(&BTreeMap<String, T>, &str),
 ) -> Result<std::convert::Infallible> {
-    let Listing { items, mut version } = client.list::<T>(path)?;
-    let entry = |item: T| (item.name().to_owned(), item);
-    let mut items = items.into_iter().map(entry).collect();
+    let Listing {
+        items: listed,
+        mut version,
+    } = client.list::<T>(path)?;
+    // To collect them would link a sort for each type, of 7 KiB.
+    let mut items = BTreeMap::new();
+    items.extend(
+        listed
+            .into_iter()
+            .map(|item| (item.name().to_owned(), item)),
+    );
     send(&items, &version);
     loop {
         let start = Instant::now();

@@ -1,6 +1,5 @@
 //! The environment's copies, and where they are if not where they should be.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use super::Notes;
@@ -35,8 +34,9 @@ pub fn check(board: &Board, notes: &mut Notes) {
 }
 
 fn suggest_place(board: &Board) -> String {
-    let configured = board.store().map(Store::devices).unwrap_or_default();
-    let devices: BTreeSet<_> = configured.into_iter().chain(board.layout.disk()).collect();
+    let mut devices = board.store().map(Store::devices).unwrap_or_default();
+    devices.dedup();
+    devices.extend(board.layout.disk().filter(|disk| !devices.contains(disk)));
     let search = |device: &PathBuf| uboot::search(device);
     let found: Vec<_> = devices.iter().flat_map(search).collect();
     let Some(form) = found.first().map(|copy| copy.form) else {

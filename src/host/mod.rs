@@ -107,6 +107,6 @@ pub fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
 pub fn visible_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
     entries.retain(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
-    entries.sort_by_key(fs::DirEntry::file_name);
+    entries.sort_unstable_by_key(fs::DirEntry::file_name);
     Ok(entries.iter().map(fs::DirEntry::path).collect())
 }

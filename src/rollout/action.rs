@@ -186,7 +186,7 @@ impl Call {
                 (node.is_cordoned, node.has_our_mark) = (on, on);
             }
             Self::Label(changes) => {
-                for (&key, value) in changes {
+                for &(key, ref value) in changes {
                     node.labels.remove(key);
                     node.labels
                         .extend(value.clone().map(|value| (key.into(), value)));

@@ -1,7 +1,7 @@
 //! Emptying the node, as `kubectl drain --ignore-daemonsets` does, but with
 //! nothing evicted until it is known that everything can go.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
 
 use super::action::{Action, Call, Hooks, Next};
@@ -54,7 +54,7 @@ impl Progress {
             .filter(|pod| !only_ask && self.evicted.insert(pod.uid.clone()));
         for controller in new
             .flat_map(|pod| pod.controller.clone())
-            .collect::<BTreeSet<_>>()
+            .collect::<HashSet<_>>()
         {
             *self.returns.entry(controller).or_default() += 1;
         }

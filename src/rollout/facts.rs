@@ -98,6 +98,8 @@ pub struct Memory {
     pub has_given_up: bool,
     /// The cordon and the locks in words, as they were last known.
     pub held: Vec<String>,
+    /// An OSUpgrade has changed during the rest, so each status is about an earlier spec.
+    pub is_outdated: bool,
     pub cannot_publish: bool,
     /// Catalogs that a halt depends on, and that did not answer.
     pub unreadable: Vec<CatalogSource>,
@@ -224,7 +226,7 @@ impl Facts {
     pub(super) fn learn(&mut self, mut fact: Fact) {
         if let Fact::Upgrades(all) = &mut fact {
             all.retain(|upgrade| !upgrade.is_deleted);
-            all.sort_by(|a, b| (&a.created, &a.name).cmp(&(&b.created, &b.name)));
+            all.sort_unstable_by(|a, b| (&a.created, &a.name).cmp(&(&b.created, &b.name)));
         }
         let subject = fact.subject();
         match self.read.iter_mut().find(|old| old.answers(&subject)) {
@@ -259,6 +261,8 @@ impl Facts {
         if matches!(action, Action::Rest(_)) && (is_worth_a_retry || self.board != before.board) {
             self.memory = Memory::default();
         }
+        self.memory.is_outdated |=
+            is_edited && matches!(action, Action::Rest(_)) && !self.has_rebooted();
     }
 
     pub fn has_same_board_and_upgrades(&self, other: &Self) -> bool {

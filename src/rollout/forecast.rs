@@ -1,7 +1,7 @@
 //! A rollout on paper: each node makes its real decisions, against a copy of the
 //! cluster in which every image works.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::outcome::{self, Outcome};
@@ -25,7 +25,7 @@ pub struct Snapshot {
     pub nodes: Vec<Node>,
     pub locks: Vec<Lock>,
     /// Of the selected nodes, by their names.
-    pub pods: BTreeMap<String, Vec<Pod>>,
+    pub pods: HashMap<String, Vec<Pod>>,
     pub budgets: Vec<Budget>,
     pub kubeadm: Option<KubeadmConfig>,
 }
@@ -62,7 +62,9 @@ pub fn forecast(mut cluster: Snapshot) -> Vec<Outlook> {
     cluster
         .locks
         .retain(|lock| lock.spec.failed || is_down(&lock.spec.node_name));
-    nodes.sort_by_key(|node| (!node.is_in_quorum(), node.name.clone()));
+    // They are listed by name. Control planes go first.
+    let (first, rest): (Vec<_>, Vec<_>) = nodes.drain(..).partition(Node::is_in_quorum);
+    nodes.extend(first.into_iter().chain(rest));
 
     let selected = (0..nodes.len()).filter(|&index| {
         cluster
@@ -93,9 +95,14 @@ pub fn forecast(mut cluster: Snapshot) -> Vec<Outlook> {
         }
         turn += usize::from(!down.is_empty());
     }
-    let mut outlooks: Vec<_> = members.into_iter().map(|member| member.outlook).collect();
-    outlooks.sort_by_key(|outlook| outlook.turns.first().copied().unwrap_or(usize::MAX));
-    outlooks
+    let place = |member: &Member| {
+        (
+            *member.outlook.turns.first().unwrap_or(&usize::MAX),
+            member.index,
+        )
+    };
+    members.sort_unstable_by_key(place);
+    members.into_iter().map(|member| member.outlook).collect()
 }
 
 impl Snapshot {
@@ -271,11 +278,14 @@ impl Snapshot {
             Call::StoreLock(lock) => {
                 self.locks.retain(|old| old.name != lock.name);
                 let uid = Some(lock.name.clone());
-                self.locks.push(Lock {
-                    uid,
-                    ..Lock::clone(lock)
-                });
-                self.locks.sort_by(|a, b| a.name.cmp(&b.name));
+                let at = self.locks.partition_point(|old| old.name < lock.name);
+                self.locks.insert(
+                    at,
+                    Lock {
+                        uid,
+                        ..Lock::clone(lock)
+                    },
+                );
             }
             Call::ReleaseLock(lock) => self.locks.retain(|old| old.name != lock.name),
             _ => {

@@ -33,9 +33,9 @@ pub fn give_back(facts: &Facts) -> Next<()> {
         .and_then(|record| record.digest)
         .filter(|_| !has_failed_soak)
         .map(Node::image_label);
-    let mut labels = LabelChanges::from([(IMAGE_LABEL, image)]);
+    let mut labels = vec![(IMAGE_LABEL, image)];
     if let Some(version) = installed_by_cluster(facts) {
-        labels.insert(KUBERNETES_LABEL, kubernetes_label(facts, Some(version)));
+        labels.push((KUBERNETES_LABEL, kubernetes_label(facts, Some(version))));
     }
     label(facts, labels)?;
     if me.has_our_mark {
@@ -153,7 +153,7 @@ pub fn label(facts: &Facts, mut labels: LabelChanges) -> Next<()> {
         return Ok(());
     }
     let me = facts.node()?;
-    labels.retain(|key, value| me.labels.get(*key) != value.as_ref());
+    labels.retain(|(key, value)| me.labels.get(*key) != value.as_ref());
     match labels.is_empty() {
         true => Ok(()),
         false => Err(Action::Call(Call::Label(labels))),

@@ -159,7 +159,7 @@ pub fn still_holds(facts: &Facts, action: &Action) -> bool {
         // These change the board, and are not cut short for news from the cluster.
         Action::RunHooks(Hooks::BeforeDrain | Hooks::PreReboot) => !facts.is_installing,
         Action::RunHooks(_) | Action::Kubeadm(_) => true,
-        _ => action.is_like(&decide(facts)),
+        _ => !facts.memory.is_outdated && action.is_like(&decide(facts)),
     }
 }
 

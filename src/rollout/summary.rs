@@ -1,6 +1,6 @@
 //! The status of an OSUpgrade, from what its nodes say and hold.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, SystemTime};
 
 use super::turn;
@@ -137,10 +137,11 @@ fn members<'a>(upgrade: &Upgrade, census: &Census<'a>) -> Vec<Member<'a>> {
             .max_by_key(|one| one.date)
             .map(|one| one.target.clone()),
     };
-    let accounts: BTreeMap<_, _> = accounts.map(|one| (&one.node, one)).collect();
+    let accounts: HashMap<_, _> = accounts.map(|one| (&one.node, one)).collect();
     let concerned = census.concerned.iter().map(|peer| (peer, false));
     let all = concerned.chain(census.selected.iter().map(|peer| (peer, true)));
-    let all: BTreeMap<_, _> = all.map(|entry| (&entry.0.name, entry)).collect();
+    let mut by_name = BTreeMap::new();
+    by_name.extend(all.map(|entry| (&entry.0.name, entry)));
 
     let member = |(peer, is_selected): (&'a Peer, bool)| {
         let last = accounts.get(&peer.name).copied();
@@ -167,7 +168,7 @@ fn members<'a>(upgrade: &Upgrade, census: &Census<'a>) -> Vec<Member<'a>> {
             standing,
         })
     };
-    all.into_values().filter_map(member).collect()
+    by_name.into_values().filter_map(member).collect()
 }
 
 fn turn_of<'a>(node: &str, census: &Census<'a>) -> Option<&'a Lock> {

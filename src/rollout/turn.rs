@@ -3,7 +3,7 @@
 //! Each node asks this before it takes a lock, and again while it holds it. Of two
 //! nodes that both saw room for one, the later then sees the other's lock.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use super::action::{Action, Next};
 use super::target::Planned;
@@ -140,7 +140,7 @@ pub fn needs_control_plane_lock(facts: &Facts) -> Next<bool> {
 fn check_room(facts: &Facts, spec: &Spec, image: Option<Digest>) -> Next<bool> {
     let (me, max) = (facts.node()?, spec.max_unavailable());
     let locks = facts.locks()?.iter().filter(|lock| takes_room(lock));
-    let mut holders: BTreeSet<_> = locks.map(|lock| &lock.spec.node_name).collect();
+    let mut holders: HashSet<_> = locks.map(|lock| &lock.spec.node_name).collect();
     holders.remove(&me.name);
     // It has not come up from its last update, so waiting would spare nothing.
     let is_its_place = |lock: &&Lock| takes_room(lock) && lock.name != CONTROL_PLANE;

@@ -37,7 +37,7 @@ impl Block {
         let links = fs::read_dir(directory).into_iter().flatten().flatten();
         let found = links.filter_map(|link| fs::canonicalize(link.path()).ok());
         let mut blocks: Vec<_> = found.map(Self).collect();
-        blocks.sort();
+        blocks.sort_unstable();
         blocks
     }
 

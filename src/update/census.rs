@@ -1,6 +1,6 @@
 //! The lists that the status of an OSUpgrade is made from, read once or watched.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -20,7 +20,7 @@ pub struct Lists {
     peers: ByQuery<Peer>,
 }
 
-type ByQuery<T> = BTreeMap<String, List<T>>;
+type ByQuery<T> = HashMap<String, List<T>>;
 
 struct List<T> {
     items: Option<Vec<T>>,
@@ -33,9 +33,9 @@ impl Lists {
             client: client.clone(),
             namespace: namespace.into(),
             is_watched,
-            accounts: BTreeMap::new(),
-            locks: BTreeMap::new(),
-            peers: BTreeMap::new(),
+            accounts: HashMap::new(),
+            locks: HashMap::new(),
+            peers: HashMap::new(),
         }
     }
 

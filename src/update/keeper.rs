@@ -4,7 +4,7 @@
 //! the status. When it seems to be behind, they check it after a random pause, which any
 //! new status ends. Whoever has to correct it keeps it from then on.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::Duration;
@@ -50,8 +50,8 @@ impl Keeper {
             patience: config.health.timeout.0,
             is_resident,
             is_leaving: false,
-            duties: BTreeMap::new(),
-            reported: BTreeSet::new(),
+            duties: HashMap::new(),
+            reported: HashSet::new(),
             unseen: None,
             watched: None,
         };
@@ -127,9 +127,9 @@ struct Worker {
     patience: Duration,
     is_resident: bool,
     is_leaving: bool,
-    duties: BTreeMap<Tag, Duty>,
+    duties: HashMap<Tag, Duty>,
     /// The OSUpgrades that this node has reported to.
-    reported: BTreeSet<Tag>,
+    reported: HashSet<Tag>,
     /// When to look for one of those that has not been seen.
     unseen: Option<Deadline>,
     watched: Option<Lists>,

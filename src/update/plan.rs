@@ -1,6 +1,6 @@
 //! What an OSUpgrade would do to a cluster. It only reads.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -47,7 +47,7 @@ pub fn plan(document: &str, client: &Client, host: &Host, settings: &Download) -
         .iter()
         .filter(|node| spec.node_selector.matches(&node.labels));
     let pods_of = |node: &Node| Ok((node.name.clone(), client.list(&Pod::on(&node.name))?.items));
-    let pods = selected.map(pods_of).collect::<Result<BTreeMap<_, _>>>()?;
+    let pods = selected.map(pods_of).collect::<Result<HashMap<_, _>>>()?;
     if pods.is_empty() {
         plan.stop(
             Reason::NotSelected.cause("the nodeSelector matches no node"),

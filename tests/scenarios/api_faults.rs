@@ -17,7 +17,7 @@ fn pass_on(reply: &mut Reply, forward: &dyn Fn() -> (u16, Vec<u8>)) {
 }
 
 fn is_report(request: &Request) -> bool {
-    request.path.ends_with("/status")
+    request.path.contains("/osupgradeprogresses/") && request.path.ends_with("/status")
 }
 
 fn patches(proxy: &Proxy) -> Vec<String> {

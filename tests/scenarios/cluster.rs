@@ -107,7 +107,7 @@ fn a_bad_image_ends_rolled_back_and_is_not_tried_again() {
     board.slotup(&["run"]).ok();
     assert_eq!(
         (cluster.phase().as_str(), server.downloads()),
-        ("Rebooting", 2)
+        ("Rebooting", 1)
     );
 }
 
@@ -350,6 +350,7 @@ fn the_manifests_reject_bad_specs_and_grant_no_more_than_is_used() {
         "osupgradeprogresses.monok8s.io [get list watch create patch]",
         "osupgradeprogresses.monok8s.io/status [patch]",
         "osupgrades.monok8s.io [list watch]",
+        "osupgrades.monok8s.io/status [patch]",
     ];
     assert_eq!(ours, expected);
 }

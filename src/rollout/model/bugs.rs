@@ -5,7 +5,7 @@ use crate::cluster::{Node, Pod};
 use crate::rollout::outcome::{self, Outcome};
 use crate::rollout::{Action, Call, Fact, Facts, Subject};
 
-/// One for each promise, to show that its check can fail.
+/// At least one for each promise, to show that its check can fail.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub enum Bug {
     TakesAllForReady,
@@ -15,6 +15,7 @@ pub enum Bug {
     OverlooksVolumes,
     TrustsWithoutProof,
     OverlooksItsCordon,
+    OverlooksTheSoak,
 }
 
 /// What a node with the world's bug makes of a `fact`.
@@ -32,6 +33,9 @@ pub fn as_read(world: &World, mut fact: Fact) -> Fact {
                 .filter(|lock| lock.spec.failed)
                 .for_each(|lock| lock.spec.checksum.clear());
         }
+        (Some(Bug::OverlooksTheSoak), Fact::Upgrades(all)) => all
+            .iter_mut()
+            .for_each(|upgrade| upgrade.soak = Default::default()),
         (Some(Bug::OverlooksVolumes), Fact::Pods(pods)) => {
             pods.push(Pod {
                 belongs_here: true,

@@ -21,22 +21,25 @@ pub enum Image {
     Dead,
     /// Passes its trial, and breaks with kubeadm or the `post-confirm` hooks.
     Brittle,
+    /// Passes every check, and breaks in its soak.
+    Fading,
     /// What a person installs, which is in no catalog.
     Custom,
 }
 
 impl Image {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
         Self::Old,
         Self::Good,
         Self::Sick,
         Self::Dead,
         Self::Brittle,
+        Self::Fading,
         Self::Custom,
     ];
 
     pub fn digest(self) -> Digest {
-        static DIGESTS: LazyLock<[Digest; 6]> =
+        static DIGESTS: LazyLock<[Digest; 7]> =
             LazyLock::new(|| Image::ALL.map(|image| Digest::of([image as u8])));
         DIGESTS[self as usize]
     }
@@ -55,7 +58,7 @@ impl Image {
 
     /// One in which this is the stable image.
     fn catalog(self) -> Arc<Catalog> {
-        static CATALOGS: LazyLock<[Arc<Catalog>; 6]> = LazyLock::new(|| {
+        static CATALOGS: LazyLock<[Arc<Catalog>; 7]> = LazyLock::new(|| {
             Image::ALL.map(|image| {
                 let (version, checksum) = (image.version(), image.digest().to_string());
                 let entry =
@@ -80,7 +83,8 @@ impl Offer {
     pub fn new(name: &str, image: Image, mut spec: Value) -> Self {
         spec["version"] = "stable".into();
         spec["catalog"] = json!({"url": format!("http://catalogs/{name}")});
-        let object = json!({"metadata": {"name": name, "uid": name}, "spec": spec});
+        let object =
+            json!({"metadata": {"name": name, "uid": name, "generation": 1}, "spec": spec});
         let upgrade = Rc::new(serde_json::from_value(object).unwrap());
         Self { upgrade, image }
     }

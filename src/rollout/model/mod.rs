@@ -10,6 +10,7 @@ mod cluster;
 mod moves;
 mod promises;
 mod rest;
+mod summary;
 mod world;
 
 use std::cell::RefCell;
@@ -21,7 +22,7 @@ use foldhash::quality::FixedState;
 use serde_json::json;
 
 use self::bugs::Bug;
-use self::cluster::Image::{Brittle, Dead, Good, Sick};
+use self::cluster::Image::{Brittle, Dead, Fading, Good, Sick};
 use self::cluster::{Image, Offer};
 use self::moves::{Edit, Fault, Move};
 use self::rest::settle;
@@ -83,6 +84,13 @@ fn fleet(names: &[&str], image: Image, max_unavailable: usize, faults: u8) -> Wo
     let offer = Offer::new("first", image, json!({"maxUnavailable": max_unavailable}));
     let mut world = World::new(names, offer, names[0].starts_with("cp"));
     (world.faults_left, world.takes_strides) = (faults, faults == 1);
+    world
+}
+
+/// The OSUpgrade asks every node to soak.
+fn with_soak(mut world: World) -> World {
+    let soak = json!({"canary": "1h", "others": "1m"});
+    Rc::make_mut(&mut world.cluster.offers[0].upgrade).soak = serde_json::from_value(soak).unwrap();
     world
 }
 
@@ -159,7 +167,7 @@ fn walk(seed: u64) -> Result<(), String> {
         ["cp-1", "cp-2", "cp-3", "d", "e"],
     ][random.usize(..2)];
     let image = random
-        .choice([Good, Good, Good, Sick, Dead, Brittle])
+        .choice([Good, Good, Good, Sick, Dead, Brittle, Fading])
         .unwrap();
     let start = fleet(
         &names[..random.usize(3..=5)],
@@ -170,6 +178,11 @@ fn walk(seed: u64) -> Result<(), String> {
     let start = match names[0] == "cp-1" && random.u8(..3) == 0 {
         true => start.joined_from(random.usize(..3), Good),
         false => start,
+    };
+    let start = if image == Fading || random.bool() {
+        with_soak(start)
+    } else {
+        start
     };
     let moves = all_moves(&start, &[&REQUESTS[..], &BOARDS, &PEOPLE].concat(), &EDITS);
     let (mut world, mut way, rarity) = (start.clone(), Vec::new(), random.u8(2..20));
@@ -247,6 +260,19 @@ fn they_hold_with_one_that_never_boots_or_breaks_after_its_trial() {
     }
 }
 
+#[test]
+fn they_hold_while_nodes_soak() {
+    for image in [Good, Fading] {
+        let faults = [&REQUESTS[5..], &BOARDS, &PEOPLE].concat();
+        holds(with_soak(fleet(&["a", "b"], image, 3, 1)), &faults, &EDITS);
+    }
+    holds(
+        with_soak(fleet(&["cp-1", "b", "c"], Good, 3, 1)),
+        &BOARDS,
+        &[],
+    );
+}
+
 /// `WALKS` asks for more, and `SEED` for another first one.
 #[test]
 fn they_hold_on_random_walks_with_many_faults() {
@@ -272,9 +298,13 @@ fn a_planted_bug_breaks_each_promise() {
         ),
         (5, Bug::OverlooksVolumes, Good, &[], &[]),
         (6, Bug::TrustsWithoutProof, Brittle, &[], &[]),
+        (6, Bug::OverlooksTheSoak, Good, &[], &[]),
         (7, Bug::OverlooksItsCordon, Good, &[], &[]),
     ] {
         let mut world = fleet(&["a", "b", "c"], image, if promise == 7 { 3 } else { 1 }, 1);
+        if bug == Bug::OverlooksTheSoak {
+            world = with_soak(world);
+        }
         world.bug = Some(bug);
         let broken = explore(world, faults, edits).expect_err(&format!("{bug:?} went unseen"));
         assert!(

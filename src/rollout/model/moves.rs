@@ -89,6 +89,11 @@ pub fn make(world: &World, which: Move) -> Result<Option<World>, String> {
     if !is_possible {
         return Ok(None);
     }
+    next.witness.is_changed_unseen |= matches!(
+        which,
+        Move::Fault(_, Fault::Install | Fault::Rollback | Fault::LoadErrors)
+            | Move::Edit(Edit::Catalog(_) | Edit::Delete)
+    );
     next.faults_left -= u8::from(!matches!(which, Move::Step(_)));
     promises::check_state(&mut next, None)?;
     Ok(Some(next))
@@ -101,6 +106,7 @@ fn stride(world: &mut World, node: usize) -> Result<bool, String> {
         let is_possible = step(world, node, usize::MAX)?;
         let goes_on = world.pending(node).is_some_and(|next| match &*next {
             Action::Call(Call::StoreLock(lock)) => lock.uid.is_some(),
+            Action::Soak(_) => false,
             _ => world.members[node].boots == boots,
         });
         world.in_stride = (world.takes_strides && goes_on).then_some(node);
@@ -245,6 +251,7 @@ pub fn change(world: &mut World, edit: Edit) -> Option<()> {
     let is_alone = offers.len() == 1 && offers[0].upgrade.name == "first";
     let mut edit_spec = |edit: fn(&mut Spec)| {
         let upgrade = Rc::make_mut(&mut offers.first_mut()?.upgrade);
+        upgrade.generation += 1;
         edit(std::sync::Arc::make_mut(upgrade.spec.as_mut().ok()?));
         Some(())
     };

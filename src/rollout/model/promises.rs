@@ -6,6 +6,7 @@
 
 use super::bugs::Bug;
 use super::cluster::{Image, Offer};
+use super::summary;
 use super::world::World;
 use crate::boot::{self, Requester, SlotState, State};
 use crate::cluster::{IMAGE_LABEL, Lock, Node, Phase};
@@ -21,6 +22,8 @@ pub struct Witness {
     nodes: Vec<History>,
     failures: Vec<Failure>,
     completed: Vec<Image>,
+    /// A board or a catalog has changed, of which no status can know at once.
+    pub is_changed_unseen: bool,
 }
 
 #[derive(Clone, Default, Hash)]
@@ -34,6 +37,8 @@ struct History {
     was_ready_at_lock: Option<bool>,
     /// slotup has changed it since its gates last passed.
     is_unchecked: bool,
+    /// What it armed is still asked for with a soak, which it has not lasted.
+    owes_soak: bool,
     /// The hooks have refused it after a drain, and have not passed since.
     is_refused: bool,
 }
@@ -68,11 +73,15 @@ impl Witness {
             nodes: vec![History::default(); size],
             failures: Vec::new(),
             completed: Vec::new(),
+            is_changed_unseen: false,
         }
     }
 
     pub fn lift(&mut self, is_lifted: impl Fn(Image) -> bool) {
         self.failures.retain(|failure| !is_lifted(failure.image));
+        for history in &mut self.nodes {
+            history.owes_soak &= !history.armed.is_some_and(|(image, ..)| is_lifted(image));
+        }
     }
 }
 
@@ -140,6 +149,17 @@ pub fn note_return(world: &mut World, node: usize, slot: Slot) {
     let failures = &mut world.witness.failures;
     failures
         .retain(|failure| failure.is_known || (failure.node, Some(failure.image)) != (node, image));
+}
+
+/// One that leads back into the image that soaks is a failure.
+pub fn note_reboot(world: &mut World, node: usize) {
+    let member = world.members[node].clone();
+    let is_soaking = |lock: &Lock| lock.soak.is_some() && !lock.spec.failed;
+    if member.board.next == member.board.boot.running
+        && world.cluster.locks_of(node).any(is_soaking)
+    {
+        note_failure(world, node, member.running());
+    }
 }
 
 pub fn note_change(world: &mut World, node: usize) {
@@ -253,7 +273,41 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
         world.members[node].clone(),
     );
     let is_current = !world.is_overtaken(node, action);
+    let running = member.image_in(member.running());
+    let owes_soak = history.owes_soak
+        && is_current
+        && is_by_cluster(&member.board)
+        && history.armed.map(|armed| armed.0) == running;
+    let claims_image =
+        |&(key, ref value): &(&str, Option<_>)| key == IMAGE_LABEL && value.is_some();
+    let is_done = match action {
+        Action::Call(Call::Label(changes)) => changes.iter().any(claims_image),
+        Action::Call(Call::ReleaseLock(lock)) => !lock.spec.failed && lock.name != "control-plane",
+        action => matches!(action, Action::Rest(Rest::Fine(Phase::Completed, ..))),
+    };
+    broken_if(
+        owes_soak && is_done,
+        "6: an image is completed with no soak",
+    )?;
     match action {
+        // From here on its failure counts, and under this nonce.
+        Action::Call(Call::StoreLock(lock)) | Action::TryCall(Call::StoreLock(lock))
+            if lock.soak.is_some() && !lock.spec.failed =>
+        {
+            let attempt = (Tag::of(&lock.spec.upgrade_uid), lock.nonce.unwrap());
+            let history = &mut world.witness.nodes[node];
+            history.armed = running.map(|image| (image, attempt, Some(true)));
+            history.is_down = true;
+        }
+        Action::Soak(_) if is_current => {
+            let is_serving = !world.cluster.nodes[node].has_our_mark && has_live_lock(world, node);
+            broken_if(!is_serving, "6: a node soaks cordoned, or with no lock")?;
+            match works(world, node) && running != Some(Image::Fading) {
+                true => world.witness.nodes[node].owes_soak = false,
+                false if !member.is_dead => note_failure(world, node, member.running()),
+                false => {}
+            }
+        }
         Action::Call(Call::StoreLock(lock)) if !lock.spec.failed && !has_live_lock(world, node) => {
             let is_ready = world.cluster.nodes[node].is_ready;
             let is_known = member.facts.node().unwrap().is_ready == is_ready;
@@ -293,6 +347,7 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
             let attempt = target.request.upgrade.zip(target.request.nonce).unwrap();
             let history = &mut world.witness.nodes[node];
             (history.armed, history.is_down) = (Some((image, attempt, was_ready)), true);
+            history.owes_soak = true;
         }
         Action::Record(Change::FailTrial(..)) if is_current => {
             note_failure(world, node, member.running())
@@ -427,6 +482,11 @@ pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result
         history
             .was_ready_at_lock
             .take_if(|was_ready| !has_lock || !*was_ready && me.is_ready);
+        let asks_soak = |offer: &Offer| {
+            let is_its = |(image, (tag, _), _)| (image, tag) == (offer.image, offer.upgrade.tag);
+            offer.upgrade.soak.is_asked() && history.armed.is_some_and(is_its)
+        };
+        history.owes_soak &= world.cluster.offers.iter().any(asks_soak);
         history.is_refused &= member.facts.refused.is_some() && after.is_some();
         history.is_unchecked &= is_by_cluster(&member.board)
             && member.board.state_of(member.running()) == Some(SlotState::Good);
@@ -438,6 +498,7 @@ pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result
         }
     }
 
+    summary::check_ready(world)?;
     let (witness, nodes) = (&world.witness, &world.cluster.nodes);
     let is_away = |&node: &usize| {
         let board = &world.members[node].board;

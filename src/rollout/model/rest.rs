@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::cluster::{Image, Offer};
 use super::promises::{broken_if, holds, works};
 use super::world::World;
-use super::{MOST_STEPS, fingerprint, moves};
+use super::{MOST_STEPS, fingerprint, moves, summary};
 use crate::boot::SlotState;
 use crate::cluster::{IMAGE_LABEL, Lock, Node, Phase, VERSION_LABEL};
 use crate::fault::Reason;
@@ -47,6 +47,7 @@ pub fn settle(mut world: World, settled: &mut HashSet<u64>) -> Result<(), String
             Some(node) => _ = moves::step(&mut world, node, usize::MAX)?,
             None if last_idle.replace(here) == Some(here) => {
                 check_rest(&world)?;
+                summary::check_rest(&world)?;
                 settled.insert(here);
             }
             None => {
@@ -106,19 +107,27 @@ fn check_rest(world: &World) -> Result<(), String> {
             member.board.running_version().unwrap(),
         );
         let is_true = |key, value: Option<String>| me.labels.get(key) == value.as_ref();
+        let has_failed_soak = world.cluster.locks_of(node).any(|lock| {
+            let is_running =
+                running.is_none_or(|image| image.digest().to_string() == lock.spec.checksum);
+            is_running
+                && world
+                    .cluster
+                    .offers
+                    .iter()
+                    .any(|offer| offer.upgrade.soak.is_asked())
+        });
+        let completed = running.map(|image| Node::image_label(image.digest()));
         broken_if(
-            !is_true(
-                IMAGE_LABEL,
-                running.map(|image| Node::image_label(image.digest())),
-            ),
+            !(is_true(IMAGE_LABEL, completed) || has_failed_soak && is_true(IMAGE_LABEL, None)),
             "7: the image's label is false",
         )?;
         for other in &world.cluster.offers {
             let status = member
                 .statuses
                 .iter()
-                .find(|(tag, ..)| *tag == other.upgrade.tag);
-            let status = status.map(|&(_, phase, reason)| (phase, reason));
+                .find(|said| said.upgrade == other.upgrade.tag);
+            let status = status.map(|said| (said.phase, said.reason));
             if offer.is_none_or(|offer| offer.upgrade != other.upgrade) {
                 broken_if(
                     status.is_some_and(|(phase, _)| !phase.is_final()),
@@ -151,6 +160,7 @@ fn check_rest(world: &World) -> Result<(), String> {
                 Some((_, Some(Reason::RolledBack))) => {
                     member.board.state_of(member.running().other()) == Some(SlotState::Bad)
                 }
+                Some((_, Some(Reason::SoakFailed))) => has_failed_soak,
                 Some((Phase::Pending, Some(reason))) => reason.is_waiting() && is_halted,
                 _ => false,
             };

@@ -15,7 +15,7 @@ use crate::cluster::{Mode, Node, Phase};
 use crate::fault::Reason;
 use crate::host::OsRelease;
 use crate::image::Verified;
-use crate::release::Tag;
+use crate::release::{Tag, Version};
 use crate::rollout::outcome::{self, Outcome};
 use crate::rollout::{
     Action, Call, Fact, Facts, Hooks, Origin, Setup, Subject, status, still_holds, watched,
@@ -48,7 +48,7 @@ pub struct Member {
     /// A brittle image has broken.
     pub is_broken: bool,
     /// What each OSUpgrade was last told.
-    pub statuses: Vec<(Tag, Phase, Option<Reason>)>,
+    pub statuses: Vec<Said>,
     /// Most moves leave a member as it is, so these are worked out once.
     fingerprint: OnceCell<u64>,
     decision: OnceCell<Rc<Action>>,
@@ -64,12 +64,32 @@ impl Hash for Member {
     }
 }
 
+/// As much of a progress object as a summary goes by.
+#[derive(Clone, Hash)]
+pub struct Said {
+    pub upgrade: Tag,
+    pub generation: Option<i64>,
+    pub phase: Phase,
+    pub reason: Option<Reason>,
+    pub target: Option<Version>,
+    /// Only that of a halt, since the others would multiply the states.
+    pub message: String,
+}
+
 #[derive(Clone)]
-pub struct Idle(pub Rc<Action>, Vec<Subject>);
+pub struct Idle(pub Rc<Action>, Vec<Subject>, Option<Generations>);
+
+type Generations = Vec<(Tag, i64)>;
+
+fn generations(facts: &Facts) -> Option<Generations> {
+    let all = facts.upgrades().ok()?.iter();
+    Some(all.map(|one| (one.tag, one.generation)).collect())
+}
 
 impl Hash for Idle {
     /// A message names who held the locks at first, which changes nothing.
     fn hash<H: Hasher>(&self, state: &mut H) {
+        self.2.hash(state);
         match &*self.0 {
             Action::Wait { cause, on } => (cause.reason, on).hash(state),
             _ => 0.hash(state),
@@ -205,6 +225,7 @@ impl World {
             (member.board.next, member.board.counting) = (Some(next.other()), false);
             promises::note_failure(self, node, next);
         }
+        promises::note_reboot(self, node);
         let member = self.member(node);
         member.boots += 1;
         member.board.boot.running = member.board.next;
@@ -234,7 +255,7 @@ impl World {
     /// Ends the wait or the rest of a node whose watches have news. Returns whether
     /// they have.
     pub fn wake(&mut self, node: usize) -> bool {
-        let Some(Idle(action, subjects)) = self.members[node].idle.clone() else {
+        let Some(Idle(action, subjects, seen)) = self.members[node].idle.clone() else {
             return false;
         };
         let mut facts = self.members[node].facts.clone();
@@ -250,7 +271,11 @@ impl World {
             self.restart(node);
             return true;
         }
-        let is_due = facts.has_failed() || facts.has_given_up() || !action.is_like(&decide(&facts));
+        let is_edited = seen.is_some() && seen != generations(&facts);
+        let is_due = is_edited
+            || facts.has_failed()
+            || facts.has_given_up()
+            || !action.is_like(&decide(&facts));
         match &*action {
             _ if !is_due => {}
             Action::Rest(_) => self.restart(node),
@@ -321,12 +346,12 @@ impl World {
         promises::check_action(self, node, action)?;
         if let Action::Wait { .. } | Action::Rest(_) = **action {
             let member = self.member(node);
-            let subjects = watched(&member.facts, action);
+            let (subjects, seen) = (watched(&member.facts, action), generations(&member.facts));
             member
                 .facts
                 .forget(|fact| subjects.contains(&fact.subject()));
             member.facts.memory.held.clear();
-            member.idle = Some(Idle(action.clone(), subjects));
+            member.idle = Some(Idle(action.clone(), subjects, seen));
             return Ok(());
         }
         let outcome = self.take(node, action);
@@ -410,7 +435,11 @@ impl World {
                 self.member(node).is_broken = running == Some(Image::Brittle);
                 Outcome::Done
             }
-            Action::Judge | Action::Check => {
+            Action::Soak(_) if running == Some(Image::Fading) => {
+                self.member(node).is_broken = true;
+                Outcome::Judged(Err((Why::hook("health"), String::new())))
+            }
+            Action::Judge | Action::Check | Action::Soak(_) => {
                 self.report_kubelet(node);
                 Outcome::Judged(match running == Some(Image::Sick) || was_broken {
                     true => Err((Why::hook("health"), String::new())),
@@ -442,19 +471,36 @@ impl World {
             return;
         };
         for report in status::reports(&member.facts, action, status) {
+            let at = member
+                .statuses
+                .partition_point(|said| said.upgrade < report.upgrade);
             let old = member
                 .statuses
-                .iter()
-                .position(|(tag, ..)| *tag == report.upgrade);
-            let has_ended = old.map(|at| member.statuses[at].1.is_final());
-            if let (Mode::Always, _) | (_, Some(false)) | (Mode::UnlessEnded(_), None) =
-                (&report.mode, has_ended)
-            {
-                old.map(|at| member.statuses.remove(at));
+                .get(at)
+                .filter(|said| said.upgrade == report.upgrade);
+            let is_written = match old {
+                Some(old) => !old.phase.is_final() || report.outdates(old.generation),
+                None => !matches!(report.mode, Mode::IfBegun(_)),
+            };
+            let (generation, target) = match report.status.planned {
+                Some(plan) => (Some(plan.source_generation), plan.target_version),
+                None => old.map_or((None, None), |old| (old.generation, old.target.clone())),
+            };
+            let is_halt = report.status.reason == Some(Reason::RolloutHalted);
+            let said = Said {
+                upgrade: report.upgrade,
+                generation,
+                phase: report.status.phase,
+                reason: report.status.reason,
+                target,
+                message: Some(report.status.message)
+                    .filter(|_| is_halt)
+                    .unwrap_or_default(),
+            };
+            if is_written {
                 member
                     .statuses
-                    .push((report.upgrade, report.status.phase, report.status.reason));
-                member.statuses.sort_by_key(|(tag, ..)| *tag);
+                    .splice(at..at + usize::from(old.is_some()), [said]);
             }
         }
     }
