@@ -37,7 +37,8 @@ pub fn watch(
         (Deadline::after(BETWEEN_PAUSE_PODS), None, None);
     loop {
         let is_last = left().is_zero();
-        let with_pod = (is_last || next_pod.has_passed() || grace.is_some()).then_some(unlimited);
+        let with_pod =
+            (is_last || next_pod.has_passed() || grace.is_some()).then(|| Deadline::after(timeout));
         let node = gates
             .hooks(unlimited, keep_going)
             .and_then(|()| gates.node());

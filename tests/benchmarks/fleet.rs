@@ -34,10 +34,13 @@ fn measure(size: usize) {
 
     let (before, start) = (cluster.requests().len(), Instant::now());
     fleet.ask_for(&image, json!({"maxUnavailable": MAX_UNAVAILABLE}));
-    let label = r"--for=jsonpath={.metadata.labels.monok8s\.io/version}=v1.32.1";
-    cluster
-        .kubectl(&["wait", "node", "--all", label, "--timeout=4m"])
-        .ok();
+    let wait = [
+        "wait",
+        "osupgrade/december",
+        "--for=condition=Ready",
+        "--timeout=4m",
+    ];
+    cluster.kubectl(&wait).ok();
     let seconds = start.elapsed().as_secs();
     fleet.completes(&image[0]);
     sleep(Duration::from_secs(10));

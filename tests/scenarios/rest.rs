@@ -6,13 +6,11 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::rig::{Fleet, Image, LOCKS, PROGRESS, Server, upgrade, usage};
+use crate::rig::{Fleet, Image, LOCKS, PROGRESS, Server, usage};
 
-fn apply(fleet: &Fleet, name: &str, image: &Image, spec: Value) {
-    let mut document = upgrade(&[image.entry(&Server::of(image.zstd()).url("/"))]);
+pub fn apply(fleet: &Fleet, name: &str, image: &Image, spec: Value) {
+    let mut document = Fleet::upgrade_to(std::slice::from_ref(image), spec);
     document["metadata"]["name"] = name.into();
-    let keys = document["spec"].as_object_mut().unwrap();
-    keys.extend(spec.as_object().unwrap().clone());
     fleet.cluster.apply(&document);
 }
 

@@ -6,6 +6,7 @@ mod health;
 mod isolation;
 mod kubeadm;
 mod kubelet_flags;
+mod operator;
 mod rollout;
 mod site;
 mod versions;

@@ -29,7 +29,7 @@ pub struct Board {
     runs_released: AtomicBool,
 }
 
-fn released_binary() -> &'static str {
+pub fn released_binary() -> &'static str {
     const BUILD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/build");
     static PATH: LazyLock<String> = LazyLock::new(|| tool(BUILD, &[]));
     &PATH

@@ -137,6 +137,32 @@ impl Cluster {
         self.get("osup", &format!("december-{node}"))["status"].take()
     }
 
+    /// The status of `december` itself.
+    pub fn summary(&self) -> Value {
+        self.api.get(&format!("{UPGRADES}/december"))["status"].take()
+    }
+
+    /// Its true condition, such as `Stalled/RolledBack: halted by ...`. It is empty while
+    /// the status is about another spec.
+    pub fn verdict(&self) -> String {
+        Self::verdict_in(&self.api.get(&format!("{UPGRADES}/december")))
+    }
+
+    pub fn verdict_in(upgrade: &Value) -> String {
+        let conditions = upgrade["status"]["conditions"]
+            .as_array()
+            .into_iter()
+            .flatten();
+        let holds = |one: &&Value| {
+            one["status"] == "True"
+                && one["observedGeneration"] == upgrade["metadata"]["generation"]
+        };
+        let words = |one: &Value| {
+            format!("{}/{}: {}", one["type"], one["reason"], one["message"]).replace('"', "")
+        };
+        conditions.filter(holds).map(words).collect()
+    }
+
     /// Such as `Failed/RolledBack`.
     pub fn phase(&self) -> String {
         self.phase_of("node-1")

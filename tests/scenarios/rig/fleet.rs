@@ -70,12 +70,23 @@ impl Fleet {
 
     /// Applies `december` for the last of these images, with more of a `spec`.
     pub fn ask_for(&self, images: &[Image], spec: Value) {
+        self.cluster.apply(&Self::upgrade_to(images, spec));
+    }
+
+    pub fn upgrade_to(images: &[Image], spec: Value) -> Value {
         let entry = |image: &Image| image.entry(&Server::of(image.zstd()).url("/"));
         let mut document = upgrade(&images.iter().map(entry).collect::<Vec<_>>());
         for (key, value) in spec.as_object().unwrap() {
             document["spec"][key] = value.clone();
         }
-        self.cluster.apply(&document);
+        document
+    }
+
+    pub fn member(&self, name: &str) -> &Member {
+        self.members
+            .iter()
+            .find(|member| member.name == name)
+            .unwrap()
     }
 
     pub fn run_pods(&self, replicas: usize, min_available: usize) {
@@ -126,6 +137,17 @@ impl Fleet {
         status["message"].as_str().unwrap().into()
     }
 
+    /// Waits for a [`Cluster::verdict`] that begins so, and returns it.
+    #[track_caller]
+    pub fn until_verdict(&self, start: &str) -> String {
+        let mut verdict = String::new();
+        self.until(start, |_| {
+            verdict = self.cluster.verdict();
+            verdict.starts_with(start)
+        });
+        verdict
+    }
+
     /// Waits until every Node is labelled, and checks that nothing is held.
     #[track_caller]
     pub fn completes(&self, image: &Image) {
@@ -170,6 +192,7 @@ impl Drop for Fleet {
                 let status = self.cluster.status_of(&member.name);
                 eprintln!("--- {}: {status}\n{}", member.name, member.log());
             }
+            eprintln!("--- december: {}", self.cluster.summary());
             eprintln!("--- journal\n{:#?}", self.journal(""));
         }
     }

@@ -83,6 +83,13 @@ impl Member {
         self.report(api, "True").unwrap();
     }
 
+    /// It loses its power, and the node controller notices.
+    pub fn dies(&self, api: &Api) {
+        self.is_on.store(false, Relaxed);
+        super::eventually("it is off", || self.slotup.lock().unwrap().is_none());
+        self.report(api, "Unknown").unwrap();
+    }
+
     /// Takes it through a whole update by hand.
     #[track_caller]
     pub fn updates(&self, api: &Api) {

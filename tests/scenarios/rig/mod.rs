@@ -16,7 +16,7 @@ mod process;
 mod server;
 
 pub use api::Api;
-pub use board::{AT_ONCE, Board, ENV_SIZE, SLOT_SIZE};
+pub use board::{AT_ONCE, Board, ENV_SIZE, SLOT_SIZE, released_binary};
 pub use cluster::{Cluster, LOCKS, PROGRESS, Proxy, UPGRADES};
 pub use fleet::Fleet;
 pub use image::{Image, upgrade};
