@@ -9,6 +9,8 @@
 //!                            +------------------------ bad --------------+
 //! ```
 //!
+//! `restage` takes a slot that still holds its image straight to `staged`.
+//!
 //! - `record`: what is remembered of one slot
 //! - `state`: all that is observed, and the situation that it amounts to
 //! - `transition`: every change, each of them one environment write
