@@ -149,22 +149,15 @@ impl Job {
             observer(Progress::WAITING)
         })?;
         let _priority = self.lower_priority();
-        if self.may_be_there {
-            if let Some(staged) = self.read_slot(board, observer)? {
-                let (request, image) = (&self.request, &staged.image);
-                board.change(|state| {
-                    admit(state).and_then(|()| state.restage(slot, request, image))
-                })?;
-                info!(
-                    "slot {slot} holds {} already; nothing is fetched",
-                    request.name()
-                );
-                return Ok(staged);
-            }
+        if let Some(staged) = self.find_in_slot(board, observer)? {
+            let (request, image) = (&self.request, &staged.image);
+            board
+                .change(|state| admit(state).and_then(|()| state.restage(slot, request, image)))?;
             info!(
-                "slot {slot} has changed since it got {}",
-                self.request.name()
+                "slot {slot} holds {} already; nothing is fetched",
+                request.name()
             );
+            return Ok(staged);
         }
         let (device, stream) = self.start(board, observer)?;
 
@@ -195,6 +188,27 @@ impl Job {
             board.change(|state| state.unstage(slot))?;
         }
         Ok(staged)
+    }
+
+    /// A sector that cannot be read may be mended by writing it, so that is no failure.
+    fn find_in_slot(&self, board: &Board, observer: Observer) -> Result<Option<Staged>> {
+        if !self.may_be_there {
+            return Ok(None);
+        }
+        match self.read_slot(board, observer) {
+            Ok(None) => info!(
+                "slot {} has changed since it got {}",
+                self.slot,
+                self.request.name()
+            ),
+            Err(error)
+                if !Reason::of(&error).is_passing() && observer(Progress::WAITING).is_ok() =>
+            {
+                warn!("{error:#}")
+            }
+            found => return found,
+        }
+        Ok(None)
     }
 
     /// `None` unless the slot holds the image.

@@ -87,7 +87,23 @@ fn a_mixed_fleet_is_planned_halted_in_a_soak_finished_and_taken_back() {
     let canary = verdict.split(' ').nth(1).unwrap();
     site.until("the canary serves", |view| view.cordoned().is_empty());
     site.run("cut", &[canary]);
-    assert_eq!(site.halts("SoakFailed").node, canary);
+    site.watch("all have halted", |view| {
+        let reason = |node| {
+            if node == canary {
+                "SoakFailed"
+            } else {
+                "RolloutHalted"
+            }
+        };
+        WORKERS
+            .into_iter()
+            .all(|node| view.progress(node).reason == reason(node))
+            .then_some(())
+    });
+    assert_eq!(
+        WORKERS.map(|node| site.reboots(node)).iter().sum::<usize>(),
+        2
+    );
     until_verdict(
         site,
         &format!("Stalled/SoakFailed: halted by {canary}: the node rebooted unasked"),

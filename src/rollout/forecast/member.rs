@@ -1,0 +1,196 @@
+//! One selected node, as far as its Node tells.
+
+use super::{Outlook, Snapshot};
+use crate::boot::{Boot, Record, SlotState, State};
+use crate::cluster::{Node, Phase, Profile, VERSION_LABEL};
+use crate::fault::Reason;
+use crate::host::OsRelease;
+use crate::release::{Plan, Tag};
+use crate::rollout::outcome::{self, Outcome};
+use crate::rollout::{Action, Call, Change, Facts, Origin, Rest, Setup, Subject, decide, target};
+use crate::slot::{PerSlot, Slot};
+
+pub struct Member {
+    /// Its place in the snapshot's nodes.
+    pub index: usize,
+    pub outlook: Outlook,
+    facts: Facts,
+    /// It may yet go down.
+    is_open: bool,
+}
+
+impl Member {
+    pub fn new(cluster: &Snapshot, index: usize) -> Self {
+        let node = &cluster.nodes[index];
+        let profile = profile_of(node, cluster.kubeadm.is_some());
+        let mut facts = facts_of(node, &profile);
+        for subject in [
+            Subject::Node,
+            Subject::Upgrades,
+            Subject::Catalog(cluster.spec.catalog.clone()),
+        ] {
+            cluster
+                .read(index, &subject)
+                .into_iter()
+                .for_each(|fact| facts.learn(fact));
+        }
+        let plan = target::plan(&facts, &cluster.upgrade).map(|planned| planned.plan);
+        let counting = target::newest_selecting(&facts, &node.labels)
+            .ok()
+            .flatten();
+        let failed = |reason: Reason, why| Some(Rest::Failed(reason.cause(why)));
+        let end = match counting.filter(|counting| counting.uid != cluster.upgrade.uid) {
+            Some(newer) => {
+                let why = format!("OSUpgrade {} is newer", newer.name);
+                Some(Rest::Fine(Phase::Skipped, Some(Reason::Superseded), why))
+            }
+            None if profile.version.is_none() && node.profile.is_none() => failed(
+                Reason::UnknownVersion,
+                "it has published no version, so `slotup run` has not run there, or is of the first release",
+            ),
+            None if !node.is_ready && plan != Ok(Plan::Reached) => {
+                failed(Reason::NodesNotReady, "it is NotReady")
+            }
+            None if !node.is_ready => Some(Rest::Fine(
+                Phase::Completed,
+                None,
+                "up to date, but NotReady".into(),
+            )),
+            None => None,
+        };
+        let path = match (plan, &end) {
+            (Ok(Plan::Path(path)), None | Some(Rest::Failed(_))) => path,
+            _ => Vec::new(),
+        };
+        Self {
+            index,
+            facts,
+            is_open: end.is_none(),
+            outlook: Outlook {
+                node: node.name.clone(),
+                version: profile.version,
+                board: profile.compatible,
+                path,
+                turns: Vec::new(),
+                end: end.unwrap_or(Rest::Fine(Phase::Pending, None, String::new())),
+            },
+        }
+    }
+
+    /// A control plane may wait for its own kind of lock while there is room.
+    pub fn finds_no_room(&self, cluster: &Snapshot) -> bool {
+        matches!(&self.outlook.end, Rest::Failed(cause) if cause.reason == Reason::WaitingForLock)
+            && !cluster.nodes[self.index].is_in_quorum()
+    }
+
+    /// One pass. Returns whether the node has gone down, and so comes up in the next.
+    pub fn goes_down(&mut self, cluster: &mut Snapshot) -> bool {
+        if !self.is_open {
+            return false;
+        }
+        let (index, outlook) = (self.index, &mut self.outlook);
+        let facts = &mut self.facts;
+        *facts = Facts::new(Setup::clone(&facts.setup), facts.board.clone());
+        facts.has_kubeconfig = true;
+        let node = &mut cluster.nodes[index];
+        node.boot = Some(facts.board.boot.id);
+        if !outlook.turns.is_empty() {
+            node.kubelet = facts
+                .board
+                .running_record()
+                .and_then(Record::kubernetes_inside);
+        }
+        let finished = || Rest::Fine(Phase::Completed, None, "would be updated".into());
+        outlook.end = loop {
+            let action = decide(facts);
+            outcome::begin(facts, &action);
+            let mut board = facts.board.clone();
+            let outcome = match &action {
+                Action::Wait { cause, .. } => {
+                    outlook.end = Rest::Failed(cause.clone());
+                    return false;
+                }
+                Action::Rest(Rest::Fine(Phase::Completed | Phase::Skipped, None, _))
+                    if !outlook.turns.is_empty() =>
+                {
+                    break finished();
+                }
+                Action::Rest(rest) => break rest.clone(),
+                // Its new labels have handed the node to another OSUpgrade.
+                Action::Call(Call::Read(Subject::Progress(other)))
+                    if other.uid != cluster.upgrade.uid =>
+                {
+                    break finished();
+                }
+                Action::Reboot => {
+                    let boot = &mut facts.board.boot;
+                    (boot.running, boot.id) = (facts.board.next, Tag::of(&boot.id.to_string()));
+                    return true;
+                }
+                _ => cluster.take(index, &mut board, &action),
+            };
+            outcome::finish(facts, &action, outcome.unwrap_or_else(Outcome::Failed));
+            facts.board = board;
+            if let Action::Record(Change::OweKubeadm(_)) = action {
+                return true;
+            }
+        };
+        self.is_open = false;
+        false
+    }
+}
+
+/// The first release publishes none, but labels a node that has finished an update.
+fn profile_of(node: &Node, is_kubeadms: bool) -> Profile {
+    let label = node.labels.get(VERSION_LABEL);
+    let labelled = label.and_then(|label| label.replace('_', "+").parse().ok());
+    match node.profile.as_deref() {
+        Some(its)
+            if labelled.is_none()
+                || labelled == its.version
+                || its.boot.parse().ok() == node.boot =>
+        {
+            its.clone()
+        }
+        old => Profile {
+            version: labelled,
+            compatible: old.and_then(|old| old.compatible.clone()),
+            kubeadm: old.map_or(is_kubeadms, |old| old.kubeadm),
+            ..Profile::default()
+        },
+    }
+}
+
+fn facts_of(node: &Node, profile: &Profile) -> Facts {
+    let parse = |line: &Option<String>| Record::parse(line.as_ref()?.as_bytes());
+    let running = parse(&profile.running).unwrap_or(Record::new(SlotState::Good));
+    let running = Record {
+        state: SlotState::Good,
+        version: profile.version.clone(),
+        ..running
+    };
+    let board = State {
+        boot: Boot {
+            running: Some(Slot::A),
+            id: node.boot.unwrap_or(Tag::of("")),
+            os: OsRelease::default(),
+        },
+        next: Some(Slot::A),
+        counting: false,
+        hold: profile.hold,
+        records: PerSlot([
+            Some(running),
+            parse(&profile.spare).filter(|spare| spare.state == SlotState::Bad),
+        ]),
+        failure: None,
+    };
+    let setup = Setup {
+        origin: Origin::Cluster,
+        board_name: profile.compatible.clone(),
+        has_kubeadm: profile.kubeadm,
+        was_joined_by_kubeadm: false,
+        may_reboot: true,
+        is_dry_run: false,
+    };
+    Facts::new(setup, board)
+}

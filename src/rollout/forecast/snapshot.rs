@@ -1,0 +1,146 @@
+//! The copy of the cluster, which also plays kubeadm and the kubelets.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::boot::State;
+use crate::cluster::{Budget, KubeadmConfig, Lock, Node, Peer, Pod, Upgrade};
+use crate::fault::{Cause, Reason};
+use crate::image::Verified;
+use crate::release::{Catalog, Spec};
+use crate::rollout::outcome::Outcome;
+use crate::rollout::{Action, Call, Fact, Subject};
+
+/// The cluster as it would be with `upgrade` applied.
+pub struct Snapshot {
+    pub upgrade: Upgrade,
+    pub spec: Arc<Spec>,
+    pub catalog: Arc<Catalog>,
+    pub others: Vec<Upgrade>,
+    pub nodes: Vec<Node>,
+    pub locks: Vec<Lock>,
+    /// Of the selected nodes, by their names.
+    pub pods: HashMap<String, Vec<Pod>>,
+    pub budgets: Vec<Budget>,
+    pub kubeadm: Option<KubeadmConfig>,
+}
+
+impl Snapshot {
+    /// Takes away what only puts a rollout off: a pause, the window, and the turns of
+    /// nodes that are being updated now.
+    pub(super) fn prepare(&mut self) {
+        let spec = Arc::make_mut(&mut self.spec);
+        (spec.paused, spec.window) = (false, None);
+        self.upgrade.soak = spec.soak.clone();
+        self.upgrade.selector = Ok(spec.node_selector.clone());
+        self.upgrade.spec = Ok(self.spec.clone());
+        let nodes = &mut self.nodes;
+        let is_down = |name: &str| nodes.iter().any(|node| node.name == name && !node.is_ready);
+        self.locks
+            .retain(|lock| lock.spec.failed || is_down(&lock.spec.node_name));
+        // They are listed by name. Control planes go first.
+        let (first, rest): (Vec<_>, Vec<_>) = nodes.drain(..).partition(Node::is_in_quorum);
+        nodes.extend(first.into_iter().chain(rest));
+    }
+
+    pub(super) fn take(
+        &mut self,
+        index: usize,
+        board: &mut State,
+        action: &Action,
+    ) -> Result<Outcome, Cause> {
+        let pods = self.pods.entry(self.nodes[index].name.clone()).or_default();
+        Ok(match action {
+            Action::Call(call) | Action::TryCall(call) => self.call(index, call)?,
+            Action::Record(change) => {
+                change.apply(board)?;
+                Outcome::Recorded(board.clone().into())
+            }
+            Action::Stage(target) | Action::Verify(target) => {
+                let image = Verified::assumed(target.path[0].checksum, 0);
+                board.restage(target.slot, &target.request, &image)?;
+                Outcome::Verified(Some(image))
+            }
+            Action::Evict { pods: going, .. } => {
+                if let Some(why) = going
+                    .iter()
+                    .find_map(|pod| Budget::refusal(&self.budgets, pod))
+                {
+                    return Err(Reason::DrainBlocked.cause(why));
+                }
+                Outcome::Evicted(Default::default(), None)
+            }
+            Action::AwaitPods(_) => {
+                pods.retain(|pod| pod.belongs_here);
+                self.nodes[index].volumes_in_use.clear();
+                Outcome::Slept(Default::default())
+            }
+            Action::Judge | Action::Check | Action::Soak(_) => Outcome::Judged(Ok(())),
+            Action::Kubeadm(Some(upgrade)) => {
+                if let Some(config) = &mut self.kubeadm {
+                    config.version = upgrade
+                        .is_apply
+                        .then_some(upgrade.version)
+                        .or(config.version);
+                    for pod in pods {
+                        pod.control_plane_version = pod.control_plane_version.and(config.version);
+                    }
+                }
+                Outcome::Done
+            }
+            _ => Outcome::Done,
+        })
+    }
+
+    fn call(&mut self, index: usize, call: &Call) -> Result<Outcome, Cause> {
+        match call {
+            Call::Read(Subject::Progress(_)) => {}
+            Call::Read(subject) => {
+                let unread = || Reason::Error.cause("another OSUpgrade's catalog is not read");
+                return self
+                    .read(index, subject)
+                    .map(Outcome::Learnt)
+                    .ok_or_else(unread);
+            }
+            Call::StoreLock(lock) => {
+                self.locks.retain(|old| old.name != lock.name);
+                let uid = Some(lock.name.clone());
+                let at = self.locks.partition_point(|old| old.name < lock.name);
+                self.locks.insert(
+                    at,
+                    Lock {
+                        uid,
+                        ..Lock::clone(lock)
+                    },
+                );
+            }
+            Call::ReleaseLock(lock) => self.locks.retain(|old| old.name != lock.name),
+            _ => {
+                call.apply_to(&mut self.nodes[index]);
+                return Ok(Outcome::Learnt(Fact::Node(self.nodes[index].clone())));
+            }
+        }
+        Ok(Outcome::Done)
+    }
+
+    pub(super) fn read(&self, index: usize, subject: &Subject) -> Option<Fact> {
+        let node = &self.nodes[index];
+        Some(match subject {
+            Subject::Node => Fact::Node(node.clone()),
+            Subject::Locks => Fact::Locks(self.locks.clone()),
+            Subject::Upgrades => {
+                Fact::Upgrades(self.others.iter().chain([&self.upgrade]).cloned().collect())
+            }
+            Subject::Catalog(source) if *source == self.spec.catalog => {
+                Fact::Catalog(source.clone(), self.catalog.clone())
+            }
+            Subject::Peers(which) => {
+                let nodes = self.nodes.iter().filter(|node| which.includes(node));
+                Fact::Peers(which.clone(), nodes.map(Peer::from).collect())
+            }
+            Subject::Pods => Fact::Pods(self.pods.get(&node.name).cloned().unwrap_or_default()),
+            Subject::KubeadmConfig => Fact::KubeadmConfig(self.kubeadm.clone()),
+            Subject::Catalog(_) | Subject::Progress(_) | Subject::Zone(_) => return None,
+        })
+    }
+}
