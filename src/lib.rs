@@ -20,6 +20,7 @@ pub mod properties;
 mod release;
 mod rollout;
 mod slot;
+mod small;
 mod source;
 mod text;
 mod uboot;

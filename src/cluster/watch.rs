@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::Client;
 use super::object::{Listing, Object};
+use crate::small;
 use crate::wait::{Backoff, Feed};
 
 /// etcd stores no object of even half this size.
@@ -55,9 +56,7 @@ fn follow<T: Object>(
         items: listed,
         mut version,
     } = client.list::<T>(path)?;
-    // To collect them would link a sort for each type, of 7 KiB.
-    let mut items = BTreeMap::new();
-    items.extend(
+    let mut items = small::collect(
         listed
             .into_iter()
             .map(|item| (item.name().to_owned(), item)),

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Deserializer};
 
+use crate::small;
 use crate::text::or_default;
 
 pub type Labels = BTreeMap<String, String>;
@@ -39,7 +40,7 @@ enum Operator {
 fn labels<'de, D: Deserializer<'de>>(from: D) -> Result<Labels, D::Error> {
     let labels: BTreeMap<String, Option<String>> = or_default(from)?;
     let filled = |(key, value): (_, Option<_>)| (key, value.unwrap_or_default());
-    Ok(labels.into_iter().map(filled).collect())
+    Ok(small::collect(labels.into_iter().map(filled)))
 }
 
 impl Selector {

@@ -14,6 +14,7 @@ use crate::release::{
     Digest, Image, Installed, Kubernetes, Labels, Plan, Spec, Version, VersionRef,
 };
 use crate::slot::Slot;
+use crate::small;
 use crate::source::Location;
 
 /// The next image on the path.
@@ -51,7 +52,7 @@ pub fn labels(facts: &Facts) -> Next<Labels> {
     Ok(match &facts.setup.origin {
         Origin::Cluster => facts.node()?.labels.clone(),
         Origin::Document { host_name, .. } => {
-            [("kubernetes.io/hostname".into(), host_name.clone())].into()
+            small::collect([("kubernetes.io/hostname".into(), host_name.clone())])
         }
     })
 }

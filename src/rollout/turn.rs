@@ -12,6 +12,7 @@ use crate::boot::Record;
 use crate::cluster::{Lock, LockSpec, Peer, Peers};
 use crate::fault::Reason;
 use crate::release::{Digest, Kubernetes, Spec};
+use crate::small;
 
 pub const CONTROL_PLANE: &str = "control-plane";
 
@@ -166,15 +167,13 @@ fn check_room(facts: &Facts, spec: &Spec, image: Option<Digest>) -> Next<bool> {
             && peer.name != me.name
             && !holders.contains(&peer.name)
     };
-    let down_among = |peers: &[Peer]| -> BTreeSet<String> {
-        peers
-            .iter()
-            .filter(is_down)
-            .map(|peer| peer.name.clone())
-            .collect()
-    };
-    let (of_selected, of_completed) = (down_among(facts.peers(&selected)?), down_among(completed));
-    let down = &of_selected | &of_completed;
+    let of_completed: Vec<_> = completed.iter().filter(is_down).collect();
+    let all = facts
+        .peers(&selected)?
+        .iter()
+        .filter(is_down)
+        .chain(of_completed.iter().copied());
+    let down: BTreeSet<_> = small::collect(all.map(|peer| peer.name.clone()));
     let names = down
         .iter()
         .take(NAMED)

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::config::check_variable_name;
+use crate::small;
 
 /// In a text file. Setting each one searches all the others.
 const MAX_ASSIGNMENTS: usize = 5000;
@@ -50,7 +51,7 @@ impl Env {
 
     /// Of duplicates the last counts, and an empty value deletes.
     pub fn variables(&self) -> BTreeMap<&[u8], &[u8]> {
-        let mut variables: BTreeMap<_, _> = self.entries.iter().map(|e| split(e)).collect();
+        let mut variables: BTreeMap<_, _> = small::collect(self.entries.iter().map(|e| split(e)));
         variables.retain(|name, value| !value.is_empty() && !name.starts_with(b"#"));
         variables
     }

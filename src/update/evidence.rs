@@ -16,6 +16,7 @@ use crate::cluster::{Baseline, Client, Lease, Node, Pod, Restart, pause_pod};
 use crate::fault::Reason;
 use crate::host::{clock, kubelet};
 use crate::release::Tag;
+use crate::small;
 use crate::wait::{self, Deadline, KeepGoing};
 
 /// How long one pause pod gets at least, and at most.
@@ -138,7 +139,7 @@ impl Evidence<'_> {
                 && !self.may_crash_again(pod)
         };
         let entry = |pod: &Pod| Some((pod.role.clone()?, Tag::of(&pod.run).to_string()));
-        later.iter().filter(is_steady).filter_map(entry).collect()
+        small::collect(later.iter().filter(is_steady).filter_map(entry))
     }
 
     /// A container that keeps crashing is Ready for a while each time. So one that has ended

@@ -8,6 +8,7 @@ use log::warn;
 use super::board::Board;
 use crate::boot::{RECORDS, counts_in_vain, is_state_variable, script};
 use crate::fault::fail;
+use crate::small;
 use crate::uboot::{Assignment, Env};
 
 /// What a word processor or a web page makes of blanks, dashes and quotes, and
@@ -22,7 +23,7 @@ pub fn import(board: &Board, assignments: Vec<Assignment>) -> Result<String> {
         fail!(InvalidConfig, "the file has no NAME=VALUE line");
     }
     // Of two values the later counts, as when the board's file follows boot.env.
-    let mut variables: BTreeMap<_, _> = assignments.into_iter().collect();
+    let mut variables: BTreeMap<_, _> = small::collect(assignments);
     variables.retain(|name, _| !is_state_variable(name, &board.config.env.slot_variable));
 
     for (name, value) in &variables {
