@@ -37,9 +37,18 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has not got past {{ $labels.reason }} for an hour"
 
+      - alert: SlotupNodeStuck
+        # No slotup runs, so the file stands still and the soak never ends.
+        expr: slotup_phase{phase="Soaking"} == 1 and ignoring (phase) changes(slotup_phase_duration_seconds[30m]) == 0
+        for: 30m
+        labels: {severity: warning, by: silence}
+        annotations:
+          summary: "{{ $labels.instance }} is soaking, and nothing checks it"
+
       - alert: SlotupNodeLost
+        # A drain and a reboot may fall between two scrapes, so waiting counts too.
         expr: >-
-          last_over_time(slotup_phase{phase=~"Draining|Rebooting|Confirming|Upgrading|Soaking"}[1d]) == 1
+          last_over_time(slotup_phase{phase!~"Completed|Skipped|Failed"}[7d]) == 1
           unless slotup_phase
         for: 15m
         labels: {severity: critical}

@@ -125,11 +125,12 @@ fn as_text(plan: &Plan) -> String {
             &format!("{:?}{at}{who}: {cause}", cause.reason),
         ));
     }
-    parts.extend(
-        plan.obstacles
-            .is_empty()
-            .then(|| "The rollout could finish.\n".into()),
-    );
+    parts.extend(plan.obstacles.is_empty().then(|| {
+        match plan.nodes.iter().all(|outlook| outlook.turns.is_empty()) {
+            true => "The rollout could finish, but would update no node.\n".into(),
+            false => "The rollout could finish.\n".into(),
+        }
+    }));
     parts.join("\n")
 }
 

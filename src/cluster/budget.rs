@@ -49,7 +49,7 @@ impl Budget {
         match all.iter().filter(covers).collect::<Vec<_>>()[..] {
             _ if pod.is_pending || pod.has_ended || pod.is_leaving => None,
             [budget] if !budget.allows(pod) => Some(format!(
-                "the disruption budget {} allows no eviction of pod {name}: it needs {} healthy pods, and has {}",
+                "the disruption budget {} allows no eviction of pod {name}: it has to keep {} healthy, and has {}",
                 budget.name(),
                 budget.status.desired_healthy,
                 budget.status.current_healthy

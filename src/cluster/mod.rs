@@ -29,7 +29,8 @@ pub use kubeadm_config::{KubeadmConfig, kubelet_config};
 pub use lease::Lease;
 pub use lock::{Lock, LockSpec, SoakStart};
 pub use node::{
-    Baseline, IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Node, OWN_LABELS, Profile, VERSION_LABEL,
+    Baseline, IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Node, OWN_LABELS, Profile, SOAKED_LABEL,
+    VERSION_LABEL,
 };
 pub use object::{Listing, Object};
 pub use peer::{Peer, Peers};

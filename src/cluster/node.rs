@@ -16,9 +16,11 @@ use crate::release::{Digest, Kubernetes, Labels, Tag, Version};
 pub const VERSION_LABEL: &str = "monok8s.io/version";
 /// The image that the node has completed, which others may then boot too.
 pub const IMAGE_LABEL: &str = "monok8s.io/image";
+/// The same, if the node has lasted a soak with it.
+pub const SOAKED_LABEL: &str = "monok8s.io/soaked";
 /// The last Kubernetes version that the node has finished, kubeadm and all.
 pub const KUBERNETES_LABEL: &str = "monok8s.io/kubernetes";
-pub const OWN_LABELS: [&str; 3] = [VERSION_LABEL, IMAGE_LABEL, KUBERNETES_LABEL];
+pub const OWN_LABELS: [&str; 4] = [VERSION_LABEL, IMAGE_LABEL, SOAKED_LABEL, KUBERNETES_LABEL];
 /// The annotation that makes a cordon ours.
 const CORDON_MARK: &str = "monok8s.io/cordoned";
 /// The annotation that holds a [`Baseline`].
@@ -41,6 +43,8 @@ pub struct Node {
     pub version: String,
     pub labels: Labels,
     pub is_ready: bool,
+    /// Of the date at which that last changed.
+    pub ready_since: Tag,
     /// Why it is not.
     pub complaint: String,
     /// The boot whose kubelet last reported.
@@ -134,6 +138,7 @@ impl From<Stored> for Node {
             version: metadata.resource_version,
             labels: metadata.labels,
             is_ready: ready.is_true(),
+            ready_since: Tag::of(ready.last_transition_time.as_deref().unwrap_or_default()),
             complaint: if ready.is_true() {
                 String::new()
             } else {

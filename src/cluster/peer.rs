@@ -4,7 +4,7 @@
 use serde::Deserialize;
 
 use super::client::escape;
-use super::node::{IMAGE_LABEL, KUBERNETES_LABEL, Node, QUORUM_ROLES, ROLE_PREFIX};
+use super::node::{IMAGE_LABEL, KUBERNETES_LABEL, Node, QUORUM_ROLES, ROLE_PREFIX, SOAKED_LABEL};
 use super::object::{Metadata, Object};
 use crate::release::{Digest, Kubernetes, Selector};
 
@@ -28,6 +28,8 @@ pub enum Peers {
     Selected(Selector),
     /// Those that have completed this image.
     Running(Digest),
+    /// Those that have also lasted a soak with it.
+    Soaked(Digest),
 }
 
 impl Peers {
@@ -40,25 +42,24 @@ impl Peers {
 
     /// As the apiserver would answer the query.
     pub fn includes(&self, node: &Node) -> bool {
+        let has = |key, image: &Digest| node.labels.get(key) == Some(&Node::image_label(*image));
         match self {
             Self::All => true,
             Self::ControlPlanes => node.is_control_plane(),
             Self::Selected(selector) => selector.matches(&node.labels),
-            Self::Running(image) => {
-                node.labels.get(IMAGE_LABEL) == Some(&Node::image_label(*image))
-            }
+            Self::Running(image) => has(IMAGE_LABEL, image),
+            Self::Soaked(image) => has(SOAKED_LABEL, image),
         }
     }
 
     pub fn query(&self) -> String {
+        let having = |key, image: &Digest| format!("{key}={}", Node::image_label(*image));
         let (labels, include) = match self {
             Self::All => (String::new(), "None"),
             Self::ControlPlanes => (format!("{ROLE_PREFIX}control-plane"), "Metadata"),
             Self::Selected(selector) => (selector.query(), "None"),
-            Self::Running(image) => (
-                format!("{IMAGE_LABEL}={}", Node::image_label(*image)),
-                "None",
-            ),
+            Self::Running(image) => (having(IMAGE_LABEL, image), "None"),
+            Self::Soaked(image) => (having(SOAKED_LABEL, image), "None"),
         };
         let (path, labels) = (Node::COLLECTION, escape(&labels));
         format!("{path}?includeObject={include}&labelSelector={labels}")

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use ureq::http::StatusCode;
 
 use super::object::Object;
 use super::{Client, Upgrade, upgrade};
@@ -99,12 +100,15 @@ impl Object for Summarized {
 }
 
 impl Summarized {
-    /// `None` if the object has changed since it was read, so that an older view
+    /// `None` if the object has gone or changed since it was read, so that an older view
     /// never overwrites a newer one.
     pub fn store(&self, client: &Client, summary: &Summary) -> Result<Option<Self>> {
         let path = format!("{}/{}/status", Upgrade::COLLECTION, self.upgrade.name);
         let patch = json!({"metadata": {"resourceVersion": self.version}, "status": summary});
-        let stored: Option<Self> = client.patch(&path, &patch)?.unless_conflict()?;
+        let stored: Option<Self> = match client.patch(&path, &patch)? {
+            answer if answer.status == StatusCode::NOT_FOUND => None,
+            answer => answer.unless_conflict()?,
+        };
         ensure!(
             stored
                 .as_ref()

@@ -36,6 +36,11 @@ impl Expected {
 
     /// Refuses a packed image that says it is another.
     pub fn check_label(self, label: &Label, device: &Device) -> Result<()> {
+        self.check_digest(label)?;
+        self.check_size(SizeHint::Exactly(label.size), device)
+    }
+
+    pub fn check_digest(self, label: &Label) -> Result<()> {
         if let Some(wanted) = self.digest.filter(|&wanted| wanted != label.digest) {
             let Label {
                 version, digest, ..
@@ -45,7 +50,7 @@ impl Expected {
                 "checksum mismatch: the file says that it is {version} with the SHA-256 {digest}, not {wanted}"
             );
         }
-        self.check_size(SizeHint::Exactly(label.size), device)
+        Ok(())
     }
 
     /// Refuses what the stream's first bytes already show to be wrong.
@@ -54,7 +59,17 @@ impl Expected {
         self.check_size(stream.size, device)
     }
 
+    /// As much of that as needs no slot.
+    pub fn check_declared(self, stream: &Stream) -> Result<()> {
+        self.compare_size(stream.size).map(drop)
+    }
+
     fn check_size(self, actual: SizeHint, device: &Device) -> Result<()> {
+        check_capacity(self.compare_size(actual)?, device)
+    }
+
+    /// Returns the least size.
+    fn compare_size(self, actual: SizeHint) -> Result<u64> {
         match (actual, self.size) {
             (SizeHint::Exactly(size), Some(declared)) if size != declared => {
                 let word = if size < declared {
@@ -73,7 +88,7 @@ impl Expected {
                     "the image is larger than its declared size of {declared} bytes"
                 )
             }
-            (SizeHint::Exactly(size) | SizeHint::AtLeast(size), _) => check_capacity(size, device),
+            (SizeHint::Exactly(size) | SizeHint::AtLeast(size), _) => Ok(size),
         }
     }
 }

@@ -51,7 +51,7 @@ impl fmt::Display for Digest {
 deserialize_from_str!(Digest);
 
 /// The first 32 bits of a text's digest: enough to notice that it changed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Tag(u32);
 
 impl Tag {

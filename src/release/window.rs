@@ -66,6 +66,14 @@ impl Zone {
 }
 
 impl Window {
+    pub fn names_zone(&self) -> bool {
+        self.time_zone.is_some()
+    }
+
+    pub fn never_opens(&self) -> bool {
+        self.duration.0.is_zero()
+    }
+
     /// The zone that has to be looked up. UTC needs no zoneinfo.
     pub fn zone_name(&self) -> Option<&str> {
         let name = self.time_zone.as_deref();

@@ -4,7 +4,7 @@
 use super::action::{Action, Call, Next, Subject};
 use super::{Facts, come_up, holdings, soak, target, turn};
 use crate::boot::{Record, Requester, SlotState, State};
-use crate::cluster::{IMAGE_LABEL, Lock, LockSpec, Node, Upgrade};
+use crate::cluster::{IMAGE_LABEL, Lock, LockSpec, Node, SOAKED_LABEL, Upgrade};
 use crate::fault::Reason;
 use crate::release::{Plan, Selector};
 use crate::slot::Slot;
@@ -21,6 +21,7 @@ pub fn obey(facts: &Facts, request: &Record) -> Next<()> {
     let checksum = checksum_of(request).unwrap_or_default();
     for lock in facts.locks()? {
         if halts(facts, lock, &checksum)? {
+            // `summary` finds the holder by these first words, which the first release has too.
             let message = format!(
                 "waiting for {}, which rolled back from {} or does not work with it, and holds the \
                  failed lock {}; correct the image or change retryNonce",
@@ -74,7 +75,7 @@ pub fn raise(facts: &Facts) -> Next<()> {
                 .is_some_and(|digest| label == Some(&Node::image_label(digest)))
         {
             halt_completed(facts, record)?;
-            holdings::label(facts, [(IMAGE_LABEL, None)].into())?;
+            holdings::label(facts, vec![(IMAGE_LABEL, None), (SOAKED_LABEL, None)])?;
         }
     }
     Ok(())

@@ -7,7 +7,8 @@ use super::action::{Action, Call, Next, Rest};
 use super::{Facts, halt, soak, target, turn};
 use crate::boot::{Record, Requester, Situation, SlotState};
 use crate::cluster::{
-    IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Lock, Node, Phase, Profile, VERSION_LABEL,
+    IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Lock, Node, Phase, Profile, SOAKED_LABEL,
+    VERSION_LABEL,
 };
 use crate::release::Kubernetes;
 
@@ -33,7 +34,12 @@ pub fn give_back(facts: &Facts) -> Next<()> {
         .and_then(|record| record.digest)
         .filter(|_| !has_failed_soak)
         .map(Node::image_label);
-    let mut labels = vec![(IMAGE_LABEL, image)];
+    let has_soaked =
+        |image: &String| facts.memory.has_soaked || me.labels.get(SOAKED_LABEL) == Some(image);
+    let mut labels = vec![
+        (IMAGE_LABEL, image.clone()),
+        (SOAKED_LABEL, image.filter(has_soaked)),
+    ];
     if let Some(version) = installed_by_cluster(facts) {
         labels.push((KUBERNETES_LABEL, kubernetes_label(facts, Some(version))));
     }

@@ -115,6 +115,16 @@ fn settled(facts: &Facts) -> Next<Rest> {
     if let Some(soak) = soak::begin(facts)? {
         return Err(Action::Soak(soak));
     }
+    if facts.setup.is_dry_run && matches!(facts.setup.origin, Origin::Cluster) {
+        facts.own_locks()?;
+        if soak::is_under_way(facts) {
+            return Ok(Rest::Fine(
+                Phase::Soaking,
+                None,
+                "would go on with its soak".into(),
+            ));
+        }
+    }
     // Only a node with a staged image can be on its way down, or one that kubeadm has admitted.
     if facts.board.state_of(facts.spare()) != Some(SlotState::Staged)
         && !facts.memory.is_preflighted

@@ -6,10 +6,10 @@
 
 use super::action::{Action, Call, Next};
 use super::{Facts, halt, holdings, turn};
-use crate::cluster::{Lock, Peers, SoakStart, Upgrade};
+use crate::cluster::{IMAGE_LABEL, Lock, Peers, SOAKED_LABEL, SoakStart, Upgrade};
 use crate::config::Span;
 use crate::fault::{Cause, Reason};
-use crate::release::Tag;
+use crate::release::{Digest, SoakTimes, Tag};
 
 /// The node serves only a moment after it has read its clock.
 const MARGIN_SECONDS: u64 = 2;
@@ -53,7 +53,7 @@ pub fn begin(facts: &Facts) -> Next<Option<Soak>> {
             holdings::await_proof(facts)?;
             SoakStart {
                 uptime: facts.uptime.as_secs() + MARGIN_SECONDS,
-                is_canary: is_first(facts, lock)?,
+                is_canary: is_first(facts, lock, &upgrade.soak)?,
             }
         }
     };
@@ -69,6 +69,7 @@ pub fn begin(facts: &Facts) -> Next<Option<Soak>> {
     if wanted != *lock {
         return Err(Action::store(wanted));
     }
+    holdings::label(facts, vec![(IMAGE_LABEL, None), (SOAKED_LABEL, None)])?;
     if facts.node()?.has_our_mark {
         return Err(Action::Call(Call::Uncordon));
     }
@@ -122,13 +123,22 @@ fn soak_lock(facts: &Facts) -> Next<Option<(&Lock, &Upgrade)>> {
     )
 }
 
-fn is_first(facts: &Facts, lock: &Lock) -> Next<bool> {
+/// The nodes of which one that is Ready spares an image its canary. An image that was
+/// installed by hand, or whose soak was cut short, has still to last one.
+pub fn proof(times: &SoakTimes, image: Digest) -> Peers {
+    match times.canary.0.is_zero() {
+        true => Peers::Running(image),
+        false => Peers::Soaked(image),
+    }
+}
+
+fn is_first(facts: &Facts, lock: &Lock, times: &SoakTimes) -> Next<bool> {
     let Ok(image) = lock.spec.checksum.parse() else {
         return Ok(true);
     };
     let (me, mut completed) = (
         &lock.spec.node_name,
-        facts.peers(&Peers::Running(image))?.iter(),
+        facts.peers(&proof(times, image))?.iter(),
     );
     Ok(!completed.any(|peer| peer.is_ready && peer.name != *me))
 }

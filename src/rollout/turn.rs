@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use super::action::{Action, Next};
 use super::target::Planned;
-use super::{Facts, halt, holdings, kubeadm};
+use super::{Facts, halt, holdings, kubeadm, soak};
 use crate::boot::Record;
 use crate::cluster::{Lock, LockSpec, Peer, Peers};
 use crate::fault::Reason;
@@ -76,8 +76,11 @@ pub fn take(facts: &Facts, planned: &Planned, request: &Record) -> Next<()> {
         ..Lock::default()
     };
     let control_plane = needs_control_plane_lock(facts)?.then(|| CONTROL_PLANE.into());
-    let is_proven = check_room(facts, spec, request.digest)?;
-    let reboot = missing_reboot_lock(facts, spec, &wanted, is_proven)?;
+    check_room(facts, spec, request.digest)?;
+    let proof = request
+        .digest
+        .map(|image| soak::proof(&planned.upgrade.soak, image));
+    let reboot = missing_reboot_lock(facts, spec, &wanted, proof)?;
 
     // A lock that it holds already has to say what the node goes down for now.
     for held in live {
@@ -136,9 +139,16 @@ pub fn needs_control_plane_lock(facts: &Facts) -> Next<bool> {
     }
 }
 
-/// Counts the nodes that are down. Returns whether a node that works has
-/// completed the image.
-fn check_room(facts: &Facts, spec: &Spec, image: Option<Digest>) -> Next<bool> {
+/// If all nodes go one by one, it does not matter which have the image.
+fn with_image<'a>(facts: &'a Facts, spec: &Spec, which: Option<&Peers>) -> Next<&'a [Peer]> {
+    match (spec.max_unavailable(), selected(spec), which) {
+        (1, Peers::All, _) | (.., None) => Ok(&[]),
+        (.., Some(which)) => facts.peers(which),
+    }
+}
+
+/// Counts the nodes that are down.
+fn check_room(facts: &Facts, spec: &Spec, image: Option<Digest>) -> Next<()> {
     let (me, max) = (facts.node()?, spec.max_unavailable());
     let locks = facts.locks()?.iter().filter(|lock| takes_room(lock));
     let mut holders: HashSet<_> = locks.map(|lock| &lock.spec.node_name).collect();
@@ -152,13 +162,10 @@ fn check_room(facts: &Facts, spec: &Spec, image: Option<Digest>) -> Next<bool> {
 
     // A node that has completed the image may have left the selector by its labels.
     let (selected, running) = (selected(spec), image.map(Peers::Running));
-    let completed = match (max, &selected, &running) {
-        (1, Peers::All, _) | (.., None) => &[],
-        (.., Some(running)) => facts.peers(running)?,
-    };
+    let completed = with_image(facts, spec, running.as_ref())?;
     let is_proven = completed.iter().any(|peer| peer.is_ready);
     if has_not_come_up || !me.is_ready {
-        return Ok(is_proven);
+        return Ok(());
     }
     // A worker that an admin has cordoned is out of service.
     let is_down = |peer: &&Peer| {
@@ -185,7 +192,7 @@ fn check_room(facts: &Facts, spec: &Spec, image: Option<Digest>) -> Next<bool> {
         false if !is_proven && !of_completed.is_empty() => {
             "no node with this image is Ready".into()
         }
-        false => return Ok(is_proven),
+        false => return Ok(()),
     };
     let message = format!("waiting for {names} to be Ready, or to be cordoned by an admin: {why}");
     Err(Action::Wait {
@@ -203,13 +210,16 @@ fn missing_reboot_lock(
     facts: &Facts,
     spec: &Spec,
     wanted: &Lock,
-    is_proven: bool,
+    proof: Option<Peers>,
 ) -> Next<Option<String>> {
     let (locks, me) = (facts.locks()?, &wanted.spec.node_name);
     let named = |name: &str| locks.iter().find(|lock| lock.name == name);
     let mut usable = reboot_locks().filter(|name| named(name).is_none_or(|lock| !lock.spec.failed));
     let canary = usable.next().unwrap_or_default();
-    if is_proven {
+    if with_image(facts, spec, proof.as_ref())?
+        .iter()
+        .any(|peer| peer.is_ready)
+    {
         // The canary's comes last, to leave it free for another image's first try.
         let mut names = usable.take(spec.max_unavailable() - 1).chain([canary]);
         return match names.find(|name| named(name).is_none()) {
@@ -225,8 +235,7 @@ fn missing_reboot_lock(
             && lock.name != CONTROL_PLANE
     };
     if locks.iter().any(is_in_the_way) {
-        let running = wanted.spec.checksum.parse().ok().map(Peers::Running);
-        return Err(await_locks(facts, Reason::WaitingForCanary, running));
+        return Err(await_locks(facts, Reason::WaitingForCanary, proof));
     }
     Ok(named(&canary).is_none().then_some(canary))
 }

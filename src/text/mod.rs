@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::{self, Deserialize, Deserializer};
 
-pub use self::yaml::yaml;
+pub use self::yaml::{yaml, yaml_documents};
 
 /// No configuration file, catalog or OSUpgrade comes near this.
 const MAX_DOCUMENT: u64 = 4 << 20;

@@ -8,6 +8,12 @@ use serde_saphyr::{Error, UserMessageFormatter};
 
 /// Parses one YAML or JSON document; `None` if there are only comments.
 pub fn yaml<T: DeserializeOwned>(text: &str) -> Result<Option<T>> {
+    let mut documents = yaml_documents(text)?;
+    ensure!(documents.len() < 2, "it holds more than one document");
+    Ok(documents.pop())
+}
+
+pub fn yaml_documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
     let mut text = text.trim_start_matches('\u{feff}').to_owned();
     // The syntax and the limits are checked first, and for the whole text.
     let mut checked = parse::<Value>(&text).map(drop);
@@ -16,10 +22,7 @@ pub fn yaml<T: DeserializeOwned>(text: &str) -> Result<Option<T>> {
         checked = parse::<Value>(&text).map(drop);
     }
     checked.map_err(|error| explain(&text, &error, None))?;
-    let mut documents =
-        parse(&text).map_err(|error| explain(&text, &error, keys_to(&text, &error)))?;
-    ensure!(documents.len() < 2, "it holds more than one document");
-    Ok(documents.pop())
+    parse(&text).map_err(|error| explain(&text, &error, keys_to(&text, &error)))
 }
 
 fn parse<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Error> {

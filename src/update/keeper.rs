@@ -13,7 +13,7 @@ use anyhow::Result;
 use log::{debug, warn};
 
 use super::census::Lists;
-use crate::cluster::{Client, Summarized, Summary, Upgrade, Verdict};
+use crate::cluster::{Client, Lock, Summarized, Summary, Upgrade, Verdict};
 use crate::config::Config;
 use crate::fault::fail;
 use crate::release::Tag;
@@ -27,9 +27,10 @@ const BETWEEN_WRITES: Duration = Duration::from_secs(2);
 const KEEPERS_TIME: Duration = Duration::from_secs(3);
 /// For a node that does not watch the OSUpgrades, as in a trial.
 const UNSEEN_TIME: Duration = Duration::from_secs(10);
-/// How often a whole fleet checks a status, after changes of its own and with none.
+/// How often a whole fleet checks a status, for its keeper may have died.
 const AFTER_CHANGES: Duration = Duration::from_secs(1);
 const IN_SILENCE: Duration = Duration::from_secs(60);
+const ONCE_READY: Duration = Duration::from_secs(10 * 60);
 
 #[derive(Clone)]
 pub struct Keeper(Sender<News>);
@@ -37,6 +38,10 @@ pub struct Keeper(Sender<News>);
 enum News {
     Seen(Vec<Summarized>),
     Reported(Tag),
+    /// The OSUpgrade that counts for this node.
+    Counting(Option<Tag>),
+    /// Those for which a node has a turn.
+    Turns(Vec<Tag>),
     Staying,
     Leaving(Deadline, Sender<()>),
 }
@@ -52,6 +57,7 @@ impl Keeper {
             is_leaving: false,
             duties: HashMap::new(),
             reported: HashSet::new(),
+            counting: None,
             unseen: None,
             watched: None,
         };
@@ -76,6 +82,18 @@ impl Keeper {
         _ = self.0.send(News::Reported(upgrade));
     }
 
+    pub fn note_counting(&self, upgrade: Option<Tag>) {
+        _ = self.0.send(News::Counting(upgrade));
+    }
+
+    pub fn see_locks(&self, locks: &[Lock]) {
+        let live = locks.iter().filter(|lock| !lock.spec.failed);
+        _ = self.0.send(News::Turns(
+            live.map(|lock| Tag::of(&lock.spec.upgrade_uid)).collect(),
+        ));
+    }
+
+    /// Undoes [`Self::leave`], for a board that has not rebooted after all.
     pub fn stay(&self) {
         _ = self.0.send(News::Staying);
     }
@@ -92,11 +110,13 @@ impl Keeper {
 struct Duty {
     object: Summarized,
     summary: Summary,
+    /// This node is its keeper, or stands in while it has none.
     is_kept: bool,
     /// When to check the status, unless it changes first.
     check: Option<Deadline>,
     /// This node has reported since it last checked the status.
     has_news: bool,
+    /// What the watches made of it one step ago.
     last_verdict: Option<Verdict>,
     next_write: Deadline,
 }
@@ -115,7 +135,9 @@ impl Duty {
         interval.mul_f64(fastrand::f64() * self.summary.nodes.selected.min(1 << 20) as f64)
     }
 
-    fn check_within(&mut self, pause: Duration) {
+    /// Something has happened that the status should soon show.
+    fn doubt(&mut self) {
+        let pause = KEEPERS_TIME + self.spread(AFTER_CHANGES);
         let left = self.check.map_or(pause, |check| check.left().min(pause));
         self.check = Some(Deadline::after(left));
     }
@@ -125,13 +147,17 @@ struct Worker {
     client: Client,
     namespace: String,
     patience: Duration,
+    /// `--watch`. A single pass is nobody's keeper.
     is_resident: bool,
+    /// It is about to reboot or exit, and has handed over.
     is_leaving: bool,
     duties: HashMap<Tag, Duty>,
     /// The OSUpgrades that this node has reported to.
     reported: HashSet<Tag>,
+    counting: Option<Tag>,
     /// When to look for one of those that has not been seen.
     unseen: Option<Deadline>,
+    /// Only while it keeps a status.
     watched: Option<Lists>,
 }
 
@@ -145,6 +171,24 @@ impl Worker {
                 Ok(News::Reported(tag)) => {
                     self.note_report(tag);
                     next_step = Deadline::after(next_step.left().min(STEP));
+                }
+                Ok(News::Counting(tag)) => {
+                    self.counting = tag;
+                    let is_idle = |tag: &Tag| {
+                        self.duties
+                            .get(tag)
+                            .is_some_and(|duty| duty.check.is_none())
+                    };
+                    tag.filter(is_idle)
+                        .into_iter()
+                        .for_each(|tag| self.plan_check(tag, false));
+                }
+                Ok(News::Turns(tags)) => {
+                    let wrong = self
+                        .duties
+                        .iter_mut()
+                        .filter(|(tag, duty)| duty.is_ready() && tags.contains(tag));
+                    wrong.for_each(|(_, duty)| duty.doubt());
                 }
                 Ok(News::Staying) => self.is_leaving = false,
                 Ok(News::Leaving(..)) if self.is_leaving => {}
@@ -164,6 +208,7 @@ impl Worker {
         }
     }
 
+    /// Whether it could be a keeper.
     fn is_candidate(&self) -> bool {
         self.is_resident && !self.is_leaving
     }
@@ -210,8 +255,9 @@ impl Worker {
         }
     }
 
+    /// `is_unchecked` if someone else has written the status.
     fn plan_check(&mut self, tag: Tag, is_unchecked: bool) {
-        let (is_resident, takes_part) = (self.is_resident, self.reported.contains(&tag));
+        let (is_resident, takes_part) = (self.is_resident, self.counting == Some(tag));
         let Some(duty) = self.duties.get_mut(&tag) else {
             return;
         };
@@ -220,8 +266,14 @@ impl Worker {
                 Some(wait::hesitation())
             }
             (Some(_), true) => Some(KEEPERS_TIME + wait::hesitation()),
-            // The keeper may have died.
-            _ => (takes_part && !duty.is_ready()).then(|| IN_SILENCE + duty.spread(IN_SILENCE)),
+            _ => {
+                let interval = if duty.is_ready() {
+                    ONCE_READY
+                } else {
+                    IN_SILENCE
+                };
+                takes_part.then(|| interval + duty.spread(interval))
+            }
         };
         duty.check = pause.map(Deadline::after);
     }
@@ -231,7 +283,7 @@ impl Worker {
         match self.duties.get_mut(&tag) {
             Some(duty) => {
                 duty.has_news = true;
-                duty.check_within(KEEPERS_TIME + duty.spread(AFTER_CHANGES));
+                duty.doubt();
             }
             None => _ = self.unseen.get_or_insert(Deadline::after(UNSEEN_TIME)),
         }
@@ -242,6 +294,7 @@ impl Worker {
         duties.map(|(tag, _)| *tag).collect()
     }
 
+    /// Makes the checks that are due, and brings what it keeps up to date.
     fn step(&mut self) -> Result<()> {
         if self.is_leaving {
             return Ok(());

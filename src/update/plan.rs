@@ -4,16 +4,17 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use serde_json::Value;
 use ureq::http::StatusCode;
 
 use super::calls::read_catalog;
 use crate::cluster::{Budget, Client, KubeadmConfig, Lock, Node, Phase, Pod, Upgrade};
 use crate::config::{self, Download};
-use crate::fault::{Cause, Reason, fail};
+use crate::fault::{Cause, Reason};
 use crate::host::Host;
-use crate::image::{Observer, Opened, Stream};
-use crate::release::{Image, Spec, Version};
+use crate::image::{Expected, Observer, Opened, Stream};
+use crate::release::{Image, Spec, Version, Window};
 use crate::rollout::forecast::{Outlook, Snapshot, forecast};
 use crate::rollout::{Origin, Rest};
 use crate::text;
@@ -32,8 +33,9 @@ pub struct Obstacle {
     pub nodes: Vec<String>,
 }
 
-/// `document` is the text of an OSUpgrade.
-pub fn plan(document: &str, client: &Client, host: &Host, settings: &Download) -> Result<Plan> {
+/// `file` is the text of an OSUpgrade, which may stand among other objects.
+pub fn plan(file: &str, client: &Client, host: &Host, settings: &Download) -> Result<Plan> {
+    let document = &upgrade_in(file)?;
     let spec = Arc::new(Spec::from_document(document)?);
     let mut plan = Plan {
         name: name_in(document)?,
@@ -149,6 +151,9 @@ impl Plan {
         if spec.paused {
             self.stop(Reason::Paused.cause("the OSUpgrade is paused"), None);
         }
+        if spec.window.as_ref().is_some_and(Window::never_opens) {
+            self.stop(Reason::OutsideWindow.cause("window.duration is zero"), None);
+        }
         if let Some(name) = spec.window.as_ref().and_then(|window| window.zone_name())
             && let Err(why) = host.zone(name).rules()
         {
@@ -158,8 +163,28 @@ impl Plan {
     }
 }
 
+/// One that stands alone stays as it is, so that a mistake is named with its line.
+fn upgrade_in(file: &str) -> Result<String> {
+    let documents = text::yaml_documents::<Value>(file)?;
+    if documents.len() < 2 && documents.iter().all(|one| one["kind"] != "List") {
+        return Ok(file.into());
+    }
+    let items = documents
+        .iter()
+        .flat_map(|one| one["items"].as_array())
+        .flatten();
+    let all = documents
+        .iter()
+        .chain(items)
+        .filter(|one| one["kind"] == "OSUpgrade");
+    match all.collect::<Vec<_>>()[..] {
+        [only] => Ok(only.to_string()),
+        ref all => bail!("it holds {} OSUpgrades, and not one", all.len()),
+    }
+}
+
 fn name_in(document: &str) -> Result<String> {
-    let document: serde_json::Value = text::yaml(document)?.unwrap_or_default();
+    let document: Value = text::yaml(document)?.unwrap_or_default();
     let name = document["metadata"]["name"]
         .as_str()
         .context("metadata.name is missing")?;
@@ -175,16 +200,12 @@ fn ask_for(image: &Image, settings: &Download) -> Result<()> {
     };
     let observer: Observer = &mut |_| Ok(());
     let opened = Opened::new(&location, settings, Duration::ZERO, observer)?;
-    if let Some(label) = opened
+    let expected = Expected {
+        digest: Some(image.checksum),
+        size: image.size(),
+    };
+    opened
         .label()
-        .filter(|label| label.digest != image.checksum)
-    {
-        fail!(
-            ChecksumMismatch,
-            "{location} says that it is {} with the SHA-256 {}",
-            label.version,
-            label.digest
-        );
-    }
-    Stream::new(opened, None, observer).map(drop)
+        .map_or(Ok(()), |label| expected.check_digest(label))?;
+    expected.check_declared(&Stream::new(opened, None, observer)?)
 }

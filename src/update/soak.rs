@@ -1,12 +1,15 @@
 //! The health gates of a node that serves again.
 
+use std::fs;
 use std::time::Duration;
 
 use anyhow::Result;
 use log::info;
 
+use super::Board;
 use super::trial::{Failure, Gates};
 use crate::boot::Why;
+use crate::cluster::Node;
 use crate::config::Span;
 use crate::fault::fail;
 use crate::host::clock;
@@ -14,6 +17,8 @@ use crate::rollout::Soak;
 use crate::wait::{self, Deadline, KeepGoing};
 
 const PAUSE: Duration = Duration::from_secs(5);
+/// A kubelet looks at its readiness this often, so no spell of NotReady is shorter.
+const UNSEEN: Duration = Duration::from_secs(10);
 const BETWEEN_PAUSE_PODS: Duration = Duration::from_secs(5 * 60);
 
 /// Runs the gates until they have passed after the soak's end. With no verdict by
@@ -41,7 +46,8 @@ pub fn watch(
             (is_last || next_pod.has_passed() || grace.is_some()).then(|| Deadline::after(timeout));
         let node = gates
             .hooks(unlimited, keep_going)
-            .and_then(|()| gates.node());
+            .and_then(|()| gates.node())
+            .and_then(|node| check_unseen_time(&gates.board, soak, node));
         let outcome = node.map(|node| gates.kubelet(&node, with_pod, keep_going));
         keep_going()?;
         let trouble = match outcome {
@@ -76,4 +82,31 @@ pub fn watch(
         let pause = if is_last { PAUSE } else { PAUSE.min(left()) };
         wait::sleep_while(pause.min(wait.left()), keep_going)?;
     }
+}
+
+/// A node that was cut off, or ran no slotup, may have been NotReady unseen. The date of
+/// its Ready condition has changed then.
+fn check_unseen_time(board: &Board, soak: Soak, node: Node) -> Result<Node, Failure> {
+    let (path, which) = (
+        board.runtime_file("soak"),
+        format!("{} {} ", board.boot.id, soak.start.uptime),
+    );
+    let (now, since) = (clock::uptime().as_secs(), node.ready_since.to_string());
+    let noted = fs::read_to_string(&path).unwrap_or_default();
+    if let Some((then, before)) = noted
+        .strip_prefix(&which)
+        .and_then(|rest| rest.split_once(' '))
+        && then
+            .parse()
+            .is_ok_and(|then| now.saturating_sub(then) >= UNSEEN.as_secs())
+        && before != since
+    {
+        let message = format!(
+            "Node {} has been NotReady while slotup could not see it",
+            node.name
+        );
+        return Err((Why::NodeNotReady, message));
+    }
+    _ = fs::write(path, format!("{which}{now} {since}"));
+    Ok(node)
 }

@@ -81,6 +81,13 @@ impl<'a> View<'a> {
         self.links
             .reports
             .announce(&self.board, &self.facts, action);
+        if let Action::Wait { .. } | Action::Rest(_) = action {
+            let counting = self.links.reports.upgrade(&self.facts);
+            self.links
+                .remote
+                .keeper
+                .note_counting(counting.map(|upgrade| upgrade.tag));
+        }
     }
 
     pub fn finish(&mut self, action: &Action, outcome: Result<Outcome>) {

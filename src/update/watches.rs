@@ -87,21 +87,20 @@ impl Watches {
 
 /// `None` if `subject` cannot change.
 fn start(subject: &Subject, remote: &Remote, origin: &Origin) -> Option<Latest<Dated>> {
+    let keeper = remote.keeper.clone();
     Some(match (subject.clone(), remote.from.clone()) {
         (Subject::Node, _) => {
             let query = Node::only(&remote.client.node_name().ok()?);
             // That the Node is gone shows at the next request.
             follow(remote, query, |mut nodes| nodes.pop().map(Fact::Node))
         }
-        (Subject::Locks, _) => follow(remote, Lock::COLLECTION.into(), |all| {
+        (Subject::Locks, _) => follow(remote, Lock::COLLECTION.into(), move |all| {
+            keeper.see_locks(&all);
             Some(Fact::Locks(all))
         }),
-        (Subject::Upgrades, None) => {
-            let keeper = remote.keeper.clone();
-            follow(remote, Upgrade::COLLECTION.into(), move |all| {
-                Some(Fact::Upgrades(keeper.see(all)))
-            })
-        }
+        (Subject::Upgrades, None) => follow(remote, Upgrade::COLLECTION.into(), move |all| {
+            Some(Fact::Upgrades(keeper.see(all)))
+        }),
         (Subject::Upgrades, Some(from)) => poll(remote, from.clone(), move |text| {
             Some(parse_upgrade(&from, text))
         })?,

@@ -213,7 +213,7 @@ fn assert_alerts(
 fn the_alerts_fire_on_what_real_nodes_say_and_not_on_those_that_are_well() {
     Running::start(promtool().args(["check", "rules", RULES]))
         .finish()
-        .exits(0, "5 rules");
+        .exits(0, "6 rules");
     let fleet = Fleet::of(&["node-1", "node-2"]);
     let (cluster, first, second) = (&fleet.cluster, &fleet.members[0], &fleet.members[1]);
     let after = |board: &Board, words| {
@@ -243,6 +243,13 @@ fn the_alerts_fire_on_what_real_nodes_say_and_not_on_those_that_are_well() {
     first.boot(&cluster.api);
     let rolled_back = after(&first.board, "is bad");
     let halted = after(&second.board, "failed lock");
+    fleet.ask_for(&[Image::new("v1.32.2")], json!({"soak": {"canary": "1h"}}));
+    after(&first.board, "rebooting");
+    first
+        .board
+        .configure(json!({"health": {"minUptime": "0s"}}));
+    first.boot(&cluster.api);
+    let soaking = after(&first.board, "the soak has");
 
     assert_alerts(
         &first.board,
@@ -256,13 +263,17 @@ fn the_alerts_fire_on_what_real_nodes_say_and_not_on_those_that_are_well() {
             ("blocked", &waiting, Some(&blocked)),
             ("hanging", &waiting, Some(&rebooting)),
             ("lost", &rebooting, None),
+            ("lost-unseen", &waiting, None),
+            ("unwatched", &waiting, Some(&soaking)),
         ],
         &[
             ("SlotupRolloutHalted", "halted"),
             ("SlotupNodeRolledBack", "rolled-back"),
             ("SlotupNodeStuck", "blocked"),
             ("SlotupNodeStuck", "hanging"),
+            ("SlotupNodeStuck", "unwatched"),
             ("SlotupNodeLost", "lost"),
+            ("SlotupNodeLost", "lost-unseen"),
         ],
     );
 }

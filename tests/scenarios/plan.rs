@@ -141,6 +141,11 @@ fn it_names_what_would_stop_the_rollout() {
             "NotInCatalog node-1,node-2:",
             "v1.32.9",
         ),
+        (
+            json!({"window": {"start": "02:00", "duration": "0s"}}),
+            "OutsideWindow :",
+            "zero",
+        ),
         (json!({"paused": true}), "Paused :", "paused"),
         (
             json!({"nodeSelector": {"matchLabels": {"rnig": "a"}}}),
@@ -178,7 +183,18 @@ fn it_names_what_would_stop_the_rollout() {
         "NodesNotReady node-1:",
         "waiting for node-2",
     );
+    let current = Fleet::upgrade_to(&[Image::new("v1.32.0")], json!({}));
+    stops(&fleet, &current, "NodesNotReady node-2:", "NotReady");
     fleet.members[1].report(api, "True");
+    let among_others = format!(
+        "kind: Namespace\n---\n{}",
+        json!({"kind": "List", "items": [current]})
+    );
+    run_plan(&fleet, &among_others, &[]).exits(0, "would update no node");
+    run_plan(&fleet, &format!("{document}\n---\n{current}"), &[]).exits(1, "2 OSUpgrades");
+    let mut entry = image[0].entry(&Server::of(image[0].zstd()).url("/"));
+    entry["size"] = 1000.into();
+    stops(&fleet, &upgrade(&[entry]), "SizeMismatch :", "1000");
 
     fleet.run_pods(2, 2);
     stops(
@@ -232,6 +248,9 @@ fn it_knows_a_halt_and_what_the_first_release_has_finished() {
     stops(&fleet, &document, "RolloutHalted old-1:", "new-1");
 
     document["spec"]["retryNonce"] = "again".into();
+    let mut zoned = document.clone();
+    zoned["spec"]["window"] = json!({"start": "02:00", "duration": "1h", "timeZone": "UTC"});
+    stops(&fleet, &zoned, "InvalidSpec old-1:", "first release");
     let expected = [
         "1 new-1 v1.32.0>v1.32.1 updated",
         "2 old-1 v1.32.0>v1.32.1 updated",

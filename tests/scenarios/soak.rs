@@ -1,11 +1,11 @@
 //! A finished node serves, and keeps its lock while it soaks.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::rig::{AT_ONCE, Fleet, Image, Member, kubelet};
+use crate::rig::{AT_ONCE, Fleet, Image, Member, PROGRESS, kubelet};
 
 const NAMES: [&str; 4] = ["node-1", "node-2", "node-3", "node-4"];
 
@@ -159,6 +159,9 @@ fn it_outlasts_its_process_and_the_apiserver_and_ends_with_its_image() {
         )
     };
     board.slotup(&AT_ONCE).exits(75, "the next `run` goes on");
+    board
+        .slotup(&["run", "--dry-run"])
+        .exits(0, "would go on with its soak");
     soaks();
     assert_eq!(
         cluster.verdict(),
@@ -210,4 +213,57 @@ fn it_takes_its_whole_time_and_asks_the_kubelet_for_a_pod_at_the_end() {
         .board
         .slotup(&["run"])
         .exits(1, "has failed in its soak");
+}
+
+#[test]
+fn a_spell_of_not_ready_that_slotup_could_not_see_fails_it() {
+    let fleet = alone("1h");
+    let (api, board) = (&fleet.cluster.api, &fleet.members[0].board);
+    let ready_since = |time| {
+        let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": time});
+        api.send(
+            "PATCH",
+            "/api/v1/nodes/node-1/status",
+            &json!({"status": {"conditions": [ready]}}),
+        )
+        .unwrap();
+    };
+    for (time, status, words) in [
+        ("2027-01-01T00:00:00Z", 75, "the soak has"),
+        ("2027-01-01T00:00:00Z", 75, "the soak has"),
+        ("2027-01-01T00:05:00Z", 1, "has been NotReady"),
+    ] {
+        ready_since(time);
+        board.slotup(&AT_ONCE).exits(status, words);
+        std::thread::sleep(Duration::from_secs(if status == 75 { 11 } else { 0 }));
+    }
+    assert_eq!(fleet.cluster.holdings(), "node-1 reboot-0 failed");
+}
+
+#[test]
+fn neither_a_soak_that_was_cut_short_nor_an_install_by_hand_spares_the_canary() {
+    let (fleet, image) = (Fleet::of(&NAMES), Image::new("v1.32.1"));
+    let (cluster, by_hand) = (&fleet.cluster, &fleet.members[3]);
+    by_hand.board.settle_on(&image);
+    by_hand.report(&cluster.api, "True");
+    by_hand.board.slotup(&["run"]).ok();
+    fleet.switch_on();
+    for done in 1..=2 {
+        let spec = json!({"maxUnavailable": 3, "soak": {"canary": "1h"}});
+        fleet.ask_for(std::slice::from_ref(&image), spec);
+        fleet.until("one more soaks, and the rest wait", |_| {
+            let mut phases = NAMES.map(|name| cluster.phase_of(name));
+            phases.sort();
+            let waiting = &phases[done..3];
+            phases[3] == "Soaking"
+                && waiting
+                    .iter()
+                    .all(|phase| phase == "Pending/WaitingForCanary")
+        });
+        assert_eq!(fleet.journal("boots").len(), done);
+        cluster.admin("delete osupgrade december");
+        fleet.until("the soak has ended", |api| {
+            cluster.holdings().is_empty() && api.list(PROGRESS).unwrap().is_empty()
+        });
+    }
 }

@@ -282,3 +282,29 @@ fn under_the_first_releases_manifests_there_is_none_and_nothing_is_missed() {
     board.slotup(&["run"]).ok();
     assert!(is_ready(&cluster));
 }
+
+#[test]
+fn it_does_not_stay_ready_for_want_of_a_keeper_when_another_node_goes_down() {
+    let fleet = Fleet::of(&["new-1", "new-2", "old-1"]);
+    let (cluster, old) = (&fleet.cluster, &fleet.members[2]);
+    for member in &fleet.members[..2] {
+        member.is_on.store(true, Relaxed);
+    }
+    cluster.admin("label node new-1 new-2 ring=a");
+    fleet.ask_for(
+        &[Image::new("v1.32.1")],
+        json!({"nodeSelector": {"matchLabels": {"ring": "a"}}}),
+    );
+    fleet.until_verdict("Ready");
+    fleet.until("it has a keeper", |_| {
+        cluster.summary()["keeper"].is_string()
+    });
+    let keeper = fleet.member(cluster.summary()["keeper"].as_str().unwrap());
+    keeper.dies(&cluster.api);
+    cluster.admin("label node old-1 ring=a");
+    old.board
+        .as_released()
+        .slotup(&["run"])
+        .exits(0, "rebooting");
+    fleet.until_verdict("Reconciling/WaitingForNode: waiting for old-1");
+}

@@ -5,7 +5,7 @@ use crate::boot::{Boot, Record, SlotState, State};
 use crate::cluster::{Node, Phase, Profile, VERSION_LABEL};
 use crate::fault::Reason;
 use crate::host::OsRelease;
-use crate::release::{Plan, Tag};
+use crate::release::{Plan, Tag, Window};
 use crate::rollout::outcome::{self, Outcome};
 use crate::rollout::{Action, Call, Change, Facts, Origin, Rest, Setup, Subject, decide, target};
 use crate::slot::{PerSlot, Slot};
@@ -38,6 +38,7 @@ impl Member {
         let counting = target::newest_selecting(&facts, &node.labels)
             .ok()
             .flatten();
+        let has_zone = cluster.spec.window.as_ref().is_some_and(Window::names_zone);
         let failed = |reason: Reason, why| Some(Rest::Failed(reason.cause(why)));
         let end = match counting.filter(|counting| counting.uid != cluster.upgrade.uid) {
             Some(newer) => {
@@ -48,14 +49,11 @@ impl Member {
                 Reason::UnknownVersion,
                 "it has published no version, so `slotup run` has not run there, or is of the first release",
             ),
-            None if !node.is_ready && plan != Ok(Plan::Reached) => {
-                failed(Reason::NodesNotReady, "it is NotReady")
-            }
-            None if !node.is_ready => Some(Rest::Fine(
-                Phase::Completed,
-                None,
-                "up to date, but NotReady".into(),
-            )),
+            None if !node.is_ready => failed(Reason::NodesNotReady, "it is NotReady"),
+            None if profile.boot.is_empty() && has_zone => failed(
+                Reason::InvalidSpec,
+                "it runs the first release of slotup, which refuses window.timeZone",
+            ),
             None => None,
         };
         let path = match (plan, &end) {

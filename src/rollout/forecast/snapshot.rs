@@ -29,11 +29,11 @@ impl Snapshot {
     /// Takes away what only puts a rollout off: a pause, the window, and the turns of
     /// nodes that are being updated now.
     pub(super) fn prepare(&mut self) {
-        let spec = Arc::make_mut(&mut self.spec);
+        let mut spec = Spec::clone(&self.spec);
         (spec.paused, spec.window) = (false, None);
         self.upgrade.soak = spec.soak.clone();
         self.upgrade.selector = Ok(spec.node_selector.clone());
-        self.upgrade.spec = Ok(self.spec.clone());
+        self.upgrade.spec = Ok(spec.into());
         let nodes = &mut self.nodes;
         let is_down = |name: &str| nodes.iter().any(|node| node.name == name && !node.is_ready);
         self.locks

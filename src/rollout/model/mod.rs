@@ -269,7 +269,7 @@ fn they_hold_while_nodes_soak() {
     holds(
         with_soak(fleet(&["cp-1", "b", "c"], Good, 3, 1)),
         &BOARDS,
-        &[],
+        &[Edit::Replace],
     );
 }
 

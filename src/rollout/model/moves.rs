@@ -11,7 +11,7 @@ use crate::boot::{Record, Requester, Rollback, Situation, SlotState};
 use crate::cluster::VERSION_LABEL;
 use crate::fault::Reason;
 use crate::image::Verified;
-use crate::release::{Spec, VersionRef};
+use crate::release::{Spec, Tag, VersionRef};
 use crate::rollout::outcome::Outcome;
 use crate::rollout::{Action, Call};
 
@@ -56,6 +56,8 @@ pub enum Edit {
     /// The version is one that the catalog does not have, or is corrected.
     Typo,
     Delete,
+    /// It is deleted, and applied again.
+    Replace,
     /// A newer OSUpgrade gives the first node another image.
     Rival,
     /// A newer one sends nodes that have finished back.
@@ -269,6 +271,11 @@ pub fn change(world: &mut World, edit: Edit) -> Option<()> {
                 .image = image
         }
         Edit::Delete => _ = offers.first().cloned().map(|_| offers.remove(0))?,
+        Edit::Replace => {
+            let upgrade = Rc::make_mut(&mut offers.first_mut()?.upgrade);
+            upgrade.uid += "+";
+            upgrade.tag = Tag::of(&upgrade.uid);
+        }
         Edit::Rival if is_alone => {
             let spec = json!({"nodeSelector": {"matchLabels": {"name": first_node}}});
             offers.push(Offer::new("second", Image::Good, spec));

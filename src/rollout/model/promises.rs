@@ -22,6 +22,7 @@ pub struct Witness {
     nodes: Vec<History>,
     failures: Vec<Failure>,
     completed: Vec<Image>,
+    soaked: Vec<Image>,
     /// A board or a catalog has changed, of which no status can know at once.
     pub is_changed_unseen: bool,
 }
@@ -73,6 +74,7 @@ impl Witness {
             nodes: vec![History::default(); size],
             failures: Vec::new(),
             completed: Vec::new(),
+            soaked: Vec::new(),
             is_changed_unseen: false,
         }
     }
@@ -303,7 +305,13 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
             let is_serving = !world.cluster.nodes[node].has_our_mark && has_live_lock(world, node);
             broken_if(!is_serving, "6: a node soaks cordoned, or with no lock")?;
             match works(world, node) && running != Some(Image::Fading) {
-                true => world.witness.nodes[node].owes_soak = false,
+                true => {
+                    let witness = &mut world.witness;
+                    witness.nodes[node].owes_soak = false;
+                    witness
+                        .soaked
+                        .extend(running.filter(|image| !witness.soaked.contains(image)));
+                }
                 false if !member.is_dead => note_failure(world, node, member.running()),
                 false => {}
             }
@@ -521,7 +529,12 @@ pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result
                 && lock.name.starts_with("reboot")
                 && lock.spec.checksum == image.digest().to_string()
         });
-        (is_open && !witness.completed.contains(&image)).then_some(image)
+        let proven = if witness.nodes[node].owes_soak {
+            &witness.soaked
+        } else {
+            &witness.completed
+        };
+        (is_open && !proven.contains(&image)).then_some(image)
     };
     let tried: Vec<_> = away.iter().filter_map(tries).collect();
     let is_twice = |(index, image)| tried[..index].contains(image);
