@@ -40,8 +40,8 @@ enum News {
     Reported(Tag),
     /// The OSUpgrade that counts for this node.
     Counting(Option<Tag>),
-    /// Those for which a node has a turn.
-    Turns(Vec<Tag>),
+    /// Those for which a node holds a lock, be it a turn or a halt.
+    Locked(Vec<Tag>),
     Staying,
     Leaving(Deadline, Sender<()>),
 }
@@ -87,10 +87,8 @@ impl Keeper {
     }
 
     pub fn see_locks(&self, locks: &[Lock]) {
-        let live = locks.iter().filter(|lock| !lock.spec.failed);
-        _ = self.0.send(News::Turns(
-            live.map(|lock| Tag::of(&lock.spec.upgrade_uid)).collect(),
-        ));
+        let upgrades = locks.iter().map(|lock| Tag::of(&lock.spec.upgrade_uid));
+        _ = self.0.send(News::Locked(upgrades.collect()));
     }
 
     /// Undoes [`Self::leave`], for a board that has not rebooted after all.
@@ -183,7 +181,7 @@ impl Worker {
                         .into_iter()
                         .for_each(|tag| self.plan_check(tag, false));
                 }
-                Ok(News::Turns(tags)) => {
+                Ok(News::Locked(tags)) => {
                     let wrong = self
                         .duties
                         .iter_mut()

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::cluster::asked_for;
 use crate::rest::apply;
-use crate::rig::{AT_ONCE, Board, Cluster, Fleet, Image, Running, UPGRADES, eventually};
+use crate::rig::{AT_ONCE, Board, Cluster, Fleet, Image, Member, Running, UPGRADES, eventually};
 
 /// What kstatus, and so Flux, makes of `december`.
 fn health(cluster: &Cluster) -> &'static str {
@@ -55,6 +55,15 @@ fn status_writes(cluster: &Cluster) -> usize {
         .count()
 }
 
+fn keeper_of(fleet: &Fleet) -> &Member {
+    let mut keeper = Value::Null;
+    fleet.until("it has a keeper", |_| {
+        keeper = fleet.cluster.summary()["keeper"].take();
+        keeper.is_string()
+    });
+    fleet.member(keeper.as_str().unwrap())
+}
+
 #[test]
 fn kubectl_wait_ends_with_the_last_node_and_the_writes_keep_to_the_size_of_the_fleet() {
     let names: Vec<_> = (1..=6).map(|number| format!("node-{number}")).collect();
@@ -87,9 +96,7 @@ fn kubectl_wait_ends_with_the_last_node_and_the_writes_keep_to_the_size_of_the_f
         "{table}"
     );
 
-    fleet.until("it has a keeper", |_| {
-        cluster.summary()["keeper"].is_string()
-    });
+    keeper_of(&fleet);
     thread::sleep(Duration::from_secs(4));
     let writes = status_writes(cluster);
     assert!(writes <= 2 * 8 * names.len(), "{writes}");
@@ -155,13 +162,11 @@ fn a_halt_fails_it_by_name_until_the_image_is_corrected() {
     fleet.until_verdict("Ready");
     assert_eq!(stalls.most(), 0);
 
-    fleet.members[0].dies(&cluster.api);
-    fleet.members[0].board.slotup(&["rollback"]).ok();
-    assert!(
-        fleet
-            .until_verdict("Stalled")
-            .ends_with("halted by node-1: v1.32.2 was rolled back by hand")
-    );
+    let keeper = keeper_of(&fleet);
+    keeper.dies(&cluster.api);
+    keeper.board.slotup(&["rollback"]).ok();
+    let halt = format!("halted by {}: v1.32.2 was rolled back by hand", keeper.name);
+    assert!(fleet.until_verdict("Stalled").ends_with(&halt));
 }
 
 #[test]
@@ -182,7 +187,7 @@ fn it_names_a_node_that_never_comes_back_even_if_its_keeper_dies() {
     }
     fleet.until_verdict(&format!("Stalled/NodeLost: {message}, for over 30s"));
 
-    let keeper = fleet.member(cluster.summary()["keeper"].as_str().unwrap());
+    let keeper = keeper_of(&fleet);
     keeper.dies(&cluster.api);
     cluster.admin("delete node node-1");
     fleet.until_verdict(&format!(
@@ -296,11 +301,7 @@ fn it_does_not_stay_ready_for_want_of_a_keeper_when_another_node_goes_down() {
         json!({"nodeSelector": {"matchLabels": {"ring": "a"}}}),
     );
     fleet.until_verdict("Ready");
-    fleet.until("it has a keeper", |_| {
-        cluster.summary()["keeper"].is_string()
-    });
-    let keeper = fleet.member(cluster.summary()["keeper"].as_str().unwrap());
-    keeper.dies(&cluster.api);
+    keeper_of(&fleet).dies(&cluster.api);
     cluster.admin("label node old-1 ring=a");
     old.board
         .as_released()
