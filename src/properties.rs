@@ -18,7 +18,7 @@ pub fn environment(bytes: &[u8]) {
         let mut changed = env.clone();
         changed.set("slot", "b").unwrap();
         let data = changed.to_bytes();
-        let copy = Form::Redundant.encode(&data, 7, data.len() + 5).unwrap();
+        let copy = Form::Redundant.encode(&data, 7, data.len() + 5, 0).unwrap();
         let stored = Env::parse(Form::Redundant.decode(&copy).unwrap().1).unwrap();
         let mut expected = env.variables();
         expected.insert(b"slot", b"b");
@@ -29,9 +29,17 @@ pub fn environment(bytes: &[u8]) {
 /// One or two copies of a sane size, whatever the line ends and comments.
 pub fn fw_env_config(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
-    let places = fw_config::parse(&text).ok();
+    let parse = |text| {
+        fw_config::parse(text, None)
+            .ok()
+            .map(|config| config.places)
+    };
+    let places = parse(&text);
     let adorned = format!("\n  # note\n{}", text.replace('\n', " #\r\n"));
-    assert_eq!(fw_config::parse(&adorned).ok(), places);
+    // In YAML a comment ends a scalar of several lines.
+    if !text.contains(':') {
+        assert_eq!(parse(&adorned), places);
+    }
     if let Some(places) = places {
         assert!(matches!(places.len(), 1 | 2));
         assert!(

@@ -320,7 +320,7 @@ impl Record {
 
     pub fn kubernetes_inside(&self) -> Option<Kubernetes> {
         self.kubernetes
-            .or(self.version.as_ref().map(Version::kubernetes))
+            .or(self.version.as_ref().and_then(Version::kubernetes))
     }
 
     /// The version, for a message.

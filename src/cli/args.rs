@@ -7,6 +7,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::config::Span;
 use crate::fault::{Because, Reason};
+use crate::image::Format;
 use crate::release::{Digest, Label, Signature, Version};
 use crate::slot::Slot;
 use crate::source::Location;
@@ -174,6 +175,14 @@ pub fn location(text: &str) -> anyhow::Result<Location> {
     text.parse().because(Reason::InvalidConfig)
 }
 
+pub fn format(is_raw: bool) -> Format {
+    if is_raw {
+        Format::Raw
+    } else {
+        Format::Detected
+    }
+}
+
 #[derive(Args)]
 pub struct Install {
     /// The image; - is standard input
@@ -194,6 +203,9 @@ pub struct Install {
     /// Check no signature, although there are keys
     #[arg(long)]
     pub allow_unsigned: bool,
+    /// Take the bytes as they are, whatever they look like
+    #[arg(long)]
+    pub raw: bool,
     /// The slot to write, where neither is running
     #[arg(long, value_name = "a|b")]
     pub slot: Option<Slot>,
@@ -236,6 +248,9 @@ pub struct Pack {
     /// Or store a signature that was made elsewhere
     #[arg(long, value_name = "S", conflicts_with = "key")]
     pub signature: Option<Signature>,
+    /// Take the bytes as they are, whatever they look like
+    #[arg(long)]
+    pub raw: bool,
     /// The zstd level, 1 to 19
     #[arg(long, value_name = "N", default_value_t = 17, value_parser = clap::value_parser!(i32).range(1..=19))]
     pub level: i32,

@@ -16,7 +16,7 @@ use crate::uboot::{self, Assignment, Store};
 use crate::update::{Board, import, recovery};
 
 pub fn run(board: &Board, command: Env) -> Result<()> {
-    let store = board.store()?;
+    let store = || board.store();
     match command {
         Env::Init { file, force } => {
             let env = read(&file, uboot::Env::from_text)?;
@@ -25,24 +25,20 @@ pub fn run(board: &Board, command: Env) -> Result<()> {
         Env::Import { file } => {
             output::result(&import::import(board, read(&file, uboot::assignments)?)?)
         }
-        Env::List => {
-            let env = store.read()?;
-            let variables = env.variables().into_iter();
-            print(variables.map(|(name, value)| [name, b"=", value].concat()))
-        }
+        Env::List => print(store()?.read()?.listing().into_iter().map(Vec::from)),
         Env::Get { name } => {
-            let value = store.read()?.get(&name).map(<[u8]>::to_vec);
+            let value = store()?.read()?.get(&name).map(<[u8]>::to_vec);
             print([value.with_context(|| format!("{name:?} is not set"))?])
         }
         Env::Set { assignments } => {
             let parse = |text: &OsString| {
                 uboot::assignment(text.as_bytes()).with_context(|| format!("{text:?}"))
             };
-            change(store, assignments.iter().map(parse).collect())
+            change(store()?, assignments.iter().map(parse).collect())
         }
         Env::Unset { names } => {
             let removal = |name: String| check_variable_name(&name).map(|()| (name, Vec::new()));
-            change(store, names.into_iter().map(removal).collect())
+            change(store()?, names.into_iter().map(removal).collect())
         }
     }
 }

@@ -10,12 +10,13 @@ use crate::fault::fail;
 use crate::image::{Expected, Observer, Opened, Stream};
 use crate::source::Location;
 use crate::update::Voucher;
-use crate::update::console::{Install, PATIENCE};
+use crate::update::console::{ATTEMPT, Install};
 
 /// A packed image says what the arguments leave out.
 pub fn request(arguments: args::Install, settings: &config::Download) -> Result<Install> {
     let source = args::location(&arguments.source)?;
-    let open = || Opened::new(&source, settings, PATIENCE, &mut |_| Ok(()));
+    let format = args::format(arguments.raw);
+    let open = || Opened::new(&source, format, settings, ATTEMPT, &mut |_| Ok(()));
     let needs_label = arguments.version.is_none() || arguments.sha256.is_none();
     let mut opened = needs_label.then(open).transpose()?;
     let label = opened.as_ref().and_then(Opened::label);
@@ -60,6 +61,7 @@ pub fn request(arguments: args::Install, settings: &config::Download) -> Result<
     }
     Ok(Install {
         source,
+        format,
         opened,
         version,
         expected,

@@ -1,7 +1,5 @@
 //! `slotup pack`: a packed image, and its catalog entry.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result};
 use serde_json::json;
 
@@ -9,8 +7,9 @@ use super::{args, output};
 use crate::fault::{Because, Reason};
 use crate::host::temporary_beside;
 use crate::image::packed::Packer;
-use crate::image::{Observer, Opened, Progress, Stream};
+use crate::image::{Expected, Observer, Opened, Progress, Stream};
 use crate::release::{Label, PrivateKey};
+use crate::source::Attempt;
 use crate::{config, text};
 
 pub fn run(arguments: args::Pack, meter: &mut dyn FnMut(Progress)) -> Result<()> {
@@ -24,13 +23,10 @@ pub fn run(arguments: args::Pack, meter: &mut dyn FnMut(Progress)) -> Result<()>
         PrivateKey::parse(&text::read_file(&path)?).with_context(|| path.display().to_string())
     });
     let key = key.transpose().because(Reason::InvalidConfig)?;
-    let opened = Opened::new(
-        &source,
-        &config::Download::default(),
-        Duration::ZERO,
-        observer,
-    )?;
-    let image = Stream::new(opened, None, observer)?;
+    let (format, settings) = (args::format(arguments.raw), config::Download::default());
+    let opened = Opened::new(&source, format, &settings, Attempt::default(), observer)?;
+    let mut image = Stream::new(opened, None, observer)?;
+    Expected::default().check_start(&mut image, None)?;
     let packer = Packer::compress(image, arguments.level, frames, observer)?;
     let mut label = Label {
         version: arguments.version,
@@ -55,6 +51,11 @@ pub fn run(arguments: args::Pack, meter: &mut dyn FnMut(Progress)) -> Result<()>
 /// Free text is quoted as in JSON, which YAML reads alike.
 fn entry(label: &Label, url: &str) -> String {
     let (version, size, digest, url) = (&label.version, label.size, label.digest, json!(url));
+    // Unquoted, 2026.10 is a number to other readers of YAML.
+    let version = match version.to_string() {
+        text if text.starts_with('v') => text,
+        text => json!(text).to_string(),
+    };
     let mut entry =
         format!("version: {version}\nurl: {url}\nchecksum: sha256:{digest}\nsize: {size}\n");
     if let Some(board) = &label.compatible {

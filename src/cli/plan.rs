@@ -24,11 +24,13 @@ pub fn run(arguments: args::Plan, root: Option<PathBuf>, config: Option<PathBuf>
     let config = read_config(host, config)?.map_or(Ok(Config::default()), |(_, parsed)| parsed)?;
     let source = args::location(&arguments.file)?;
     let document = source.read_text(&config.download)?;
-    let kubeconfig = arguments.kubeconfig.unwrap_or_else(default_kubeconfig);
+    let kubeconfig = arguments
+        .kubeconfig
+        .map_or_else(default_kubeconfig, |path| vec![path]);
     ensure!(
-        kubeconfig.exists(),
+        kubeconfig[0].exists(),
         "there is no kubeconfig at {}; name one with --kubeconfig",
-        kubeconfig.display()
+        kubeconfig[0].display()
     );
     let client = Client::new(kubeconfig, None, String::new());
     let plan = plan(&document, &client, host, &config.download)
@@ -42,12 +44,16 @@ pub fn run(arguments: args::Plan, root: Option<PathBuf>, config: Option<PathBuf>
     Ok(())
 }
 
-/// Where kubectl looks first.
-fn default_kubeconfig() -> PathBuf {
+/// The files that kubectl would merge or, if there is none, the first that it looks for.
+fn default_kubeconfig() -> Vec<PathBuf> {
     let listed = env::var_os("KUBECONFIG").unwrap_or_default();
     let files = || env::split_paths(&listed).filter(|path| path != Path::new(""));
-    let file = files().find(|path| path.exists()).or(files().next());
-    file.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".kube/config"))
+    let mut found: Vec<_> = files().filter(|path| path.exists()).collect();
+    if found.is_empty() {
+        let usual = env::home_dir().unwrap_or_default().join(".kube/config");
+        found.push(files().next().unwrap_or(usual));
+    }
+    found
 }
 
 fn end_of(outlook: &Outlook) -> (&'static str, Option<Reason>, &str) {

@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::object::{Metadata, Object};
 use super::{Phase, progress};
+use crate::release::Version;
 
 /// A later release may use words that this one does not know, so they stay text.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -18,7 +19,7 @@ pub struct Account {
     pub phase: Option<Phase>,
     pub reason: String,
     pub message: String,
-    pub target: String,
+    pub target: Option<Version>,
     /// Greater for one that was written later.
     pub date: u64,
 }
@@ -50,7 +51,7 @@ impl From<Stored> for Account {
             phase: Phase::deserialize(&status["phase"]).ok(),
             reason: text(&status["reason"]),
             message: text(&status["message"]),
-            target: text(&status["targetVersion"]),
+            target: text(&status["targetVersion"]).parse().ok(),
             date: metadata.resource_version.parse().unwrap_or_default(),
         }
     }

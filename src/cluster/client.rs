@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 use ureq::http::{Method, StatusCode};
 
 use super::connection::{Answer, Call, Connection, REQUEST_TIMEOUT};
-use super::kubeconfig::Credentials;
+use super::credentials::Credentials;
 use super::object::{Listing, Metadata, Object};
 use crate::fault::{Because, Reason, fail};
 use crate::text::or_default;
@@ -35,7 +35,8 @@ const MAX_PAGES: usize = 1000;
 
 #[derive(Clone)]
 pub struct Client {
-    kubeconfig: PathBuf,
+    /// Its files, which are merged.
+    kubeconfig: Vec<PathBuf>,
     configured_name: Option<String>,
     host_name: String,
     /// No request lasts beyond this.
@@ -48,7 +49,11 @@ pub struct Client {
 
 impl Client {
     /// Reads nothing yet: the kubeconfig may appear later.
-    pub fn new(kubeconfig: PathBuf, configured_name: Option<String>, host_name: String) -> Self {
+    pub fn new(
+        kubeconfig: Vec<PathBuf>,
+        configured_name: Option<String>,
+        host_name: String,
+    ) -> Self {
         Self {
             kubeconfig,
             configured_name,
@@ -68,13 +73,13 @@ impl Client {
     }
 
     pub fn has_kubeconfig(&self) -> bool {
-        self.kubeconfig.exists()
+        self.kubeconfig.iter().all(|path| path.exists())
     }
 
     /// The kubeconfig, and the files that it refers to.
     pub fn credential_files(&self) -> Vec<PathBuf> {
         let referred = Credentials::load(&self.kubeconfig).map(|credentials| credentials.files);
-        [vec![self.kubeconfig.clone()], referred.unwrap_or_default()].concat()
+        [self.kubeconfig.clone(), referred.unwrap_or_default()].concat()
     }
 
     pub fn node_name(&self) -> Result<String> {

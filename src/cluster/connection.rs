@@ -5,12 +5,12 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use ureq::http::{Method, Request, Response, StatusCode};
+use ureq::http::{HeaderValue, Method, Request, Response, StatusCode};
 use ureq::{Agent, Body};
 
-use super::kubeconfig::Credentials;
+use super::credentials::Credentials;
 use crate::fault::Reason;
-use crate::net::{self, USER_AGENT, Url};
+use crate::net::{self, Dialer, Manner, Url};
 use crate::text;
 
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
@@ -20,7 +20,7 @@ const MAX_BODY: u64 = 16 << 20;
 pub struct Connection {
     agent: Agent,
     server: Url,
-    token: Option<String>,
+    headers: Vec<(&'static str, HeaderValue)>,
     pub node_name: Option<String>,
 }
 
@@ -56,23 +56,17 @@ pub struct Answer {
 
 impl Connection {
     pub fn new(credentials: Credentials) -> Self {
+        let dialer = Dialer::new(Manner::Kubectl, credentials.tls, credentials.proxy);
         let config = Agent::config_builder()
-            .tls_config(credentials.tls)
-            // Not the environment's proxy: credentials go to the apiserver alone.
-            .proxy(credentials.proxy)
-            // A redirect would turn a PATCH into a GET that looks like success.
-            .max_redirects(0)
-            .user_agent(USER_AGENT)
-            .http_status_as_error(false)
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_recv_response(Some(REQUEST_TIMEOUT))
             // A resident process keeps several connections open.
             .input_buffer_size(32 << 10)
             .output_buffer_size(32 << 10);
         Self {
-            agent: config.build().new_agent(),
+            agent: dialer.into_agent(config),
             server: credentials.server,
-            token: credentials.token,
+            headers: credentials.headers,
             node_name: credentials.node_name,
         }
     }
@@ -84,8 +78,8 @@ impl Connection {
             .method(&call.method)
             .uri(uri)
             .header("Accept", call.accept);
-        if let Some(token) = &self.token {
-            request = request.header("Authorization", format!("Bearer {token}"));
+        for (name, value) in &self.headers {
+            request = request.header(*name, value);
         }
         let kind = match call.method {
             Method::PATCH => "application/merge-patch+json",

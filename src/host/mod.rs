@@ -9,7 +9,7 @@ pub mod memory;
 mod os_release;
 pub mod pace;
 pub mod priority;
-mod process;
+pub mod process;
 pub mod program;
 pub mod reboot;
 pub mod signals;

@@ -7,6 +7,8 @@ pub struct OsRelease {
     pub version: Option<Version>,
     /// Of the version as it is written, whether or not that can be parsed.
     pub tag: Option<Tag>,
+    /// It is `VERSION_ID`, which may be the distribution's.
+    pub lacks_image_version: bool,
 }
 
 impl OsRelease {
@@ -18,9 +20,13 @@ impl OsRelease {
             let value = values.next_back()?.trim_matches(['"', '\'']);
             (!value.is_empty()).then_some(value)
         };
-        let written = value("IMAGE_VERSION=").or_else(|| value("VERSION_ID="));
+        let own = value("IMAGE_VERSION=");
+        let written = own.or_else(|| value("VERSION_ID="));
+        // A bare number there is that of Debian or Fedora.
+        let usable = written.filter(|text| own.is_some() || text.contains('.'));
         Self {
-            version: written.and_then(|text| text.parse().ok()),
+            version: usable.and_then(|text| text.parse().ok()),
+            lacks_image_version: own.is_none(),
             tag: written.map(Tag::of),
         }
     }
@@ -31,13 +37,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_image_version_goes_before_a_three_part_version_id() {
+    fn the_image_version_goes_before_a_dotted_version_id() {
         for (text, expected) in [
             (
                 "VERSION_ID=3.21.0\nIMAGE_VERSION=\"1.34.3\"",
                 Some("v1.34.3"),
             ),
             ("VERSION_ID='1.2.3'", Some("v1.2.3")),
+            ("VERSION_ID=2026.02", Some("2026.02")),
+            ("IMAGE_VERSION=12", Some("12")),
             ("VERSION_ID=\"12\"", None),
             ("VERSION_ID=3.21.0\nIMAGE_VERSION=nightly", None),
         ] {

@@ -52,6 +52,28 @@ pub fn ask(name: &str, command: Command) -> Result<(ExitStatus, Vec<String>)> {
     )
 }
 
+/// For a program that prints a secret: its standard output, which is not logged.
+pub fn secret_output(name: &str, mut command: Command, limit: Duration) -> Result<String> {
+    let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn();
+    let mut child = child.with_context(|| format!("cannot start {name}"))?;
+    let (output, deadline) = (child.stdout.take(), Deadline::after(limit));
+    let late = || format!("{name} did not finish within {}s", limit.as_secs());
+    let text = wait::on_thread(
+        move || text::read(output.context("it has no output")?),
+        || (!deadline.has_passed()).then_some(()).with_context(late),
+    );
+    let status = text.and_then(|text| {
+        let status = wait_for(&mut child, deadline, &mut wait::check_signal)?;
+        Ok((status.with_context(late)?, text))
+    });
+    let _ = child.kill();
+    thread::spawn(move || child.wait());
+    match status? {
+        (status, text) if status.success() => Ok(text),
+        (status, _) => bail!("{name} failed ({status})"),
+    }
+}
+
 fn finish(
     name: &str,
     mut command: Command,

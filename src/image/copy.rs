@@ -11,99 +11,14 @@ use log::info;
 
 use super::blocks::Block;
 use super::compare::Comparer;
-use super::decode::SizeHint;
+use super::stream::SizeHint;
 use super::verify::Sums;
-use super::{Observer, Progress, Stream, Verified, writer};
+use super::{Expected, Observer, Progress, Stream, Verified, writer};
 use crate::config::Rate;
 use crate::fault::{Reason, fail};
 use crate::host::pace::Pace;
-use crate::release::{Digest, Label};
 use crate::slot::Device;
 use crate::wait;
-
-/// What is known of the raw image beforehand.
-#[derive(Clone, Copy)]
-pub struct Expected {
-    pub digest: Option<Digest>,
-    pub size: Option<u64>,
-}
-
-impl Expected {
-    /// Refuses a declared size that the slot cannot hold.
-    pub fn check_fits(self, device: &Device) -> Result<()> {
-        check_capacity(self.size.unwrap_or(0), device)
-    }
-
-    /// Refuses a packed image that says it is another.
-    pub fn check_label(self, label: &Label, device: &Device) -> Result<()> {
-        self.check_digest(label)?;
-        self.check_size(SizeHint::Exactly(label.size), device)
-    }
-
-    pub fn check_digest(self, label: &Label) -> Result<()> {
-        if let Some(wanted) = self.digest.filter(|&wanted| wanted != label.digest) {
-            let Label {
-                version, digest, ..
-            } = label;
-            fail!(
-                ChecksumMismatch,
-                "checksum mismatch: the file says that it is {version} with the SHA-256 {digest}, not {wanted}"
-            );
-        }
-        Ok(())
-    }
-
-    /// Refuses what the stream's first bytes already show to be wrong.
-    pub fn check_start(self, stream: &mut Stream, device: &Device) -> Result<()> {
-        stream.check_first_block(self.digest)?;
-        self.check_size(stream.size, device)
-    }
-
-    /// As much of that as needs no slot.
-    pub fn check_declared(self, stream: &Stream) -> Result<()> {
-        self.compare_size(stream.size).map(drop)
-    }
-
-    fn check_size(self, actual: SizeHint, device: &Device) -> Result<()> {
-        check_capacity(self.compare_size(actual)?, device)
-    }
-
-    /// Returns the least size.
-    fn compare_size(self, actual: SizeHint) -> Result<u64> {
-        match (actual, self.size) {
-            (SizeHint::Exactly(size), Some(declared)) if size != declared => {
-                let word = if size < declared {
-                    "short"
-                } else {
-                    "too large"
-                };
-                fail!(
-                    SizeMismatch,
-                    "the image is {word}: its size is {size} bytes, not {declared}"
-                )
-            }
-            (SizeHint::AtLeast(size), Some(declared)) if size > declared => {
-                fail!(
-                    SizeMismatch,
-                    "the image is larger than its declared size of {declared} bytes"
-                )
-            }
-            (SizeHint::Exactly(size) | SizeHint::AtLeast(size), _) => Ok(size),
-        }
-    }
-}
-
-fn check_capacity(size: u64, device: &Device) -> Result<()> {
-    if size > device.size() {
-        fail!(
-            ImageTooLarge,
-            "the image is too large: its size is at least {size} bytes, and the slot {} holds {}",
-            device.path().display(),
-            device.size()
-        );
-    }
-    Ok(())
-}
 
 /// Makes the slot hold the image, flushes it, and reads all of the image back
 /// from the medium.
@@ -176,33 +91,27 @@ fn receive(
         let block = match stream.next(|| observer(progress)) {
             Ok(Some(block)) => block,
             Ok(None) => break,
-            // A server may be gone by the time it is asked whether that was all.
-            Err(error) if is_source_fault(&error) && expected.digest == Some(sums.digest()) => {
-                break;
-            }
+            // Other bytes may follow the image, or its server be gone by the time it is
+            // asked whether that was all.
+            Err(error) if is_of_stream(&error) && expected.digest == Some(sums.digest()) => break,
             Err(error) => return Err(error),
         };
         sums.add(&block);
-        expected.check_size(SizeHint::AtLeast(sums.size), device)?;
+        expected.check_size(SizeHint::AtLeast(sums.size), &stream, device)?;
         if writer.send(block).is_err() {
             break;
         }
     }
 
-    let (size, digest) = (sums.size, sums.digest());
-    expected.check_size(SizeHint::Exactly(size), device)?;
-    match expected.digest {
-        Some(wanted) if wanted != digest => fail!(
-            ChecksumMismatch,
-            "checksum mismatch: the {size} raw bytes have the SHA-256 {digest}, not {wanted}"
-        ),
-        _ => Ok(sums),
-    }
+    expected.check_whole(sums.size, sums.digest(), &stream)?;
+    Ok(sums)
 }
 
-fn is_source_fault(error: &anyhow::Error) -> bool {
+/// As opposed to the observer's wish to stop.
+fn is_of_stream(error: &anyhow::Error) -> bool {
+    use Reason::*;
     matches!(
         Reason::of(error),
-        Reason::DownloadFailed | Reason::SourceUnavailable
+        DownloadFailed | SourceUnavailable | CorruptImage | UnsupportedImage
     )
 }

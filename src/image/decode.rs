@@ -1,117 +1,214 @@
-//! Telling an image's encoding by its first bytes, and undoing it.
+//! Telling an image's compression by its first bytes, and undoing it.
 
-use std::io::{self, BufRead, Cursor, Read};
+use std::io::{self, BufRead, ErrorKind, Read};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
-use flate2::bufread::MultiGzDecoder;
+use flate2::bufread::GzDecoder;
 use liblzma::bufread::XzDecoder;
-use liblzma::stream::{CONCATENATED, Stream};
+use log::info;
+use zstd::stream::raw::{self, DParameter, Operation};
 
 use super::input::{Counters, Input, SourceError};
-use crate::fault::{Reason, fail};
-
-/// Enough for any magic number, and for a zstd frame header.
-const HEAD_SIZE: u64 = 32;
+use crate::fault::Reason;
+use crate::wait::locked;
 
 /// 64 MiB, which `xz -9` and `zstd --ultra -21` stay within.
 const WINDOW_LOG: u32 = 26;
 
-/// What the first bytes tell of the raw size.
-#[derive(Clone, Copy)]
-pub enum SizeHint {
-    Exactly(u64),
-    /// A zstd frame may be followed by more.
-    AtLeast(u64),
+/// Room for the metadata and the signature that OpenWrt appends. More than that may be
+/// a part of the image whose header is damaged.
+const MAX_TRAILER: usize = 64 << 10;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Compression {
+    Zstd,
+    Gzip,
+    Xz,
 }
 
+impl Compression {
+    const LONGEST_MAGIC: usize = 6;
+
+    pub fn of(start: &[u8]) -> Option<Self> {
+        match start {
+            // The second is a skippable frame.
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Some(Self::Zstd),
+            [0x1f, 0x8b, 0x08, ..] => Some(Self::Gzip),
+            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Some(Self::Xz),
+            _ => None,
+        }
+    }
+
+    /// Also that of its program.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Zstd => "zstd",
+            Self::Gzip => "gzip",
+            Self::Xz => "xz",
+        }
+    }
+}
+
+/// A file may hold several streams, one after the other. Each is read by itself, so
+/// that other bytes after the last one spoil nothing.
 pub struct Decoder {
-    raw: Box<dyn Read + Send>,
-    encoding: &'static str,
-    pub size: SizeHint,
+    compression: Option<Compression>,
+    reading: Reading,
+    /// Between frames. A packed image has thousands, and a new one for each is slow.
+    idle_zstd: Option<raw::Decoder<'static>>,
     counters: Arc<Counters>,
 }
 
+enum Reading {
+    Raw(Input),
+    Zstd(Input, raw::Decoder<'static>),
+    Gzip(Box<GzDecoder<Input>>),
+    Xz(XzDecoder<Input>),
+    BetweenStreams(Input),
+    Done,
+}
+
 impl Decoder {
-    pub fn new(mut input: Input) -> Result<Self> {
-        let mut head = Vec::new();
-        let read = (&mut input).take(HEAD_SIZE).read_to_end(&mut head);
-        read.map_err(|error| explain(error, "raw"))?;
-        let lower = head.trim_ascii_start().to_ascii_lowercase();
-        if lower.starts_with(b"<!doctype html") || lower.starts_with(b"<html") {
-            fail!(
-                SourceUnavailable,
-                "the source sent a web page, not an image"
-            );
+    pub fn new(input: Input, compression: Option<Compression>) -> Self {
+        Self {
+            compression,
+            counters: input.counters.clone(),
+            idle_zstd: None,
+            reading: match compression {
+                Some(_) => Reading::BetweenStreams(input),
+                None => Reading::Raw(input),
+            },
         }
-        let (counters, mut size) = (input.counters.clone(), SizeHint::AtLeast(0));
-        let whole = Cursor::new(head.clone()).chain(input);
-        let (encoding, raw): (_, Box<dyn Read + Send>) = match head[..] {
-            [0x28, 0xb5, 0x2f, 0xfd, ..] => {
-                let declared = zstd::zstd_safe::get_frame_content_size(&head);
-                size = SizeHint::AtLeast(declared.ok().flatten().unwrap_or(0));
-                ("zstd", unzstd(whole)?)
-            }
-            // A skippable frame.
-            [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => ("zstd", unzstd(whole)?),
-            [0x1f, 0x8b, 0x08, ..] => ("gzip", Box::new(MultiGzDecoder::new(whole))),
-            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => {
-                let stream =
-                    Stream::new_stream_decoder((1 << WINDOW_LOG) + (1 << 20), CONCATENATED)?;
-                ("xz", Box::new(XzDecoder::new_stream(whole, stream)))
-            }
-            [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => return unsupported("bzip2"),
-            [0x04, 0x22, 0x4d, 0x18, ..] => return unsupported("lz4"),
-            [b'P', b'K', 3, 4, ..] => return unsupported("zip"),
-            _ => {
-                size = counters.length.map_or(size, SizeHint::Exactly);
-                ("raw", Box::new(whole))
-            }
-        };
-        Ok(Self {
-            raw,
-            encoding,
-            size,
-            counters,
-        })
     }
 
     pub fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
-        let read = self.raw.read(buffer);
-        let count = read.map_err(|error| explain(error, self.encoding))?;
+        let read = self.decode(buffer);
+        let name = self.compression.map_or("raw", Compression::name);
+        let count = read.map_err(|error| explain(error, name, &self.counters))?;
         self.counters.decoded.fetch_add(count as u64, Relaxed);
         Ok(count)
     }
+
+    fn decode(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let (count, has_ended) = match &mut self.reading {
+                Reading::Raw(input) => return input.read(buffer),
+                Reading::Done => return Ok(0),
+                Reading::Zstd(input, decoder) => unzstd(input, decoder, buffer)?,
+                Reading::Gzip(decoder) => decoder.read(buffer).map(|count| (count, count == 0))?,
+                Reading::Xz(decoder) => decoder.read(buffer).map(|count| (count, count == 0))?,
+                Reading::BetweenStreams(_) => (0, true),
+            };
+            if has_ended {
+                self.reading = self.advance()?;
+            }
+            if count > 0 {
+                return Ok(count);
+            }
+        }
+    }
+
+    fn advance(&mut self) -> io::Result<Reading> {
+        let mut input = match std::mem::replace(&mut self.reading, Reading::Done) {
+            Reading::BetweenStreams(input) => input,
+            Reading::Zstd(input, decoder) => {
+                self.idle_zstd = Some(decoder);
+                return Ok(Reading::BetweenStreams(input));
+            }
+            Reading::Gzip(decoder) => return Ok(Reading::BetweenStreams(decoder.into_inner())),
+            Reading::Xz(decoder) => return Ok(Reading::BetweenStreams(decoder.into_inner())),
+            other => return Ok(other),
+        };
+        // xz allows zeros between its streams.
+        while self.compression == Some(Compression::Xz) && input.peek(4)?.starts_with(&[0; 4]) {
+            input.consume(4);
+        }
+        let next = Compression::of(input.peek(Compression::LONGEST_MAGIC)?);
+        Ok(match next.filter(|_| next == self.compression) {
+            Some(Compression::Zstd) => {
+                let mut decoder = self.idle_zstd.take().map_or_else(raw::Decoder::new, Ok)?;
+                decoder.set_parameter(DParameter::WindowLogMax(WINDOW_LOG))?;
+                Reading::Zstd(input, decoder)
+            }
+            Some(Compression::Gzip) => Reading::Gzip(GzDecoder::new(input).into()),
+            Some(Compression::Xz) => {
+                let limit = (1 << WINDOW_LOG) + (1 << 20);
+                let stream = liblzma::stream::Stream::new_stream_decoder(limit, 0)?;
+                Reading::Xz(XzDecoder::new_stream(input, stream))
+            }
+            None => skip_trailer(input).map(|()| Reading::Done)?,
+        })
+    }
 }
 
-fn unzstd(source: impl BufRead + Send + 'static) -> Result<Box<dyn Read + Send>> {
-    let mut decoder = zstd::Decoder::with_buffer(source)?;
-    decoder.window_log_max(WINDOW_LOG)?;
-    Ok(Box::new(decoder))
+/// Returns the bytes that it has made, and whether their frame has ended.
+fn unzstd(
+    input: &mut Input,
+    decoder: &mut raw::Decoder,
+    buffer: &mut [u8],
+) -> io::Result<(usize, bool)> {
+    // What is decoded already comes out first, since the source may fail next.
+    let mut status = decoder.run_on_buffers(&[], buffer)?;
+    if status.bytes_written == 0 && status.remaining > 0 {
+        let encoded = input.fill_buf()?;
+        if encoded.is_empty() {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        status = decoder.run_on_buffers(encoded, buffer)?;
+        input.consume(status.bytes_read);
+    }
+    Ok((status.bytes_written, status.remaining == 0))
 }
 
-fn unsupported(encoding: &str) -> Result<Decoder> {
-    fail!(
-        UnsupportedImage,
-        "the image is compressed with {encoding}; use zstd, gzip, xz or none"
-    )
+/// Padding does not count.
+fn skip_trailer(mut input: Input) -> io::Result<()> {
+    // A file that is cut off within a magic number.
+    if matches!(input.peek(Compression::LONGEST_MAGIC)?, [0x28 | 0x1f | 0xfd, rest @ ..] if rest.len() < 5)
+    {
+        return Err(ErrorKind::UnexpectedEof.into());
+    }
+    let (mut total, mut others) = (0, 0);
+    while let rest @ [_, ..] = input.fill_buf()? {
+        let length = rest.len();
+        others += rest.iter().filter(|byte| ![0, 0xff].contains(byte)).count();
+        if others > MAX_TRAILER {
+            return Err(io::Error::other(
+                "over 64 KiB of other bytes follow a stream, and only the image's right \
+                 SHA-256 can show that they are no part of it",
+            ));
+        }
+        input.consume(length);
+        total += length;
+    }
+    if total > 0 {
+        info!("ignoring {total} bytes after the compressed image");
+    }
+    Ok(())
 }
 
 /// The source's own error, or else what the decoder's error means for the image.
-pub fn explain(error: io::Error, encoding: &str) -> anyhow::Error {
+pub fn explain(error: io::Error, name: &str, counters: &Counters) -> anyhow::Error {
+    // This tells one damage from another.
+    let hashed = *locked(&counters.hashed);
+    let bytes = hashed.map_or(String::new(), |(length, digest)| {
+        format!(" (its first {length} bytes have the SHA-256 {digest})")
+    });
     let of_source = error.downcast().map(|SourceError(error)| error);
     of_source.unwrap_or_else(|error| match error.to_string() {
-        _ if error.kind() == io::ErrorKind::UnexpectedEof => Reason::CorruptImage.error(format!(
-            "the image is truncated: its {encoding} data is incomplete"
+        _ if error.kind() == ErrorKind::UnexpectedEof => Reason::CorruptImage.error(format!(
+            "the image is truncated: its {name} data is incomplete{bytes}"
         )),
         cause if cause.contains("too much memory") || cause.contains("memory limit") => {
+            let wide = if name == "zstd" { " --long=31" } else { "" };
             Reason::UnsupportedImage.error(format!(
-                "the image's {encoding} window is over 64 MiB; compress it with a smaller one"
+                "the image's {name} window is over 64 MiB; compress it with a smaller one: \
+                 `{name} -dc{wide} FILE | zstd -19 -o rootfs.img.zst`"
             ))
         }
-        cause => {
-            Reason::CorruptImage.error(format!("the image does not decode as {encoding}: {cause}"))
-        }
+        cause => Reason::CorruptImage.error(format!(
+            "the image does not decode as {name}: {cause}{bytes}"
+        )),
     })
 }

@@ -1,16 +1,22 @@
 //! An image's bytes, still encoded, read ahead by a thread of their own.
+//!
+//! They are passed on in chunks that end at fixed offsets, however they arrive. So
+//! the same damage always makes a decoder fail in the same words.
 
 use std::io::{self, BufRead, Read};
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, SendError, SyncSender};
+use std::sync::{Arc, Mutex};
 use std::{fmt, thread};
 
 use anyhow::Result;
+use sha2::{Digest as _, Sha256};
 
 use crate::fault::Reason;
+use crate::release::Digest;
 use crate::source::Source;
+use crate::wait::locked;
 
 const CHUNK_SIZE: usize = 64 << 10;
 const CHUNKS_IN_FLIGHT: usize = 6;
@@ -25,10 +31,17 @@ pub struct Counters {
     pub decoded: AtomicU64,
     /// Of the whole encoded file.
     pub length: Option<u64>,
+    /// The length and the digest of the chunks that have been begun, if they are hashed.
+    pub hashed: Mutex<Option<(u64, Digest)>>,
+}
+
+struct Chunk {
+    bytes: Vec<u8>,
+    hashed: Option<(u64, Digest)>,
 }
 
 pub struct Input {
-    chunks: Receiver<Result<Vec<u8>>>,
+    chunks: Receiver<Result<Chunk>>,
     current: Vec<u8>,
     position: usize,
     pub counters: Arc<Counters>,
@@ -36,32 +49,79 @@ pub struct Input {
 
 impl Input {
     /// Delivers `head`, and then the `ranges` of `source`, one after the other.
-    pub fn new(head: Vec<u8>, mut source: Box<dyn Source>, ranges: Vec<Range<u64>>) -> Self {
+    pub fn new(
+        head: Vec<u8>,
+        source: Box<dyn Source>,
+        ranges: Vec<Range<u64>>,
+        is_hashed: bool,
+    ) -> Self {
         let counters = Arc::new(Counters {
             length: source.length(),
             ..Counters::default()
         });
         let (sender, chunks) = mpsc::sync_channel(CHUNKS_IN_FLIGHT);
-        thread::spawn(move || {
-            let mut buffer = vec![0; CHUNK_SIZE];
-            for mut range in ranges {
-                loop {
-                    match source.advance(&mut range, &mut buffer) {
-                        Ok(0) => break,
-                        Ok(count) => sender.send(Ok(buffer[..count].to_vec()))?,
-                        Err(error) => return sender.send(Err(error)),
-                    }
-                }
-            }
-            Ok(())
-        });
+        let hasher = is_hashed.then(Sha256::new);
+        thread::spawn(move || read_ahead(head, source, ranges, hasher, sender));
         Self {
             chunks,
-            current: head,
+            current: Vec::new(),
             position: 0,
             counters,
         }
     }
+
+    /// At least `count` bytes, unless the file ends before that.
+    pub fn peek(&mut self, count: usize) -> io::Result<&[u8]> {
+        let failed = |error| io::Error::other(SourceError(error));
+        while self.current.len() - self.position < count {
+            let allowed = 2 * self.counters.decoded.load(Relaxed) + MAX_PADDING;
+            if self.counters.consumed.load(Relaxed) > allowed {
+                let complaint = "over 128 MiB of the image decode to nothing";
+                return Err(failed(Reason::CorruptImage.error(complaint)));
+            }
+            let Ok(chunk) = self.chunks.recv() else {
+                break;
+            };
+            let Chunk { mut bytes, hashed } = chunk.map_err(failed)?;
+            *locked(&self.counters.hashed) = hashed;
+            bytes.splice(..0, self.current.drain(self.position..));
+            (self.current, self.position) = (bytes, 0);
+        }
+        Ok(&self.current[self.position..])
+    }
+}
+
+fn read_ahead(
+    mut head: Vec<u8>,
+    mut source: Box<dyn Source>,
+    ranges: Vec<Range<u64>>,
+    mut hasher: Option<Sha256>,
+    sender: SyncSender<Result<Chunk>>,
+) -> Result<(), SendError<Result<Chunk>>> {
+    let mut total = 0;
+    for mut range in ranges {
+        let mut last = Ok(1);
+        while matches!(last, Ok(1..)) {
+            let mut bytes = std::mem::take(&mut head);
+            let mut length = bytes.len();
+            bytes.resize(CHUNK_SIZE, 0);
+            while length < CHUNK_SIZE && matches!(last, Ok(1..)) {
+                last = source.advance(&mut range, &mut bytes[length..]);
+                length += last.as_ref().unwrap_or(&0);
+            }
+            bytes.truncate(length);
+            total += length as u64;
+            let hashed = hasher.as_mut().map(|hasher| {
+                hasher.update(&bytes);
+                (total, hasher.clone().into())
+            });
+            sender.send(Ok(Chunk { bytes, hashed }))?;
+        }
+        if let Err(error) = last {
+            return sender.send(Err(error));
+        }
+    }
+    Ok(())
 }
 
 /// Takes a source's error, with its reason, through a decoder's `io::Error`.
@@ -78,17 +138,7 @@ impl std::error::Error for SourceError {}
 
 impl BufRead for Input {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        if self.position == self.current.len() {
-            let allowed = 2 * self.counters.decoded.load(Relaxed) + MAX_PADDING;
-            let chunk = if self.counters.consumed.load(Relaxed) > allowed {
-                Err(Reason::CorruptImage.error("over 128 MiB of the image decode to nothing"))
-            } else {
-                self.chunks.recv().unwrap_or(Ok(Vec::new()))
-            };
-            self.current = chunk.map_err(|error| io::Error::other(SourceError(error)))?;
-            self.position = 0;
-        }
-        Ok(&self.current[self.position..])
+        self.peek(1)
     }
 
     fn consume(&mut self, count: usize) {

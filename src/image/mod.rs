@@ -11,8 +11,10 @@
 
 mod blocks;
 mod compare;
+mod content;
 mod copy;
 mod decode;
+mod expected;
 mod input;
 mod opened;
 pub mod packed;
@@ -20,8 +22,9 @@ mod stream;
 mod verify;
 mod writer;
 
-pub use copy::{Expected, copy};
-pub use opened::Opened;
+pub use copy::copy;
+pub use expected::{Expected, check_capacity};
+pub use opened::{Format, Opened};
 pub use stream::Stream;
 pub use verify::{Verified, is_immutable, verify, verify_unsized};
 

@@ -1,17 +1,34 @@
 //! An image of which just enough has been read to tell whether it is packed.
 
-use std::time::Duration;
-
 use anyhow::Result;
+use log::warn;
 
 use super::packed::Header;
 use super::{Observer, Progress};
+use crate::fault::fail;
 use crate::release::Label;
-use crate::source::{CancelOnDrop, Location, Source};
-use crate::{config, wait};
+use crate::source::{Attempt, CancelOnDrop, Location, Source};
+use crate::wait::{self, Backoff};
+use crate::{config, text};
+
+/// Enough for any magic number, a zstd frame header, and to tell a web page.
+const SHORTEST_HEAD: usize = 512;
+
+/// A portal or a proxy may answer just one request in the server's place.
+const TRIES_AFTER_A_PAGE: usize = 2;
+
+/// How an image's bytes are taken.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Format {
+    /// They are decompressed if need be, and refused if they cannot boot.
+    Detected,
+    /// `--raw`
+    Raw,
+}
 
 pub struct Opened {
     pub(super) location: Location,
+    pub(super) format: Format,
     pub(super) source: Box<dyn Source>,
     /// What has been read from `source`.
     pub(super) head: Vec<u8>,
@@ -20,23 +37,38 @@ pub struct Opened {
 }
 
 impl Opened {
-    /// `patience` bounds the wait for a server that is down from the start.
     pub fn new(
         location: &Location,
+        format: Format,
         settings: &config::Download,
-        patience: Duration,
+        attempt: Attempt,
         observer: Observer,
     ) -> Result<Self> {
         let cancel = CancelOnDrop::default();
         let (place, settings, cancelled) = (location.clone(), settings.clone(), cancel.0.clone());
         let open = move || {
-            let mut source = place.open(&settings, patience, cancelled)?;
-            Ok((read_head(&mut *source)?, source))
+            let (mut attempt, mut backoff) = (attempt, Backoff::new());
+            let mut tries = TRIES_AFTER_A_PAGE * usize::from(place.is_remote());
+            loop {
+                let mut source = place.open(&settings, attempt, cancelled.clone())?;
+                let head = read_head(&mut *source)?;
+                match tries {
+                    _ if format == Format::Raw || !text::is_web_page(&head) => {
+                        return Ok((head, source));
+                    }
+                    0 => fail!(SourceUnavailable, "{place} is a web page, not an image"),
+                    _ => warn!("{place} sent a web page; trying again"),
+                }
+                (tries, attempt) = (tries - 1, attempt.again());
+                wait::sleep(backoff.next_pause())?;
+            }
         };
         let (head, source) = wait::on_thread(open, || observer(Progress::WAITING))?;
+        let header = || Header::parse(&head[..Header::extent(&head).min(head.len())]);
         Ok(Self {
             location: location.clone(),
-            header: Header::parse(&head[..Header::extent(&head).min(head.len())]),
+            header: (format == Format::Detected).then(header).flatten(),
+            format,
             source,
             head,
             cancel,
@@ -52,7 +84,7 @@ impl Opened {
 /// Asks for no more than a header, which may show that little else is needed.
 fn read_head(source: &mut dyn Source) -> Result<Vec<u8>> {
     let (mut head, mut buffer) = (Vec::new(), [0; Header::LONGEST]);
-    while head.len() < Header::extent(&head).max(Header::SHORTEST) {
+    while head.len() < Header::extent(&head).max(SHORTEST_HEAD) {
         match source.read(head.len() as u64..Header::LONGEST as u64, &mut buffer)? {
             0 => break,
             count => head.extend(&buffer[..count]),

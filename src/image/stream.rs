@@ -1,46 +1,65 @@
 //! The raw bytes of an image, decoded or assembled.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 
 use super::blocks::{BLOCK_SIZE, Block, Blocks};
-use super::decode::{Decoder, SizeHint};
+use super::content::{self, Filesystem};
+use super::decode::{Compression, Decoder};
 use super::input::{Counters, Input};
 use super::packed::{self, Fetch, Slots};
-use super::verify::Sums;
-use super::{Observer, Opened, Progress};
+use super::verify::{Sums, first_block};
+use super::{Format, Observer, Opened, Progress};
 use crate::fault::fail;
 use crate::release::Digest;
-use crate::source::{CancelOnDrop, END};
-use crate::wait;
+use crate::slot::Device;
+use crate::source::{CancelOnDrop, END, Location};
+use crate::wait::locked;
 
-/// An image whose first bytes have arrived and are of a known encoding.
+/// What the first bytes tell of the raw size.
+#[derive(Clone, Copy)]
+pub enum SizeHint {
+    Exactly(u64),
+    /// A zstd frame may be followed by more.
+    AtLeast(u64),
+}
+
+/// An image whose first bytes have arrived.
 pub struct Stream {
+    location: Location,
     blocks: Blocks,
     first: Option<Block>,
     /// What cut the first block short.
     early_error: Option<anyhow::Error>,
     pub(super) size: SizeHint,
+    compression: Option<Compression>,
+    /// By `--raw`, or by `pack`, which has looked at it already.
+    is_vouched_for: bool,
+    pub(super) filesystem: Option<Filesystem>,
     counters: Arc<Counters>,
     _cancel: CancelOnDrop,
-    /// It is put together by a packed image's index, which may be wrong.
-    pub is_assembled: bool,
 }
 
 impl Stream {
     /// A packed image on a server is made from the `slots`, as far as it can be.
     pub fn new(opened: Opened, slots: Option<Slots>, observer: Observer) -> Result<Self> {
-        let (location, head) = (opened.location, opened.head);
-        let stream = |blocks, size, counters, is_assembled| Self {
+        let (location, head, is_raw) = (opened.location, opened.head, opened.format == Format::Raw);
+        let compression = Compression::of(&head).filter(|_| !is_raw);
+        let is_vouched_for = is_raw || opened.header.is_some();
+        let stream = |blocks, size, counters| Self {
+            location: location.clone(),
             blocks,
             first: None,
             early_error: None,
             size,
+            compression,
+            is_vouched_for,
+            filesystem: None,
             counters,
             _cancel: opened.cancel,
-            is_assembled,
         };
         let fetch = match opened.header.zip(slots) {
             Some((header, slots)) if location.is_remote() => {
@@ -52,30 +71,33 @@ impl Stream {
             Fetch::Rest(source) => (source, head.len() as u64..END, head),
             Fetch::Frames(source, start) => (source, start..END, Vec::new()),
             Fetch::Parts(mut parts) => {
-                let (size, counters) = (
-                    SizeHint::Exactly(parts.size()),
-                    parts.planned.counters.clone(),
-                );
+                let (size, counters) = (parts.size(), parts.planned.counters.clone());
                 let blocks = Blocks::spawn(move |buffer| parts.next_frame(buffer));
-                return Ok(stream(blocks, size, counters, true));
+                return Ok(stream(blocks, SizeHint::Exactly(size), counters));
             }
         };
 
-        let input = Input::new(head, source, vec![rest]);
+        let in_first_frame = zstd::zstd_safe::get_frame_content_size(&head);
+        let size = match (compression, source.length()) {
+            (None, Some(length)) => SizeHint::Exactly(length),
+            (Some(_), _) => SizeHint::AtLeast(in_first_frame.ok().flatten().unwrap_or(0)),
+            (None, None) => SizeHint::AtLeast(0),
+        };
+        let input = Input::new(head, source, vec![rest], compression.is_some());
         let counters = input.counters.clone();
-        let mut tick = || observer(Progress::WAITING);
-        let mut decoder = wait::on_thread(|| Decoder::new(input), &mut tick)?;
-        let size = decoder.size;
+        let mut decoder = Decoder::new(input, compression);
         let blocks = Blocks::spawn(move |buffer| decoder.read(buffer));
-        let mut stream = stream(blocks, size, counters, false);
-        stream.first = stream.blocks.next(&mut tick)?;
-        match &stream.first {
-            None => fail!(SizeMismatch, "the image in {location} is empty"),
-            Some(first) if first.len() < BLOCK_SIZE => {
-                stream.early_error = stream.blocks.next(tick).err();
-            }
-            Some(_) => {}
+        let mut stream = stream(blocks, size, counters);
+        let mut tick = || observer(Progress::WAITING);
+        let Some(first) = stream.blocks.next(&mut tick)? else {
+            fail!(SizeMismatch, "the image in {location} is empty");
+        };
+        if first.len() < BLOCK_SIZE {
+            stream.early_error = stream.blocks.next(tick).err();
+            stream.size = SizeHint::Exactly(first.len() as u64);
         }
+        stream.filesystem = Filesystem::of(&first).filter(|_| !is_vouched_for);
+        stream.first = Some(first);
         Ok(stream)
     }
 
@@ -86,6 +108,21 @@ impl Stream {
             Some(error) if self.first.as_deref().map(Digest::of) != wanted => Err(error),
             _ => Ok(()),
         }
+    }
+
+    /// Refuses what cannot boot on a board that runs from the slot at this path.
+    pub(super) fn check_content(&self, running: Option<&Path>) -> Result<()> {
+        let Some(first) = self.first.as_ref().filter(|_| !self.is_vouched_for) else {
+            return Ok(());
+        };
+        let read = |path| first_block(&Device::open(path).ok()?).ok();
+        let running = || running.and_then(read).unwrap_or_default();
+        content::check(
+            first,
+            self.compression,
+            &self.location.shell_word(),
+            running,
+        )
     }
 
     /// Shows `consume` every block, and returns the image's digest and size.
@@ -99,11 +136,33 @@ impl Stream {
         loop {
             let progress = Progress::writing(sums.size, self.fraction());
             let Some(block) = self.next(|| observer(progress))? else {
+                self.check_holds_filesystem(sums.size)?;
                 return Ok((sums.digest(), sums.size));
             };
             sums.add(&block);
             consume(&block)?;
         }
+    }
+
+    /// A checksum does not show that a file was cut off before it was hashed.
+    pub(super) fn check_holds_filesystem(&self, size: u64) -> Result<()> {
+        match &self.filesystem {
+            Some(inside) if inside.size > size => fail!(
+                SizeMismatch,
+                "the image is truncated: it has {size} bytes, and its {} file system {}; copy or \
+                 build it again (--raw takes any bytes as they are)",
+                inside.name,
+                inside.size
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    /// The size of a compressed file, and the digest of as much as has been decoded.
+    pub(super) fn compressed(&self) -> (Option<u64>, Option<Digest>) {
+        let hashed = *locked(&self.counters.hashed);
+        let length = self.compression.and(self.counters.length);
+        (length, hashed.map(|(_, digest)| digest))
     }
 
     /// How much of the encoded image has been used.

@@ -7,6 +7,7 @@ use sha2::{Digest as _, Sha256};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::blocks::{Aligned, Blocks};
+use super::content::Filesystem;
 use super::{Activity, Observer};
 use crate::release::Digest;
 use crate::slot::Device;
@@ -110,7 +111,11 @@ pub fn verify_unsized(
 
 /// Whether the slot holds SquashFS or EROFS, which running does not change.
 pub fn is_immutable(device: &Device) -> Result<bool> {
+    Ok(Filesystem::of(&first_block(device)?).is_some_and(|found| found.is_immutable))
+}
+
+pub(super) fn first_block(device: &Device) -> Result<Vec<u8>> {
     let mut start = Aligned::new();
-    device.read_at(&mut start, 0)?;
-    Ok(start.starts_with(b"hsqs") || start[1024..].starts_with(&[0xe2, 0xe1, 0xf5, 0xe0]))
+    let count = device.read_at(&mut start, 0)?;
+    Ok(start[..count].to_vec())
 }

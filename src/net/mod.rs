@@ -1,50 +1,35 @@
-//! HTTP and TLS, as both downloads and the apiserver client need them.
+//! HTTP, proxies and TLS, as both downloads and the apiserver client need them.
 
-pub mod tls;
+mod certificate;
+mod dialer;
+mod failure;
+pub mod proxy;
+mod tls;
+mod transport;
+mod trust;
 mod url;
 mod web;
 
-use std::time::SystemTime;
+use base64::prelude::{BASE64_STANDARD, Engine};
 
-use rustls::CertificateError;
+pub use self::dialer::Dialer;
+pub use self::failure::{refusal, unreachable};
+pub use self::tls::{Identity, Tls, certificates};
+pub use self::trust::Roots;
+pub use self::url::Url;
+pub use self::web::{Web, header};
 
-pub use url::Url;
-pub use web::{Web, header, refusal};
+const USER_AGENT: &str = concat!("slotup/", env!("CARGO_PKG_VERSION"));
 
-use crate::fault::Reason;
-use crate::text;
+/// Whose rules apply where the two differ: curl's to downloads, and kubectl's to the
+/// apiserver.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Manner {
+    Curl,
+    Kubectl,
+}
 
-pub const USER_AGENT: &str = concat!("slotup/", env!("CARGO_PKG_VERSION"));
-
-/// Says why `peer` could not be reached; a certificate's dates get special
-/// care, because a board without a battery starts in 1970.
-pub fn unreachable(peer: &Url, error: ureq::Error, reason: Reason) -> anyhow::Error {
-    let tls = match &error {
-        ureq::Error::Rustls(error) => Some(error),
-        ureq::Error::Io(error) => error.get_ref().and_then(|inner| inner.downcast_ref()),
-        _ => None,
-    };
-    let now = text::timestamp(SystemTime::now());
-    use CertificateError::*;
-    match (tls, &error) {
-        (Some(rustls::Error::InvalidCertificate(NotValidYet | NotValidYetContext { .. })), _) => {
-            Reason::ClockWrong.error(format!(
-                "the certificate of {peer} is not valid yet by this board's clock, which says \
-                 {now}; set the clock"
-            ))
-        }
-        (Some(rustls::Error::InvalidCertificate(Expired | ExpiredContext { .. })), _) => reason
-            .error(format!(
-                "the certificate of {peer} has expired by this board's clock, which says {now}"
-            )),
-        (Some(rustls::Error::InvalidCertificate(UnknownIssuer)), _) => reason.error(format!(
-            "the certificate of {peer} is not signed by a trusted CA"
-        )),
-        (_, ureq::Error::Io(cause)) => reason.error(format!("cannot reach {peer}: {cause}")),
-        // These quote the whole URL, query and all.
-        (_, ureq::Error::BadUri(_) | ureq::Error::RequireHttpsOnly(_)) => reason.error(format!(
-            "{peer} redirects to a URL that is malformed or less secure"
-        )),
-        _ => reason.error(format!("cannot reach {peer}: {error}")),
-    }
+/// The value of an `Authorization` header for `USER:PASSWORD`.
+pub fn basic(credentials: impl AsRef<[u8]>) -> String {
+    format!("Basic {}", BASE64_STANDARD.encode(credentials))
 }

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use anyhow::{Result, anyhow, ensure};
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use ureq::http::Uri;
 
 use crate::text::redact;
@@ -22,9 +23,62 @@ impl Url {
         self.0.scheme_str() == Some("https")
     }
 
+    /// An IPv6 address has no brackets.
+    pub fn host(&self) -> &str {
+        self.0.host().unwrap_or_default().trim_matches(['[', ']'])
+    }
+
+    pub fn port(&self) -> u16 {
+        let usual = if self.is_https() { 443 } else { 80 };
+        self.0.port_u16().unwrap_or(usual)
+    }
+
     pub fn is_loopback(&self) -> bool {
-        let host = self.0.host().unwrap_or_default().trim_matches(['[', ']']);
+        let host = self.host();
         host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    }
+
+    /// The scheme, the host and the port.
+    pub fn origin(&self) -> String {
+        let (scheme, host) = (self.0.scheme_str(), self.0.host());
+        let [scheme, host] = [scheme, host].map(Option::unwrap_or_default);
+        format!("{scheme}://{host}:{}", self.port()).to_ascii_lowercase()
+    }
+
+    /// `USER:PASSWORD`, decoded.
+    pub fn credentials(&self) -> Option<Vec<u8>> {
+        let (login, _) = self.0.authority()?.as_str().rsplit_once('@')?;
+        let colon = if login.contains(':') { "" } else { ":" };
+        Some(percent_decode_str(&format!("{login}{colon}")).collect())
+    }
+
+    /// Where a `Location` header leads. The result has only the credentials that
+    /// the header gives.
+    pub fn join(&self, location: &[u8]) -> Result<Self> {
+        const UNFIT: &AsciiSet = &CONTROLS.add(b' ').add(b'<').add(b'>').add(b'`').add(b'"');
+        let location = percent_encode(location, UNFIT).to_string();
+        let location = location.split('#').next().unwrap_or_default();
+        let (target, query) = location.split_at(location.find('?').unwrap_or(location.len()));
+        let has_scheme = target.split('/').next().is_some_and(|it| it.ends_with(':'));
+        let own = self.0.path();
+        let path = match target {
+            _ if has_scheme => return location.parse(),
+            _ if target.starts_with("//") => {
+                return format!("{}:{location}", self.0.scheme_str().unwrap_or_default()).parse();
+            }
+            "" => own.into(),
+            _ if target.starts_with('/') => target.into(),
+            _ => format!("{}/{target}", own.rsplit_once('/').unwrap_or_default().0),
+        };
+        let mut segments = Vec::new();
+        for segment in path.split('/').skip(1) {
+            match segment {
+                "." => {}
+                ".." => _ = segments.pop(),
+                name => segments.push(name),
+            }
+        }
+        format!("{}/{}{query}", self.origin(), segments.join("/")).parse()
     }
 }
 
@@ -67,6 +121,23 @@ impl fmt::Display for Url {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_location_is_resolved_as_a_browser_would() {
+        let base: Url = "https://me:pw@host:8443/a/b/c?x".parse().unwrap();
+        for (location, expected) in [
+            ("d", "https://host:8443/a/b/d"),
+            ("../d e?f=../g#h", "https://host:8443/a/d%20e?f=../g"),
+            ("/../../d/", "https://host:8443/d/"),
+            ("?y=http://z", "https://host:8443/a/b/c?y=http://z"),
+            ("//other/d", "https://other/d"),
+            ("http://[::1]/\u{e9}", "http://[::1]/%C3%A9"),
+        ] {
+            let joined = base.join(location.as_bytes()).unwrap();
+            assert_eq!(joined.uri().to_string(), expected);
+        }
+        assert!(base.join(b"file:///etc/shadow").is_err());
+    }
 
     #[test]
     fn credentials_and_the_query_are_never_shown() {

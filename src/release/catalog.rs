@@ -1,59 +1,73 @@
 //! The list of images that an OSUpgrade chooses from.
 
-use anyhow::{Context, Result, anyhow, ensure};
-use serde::Deserialize;
+use std::collections::{HashMap, HashSet};
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::{Digest, Kubernetes, Version};
 use crate::fault::{Because, Reason};
-use crate::text::{self, deserialize_from_str, or_default};
+use crate::text::{Document, Tree};
 
-/// Unknown keys are ignored, because old boards read new catalogs.
-#[derive(Debug, PartialEq, Hash, Deserialize)]
+/// Old boards read new catalogs. So unknown keys are ignored, and an entry that cannot be
+/// read stops only the boards that need it.
+#[derive(Debug, PartialEq, Hash)]
 pub struct Catalog {
-    pub(super) stable: Option<Version>,
-    #[serde(default, deserialize_with = "or_default")]
+    pub(super) stable: Result<Option<Version>, String>,
     pub(super) blocked: Vec<Version>,
-    #[serde(default, deserialize_with = "or_default")]
     pub(super) stepping: Stepping,
     pub(super) images: Vec<Image>,
+    pub(super) unusable: Vec<Unusable>,
 }
 
-#[derive(Debug, Default, PartialEq, Hash, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Debug, PartialEq, Hash)]
 pub(super) enum Stepping {
-    #[default]
     Minor,
     Direct,
 }
 
-#[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub struct Image {
     pub version: Version,
     pub url: String,
     /// Of the raw image, as is the size.
     pub checksum: Digest,
-    size: Option<Size>,
+    pub size: Option<u64>,
     kubernetes: Option<Kubernetes>,
-    #[serde(default, deserialize_with = "text::unless_empty")]
     pub compatible: Option<String>,
     /// Parsed only by a board that has a key.
     pub signature: Option<String>,
 }
 
+/// An entry that is passed over, and as much of it as could be read.
+#[derive(Debug, PartialEq, Hash)]
+pub(super) struct Unusable {
+    pub version: Option<Version>,
+    pub compatible: Option<String>,
+    pub flaw: String,
+}
+
 impl Image {
-    pub fn size(&self) -> Option<u64> {
-        self.size.map(|size| size.0)
+    pub fn kubernetes(&self) -> Option<Kubernetes> {
+        self.kubernetes.or(self.version.kubernetes())
     }
 
-    pub fn kubernetes(&self) -> Kubernetes {
-        self.kubernetes.unwrap_or(self.version.kubernetes())
+    fn read(entry: &Tree) -> Result<Self> {
+        Ok(Self {
+            version: entry.get("version").required()?,
+            url: entry.get("url").required()?,
+            checksum: entry.get("checksum").required()?,
+            size: entry.get("size").optional()?.map(|Size(bytes)| bytes),
+            kubernetes: entry.get("kubernetes").optional()?,
+            compatible: entry.get("compatible").optional()?,
+            signature: entry.get("signature").optional()?,
+        })
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 struct Size(u64);
 
-impl std::str::FromStr for Size {
+impl FromStr for Size {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -64,33 +78,83 @@ impl std::str::FromStr for Size {
     }
 }
 
-deserialize_from_str!(Size);
+impl FromStr for Stepping {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "minor" => Ok(Self::Minor),
+            "direct" => Ok(Self::Direct),
+            _ => bail!("{text:?} is neither minor nor direct"),
+        }
+    }
+}
 
 impl Catalog {
     pub fn parse(text: &str) -> Result<Self> {
-        let catalog = text::yaml::<Self>(text).and_then(|catalog| {
-            let catalog = catalog.context("it is empty")?;
-            catalog.check_unambiguous()?;
-            Ok(catalog)
-        });
+        let catalog = Document::parse(text).and_then(|document| Self::read(&document.root()));
         catalog
             .context("bad catalog")
             .because(Reason::InvalidCatalog)
     }
 
-    fn check_unambiguous(&self) -> Result<()> {
-        let mut seen = std::collections::HashMap::new();
-        for (index, image) in self.images.iter().enumerate() {
-            let key = (&image.version, &image.compatible);
-            let first = *seen.entry(key).or_insert(index);
+    /// What is wrong with each entry that is passed over.
+    pub fn flaws(&self) -> impl Iterator<Item = &str> {
+        self.unusable.iter().map(|entry| entry.flaw.as_str())
+    }
+
+    fn read(root: &Tree) -> Result<Self> {
+        let entries = root.get("images").present()?.items()?;
+        let (images, unusable) = sort_out(&entries);
+        let written = entries.iter().map(|entry| entry.get("version"));
+        let written: HashSet<String> = written.flat_map(|it| it.required()).collect();
+        let mut blocked = Vec::new();
+        for item in root.get("blocked").items()? {
+            match item.required() {
+                Ok(version) => blocked.push(version),
+                // Its entry is passed over as well. Any other may be a slip, which
+                // must not unblock a version.
+                Err(_)
+                    if item
+                        .required()
+                        .is_ok_and(|text: String| written.contains(&text)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(Self {
+            stable: root.get("stable").optional().map_err(|it| it.to_string()),
+            blocked,
+            stepping: root.get("stepping").optional()?.unwrap_or(Stepping::Minor),
+            images,
+            unusable,
+        })
+    }
+}
+
+/// Of two entries that contradict each other, neither can be used.
+fn sort_out(entries: &[Tree]) -> (Vec<Image>, Vec<Unusable>) {
+    let (mut images, mut unusable, mut seen) = (Vec::new(), Vec::new(), HashMap::new());
+    for (index, entry) in entries.iter().enumerate() {
+        let read = Image::read(entry).and_then(|image| {
+            let key = (image.version.clone(), image.compatible.clone());
+            let (first, checksum) = *seen.entry(key).or_insert((index, image.checksum));
             ensure!(
-                self.images[first].checksum == image.checksum,
+                checksum == image.checksum,
                 "images[{first}] and images[{index}] both list {}, with different checksums",
                 image.version
             );
+            Ok(image)
+        });
+        match read {
+            Ok(image) => images.push(image),
+            Err(error) => unusable.push(Unusable {
+                version: entry.get("version").required().ok(),
+                compatible: entry.get("compatible").required().ok(),
+                flaw: error.to_string(),
+            }),
         }
-        Ok(())
     }
+    (images, unusable)
 }
 
 #[cfg(test)]
@@ -109,29 +173,61 @@ mod tests {
             ),
         ]
         .map(|text| Catalog::parse(&text).unwrap().images);
-        assert_eq!(images[0][0].size(), Some(5));
+        assert_eq!(images[0][0].size, Some(5));
         assert!(images.iter().all(|other| *other == images[0]));
     }
 
     #[test]
-    fn a_mistake_is_named_with_its_place() {
-        let entry =
-            |digit: &str| format!("{{version: 1.2.3, url: u, checksum: {}}}", digit.repeat(64));
+    fn a_mistake_outside_the_entries_spoils_the_catalog() {
         for (text, expected) in [
-            (String::new(), "empty"),
-            ("imgaes: []".into(), "missing field `images`"),
-            (format!("images: [{}]", entry("g")), "images[0].checksum"),
+            ("", "empty"),
+            ("imgaes: []", "missing field `images`"),
+            ("images: 5", "images: expected a list"),
             (
-                "images: [{version: 1.34}]".into(),
-                "\"1.34\" is not a version",
+                "images: []\nstepping: fast",
+                "stepping: \"fast\" is neither",
             ),
             (
-                format!("images: [{}, {}]", entry("1"), entry("2")),
-                "images[0] and images[1] both list v1.2.3",
+                "images: []\nblocked: [1.2.x]",
+                "blocked[0]: \"1.2.x\" is not",
             ),
         ] {
-            let error = format!("{:#}", Catalog::parse(&text).unwrap_err());
+            let error = format!("{:#}", Catalog::parse(text).unwrap_err());
             assert!(error.contains(expected), "{text}: {error}");
+        }
+    }
+
+    #[test]
+    fn a_mistake_in_an_entry_is_named_with_its_place_and_spares_the_others() {
+        let entry = |version: &str, digit: &str| {
+            format!(
+                "{{version: {version}, url: u, checksum: {}}}",
+                digit.repeat(64)
+            )
+        };
+        for (flawed, expected) in [
+            (entry("1.2.3", "g"), "images[1].checksum: \"ggg"),
+            (entry("1.2.3", "g"), "at line 5"),
+            (entry("nightly", "1"), "\"nightly\" is not a version"),
+            (entry("[1, 2]", "1"), "images[1].version: expected text"),
+            (
+                entry("1.10.0", "2"),
+                "images[0] and images[1] both list v1.10.0",
+            ),
+            ("{version: 2}".into(), "images[1]: missing field `url`"),
+            ("just a word".into(), "images[1]: missing field `version`"),
+        ] {
+            let blocked = if flawed.contains("nightly") {
+                "nightly"
+            } else {
+                ""
+            };
+            let good = entry("1.10", "1");
+            let text = format!("stable: x\nblocked: [{blocked}]\nimages:\n- {good}\n- {flawed}");
+            let catalog = Catalog::parse(&text).unwrap();
+            assert_eq!(catalog.images[0].version.to_string(), "1.10");
+            let flaws: Vec<_> = catalog.flaws().collect();
+            assert!(flaws.len() == 1 && flaws[0].contains(expected), "{flaws:?}");
         }
     }
 }

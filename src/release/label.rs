@@ -36,11 +36,13 @@ impl Label {
 
     /// The bytes that are signed.
     pub fn statement(&self) -> String {
-        let unsigned = Self {
-            signature: None,
-            ..self.clone()
-        };
-        format!("slotup-image 1\n{unsigned}")
+        format!("slotup-image 1\n{}", self.lines(&self.version.canonical()))
+    }
+
+    fn lines(&self, version: &str) -> String {
+        let (size, digest) = (self.size, self.digest);
+        let board = self.compatible.as_deref().unwrap_or_default();
+        format!("version={version}\ncompatible={board}\nsize={size}\nsha256={digest}\n")
     }
 
     /// A name must not be able to add a line.
@@ -56,10 +58,7 @@ impl Label {
 
 impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(f, "version={}", self.version)?;
-        writeln!(f, "compatible={}", self.compatible.as_deref().unwrap_or(""))?;
-        writeln!(f, "size={}", self.size)?;
-        writeln!(f, "sha256={}", self.digest)?;
+        f.write_str(&self.lines(&self.version.to_string()))?;
         self.signature
             .map_or(Ok(()), |signature| writeln!(f, "signature={signature}"))
     }

@@ -2,6 +2,7 @@
 
 mod catalog;
 mod digest;
+mod kubernetes;
 mod label;
 mod plan;
 mod selector;
@@ -12,10 +13,11 @@ mod window;
 
 pub use catalog::{Catalog, Image};
 pub use digest::{Digest, Tag};
+pub use kubernetes::{Kubernetes, Minor};
 pub use label::Label;
 pub use plan::{Installed, Plan};
 pub use selector::{Labels, Selector};
 pub use signature::{PrivateKey, PublicKey, Signature};
 pub use spec::{API_VERSION, CatalogSource, Drain, SoakTimes, Spec, VersionRef};
-pub use version::{Kubernetes, Minor, Version};
+pub use version::Version;
 pub use window::{Window, Zone};

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use super::catalog::Stepping;
-use super::{Catalog, Digest, Image, Kubernetes, Version, VersionRef};
+use super::catalog::{Stepping, Unusable};
+use super::{Catalog, Digest, Image, Kubernetes, Minor, Version, VersionRef};
 use crate::fault::fail;
 
 /// What is known of the running slot, and of the board it runs on.
@@ -12,6 +12,8 @@ pub struct Installed {
     pub version: Version,
     pub digest: Option<Digest>,
     pub kubernetes: Option<Kubernetes>,
+    /// What its kubelet reports.
+    pub kubelet: Option<Kubernetes>,
     pub board: Option<String>,
 }
 
@@ -26,10 +28,11 @@ pub enum Plan {
 impl Catalog {
     pub fn resolve(&self, version: &VersionRef) -> Result<Version> {
         match (version, &self.stable) {
-            (VersionRef::Exactly(version), _) | (VersionRef::Stable, Some(version)) => {
+            (VersionRef::Exactly(version), _) | (VersionRef::Stable, Ok(Some(version))) => {
                 Ok(version.clone())
             }
-            (VersionRef::Stable, None) => fail!(
+            (VersionRef::Stable, Err(flaw)) => fail!(InvalidCatalog, "bad catalog: {flaw}"),
+            (VersionRef::Stable, Ok(None)) => fail!(
                 InvalidCatalog,
                 "the OSUpgrade asks for \"stable\", but the catalog has no `stable` key"
             ),
@@ -70,14 +73,15 @@ impl Catalog {
         };
         let last = usable().find(|image| image.version == *to)?;
         let is_step = |image: &Image| {
-            let minor = image.kubernetes().minor;
+            let minor = minor_of(image);
             let is_higher = |other: &Image| {
-                other.kubernetes().minor == minor
+                minor_of(other) == minor
                     && other.version > image.version
                     && fits(other, image.compatible.as_deref())
             };
             self.stepping == Stepping::Minor
-                && minor < last.kubernetes().minor
+                && minor.is_some()
+                && minor < minor_of(last)
                 && !usable().any(is_higher)
         };
         Some(usable().any(|image| {
@@ -85,10 +89,15 @@ impl Catalog {
         }))
     }
 
-    pub fn kubernetes_of(&self, running: &Installed) -> Kubernetes {
+    pub fn kubernetes_of(&self, running: &Installed) -> Option<Kubernetes> {
         let listed = self.image(&running.version, running.board.as_deref());
-        let known = running.kubernetes.or(listed.ok().map(Image::kubernetes));
-        known.unwrap_or(running.version.kubernetes())
+        let known = running
+            .kubernetes
+            .or(listed.ok().and_then(Image::kubernetes));
+        match known.or(running.version.kubernetes()) {
+            Some(said) if said <= Kubernetes::LAST => Some(said),
+            said => running.kubelet.or(said),
+        }
     }
 
     pub fn digest_of(&self, running: &Installed) -> Option<Digest> {
@@ -99,7 +108,10 @@ impl Catalog {
     /// The highest unblocked image of each Kubernetes minor on the way.
     fn steps_between(&self, from: &Installed, to: &Image) -> Result<Vec<Image>> {
         let board = from.board.as_deref();
-        let (start, end) = (self.kubernetes_of(from).minor, to.kubernetes().minor);
+        let start = self.kubernetes_of(from).map(|version| version.minor);
+        let Some((start, end)) = start.zip(minor_of(to)) else {
+            return Ok(Vec::new());
+        };
         if start.0 != end.0 {
             fail!(
                 NoUpgradePath,
@@ -115,7 +127,7 @@ impl Catalog {
         while minor.1.abs_diff(end.1) > 1 {
             minor.1 = towards(minor.1);
             let usable = self.images.iter().filter(|image| {
-                image.kubernetes().minor == minor
+                minor_of(image) == Some(minor)
                     && fits(image, board)
                     && !self.blocked.contains(&image.version)
             });
@@ -123,9 +135,10 @@ impl Catalog {
                 fail!(
                     NoUpgradePath,
                     "the way from {} to {} leads through Kubernetes {minor}, and the catalog \
-                     has no unblocked image of it for this board",
+                     has no unblocked image of it for this board{}",
                     from.version,
-                    to.version
+                    to.version,
+                    self.passed_over()
                 );
             };
             steps.push(self.image(highest, board)?.clone());
@@ -141,9 +154,26 @@ impl Catalog {
             .filter(|i| i.version == *version)
             .collect();
         let named = |name| listed.iter().find(|i| i.compatible.as_deref() == name);
-        match (named(board).or(named(None)), &listed[..], board) {
+        let chosen = named(board).or(named(None));
+        // Another entry must not stand in for the one that was meant.
+        let was_meant = |entry: &&Unusable| {
+            entry.version.as_ref() == Some(version)
+                && match (entry.compatible.as_deref(), board) {
+                    (None, _) => chosen.is_none_or(|image| image.compatible.is_none()),
+                    (Some(_), None) => chosen.is_none(),
+                    (its, ours) => its == ours,
+                }
+        };
+        if let Some(Unusable { flaw, .. }) = self.unusable.iter().find(was_meant) {
+            fail!(InvalidCatalog, "bad catalog: {flaw}");
+        }
+        match (chosen, &listed[..], board) {
             (Some(image), ..) | (None, [image], None) => Ok(image),
-            (None, [], _) => fail!(NotInCatalog, "the catalog has no image of {version}"),
+            (None, [], _) => fail!(
+                NotInCatalog,
+                "the catalog has no image of {version}{}",
+                self.passed_over()
+            ),
             (None, [image, ..], Some(board)) => fail!(
                 IncompatibleImage,
                 "{version} is for the board {:?}, and this one is {board:?}",
@@ -156,6 +186,16 @@ impl Catalog {
             ),
         }
     }
+
+    /// For a message about an image that is missing.
+    fn passed_over(&self) -> String {
+        let first = self.flaws().next();
+        first.map_or(String::new(), |flaw| format!("; it passes over {flaw}"))
+    }
+}
+
+fn minor_of(image: &Image) -> Option<Minor> {
+    image.kubernetes().map(|version| version.minor)
 }
 
 fn fits(image: &Image, board: Option<&str>) -> bool {
@@ -187,6 +227,7 @@ mod tests {
             version: version.parse().unwrap(),
             digest: None,
             kubernetes: None,
+            kubelet: None,
             board: Some("gateway".into()),
         }
     }
@@ -256,6 +297,33 @@ mod tests {
         let mut unlisted = running("7.0.0");
         unlisted.kubernetes = "v1.33.0".parse().ok();
         assert_eq!(outcome(&catalog, &unlisted, "9.0.0", false), "v9.0.0");
+    }
+
+    #[test]
+    fn calendar_versions_need_no_steps_unless_their_kubernetes_is_known() {
+        let plain = catalog("", &["2025.12.1", "2026.02.1", "2026.10.1"]);
+        for to in ["2026.02.1", "2026.10.1"] {
+            assert_eq!(outcome(&plain, &running("2025.11.1"), to, false), to);
+        }
+        let entries = ["2026.02, kubernetes: 1.33.4", "2026.10, kubernetes: 1.34.3"];
+        let mut from = running("2025.11");
+        from.kubelet = "v1.32.0".parse().ok();
+        let path = outcome(&catalog("", &entries), &from, "2026.10", false);
+        assert_eq!(path, "2026.02 2026.10");
+    }
+
+    #[test]
+    fn an_entry_that_cannot_be_read_stops_only_the_boards_that_need_it() {
+        for (flawed, expected) in [
+            ("1.34.3, size: big, compatible: other", "v1.34.3"),
+            ("1.34.4, size: big", "v1.34.3"),
+            ("1.34.3, size: big, compatible: gateway", "InvalidCatalog"),
+            ("1.34.3, size: 1", "InvalidCatalog"),
+        ] {
+            let catalog = catalog("", &["1.34.3", flawed]);
+            let got = outcome(&catalog, &running("1.34.0"), "1.34.3", false);
+            assert_eq!(got, expected, "{flawed}");
+        }
     }
 
     #[test]

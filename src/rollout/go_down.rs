@@ -6,7 +6,7 @@ use super::{Facts, Target, come_up, drain, halt, holdings, kubeadm, soak, turn};
 use crate::boot::{self, Record, Step};
 use crate::cluster::Phase;
 use crate::fault::Reason;
-use crate::release::{Image, Plan, Tag};
+use crate::release::{Image, Kubernetes, Plan, Tag, Version};
 
 pub fn towards_target(facts: &Facts) -> Next<Rest> {
     let skipped = |reason, message| Ok(Rest::Fine(Phase::Skipped, reason, message));
@@ -30,16 +30,20 @@ pub fn towards_target(facts: &Facts) -> Next<Rest> {
         return Ok(Rest::Failed(failure));
     }
     // kubeadm cannot skip a minor, so the control plane has to have reached this one.
-    let leaves_minor = |next: &Image| next.kubernetes().minor > planned.kubernetes.minor;
-    let is_due = match &planned.plan {
-        Plan::Path(path) if leaves_minor(&path[0]) => kubeadm::mismatch(facts, planned.kubernetes)?
-            .is_some_and(|runs| runs.minor < planned.kubernetes.minor),
-        plan => *plan == Plan::Reached,
+    let leaves = |inside: &Kubernetes, next: &Image| {
+        next.kubernetes()
+            .is_some_and(|next| next.minor > inside.minor)
+    };
+    let is_due = match (&planned.plan, planned.kubernetes) {
+        (Plan::Path(path), Some(inside)) if leaves(&inside, &path[0]) => {
+            kubeadm::mismatch(facts, inside)?.is_some_and(|runs| runs.minor < inside.minor)
+        }
+        (plan, _) => *plan == Plan::Reached,
     };
     if is_due && let Some(rest) = kubeadm::catch_up(facts, &planned)? {
         return Ok(rest);
     }
-    holdings::label_kubernetes(facts, Some(planned.kubernetes))?;
+    holdings::label_kubernetes(facts, planned.kubernetes)?;
 
     let running = facts.board.running_version().map(|v| v.to_string());
     let (running, version) = (running.unwrap_or_default(), &planned.version);
@@ -52,11 +56,7 @@ pub fn towards_target(facts: &Facts) -> Next<Rest> {
                 format!("up to date: running {running}"),
             ));
         }
-        Plan::AlreadyNewer => {
-            let message =
-                format!("{running} is newer than {version}, and allowDowngrade is not set");
-            return skipped(Some(Reason::AlreadyNewer), message);
-        }
+        Plan::AlreadyNewer => return Ok(already_newer(facts, &running, version)),
     };
     if let Some(rival) = target::rival(facts, &planned, path)? {
         let message = format!(
@@ -67,6 +67,28 @@ pub fn towards_target(facts: &Facts) -> Next<Rest> {
     }
     let target = target::first_of(facts, &planned, path).map_err(Action::fail)?;
     install(facts, &planned, target.into())
+}
+
+fn already_newer(facts: &Facts, running: &str, wanted: &Version) -> Rest {
+    let os = &facts.board.boot.os;
+    let mut message = format!("{running} is newer than {wanted}, and allowDowngrade is not set");
+    let is_recorded = facts
+        .board
+        .running_record()
+        .is_some_and(|it| it.digest.is_some());
+    if let Some(version_id) = os
+        .version
+        .as_ref()
+        .filter(|_| os.lacks_image_version && !is_recorded)
+    {
+        message += "; that is VERSION_ID of /etc/os-release, so if it is the distribution's, give \
+                    the image an IMAGE_VERSION there";
+        // Such as Buildroot's own 2026.02. To skip the node would count it as done.
+        if !version_id.is_semantic() && wanted.kubernetes().is_some() {
+            return Rest::Failed(Reason::UnknownVersion.cause(message));
+        }
+    }
+    Rest::Fine(Phase::Skipped, Some(Reason::AlreadyNewer), message)
 }
 
 fn install(facts: &Facts, planned: &Planned, mut target: Box<Target>) -> Next<Rest> {

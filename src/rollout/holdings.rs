@@ -4,7 +4,7 @@
 //! that a crash never leaves more nodes cordoned than there are locks.
 
 use super::action::{Action, Call, Next, Rest};
-use super::{Facts, halt, soak, target, turn};
+use super::{Facts, halt, soak, turn};
 use crate::boot::{Record, Requester, Situation, SlotState};
 use crate::cluster::{
     IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Lock, Node, Phase, Profile, SOAKED_LABEL,
@@ -122,10 +122,7 @@ pub fn label_version(facts: &Facts, rest: Rest) -> Next<Rest> {
         _ => is_labelled(),
     };
     if let Some(version) = facts.board.running_version().filter(|_| is_due) {
-        label(
-            facts,
-            [(VERSION_LABEL, Some(target::version_label(&version)))].into(),
-        )?;
+        label(facts, [(VERSION_LABEL, Some(version.as_label()))].into())?;
     }
     Ok(rest)
 }

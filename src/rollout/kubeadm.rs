@@ -109,10 +109,13 @@ pub fn mismatch(facts: &Facts, version: Kubernetes) -> Next<Option<Kubernetes>> 
 /// For a node that runs the image which `planned` asks for, or is to leave its minor.
 /// Returns once the control plane runs that image's Kubernetes, or with why it never will.
 pub fn catch_up(facts: &Facts, planned: &Planned) -> Next<Option<Rest>> {
-    let (version, name) = (planned.kubernetes, facts.board.name_of(facts.running()));
-    if facts.board.owes_kubeadm() || config(facts)?.is_none() {
+    let Some(version) = planned.kubernetes.filter(|_| !facts.board.owes_kubeadm()) else {
+        return Ok(None);
+    };
+    if config(facts)?.is_none() {
         return Ok(None);
     }
+    let name = facts.board.name_of(facts.running());
     let request = target::of_running(facts, planned);
     // kubeadm gives the kubelet its configuration, which an admin may have corrected.
     let is_retry = facts.setup.has_kubeadm
@@ -121,7 +124,7 @@ pub fn catch_up(facts: &Facts, planned: &Planned) -> Next<Option<Rest>> {
     let runs = mismatch(facts, version)?.filter(|_| facts.memory.trouble().is_none());
     let Some(runs) = runs else {
         return is_retry
-            .then(|| upgrade_in_place(facts, planned, request))
+            .then(|| upgrade_in_place(facts, planned, request, version))
             .transpose();
     };
     let message = format!("{name} holds Kubernetes {version}, but the control plane runs {runs}");
@@ -142,11 +145,16 @@ pub fn catch_up(facts: &Facts, planned: &Planned) -> Next<Option<Rest>> {
         let message = message + ", though kubeadm has succeeded; see cluster.kubeadmArgs";
         return Err(Action::Fail(Reason::KubeadmFailed.cause(message)));
     }
-    upgrade_in_place(facts, planned, request).map(Some)
+    upgrade_in_place(facts, planned, request, version).map(Some)
 }
 
 /// It takes a turn as an update does, but needs neither a drain nor a reboot.
-fn upgrade_in_place(facts: &Facts, planned: &Planned, request: Record) -> Next<Rest> {
+fn upgrade_in_place(
+    facts: &Facts,
+    planned: &Planned,
+    request: Record,
+    version: Kubernetes,
+) -> Next<Rest> {
     if planned.spec.paused {
         return Ok(Rest::paused());
     }
@@ -156,7 +164,7 @@ fn upgrade_in_place(facts: &Facts, planned: &Planned, request: Record) -> Next<R
     go_down::give_way(facts)?;
     halt::obey(facts, &request)?;
     go_down::await_window(facts, planned)?;
-    let (me, version) = (facts.node()?, planned.kubernetes);
+    let me = facts.node()?;
     if let Some(config) = config(facts)?.filter(|_| !facts.memory.is_preflighted) {
         // The preflight fails while a control plane is down, as one that updates is.
         if facts.takes_turns() {

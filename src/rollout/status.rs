@@ -132,7 +132,8 @@ pub fn reports(facts: &Facts, action: &Action, mut status: Status) -> Vec<Report
                 && !holdings::is_down(facts)
                 && !planned
                     .as_ref()
-                    .is_some_and(|planned| has_mismatch(facts, planned.kubernetes));
+                    .and_then(|planned| planned.kubernetes)
+                    .is_some_and(|inside| has_mismatch(facts, inside));
             status.planned = Some(PlanFields {
                 target_version: planned.map(|planned| planned.version),
                 planned_path: path.flatten(),

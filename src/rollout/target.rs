@@ -42,8 +42,8 @@ pub struct Planned<'a> {
     pub spec: &'a Spec,
     pub version: Version,
     pub plan: Plan,
-    /// Of the running image.
-    pub kubernetes: Kubernetes,
+    /// Of the running image, if anything says it.
+    pub kubernetes: Option<Kubernetes>,
     /// By its record or, for a factory image, by the catalog.
     pub digest: Option<Digest>,
 }
@@ -100,10 +100,10 @@ pub fn rival<'a>(facts: &'a Facts, planned: &Planned, path: &[Image]) -> Next<Op
         return Ok(None);
     };
     let mut labels = labels(facts)?;
-    labels.insert(VERSION_LABEL.into(), version_label(&last.version));
+    labels.insert(VERSION_LABEL.into(), last.version.as_label());
     labels.insert(IMAGE_LABEL.into(), Node::image_label(last.checksum));
-    if facts.setup.has_kubeadm {
-        labels.insert(KUBERNETES_LABEL.into(), last.kubernetes().to_string());
+    if let Some(inside) = last.kubernetes().filter(|_| facts.setup.has_kubeadm) {
+        labels.insert(KUBERNETES_LABEL.into(), inside.to_string());
     }
     let goes_no_higher = |spec: &Spec| {
         matches!(&spec.version, VersionRef::Exactly(its) if *its <= last.version)
@@ -112,11 +112,6 @@ pub fn rival<'a>(facts: &'a Facts, planned: &Planned, path: &[Image]) -> Next<Op
     Ok(newest_selecting(facts, &labels)?.filter(|other| {
         other.uid != planned.upgrade.uid && !other.spec.as_deref().is_ok_and(goes_no_higher)
     }))
-}
-
-/// A label may not hold the `+` of build metadata.
-pub fn version_label(version: &Version) -> String {
-    version.to_string().replace('+', "_")
 }
 
 /// `path` is never empty.
@@ -148,8 +143,8 @@ pub fn first_of(facts: &Facts, planned: &Planned, path: &[Image]) -> Result<Targ
     let request = Record {
         version: Some(image.version.clone()),
         digest: Some(image.checksum),
-        size: image.size(),
-        kubernetes: (inside != image.version.kubernetes()).then_some(inside),
+        size: image.size,
+        kubernetes: inside.filter(|_| inside != image.version.kubernetes()),
         owes_kubeadm: uses_kubeadm && (inside != planned.kubernetes || facts.board.owes_kubeadm()),
         by: Some(if is_cluster {
             Requester::Cluster
@@ -173,9 +168,9 @@ pub fn first_of(facts: &Facts, planned: &Planned, path: &[Image]) -> Result<Targ
 pub fn of_running(facts: &Facts, planned: &Planned) -> Record {
     let version = facts.board.running_version();
     let is_implied =
-        |inside: &Kubernetes| version.as_ref().map(Version::kubernetes) == Some(*inside);
+        |inside: &Kubernetes| version.as_ref().and_then(Version::kubernetes) == Some(*inside);
     Record {
-        kubernetes: Some(planned.kubernetes).filter(|inside| !is_implied(inside)),
+        kubernetes: planned.kubernetes.filter(|inside| !is_implied(inside)),
         version,
         digest: planned.digest,
         upgrade: Some(planned.upgrade.tag),
@@ -207,12 +202,16 @@ fn installed(facts: &Facts) -> Result<Installed> {
         fail!(
             UnknownVersion,
             "the running version is unknown: IMAGE_VERSION in /etc/os-release, or without \
-             one VERSION_ID, is not of the form X.Y.Z; `slotup install` needs no version \
-             there"
+             one VERSION_ID, is no version such as v1.34.3 or 2026.02; `slotup install` needs \
+             none there"
         );
     };
     let record = facts.board.running_record();
+    // Until it has reported in this boot, the Node may still show another image's.
+    let node = facts.node().ok().filter(|_| facts.setup.has_kubeadm);
+    let node = node.filter(|node| node.boot == Some(facts.board.boot.id));
     Ok(Installed {
+        kubelet: node.and_then(|node| node.kubelet),
         version,
         digest: record.and_then(|record| record.digest),
         kubernetes: record.and_then(|record| record.kubernetes),
@@ -221,9 +220,23 @@ fn installed(facts: &Facts) -> Result<Installed> {
 }
 
 /// kubeadm would refuse only after the reboot, when it is too late.
-fn check_steps(mut from: Kubernetes, path: &[Image]) -> Result<()> {
+fn check_steps(mut from: Option<Kubernetes>, path: &[Image]) -> Result<()> {
     for image in path {
-        let to = image.kubernetes();
+        let Some(to) = image.kubernetes().filter(|&to| to <= Kubernetes::LAST) else {
+            fail!(
+                InvalidCatalog,
+                "this node has kubeadm, so the catalog's entry for {} needs the key `kubernetes`, \
+                 such as v1.34.3",
+                image.version
+            );
+        };
+        let Some(from) = from.replace(to) else {
+            fail!(
+                UnknownVersion,
+                "the running version does not say which Kubernetes it holds, and nor has the \
+                 kubelet; list it in the catalog, with the key `kubernetes`"
+            );
+        };
         if !(0..=1).contains(&to.minor.ahead_of(from.minor)) {
             fail!(
                 NoUpgradePath,
@@ -233,7 +246,6 @@ fn check_steps(mut from: Kubernetes, path: &[Image]) -> Result<()> {
                 to.minor
             );
         }
-        from = to;
     }
     Ok(())
 }

@@ -279,7 +279,10 @@ fn await_peer(
 
 /// kubeadm would check this only after the reboot.
 fn check_skew(facts: &Facts, planned: &Planned, to: Kubernetes) -> Next<()> {
-    let (from, is_control_plane) = (planned.kubernetes, facts.node()?.is_control_plane());
+    let (from, is_control_plane) = (
+        planned.kubernetes.unwrap_or(to),
+        facts.node()?.is_control_plane(),
+    );
     if is_control_plane && from.minor == to.minor {
         return Ok(());
     }

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use log::warn;
 use ureq::BodyReader;
 
-use super::{END, Source};
+use super::{Attempt, END, Source};
 use crate::config;
 use crate::fault::{Reason, fail};
 use crate::host::pace::Pace;
@@ -26,8 +26,8 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Download {
     web: Web,
-    /// How long to wait for the first byte, and then for each later one.
-    first_patience: Duration,
+    attempt: Attempt,
+    /// How long to wait for each byte after the first.
     give_up_after: Duration,
     cancelled: Arc<AtomicBool>,
     pace: Pace,
@@ -40,6 +40,10 @@ pub struct Download {
     unconfirmed_end: Option<u64>,
     trust_ranges: bool,
     has_sent_range: bool,
+    /// The file's first bytes. An answer that begins with others is not the file.
+    start: [Option<u8>; 32],
+    /// Whether the first answer called itself HTML, as some servers' files all do.
+    is_typed_as_page: Option<bool>,
 }
 
 struct Connection {
@@ -55,12 +59,14 @@ impl Download {
     pub fn new(
         url: Url,
         settings: &config::Download,
-        first_patience: Duration,
+        attempt: Attempt,
         cancelled: Arc<AtomicBool>,
     ) -> Result<Self> {
+        let mut web = Web::for_image(url, settings)?;
+        web.bypasses_caches = attempt.is_repeat;
         Ok(Self {
-            web: Web::for_image(url, settings)?,
-            first_patience,
+            web,
+            attempt,
             give_up_after: settings.give_up_after.0,
             cancelled,
             pace: Pace::new(settings.limit),
@@ -71,13 +77,16 @@ impl Download {
             unconfirmed_end: None,
             trust_ranges: true,
             has_sent_range: false,
+            start: [None; 32],
+            is_typed_as_page: None,
         })
     }
 
     fn patience(&self, error: &anyhow::Error) -> Duration {
         self.give_up_after
             .min(match (self.offset, Reason::of(error).is_passing()) {
-                (0, true) => self.first_patience,
+                (0, _) if self.web.busy().is_some() => self.attempt.patience_if_asked,
+                (0, true) => self.attempt.patience,
                 (0, false) => Duration::ZERO,
                 (offset, _) if self.unconfirmed_end == Some(offset) => PROBE_PATIENCE,
                 (_, true) => Duration::MAX,
@@ -108,6 +117,7 @@ impl Download {
                 Ok(count) => count,
                 Err(error) => fail!(DownloadFailed, "lost {}: {error}", self.web.url),
             };
+            self.check_start(connection.position, &buffer[..count])?;
             connection.position += count as u64;
             FETCHED.add(count);
             std::thread::sleep(self.pace.pause_after(count));
@@ -123,6 +133,24 @@ impl Download {
             }
         }
         Ok(0)
+    }
+
+    fn check_start(&mut self, position: u64, bytes: &[u8]) -> Result<()> {
+        let known = self
+            .start
+            .iter_mut()
+            .skip(position.min(u8::MAX.into()) as usize);
+        if known
+            .zip(bytes)
+            .any(|(known, byte)| known.get_or_insert(*byte) != byte)
+        {
+            fail!(
+                SourceUnavailable,
+                "{} now begins with other bytes",
+                self.web.url
+            );
+        }
+        Ok(())
     }
 
     /// A body that ends with its connection looks complete even if that was
@@ -159,8 +187,16 @@ impl Download {
                 }
                 return Ok(());
             }
-            _ => return Err(net::refusal(url, &response)),
+            _ => return Err(net::refusal(url, response.status())),
         };
+        let kind = net::header(&response, "Content-Type").unwrap_or_default();
+        let is_page = kind.starts_with("text/html") && response.status().is_success();
+        if !*self.is_typed_as_page.get_or_insert(is_page) && is_page {
+            fail!(
+                DownloadFailed,
+                "{url} sent a web page in place of the image"
+            );
+        }
         if let Some(length) = length {
             if self.length.is_some_and(|known| known != length) || length < self.offset {
                 fail!(
@@ -197,7 +233,17 @@ impl Source for Download {
                 done => return done,
             };
             let left = self.patience(&error).saturating_sub(since.elapsed());
-            if left.is_zero() || self.cancelled.load(Relaxed) {
+            let (error, asked) = match self.web.busy() {
+                Some((asked, _)) => {
+                    let seconds = asked.as_secs_f32().ceil();
+                    (
+                        Reason::DownloadFailed.error(format!("{error} of {seconds}s")),
+                        asked,
+                    )
+                }
+                None => (error, Duration::ZERO),
+            };
+            if left <= asked || self.cancelled.load(Relaxed) {
                 return Err(match self.offset {
                     0 => error,
                     offset => error.context(format!("gave up the download at byte {offset}")),
@@ -207,7 +253,10 @@ impl Source for Download {
                 0 => warn!("{error:#}; trying again"),
                 offset => warn!("{error:#}; resuming at byte {offset}"),
             }
-            wait::sleep(backoff.next_pause().min(left))?;
+            wait::sleep_while(backoff.next_pause().min(left).max(asked), &mut || {
+                ensure!(!self.cancelled.load(Relaxed), "the download was cancelled");
+                wait::check_signal()
+            })?;
         }
     }
 

@@ -5,13 +5,12 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
 
 use anyhow::Result;
 
-use super::Source;
 use super::file::Local;
 use super::http::Download;
+use super::{Attempt, Source};
 use crate::fault::{Because, Reason};
 use crate::net::{Url, Web};
 use crate::{config, text};
@@ -47,21 +46,39 @@ impl fmt::Display for Location {
 }
 
 impl Location {
-    /// `patience` bounds the wait for a server that is down from the start.
     pub fn open(
         &self,
         settings: &config::Download,
-        patience: Duration,
+        attempt: Attempt,
         cancelled: Arc<AtomicBool>,
     ) -> Result<Box<dyn Source>> {
         Ok(match self {
-            Self::Url(url) => Box::new(Download::new(url.clone(), settings, patience, cancelled)?),
+            Self::Url(url) => Box::new(Download::new(url.clone(), settings, attempt, cancelled)?),
             Self::File(_) | Self::Stdin => Box::new(Local::open(self)?),
         })
     }
 
     pub fn is_remote(&self) -> bool {
         matches!(self, Self::Url(_))
+    }
+
+    /// The file's name in a command for a person to run; `FILE` unless it is a plain one.
+    pub fn shell_word(&self) -> String {
+        let name = match self {
+            Self::File(path) => path.to_str(),
+            Self::Url(url) => url.uri().path().rsplit('/').next(),
+            Self::Stdin => None,
+        };
+        let is_plain = |name: &&str| {
+            let is_fit = |c: char| c.is_ascii_alphanumeric() || "/._+-".contains(c);
+            // The cures write to these two.
+            let is_taken = name.ends_with("rootfs.img") || name.ends_with("unpacked");
+            (1..200).contains(&name.len())
+                && name.chars().all(is_fit)
+                && !name.starts_with('-')
+                && !is_taken
+        };
+        name.filter(is_plain).unwrap_or("FILE").into()
     }
 
     /// A whole document, such as a catalog.

@@ -7,6 +7,7 @@ mod location;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -15,6 +16,34 @@ use crate::fault::fail;
 
 /// The end of a range that goes on to the end of the file.
 pub const END: u64 = u64::MAX;
+
+/// How a download goes about its first bytes.
+#[derive(Clone, Copy, Default)]
+pub struct Attempt {
+    /// How long to wait for a server that is down from the start.
+    pub patience: Duration,
+    /// The same, for one that says when to come back.
+    pub patience_if_asked: Duration,
+    /// An earlier one brought wrong bytes, which a cache may have kept.
+    pub is_repeat: bool,
+}
+
+impl Attempt {
+    pub fn waiting(patience: Duration) -> Self {
+        Self {
+            patience,
+            patience_if_asked: patience,
+            is_repeat: false,
+        }
+    }
+
+    pub fn again(self) -> Self {
+        Self {
+            is_repeat: true,
+            ..self
+        }
+    }
+}
 
 /// A file that is read by ranges. A read may block for long, so it needs a thread.
 pub trait Source: Send {

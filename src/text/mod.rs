@@ -1,5 +1,6 @@
 //! Text from outside: reading it as people save it, and showing it safely.
 
+mod tree;
 mod yaml;
 
 use std::fmt::Display;
@@ -13,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::{self, Deserialize, Deserializer};
 
+pub use self::tree::{Document, Tree};
 pub use self::yaml::{yaml, yaml_documents};
 
 /// No configuration file, catalog or OSUpgrade comes near this.
@@ -85,6 +87,23 @@ where
 /// Reads an empty text like a missing key.
 pub fn unless_empty<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
     Ok(Option::<String>::deserialize(from)?.filter(|text| !text.is_empty()))
+}
+
+/// As a captive portal or a server's own error page begins.
+pub fn is_web_page(start: &[u8]) -> bool {
+    let start = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start);
+    let start = start.trim_ascii_start();
+    let lower = start[..start.len().min(512)].to_ascii_lowercase();
+    let has = |tag: &str| lower.windows(tag.len()).any(|it| it == tag.as_bytes());
+    let tags = [
+        "<!doctype html",
+        "<html",
+        "<head",
+        "<body",
+        "<meta",
+        "<script",
+    ];
+    lower.starts_with(b"<") && tags.into_iter().any(has)
 }
 
 /// In RFC 3339, to the second.

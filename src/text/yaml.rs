@@ -14,15 +14,20 @@ pub fn yaml<T: DeserializeOwned>(text: &str) -> Result<Option<T>> {
 }
 
 pub fn yaml_documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
+    let text = checked(text)?;
+    parse(&text).map_err(|error| explain(&text, &error, keys_to(&text, &error)))
+}
+
+/// The text as it is to be parsed, once all of its syntax and its limits are checked.
+pub(super) fn checked(text: &str) -> Result<String> {
     let mut text = text.trim_start_matches('\u{feff}').to_owned();
-    // The syntax and the limits are checked first, and for the whole text.
     let mut checked = parse::<Value>(&text).map(drop);
     if checked.is_err() && text.contains('\t') {
         text = without_tabs(&text)?;
         checked = parse::<Value>(&text).map(drop);
     }
     checked.map_err(|error| explain(&text, &error, None))?;
-    parse(&text).map_err(|error| explain(&text, &error, keys_to(&text, &error)))
+    Ok(text)
 }
 
 fn parse<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Error> {
@@ -65,15 +70,22 @@ fn keys_to(text: &str, error: &Error) -> Option<String> {
     let place = error
         .location()
         .map(|at| (at.line() as usize, at.column() as usize))?;
+    places(text).find_map(|(path, at)| (at >= place).then_some(path))
+}
+
+/// The path, the line and the column of each key and value, in their order. A key has
+/// the path of its mapping.
+pub(super) fn places(text: &str) -> impl Iterator<Item = (String, (usize, usize))> {
     // For each open collection: its path and, if it is a list, its items so far.
     let mut open: Vec<(String, Option<usize>)> = Vec::new();
     let mut key = None;
     let events = Parser::new_from_str(text).map_while(Result::ok);
-    for (event, span) in events.filter(|(event, _)| !matches!(event, Event::Comment(..))) {
+    let events = events.filter(|(event, _)| !matches!(event, Event::Comment(..)));
+    events.filter_map(move |(event, span)| {
         let path = match (&event, open.last_mut(), key.take()) {
             (Event::SequenceEnd | Event::MappingEnd, ..) => {
                 open.pop();
-                continue;
+                return None;
             }
             (_, Some((path, Some(items))), _) => {
                 *items += 1;
@@ -86,16 +98,14 @@ fn keys_to(text: &str, error: &Error) -> Option<String> {
             }
             _ => String::new(),
         };
+        let shown = path.trim_start_matches('.').to_owned();
         match event {
-            _ if (span.start.line(), span.start.col() + 1) >= place => {
-                return Some(path.trim_start_matches('.').into());
-            }
             Event::SequenceStart(..) => open.push((path, Some(0))),
             Event::MappingStart(..) => open.push((path, None)),
             _ => {}
         }
-    }
-    None
+        Some((shown, (span.start.line(), span.start.col() + 1)))
+    })
 }
 
 fn indentation(line: &str) -> &str {

@@ -34,12 +34,10 @@ impl Env {
         Ok(Self { entries })
     }
 
+    /// Every entry stays as it is and where it is, as with `mkenvimage`.
     pub fn from_text<T: AsRef<[u8]> + ?Sized>(text: &T) -> Result<Self> {
-        let mut env = Self::default();
-        for (name, value) in assignments(text.as_ref())? {
-            env.set(&name, value)?;
-        }
-        Ok(env)
+        let entries = entries(text.as_ref())?;
+        Ok(Self { entries })
     }
 
     /// The data area, without padding.
@@ -54,6 +52,18 @@ impl Env {
         let mut variables: BTreeMap<_, _> = small::collect(self.entries.iter().map(|e| split(e)));
         variables.retain(|name, value| !value.is_empty() && !name.starts_with(b"#"));
         variables
+    }
+
+    /// The lines of libubootenv's `fw_printenv`. Unlike U-Boot, it keeps empty values and
+    /// the blanks before a name, and hides `.flags`.
+    pub fn listing(&self) -> Vec<&[u8]> {
+        let named = self.entries.iter().filter_map(|entry| {
+            let equals = entry.iter().position(|&byte| byte == b'=')?;
+            Some((&entry[..equals], &entry[..]))
+        });
+        let mut lines: BTreeMap<_, _> = small::collect(named);
+        lines.retain(|name, _| !matches!(*name, b"" | b".flags"));
+        lines.into_values().collect()
     }
 
     pub fn get(&self, name: &str) -> Option<&[u8]> {
@@ -90,36 +100,50 @@ pub fn assignment(text: &[u8]) -> Result<Assignment> {
     Ok((name.into(), value.into()))
 }
 
-/// Reads what `mkenvimage` reads: `name=value` lines, `#` comments, and a
-/// backslash to continue a value on the next line.
+/// The variables of a text that [`Env::from_text`] reads.
 pub fn assignments(text: &[u8]) -> Result<Vec<Assignment>> {
-    let mut assignments = Vec::new();
-    let text = text.strip_suffix(b"\n").unwrap_or(text);
-    let mut lines = (1..).zip(text.split(|&byte| byte == b'\n'));
-    while let Some((number, line)) = lines.next() {
-        let mut entry = line.trim_ascii_start().to_vec();
-        if entry.is_empty() || entry.starts_with(b"#") {
-            continue;
+    let entries = entries(text)?;
+    let meant = entries.iter().filter(|entry| !is_remark(entry));
+    meant
+        .map(|entry| assignment(entry.trim_ascii_start()))
+        .collect()
+}
+
+/// Splits a text as `mkenvimage` does: it drops empty lines and those that start with
+/// `#`, even within a value that a backslash continues.
+fn entries(text: &[u8]) -> Result<Vec<Vec<u8>>> {
+    let (mut entries, mut is_continued) = (Vec::<(usize, Vec<u8>)>::new(), false);
+    let lines = (1..).zip(text.split_inclusive(|&byte| byte == b'\n'));
+    for (number, line) in lines.filter(|(_, line)| !b"#\n".contains(&line[0])) {
+        let continued = line.strip_suffix(b"\\\n").map(|it| [it, b"\n"].concat());
+        let was_continued = std::mem::replace(&mut is_continued, continued.is_some());
+        let part = continued.unwrap_or_else(|| line.strip_suffix(b"\n").unwrap_or(line).into());
+        match entries.last_mut() {
+            Some((_, entry)) if was_continued => entry.extend(part),
+            _ => entries.push((number, part)),
         }
-        while entry.ends_with(b"\\")
-            && let Some((_, more)) = lines.next()
-        {
-            entry.pop();
-            entry.push(b'\n');
-            entry.extend(more);
-        }
-        let (name, value) = assignment(&entry).with_context(|| format!("line {number}"))?;
         ensure!(
-            !name.contains(char::is_whitespace),
-            "line {number}: expected NAME=VALUE, with no blank before the ="
-        );
-        ensure!(
-            assignments.len() < MAX_ASSIGNMENTS,
+            entries.len() <= MAX_ASSIGNMENTS,
             "it has over {MAX_ASSIGNMENTS} variables"
         );
-        assignments.push((name, value));
     }
-    Ok(assignments)
+    for (number, entry) in &entries {
+        ensure!(!entry.contains(&0), "line {number}: it holds a NUL byte");
+        if !is_remark(entry) {
+            let parsed = assignment(entry.trim_ascii_start());
+            let (name, _) = parsed.with_context(|| format!("line {number}"))?;
+            ensure!(
+                !name.contains(char::is_whitespace),
+                "line {number}: expected NAME=VALUE, with no blank before the ="
+            );
+        }
+    }
+    Ok(entries.into_iter().map(|(_, entry)| entry).collect())
+}
+
+/// Blanks, or an indented comment. `mkenvimage` stores these, and U-Boot skips them.
+fn is_remark(entry: &[u8]) -> bool {
+    matches!(entry.trim_ascii_start(), [] | [b'#', ..])
 }
 
 fn check(name: &str, value: &[u8]) -> Result<()> {

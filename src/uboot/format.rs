@@ -29,7 +29,7 @@ impl Form {
         (crc == crc32fast::hash(data).to_ne_bytes()).then(|| (*flag.first().unwrap_or(&0), data))
     }
 
-    pub fn encode(self, data: &[u8], flag: u8, size: usize) -> Result<Vec<u8>> {
+    pub fn encode(self, data: &[u8], flag: u8, size: usize, padding: u8) -> Result<Vec<u8>> {
         let needed = self.header() + data.len();
         ensure!(
             needed <= size,
@@ -38,7 +38,7 @@ impl Form {
         );
         let mut copy = vec![flag; self.header()];
         copy.extend(data);
-        copy.resize(size, 0);
+        copy.resize(size, padding);
         let crc = crc32fast::hash(&copy[self.header()..]);
         copy[..Self::CRC].copy_from_slice(&crc.to_ne_bytes());
         Ok(copy)
@@ -118,7 +118,7 @@ mod tests {
     #[test]
     fn form_and_size_are_found_from_the_bytes() {
         for form in [Form::Single, Form::Redundant] {
-            let mut bytes = form.encode(b"a=1\0\0", 7, 0x4000).unwrap();
+            let mut bytes = form.encode(b"a=1\0\0", 7, 0x4000, 0).unwrap();
             bytes.resize(0x10000, 0xff);
             assert_eq!(Form::guess(&bytes), Some((form, 0x4000)));
         }

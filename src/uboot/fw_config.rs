@@ -1,9 +1,12 @@
-//! `fw_env.config`: a line for each copy of the environment.
+//! `fw_env.config`: a line for each copy of the environment, or libubootenv's YAML.
 
 use std::fmt;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
+
+use crate::text::{Document, Tree};
 
 pub const MAX_SIZE: usize = 4 << 20;
 
@@ -23,16 +26,21 @@ impl fmt::Display for Place {
     }
 }
 
-pub fn parse(text: &str) -> Result<Vec<Place>> {
-    let mut places = Vec::new();
-    for (number, line) in (1..).zip(text.lines()) {
-        let uncommented = line.split('#').next().unwrap_or_default();
-        let columns: Vec<_> = uncommented.split_whitespace().collect();
-        if !columns.is_empty() {
-            places.push(place(&columns).with_context(|| format!("line {number}"))?);
-        }
-    }
-    match &places[..] {
+#[derive(Debug, PartialEq, Eq)]
+pub struct FwConfig {
+    pub places: Vec<Place>,
+    /// The file that `fw_printenv` locks, if it is not the usual one.
+    pub lock: Option<PathBuf>,
+}
+
+/// The YAML form may describe several environments. `namespace` chooses one, and
+/// without it the first counts.
+pub fn parse(text: &str, namespace: Option<&str>) -> Result<FwConfig> {
+    let config = match is_yaml(text) {
+        true => parse_yaml(text, namespace)?,
+        false => parse_lines(text)?,
+    };
+    match &config.places[..] {
         [_] => {}
         [first, second] => ensure!(
             first.size == second.size,
@@ -40,21 +48,36 @@ pub fn parse(text: &str) -> Result<Vec<Place>> {
             first.size,
             second.size
         ),
-        _ => bail!("it lists {} copies; U-Boot has one or two", places.len()),
+        places => bail!("it lists {} copies; U-Boot has one or two", places.len()),
     }
-    Ok(places)
+    Ok(config)
 }
 
-fn place(columns: &[&str]) -> Result<Place> {
-    ensure!(
-        !columns[0].ends_with(':') && columns[0] != "---",
-        "this is libubootenv's YAML form, which is not supported; write one line for each \
-         copy: DEVICE OFFSET SIZE"
-    );
-    ensure!(
-        !columns[0].starts_with("/dev/ubi"),
-        "an environment on a UBI volume is not supported"
-    );
+fn columns(line: &str) -> Vec<&str> {
+    let uncommented = line.split('#').next().unwrap_or_default();
+    uncommented.split_whitespace().collect()
+}
+
+fn is_yaml(text: &str) -> bool {
+    let first = text.lines().map(columns).find(|it| !it.is_empty());
+    match first.unwrap_or_default()[..] {
+        [_, ":", ..] | ["---" | "%YAML", ..] => true,
+        [word, ..] => word.ends_with(':') || word.starts_with('{'),
+        [] => false,
+    }
+}
+
+fn parse_lines(text: &str) -> Result<FwConfig> {
+    let mut places = Vec::new();
+    for (number, columns) in (1..).zip(text.lines().map(columns)) {
+        if !columns.is_empty() {
+            places.push(parse_line(&columns).with_context(|| format!("line {number}"))?);
+        }
+    }
+    Ok(FwConfig { places, lock: None })
+}
+
+fn parse_line(columns: &[&str]) -> Result<Place> {
     let [device, offset, size, sectors @ ..] = columns else {
         bail!("expected DEVICE OFFSET SIZE, such as: /dev/mmcblk0 0x400000 0x4000");
     };
@@ -62,16 +85,67 @@ fn place(columns: &[&str]) -> Result<Place> {
         hex(column).with_context(|| format!("{column:?} is not a sector size or count in hex"))?;
     }
     let size = hex(size).with_context(|| format!("the size {size:?} is not a hex number"))?;
+    let offset = offset.parse::<Integer>().context("the offset")?;
+    place(device, offset.0, size)
+}
+
+fn parse_yaml(text: &str, namespace: Option<&str>) -> Result<FwConfig> {
+    let document = Document::parse(text)?;
+    let name = namespace.map(String::from).or(document.first_key());
+    let name = name.context("it has no namespace, such as `uboot:`")?;
+    let chosen = document.root().get(&name).present();
+    let chosen = chosen.with_context(|| format!("it has no namespace {name:?} with any keys"))?;
+    check_keys(&chosen, &["size", "lockfile", "devices", "writelist"])?;
+    let Integer(size) = chosen.get("size").required()?;
+    let place_of = |device: &Tree| {
+        let others = ["path", "offset", "sectorsize", "disablelock", "unlock"];
+        check_keys(device, &others)?;
+        let offset = device.get("offset").optional()?.unwrap_or(Integer(0));
+        let path: String = device.get("path").required()?;
+        place(&path, offset.0, size.try_into().unwrap_or(0)).map_err(|it| device.mistake(it))
+    };
+    let devices = chosen.get("devices").present()?.items()?;
+    Ok(FwConfig {
+        places: devices.iter().map(place_of).collect::<Result<_>>()?,
+        lock: chosen.get("lockfile").optional()?,
+    })
+}
+
+/// A misspelt `offset` would put the environment at the start of the device.
+fn check_keys(mapping: &Tree, known: &[&str]) -> Result<()> {
+    match mapping.keys().find(|key| !known.contains(key)) {
+        Some(key) => Err(mapping.mistake(format!("unknown field `{key}`"))),
+        None => Ok(()),
+    }
+}
+
+fn place(device: &str, offset: i64, size: usize) -> Result<Place> {
+    ensure!(
+        !device.starts_with("/dev/ubi"),
+        "an environment on a UBI volume is not supported"
+    );
     ensure!(
         (0x10..=MAX_SIZE).contains(&size),
-        "the size {size:#x} is not between 0x10 and {MAX_SIZE:#x} (sizes are always hex)"
+        "the size {size:#x} is not between 0x10 and {MAX_SIZE:#x} (without 0x, a size is hex in \
+         a line of columns, and decimal in YAML)"
     );
+    let device = device.into();
     Ok(Place {
-        device: device.into(),
-        offset: c_integer(offset)
-            .with_context(|| format!("the offset {offset:?} is not a number"))?,
+        device,
+        offset,
         size,
     })
+}
+
+struct Integer(i64);
+
+impl FromStr for Integer {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let integer = c_integer(text).map(Self);
+        integer.with_context(|| format!("{text:?} is not a number"))
+    }
 }
 
 fn without_0x(text: &str) -> Option<&str> {
@@ -106,7 +180,7 @@ mod tests {
             ("/dev/x\t010 0X2000# comment", 8),
             ("/dev/x -0x2000 0x2000", -8192),
         ] {
-            let place = parse(line).unwrap().remove(0);
+            let place = parse(line, None).unwrap().places.remove(0);
             assert_eq!((place.offset, place.size), (offset, 0x2000), "{line}");
         }
     }
@@ -116,13 +190,21 @@ mod tests {
         for (text, expected) in [
             ("# only this", "0 copies"),
             ("\n/dev/x 0", "line 2: expected DEVICE"),
-            ("/dev/x 4k 0x2000", "offset \"4k\""),
+            ("/dev/x 4k 0x2000", "offset: \"4k\""),
             ("/dev/x 0 0xffffffff", "not between"),
             ("/dev/x 0 0x2000\n/dev/x 0x2000 0x4000", "differ in size"),
             ("/dev/ubi0:env 0 0x4000", "UBI"),
-            ("uboot:\n  size: 0x4000", "YAML"),
+            ("uboot:\n  size: 0x4000", "uboot: missing field `devices`"),
+            (
+                "u: {size: 16k}",
+                "u.size: \"16k\" is not a number at line 1",
+            ),
+            (
+                "u: {size: 99, devices: [{path: x, ofset: 9}]}",
+                "u.devices[0]: unknown field `ofset`",
+            ),
         ] {
-            let error = format!("{:#}", parse(text).unwrap_err());
+            let error = format!("{:#}", parse(text, None).unwrap_err());
             assert!(error.contains(expected), "{text}: {error}");
         }
     }

@@ -2,6 +2,7 @@
 //! is written so that a power cut leaves either the old or the new one.
 
 mod area;
+mod create;
 mod env;
 pub mod format;
 pub mod fw_config;

@@ -9,22 +9,29 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use log::{debug, info, warn};
 
 use super::area::Area;
+use super::create;
 use super::env::Env;
 use super::format::{Flags, Form};
-use super::fw_config::{self, Place};
+use super::fw_config::{self, FwConfig, Place};
 use super::search::search_pair;
 use crate::fault::{Because, Reason, fail};
-use crate::host::lock;
+use crate::host::{Host, lock};
 use crate::slot::Extent;
 use crate::text;
 
 /// The other tools hold their lock for milliseconds.
 const LOCK_PATIENCE: Duration = Duration::from_secs(30);
 
+/// Those of `fw_printenv`, new and old.
+const TOOL_LOCKS: [&str; 2] = ["/run/fw_printenv.lock", "/var/lock/fw_printenv.lock"];
+
+/// Where U-Boot may name its namespace in libubootenv's YAML.
+const CHOSEN_NAMESPACE: &str = "/proc/device-tree/chosen/u-boot,env-config";
+
 pub struct Store {
     config: PathBuf,
     copies: Vec<Area>,
-    tool_locks: [PathBuf; 2],
+    tool_locks: Vec<PathBuf>,
 }
 
 /// The copy that U-Boot would load.
@@ -35,32 +42,38 @@ struct Live {
 }
 
 impl Store {
-    /// `tool_locks` are the lock files of `fw_printenv`, new and old.
-    pub fn open(config: &Path, tool_locks: [PathBuf; 2]) -> Result<Self> {
-        let text = text::read_file(config).because(Reason::InvalidConfig)?;
-        let copies = fw_config::parse(&text)
-            .and_then(Self::locate)
+    pub fn open(config: &Path, host: &Host) -> Result<Self> {
+        let FwConfig { places, lock } = read_config(config, host)?;
+        let copies = Self::locate(places)
             .with_context(|| config.display().to_string())
             .because(Reason::InvalidConfig)?;
-        Ok(Self {
-            config: config.into(),
-            copies,
-            tool_locks,
-        })
+        Ok(Self::new(config, copies, lock, host))
+    }
+
+    /// Like [`Self::open`], but first makes the files that are missing.
+    pub fn create(config: &Path, host: &Host) -> Result<Self> {
+        let places = read_config(config, host)?.places;
+        create::missing_files(&places, host).because(Reason::InvalidConfig)?;
+        Self::open(config, host)
     }
 
     /// For a rescue system, which has no `fw_env.config` of the board's.
-    pub fn discover(disk: &Path, tool_locks: [PathBuf; 2]) -> Option<Self> {
+    pub fn discover(disk: &Path, host: &Host) -> Option<Self> {
         let copies = Self::locate(search_pair(disk)?).ok()?;
         info!(
             "using the environment found in {} and {}",
             copies[0], copies[1]
         );
-        Some(Self {
-            config: "fw_env.config".into(),
+        Some(Self::new(Path::new("fw_env.config"), copies, None, host))
+    }
+
+    fn new(config: &Path, copies: Vec<Area>, lock: Option<PathBuf>, host: &Host) -> Self {
+        let usual = TOOL_LOCKS.iter().map(|path| host.path(path));
+        Self {
+            config: config.into(),
             copies,
-            tool_locks,
-        })
+            tool_locks: usual.chain(lock).collect(),
+        }
     }
 
     fn locate(places: Vec<Place>) -> Result<Vec<Area>> {
@@ -139,44 +152,47 @@ impl Store {
         Ok(outcome)
     }
 
-    /// Writes `env` to every copy, whatever they held. Unless `replace` is
+    /// Writes `env` to every copy, as `mkenvimage` would make it. Unless `replace` is
     /// set, it refuses where U-Boot may still find an environment of its own.
     pub fn init(&self, env: &Env, replace: bool) -> Result<()> {
         let _locks = self.lock()?;
-        let (mut index, mut flag) = match self.live() {
+        let mut newest = match self.live() {
             Ok(_) if !replace => bail!("the environment is valid; --force replaces it"),
-            Ok(live) => (live.index, live.flag),
+            Ok(live) if self.copies.len() > 1 => self.supersede(live.index, live.flag, env)?,
             Err(error) if !replace && self.copy_of_another_form().is_some() => return Err(error),
-            Err(_) => (self.copies.len() - 1, 0),
+            _ => self.copies.len() - 1,
         };
+        // Whichever copy a power cut spoils from here on, no old one can win.
         for _ in &self.copies {
-            (index, flag) = self.supersede(index, flag, env)?;
+            newest = (newest + 1) % self.copies.len();
+            let written = self.copies[newest].write(&self.encode(env, 1, 0xff)?);
+            self.blame(newest, written)?;
         }
         Ok(())
     }
 
-    /// Writes the copy after the live one; returns its index and flag.
-    fn supersede(&self, live: usize, flag: u8, env: &Env) -> Result<(usize, u8)> {
+    /// Writes the copy after the live one, and returns its index.
+    fn supersede(&self, live: usize, flag: u8, env: &Env) -> Result<usize> {
         let (index, flag) = ((live + 1) % self.copies.len(), self.flags().after(flag));
-        let mut written = self.copies[index].write(&self.encode(env, flag)?);
+        let mut written = self.copies[index].write(&self.encode(env, flag, 0)?);
         if index != live {
             let Area { medium, offset, .. } = &self.copies[live];
             written = written.and_then(|()| medium.mark_obsolete(offset + Form::FLAG_OFFSET));
         }
+        self.blame(index, written).map(|()| index)
+    }
+
+    fn blame(&self, index: usize, written: Result<()>) -> Result<()> {
         written
             .with_context(|| format!("cannot write the environment to {}", self.copies[index]))
-            .because(Reason::EnvironmentUnusable)?;
-        Ok((index, flag))
+            .because(Reason::EnvironmentUnusable)
     }
 
     /// Checks, without writing, that `env` could be stored in every copy.
     pub fn check_could_store(&self, env: &Env) -> Result<()> {
-        self.encode(env, 0)?;
-        for copy in &self.copies {
-            copy.medium
-                .check_writable()
-                .with_context(|| format!("cannot write the environment to {copy}"))
-                .because(Reason::EnvironmentUnusable)?;
+        self.encode(env, 0, 0)?;
+        for (index, copy) in self.copies.iter().enumerate() {
+            self.blame(index, copy.medium.check_writable())?;
         }
         Ok(())
     }
@@ -192,9 +208,9 @@ impl Store {
         self.copies[0].medium.flags()
     }
 
-    fn encode(&self, env: &Env, flag: u8) -> Result<Vec<u8>> {
+    fn encode(&self, env: &Env, flag: u8, padding: u8) -> Result<Vec<u8>> {
         self.form()
-            .encode(&env.to_bytes(), flag, self.copies[0].size)
+            .encode(&env.to_bytes(), flag, self.copies[0].size, padding)
             .because(Reason::EnvironmentUnusable)
     }
 
@@ -291,4 +307,13 @@ impl Store {
         }
         Ok(held)
     }
+}
+
+fn read_config(path: &Path, host: &Host) -> Result<FwConfig> {
+    let text = text::read_file(path).because(Reason::InvalidConfig)?;
+    let chosen = text::read_file(&host.path(CHOSEN_NAMESPACE)).ok();
+    let namespace = chosen.as_deref().and_then(|names| names.split('\0').next());
+    fw_config::parse(&text, namespace.filter(|name| !name.is_empty()))
+        .with_context(|| path.display().to_string())
+        .because(Reason::InvalidConfig)
 }

@@ -75,13 +75,17 @@ impl Board {
             cluster.kubeconfig.as_deref(),
             "/etc/kubernetes/kubelet.conf",
         );
-        Client::new(kubeconfig, cluster.node_name.clone(), self.host.name())
+        Client::new(
+            vec![kubeconfig],
+            cluster.node_name.clone(),
+            self.host.name(),
+        )
     }
 
     /// With kubeadm's own credentials, which only a control plane has.
     pub fn admin_client(&self) -> Client {
         Client::new(
-            self.host.path("/etc/kubernetes/admin.conf"),
+            vec![self.host.path("/etc/kubernetes/admin.conf")],
             None,
             self.host.name(),
         )
@@ -280,14 +284,17 @@ impl Board {
     }
 }
 
+pub(super) fn fw_env_config(host: &Host, config: &Config) -> PathBuf {
+    host.path_or(config.env.config.as_deref(), "/etc/fw_env.config")
+}
+
 fn open_store(host: &Host, config: &Config, layout: &Layout) -> Result<Store> {
-    let path = host.path_or(config.env.config.as_deref(), "/etc/fw_env.config");
-    let locks = ["/run/fw_printenv.lock", "/var/lock/fw_printenv.lock"].map(|lock| host.path(lock));
+    let path = fw_env_config(host, config);
     let is_bare_rescue =
         config.env.config.is_none() && !path.exists() && matches!(layout.running(), Ok(None));
     let disk = layout.disk().filter(|_| is_bare_rescue);
-    let found = disk.and_then(|disk| Store::discover(&disk, locks.clone()));
-    found.map_or_else(|| Store::open(&path, locks), Ok)
+    let found = disk.and_then(|disk| Store::discover(&disk, host));
+    found.map_or_else(|| Store::open(&path, host), Ok)
 }
 
 pub fn check_fallback(env: &Env) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::sync::Arc;
+use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use log::info;
@@ -188,12 +189,23 @@ pub fn read_catalog(
     source: &CatalogSource,
     read: impl FnOnce(&Location) -> Result<String>,
 ) -> Result<Catalog> {
-    match (&source.inline, locate(origin, source)?) {
+    let catalog = match (&source.inline, locate(origin, source)?) {
         (Some(text), None) => Catalog::parse(text).context("catalog.inline"),
         (None, Some(location)) => {
             Catalog::parse(&read(&location)?).with_context(|| location.to_string())
         }
         _ => fail!(InvalidSpec, "the catalog needs either `inline` or `url`"),
+    };
+    catalog.inspect(warn_of_flaws)
+}
+
+/// A catalog is read again and again, so this says only what is new.
+fn warn_of_flaws(catalog: &Catalog) {
+    static LAST: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    let flaws: Vec<_> = catalog.flaws().take(10).map(String::from).collect();
+    let last = std::mem::replace(&mut *wait::locked(&LAST), flaws.clone());
+    for flaw in flaws.iter().filter(|flaw| !last.contains(flaw)) {
+        log::warn!("passing over an entry of the catalog: {flaw}");
     }
 }
 

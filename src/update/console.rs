@@ -12,18 +12,23 @@ use crate::boot::{Record, Requester, Rollback, Situation, SlotState};
 use crate::fault::Reason;
 use crate::host::hooks::Point;
 use crate::host::lock::Presence;
-use crate::image::{Expected, Observer, Opened, Progress};
+use crate::image::{Expected, Format, Observer, Opened, Progress};
 use crate::release::Version;
 use crate::slot::Slot;
-use crate::source::Location;
+use crate::source::{Attempt, Location};
 
 pub(super) const INSTALL_LOCK: &str = "install.lock";
 
 /// A person would rather hear that the server is down than wait for it.
-pub const PATIENCE: Duration = Duration::from_secs(3);
+pub const ATTEMPT: Attempt = Attempt {
+    patience: Duration::from_secs(3),
+    patience_if_asked: Duration::from_secs(2 * 60),
+    is_repeat: false,
+};
 
 pub struct Install {
     pub source: Location,
+    pub format: Format,
     /// The source, if it is open already.
     pub opened: Option<Opened>,
     pub version: Version,
@@ -43,7 +48,8 @@ pub fn install(board: &Board, install: Install, meter: &mut dyn FnMut(Progress))
     // Another image of the same minor does not pay what the running one owes.
     let owes_kubeadm = observed.as_ref().is_ok_and(|state| {
         let owed = state.running_record().and_then(Record::kubernetes_inside);
-        state.owes_kubeadm() && owed.map(|to| to.minor) == Some(install.version.kubernetes().minor)
+        let both = owed.zip(install.version.kubernetes());
+        state.owes_kubeadm() && both.is_some_and(|(owed, new)| owed.minor == new.minor)
     });
     let (slot, trouble) = match (observed, install.slot) {
         (Err(error), Some(slot)) if is_rescue && !Reason::of(&error).is_passing() => {
@@ -67,7 +73,8 @@ pub fn install(board: &Board, install: Install, meter: &mut dyn FnMut(Progress))
         source: install.source,
         request,
         voucher: install.voucher,
-        patience: PATIENCE,
+        format: install.format,
+        attempt: ATTEMPT,
         opened: install.opened.into(),
         may_be_there: false,
     };

@@ -16,10 +16,12 @@ use crate::cluster::{Phase, Pod};
 use crate::fault::{Cause, Reason, fail};
 use crate::host::hooks::Point;
 use crate::host::kubeadm::Upgrade;
+use crate::image::Format;
 use crate::image::{Activity, Observer, Progress};
 use crate::release::Kubernetes;
 use crate::rollout::outcome::Outcome;
 use crate::rollout::{self, Action, Change, Facts, Hooks, Soak, Target};
+use crate::source::Attempt;
 use crate::wait::{self, Deadline};
 
 /// After this long a waiting node asks and reports afresh, so that its status
@@ -36,7 +38,8 @@ pub fn job(view: &View, target: &Target) -> Job {
             compatible: target.path[0].compatible.clone(),
             is_waived: false,
         },
-        patience: view.patience.for_server(),
+        format: Format::Detected,
+        attempt: Attempt::waiting(view.patience.for_server()),
         opened: None.into(),
         may_be_there: target.may_be_there,
     }

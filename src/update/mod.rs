@@ -26,6 +26,7 @@ mod patience;
 pub mod plan;
 mod preview;
 pub mod recovery;
+mod refetch;
 mod report;
 pub mod run;
 mod soak;

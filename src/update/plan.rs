@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
@@ -13,10 +12,11 @@ use crate::cluster::{Budget, Client, KubeadmConfig, Lock, Node, Phase, Pod, Upgr
 use crate::config::{self, Download};
 use crate::fault::{Cause, Reason};
 use crate::host::Host;
-use crate::image::{Expected, Observer, Opened, Stream};
+use crate::image::{Expected, Format, Observer, Opened, Stream};
 use crate::release::{Image, Spec, Version, Window};
 use crate::rollout::forecast::{Outlook, Snapshot, forecast};
 use crate::rollout::{Origin, Rest};
+use crate::source::Attempt;
 use crate::text;
 
 pub struct Plan {
@@ -199,13 +199,20 @@ fn ask_for(image: &Image, settings: &Download) -> Result<()> {
         return Ok(());
     };
     let observer: Observer = &mut |_| Ok(());
-    let opened = Opened::new(&location, settings, Duration::ZERO, observer)?;
+    let opened = Opened::new(
+        &location,
+        Format::Detected,
+        settings,
+        Attempt::default(),
+        observer,
+    )?;
     let expected = Expected {
         digest: Some(image.checksum),
-        size: image.size(),
+        size: image.size,
     };
     opened
         .label()
         .map_or(Ok(()), |label| expected.check_digest(label))?;
-    expected.check_declared(&Stream::new(opened, None, observer)?)
+    let mut stream = Stream::new(opened, None, observer)?;
+    expected.check_start(&mut stream, None).map(drop)
 }

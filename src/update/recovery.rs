@@ -2,11 +2,11 @@
 
 use anyhow::{Result, ensure};
 
-use super::board::Board;
+use super::board::{Board, fw_env_config};
 use super::stage::Job;
 use crate::boot::RECORDS;
 use crate::image::Observer;
-use crate::uboot::Env;
+use crate::uboot::{Env, Store};
 
 /// Stores `env` as the whole environment. The text may be an old backup, so
 /// what it says of the slots is not believed.
@@ -26,7 +26,13 @@ pub fn init_environment(board: &Board, mut env: Env, replace: bool) -> Result<St
     if let Ok(Some(running)) = board.layout.running() {
         env.set(variable, running.to_string())?;
     }
-    board.store()?.init(&env, replace)?;
+    match board.store() {
+        Ok(store) => store.init(&env, replace)?,
+        Err(_) => {
+            let config = fw_env_config(&board.host, &board.config);
+            Store::create(&config, &board.host)?.init(&env, replace)?;
+        }
+    }
     let slot = env
         .get(variable)
         .map_or("not set".into(), String::from_utf8_lossy);

@@ -2,21 +2,23 @@
 //! be refused is refused before the slot is touched.
 
 use std::cell::Cell;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 use log::{info, warn};
 
 use super::board::Board;
+use super::refetch::until_certain;
 use super::trust::Voucher;
 use crate::boot::{Record, Requester, State, Why};
 use crate::fault::{Reason, fail};
 use crate::host::hooks::Point;
 use crate::host::priority::Lowered;
 use crate::image::packed::Slots;
-use crate::image::{self, Expected, Observer, Opened, Progress, Stream, Verified};
+use crate::image::{self, Expected, Format, Observer, Opened, Progress, Stream, Verified};
 use crate::slot::{Device, Slot};
-use crate::source::Location;
+use crate::source::{Attempt, Location};
 
 /// How long to wait for a `run` that is writing the slot to give it up.
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(20);
@@ -26,8 +28,8 @@ pub struct Job {
     pub source: Location,
     pub request: Record,
     pub voucher: Voucher,
-    /// How long to wait for a server that is down from the start.
-    pub patience: Duration,
+    pub format: Format,
+    pub attempt: Attempt,
     /// The source, if its label was needed already: a pipe opens only once.
     pub opened: Cell<Option<Opened>>,
     /// The slot is read before the source is opened.
@@ -59,38 +61,49 @@ impl Job {
         let device = Device::open(board.layout.device(self.slot)?)?;
         self.expected().check_fits(&device)?;
         self.voucher.check(board, &self.request, || {
-            let opened = self.take_source(board, observer)?;
+            let opened = self.take_source(board, false, observer)?;
             let label = opened.label().cloned();
             self.opened.set(Some(opened));
             Ok(label)
         })
     }
 
-    fn take_source(&self, board: &Board, observer: Observer) -> Result<Opened> {
+    fn take_source(&self, board: &Board, is_repeat: bool, observer: Observer) -> Result<Opened> {
+        let attempt = Attempt {
+            is_repeat,
+            ..self.attempt
+        };
         let settings = &board.config.download;
-        let open = || Opened::new(&self.source, settings, self.patience, observer);
+        let open = || Opened::new(&self.source, self.format, settings, attempt, observer);
         self.opened.take().map_or_else(open, Ok)
     }
 
     /// Claims the slot, and waits for the image's first bytes.
     pub fn start(&self, board: &Board, observer: Observer) -> Result<(Device, Stream)> {
         let device = Device::claim(board.layout.device(self.slot)?, CLAIM_TIMEOUT)?;
-        let slots = Slots {
-            spare: device.path().into(),
-            other: board.layout.device(self.slot.other()).ok().map(Into::into),
-        };
-        let stream = self.open(board, &device, Some(slots), observer)?;
+        let stream = until_certain(&self.source, |is_repeat| {
+            let slots = Slots {
+                spare: device.path().into(),
+                other: self.other_device(board).map(Into::into),
+            };
+            let opened = self.take_source(board, is_repeat, observer)?;
+            self.open(board, opened, &device, Some(slots), observer)
+        })?;
         Ok((device, stream))
+    }
+
+    fn other_device<'a>(&self, board: &'a Board) -> Option<&'a Path> {
+        board.layout.device(self.slot.other()).ok()
     }
 
     fn open(
         &self,
         board: &Board,
+        opened: Opened,
         device: &Device,
         slots: Option<Slots>,
         observer: Observer,
     ) -> Result<Stream> {
-        let opened = self.take_source(board, observer)?;
         if let Some(label) = opened.label() {
             if let (Some(its), Some(ours)) = (&label.compatible, &board.config.compatible)
                 && its != ours
@@ -103,12 +116,13 @@ impl Job {
             self.expected().check_label(label, device)?;
         }
         let mut stream = Stream::new(opened, slots, observer)?;
-        self.expected().check_start(&mut stream, device)?;
+        let has_booted = matches!(board.layout.running(), Ok(Some(_)));
+        let running = self.other_device(board).filter(|_| has_booted);
+        image::check_capacity(self.expected().check_start(&mut stream, running)?, device)?;
         Ok(stream)
     }
 
-    /// An assembled image that comes out wrong is fetched whole before it is blamed,
-    /// because the fault may lie in its index.
+    /// A repeat fetches the whole file, because the fault may lie in a packed image's index.
     pub fn write(
         &self,
         board: &Board,
@@ -118,16 +132,23 @@ impl Job {
     ) -> Result<Verified> {
         let (name, slot, source) = (self.request.name(), self.slot, &self.source);
         info!("writing {name} to slot {slot} from {source}");
-        let (expected, limit) = (self.expected(), board.config.write_limit);
-        let is_assembled = stream.is_assembled;
-        match image::copy(stream, device, expected, limit, observer) {
-            Err(error) if is_assembled && Reason::of(&error).condemns() => {
-                warn!("{error:#}; the index may be wrong, so fetching the whole file");
-                let stream = self.open(board, device, None, observer)?;
-                image::copy(stream, device, expected, limit, observer)
-            }
-            copied => copied,
-        }
+        let mut first = Some(stream);
+        until_certain(source, |is_repeat| {
+            let stream = match first.take() {
+                Some(stream) => stream,
+                None => {
+                    let opened = self.take_source(board, is_repeat, observer)?;
+                    self.open(board, opened, device, None, observer)?
+                }
+            };
+            image::copy(
+                stream,
+                device,
+                self.expected(),
+                board.config.write_limit,
+                observer,
+            )
+        })
     }
 
     /// Only an install from the console has a person waiting for it.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use super::Board;
 use crate::boot::Record;
 use crate::fault::{Because, Reason, fail};
-use crate::release::{Label, PublicKey, Signature};
+use crate::release::{Label, PublicKey, Signature, Version};
 use crate::{host, text};
 
 const DEFAULT_FOLDER: &str = "/etc/slotup/keys";
@@ -95,23 +95,32 @@ impl Voucher {
             );
         };
 
+        let spelling = packed.as_ref().map(|label| label.version.clone());
         // A board without a name takes an image for any board.
         let claimed = packed.and_then(|label| label.compatible);
         let boards = match board.config.compatible.clone() {
             None => vec![None, self.compatible.clone(), claimed],
             ours => vec![None, ours],
         };
-        let is_signed_for = |compatible| {
+        // The catalog may spell the version otherwise than the signer did.
+        let spelling = spelling.filter(|its| its == version);
+        let is_signed_as = |version: &Version, compatible: &Option<String>| {
             let label = Label {
                 version: version.clone(),
-                compatible,
+                compatible: compatible.clone(),
                 size,
                 digest,
                 signature: None,
             };
             keys.iter().any(|key| key.has_signed(&label, &signature))
         };
-        if !boards.into_iter().any(is_signed_for) {
+        let is_signed_for = |board| {
+            spelling
+                .iter()
+                .chain([version])
+                .any(|it| is_signed_as(it, board))
+        };
+        if !boards.iter().any(is_signed_for) {
             fail!(
                 SignatureInvalid,
                 "no key in {folder} has signed {name} with this size and SHA-256 for this board"

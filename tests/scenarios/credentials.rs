@@ -1,11 +1,12 @@
 //! Kubeconfigs as kubectl writes them, and where credentials go.
 
 use std::fs;
+use std::process::Command;
 
 use serde_json::json;
 
 use crate::cluster::asked_for;
-use crate::rig::{Image, Running, Server, tool};
+use crate::rig::{Image, Running, Server, UPGRADES, tool};
 
 #[test]
 fn every_form_of_kubeconfig_works() {
@@ -101,4 +102,91 @@ fn a_late_kubeconfig_is_waited_for_and_its_credentials_go_nowhere_else() {
     assert!(!run.finish().exits(0, "rebooting").log().contains(token));
     assert!(proxy.requests().is_empty());
     assert!(!images.requests()[0].headers.contains("authorization"));
+}
+
+#[test]
+fn a_kubeconfig_works_where_it_works_for_kubectl() {
+    let (board, cluster, _) = asked_for(&Image::new("v1.32.1"));
+    let recipes = r#"cd "$0"
+        issue() { openssl req -new -key $1.key -subj /O=system:nodes/CN=system:node:node-1 |
+            openssl x509 -req -CA ca.crt -CAkey ca.key -out $1.crt; }
+        openssl genrsa -traditional -out rsa.key 2048; issue rsa
+        openssl genpkey -algorithm ed25519 -out ed.key; issue ed
+        quote() { awk '{ printf "%s\\n", $0 }' "$1"; }
+        printf '{"clientCertificateData": "%s", "clientKeyData": "%s"}' "$(quote ed.crt)" "$(quote ed.key)" >pair
+        cat >plugin <<'END'
+case $KUBERNETES_EXEC_INFO in *127.0.0.1*) ;; *) exit 1 ;; esac
+printf '{"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": %s}' "$(cat "$FILE")"
+END"#;
+    tool("sh", &["-ec", recipes, &cluster.path("")]);
+    let port = fs::read_to_string(cluster.path("port")).unwrap();
+    let server = format!("server: 'https://127.0.0.1:{}'", port.trim());
+    let usual = format!("{server}, certificate-authority: ca.crt");
+    let pair = |name| format!("client-certificate: {name}.crt, client-key: {name}.key");
+    let exec = |file| {
+        format!(
+            "exec: {{apiVersion: client.authentication.k8s.io/v1, interactiveMode: Never, command: sh, \
+             args: [{}], env: [{{name: FILE, value: {}}}], provideClusterInfo: true}}",
+            cluster.path("plugin"),
+            cluster.path(file)
+        )
+    };
+    let as_node = ", as: 'system:node:node-1', as-groups: ['system:nodes']";
+    for (its_cluster, user, works) in [
+        (usual.clone(), pair("rsa"), true),
+        (usual.clone(), pair("ed"), true),
+        (usual.replace("https://", ""), pair("ed"), false),
+        (
+            format!("{usual}, tls-server-name: host.sim"),
+            pair("ed"),
+            true,
+        ),
+        (
+            format!("{usual}, tls-server-name: other"),
+            pair("ed"),
+            false,
+        ),
+        (
+            format!("{usual}, tls-server-name: 'a b'"),
+            pair("ed"),
+            false,
+        ),
+        (
+            format!("{usual}, proxy-url: '', tls-server-name: ''"),
+            pair("ed"),
+            true,
+        ),
+        (
+            format!("{server}, certificate-authority: server.crt"),
+            pair("ed"),
+            true,
+        ),
+        (
+            format!("{server}, insecure-skip-tls-verify: true"),
+            pair("ed"),
+            true,
+        ),
+        (server, pair("ed"), false),
+        (usual.clone(), pair("admin") + as_node, true),
+        (usual.clone(), pair("admin") + ", as: nobody", false),
+        (usual.clone(), exec("pair"), true),
+        (usual.clone(), exec("absent"), false),
+    ] {
+        let text = format!(
+            "apiVersion: v1\nkind: Config\ncurrent-context: x\n\
+             contexts: [{{name: x, context: {{cluster: c, user: u}}}}]\n\
+             clusters: [{{name: c, cluster: {{{its_cluster}}}}}]\nusers: [{{name: u, user: {{{user}}}}}]"
+        );
+        let path = cluster.path("test.conf");
+        fs::write(&path, &text).unwrap();
+        board.configure(json!({"cluster": {"kubeconfig": path, "nodeName": "node-1"}}));
+        let mut kubectl = Command::new(cluster.path("bin/kubectl"));
+        kubectl.args(["--kubeconfig", &path, "get", "--raw", UPGRADES]);
+        let slotup = board.command(&["run", "--dry-run", "--wait", "0s"]);
+        for mut command in [kubectl, slotup] {
+            let outcome = Running::start(&mut command).finish();
+            let has_worked = outcome.status.unwrap() == 0;
+            assert_eq!(has_worked, works, "{command:?} {text}\n{}", outcome.stderr);
+        }
+    }
 }

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::rig::{Board, Image, Reply, Request, Server, upgrade};
+use crate::rig::{Board, Image, Reply, Request, Server, tool, upgrade};
 
 const DROP_AT: usize = 700_001;
 
-fn board_wanting(image: &Image, url: &str) -> Board {
+pub fn board_wanting(image: &Image, url: &str) -> Board {
     let board = Board::new();
     board.configure(json!({"download": {"stallTimeout": "2s", "giveUpAfter": "3s"}}));
     board.ask(&upgrade(&[image.entry(url)]));
@@ -210,9 +210,50 @@ fn the_secrets_in_a_url_reach_the_server_and_not_the_log() {
     assert!(request.path.ends_with("=hush") && request.headers.contains("authorization: basic"));
 }
 
+#[test]
+fn credentials_in_a_url_are_decoded_and_follow_the_redirects_that_curls_do() {
+    let image = Image::new("v1.32.1");
+    let elsewhere = Server::of(image.zstd());
+    let away = elsewhere.url("/x");
+    let server = Server::new(move |request, reply| {
+        let next = match request.path.as_str() {
+            "/a/b" => "../c d",
+            _ => &away,
+        };
+        reply.head(307, &format!("Location: {next}\r\nContent-Length: 0\r\n"));
+    });
+    let url = server.url("/a/b").replace("//", "//me%40site:p%2F%3A%fc@");
+    let seen = |skipped: usize| {
+        let requests = [
+            &server.requests()[2 * skipped..][..2],
+            &elsewhere.requests()[skipped..][..1],
+        ]
+        .concat();
+        let login = |headers: &str| {
+            Some(
+                headers
+                    .split_once("authorization")?
+                    .1
+                    .lines()
+                    .next()?
+                    .to_owned(),
+            )
+        };
+        requests
+            .iter()
+            .map(|it| (it.path.replace('+', "%20"), login(&it.headers)))
+            .collect::<Vec<_>>()
+    };
+    tool("curl", &["-qfsSL", "-o", "/dev/null", &url]);
+    board_wanting(&image, &url).run().ok();
+    assert_eq!(seen(1), seen(0));
+    assert!(seen(1)[1].1.is_some() && seen(1)[2].1.is_none());
+}
+
 /// An https server whose certificate starts in `year`, and that certificate.
-fn https_server(year: i32, file: Vec<u8>) -> (Server, String) {
-    let mut parameters = rcgen::CertificateParams::new(["127.0.0.1".into()]).unwrap();
+pub fn https_server(year: i32, file: Vec<u8>) -> (Server, String) {
+    let mut parameters =
+        rcgen::CertificateParams::new(["127.0.0.1", "images.test"].map(String::from)).unwrap();
     parameters.not_before = rcgen::date_time_ymd(year, 1, 1);
     let key = rcgen::KeyPair::generate().unwrap();
     let certificate = parameters.self_signed(&key).unwrap();

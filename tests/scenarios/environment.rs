@@ -83,17 +83,8 @@ fn both_forms_list_the_same_and_match_mkenvimage_byte_for_byte() {
 }
 
 #[test]
-fn bytes_that_are_not_utf_8_are_stored_as_mkenvimage_stores_them() {
+fn an_import_keeps_bytes_that_are_not_utf_8() {
     let board = Board::new();
-    let file = board.write("latin-1.env", b"bootcmd=x\nslot=a\ncity=M\xfcnchen\n");
-    let made = board.path("made");
-    tool(
-        "mkenvimage",
-        &["-r", "-p", "0", "-s", "0x4000", "-o", &made, &file],
-    );
-    board.slotup(&["env", "init", "--force", &file]).ok();
-    assert!(board.read("env")[5..ENV_SIZE] == board.read("made")[5..]);
-
     let file = board.write("latin-1.env", b"city=K\xf6ln\r\n");
     board.slotup(&["env", "import", &file]).ok();
     let stored = board.read("env");

@@ -82,8 +82,8 @@ fn an_image_that_arrives_wrong_is_condemned_and_never_armed() {
     let oversized = Image::sized("v1.32.1", SLOT_SIZE + 1);
     // These frames do not say how large they are.
     let streamed = |bytes: &[u8]| zstd::encode_all(bytes, 1).unwrap();
-    let mut mangled = image.zstd();
-    mangled.extend(b"trailing rubbish");
+    let mut mangled = zstd::bulk::compress(&image.bytes[..700_000], 1).unwrap();
+    mangled.extend(&image.bytes[700_000..]);
     for (file, wanted, size, words, reason) in [
         (
             Image::sick("v1.32.1").bytes,

@@ -265,14 +265,14 @@ fn a_lying_index_costs_a_whole_download_and_condemns_nothing() {
         // Two blocks that the running slot has trade places.
         (
             edit(&|file| file[start + 2 * entry + 12..][..16].rotate_left(8)),
-            "the index may be wrong",
+            "fetching it again",
         ),
         // The first frame ends a byte later, at the second one's expense.
         (
             edit(&|file| {
                 (file[start], file[start + entry]) = (file[start] + 1, file[start + entry] - 1)
             }),
-            "the index may be wrong",
+            "fetching it again",
         ),
         (
             edit(&|file| file[start + 1] ^= 1),

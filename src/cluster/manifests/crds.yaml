@@ -45,7 +45,7 @@ spec:
                   description: A version from the catalog, or "stable".
                   type: string
                   maxLength: 40
-                  pattern: '^(stable|[vV]?\d+\.\d+\.\d+([-+][-+.0-9A-Za-z]+)?)$'
+                  pattern: '^(stable|[vV]?\d+((\.\d+){0,4}([-+_~][-+.~\w]+)?|(\.\d+){1,4}[A-Za-z][-+.~\w]*|(\.\d+){2,4}\.[-_~A-Za-z][-+.~\w]*))$'
                 catalog:
                   description: The images to choose from.
                   type: object

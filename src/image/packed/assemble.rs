@@ -38,7 +38,7 @@ impl Assembler {
         Ok(Self {
             matches,
             unplanned,
-            planned: Input::new(Vec::new(), source, ranges.clone()),
+            planned: Input::new(Vec::new(), source, ranges.clone(), false),
             ranges,
             has_logged_change: false,
             decompressor: Decompressor::new()?,
@@ -71,7 +71,7 @@ impl Assembler {
         self.encoded.resize((place.end - place.start) as usize, 0);
         if is_planned {
             let read = self.planned.read_exact(&mut self.encoded);
-            read.map_err(|error| explain(error, "zstd"))?;
+            read.map_err(|error| explain(error, "zstd", &self.planned.counters))?;
         } else {
             if !std::mem::replace(&mut self.has_logged_change, true) {
                 info!("a slot has changed since it was searched; fetching those parts too");

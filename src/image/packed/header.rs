@@ -19,7 +19,7 @@ pub struct Header {
 
 impl Header {
     /// The magic number and the frame's length.
-    pub const SHORTEST: usize = 8;
+    const SHORTEST: usize = 8;
     pub const LONGEST: usize = 4096;
 
     /// How many bytes of a file that begins with `start` to give [`Self::parse`].

@@ -417,7 +417,7 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
                 "6: Completed, with no fresh evidence",
             )?;
             let (version, cluster) = (
-                member.board.running_version().map(|v| v.kubernetes()),
+                member.board.running_version().and_then(|v| v.kubernetes()),
                 &world.cluster,
             );
             broken_if(

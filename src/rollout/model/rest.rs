@@ -139,7 +139,7 @@ fn check_rest(world: &World) -> Result<(), String> {
                 .map_or(other.image.version() == version.to_string(), |image| {
                     image == other.image
                 });
-            let (cluster, inside) = (&world.cluster, Some(version.kubernetes()));
+            let (cluster, inside) = (&world.cluster, version.kubernetes());
             let is_ahead = cluster.version.is_some() && cluster.version < inside;
             let is_led =
                 cluster.version.is_none() || cluster.version >= other.image.version().parse().ok();

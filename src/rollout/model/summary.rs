@@ -27,11 +27,7 @@ fn summarize(world: &World, offer: &Offer) -> Summary {
                 .map(|reason| format!("{reason:?}"))
                 .unwrap_or_default(),
             message: said.message.clone(),
-            target: said
-                .target
-                .as_ref()
-                .map(ToString::to_string)
-                .unwrap_or_default(),
+            target: said.target.clone(),
             ..Account::default()
         })
     };

@@ -244,7 +244,7 @@ impl World {
         let kubelet = member
             .board
             .running_version()
-            .map(|version| version.kubernetes());
+            .and_then(|version| version.kubernetes());
         let object = &self.cluster.nodes[node];
         if object.is_ready != is_ready || is_ready && object.boot != boot {
             let object = self.cluster.node_mut(node);

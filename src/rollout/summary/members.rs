@@ -38,11 +38,11 @@ pub fn members<'a>(upgrade: &Upgrade, census: &Census<'a>) -> Vec<Member<'a>> {
     let is_current = |one: &&Account| one.generation == upgrade.generation;
     // What `stable` means may change with no new generation.
     let target = match upgrade.spec.as_ref().map(|spec| &spec.version) {
-        Ok(VersionRef::Exactly(version)) => Some(version.to_string()),
+        Ok(VersionRef::Exactly(version)) => Some(version.clone()),
         _ => (accounts.clone().filter(is_current))
-            .filter(|one| !one.target.is_empty())
+            .filter(|one| one.target.is_some())
             .max_by_key(|one| one.date)
-            .map(|one| one.target.clone()),
+            .and_then(|one| one.target.clone()),
     };
     let accounts: HashMap<_, _> = accounts.map(|one| (&one.node, one)).collect();
     let concerned = census.concerned.iter().map(|peer| (peer, false));
@@ -58,7 +58,9 @@ pub fn members<'a>(upgrade: &Upgrade, census: &Census<'a>) -> Vec<Member<'a>> {
         let standing = match account.and_then(|one| one.phase) {
             Some(Phase::Failed) => Standing::Failed,
             _ if is_for_this => Standing::HasTurn,
-            Some(Phase::Completed) if account.map(|one| &one.target) == target.as_ref() => {
+            Some(Phase::Completed)
+                if target.is_some() && account.map(|one| &one.target) == Some(&target) =>
+            {
                 Standing::Updated
             }
             Some(Phase::Skipped) => Standing::Skipped,

@@ -47,6 +47,10 @@ impl Image {
         let mut bytes = format!("IMAGE_VERSION={version}\n").into_bytes();
         let mut noise = fastrand::Rng::with_seed(u64::from(crc32fast::hash(&bytes)) + size as u64);
         bytes.resize_with(size, || noise.alphabetic() as u8);
+        // Text alone is no image.
+        if let Some(byte) = bytes.get_mut(100) {
+            *byte = 0;
+        }
         let version = version.into();
         Self { version, bytes }
     }

@@ -14,6 +14,7 @@ mod member;
 pub mod pods;
 mod process;
 mod server;
+pub mod site;
 
 pub use api::Api;
 pub use board::{AT_ONCE, Board, ENV_SIZE, SLOT_SIZE, released_binary};
@@ -22,5 +23,5 @@ pub use fleet::Fleet;
 pub use image::{Image, upgrade};
 pub use loops::{Loop, Mount};
 pub use member::Member;
-pub use process::{Outcome, Running, busybox_path, eventually, full_pipe, tool, usage};
+pub use process::{Outcome, Running, busybox_path, eventually, full_pipe, tool, trixie, usage};
 pub use server::{Reply, Request, Server};

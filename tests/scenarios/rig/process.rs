@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{Read, Seek, Write};
 use std::os::fd::OwnedFd;
 use std::process::{Child, Command, Output, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -29,6 +30,13 @@ pub fn tool(program: &str, arguments: &[&str]) -> String {
         .finish()
         .ok()
         .text()
+}
+
+/// The path of one of Debian 13's programs.
+pub fn trixie(program: &str) -> String {
+    const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/trixie");
+    static FOLDER: LazyLock<String> = LazyLock::new(|| tool(SCRIPT, &[]));
+    format!("{}/{program}", *FOLDER)
 }
 
 /// A `PATH` with only programs that Buildroot's default BusyBox has.

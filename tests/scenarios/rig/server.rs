@@ -1,7 +1,7 @@
 //! A web server on loopback that can misbehave in any way that a test wants.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::TcpListener;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -10,6 +10,7 @@ use std::thread;
 pub struct Request {
     /// How many came before it.
     pub number: usize,
+    pub peer: Ipv4Addr,
     pub method: String,
     pub path: String,
     /// In lower case.
@@ -137,13 +138,16 @@ impl Server {
                 let shared = shared.clone();
                 thread::spawn(move || {
                     let (handler, tls, requests, sent) = &*shared;
+                    let Ok(SocketAddr::V4(peer)) = socket.peer_addr() else {
+                        return;
+                    };
                     let socket: Box<dyn Socket> =
                         match tls.clone().map(rustls::ServerConnection::new) {
                             Some(tls) => Box::new(rustls::StreamOwned::new(tls.unwrap(), socket)),
                             None => Box::new(socket),
                         };
                     let mut reply = Reply(BufReader::new(socket), sent.clone());
-                    if let Some(mut request) = read_request(&mut reply.0) {
+                    if let Some(mut request) = read_request(&mut reply.0, *peer.ip()) {
                         let mut requests = requests.lock().unwrap();
                         request.number = requests.len();
                         requests.push(request.clone());
@@ -164,6 +168,10 @@ impl Server {
         format!("{}{path}", self.base)
     }
 
+    pub fn port(&self) -> u16 {
+        self.base.rsplit(':').next().unwrap().parse().unwrap()
+    }
+
     /// How often a file was begun.
     pub fn downloads(&self) -> usize {
         let requests = self.requests().into_iter();
@@ -182,7 +190,7 @@ impl Server {
     }
 }
 
-fn read_request(socket: &mut impl BufRead) -> Option<Request> {
+fn read_request(socket: &mut impl BufRead, peer: Ipv4Addr) -> Option<Request> {
     let mut lines = socket
         .lines()
         .map_while(Result::ok)
@@ -198,6 +206,7 @@ fn read_request(socket: &mut impl BufRead) -> Option<Request> {
     let mut words = first.split(' ').map(String::from);
     Some(Request {
         number: 0,
+        peer,
         method: words.next()?,
         path: words.next()?,
         headers,

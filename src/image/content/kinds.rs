@@ -1,0 +1,134 @@
+//! What build tools write beside the image of a file system, and how to get from
+//! each to such an image. In a cure, FILE stands for the file's name.
+
+use super::has;
+
+#[derive(Clone, Copy)]
+pub struct Kind {
+    pub name: &'static str,
+    pub cure: &'static str,
+}
+
+const FOR_FLASH: &str =
+    "it is for raw flash; make SquashFS of the same tree: `mksquashfs DIR rootfs.img`";
+const FROM_VIRTUAL: &str = "convert it with `qemu-img convert -O raw FILE rootfs.img`";
+const NOT_THE_ROOT: &str =
+    "take the image of the root file system, or make one with `mksquashfs DIR rootfs.img`";
+const FROM_CPIO: &str = "unpack it with `cpio -idm -F FILE`, and take the image inside or make one with `mksquashfs DIR rootfs.img`";
+const FROM_TAR: &str = "unpack it with `tar -xf FILE`, and take the image inside or make one with `mksquashfs DIR rootfs.img`";
+
+/// The name, the cure, and an offset and the bytes there.
+type Row = (&'static str, &'static str, usize, &'static [u8]);
+
+/// These begin with their mark, so they go before a superblock that may follow by chance.
+#[rustfmt::skip]
+const LEADING: &[Row] = &[
+    ("lz4", "unpack it with `lz4 -dc FILE >rootfs.img`", 0, b"\x04\x22\x4d\x18"),
+    ("lz4", "unpack it with `lz4 -dc FILE >rootfs.img`", 0, b"\x02\x21\x4c\x18"),
+    ("bzip2", "unpack it with `bzip2 -dc FILE >rootfs.img`", 4, b"1AY"),
+    ("lzo", "unpack it with `lzop -dc FILE >rootfs.img`", 0, b"\x89LZO\0"),
+    ("lzip", "unpack it with `lzip -dc FILE >rootfs.img`", 0, b"LZIP"),
+    ("compress (.Z)", "unpack it with `gzip -dc FILE >rootfs.img`", 0, b"\x1f\x9d\x90"),
+    ("zchunk", "unpack it with `unzck -c FILE >rootfs.img`", 0, b"\0ZCK1"),
+    ("a zip archive", "unpack it with `unzip -p FILE >rootfs.img`, if it holds just the image", 0, b"PK\x03\x04"),
+    ("a 7z archive", "unpack it with `7z x -so FILE >rootfs.img`, if it holds just the image", 0, b"7z\xbc\xaf\x27\x1c"),
+    ("a rar archive", "unpack it with `unrar x FILE`", 0, b"Rar!\x1a\x07"),
+    ("an ar archive, such as a .deb or .ipk", NOT_THE_ROOT, 0, b"!<arch>\n"),
+    ("an RPM package", NOT_THE_ROOT, 0, b"\xed\xab\xee\xdb"),
+    ("a cpio archive", FROM_CPIO, 0, b"07070"),
+    ("a cpio archive", FROM_CPIO, 0, b"\xc7\x71"),
+    ("a tar archive", FROM_TAR, 257, b"ustar"),
+    ("an Android sparse image", "expand it with `simg2img FILE rootfs.img`", 0, b"\x3a\xff\x26\xed"),
+    ("a qcow2 disk", FROM_VIRTUAL, 0, b"QFI\xfb"),
+    ("a VMDK disk", FROM_VIRTUAL, 0, b"KDMV"),
+    ("a VDI disk", FROM_VIRTUAL, 64, b"\x7f\x10\xda\xbe"),
+    ("a VHD disk", FROM_VIRTUAL, 0, b"conectix"),
+    ("a VHDX disk", FROM_VIRTUAL, 0, b"vhdxfile"),
+    ("a uImage", "take off its header with `tail -c +65 FILE >rootfs.img`", 0, b"\x27\x05\x19\x56"),
+    ("a cloop image", "unpack it with `extract_compressed_fs FILE rootfs.img`", 0, b"#!/bin/sh\n#V2.0 Format"),
+    ("a UBI image", FOR_FLASH, 0, b"UBI#"),
+    ("a UBIFS image", FOR_FLASH, 0, b"\x31\x18\x10\x06"),
+    ("a JFFS2 image", FOR_FLASH, 0, b"\x85\x19\x03\x20"),
+    ("a JFFS2 image", FOR_FLASH, 0, b"\x85\x19\x01\xe0"),
+    ("a JFFS2 image", FOR_FLASH, 0, b"\x19\x85\x20\x03"),
+    ("a JFFS2 image", FOR_FLASH, 0, b"\x19\x85\xe0\x01"),
+    ("a YAFFS2 image", FOR_FLASH, 1, b"\0\0\0\x01\0\0\0\xff\xff"),
+    ("TRX firmware", FOR_FLASH, 0, b"HDR0"),
+    ("a Linux kernel", NOT_THE_ROOT, 56, b"ARM\x64"),
+    ("a Linux kernel", NOT_THE_ROOT, 36, b"\x18\x28\x6f\x01"),
+    ("a Linux kernel", NOT_THE_ROOT, 514, b"HdrS"),
+    ("a Linux kernel", NOT_THE_ROOT, 0, b"MZ\0\0zimg"),
+    ("an ELF program", NOT_THE_ROOT, 0, b"\x7fELF"),
+    ("a zsync control file", "take the file that it describes", 0, b"zsync: "),
+    ("encrypted by OpenSSL", "decrypt it with `openssl enc -d -in FILE -out rootfs.img` and its cipher", 0, b"Salted__"),
+    ("encrypted by age", "decrypt it with `age -d -o rootfs.img FILE`", 0, b"age-encryption.org/"),
+    ("a Git LFS pointer", "fetch the file itself with `git lfs pull`", 0, b"version https://git-lfs"),
+];
+
+const ISO: &[Row] = &[("an ISO 9660 image", NOT_THE_ROOT, 0x8001, b"CD001")];
+
+/// Some boards boot these from a slot.
+#[rustfmt::skip]
+const BOOT_IMAGES: &[Row] = &[
+    ("a FIT image or a device tree", NOT_THE_ROOT, 0, b"\xd0\x0d\xfe\xed"),
+    ("an Android boot image", NOT_THE_ROOT, 0, b"ANDROID!"),
+    ("a FAT file system", NOT_THE_ROOT, 54, b"FAT1"),
+    ("a FAT file system", NOT_THE_ROOT, 82, b"FAT32"),
+];
+
+fn find(rows: &[Row], start: &[u8]) -> Option<Kind> {
+    let &(name, cure, ..) = rows.iter().find(|row| has(start, row.2, row.3))?;
+    Some(Kind { name, cure })
+}
+
+pub fn by_leading_mark(start: &[u8]) -> Option<Kind> {
+    // Marks of two or three bytes would also be found in noise.
+    let is_sure = |kind: &Kind| match kind.name {
+        "bzip2" => start.starts_with(b"BZh"),
+        "a cpio archive" => start[0] == b'0' || is_binary_cpio(start),
+        _ => true,
+    };
+    let unmarked = |is_it: bool, name, cure| is_it.then_some(Kind { name, cure });
+    let from_lzma = "unpack it with `xz --format=lzma -dc FILE >rootfs.img`";
+    find(LEADING, start)
+        .filter(is_sure)
+        .or(unmarked(is_old_tar(start), "a tar archive", FROM_TAR))
+        .or(unmarked(is_lzma(start), "lzma", from_lzma))
+}
+
+pub fn iso(start: &[u8]) -> Option<Kind> {
+    find(ISO, start)
+}
+
+pub fn boot_image(start: &[u8]) -> Option<Kind> {
+    find(BOOT_IMAGES, start)
+}
+
+/// The first name ends where the header says.
+fn is_binary_cpio(start: &[u8]) -> bool {
+    let length = super::number(start, 20, 2) as usize;
+    let name = start.get(26..26 + length).and_then(<[u8]>::split_last);
+    name.is_some_and(|(&last, name)| last == 0 && !name.contains(&0))
+}
+
+/// Version 7 has no mark, only a checksum in octal.
+fn is_old_tar(start: &[u8]) -> bool {
+    let Some(header) = start.get(..512) else {
+        return false;
+    };
+    let others = header[..148].iter().chain(&[b' '; 8]).chain(&header[156..]);
+    let sum: u32 = others.map(|&byte| u32::from(byte)).sum();
+    has(header, 148, format!("{sum:06o}").as_bytes())
+}
+
+/// The usual properties, a dictionary of whole 64 KiB, a size under 2^48 or none, and the
+/// range coder's first byte.
+fn is_lzma(start: &[u8]) -> bool {
+    matches!(
+        start,
+        [0x5d | 0x6d, 0, 0, _, _, _, _, _, _, _, _, 0, 0, 0, ..]
+    ) || matches!(
+        start,
+        [0x5d | 0x6d, 0, 0, _, _, _, _, _, _, _, _, 0xff, 0xff, 0, ..]
+    )
+}

@@ -1,0 +1,169 @@
+//! Telling by its first block that an image cannot boot from a slot.
+
+mod disk;
+mod filesystem;
+mod kinds;
+
+use anyhow::Result;
+
+pub use self::filesystem::Filesystem;
+use super::blocks::BLOCK_SIZE;
+use super::decode::Compression;
+use crate::fault::fail;
+use crate::text;
+
+/// Something other than the image of a root file system.
+struct Misfit {
+    name: String,
+    /// FILE stands for the file's name.
+    cure: String,
+}
+
+/// `start` is the first block, once the `compression` is undone. `running` reads that of
+/// the slot which the board has booted: what is of the same kind boots there too.
+pub fn check(
+    start: &[u8],
+    compression: Option<Compression>,
+    file: &str,
+    running: impl FnOnce() -> Vec<u8>,
+) -> Result<()> {
+    let boot_image = kinds::boot_image(start).filter(|_| Filesystem::of(start).is_none());
+    let Some(Misfit { name, cure }) = boot_image.map(Misfit::from).or(misfit(start)) else {
+        return Ok(());
+    };
+    let running = running();
+    let boots_here = match boot_image {
+        Some(_) => Filesystem::of(&running).is_none(),
+        None => misfit(&running).is_some_and(|its| its.name == name),
+    };
+    if boots_here {
+        return Ok(());
+    }
+    let (what, cure) = match compression.map(Compression::name) {
+        Some(outer) if cure.contains("FILE") => (
+            format!("{name} inside {outer}"),
+            format!(
+                "run `{outer} -dc <{file} >unpacked`, then {}",
+                cure.replace("FILE", "unpacked")
+            ),
+        ),
+        Some(outer) => (format!("{name} inside {outer}"), cure),
+        None => (name, cure.replace("FILE", file)),
+    };
+    fail!(
+        UnsupportedImage,
+        "the image is {what}; {cure} (--raw takes any bytes as they are)"
+    )
+}
+
+fn misfit(start: &[u8]) -> Option<Misfit> {
+    if let Some(name) = Compression::of(start).map(Compression::name) {
+        let cure = format!("unpack it with `{name} -dc <FILE >rootfs.img`");
+        let name = name.into();
+        return Some(Misfit { name, cure });
+    }
+    if let Some(kind) = kinds::by_leading_mark(start) {
+        return Some(kind.into());
+    }
+    if Filesystem::of(start).is_some() {
+        return None;
+    }
+    kinds::iso(start)
+        .map(Misfit::from)
+        .or_else(|| whole_disk(start))
+        .or_else(|| plain_text(start))
+}
+
+fn whole_disk(start: &[u8]) -> Option<Misfit> {
+    let tables = [("GPT", disk::gpt(start)), ("MBR", disk::mbr(start))];
+    tables.iter().find_map(|(table, partitions)| {
+        let root = disk::likely_root(partitions)?;
+        Some(Misfit {
+            name: format!("a whole disk with a partition table ({table})"),
+            cure: format!(
+                "cut out partition {}, if that is the root, with \
+                 `dd if=FILE of=rootfs.img bs=1M iflag=skip_bytes,count_bytes skip={} count={}`",
+                root.number,
+                root.first * 512,
+                root.count * 512
+            ),
+        })
+    })
+}
+
+fn plain_text(start: &[u8]) -> Option<Misfit> {
+    let text = text::read(start).ok()?;
+    let is_control = |c: char| c.is_ascii_control() && !"\t\n\x0c\x1b".contains(c);
+    let ascii = text.chars().filter(char::is_ascii).count();
+    // One byte over and over is a test pattern.
+    let is_pattern = start.iter().all(|&byte| byte == start[0]);
+    if is_pattern || text.contains(is_control) || 2 * ascii < text.chars().count() {
+        return None;
+    }
+    let is_base64 = |c: char| c.is_ascii_alphanumeric() || "+/=\n".contains(c);
+    let quote = text::excerpt(&text.chars().take(200).collect::<String>(), 60);
+    let instead = "take the image itself, such as rootfs.ext4";
+    let (name, cure) = match start.len() < BLOCK_SIZE {
+        _ if text::is_web_page(text.as_bytes()) => ("a web page".into(), instead),
+        _ if text.len() > 1024 && text.chars().all(is_base64) => (
+            "text in base64".into(),
+            "decode it with `base64 -d FILE >rootfs.img`",
+        ),
+        true => (format!("only the text {quote:?}"), instead),
+        false => ("text".into(), instead),
+    };
+    let cure = cure.into();
+    Some(Misfit { name, cure })
+}
+
+impl From<kinds::Kind> for Misfit {
+    fn from(kind: kinds::Kind) -> Self {
+        Self {
+            name: kind.name.into(),
+            cure: kind.cure.into(),
+        }
+    }
+}
+
+fn has(bytes: &[u8], offset: usize, mark: &[u8]) -> bool {
+    bytes.get(offset..).is_some_and(|it| it.starts_with(mark))
+}
+
+/// Little-endian, of up to 8 bytes; 0 past the end.
+fn number(bytes: &[u8], offset: usize, length: usize) -> u64 {
+    let digits = bytes.get(offset..offset + length).unwrap_or_default();
+    let add = |sum, &digit| sum << 8 | u64::from(digit);
+    digits.iter().rev().fold(0, add)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn noise_is_a_raw_image_whichever_two_bytes_it_starts_with() {
+        let mut start = vec![0; 2048];
+        let mut noise = fastrand::Rng::with_seed(1);
+        for first in 0..=u16::MAX {
+            noise.fill(&mut start);
+            start[..2].copy_from_slice(&first.to_be_bytes());
+            start[510..512].copy_from_slice(b"\x55\xaa");
+            start[1080..1082].copy_from_slice(b"\x53\xef");
+            assert!(Filesystem::of(&start).is_none(), "{first:#x}");
+            let found = misfit(&start).map(|misfit| misfit.name);
+            assert_eq!(found, None, "{first:#x}");
+        }
+    }
+
+    #[test]
+    fn no_partition_table_however_damaged_panics() {
+        let mut noise = fastrand::Rng::with_seed(2);
+        for _ in 0..20_000 {
+            let mut start = vec![0; noise.usize(520..2000)];
+            start.fill_with(|| [0, 0, 0, 1, 2, 0xff][noise.usize(..6)]);
+            start[512..520].copy_from_slice(b"EFI PART");
+            let is_named = whole_disk(&start).is_some();
+            assert_eq!(is_named, !disk::gpt(&start).is_empty());
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Holding an image to its size and checksum, as early as each can be known.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::Stream;
+use super::stream::SizeHint;
+use crate::fault::fail;
+use crate::release::{Digest, Label};
+use crate::slot::Device;
+
+/// What is known of the raw image beforehand.
+#[derive(Clone, Copy, Default)]
+pub struct Expected {
+    pub digest: Option<Digest>,
+    pub size: Option<u64>,
+}
+
+impl Expected {
+    /// Refuses a declared size that the slot cannot hold.
+    pub fn check_fits(self, device: &Device) -> Result<()> {
+        check_capacity(self.size.unwrap_or(0), device)
+    }
+
+    /// Refuses a packed image that says it is another.
+    pub fn check_label(self, label: &Label, device: &Device) -> Result<()> {
+        self.check_digest(label)?;
+        check_capacity(self.compare(SizeHint::Exactly(label.size), None)?, device)
+    }
+
+    pub fn check_digest(self, label: &Label) -> Result<()> {
+        if let Some(wanted) = self.digest.filter(|&wanted| wanted != label.digest) {
+            let Label {
+                version, digest, ..
+            } = label;
+            fail!(
+                ChecksumMismatch,
+                "checksum mismatch: the file says that it is {version} with the SHA-256 {digest}, not {wanted}"
+            );
+        }
+        Ok(())
+    }
+
+    /// Refuses what the stream's first bytes already show to be wrong, and returns the
+    /// least size that it can have. `running` is the slot that the board has booted.
+    pub fn check_start(self, stream: &mut Stream, running: Option<&Path>) -> Result<u64> {
+        stream.check_first_block(self.digest)?;
+        stream.check_content(running)?;
+        let compressed = stream.compressed().0;
+        let least = self.compare(stream.size, compressed)?;
+        let inside = stream.filesystem.as_ref().map_or(0, |it| it.size);
+        match (stream.size, self.size) {
+            (SizeHint::Exactly(size), _) => stream.check_holds_filesystem(size)?,
+            (_, Some(size)) if compressed != self.size => stream.check_holds_filesystem(size)?,
+            _ => _ = self.compare(SizeHint::AtLeast(inside), compressed)?,
+        }
+        Ok(least.max(inside))
+    }
+
+    pub(super) fn check_size(self, size: SizeHint, stream: &Stream, device: &Device) -> Result<()> {
+        check_capacity(self.compare(size, stream.compressed().0)?, device)
+    }
+
+    /// Judges a stream that has ended.
+    pub(super) fn check_whole(self, size: u64, digest: Digest, stream: &Stream) -> Result<()> {
+        let (compressed_size, compressed_digest) = stream.compressed();
+        self.compare(SizeHint::Exactly(size), compressed_size)?;
+        match self.digest.filter(|&wanted| wanted != digest) {
+            None => stream.check_holds_filesystem(size),
+            Some(wanted) if Some(wanted) == compressed_digest => fail!(
+                ChecksumMismatch,
+                "checksum mismatch: {wanted} is the compressed file's SHA-256; give that of the \
+                 raw image, which is {digest}"
+            ),
+            Some(wanted) => fail!(
+                ChecksumMismatch,
+                "checksum mismatch: the {size} raw bytes have the SHA-256 {digest}, not {wanted}"
+            ),
+        }
+    }
+
+    /// Returns the least size.
+    fn compare(self, actual: SizeHint, compressed: Option<u64>) -> Result<u64> {
+        let complaint = match (actual, self.size) {
+            (SizeHint::Exactly(size), Some(declared)) if size < declared => {
+                format!("short: its size is {size} bytes, not {declared}")
+            }
+            (SizeHint::Exactly(size), Some(declared)) if size > declared => {
+                format!("too large: its size is {size} bytes, not {declared}")
+            }
+            (SizeHint::AtLeast(size), Some(declared)) if size > declared => {
+                format!("larger than its declared size of {declared} bytes")
+            }
+            (SizeHint::Exactly(size) | SizeHint::AtLeast(size), _) => return Ok(size),
+        };
+        let hint = match self.size == compressed {
+            true => "; that is the compressed file's, so give the raw image's size and checksum",
+            false => "",
+        };
+        fail!(SizeMismatch, "the image is {complaint}{hint}")
+    }
+}
+
+pub fn check_capacity(size: u64, device: &Device) -> Result<()> {
+    if size > device.size() {
+        fail!(
+            ImageTooLarge,
+            "the image is too large: its size is at least {size} bytes, and the slot {} holds {}",
+            device.path().display(),
+            device.size()
+        );
+    }
+    Ok(())
+}

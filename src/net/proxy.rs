@@ -1,0 +1,102 @@
+//! Which proxy a request goes through. curl and kubectl read the same variables,
+//! each by rules of its own.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use ipnet::IpNet;
+use ureq::{Proxy, ProxyProtocol};
+
+use super::{Manner, Url};
+use crate::fault::{Because, Reason};
+
+/// Reads `[SCHEME://][USER:PASSWORD@]HOST[:PORT]`.
+pub fn parse(text: &str, manner: Manner) -> Result<Proxy> {
+    let text = text.trim();
+    let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
+    let protocol = ProxyProtocol::try_from(scheme).ok().context(
+        "the proxy's scheme is none of http, https, socks4, socks4a, socks5 and socks5h",
+    )?;
+    let url: Url = format!("http://{rest}").parse()?;
+    let usual_port = match (protocol, manner) {
+        (ProxyProtocol::Https, _) => 443,
+        (ProxyProtocol::Http, Manner::Kubectl) => 80,
+        _ => 1080,
+    };
+    let mut proxy = Proxy::builder(protocol)
+        .host(url.uri().host().unwrap_or_default())
+        .port(url.uri().port_u16().unwrap_or(usual_port));
+    if let Some(credentials) = url.credentials() {
+        let credentials = String::from_utf8_lossy(&credentials);
+        let (user, password) = credentials.split_once(':').unwrap_or_default();
+        proxy = proxy.username(user).password(password);
+    }
+    if manner == Manner::Kubectl && protocol == ProxyProtocol::Socks5 {
+        proxy = proxy.resolve_target(false);
+    }
+    proxy.build().ok().context("the proxy's URL is malformed")
+}
+
+pub fn from_environment(url: &Url, manner: Manner) -> Result<Option<Proxy>> {
+    let names: &[_] = match (manner, url.is_https()) {
+        // A CGI program gets HTTP_PROXY from its client, so curl ignores that one.
+        (Manner::Curl, false) => &["http_proxy", "all_proxy", "ALL_PROXY"],
+        (Manner::Curl, true) => &["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"],
+        (Manner::Kubectl, false) => &["HTTP_PROXY", "http_proxy"],
+        (Manner::Kubectl, true) => &["HTTPS_PROXY", "https_proxy"],
+    };
+    let list = |names| first_set(names).map(|(_, list)| list).unwrap_or_default();
+    let is_exempt = match manner {
+        Manner::Curl => curl_exempts(&list(&["no_proxy", "NO_PROXY"]), url),
+        Manner::Kubectl => kubectl_exempts(&list(&["NO_PROXY", "no_proxy"]), url),
+    };
+    let chosen = first_set(names).filter(|_| !is_exempt);
+    let proxy = chosen.map(|(name, text)| parse(&text, manner).context(name));
+    match manner {
+        Manner::Curl => proxy.transpose().because(Reason::InvalidConfig),
+        Manner::Kubectl => Ok(proxy.and_then(Result::ok)),
+    }
+}
+
+fn first_set(names: &[&'static str]) -> Option<(&'static str, String)> {
+    names.iter().find_map(|&name| {
+        let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
+        (!value.is_empty()).then_some((name, value))
+    })
+}
+
+fn curl_exempts(list: &str, url: &Url) -> bool {
+    let host = url.host();
+    let matches = |entry: &str| match host.parse() {
+        Ok(address) => has_address(entry, address),
+        Err(_) => is_within(host.trim_end_matches('.'), entry.trim_matches('.')),
+    };
+    list == "*" || list.split([',', ' ', '\t']).any(matches)
+}
+
+fn kubectl_exempts(list: &str, url: &Url) -> bool {
+    let host = url.host();
+    let matches = |entry: &str| {
+        let port = format!(":{}", url.port());
+        let is_bare_address = entry.parse::<IpAddr>().is_ok();
+        let name = entry.strip_suffix(&port).filter(|_| !is_bare_address);
+        let name = name.map_or(entry, |name| name.trim_matches(['[', ']']));
+        match (host.parse(), name.trim_start_matches('*').strip_prefix('.')) {
+            _ if entry == "*" => true,
+            (Ok(address), _) => has_address(name, address),
+            (_, Some(domain)) => host.len() > domain.len() && is_within(host, domain),
+            (_, None) => is_within(host, name),
+        }
+    };
+    url.is_loopback() || list.split(',').map(str::trim).any(matches)
+}
+
+/// `entry` is an address, or a network such as `10.0.0.0/8`.
+fn has_address(entry: &str, address: IpAddr) -> bool {
+    entry.parse() == Ok(address) || entry.parse().is_ok_and(|net: IpNet| net.contains(&address))
+}
+
+fn is_within(host: &str, domain: &str) -> bool {
+    let dotted = |name: &str| format!(".{}", name.to_ascii_lowercase());
+    !domain.is_empty() && dotted(host).ends_with(&dotted(domain))
+}

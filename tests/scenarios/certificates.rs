@@ -1,0 +1,124 @@
+//! Certificates as OpenSSL's recipes make them, side by side with curl.
+
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::rig::site::with_only;
+use crate::rig::{Board, Image, Running, tool};
+
+/// `own NAME` signs for itself, and `by CA NAME` for another. Each leaves NAME and NAME.key.
+const FUNCTIONS: &str = r#"cd "$0"
+new() { n=$1 cn=$2; shift 2; openssl req -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout $n.key -subj "/CN=$cn" "$@"; }
+own() { n=$1 cn=$2; shift 2; new $n "$cn" -x509 -out $n "$@"; }
+by() {
+    ca=$1 n=$2 cn=$3 days=${5:-2}
+    printf "${4:-}" >extensions
+    new $n "$cn" | openssl x509 -req -CA $ca -CAkey $ca.key -days $days -out $n ${4:+-extfile extensions}
+}
+ip=subjectAltName=IP:127.0.0.1 is_ca=basicConstraints=CA:TRUE
+own ca ca; cp ca chain
+"#;
+
+/// Each recipe makes `server`. The client trusts `ca`, and the server also sends `chain`.
+#[rustfmt::skip]
+const CASES: &[(&str, bool)] = &[
+    ("by ca server x $ip", true),
+    ("own server x -addext $ip; cp server ca", true),
+    ("own server 127.0.0.1; cp server ca", true),
+    ("openssl req -x509 -newkey rsa:2048 -nodes -keyout server.key -subj /CN=127.0.0.1 -out server; sed 's/$/\\r/' server >ca", true),
+    ("by ca server 127.0.0.1", true),
+    ("by ca server x \"$ip\\n$is_ca\"", true),
+    ("by ca server x $ip; cp server ca", true),
+    ("by ca chain middle $is_ca; by chain server 127.0.0.1 keyUsage=digitalSignature", true),
+    ("own server 127.0.0.1 -addext $ip", false),
+    ("own server other; cp server ca", false),
+    ("own server 127.0.0.1 -addext subjectAltName=DNS:other; cp server ca", false),
+    ("by ca server other", false),
+    ("by ca server 127.0.0.1 '' -1", false),
+    ("by ca server x \"$ip\\n$is_ca\" -1", false),
+    ("by ca server 127.0.0.1 extendedKeyUsage=clientAuth", false),
+    ("by ca server 127.0.0.1 1.2.3.4=critical,ASN1:NULL", false),
+    ("own chain ca; by chain server 127.0.0.1", false),
+    ("by ca chain leaf basicConstraints=CA:FALSE; by chain server 127.0.0.1", false),
+    ("own ca ca -addext nameConstraints='permitted;DNS:site.test'; cp ca chain; by ca server 127.0.0.1", false),
+];
+
+/// Serves the board's folder; returns the server and the image's URL.
+fn serve(board: &Board, recipe: &str, protocol: &str) -> (Running, String) {
+    tool(
+        "sh",
+        &["-ec", &format!("{FUNCTIONS}{recipe}"), &board.path("")],
+    );
+    let words = "s_server -WWW -accept 127.0.0.1:0 -cert server -key server.key -cert_chain chain";
+    let mut command = Command::new("openssl");
+    command.args(words.split(' ')).arg(protocol);
+    let server = Running::start(command.current_dir(board.path(""))).until("ACCEPT");
+    let printed = server.printed();
+    let address = printed.split("ACCEPT ").nth(1).unwrap().lines().next();
+    (server, format!("https://{}/image", address.unwrap()))
+}
+
+fn fetch(board: &Board, image: &Image, url: &str, variables: &str, ca: &[&str]) -> [bool; 2] {
+    let mut curl = Command::new("curl");
+    curl.args(["-qfsS", "-o", "/dev/null", url]).args(ca);
+    let sha256 = image.sha256();
+    let slotup = board.command(&["install", url, "--version=1.32.1", "--sha256", &sha256]);
+    [curl, slotup].map(|mut command| {
+        let outcome = Running::start(with_only(&mut command, variables)).finish();
+        eprint!("{}", outcome.stderr);
+        outcome.status.unwrap() == 0
+    })
+}
+
+#[test]
+fn a_server_is_trusted_where_curl_trusts_it() {
+    let (board, image) = (Board::new(), Image::sized("v1.32.1", 5000));
+    board.write("image", &image.bytes);
+    let ca = board.path("ca");
+    board.configure(json!({"download": {"caFile": ca, "giveUpAfter": "0s"}}));
+    for &(recipe, is_trusted) in CASES {
+        for protocol in ["-tls1_2", "-tls1_3"] {
+            let (_server, url) = serve(&board, recipe, protocol);
+            let got = fetch(&board, &image, &url, "", &["--cacert", &ca]);
+            assert_eq!(got, [is_trusted; 2], "{recipe} {protocol}");
+        }
+    }
+}
+
+#[test]
+fn without_a_ca_file_the_systems_certificates_count() {
+    let (board, image) = (Board::new(), Image::sized("v1.32.1", 5000));
+    board.write("image", &image.bytes);
+    board.configure(json!({"download": {"giveUpAfter": "0s"}}));
+    let recipe = "by ca server x $ip; mkdir all; cp ca all/ca.pem; openssl rehash all";
+    let (_server, url) = serve(&board, recipe, "-tls1_3");
+    for (variable, path, is_trusted) in [
+        ("UNRELATED", "ca", false),
+        ("CURL_CA_BUNDLE", "ca", true),
+        ("SSL_CERT_FILE", "ca", true),
+        ("SSL_CERT_DIR", "all", true),
+        ("SSL_CERT_FILE", "absent", false),
+    ] {
+        let variables = format!("{variable}={}", board.path(path));
+        let got = fetch(&board, &image, &url, &variables, &[]);
+        assert_eq!(got, [is_trusted; 2], "{variables}");
+    }
+}
+
+#[test]
+fn a_ca_file_that_is_none_is_named() {
+    let (board, sha256) = (Board::new(), "0".repeat(64));
+    let torn = "-----BEGIN CERTIFICATE-----\n!\n";
+    for (path, words) in [
+        ("/dev/zero".into(), "over 4 MiB"),
+        (board.path(""), "directory"),
+        (board.write("empty", ""), "no PEM certificate"),
+        (board.write("torn", torn), "not valid PEM"),
+    ] {
+        board.configure(json!({"download": {"caFile": path}}));
+        let url = "https://127.0.0.1:9/";
+        let install = ["install", url, "--version=1.0.0", "--sha256", &sha256];
+        board.slotup(&install).exits(2, words);
+    }
+}
