@@ -28,4 +28,4 @@ mod update;
 mod wait;
 
 #[doc(hidden)]
-pub use cli::main;
+pub use cli::{command, main};

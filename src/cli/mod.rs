@@ -19,7 +19,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use self::args::{Arguments, Command, OnBoard, Switch};
 use self::meter::Meter;
@@ -29,6 +29,11 @@ use crate::host::{Host, memory, signals};
 use crate::image::Progress;
 use crate::text;
 use crate::update::{Board, console, metrics, run};
+
+/// For the manual pages and the completions.
+pub fn command() -> clap::Command {
+    Arguments::command()
+}
 
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();

@@ -125,7 +125,8 @@ fn a_wrapper_is_refused_by_name_with_the_command_that_takes_it_off() {
         } = shop.install()
         {
             let commands: Vec<_> = stderr.split('`').skip(1).step_by(2).collect();
-            shop.shell(&format!("{}; mv rootfs.img in", commands.join(";")));
+            // gzip warns of what follows its stream.
+            shop.shell(&format!("set +e; {}; mv rootfs.img in", commands.join(";")));
         }
         assert!(shop.holds("fs"), "{recipe}");
     }

@@ -24,6 +24,9 @@ cp "$common/slotup.service" usr/lib/systemd/system/
 printf '[Service]\nType=oneshot\nExecStart=/usr/sbin/slow\n[Install]\nWantedBy=multi-user.target\n' \
     >usr/lib/systemd/system/slow.service
 chroot . systemctl enable slotup slow
+"#;
+
+const BARE_SYSTEMD: &str = r#"
 chroot . systemctl mask console-getty systemd-firstboot systemd-logind
 ln -s ../bin/systemctl usr/sbin/reboot
 printf '#!/bin/sh\njournalctl -u slotup\n' >usr/sbin/show-log
@@ -41,21 +44,25 @@ printf '#!/bin/sh\n[ $# = 0 ] || exec busybox reboot -f -n\nexec openrc-shutdown
 printf '#!/bin/sh\ncat /var/log/slotup.log\n' >usr/sbin/show-log
 "#;
 
-struct Node {
-    board: Board,
+pub struct Node {
+    pub board: Board,
     init: &'static str,
 }
 
 /// Dropping it cuts the power.
-struct Powered<'a>(Option<Running>, &'a Board);
+pub struct Powered<'a>(Option<Running>, &'a Board);
 
 impl Node {
+    pub fn with_systemd(setup: &str) -> Self {
+        Self::new("/lib/systemd/systemd", &format!("{setup}{BARE_SYSTEMD}"))
+    }
+
     fn new(init: &'static str, setup: &str) -> Self {
         let board = Board::new();
         let tree = tool(&format!("{PROJECT}/tests/init/tree"), &[]);
         let script = format!(
             "cd \"$0\"; cp -a {tree}/. .; mkdir -p var/log
-            common={PROJECT}/board/common {COMMON} {setup} chmod +x usr/sbin/reboot usr/sbin/show-log"
+            common={PROJECT}/board/common {setup} chmod +x usr/sbin/reboot usr/sbin/show-log"
         );
         let slotup = env!("CARGO_BIN_EXE_slotup");
         tool("sh", &["-ec", &script, &board.path(""), slotup]);
@@ -66,8 +73,12 @@ impl Node {
         Self { board, init }
     }
 
-    fn power_on(&self) -> Powered<'_> {
+    pub fn power_on(&self) -> Powered<'_> {
         self.board.boot();
+        self.start_init()
+    }
+
+    pub fn start_init(&self) -> Powered<'_> {
         let mut command = Command::new(format!("{PROJECT}/tests/init/boot"));
         command.args([&self.board.path(""), self.init]);
         Powered(Some(Running::start(&mut command)), &self.board)
@@ -76,7 +87,7 @@ impl Node {
 
 impl Powered<'_> {
     #[track_caller]
-    fn reboots(mut self) {
+    pub fn reboots(mut self) {
         let running = self.0.as_mut().unwrap();
         eventually("it reboots", || running.child.try_wait().unwrap().is_some());
         self.0.take().unwrap().finish().exits(0, "rebooted");
@@ -127,22 +138,23 @@ fn confirms_a_good_image_and_leaves_bad_ones(node: Node, unfinished: &str) {
 #[test]
 #[ignore = "needs root for namespaces"]
 fn under_systemd() {
-    let node = Node::new("/lib/systemd/systemd", SYSTEMD);
+    let node = Node::with_systemd(&format!("{COMMON}{SYSTEMD}"));
     confirms_a_good_image_and_leaves_bad_ones(node, "systemd is in the state: starting");
 }
 
 #[test]
 #[ignore = "needs root for namespaces"]
 fn under_openrc() {
-    let node = Node::new("/sbin/openrc-init", OPENRC);
+    let node = Node::new("/sbin/openrc-init", &format!("{COMMON}{OPENRC}"));
     confirms_a_good_image_and_leaves_bad_ones(node, "OpenRC is still starting services");
 }
 
 #[test]
 #[ignore = "needs root for namespaces"]
 fn under_openrc_the_guard_ends_a_trial_that_hangs_before_the_service() {
-    let setup =
-        format!("{OPENRC} chroot . rc-update del slow default; chroot . rc-update add slow boot\n");
+    let setup = format!(
+        "{COMMON}{OPENRC} chroot . rc-update del slow default; chroot . rc-update add slow boot\n"
+    );
     let node = Node::new("/sbin/openrc-init", &setup);
     let board = &node.board;
     board.write("etc/default/slotup", "TRIAL_LIMIT=3 REBOOT_WAIT=2\n");

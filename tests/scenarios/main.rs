@@ -38,6 +38,7 @@ mod locks;
 mod metrics;
 mod nodes;
 mod ordinary_files;
+mod package;
 mod packed;
 mod plan;
 mod proxies;

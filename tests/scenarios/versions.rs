@@ -120,6 +120,7 @@ fn with_kubeadm_a_calendar_version_needs_to_say_its_kubernetes() {
 
     entry["kubernetes"] = json!("v1.33.4");
     cluster.apply(&upgrade(&[entry]));
+    board.write("kubelet-version", "v1.33.4");
     fleet.switch_on();
     fleet.completes(&image);
     let upgrades = fleet.journal("kubeadm upgrade");

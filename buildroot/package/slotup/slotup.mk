@@ -6,8 +6,26 @@
 
 SLOTUP_SITE = $(BR2_EXTERNAL_SLOTUP_PATH)/..
 SLOTUP_SITE_METHOD = local
-SLOTUP_LICENSE = MIT or Apache-2.0
-SLOTUP_LICENSE_FILES = LICENSE-MIT LICENSE-APACHE
+# The crates' lines are those of `board/release/notices --names TARGET`.
+SLOTUP_LICENSE = \
+	MIT or Apache-2.0, \
+	(Apache-2.0 or MIT) and BSD-3-Clause (crates), \
+	0BSD or MIT or Apache-2.0 (crates), \
+	Apache-2.0 (crates), \
+	Apache-2.0 and ISC (crates), \
+	Apache-2.0 or ISC or MIT (crates), \
+	Apache-2.0 or MIT (crates), \
+	Apache-2.0 with LLVM-exception or Apache-2.0 or MIT (crates), \
+	BSD-3-Clause (crates), \
+	BSD-3-Clause and BSD-2-Clause (crates), \
+	BSL-1.0 (crates), \
+	CDLA-Permissive-2.0 (crates), \
+	ISC (crates), \
+	MIT (crates), \
+	MIT or Apache-2.0 (crates), \
+	MIT or Zlib or Apache-2.0 (crates), \
+	Unlicense or MIT (crates)
+SLOTUP_LICENSE_FILES = LICENSE-MIT LICENSE-APACHE NOTICES-crates
 
 # Only what the build reads: not target/, nor an output folder in the checkout.
 SLOTUP_OVERRIDE_SRCDIR_RSYNC_EXCLUSIONS = \
@@ -19,6 +37,13 @@ SLOTUP_OVERRIDE_SRCDIR_RSYNC_EXCLUSIONS = \
 define SLOTUP_CONFIGURE_CMDS
 	cd $(@D) && $(HOST_MAKE_ENV) $(PKG_COMMON_CARGO_ENV) cargo fetch --locked
 endef
+
+define SLOTUP_WRITE_NOTICES
+	$(HOST_MAKE_ENV) $(PKG_COMMON_CARGO_ENV) CARGO_NET_OFFLINE=true \
+		$(SLOTUP_DIR)/board/release/notices $(RUSTC_TARGET_NAME) \
+		>$(SLOTUP_DIR)/NOTICES-crates
+endef
+SLOTUP_POST_CONFIGURE_HOOKS += SLOTUP_WRITE_NOTICES
 
 # Buildroot overrides the release profile; these restore a small binary.
 SLOTUP_CARGO_ENV = \
@@ -70,3 +95,6 @@ define SLOTUP_INSTALL_INIT_SYSTEMD
 endef
 
 $(eval $(cargo-package))
+
+# The notices come with the crates.
+slotup-legal-info: slotup-configure

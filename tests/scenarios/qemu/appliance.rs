@@ -44,11 +44,11 @@ pub struct Appliance {
 impl Appliance {
     /// A factory board with v1.34.0, changed by the shell `command`.
     pub fn new(command: &str) -> Self {
-        Self::from_files(Board::new(), command)
+        Self::with_factory_image(Board::new(), image("v1.34.0", command))
     }
 
-    fn from_files(files: Board, command: &str) -> Self {
-        files.write("rootfs.ext4", image("v1.34.0", command).bytes);
+    pub fn with_factory_image(files: Board, factory: Image) -> Self {
+        files.write("rootfs.ext4", factory.bytes);
         tool(&format!("{BOARD}/make-disk"), &[&files.path("")]);
         let config = include_str!("../../../board/qemu-aarch64/overlay/etc/fw_env.config");
         files.write(
@@ -128,7 +128,7 @@ impl Member {
             fs::read(cluster.path("node-1.pem")).unwrap(),
         );
         Self {
-            appliance: Appliance::from_files(files, ""),
+            appliance: Appliance::with_factory_image(files, image("v1.34.0", "")),
             cluster,
         }
     }

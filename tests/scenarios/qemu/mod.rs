@@ -7,6 +7,7 @@ mod bootloader;
 mod crash_states;
 mod media;
 mod mono_gateway;
+mod recipes;
 mod runbook;
 mod serial;
 mod updates;

@@ -70,7 +70,7 @@ impl Member {
     /// Sets the Node's status, as the kubelet of this boot would.
     pub fn report(&self, api: &Api, ready: &str) -> Option<Value> {
         let status = json!({"status": {
-            "nodeInfo": {"bootID": self.board.boot_id(), "kubeletVersion": self.version()},
+            "nodeInfo": {"bootID": self.board.boot_id(), "kubeletVersion": self.kubelet_version()},
             "conditions": [{"type": "Ready", "status": ready}],
         }});
         let path = format!("/api/v1/nodes/{}/status", self.name);
@@ -163,6 +163,12 @@ impl Member {
             .open(self.board.path("journal"));
         let line = format!("{} {what}\n", self.name);
         journal.unwrap().write_all(line.as_bytes()).unwrap();
+    }
+
+    /// The image's, unless the board has a file of that name.
+    fn kubelet_version(&self) -> String {
+        let own = Some(self.board.text("kubelet-version")).filter(|text| !text.is_empty());
+        own.unwrap_or_else(|| self.version())
     }
 
     fn version(&self) -> String {

@@ -1,0 +1,60 @@
+//! The recipes of docs/integrating.md, as they are printed.
+
+use std::fs;
+
+use super::appliance::{Appliance, image};
+use crate::rig::{Board, Image, Server, tool};
+
+/// A section's shell commands, and its boot variables.
+fn recipe(heading: &str) -> [&'static str; 2] {
+    let manual = include_str!("../../../docs/integrating.md");
+    let (_, section) = manual.split_once(&format!("\n## {heading}\n")).unwrap();
+    let blocks: Vec<_> = section.split("```").collect();
+    [1, 3].map(|index| blocks[index].split_once('\n').unwrap().1)
+}
+
+/// Its kernel is only in a FIT, and it has a hash tree.
+fn fit_on_verity(version: &str) -> Image {
+    let (files, [fit, verity]) = (Board::new(), ["A FIT image", "Another root"].map(recipe));
+    let (dtb, variables) = (files.path("board.dtb"), [fit[1], verity[1]].concat());
+    // QEMU describes the machine otherwise if it has firmware.
+    let bios = files.write("bios", [0; 4096]);
+    let dump =
+        format!("-M virt,dumpdtb={dtb} -cpu cortex-a72 -m 512 -nographic -nic none -bios {bios}");
+    tool("qemu-system-aarch64", &dump.split(' ').collect::<Vec<_>>());
+    let variables = files.write("variables", variables);
+    let command = format!(
+        "cp {dtb} boot; (cd boot; {}rm Image board.dtb); cat {variables} >>etc/slotup/uboot.env",
+        fit[0]
+    );
+    let path = files.write("rootfs.ext4", image(version, &command).bytes);
+    tool(
+        "sh",
+        &["-ec", &format!("cd \"$0\"\n{}", verity[0]), &files.path("")],
+    );
+    Image {
+        version: version.into(),
+        bytes: fs::read(path).unwrap(),
+    }
+}
+
+#[test]
+#[ignore = "needs the QEMU board"]
+fn a_board_with_a_fit_image_and_dm_verity_updates() {
+    let appliance = Appliance::with_factory_image(Board::new(), fit_on_verity("v1.34.0"));
+    let next = fit_on_verity("v1.34.1");
+    let server = Server::of(next.zstd());
+    let mut serial = appliance.power_on();
+    serial.log_in();
+    serial.send(&format!(
+        "slotup install http://host.sim:{} --version v1.34.1 --sha256 {} --reboot\n",
+        server.port(),
+        next.sha256()
+    ));
+    serial.log_in();
+    let slots = serial.settled();
+    assert!(slots.ends_with("slot b  v1.34.1, good, running, boots next"));
+    assert_eq!(serial.sh("ls /sys/block/dm-0/slaves | cat"), "mmcblk0p2");
+    serial.sh("[ $(mountpoint -d /) = $(cat /sys/block/dm-0/dev) ] && slotup verify b");
+    assert_eq!(serial.transcript().matches("kernel from FIT").count(), 2);
+}
