@@ -1,13 +1,14 @@
 //! How to reach the apiserver and who to be there, by the kubeconfig.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ureq::Proxy;
 use ureq::http::HeaderValue;
 
-use super::kubeconfig::{Cluster, Kubeconfig, User};
+use super::kubeconfig::{Entry, Kubeconfig};
+use super::plugin;
 use crate::fault::{Because, Reason, fail};
 use crate::net::{self, Identity, Manner, Roots, Tls, Url};
 use crate::text;
@@ -48,59 +49,56 @@ impl Credentials {
     }
 
     fn of(kubeconfig: Kubeconfig) -> Result<Self> {
-        let (cluster, user) = kubeconfig.into_current()?;
-        ensure!(
-            user.auth_provider.is_none(),
-            "auth-provider is not supported; use exec, a client certificate or a token"
-        );
+        let (cluster, user) = kubeconfig.current()?;
+        let server = server_url(&cluster).context("server")?;
+        let proxy = cluster.text("proxy-url")?;
+        let proxy = proxy.map(|url| net::proxy::parse(&url, Manner::Kubectl).context("proxy-url"));
         let mut files = Files::default();
-        let authority = files.load(
-            "certificate-authority",
-            &cluster.certificate_authority_data,
-            (&cluster.folder, &cluster.certificate_authority),
-        )?;
-        let (mut identity, mut token) = (files.identity(&user)?, files.token(&user)?);
-        if let Some(plugin) = user
-            .exec
-            .as_ref()
-            .filter(|_| identity.is_none() && token.is_none())
-        {
-            let issued = plugin.run(&user.folder, &cluster, authority.as_deref());
-            let issued = issued.because(Reason::ApiserverUnavailable)?;
-            let pair = issued
-                .pair
-                .map(|(pem, key)| Identity::parse(pem.as_bytes(), key.as_bytes()));
-            (identity, token) = (pair.transpose()?, issued.token);
-        }
+        let authority = files.load(&cluster, "certificate-authority")?;
 
-        let server = server_url(&cluster.server).context("server")?;
-        let proxy = cluster.proxy_url.as_ref();
-        let proxy = proxy.map(|url| net::proxy::parse(url, Manner::Kubectl).context("proxy-url"));
+        let (mut identity, mut headers) = (None, Vec::new());
+        if let Some(user) = &user {
+            ensure!(
+                user.keys.get("auth-provider").present().is_err(),
+                "auth-provider is not supported; use exec, a client certificate or a token"
+            );
+            let token;
+            (identity, token) = match (files.identity(user)?, files.token(user)?) {
+                (None, None) if user.keys.get("exec").present().is_ok() => {
+                    plugin::run(user, &cluster, authority.as_deref())?
+                }
+                stored => stored,
+            };
+            headers = headers_of(user, token)?;
+        }
         // No secret crosses a network in the clear.
         let is_private = server.is_https() || server.is_loopback() && proxy.is_none();
+        headers.retain(|(name, _)| is_private || *name != "Authorization");
+
         let name = identity.as_ref().and_then(Identity::common_name);
         Ok(Self {
             node_name: name.and_then(|name| Some(name.strip_prefix("system:node:")?.into())),
             tls: tls(&cluster, authority, identity)?,
             proxy: proxy.transpose()?,
-            headers: headers(user, token, is_private)?,
+            headers,
             server,
             files: files.0,
         })
     }
 }
 
-fn server_url(text: &str) -> Result<Url> {
+fn server_url(cluster: &Entry) -> Result<Url> {
+    let text = cluster.text("server")?.context("it is missing")?;
     let scheme = if text.contains("://") { "" } else { "http://" };
-    format!("{scheme}{}", text.trim()).parse()
+    format!("{scheme}{text}").parse()
 }
 
-fn tls(cluster: &Cluster, authority: Option<Vec<u8>>, identity: Option<Identity>) -> Result<Tls> {
+fn tls(cluster: &Entry, authority: Option<Vec<u8>>, identity: Option<Identity>) -> Result<Tls> {
     let listed = authority.map(|pem| net::certificates(&pem).context("certificate-authority"));
-    let name = cluster.tls_server_name.clone().map(TryInto::try_into);
+    let name = cluster.text("tls-server-name")?.map(TryInto::try_into);
     Ok(Tls {
         roots: match listed.transpose()? {
-            _ if cluster.insecure_skip_tls_verify => Roots::Unchecked,
+            _ if cluster.flag("insecure-skip-tls-verify")? => Roots::Unchecked,
             Some(listed) => Roots::Only(listed),
             None => Roots::System,
         },
@@ -109,26 +107,22 @@ fn tls(cluster: &Cluster, authority: Option<Vec<u8>>, identity: Option<Identity>
     })
 }
 
-fn headers(
-    user: User,
-    token: Option<String>,
-    may_hold_secrets: bool,
-) -> Result<Vec<(&'static str, HeaderValue)>> {
+fn headers_of(user: &Entry, token: Option<String>) -> Result<Vec<(&'static str, HeaderValue)>> {
+    let password = user.keys.get("password").verbatim()?;
     let login = user
-        .username
-        .map(|name| net::basic(name + ":" + &user.password));
-    let secret = token.map(|token| format!("Bearer {token}")).or(login);
-    let single = [
-        ("Authorization", secret.filter(|_| may_hold_secrets)),
-        ("Impersonate-User", user.as_user),
-        ("Impersonate-Uid", user.as_uid),
+        .text("username")?
+        .map(|name| format!("{name}:{password}"));
+    let bearer = token.map(|token| format!("Bearer {token}"));
+    let mut wanted = vec![
+        ("Authorization", bearer.or(login.map(net::basic))),
+        ("Impersonate-User", user.text("as")?),
+        ("Impersonate-Uid", user.text("as-uid")?),
     ];
-    let groups = user.as_groups.into_iter();
+    for group in user.keys.get("as-groups").items()? {
+        wanted.push(("Impersonate-Group", group.optional()?));
+    }
     let mut headers = Vec::new();
-    for (name, text) in single
-        .into_iter()
-        .chain(groups.map(|it| ("Impersonate-Group", Some(it))))
-    {
+    for (name, text) in wanted {
         let value = text.map(HeaderValue::try_from).transpose().ok();
         let value = value.context("its token or user holds a line break or a control character")?;
         headers.extend(value.map(|value| (name, value)));
@@ -141,38 +135,29 @@ fn headers(
 struct Files(Vec<PathBuf>);
 
 impl Files {
-    fn identity(&mut self, user: &User) -> Result<Option<Identity>> {
-        let (data, file) = (&user.client_certificate_data, &user.client_certificate);
-        let certificate = self.load("client-certificate", data, (&user.folder, file))?;
-        let (data, file) = (&user.client_key_data, &user.client_key);
-        match (
-            certificate,
-            self.load("client-key", data, (&user.folder, file))?,
-        ) {
+    fn identity(&mut self, user: &Entry) -> Result<Option<Identity>> {
+        let certificate = self.load(user, "client-certificate")?;
+        match (certificate, self.load(user, "client-key")?) {
             (Some(certificate), Some(key)) => Identity::parse(&certificate, &key).map(Some),
             (None, None) => Ok(None),
             _ => bail!("client-certificate and client-key go together"),
         }
     }
 
-    fn token(&mut self, user: &User) -> Result<Option<String>> {
-        let stored = self.load("tokenFile", &None, (&user.folder, &user.token_file))?;
-        let token = stored.as_deref().map(String::from_utf8_lossy);
-        let token = token.as_deref().or(user.token.as_deref()).map(str::trim);
-        Ok(token.filter(|token| !token.is_empty()).map(String::from))
+    fn token(&mut self, user: &Entry) -> Result<Option<String>> {
+        let stored = self.load(user, "tokenFile")?.unwrap_or_default();
+        match String::from_utf8_lossy(&stored).trim() {
+            "" => user.text("token"),
+            token => Ok(Some(token.into())),
+        }
     }
 
     /// The bytes of `KEY-data`, else those of the file that `KEY` names.
-    fn load(
-        &mut self,
-        key: &str,
-        data: &Option<String>,
-        (folder, file): (&Path, &Option<String>),
-    ) -> Result<Option<Vec<u8>>> {
-        let path = file.as_ref().map(|file| folder.join(file));
+    fn load(&mut self, entry: &Entry, key: &str) -> Result<Option<Vec<u8>>> {
+        let path = entry.text(key)?.map(|file| entry.folder.join(file));
         self.0
             .extend(path.clone().filter(|it| !self.0.contains(it)));
-        if let Some(data) = data {
+        if let Some(data) = entry.text(&format!("{key}-data"))? {
             let bytes = BASE64_STANDARD.decode(data.split_whitespace().collect::<String>());
             let complaint = || format!("{key}-data is not base64");
             return bytes.ok().with_context(complaint).map(Some);
@@ -194,7 +179,7 @@ mod tests {
              users: [{{name: u, user: {user}}}]"
         );
         let mut kubeconfig = Kubeconfig::default();
-        kubeconfig.add(&text, Path::new("/nonexistent"))?;
+        kubeconfig.add(&text, "/nonexistent".as_ref())?;
         Credentials::of(kubeconfig)
     }
 

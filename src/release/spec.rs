@@ -133,20 +133,13 @@ impl Spec {
     /// Parses a whole OSUpgrade that no apiserver has validated.
     pub fn from_document(text: &str) -> Result<Self> {
         #[derive(Deserialize)]
-        #[serde(rename_all = "camelCase")]
-        struct Header {
-            api_version: Option<String>,
-            kind: Option<String>,
-        }
-        #[derive(Deserialize)]
         struct Document {
             spec: Spec,
         }
 
-        let header: Header = text::yaml(text)?.context("it is empty")?;
+        let header: Value = text::yaml(text)?.context("it is empty")?;
         ensure!(
-            header.kind.as_deref() == Some("OSUpgrade")
-                && header.api_version.as_deref() == Some(API_VERSION),
+            header["kind"] == "OSUpgrade" && header["apiVersion"] == API_VERSION,
             "it is not an OSUpgrade: expected `apiVersion: {API_VERSION}` and `kind: OSUpgrade`"
         );
         let Document { spec } = text::yaml(text)?.context("it is empty")?;

@@ -219,7 +219,8 @@ mod tests {
             let versions: Vec<_> = row.split(' ').map(version).collect();
             for (index, low) in versions.iter().enumerate() {
                 for high in &versions[index + 1..] {
-                    assert!(low < high && high > low && low != high, "{low} {high}");
+                    let orders = [low.cmp(high), high.cmp(low).reverse()];
+                    assert_eq!(orders, [Ordering::Less; 2], "{low} {high}");
                 }
             }
         }

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use serde_json::Value;
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
 
@@ -31,7 +31,7 @@ impl Document {
     pub fn parse(text: &str) -> Result<Self> {
         let text = with_numbers_quoted(&checked(text)?);
         Ok(Self {
-            root: yaml(&text)?.context("it is empty")?,
+            root: yaml(&text)?.unwrap_or_default(),
             text,
             lines: OnceCell::new(),
         })
@@ -81,7 +81,7 @@ fn with_numbers_quoted(text: &str) -> String {
     quoted
 }
 
-impl Tree<'_> {
+impl<'a> Tree<'a> {
     pub fn get(&self, key: &str) -> Self {
         let dot = if self.path.is_empty() { "" } else { "." };
         Self {
@@ -112,6 +112,7 @@ impl Tree<'_> {
 
     pub fn present(self) -> Result<Self> {
         match self.value {
+            Value::Null if self.document.root.is_null() => Err(anyhow!("it is empty")),
             Value::Null => Err(self.missing()),
             _ => Ok(self),
         }
@@ -119,7 +120,8 @@ impl Tree<'_> {
 
     /// `None` also for `null` and an empty text.
     pub fn optional<T: FromStr<Err: Display>>(&self) -> Result<Option<T>> {
-        let parsed = self.text()?.map(|text| text.parse());
+        let text = Some(self.verbatim()?.trim()).filter(|text| !text.is_empty());
+        let parsed = text.map(str::parse);
         parsed.transpose().map_err(|error| self.mistake(error))
     }
 
@@ -131,12 +133,22 @@ impl Tree<'_> {
         self.mistake_at(&self.path, &what)
     }
 
-    fn text(&self) -> Result<Option<&str>> {
+    /// Empty if it is missing.
+    pub fn verbatim(&self) -> Result<&'a str> {
         match self.value {
-            Value::Null => Ok(None),
-            Value::Bool(truth) => Ok(Some(if *truth { "true" } else { "false" })),
-            Value::String(text) => Ok(Some(text.trim()).filter(|text| !text.is_empty())),
+            Value::Null => Ok(""),
+            Value::Bool(truth) => Ok(if *truth { "true" } else { "false" }),
+            Value::String(text) => Ok(text),
             _ => Err(self.mistake("expected text")),
+        }
+    }
+
+    /// False if it is missing.
+    pub fn flag(&self) -> Result<bool> {
+        match self.verbatim()?.to_ascii_lowercase().as_str() {
+            "true" | "yes" | "on" => Ok(true),
+            "false" | "no" | "off" | "" => Ok(false),
+            _ => Err(self.mistake("expected true or false")),
         }
     }
 
