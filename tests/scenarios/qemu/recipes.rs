@@ -55,6 +55,6 @@ fn a_board_with_a_fit_image_and_dm_verity_updates() {
     let slots = serial.settled();
     assert!(slots.ends_with("slot b  v1.34.1, good, running, boots next"));
     assert_eq!(serial.sh("ls /sys/block/dm-0/slaves | cat"), "mmcblk0p2");
-    serial.sh("[ $(mountpoint -d /) = $(cat /sys/block/dm-0/dev) ] && slotup verify b");
+    serial.sh("grep \"$(cat /sys/block/dm-0/dev) / / \" /proc/1/mountinfo && slotup verify b");
     assert_eq!(serial.transcript().matches("kernel from FIT").count(), 2);
 }
