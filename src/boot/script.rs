@@ -10,6 +10,9 @@ pub const VERSION: u32 = 2;
 /// What board/common/boot.env leaves to the board's own file, and cannot boot without.
 pub const FROM_THE_BOARD: [&str; 5] = ["ab_disk", "ab_part_a", "ab_part_b", "ab_load", "ab_start"];
 
+/// It runs this only if the board has set it.
+const OPTIONAL: &str = "ab_root";
+
 /// Whether `altbootcmd` is that of board/common/boot.env, in any version.
 pub fn is_ours(env: &Env) -> bool {
     words(env, "altbootcmd")
@@ -37,7 +40,7 @@ pub fn undefined(env: &Env) -> BTreeSet<String> {
         let run = words.windows(2).filter(|pair| pair[0] == "run");
         names.extend(run.map(|pair| pair[1].clone()).chain([start.into()]));
     }
-    names.retain(|name| env.get(name).is_none());
+    names.retain(|name| env.get(name).is_none() && name != OPTIONAL);
     names
 }
 

@@ -12,13 +12,31 @@ use crate::source::Location;
 use crate::update::Voucher;
 use crate::update::console::{ATTEMPT, Install};
 
+/// A packed image's header has no checksum, so it is believed once it has come twice.
+/// A server without ranges would send the whole file for that.
+fn open_for_label(source: &Location, open: impl Fn() -> Result<Opened>) -> Result<Opened> {
+    let mut last = open()?;
+    for _ in 0..2 {
+        if !source.is_remote() || last.label().is_some() && !last.has_ranges() {
+            break;
+        }
+        let earlier = std::mem::replace(&mut last, open()?);
+        if earlier.label() == last.label() {
+            break;
+        }
+    }
+    Ok(last)
+}
+
 /// A packed image says what the arguments leave out.
 pub fn request(arguments: args::Install, settings: &config::Download) -> Result<Install> {
     let source = args::location(&arguments.source)?;
     let format = args::format(arguments.raw);
     let open = || Opened::new(&source, format, settings, ATTEMPT, &mut |_| Ok(()));
     let needs_label = arguments.version.is_none() || arguments.sha256.is_none();
-    let mut opened = needs_label.then(open).transpose()?;
+    let mut opened = needs_label
+        .then(|| open_for_label(&source, open))
+        .transpose()?;
     let label = opened.as_ref().and_then(Opened::label);
     let digest = arguments.sha256.or(label.map(|label| label.digest));
     let Some(version) = arguments

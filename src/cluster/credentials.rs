@@ -90,17 +90,21 @@ impl Credentials {
 fn server_url(cluster: &Entry) -> Result<Url> {
     let text = cluster.text("server")?.context("it is missing")?;
     let scheme = if text.contains("://") { "" } else { "http://" };
-    format!("{scheme}{text}").parse()
+    format!("{scheme}{}", text.split('?').next().unwrap_or_default()).parse()
 }
 
 fn tls(cluster: &Entry, authority: Option<Vec<u8>>, identity: Option<Identity>) -> Result<Tls> {
     let listed = authority.map(|pem| net::certificates(&pem).context("certificate-authority"));
     let name = cluster.text("tls-server-name")?.map(TryInto::try_into);
     Ok(Tls {
-        roots: match listed.transpose()? {
-            _ if cluster.flag("insecure-skip-tls-verify")? => Roots::Unchecked,
-            Some(listed) => Roots::Only(listed),
-            None => Roots::System,
+        roots: match (
+            listed.transpose()?,
+            cluster.flag("insecure-skip-tls-verify")?,
+        ) {
+            (Some(_), true) => bail!("insecure-skip-tls-verify contradicts certificate-authority"),
+            (None, true) => Roots::Unchecked,
+            (Some(listed), false) => Roots::Only(listed),
+            (None, false) => Roots::System,
         },
         identity,
         server_name: name.transpose().context("tls-server-name")?,
@@ -123,7 +127,10 @@ fn headers_of(user: &Entry, token: Option<String>) -> Result<Vec<(&'static str, 
     }
     let mut headers = Vec::new();
     for (name, text) in wanted {
-        let value = text.map(HeaderValue::try_from).transpose().ok();
+        let value = text
+            .map(|text| HeaderValue::from_bytes(text.as_bytes()))
+            .transpose()
+            .ok();
         let value = value.context("its token or user holds a line break or a control character")?;
         headers.extend(value.map(|value| (name, value)));
     }
@@ -145,9 +152,13 @@ impl Files {
     }
 
     fn token(&mut self, user: &Entry) -> Result<Option<String>> {
-        let stored = self.load(user, "tokenFile")?.unwrap_or_default();
-        match String::from_utf8_lossy(&stored).trim() {
-            "" => user.text("token"),
+        let inline = user.text("token")?;
+        let stored = match self.load(user, "tokenFile") {
+            Err(_) if inline.is_some() => None,
+            stored => stored?,
+        };
+        match String::from_utf8_lossy(&stored.unwrap_or_default()).trim() {
+            "" => Ok(inline),
             token => Ok(Some(token.into())),
         }
     }

@@ -58,8 +58,9 @@ pub fn secret_output(name: &str, mut command: Command, limit: Duration) -> Resul
     let mut child = child.with_context(|| format!("cannot start {name}"))?;
     let (output, deadline) = (child.stdout.take(), Deadline::after(limit));
     let late = || format!("{name} did not finish within {}s", limit.as_secs());
+    let whose = format!("the output of {name}");
     let text = wait::on_thread(
-        move || text::read(output.context("it has no output")?),
+        move || text::read(output.context("it has no output")?).context(whose),
         || (!deadline.has_passed()).then_some(()).with_context(late),
     );
     let status = text.and_then(|text| {

@@ -49,6 +49,10 @@ pub struct Block {
 }
 
 impl Block {
+    pub fn truncate(&mut self, length: usize) {
+        self.length = self.length.min(length);
+    }
+
     /// Keeps what was read before an error.
     fn fill(&mut self, read: &mut impl FnMut(&mut [u8]) -> Result<usize>) -> Result<()> {
         while self.length < BLOCK_SIZE {

@@ -17,6 +17,7 @@ use super::{Expected, Observer, Progress, Stream, Verified, writer};
 use crate::config::Rate;
 use crate::fault::{Reason, fail};
 use crate::host::pace::Pace;
+use crate::release::Digest;
 use crate::slot::Device;
 use crate::wait;
 
@@ -88,7 +89,7 @@ fn receive(
     loop {
         let declared = expected.size.map(|size| sums.size as f64 / size as f64);
         let progress = Progress::writing(sums.size, declared.or(stream.fraction()));
-        let block = match stream.next(|| observer(progress)) {
+        let mut block = match stream.next(|| observer(progress)) {
             Ok(Some(block)) => block,
             Ok(None) => break,
             // Other bytes may follow the image, or its server be gone by the time it is
@@ -96,15 +97,50 @@ fn receive(
             Err(error) if is_of_stream(&error) && expected.digest == Some(sums.digest()) => break,
             Err(error) => return Err(error),
         };
-        sums.add(&block);
-        expected.check_size(SizeHint::AtLeast(sums.size), &stream, device)?;
-        if writer.send(block).is_err() {
+        let is_whole = add_up_to_match(&mut sums, &mut block, &stream, expected.digest);
+        let fits = expected.check_size(SizeHint::AtLeast(sums.size), &stream, device);
+        fits.map_err(|error| with_digest(error, &sums))?;
+        if writer.send(block).is_err() || is_whole {
             break;
         }
     }
 
-    expected.check_whole(sums.size, sums.digest(), &stream)?;
+    let fits = expected.check_size(SizeHint::Exactly(sums.size), &stream, device);
+    fits.map_err(|error| with_digest(error, &sums))?;
+    expected.check_checksum(sums.size, sums.digest(), &stream)?;
+    let holds = stream.check_holds_filesystem(sums.size);
+    holds.map_err(|error| with_digest(error, &sums))?;
     Ok(sums)
+}
+
+/// If a compressed stream ends within the block, and the `wanted` image with it, this
+/// cuts the block there and returns true: what follows may be a stream too.
+fn add_up_to_match(
+    sums: &mut Sums,
+    block: &mut Block,
+    stream: &Stream,
+    wanted: Option<Digest>,
+) -> bool {
+    let (start, mut added) = (sums.size, 0);
+    for end in stream.take_ends(start + block.len() as u64) {
+        let length = end.saturating_sub(start) as usize;
+        sums.add(&block[added..length]);
+        added = length;
+        if wanted == Some(sums.digest()) {
+            block.truncate(length);
+            return true;
+        }
+    }
+    sums.add(&block[added..]);
+    false
+}
+
+/// Two faults of the network may give the same size, but not the same digest.
+fn with_digest(error: anyhow::Error, sums: &Sums) -> anyhow::Error {
+    let digest = sums.digest();
+    Reason::of(&error).error(format!(
+        "{error} (the raw bytes so far have the SHA-256 {digest})"
+    ))
 }
 
 /// As opposed to the observer's wish to stop.

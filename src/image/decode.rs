@@ -102,11 +102,20 @@ impl Decoder {
                 Reading::BetweenStreams(_) => (0, true),
             };
             if has_ended {
+                self.note_end(count);
                 self.reading = self.advance()?;
             }
             if count > 0 {
                 return Ok(count);
             }
+        }
+    }
+
+    fn note_end(&self, last_count: usize) {
+        let end = self.counters.decoded.load(Relaxed) + last_count as u64;
+        let mut ends = locked(&self.counters.ends);
+        if end > 0 && ends.last() != Some(&end) {
+            ends.push(end);
         }
     }
 

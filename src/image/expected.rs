@@ -36,7 +36,8 @@ impl Expected {
             } = label;
             fail!(
                 ChecksumMismatch,
-                "checksum mismatch: the file says that it is {version} with the SHA-256 {digest}, not {wanted}"
+                "checksum mismatch: the file says that it is {version} with the SHA-256 {digest}, not \
+                 {wanted}; give that of the raw image, and not the compressed file's"
             );
         }
         Ok(())
@@ -62,12 +63,11 @@ impl Expected {
         check_capacity(self.compare(size, stream.compressed().0)?, device)
     }
 
-    /// Judges a stream that has ended.
-    pub(super) fn check_whole(self, size: u64, digest: Digest, stream: &Stream) -> Result<()> {
-        let (compressed_size, compressed_digest) = stream.compressed();
-        self.compare(SizeHint::Exactly(size), compressed_size)?;
+    /// For a stream that has ended.
+    pub(super) fn check_checksum(self, size: u64, digest: Digest, stream: &Stream) -> Result<()> {
+        let compressed_digest = stream.compressed().1;
         match self.digest.filter(|&wanted| wanted != digest) {
-            None => stream.check_holds_filesystem(size),
+            None => Ok(()),
             Some(wanted) if Some(wanted) == compressed_digest => fail!(
                 ChecksumMismatch,
                 "checksum mismatch: {wanted} is the compressed file's SHA-256; give that of the \

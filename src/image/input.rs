@@ -33,6 +33,8 @@ pub struct Counters {
     pub length: Option<u64>,
     /// The length and the digest of the chunks that have been begun, if they are hashed.
     pub hashed: Mutex<Option<(u64, Digest)>>,
+    /// The raw offsets at which compressed streams have ended, until they are taken.
+    pub ends: Mutex<Vec<u64>>,
 }
 
 struct Chunk {

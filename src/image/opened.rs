@@ -75,6 +75,10 @@ impl Opened {
         })
     }
 
+    pub fn has_ranges(&self) -> bool {
+        self.source.reopen_for_parts().is_some()
+    }
+
     /// What a packed image says of itself.
     pub fn label(&self) -> Option<&Label> {
         self.header.as_ref().map(|header| &header.label)

@@ -116,7 +116,7 @@ impl Stream {
             return Ok(());
         };
         let read = |path| first_block(&Device::open(path).ok()?).ok();
-        let running = || running.and_then(read).unwrap_or_default();
+        let running = || running.and_then(read);
         content::check(
             first,
             self.compression,
@@ -140,6 +140,7 @@ impl Stream {
                 return Ok((sums.digest(), sums.size));
             };
             sums.add(&block);
+            self.take_ends(sums.size);
             consume(&block)?;
         }
     }
@@ -163,6 +164,13 @@ impl Stream {
         let hashed = *locked(&self.counters.hashed);
         let length = self.compression.and(self.counters.length);
         (length, hashed.map(|(_, digest)| digest))
+    }
+
+    /// Where compressed streams have ended, up to this raw offset.
+    pub(super) fn take_ends(&self, offset: u64) -> Vec<u64> {
+        let mut ends = locked(&self.counters.ends);
+        let count = ends.partition_point(|&end| end <= offset);
+        ends.drain(..count).collect()
     }
 
     /// How much of the encoded image has been used.

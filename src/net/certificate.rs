@@ -9,6 +9,8 @@ use webpki::RawPublicKeyEntity;
 
 const COMMON_NAME: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.3");
 const ALTERNATIVE_NAMES: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.29.17");
+const KEY_USAGE: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.29.15");
+const BASIC_CONSTRAINTS: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.29.19");
 const NAME_CONSTRAINTS: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.29.30");
 const KEY_PURPOSES: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.29.37");
 const SERVER_PURPOSE: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.1");
@@ -74,6 +76,19 @@ impl<'a> Certificate<'a> {
         self.extension(NAME_CONSTRAINTS).is_some()
     }
 
+    /// Version 1 cannot say that it is a CA, so there a root counts as one.
+    pub fn may_issue(&self) -> bool {
+        const TRUE: &[u8] = &[0x01, 0x01, 0xff];
+        const SIGNS_CERTIFICATES: u8 = 0x04;
+        let usage = self.extension(KEY_USAGE).map(content);
+        let may_sign = usage.map(|bits| bits.get(1).unwrap_or(&0) & SIGNS_CERTIFICATES != 0);
+        match self.extension(BASIC_CONSTRAINTS).map(items) {
+            Some(fields) => fields.first() == Some(&TRUE) && may_sign != Some(false),
+            None => may_sign.unwrap_or(self.is_version_1 && self.issuer == self.subject),
+        }
+    }
+
+    /// Its dates and its purposes, be it a server's own certificate or its CA's.
     pub fn check_fit_for_server(&self, now: UnixTime) -> Result<(), CertificateError> {
         let seconds = |time| {
             let short = UtcTime::from_der(time).map(|time| time.to_unix_duration());
@@ -89,7 +104,8 @@ impl<'a> Certificate<'a> {
             }
             [Some(first), _] if now.as_secs() < first => Err(CertificateError::NotValidYet),
             [_, Some(last)] if now.as_secs() > last => Err(CertificateError::Expired),
-            [Some(_), Some(_)] => Ok(()),
+            // A start before 1970 cannot be read, and has passed.
+            [_, Some(_)] => Ok(()),
             _ => Err(CertificateError::BadEncoding),
         }
     }

@@ -1,8 +1,8 @@
 //! Opens ureq's connections: directly or through a proxy, and with TLS where the
 //! URL asks for it.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Once};
 use std::{fmt, io};
 
 use log::warn;
@@ -23,12 +23,14 @@ use crate::fault::Cause;
 
 type Connected = Result<Box<dyn Transport>, Error>;
 
+/// For the apiserver, which has answered without it. A dialer lasts only until a failure.
+static PROXY_HAS_FAILED: AtomicBool = AtomicBool::new(false);
+
 pub struct Dialer {
     manner: Manner,
     tls: Tls,
     /// Without one, the environment decides for each URL.
     proxy: Option<Proxy>,
-    avoids_proxy: AtomicBool,
 }
 
 /// A failure on the way through this proxy, which is named without its credentials.
@@ -37,12 +39,7 @@ pub struct Through(pub String, pub Error);
 
 impl Dialer {
     pub fn new(manner: Manner, tls: Tls, proxy: Option<Proxy>) -> Self {
-        Self {
-            manner,
-            tls,
-            proxy,
-            avoids_proxy: false.into(),
-        }
+        Self { manner, tls, proxy }
     }
 
     /// The agent follows no redirect, and takes no status for an error.
@@ -57,29 +54,42 @@ impl Dialer {
 
     fn dial(&self, url: &Url, details: &ConnectionDetails) -> Connected {
         let secure = |plain| secured(plain, url.uri(), &self.tls, self.manner, details);
-        let direct = || secure(tcp(url.uri(), details)?);
+        let direct = || {
+            // The proxy may have used up the time.
+            let details = &ConnectionDetails {
+                now: (details.current_time)(),
+                ..copy(details)
+            };
+            secured(
+                tcp(url.uri(), details)?,
+                url.uri(),
+                &self.tls,
+                self.manner,
+                details,
+            )
+        };
         let chosen = match self.proxy.clone() {
-            None if self.avoids_proxy.load(Relaxed) => None,
-            None => proxy::from_environment(url, self.manner)
-                .map_err(|error| other(Cause::from(error)))?,
+            None => {
+                proxy::from_environment(url, self.manner).map_err(|it| other(Cause::from(it)))?
+            }
             given => given,
         };
         let Some(proxy) = chosen else {
             return direct();
         };
+        // A proxy that was meant for downloads must not cut a board off from its cluster.
+        let may_go_round = self.manner == Manner::Kubectl && self.proxy.is_none();
+        if may_go_round && PROXY_HAS_FAILED.load(Relaxed) {
+            return direct().inspect_err(|_| PROXY_HAS_FAILED.store(false, Relaxed));
+        }
         let name = format!("{}:{}", proxy.host(), proxy.port());
         let error = match self.through(proxy, url, details).and_then(secure) {
             Err(error) => error,
             connected => return connected,
         };
-        // A proxy that was meant for downloads must not cut a board off from its cluster.
-        if self.manner == Manner::Kubectl
-            && self.proxy.is_none()
-            && let Ok(connection) = direct()
-        {
-            static WARNING: Once = Once::new();
-            WARNING.call_once(|| warn!("{url} answers only without the proxy; add it to no_proxy"));
-            self.avoids_proxy.store(true, Relaxed);
+        if may_go_round && let Ok(connection) = direct() {
+            warn!("{url} answers only without the proxy {name}; add it to no_proxy");
+            PROXY_HAS_FAILED.store(true, Relaxed);
             return Ok(connection);
         }
         Err(other(Through(name, error)))

@@ -40,6 +40,10 @@ pub fn unreachable(url: &Url, error: ureq::Error, reason: Reason) -> anyhow::Err
         )),
         UnknownIssuer => reason.error(format!("{subject} is not signed by a trusted CA")),
         NotValidForName => reason.error(format!("{subject} is for another name")),
+        InvalidPurpose | InvalidPurposeContext { .. } => reason.error(format!("{subject} is not for a server")),
+        UnsupportedSignatureAlgorithmContext { .. } | UnsupportedSignatureAlgorithmForPublicKeyContext { .. } => reason.error(format!(
+            "{subject} is signed in a way that slotup cannot check; use RSA, P-256 or P-384, with SHA-256 or SHA-384"
+        )),
         Other(why) => reason.error(format!("{subject} is refused: {why}")),
         _ => reason.error(format!("{subject} is refused: {flaw}")),
     }

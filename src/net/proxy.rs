@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
+use percent_encoding::percent_decode_str;
 use ureq::{Proxy, ProxyProtocol};
 
 use super::{Manner, Url};
@@ -17,7 +18,9 @@ pub fn parse(text: &str, manner: Manner) -> Result<Proxy> {
     let protocol = ProxyProtocol::try_from(scheme).ok().context(
         "the proxy's scheme is none of http, https, socks4, socks4a, socks5 and socks5h",
     )?;
-    let url: Url = format!("http://{rest}").parse()?;
+    // A login such as DOMAIN\user need not be percent-encoded.
+    let (login, place) = rest.rsplit_once('@').unwrap_or(("", rest));
+    let url: Url = format!("http://{place}").parse()?;
     let usual_port = match (protocol, manner) {
         (ProxyProtocol::Https, _) => 443,
         (ProxyProtocol::Http, Manner::Kubectl) => 80,
@@ -26,10 +29,14 @@ pub fn parse(text: &str, manner: Manner) -> Result<Proxy> {
     let mut proxy = Proxy::builder(protocol)
         .host(url.uri().host().unwrap_or_default())
         .port(url.uri().port_u16().unwrap_or(usual_port));
-    if let Some(credentials) = url.credentials() {
-        let credentials = String::from_utf8_lossy(&credentials);
-        let (user, password) = credentials.split_once(':').unwrap_or_default();
-        proxy = proxy.username(user).password(password);
+    if !login.is_empty() {
+        let (user, password) = login.split_once(':').unwrap_or((login, ""));
+        let [user, password] = [user, password].map(|it| percent_decode_str(it).decode_utf8());
+        let (user, password) = user
+            .ok()
+            .zip(password.ok())
+            .context("the proxy's login is not UTF-8")?;
+        proxy = proxy.username(&user).password(&password);
     }
     if manner == Manner::Kubectl && protocol == ProxyProtocol::Socks5 {
         proxy = proxy.resolve_target(false);

@@ -56,34 +56,54 @@ impl ServerCertVerifier for Verifier {
             Roots::Only(listed) => (listed.clone(), &[][..]),
             Roots::System => (system_roots(self.manner), webpki_roots::TLS_SERVER_ROOTS),
         };
-        let mut store = RootCertStore::from_iter(built_in.iter().cloned());
-        store.add_parsable_certificates(listed.iter().cloned());
         let (server, all) = (parse(der)?, self.algorithms.all);
+        let mut store = RootCertStore::from_iter(built_in.iter().cloned());
+        // webpki would let any that is listed issue others, even a server's own.
+        let is_fit =
+            |root: &Certificate| root.may_issue() && root.check_fit_for_server(now).is_ok();
+        let fit = listed
+            .iter()
+            .filter(|root| parse(root).is_ok_and(|it| is_fit(&it)));
+        store.add_parsable_certificates(fit.cloned());
         let modern = ParsedCertificate::try_from(der);
         let chained = modern.as_ref().map_err(Error::clone).and_then(|modern| {
             verify_server_cert_signed_by_trust_anchor(modern, &store, intermediates, now, all)
         });
 
         let [roots, middle] = [&listed[..], intermediates].map(parse_all);
+        let chain: Vec<_> = middle.iter().chain([&server]).collect();
+        let is_issuer = |ca: &&Certificate| chain.iter().any(|link| link.issuer == ca.subject);
         if let Err(error) = chained {
             // It may be listed itself, call itself a CA, or be of version 1.
-            let has_issued =
-                |root: &Certificate| !root.has_name_constraints() && server.is_signed_by(root, all);
-            let is_vouched_for = listed.contains(der) || roots.iter().any(has_issued);
-            if !is_vouched_for && server.issuer == server.subject {
-                return Err(CertificateError::UnknownIssuer.into());
+            let has_issued = |root: &Certificate| {
+                is_fit(root) && !root.has_name_constraints() && server.is_signed_by(root, all)
+            };
+            if !listed.contains(der) && !roots.iter().any(has_issued) {
+                server.check_fit_for_server(now)?;
+                return Err(match roots.iter().find(is_issuer) {
+                    Some(root) if !is_fit(root) => {
+                        refusal("its CA is out of date, or is no CA for servers")
+                    }
+                    _ if server.issuer == server.subject => CertificateError::UnknownIssuer.into(),
+                    _ if server.is_version_1 || server.may_issue() => refusal(
+                        "it is of version 1 or calls itself a CA, so it or its issuer has to be listed",
+                    ),
+                    _ => error,
+                });
             }
-            if !is_vouched_for || modern.is_err() && !server.is_version_1 {
+            if modern.is_err() && !server.is_version_1 {
                 return Err(error);
             }
             server.check_fit_for_server(now)?;
         }
 
+        // webpki holds only the alternative names to a CA's constraints.
+        let mut issuers = middle.iter().chain(&roots).filter(is_issuer);
+        let is_constrained = issuers.any(Certificate::has_name_constraints);
         if server.has_alternative_names() {
             verify_server_name(&modern?, name)?;
-        } else if self.manner == Manner::Kubectl || is_constrained(&server, &middle, &roots) {
-            let why: Box<dyn std::error::Error + Send + Sync> = "it has no subjectAltName".into();
-            return Err(CertificateError::Other(OtherError(why.into())).into());
+        } else if self.manner == Manner::Kubectl || is_constrained {
+            return Err(refusal("it has no subjectAltName"));
         } else if !server.common_name().is_some_and(|its| covers(its, name)) {
             return Err(CertificateError::NotValidForName.into());
         }
@@ -127,13 +147,9 @@ fn parse_all<'a>(list: &'a [CertificateDer]) -> Vec<Certificate<'a>> {
     list.iter().filter_map(|der| parse(der).ok()).collect()
 }
 
-/// webpki holds only the alternative names to a CA's constraints, so beneath such a
-/// CA the common name must not count.
-fn is_constrained(server: &Certificate, middle: &[Certificate], roots: &[Certificate]) -> bool {
-    let chain = || middle.iter().chain([server]);
-    let is_issuer = |ca: &Certificate| chain().any(|link| link.issuer == ca.subject);
-    let mut all = middle.iter().chain(roots);
-    all.any(|ca| ca.has_name_constraints() && is_issuer(ca))
+fn refusal(why: &str) -> Error {
+    let why: Box<dyn std::error::Error + Send + Sync> = why.into();
+    CertificateError::Other(OtherError(why.into())).into()
 }
 
 fn covers(common_name: &str, server: &ServerName) -> bool {

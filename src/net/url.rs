@@ -92,9 +92,13 @@ impl FromStr for Url {
             matches!(scheme.as_deref(), Some("http" | "https")),
             "{shown:?} is not an http or https URL"
         );
+        let hint = match shown == text {
+            true => "",
+            false => " (percent-encode its password and query)",
+        };
         let uri: Uri = text
             .parse()
-            .map_err(|cause| anyhow!("the URL {shown:?} is malformed: {cause}"))?;
+            .map_err(|cause| anyhow!("the URL {shown:?} is malformed: {cause}{hint}"))?;
         ensure!(
             uri.host().is_some_and(|h| !h.is_empty()),
             "the URL {shown:?} has no host"

@@ -149,7 +149,11 @@ fn sort_out(entries: &[Tree]) -> (Vec<Image>, Vec<Unusable>) {
             Ok(image) => images.push(image),
             Err(error) => unusable.push(Unusable {
                 version: entry.get("version").required().ok(),
-                compatible: entry.get("compatible").required().ok(),
+                // What is no name is not this board's.
+                compatible: entry
+                    .get("compatible")
+                    .optional()
+                    .unwrap_or(Some(String::new())),
                 flaw: error.to_string(),
             }),
         }

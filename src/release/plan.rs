@@ -56,6 +56,10 @@ impl Catalog {
         }
         let last = last?;
         let mut path = match self.stepping {
+            // Such as 24.10.0, which is of a year and a month, and leaves gaps.
+            Stepping::Minor if last.kubernetes() > Some(Kubernetes::LAST) => {
+                self.steps_between(from, last).unwrap_or_default()
+            }
             Stepping::Minor => self.steps_between(from, last)?,
             Stepping::Direct => Vec::new(),
         };
@@ -305,6 +309,11 @@ mod tests {
         for to in ["2026.02.1", "2026.10.1"] {
             assert_eq!(outcome(&plain, &running("2025.11.1"), to, false), to);
         }
+        let short = catalog("", &["25.12.0"]);
+        assert_eq!(
+            outcome(&short, &running("24.10.0"), "25.12.0", false),
+            "v25.12.0"
+        );
         let entries = ["2026.02, kubernetes: 1.33.4", "2026.10, kubernetes: 1.34.3"];
         let mut from = running("2025.11");
         from.kubelet = "v1.32.0".parse().ok();
@@ -317,6 +326,7 @@ mod tests {
         for (flawed, expected) in [
             ("1.34.3, size: big, compatible: other", "v1.34.3"),
             ("1.34.4, size: big", "v1.34.3"),
+            ("1.34.3, compatible: [other, third]", "v1.34.3"),
             ("1.34.3, size: big, compatible: gateway", "InvalidCatalog"),
             ("1.34.3, size: 1", "InvalidCatalog"),
         ] {

@@ -13,7 +13,9 @@ const MOST_FETCHES: usize = 3;
 /// Those hold a digest wherever two faults could else read alike. Its argument says
 /// whether this is a repeat.
 pub fn until_certain<T>(source: &Location, mut fetch: impl FnMut(bool) -> Result<T>) -> Result<T> {
-    let blames_image = |reason: Reason| reason.condemns() || reason == Reason::UnsupportedImage;
+    let blames_image = |reason: Reason| {
+        reason.condemns() || matches!(reason, Reason::UnsupportedImage | Reason::IncompatibleImage)
+    };
     let mut complaints = Vec::new();
     loop {
         let error = match fetch(!complaints.is_empty()) {

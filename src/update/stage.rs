@@ -133,13 +133,10 @@ impl Job {
         let (name, slot, source) = (self.request.name(), self.slot, &self.source);
         info!("writing {name} to slot {slot} from {source}");
         let mut first = Some(stream);
-        until_certain(source, |is_repeat| {
+        until_certain(source, |_| {
             let stream = match first.take() {
                 Some(stream) => stream,
-                None => {
-                    let opened = self.take_source(board, is_repeat, observer)?;
-                    self.open(board, opened, device, None, observer)?
-                }
+                None => self.reopen(board, device, observer)?,
             };
             image::copy(
                 stream,
@@ -148,6 +145,20 @@ impl Job {
                 board.config.write_limit,
                 observer,
             )
+        })
+    }
+
+    /// The image's first bytes have passed once, so a server that now sends nothing, or
+    /// another file, says nothing against it.
+    fn reopen(&self, board: &Board, device: &Device, observer: Observer) -> Result<Stream> {
+        let stream = until_certain(&self.source, |_| {
+            let opened = self.take_source(board, true, observer)?;
+            self.open(board, opened, device, None, observer)
+        });
+        stream.map_err(|error| match Reason::of(&error) {
+            Reason::CorruptImage => error,
+            reason if reason.condemns() => Reason::DownloadFailed.error(error),
+            _ => error,
         })
     }
 

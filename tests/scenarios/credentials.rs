@@ -166,6 +166,11 @@ END"#;
             pair("ed"),
             true,
         ),
+        (
+            format!("{usual}, insecure-skip-tls-verify: true"),
+            pair("ed"),
+            false,
+        ),
         (server, pair("ed"), false),
         (usual.clone(), pair("admin") + as_node, true),
         (usual.clone(), pair("admin") + ", as: nobody", false),

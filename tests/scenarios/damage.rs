@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use crate::download::board_wanting;
 use crate::packed::pack;
-use crate::rig::{Board, Image, Reply, Server};
+use crate::rig::{Board, Image, Reply, Server, upgrade};
 
 /// Raw, zstd with a checksum, and packed.
 fn forms(image: &Image) -> [Vec<u8>; 3] {
@@ -69,6 +69,42 @@ fn other_damage_each_time_condemns_nothing_and_the_same_damage_does() {
         assert!(matches!(downloads, 2 | 3));
         board.run().exits(1, "is bad");
         assert_eq!(server.downloads(), downloads);
+    }
+}
+
+#[test]
+fn two_faults_that_give_the_same_wrong_size_or_then_nothing_condemn_nothing() {
+    let image = Image::new("v1.32.1");
+    for is_then_empty in [false, true] {
+        let (bytes, downloads) = (image.bytes.clone(), AtomicUsize::new(0));
+        let server = Server::new(move |request, reply| {
+            downloads.fetch_add(request.offset().is_none().into(), Relaxed);
+            match downloads.load(Relaxed) {
+                2.. if is_then_empty => reply.whole(200, b""),
+                count => {
+                    let longer = [&bytes[..], &[count as u8]].concat();
+                    reply.range(&zstd::encode_all(&longer[..], 1).unwrap(), request);
+                }
+            }
+        });
+        let (board, mut entry) = (Board::new(), image.entry(&server.url("/")));
+        entry["size"] = image.bytes.len().into();
+        board.ask(&upgrade(&[entry]));
+        board.run().exits(75, "");
+        assert_eq!(board.summary(), "running a, next a; a good, b writing");
+    }
+}
+
+#[test]
+fn a_bit_that_flips_in_a_packed_images_header_is_not_believed() {
+    let image = Image::new("v1.32.1");
+    let [.., file] = forms(&image);
+    let text = String::from_utf8_lossy(&file[8..200]).into_owned();
+    for key in ["version=v", "size=", "sha256="] {
+        let offset = 8 + text.find(key).unwrap() + key.len();
+        let server = flipping(file.clone(), move |count| (count == 1).then_some(offset));
+        let outcome = Board::new().slotup(&["install", &server.url("/")]);
+        outcome.exits(0, "armed v1.32.1");
     }
 }
 

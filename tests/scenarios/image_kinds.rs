@@ -23,9 +23,10 @@ const CURABLE: &[(&str, &str)] = &[
     ("lzop <fs >in", "lzo"),
     ("lzip <fs >in", "lzip"),
     ("xz --format=lzma <fs >in", "lzma"),
+    ("xz --format=lzma --lzma1=lc=0,lp=2,pb=2 <fs >in", "lzma"),
     ("zip -q in.zip fs; mv in.zip in", "zip"),
     ("7z a in.7z fs; mv in.7z in", "7z"),
-    ("base64 <fs >in", "base64"),
+    ("base64 <fs | sed 's/$/\\r/' >in", "base64"),
     ("img2simg fs in", "sparse"),
     ("img2simg fs sparse; zstd <sparse >in", "sparse image inside zstd"),
     ("gzip <fs | gzip >in", "gzip inside gzip"),
@@ -55,6 +56,9 @@ const INCURABLE: &[(&str, &str)] = &[
     ("printf '[v]\\nmode=ubi\\nimage=fs\\nvol_id=0\\nvol_name=v\\n' >ini; ubinize -m 2048 -p 128KiB -o in ini", "a UBI image"),
     ("openssl enc -aes-256-ctr -pbkdf2 -k x -in fs -out in", "encrypted"),
     ("cp /bin/sh in", "an ELF program"),
+    ("echo >in", "only the text"),
+    ("echo '\u{41d}\u{435}\u{442} \u{444}\u{430}\u{439}\u{43b}\u{430}' >in", "only the text"),
+    ("mkfs.cramfs tree whole; head -c -4096 whole >in", "its cramfs file system"),
     ("sha256sum fs >in", "only the text"),
     ("printf '404: Not Found' | gzip >in", "only the text \"404: Not Found\" inside gzip"),
     ("printf '\\377\\376n\\0o\\0\\r\\0\\n\\0' >in", "only the text \"no\""),
@@ -169,8 +173,7 @@ fn a_board_that_boots_something_odd_may_go_on_doing_so() {
     let fit = "mkimage -f auto -A arm64 -T kernel -C none -d fs in";
     shop.shell("dd if=fs of=../slot-a conv=notrunc");
     shop.make(fit);
-    shop.0
-        .untouched_by(|| shop.install().exits(1, "a FIT image"));
+    shop.is_refused("a FIT image");
     for recipe in [fit, "find tree | cpio -o -H newc >in"] {
         shop.make(&format!("{recipe}; dd if=in of=../slot-a conv=notrunc"));
         shop.install().ok();
@@ -225,6 +228,10 @@ fn what_follows_a_complete_stream_is_ignored_when_the_checksum_is_right() {
             board.run().exits(0, "rebooting");
             assert!(board.holds("b", &image) && server.downloads() == 1);
         }
+        shop.make(&format!("(head -c 9999 fs | {compressor}; tail -c +10000 fs | {compressor}; echo | {compressor}) >in"));
+        let install = format!("install in --version 1.32.1 --sha256 {}", image.sha256());
+        shop.slotup(&install).ok();
+        assert_eq!(shop.0.status()["slots"]["b"]["size"], image.bytes.len());
     }
 }
 

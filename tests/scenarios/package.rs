@@ -23,6 +23,8 @@ fn it_updates_a_board_once_its_service_is_enabled() {
     let (node, image) = (installed(), Image::new("v1.32.1"));
     let board = &node.board;
     board.configure(serde_json::json!({"health": {"minUptime": "0s"}}));
+    // This is not its first boot.
+    board.write("etc/machine-id", format!("{:032x}\n", 1));
     board.write("image.zst", image.zstd());
     let script = "systemctl is-active slotup >/before; systemctl enable slotup
         slotup install /image.zst --version 1.32.1 --reboot";
@@ -42,7 +44,7 @@ fn it_updates_a_board_once_its_service_is_enabled() {
 fn on_a_machine_without_slots_even_an_enabled_service_does_not_start() {
     let node = installed();
     let board = &node.board;
-    let script = "umount /etc/fw_env.config /etc/slotup/config.yaml
+    let script = "systemctl stop slotup; umount /etc/fw_env.config /etc/slotup/config.yaml
         rm /etc/fw_env.config /etc/slotup/config.yaml
         systemctl enable --now slotup
         systemctl show slotup -p ActiveState -p ConditionResult >/state; mv /state /done";

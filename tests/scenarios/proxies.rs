@@ -29,6 +29,7 @@ const DOWNLOADS: &[(&str, &str, u8)] = &[
     ("ALL_PROXY=127.0.0.1:3128;all_proxy=127.0.0.1:3129", "http://images.test", 3),
     ("http_proxy=me:p%40ss%2F%3Ax@127.0.0.1:3130", "http://images.test", 4),
     ("https_proxy=http://me:p%40ss%2F:x@127.0.0.1:3130", "https://images.test", 4),
+    ("http_proxy=SITE\\me:a^b@127.0.0.1:3128", "http://images.test", 2),
     ("http_proxy=me:hush@127.0.0.1:3130", "http://images.test", 0),
     ("https_proxy=me:hush@127.0.0.1:3130", "https://images.test", 0),
     ("all_proxy=https://127.0.0.1:3131;CURL_CA_BUNDLE=CERT", "http://images.test", 5),
@@ -154,6 +155,11 @@ fn the_apiserver_is_reached_where_kubectl_reaches_it_and_never_cut_off() {
     assert_eq!(reaches("", "10.9.0.1", ""), [false; 2]);
     assert_eq!(reaches(&exempt, "10.9.0.1", name), [true; 2]);
     assert_eq!(reaches(dead, "10.9.0.1", name), [false, true]);
+
+    let _silent = TcpListener::bind("127.0.0.1:8080").unwrap();
+    let mut slotup = board.command(&["run", "--dry-run", "--wait", "0s"]);
+    let outcome = Running::start(with_only(&mut slotup, "https_proxy=127.0.0.1:8080")).finish();
+    assert_eq!(outcome.ok().log().matches("add it to no_proxy").count(), 1);
 }
 
 /// Passes each connection on to this port of 127.0.0.1.

@@ -8,6 +8,7 @@ pub struct Partition {
     pub first: u64,
     pub count: u64,
     is_named_root: bool,
+    is_plain: bool,
 }
 
 /// Empty if `start` has no GPT.
@@ -28,6 +29,7 @@ pub fn gpt(start: &[u8]) -> Vec<Partition> {
             first: first * scale,
             count: (last - first + 1) * scale,
             is_named_root: name.windows(8).any(|part| part == b"r\0o\0o\0t\0"),
+            is_plain: true,
         })
     };
     let entries = entries.take(header(80)).enumerate();
@@ -43,11 +45,14 @@ pub fn mbr(start: &[u8]) -> Vec<Partition> {
     }
     let partition = |(index, entry): (usize, &[u8])| {
         let (first, count) = (number(entry, 8, 4), number(entry, 12, 4));
+        // An extended partition holds no file system, only more partitions.
+        let is_plain = ![0x05, 0x0f, 0x85].contains(&entry[4]);
         (entry[4] != 0 && first > 0 && count > 0).then_some(Partition {
             number: index + 1,
             first,
             count,
             is_named_root: false,
+            is_plain,
         })
     };
     entries.enumerate().filter_map(partition).collect()
@@ -56,5 +61,8 @@ pub fn mbr(start: &[u8]) -> Vec<Partition> {
 /// The first that is named so, else the largest.
 pub fn likely_root(partitions: &[Partition]) -> Option<&Partition> {
     let named = partitions.iter().find(|partition| partition.is_named_root);
-    named.or(partitions.iter().rev().max_by_key(|it| it.count))
+    named.or(partitions
+        .iter()
+        .rev()
+        .max_by_key(|it| (it.is_plain, it.count)))
 }

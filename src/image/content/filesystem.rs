@@ -18,6 +18,8 @@ impl Filesystem {
         } else if has(start, 1024, b"\xe2\xe1\xf5\xe0") {
             let shift = Some(at(1036, 1)).filter(|shift| (9..=16).contains(shift));
             ("EROFS", shift.map_or(0, |shift| at(1060, 4) << shift))
+        } else if has(start, 0, b"\x45\x3d\xcd\x28") {
+            ("cramfs", at(4, 4))
         // Two bytes alone would also be found in noise, so look at the block size and revision.
         } else if has(start, 1080, b"\x53\xef") && at(1048, 4) <= 6 && at(1100, 4) <= 1 {
             ("ext", at(1028, 4) << (10 + at(1048, 4)))

@@ -28,7 +28,7 @@ const LEADING: &[Row] = &[
     ("bzip2", "unpack it with `bzip2 -dc FILE >rootfs.img`", 4, b"1AY"),
     ("lzo", "unpack it with `lzop -dc FILE >rootfs.img`", 0, b"\x89LZO\0"),
     ("lzip", "unpack it with `lzip -dc FILE >rootfs.img`", 0, b"LZIP"),
-    ("compress (.Z)", "unpack it with `gzip -dc FILE >rootfs.img`", 0, b"\x1f\x9d\x90"),
+    ("compress (.Z)", "unpack it with `gzip -dc FILE >rootfs.img`", 0, b"\x1f\x9d"),
     ("zchunk", "unpack it with `unzck -c FILE >rootfs.img`", 0, b"\0ZCK1"),
     ("a zip archive", "unpack it with `unzip -p FILE >rootfs.img`, if it holds just the image", 0, b"PK\x03\x04"),
     ("a 7z archive", "unpack it with `7z x -so FILE >rootfs.img`, if it holds just the image", 0, b"7z\xbc\xaf\x27\x1c"),
@@ -56,6 +56,7 @@ const LEADING: &[Row] = &[
     ("TRX firmware", FOR_FLASH, 0, b"HDR0"),
     ("a Linux kernel", NOT_THE_ROOT, 56, b"ARM\x64"),
     ("a Linux kernel", NOT_THE_ROOT, 36, b"\x18\x28\x6f\x01"),
+    ("a Linux kernel", NOT_THE_ROOT, 56, b"RSC\x05"),
     ("a Linux kernel", NOT_THE_ROOT, 514, b"HdrS"),
     ("a Linux kernel", NOT_THE_ROOT, 0, b"MZ\0\0zimg"),
     ("an ELF program", NOT_THE_ROOT, 0, b"\x7fELF"),
@@ -85,6 +86,7 @@ pub fn by_leading_mark(start: &[u8]) -> Option<Kind> {
     // Marks of two or three bytes would also be found in noise.
     let is_sure = |kind: &Kind| match kind.name {
         "bzip2" => start.starts_with(b"BZh"),
+        "compress (.Z)" => matches!(start.get(2), Some(0x8c..=0x90)),
         "a cpio archive" => start[0] == b'0' || is_binary_cpio(start),
         _ => true,
     };
@@ -121,14 +123,12 @@ fn is_old_tar(start: &[u8]) -> bool {
     has(header, 148, format!("{sum:06o}").as_bytes())
 }
 
-/// The usual properties, a dictionary of whole 64 KiB, a size under 2^48 or none, and the
-/// range coder's first byte.
+/// Its header has the properties, a dictionary of whole 64 KiB, and the size or else all
+/// ones. A zero follows. With a size, only the usual properties are enough of a mark.
 fn is_lzma(start: &[u8]) -> bool {
-    matches!(
-        start,
-        [0x5d | 0x6d, 0, 0, _, _, _, _, _, _, _, _, 0, 0, 0, ..]
-    ) || matches!(
-        start,
-        [0x5d | 0x6d, 0, 0, _, _, _, _, _, _, _, _, 0xff, 0xff, 0, ..]
-    )
+    match start {
+        [0..=224, 0, 0, ..] if has(start, 5, b"\xff\xff\xff\xff\xff\xff\xff\xff\0") => true,
+        [0x5d | 0x6d, 0, 0, ..] => has(start, 11, &[0; 3]),
+        _ => false,
+    }
 }

@@ -25,17 +25,17 @@ pub fn check(
     start: &[u8],
     compression: Option<Compression>,
     file: &str,
-    running: impl FnOnce() -> Vec<u8>,
+    running: impl FnOnce() -> Option<Vec<u8>>,
 ) -> Result<()> {
     let boot_image = kinds::boot_image(start).filter(|_| Filesystem::of(start).is_none());
+    let boot_image = boot_image.filter(|_| kinds::by_leading_mark(start).is_none());
     let Some(Misfit { name, cure }) = boot_image.map(Misfit::from).or(misfit(start)) else {
         return Ok(());
     };
-    let running = running();
-    let boots_here = match boot_image {
+    let boots_here = running().is_some_and(|running| match boot_image {
         Some(_) => Filesystem::of(&running).is_none(),
         None => misfit(&running).is_some_and(|its| its.name == name),
-    };
+    });
     if boots_here {
         return Ok(());
     }
@@ -94,10 +94,10 @@ fn whole_disk(start: &[u8]) -> Option<Misfit> {
 fn plain_text(start: &[u8]) -> Option<Misfit> {
     let text = text::read(start).ok()?;
     let is_control = |c: char| c.is_ascii_control() && !"\t\n\x0c\x1b".contains(c);
-    let ascii = text.chars().filter(char::is_ascii).count();
+    let undecoded = text.matches(char::REPLACEMENT_CHARACTER).count();
     // One byte over and over is a test pattern.
-    let is_pattern = start.iter().all(|&byte| byte == start[0]);
-    if is_pattern || text.contains(is_control) || 2 * ascii < text.chars().count() {
+    let is_pattern = start.iter().all(|&byte| byte == start[0]) && !text.trim().is_empty();
+    if is_pattern || text.contains(is_control) || 4 * undecoded > text.chars().count() {
         return None;
     }
     let is_base64 = |c: char| c.is_ascii_alphanumeric() || "+/=\n".contains(c);
@@ -107,7 +107,7 @@ fn plain_text(start: &[u8]) -> Option<Misfit> {
         _ if text::is_web_page(text.as_bytes()) => ("a web page".into(), instead),
         _ if text.len() > 1024 && text.chars().all(is_base64) => (
             "text in base64".into(),
-            "decode it with `base64 -d FILE >rootfs.img`",
+            "decode it with `base64 -di FILE >rootfs.img`",
         ),
         true => (format!("only the text {quote:?}"), instead),
         false => ("text".into(), instead),
