@@ -30,10 +30,8 @@ pub struct Tree<'a> {
 impl Document {
     pub fn parse(text: &str) -> Result<Self> {
         let text = with_numbers_quoted(&checked(text)?);
-        let mut root = yaml(&text)?.unwrap_or_default();
-        spell_out(&mut root);
         Ok(Self {
-            root,
+            root: yaml(&text)?.unwrap_or_default(),
             text,
             lines: OnceCell::new(),
         })
@@ -68,7 +66,7 @@ fn with_numbers_quoted(text: &str) -> String {
     let mut starts = Vec::new();
     for (event, span) in Parser::new_from_str(text).map_while(Result::ok) {
         let is_numeric = |c: char| c.is_ascii_alphanumeric() || "+-._".contains(c);
-        if let Event::Scalar(word, ScalarStyle::Plain, _, None) = event
+        if let Event::Scalar(word, ScalarStyle::Plain, ..) = event
             && word.contains(|c: char| c.is_ascii_digit())
             && word.chars().all(is_numeric)
         {
@@ -81,16 +79,6 @@ fn with_numbers_quoted(text: &str) -> String {
         quoted.push(c);
     }
     quoted
-}
-
-/// For the numbers that are left, which a tag has asked for.
-fn spell_out(value: &mut Value) {
-    match value {
-        Value::Number(number) => *value = number.to_string().into(),
-        Value::Array(items) => items.iter_mut().for_each(spell_out),
-        Value::Object(entries) => entries.values_mut().for_each(spell_out),
-        _ => {}
-    }
 }
 
 impl<'a> Tree<'a> {
@@ -185,11 +173,12 @@ mod tests {
 
     #[test]
     fn every_scalar_keeps_its_spelling() {
-        let text = "# \u{e9}\u{1f600}\nz: &z {a: 1.10, b: !!str 0x10, 7: -007}\nb: {<<: *z, c: 1e3, d: !!int 5}";
+        let text =
+            "# \u{e9}\u{1f600}\nz: &z {a: 1.10, b: !!str 0x10, 7: -007}\nb: {<<: *z, c: 1e3}";
         let document = Document::parse(text).unwrap();
         let b = document.root().get("b");
-        let values = ["a", "b", "7", "c", "d"].map(|key| b.get(key).required::<String>().unwrap());
-        assert_eq!(values, ["1.10", "0x10", "-007", "1e3", "5"]);
+        let values = ["a", "b", "7", "c"].map(|key| b.get(key).required::<String>().unwrap());
+        assert_eq!(values, ["1.10", "0x10", "-007", "1e3"]);
         assert_eq!(document.first_key().unwrap(), "z");
     }
 }

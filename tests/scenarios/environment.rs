@@ -221,19 +221,24 @@ fn the_slot_variable_may_have_another_name_and_a_boot_limit_is_kept() {
     );
 }
 
+/// Sets `turn=1`, which may happen only once this file is unlocked.
+pub fn waits_for_lock(board: &Board, path: &str) {
+    let lock = File::open(path).unwrap();
+    flock(&lock, FlockOperation::LockExclusive).unwrap();
+    let waiting = board.untouched_by(|| {
+        let waiting = board.spawn(&["env", "set", "turn=1"]);
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        waiting
+    });
+    flock(&lock, FlockOperation::Unlock).unwrap();
+    waiting.finish().ok();
+}
+
 #[test]
 fn the_locks_of_the_other_tools_are_waited_for() {
     for name in ["run/fw_printenv.lock", "var/lock/fw_printenv.lock"] {
         let board = Board::new();
-        let lock = File::open(board.write(name, "")).unwrap();
-        flock(&lock, FlockOperation::LockExclusive).unwrap();
-        let waiting = board.untouched_by(|| {
-            let waiting = board.spawn(&["env", "set", "turn=1"]);
-            std::thread::sleep(std::time::Duration::from_millis(500));
-            waiting
-        });
-        flock(&lock, FlockOperation::Unlock).unwrap();
-        waiting.finish().ok();
+        waits_for_lock(&board, &board.write(name, ""));
         assert_eq!(board.fw_printenv("turn"), "1");
     }
 }

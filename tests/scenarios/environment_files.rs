@@ -1,10 +1,8 @@
 //! The environment's text and configuration files, against `mkenvimage` and `fw_printenv`.
 
-use std::fs::File;
 use std::process::Command;
 
-use rustix::fs::{FlockOperation, flock};
-
+use crate::environment::waits_for_lock;
 use crate::rig::{Board, ENV_SIZE, Running, tool, trixie};
 
 const TEXTS: [&[u8]; 5] = [
@@ -105,14 +103,6 @@ fn libubootenvs_yaml_means_the_same_to_both() {
         .slotup(&["env", "list"])
         .exits(2, "no namespace \"spi\"");
     choose("mmc\0");
-    let lock = File::open(board.path("lock")).unwrap();
-    flock(&lock, FlockOperation::LockExclusive).unwrap();
-    let waiting = board.untouched_by(|| {
-        let waiting = board.spawn(&["env", "set", "turn=1"]);
-        std::thread::sleep(std::time::Duration::from_millis(500));
-        waiting
-    });
-    flock(&lock, FlockOperation::Unlock).unwrap();
-    waiting.finish().ok();
+    waits_for_lock(&board, &board.path("lock"));
     board.slotup(&["env", "get", "turn"]).exits(0, "1");
 }

@@ -4,6 +4,8 @@
 #
 ################################################################################
 
+# legal-info passes over a package that has no version.
+SLOTUP_VERSION = local
 SLOTUP_SITE = $(BR2_EXTERNAL_SLOTUP_PATH)/..
 SLOTUP_SITE_METHOD = local
 # The crates' lines are those of `board/release/notices --names TARGET`.

@@ -93,7 +93,10 @@ fn whole_disk(start: &[u8]) -> Option<Misfit> {
 
 fn plain_text(start: &[u8]) -> Option<Misfit> {
     let text = text::read(start).ok()?;
-    let is_control = |c: char| c.is_ascii_control() && !"\t\n\x0c\x1b".contains(c);
+    // The private characters give away noise that starts like UTF-16.
+    let is_control = |c: char| {
+        c.is_ascii_control() && !"\t\n\x0c\x1b".contains(c) || ('\u{e000}'..'\u{f000}').contains(&c)
+    };
     let undecoded = text.matches(char::REPLACEMENT_CHARACTER).count();
     // One byte over and over is a test pattern.
     let is_pattern = start.iter().all(|&byte| byte == start[0]) && !text.trim().is_empty();
