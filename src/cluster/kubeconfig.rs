@@ -30,8 +30,11 @@ impl Entry<'_> {
 
 impl Kubeconfig {
     pub fn add(&mut self, text: &str, folder: &Path) -> Result<()> {
-        self.0.push((Document::parse(text)?, folder.into()));
-        Ok(())
+        let document = Document::parse(text)?;
+        document.root().mapping()?;
+        self.0.push((document, folder.into()));
+        let kinds = ["context", "cluster", "user"];
+        kinds.iter().try_for_each(|kind| self.all(kind).map(drop))
     }
 
     /// The cluster and the user of the current context.
@@ -58,7 +61,7 @@ impl Kubeconfig {
         let mut entries = Vec::new();
         for (document, folder) in &self.0 {
             for item in document.root().get(&format!("{kind}s")).items()? {
-                let (name, keys) = (item.get("name").optional()?, item.get(kind));
+                let (name, keys) = (item.get("name").optional()?, item.get(kind).mapping()?);
                 entries.push((name.unwrap_or_default(), Entry { keys, folder }));
             }
         }

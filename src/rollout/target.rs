@@ -14,8 +14,8 @@ use crate::release::{
     Digest, Image, Installed, Kubernetes, Labels, Plan, Spec, Version, VersionRef,
 };
 use crate::slot::Slot;
-use crate::small;
 use crate::source::Location;
+use crate::{small, text};
 
 /// The next image on the path.
 #[derive(Clone, PartialEq)]
@@ -75,14 +75,18 @@ fn readable<T>(part: &Result<T, String>) -> Next<&T> {
 pub fn plan<'a>(facts: &'a Facts, upgrade: &'a Upgrade) -> Next<Planned<'a>> {
     let spec = readable(&upgrade.spec)?;
     let catalog = facts.catalog(&spec.catalog)?;
-    let version = catalog.resolve(&spec.version).map_err(Action::fail)?;
+    let name_catalog = |error: anyhow::Error| match (Reason::of(&error), &spec.catalog.url) {
+        (Reason::InvalidCatalog, Some(url)) => Action::fail(error.context(text::redact(url))),
+        _ => Action::fail(error),
+    };
+    let version = catalog.resolve(&spec.version).map_err(name_catalog)?;
     let installed = installed(facts).map_err(Action::fail)?;
     let plan = catalog.plan(&installed, &version, spec.allow_downgrade);
     Ok(Planned {
         upgrade,
         spec,
         version,
-        plan: plan.map_err(Action::fail)?,
+        plan: plan.map_err(name_catalog)?,
         kubernetes: catalog.kubernetes_of(&installed),
         digest: catalog.digest_of(&installed),
     })

@@ -110,6 +110,14 @@ impl<'a> Tree<'a> {
         }
     }
 
+    /// It may be missing.
+    pub fn mapping(self) -> Result<Self> {
+        match self.value {
+            Value::Null | Value::Object(_) => Ok(self),
+            _ => Err(self.mistake("expected keys and their values")),
+        }
+    }
+
     pub fn present(self) -> Result<Self> {
         match self.value {
             Value::Null if self.document.root.is_null() => Err(anyhow!("it is empty")),

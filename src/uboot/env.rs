@@ -34,9 +34,10 @@ impl Env {
         Ok(Self { entries })
     }
 
-    /// Every entry stays as it is and where it is, as with `mkenvimage`.
+    /// Duplicates and empty values stay, and stay in place, as with `mkenvimage`.
     pub fn from_text<T: AsRef<[u8]> + ?Sized>(text: &T) -> Result<Self> {
-        let entries = entries(text.as_ref())?;
+        let entry = |(name, value): Assignment| [name.as_bytes(), b"=", &value].concat();
+        let entries = assignments(text.as_ref())?.into_iter().map(entry).collect();
         Ok(Self { entries })
     }
 
@@ -100,50 +101,35 @@ pub fn assignment(text: &[u8]) -> Result<Assignment> {
     Ok((name.into(), value.into()))
 }
 
-/// The variables of a text that [`Env::from_text`] reads.
+/// Reads what `mkenvimage` reads: `name=value` lines, `#` comments, and a backslash to
+/// continue a value on the next line. As there, a value goes on past empty lines and
+/// comments. Unlike there, indentation is dropped: it would hide a name from `fw_printenv`.
 pub fn assignments(text: &[u8]) -> Result<Vec<Assignment>> {
-    let entries = entries(text)?;
-    let meant = entries.iter().filter(|entry| !is_remark(entry));
-    meant
-        .map(|entry| assignment(entry.trim_ascii_start()))
-        .collect()
-}
-
-/// Splits a text as `mkenvimage` does: it drops empty lines and those that start with
-/// `#`, even within a value that a backslash continues.
-fn entries(text: &[u8]) -> Result<Vec<Vec<u8>>> {
-    let (mut entries, mut is_continued) = (Vec::<(usize, Vec<u8>)>::new(), false);
+    let mut assignments = Vec::new();
     let lines = (1..).zip(text.split_inclusive(|&byte| byte == b'\n'));
-    for (number, line) in lines.filter(|(_, line)| !b"#\n".contains(&line[0])) {
-        let continued = line.strip_suffix(b"\\\n").map(|it| [it, b"\n"].concat());
-        let was_continued = std::mem::replace(&mut is_continued, continued.is_some());
-        let part = continued.unwrap_or_else(|| line.strip_suffix(b"\n").unwrap_or(line).into());
-        match entries.last_mut() {
-            Some((_, entry)) if was_continued => entry.extend(part),
-            _ => entries.push((number, part)),
+    let mut lines = lines.filter(|(_, line)| !b"#\n".contains(&line[0]));
+    while let Some((number, line)) = lines.next() {
+        let (mut entry, mut line) = (Vec::new(), line.trim_ascii_start());
+        if line.is_empty() || line.starts_with(b"#") {
+            continue;
         }
+        while let Some(start) = line.strip_suffix(b"\\\n") {
+            entry.extend([start, b"\n"].concat());
+            line = lines.next().unwrap_or_default().1;
+        }
+        entry.extend(line.strip_suffix(b"\n").unwrap_or(line));
+        let (name, value) = assignment(&entry).with_context(|| format!("line {number}"))?;
         ensure!(
-            entries.len() <= MAX_ASSIGNMENTS,
+            !name.contains(char::is_whitespace),
+            "line {number}: expected NAME=VALUE, with no blank before the ="
+        );
+        ensure!(
+            assignments.len() < MAX_ASSIGNMENTS,
             "it has over {MAX_ASSIGNMENTS} variables"
         );
+        assignments.push((name, value));
     }
-    for (number, entry) in &entries {
-        ensure!(!entry.contains(&0), "line {number}: it holds a NUL byte");
-        if !is_remark(entry) {
-            let parsed = assignment(entry.trim_ascii_start());
-            let (name, _) = parsed.with_context(|| format!("line {number}"))?;
-            ensure!(
-                !name.contains(char::is_whitespace),
-                "line {number}: expected NAME=VALUE, with no blank before the ="
-            );
-        }
-    }
-    Ok(entries.into_iter().map(|(_, entry)| entry).collect())
-}
-
-/// Blanks, or an indented comment. `mkenvimage` stores these, and U-Boot skips them.
-fn is_remark(entry: &[u8]) -> bool {
-    matches!(entry.trim_ascii_start(), [] | [b'#', ..])
+    Ok(assignments)
 }
 
 fn check(name: &str, value: &[u8]) -> Result<()> {

@@ -179,7 +179,7 @@ fn the_status_says_why_nothing_happens() {
             "Failed/InvalidCatalog",
         ),
         (local["spec"].clone(), 1, "Failed/InvalidCatalog"),
-        (json!({"version": "v01.0.0"}), 1, "Failed/InvalidSpec"),
+        (json!({"version": "v1.0.0-a..b"}), 1, "Failed/InvalidSpec"),
     ]) {
         cluster.edit_spec(spec);
         board.untouched_by(|| board.slotup(&["run"]).exits(status, ""));

@@ -5,11 +5,10 @@ use std::process::Command;
 use crate::environment::waits_for_lock;
 use crate::rig::{Board, ENV_SIZE, Running, tool, trixie};
 
-const TEXTS: [&[u8]; 5] = [
+const TEXTS: [&[u8]; 4] = [
     b"city=M\xfcnchen\nmtdparts=\nz=1\nZ=2\n\xc3\xa9=3\n",
     b"a=1\nb=2\na=3\nb=\n\n\n# comment\n.flags=a:s\nlast=no newline",
     b"a=1\\\n  2\\\n# within\n\n3\nb=x=y \\\\ \"$z\" # kept \t\nc=\\\n",
-    b"  a=indented\n\t# indented comment=1\n \nb=2\na=3\n",
     b"a=ends in a backslash\\",
 ];
 
@@ -39,6 +38,12 @@ fn init_stores_what_mkenvimage_does_and_list_prints_what_fw_printenv_does() {
             assert!(is_same, "{}", text.escape_ascii());
             listings_agree(&board);
         }
+        board.make_environment(
+            "  a=indented\n\t# indented=1\nbare\na=3\n",
+            ENV_SIZE,
+            copies,
+        );
+        listings_agree(&board);
     }
 }
 
