@@ -36,8 +36,14 @@ fn as_u_boot_sees_it(serial: &mut Serial) -> Option<Vec<String>> {
 /// slotup shows the stored bytes, as `fw_printenv` does; U-Boot drops each
 /// backslash that has a character after it.
 fn as_slotup_sees_it(files: &Board) -> Option<Vec<String>> {
-    let outcome = files.slotup(&["env", "list"]);
-    let unescape = |line: &str| {
+    // `env list` would also show the entries that U-Boot skips or takes for a deletion.
+    let get = |name: &str| {
+        let outcome = files.slotup(&["env", "get", name]);
+        (outcome.status != Some(1)).then(|| format!("{name}={}", outcome.ok().text()))
+    };
+    let names = ["copy", "left", "x", "y", "z", "zz"];
+    let lines: Vec<_> = names.into_iter().filter_map(get).collect();
+    let unescape = |line: &String| {
         let mut rest = line.chars();
         std::iter::from_fn(|| {
             rest.next().map(|c| {
@@ -50,7 +56,7 @@ fn as_slotup_sees_it(files: &Board) -> Option<Vec<String>> {
         })
         .collect()
     };
-    (outcome.status != Some(1)).then(|| outcome.ok().text().lines().map(unescape).collect())
+    (!lines.is_empty()).then(|| lines.iter().map(unescape).collect())
 }
 
 #[test]

@@ -42,11 +42,11 @@ fn nor_flash_has_boolean_flags_and_keeps_the_rest_of_its_erase_blocks() {
     );
     serial.sh("poke 20000 next-one; ours env init text");
     for (turn, (writer, flags)) in [
+        ("ours", "0 1"),
         ("ours", "1 0"),
-        ("ours", "0 1"),
-        ("theirs", "1 0"),
-        ("ours", "0 1"),
-        ("theirs", "1 0"),
+        ("theirs", "0 1"),
+        ("ours", "1 0"),
+        ("theirs", "0 1"),
     ]
     .into_iter()
     .enumerate()
