@@ -16,7 +16,6 @@ use crate::uboot::{self, Assignment, Store};
 use crate::update::{Board, import, recovery};
 
 pub fn run(board: &Board, command: Env) -> Result<()> {
-    let store = || board.store();
     match command {
         Env::Init { file, force } => {
             let env = read(&file, uboot::Env::from_text)?;
@@ -25,20 +24,20 @@ pub fn run(board: &Board, command: Env) -> Result<()> {
         Env::Import { file } => {
             output::result(&import::import(board, read(&file, uboot::assignments)?)?)
         }
-        Env::List => print(store()?.read()?.listing().into_iter().map(Vec::from)),
+        Env::List => print(board.store()?.read()?.listing().into_iter().map(Vec::from)),
         Env::Get { name } => {
-            let value = store()?.read()?.get(&name).map(<[u8]>::to_vec);
+            let value = board.store()?.read()?.get(&name).map(<[u8]>::to_vec);
             print([value.with_context(|| format!("{name:?} is not set"))?])
         }
         Env::Set { assignments } => {
             let parse = |text: &OsString| {
                 uboot::assignment(text.as_bytes()).with_context(|| format!("{text:?}"))
             };
-            change(store()?, assignments.iter().map(parse).collect())
+            change(board.store()?, assignments.iter().map(parse).collect())
         }
         Env::Unset { names } => {
             let removal = |name: String| check_variable_name(&name).map(|()| (name, Vec::new()));
-            change(store()?, names.into_iter().map(removal).collect())
+            change(board.store()?, names.into_iter().map(removal).collect())
         }
     }
 }

@@ -53,20 +53,16 @@ impl Dialer {
     }
 
     fn dial(&self, url: &Url, details: &ConnectionDetails) -> Connected {
-        let secure = |plain| secured(plain, url.uri(), &self.tls, self.manner, details);
+        let secure = |plain, details: &ConnectionDetails| {
+            secured(plain, url.uri(), &self.tls, self.manner, details)
+        };
         let direct = || {
             // The proxy may have used up the time.
             let details = &ConnectionDetails {
                 now: (details.current_time)(),
                 ..copy(details)
             };
-            secured(
-                tcp(url.uri(), details)?,
-                url.uri(),
-                &self.tls,
-                self.manner,
-                details,
-            )
+            secure(tcp(url.uri(), details)?, details)
         };
         let chosen = match self.proxy.clone() {
             None => {
@@ -83,7 +79,8 @@ impl Dialer {
             return direct().inspect_err(|_| PROXY_HAS_FAILED.store(false, Relaxed));
         }
         let name = format!("{}:{}", proxy.host(), proxy.port());
-        let error = match self.through(proxy, url, details).and_then(secure) {
+        let proxied = self.through(proxy, url, details);
+        let error = match proxied.and_then(|plain| secure(plain, details)) {
             Err(error) => error,
             connected => return connected,
         };

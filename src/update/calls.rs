@@ -1,8 +1,7 @@
 //! The requests that `rollout` asks for.
 
 use std::cell::RefCell;
-use std::sync::Arc;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use log::info;

@@ -11,6 +11,7 @@ pub struct Kind {
 
 const FOR_FLASH: &str =
     "it is for raw flash; make SquashFS of the same tree: `mksquashfs DIR rootfs.img`";
+const FROM_LZ4: &str = "unpack it with `lz4 -dc FILE >rootfs.img`";
 const FROM_VIRTUAL: &str = "convert it with `qemu-img convert -O raw FILE rootfs.img`";
 const NOT_THE_ROOT: &str =
     "take the image of the root file system, or make one with `mksquashfs DIR rootfs.img`";
@@ -23,8 +24,8 @@ type Row = (&'static str, &'static str, usize, &'static [u8]);
 /// These begin with their mark, so they go before a superblock that may follow by chance.
 #[rustfmt::skip]
 const LEADING: &[Row] = &[
-    ("lz4", "unpack it with `lz4 -dc FILE >rootfs.img`", 0, b"\x04\x22\x4d\x18"),
-    ("lz4", "unpack it with `lz4 -dc FILE >rootfs.img`", 0, b"\x02\x21\x4c\x18"),
+    ("lz4", FROM_LZ4, 0, b"\x04\x22\x4d\x18"),
+    ("lz4", FROM_LZ4, 0, b"\x02\x21\x4c\x18"),
     ("bzip2", "unpack it with `bzip2 -dc FILE >rootfs.img`", 4, b"1AY"),
     ("lzo", "unpack it with `lzop -dc FILE >rootfs.img`", 0, b"\x89LZO\0"),
     ("lzip", "unpack it with `lzip -dc FILE >rootfs.img`", 0, b"LZIP"),
