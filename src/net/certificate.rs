@@ -133,7 +133,7 @@ impl<'a> Certificate<'a> {
     }
 }
 
-type Algorithms<'a> = &'a [&'a dyn SignatureVerificationAlgorithm];
+pub type Algorithms<'a> = &'a [&'a dyn SignatureVerificationAlgorithm];
 
 /// Each of the `entries` is a sequence that begins with an ID and ends with a value.
 fn value_of<'a>(id: ObjectIdentifier, entries: impl Iterator<Item = &'a [u8]>) -> Option<&'a [u8]> {

@@ -16,7 +16,7 @@ use rustls::{
 };
 
 use super::Manner;
-use super::certificate::Certificate;
+use super::certificate::{Algorithms, Certificate};
 use crate::text;
 
 /// Those of Debian, Buildroot and Yocto; of Fedora; of Alpine and OpenWrt.
@@ -42,6 +42,70 @@ pub(super) struct Verifier {
     pub algorithms: WebPkiSupportedAlgorithms,
 }
 
+/// What a server has sent, and the listed roots that it is held to.
+struct Chain<'a> {
+    der: &'a CertificateDer<'a>,
+    server: Certificate<'a>,
+    intermediates: Vec<Certificate<'a>>,
+    roots: Vec<(&'a CertificateDer<'a>, Certificate<'a>)>,
+    now: UnixTime,
+}
+
+impl<'a> Chain<'a> {
+    /// webpki would let any root that is listed issue others, even a server's own certificate.
+    fn is_fit(&self, root: &Certificate) -> bool {
+        root.may_issue() && root.check_fit_for_server(self.now).is_ok()
+    }
+
+    fn names_as_issuer(&self, ca: &Certificate) -> bool {
+        let mut links = self.intermediates.iter().chain([&self.server]);
+        links.any(|link| link.issuer == ca.subject)
+    }
+
+    fn roots(&self) -> impl Iterator<Item = &Certificate<'a>> {
+        self.roots.iter().map(|(_, root)| root)
+    }
+
+    /// Whether the server's certificate is listed itself, or a listed root has signed it.
+    fn is_short_and_trusted(&self, known: Algorithms) -> bool {
+        self.roots.iter().any(|&(der, ref root)| {
+            let may_vouch = self.is_fit(root) && !root.has_name_constraints();
+            der == self.der || may_vouch && self.server.is_signed_by(root, known)
+        })
+    }
+
+    /// Puts webpki's `error` in words that say what to do.
+    fn explain(&self, error: Error) -> Error {
+        let server = &self.server;
+        match self.roots().find(|root| self.names_as_issuer(root)) {
+            Some(root) if !self.is_fit(root) => {
+                refusal("its CA is out of date, or is no CA for servers")
+            }
+            _ if server.issuer == server.subject => CertificateError::UnknownIssuer.into(),
+            _ if server.is_version_1 || server.may_issue() => refusal(
+                "it is of version 1 or calls itself a CA, so it or its issuer has to be listed",
+            ),
+            _ => error,
+        }
+    }
+
+    fn check_name(&self, name: &ServerName, manner: Manner) -> Result<(), Error> {
+        if self.server.has_alternative_names() {
+            return verify_server_name(&ParsedCertificate::try_from(self.der)?, name);
+        }
+        // webpki holds only the alternative names to a CA's constraints.
+        let mut cas = self.intermediates.iter().chain(self.roots());
+        let is_constrained = cas.any(|ca| self.names_as_issuer(ca) && ca.has_name_constraints());
+        match self.server.common_name() {
+            _ if manner == Manner::Kubectl || is_constrained => {
+                Err(refusal("it has no subjectAltName"))
+            }
+            Some(its) if covers(its, name) => Ok(()),
+            _ => Err(CertificateError::NotValidForName.into()),
+        }
+    }
+}
+
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
@@ -53,60 +117,37 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, Error> {
         let (listed, built_in) = match &self.roots {
             Roots::Unchecked => return Ok(ServerCertVerified::assertion()),
-            Roots::Only(listed) => (listed.clone(), &[][..]),
-            Roots::System => (system_roots(self.manner), webpki_roots::TLS_SERVER_ROOTS),
+            Roots::Only(listed) => (listed, &[][..]),
+            Roots::System => (&system_roots(self.manner), webpki_roots::TLS_SERVER_ROOTS),
         };
-        let (server, all) = (parse(der)?, self.algorithms.all);
+        let with_fields = |der| Some((der, parse(der).ok()?));
+        let chain = Chain {
+            der,
+            server: parse(der)?,
+            intermediates: intermediates.iter().flat_map(parse).collect(),
+            roots: listed.iter().filter_map(with_fields).collect(),
+            now,
+        };
         let mut store = RootCertStore::from_iter(built_in.iter().cloned());
-        // webpki would let any that is listed issue others, even a server's own.
-        let is_fit =
-            |root: &Certificate| root.may_issue() && root.check_fit_for_server(now).is_ok();
-        let fit = listed
-            .iter()
-            .filter(|root| parse(root).is_ok_and(|it| is_fit(&it)));
-        store.add_parsable_certificates(fit.cloned());
-        let modern = ParsedCertificate::try_from(der);
-        let chained = modern.as_ref().map_err(Error::clone).and_then(|modern| {
-            verify_server_cert_signed_by_trust_anchor(modern, &store, intermediates, now, all)
-        });
+        let fit = chain.roots.iter().filter(|(_, root)| chain.is_fit(root));
+        store.add_parsable_certificates(fit.map(|&(der, _)| der.clone()));
 
-        let [roots, middle] = [&listed[..], intermediates].map(parse_all);
-        let chain: Vec<_> = middle.iter().chain([&server]).collect();
-        let is_issuer = |ca: &&Certificate| chain.iter().any(|link| link.issuer == ca.subject);
+        let (modern, known) = (ParsedCertificate::try_from(der), self.algorithms.all);
+        let is_readable = modern.is_ok() || chain.server.is_version_1;
+        let chained = modern.and_then(|modern| {
+            verify_server_cert_signed_by_trust_anchor(&modern, &store, intermediates, now, known)
+        });
+        // It may be listed itself, call itself a CA, or be of version 1.
         if let Err(error) = chained {
-            // It may be listed itself, call itself a CA, or be of version 1.
-            let has_issued = |root: &Certificate| {
-                is_fit(root) && !root.has_name_constraints() && server.is_signed_by(root, all)
-            };
-            if !listed.contains(der) && !roots.iter().any(has_issued) {
-                server.check_fit_for_server(now)?;
-                return Err(match roots.iter().find(is_issuer) {
-                    Some(root) if !is_fit(root) => {
-                        refusal("its CA is out of date, or is no CA for servers")
-                    }
-                    _ if server.issuer == server.subject => CertificateError::UnknownIssuer.into(),
-                    _ if server.is_version_1 || server.may_issue() => refusal(
-                        "it is of version 1 or calls itself a CA, so it or its issuer has to be listed",
-                    ),
-                    _ => error,
-                });
+            chain.server.check_fit_for_server(now)?;
+            if !chain.is_short_and_trusted(known) {
+                return Err(chain.explain(error));
             }
-            if modern.is_err() && !server.is_version_1 {
+            if !is_readable {
                 return Err(error);
             }
-            server.check_fit_for_server(now)?;
         }
-
-        // webpki holds only the alternative names to a CA's constraints.
-        let mut issuers = middle.iter().chain(&roots).filter(is_issuer);
-        let is_constrained = issuers.any(Certificate::has_name_constraints);
-        if server.has_alternative_names() {
-            verify_server_name(&modern?, name)?;
-        } else if self.manner == Manner::Kubectl || is_constrained {
-            return Err(refusal("it has no subjectAltName"));
-        } else if !server.common_name().is_some_and(|its| covers(its, name)) {
-            return Err(CertificateError::NotValidForName.into());
-        }
+        chain.check_name(name, self.manner)?;
         Ok(ServerCertVerified::assertion())
     }
 
@@ -141,10 +182,6 @@ impl ServerCertVerifier for Verifier {
 
 fn parse<'a>(der: &'a CertificateDer) -> Result<Certificate<'a>, Error> {
     Certificate::parse(der).ok_or(CertificateError::BadEncoding.into())
-}
-
-fn parse_all<'a>(list: &'a [CertificateDer]) -> Vec<Certificate<'a>> {
-    list.iter().filter_map(|der| parse(der).ok()).collect()
 }
 
 fn refusal(why: &str) -> Error {
