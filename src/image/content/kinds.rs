@@ -1,13 +1,7 @@
 //! What build tools write beside the image of a file system, and how to get from
 //! each to such an image. In a cure, FILE stands for the file's name.
 
-use super::has;
-
-#[derive(Clone, Copy)]
-pub struct Kind {
-    pub name: &'static str,
-    pub cure: &'static str,
-}
+use super::{Misfit, has};
 
 const FOR_FLASH: &str =
     "it is for raw flash; make SquashFS of the same tree: `mksquashfs DIR rootfs.img`";
@@ -26,10 +20,8 @@ type Row = (&'static str, &'static str, usize, &'static [u8]);
 const LEADING: &[Row] = &[
     ("lz4", FROM_LZ4, 0, b"\x04\x22\x4d\x18"),
     ("lz4", FROM_LZ4, 0, b"\x02\x21\x4c\x18"),
-    ("bzip2", "unpack it with `bzip2 -dc FILE >rootfs.img`", 4, b"1AY"),
     ("lzo", "unpack it with `lzop -dc FILE >rootfs.img`", 0, b"\x89LZO\0"),
     ("lzip", "unpack it with `lzip -dc FILE >rootfs.img`", 0, b"LZIP"),
-    ("compress (.Z)", "unpack it with `gzip -dc FILE >rootfs.img`", 0, b"\x1f\x9d"),
     ("zchunk", "unpack it with `unzck -c FILE >rootfs.img`", 0, b"\0ZCK1"),
     ("a zip archive", "unpack it with `unzip -p FILE >rootfs.img`, if it holds just the image", 0, b"PK\x03\x04"),
     ("a 7z archive", "unpack it with `7z x -so FILE >rootfs.img`, if it holds just the image", 0, b"7z\xbc\xaf\x27\x1c"),
@@ -37,7 +29,6 @@ const LEADING: &[Row] = &[
     ("an ar archive, such as a .deb or .ipk", NOT_THE_ROOT, 0, b"!<arch>\n"),
     ("an RPM package", NOT_THE_ROOT, 0, b"\xed\xab\xee\xdb"),
     ("a cpio archive", FROM_CPIO, 0, b"07070"),
-    ("a cpio archive", FROM_CPIO, 0, b"\xc7\x71"),
     ("a tar archive", FROM_TAR, 257, b"ustar"),
     ("an Android sparse image", "expand it with `simg2img FILE rootfs.img`", 0, b"\x3a\xff\x26\xed"),
     ("a qcow2 disk", FROM_VIRTUAL, 0, b"QFI\xfb"),
@@ -67,6 +58,19 @@ const LEADING: &[Row] = &[
     ("a Git LFS pointer", "fetch the file itself with `git lfs pull`", 0, b"version https://git-lfs"),
 ];
 
+/// The name, the cure, and a test of the first block.
+type Tested = (&'static str, &'static str, fn(&[u8]) -> bool);
+
+/// These have no mark, or one so short that noise would have it too.
+#[rustfmt::skip]
+const FAINTLY_MARKED: &[Tested] = &[
+    ("bzip2", "unpack it with `bzip2 -dc FILE >rootfs.img`", |it| has(it, 0, b"BZh") && has(it, 4, b"1AY")),
+    ("compress (.Z)", "unpack it with `gzip -dc FILE >rootfs.img`", |it| matches!(it, [0x1f, 0x9d, 0x8c..=0x90, ..])),
+    ("a cpio archive", FROM_CPIO, is_binary_cpio),
+    ("a tar archive", FROM_TAR, is_old_tar),
+    ("lzma", "unpack it with `xz --format=lzma -dc FILE >rootfs.img`", is_lzma),
+];
+
 const ISO: &[Row] = &[("an ISO 9660 image", NOT_THE_ROOT, 0x8001, b"CD001")];
 
 /// Some boards boot these from a slot.
@@ -78,32 +82,23 @@ const BOOT_IMAGES: &[Row] = &[
     ("a FAT file system", NOT_THE_ROOT, 82, b"FAT32"),
 ];
 
-fn find(rows: &[Row], start: &[u8]) -> Option<Kind> {
+fn find(rows: &[Row], start: &[u8]) -> Option<Misfit> {
     let &(name, cure, ..) = rows.iter().find(|row| has(start, row.2, row.3))?;
-    Some(Kind { name, cure })
+    Some(Misfit::new(name, cure))
 }
 
-pub fn by_leading_mark(start: &[u8]) -> Option<Kind> {
-    // Marks of two or three bytes would also be found in noise.
-    let is_sure = |kind: &Kind| match kind.name {
-        "bzip2" => start.starts_with(b"BZh"),
-        "compress (.Z)" => matches!(start.get(2), Some(0x8c..=0x90)),
-        "a cpio archive" => start[0] == b'0' || is_binary_cpio(start),
-        _ => true,
-    };
-    let unmarked = |is_it: bool, name, cure| is_it.then_some(Kind { name, cure });
-    let from_lzma = "unpack it with `xz --format=lzma -dc FILE >rootfs.img`";
-    find(LEADING, start)
-        .filter(is_sure)
-        .or(unmarked(is_old_tar(start), "a tar archive", FROM_TAR))
-        .or(unmarked(is_lzma(start), "lzma", from_lzma))
+pub fn by_leading_mark(start: &[u8]) -> Option<Misfit> {
+    find(LEADING, start).or_else(|| {
+        let &(name, cure, _) = FAINTLY_MARKED.iter().find(|row| row.2(start))?;
+        Some(Misfit::new(name, cure))
+    })
 }
 
-pub fn iso(start: &[u8]) -> Option<Kind> {
+pub fn iso(start: &[u8]) -> Option<Misfit> {
     find(ISO, start)
 }
 
-pub fn boot_image(start: &[u8]) -> Option<Kind> {
+pub fn boot_image(start: &[u8]) -> Option<Misfit> {
     find(BOOT_IMAGES, start)
 }
 
@@ -111,7 +106,7 @@ pub fn boot_image(start: &[u8]) -> Option<Kind> {
 fn is_binary_cpio(start: &[u8]) -> bool {
     let length = super::number(start, 20, 2) as usize;
     let name = start.get(26..26 + length).and_then(<[u8]>::split_last);
-    name.is_some_and(|(&last, name)| last == 0 && !name.contains(&0))
+    has(start, 0, b"\xc7\x71") && name.is_some_and(|(&last, name)| last == 0 && !name.contains(&0))
 }
 
 /// Version 7 has no mark, only a checksum in octal.

@@ -19,6 +19,13 @@ struct Misfit {
     cure: String,
 }
 
+impl Misfit {
+    fn new(name: &str, cure: &str) -> Self {
+        let (name, cure) = (name.into(), cure.into());
+        Self { name, cure }
+    }
+}
+
 /// `start` is the first block, once the `compression` is undone. `running` reads that of
 /// the slot which the board has booted: what is of the same kind boots there too.
 pub fn check(
@@ -29,12 +36,13 @@ pub fn check(
 ) -> Result<()> {
     let boot_image = kinds::boot_image(start).filter(|_| Filesystem::of(start).is_none());
     let boot_image = boot_image.filter(|_| kinds::by_leading_mark(start).is_none());
-    let Some(Misfit { name, cure }) = boot_image.map(Misfit::from).or(misfit(start)) else {
+    let is_boot_image = boot_image.is_some();
+    let Some(Misfit { name, cure }) = boot_image.or(misfit(start)) else {
         return Ok(());
     };
-    let boots_here = running().is_some_and(|running| match boot_image {
-        Some(_) => Filesystem::of(&running).is_none(),
-        None => misfit(&running).is_some_and(|its| its.name == name),
+    let boots_here = running().is_some_and(|running| match is_boot_image {
+        true => Filesystem::of(&running).is_none(),
+        false => misfit(&running).is_some_and(|its| its.name == name),
     });
     if boots_here {
         return Ok(());
@@ -59,17 +67,15 @@ pub fn check(
 fn misfit(start: &[u8]) -> Option<Misfit> {
     if let Some(name) = Compression::of(start).map(Compression::name) {
         let cure = format!("unpack it with `{name} -dc <FILE >rootfs.img`");
-        let name = name.into();
-        return Some(Misfit { name, cure });
+        return Some(Misfit::new(name, &cure));
     }
     if let Some(kind) = kinds::by_leading_mark(start) {
-        return Some(kind.into());
+        return Some(kind);
     }
     if Filesystem::of(start).is_some() {
         return None;
     }
     kinds::iso(start)
-        .map(Misfit::from)
         .or_else(|| whole_disk(start))
         .or_else(|| plain_text(start))
 }
@@ -115,17 +121,7 @@ fn plain_text(start: &[u8]) -> Option<Misfit> {
         true => (format!("only the text {quote:?}"), instead),
         false => ("text".into(), instead),
     };
-    let cure = cure.into();
-    Some(Misfit { name, cure })
-}
-
-impl From<kinds::Kind> for Misfit {
-    fn from(kind: kinds::Kind) -> Self {
-        Self {
-            name: kind.name.into(),
-            cure: kind.cure.into(),
-        }
-    }
+    Some(Misfit::new(&name, cure))
 }
 
 fn has(bytes: &[u8], offset: usize, mark: &[u8]) -> bool {
