@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow};
 use serde_json::Value;
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
 
-use super::yaml::{checked, places, yaml};
+use super::yaml::{checked, only_document, places};
 
 pub struct Document {
     text: String,
@@ -31,7 +31,7 @@ impl Document {
     pub fn parse(text: &str) -> Result<Self> {
         let text = with_numbers_quoted(&checked(text)?);
         Ok(Self {
-            root: yaml(&text)?.unwrap_or_default(),
+            root: only_document(&text)?.unwrap_or_default(),
             text,
             lines: OnceCell::new(),
         })

@@ -8,14 +8,22 @@ use serde_saphyr::{Error, UserMessageFormatter};
 
 /// Parses one YAML or JSON document; `None` if there are only comments.
 pub fn yaml<T: DeserializeOwned>(text: &str) -> Result<Option<T>> {
-    let mut documents = yaml_documents(text)?;
+    only_document(&checked(text)?)
+}
+
+pub fn yaml_documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
+    documents(&checked(text)?)
+}
+
+/// Of a text that has been `checked`.
+pub(super) fn only_document<T: DeserializeOwned>(text: &str) -> Result<Option<T>> {
+    let mut documents = documents(text)?;
     ensure!(documents.len() < 2, "it holds more than one document");
     Ok(documents.pop())
 }
 
-pub fn yaml_documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
-    let text = checked(text)?;
-    parse(&text).map_err(|error| explain(&text, &error, keys_to(&text, &error)))
+fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
+    parse(text).map_err(|error| explain(text, &error, keys_to(text, &error)))
 }
 
 /// The text as it is to be parsed, once all of its syntax and its limits are checked.
