@@ -35,8 +35,8 @@ impl FromStr for Digest {
             "{text:?} is not a SHA-256 digest of 64 hex digits"
         );
         let mut bytes = [0; 32];
-        for (index, byte) in bytes.iter_mut().enumerate() {
-            *byte = u8::from_str_radix(&hex[2 * index..][..2], 16)?;
+        for (index, word) in bytes.as_chunks_mut().0.iter_mut().enumerate() {
+            *word = u64::from_str_radix(&hex[16 * index..][..16], 16)?.to_be_bytes();
         }
         Ok(Self(bytes))
     }
@@ -44,7 +44,8 @@ impl FromStr for Digest {
 
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+        let mut words = self.0.as_chunks().0.iter();
+        words.try_for_each(|&word| write!(f, "{:016x}", u64::from_be_bytes(word)))
     }
 }
 

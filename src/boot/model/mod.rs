@@ -82,19 +82,16 @@ impl Rules {
         let state = world.state();
 
         add("crash".into(), Some(world.crash()));
-        add("power cut".into(), Some(world.reboot(self.bootloader)?));
-        for &fault in self.faults {
-            let next = world.reboot(fault);
-            let next = next.map_err(|broken| format!("{broken}, with {fault:?}"))?;
-            add(format!("power cut, and {fault:?}"), Some(next));
-        }
         for &target in self.targets {
             add(
                 format!("run {target:?}"),
                 self.run(world, target, self.bootloader)?.ok(),
             );
         }
-        for force in [false, self.meddling] {
+        for force in [false, true]
+            .into_iter()
+            .filter(|&force| self.meddling || !force)
+        {
             add(
                 format!("confirm force={force}"),
                 world.change(|state| state.confirm(force)),
@@ -104,28 +101,10 @@ impl Rules {
                 world.change(|state| state.roll_back(force)),
             );
         }
-        for slot in Slot::BOTH {
-            for &image in self.installs {
-                // From a rescue stick one can overwrite the only image that
-                // boots. No updater survives that, so the person knows better.
-                let other = slot.other();
-                let is_prudent = world.running.is_some()
-                    || state.state_of(other) == Some(SlotState::Good)
-                    || image.boots()
-                        && world.slots[other].boots()
-                        && state.state_of(other) != Some(SlotState::Writing);
-                let begun =
-                    is_prudent.then(|| world.crash().begin_write(slot, Target(image, None)));
-                add(format!("install {image:?} to {slot}"), begun.flatten());
-            }
-            if state.state_of(slot) == Some(SlotState::Staged)
-                && world.running != Some(slot)
-                && world.writer.is_none()
-                && !self.meddling
-            {
-                let mut rotten = world.clone();
-                rotten.slots[slot] = Dead;
-                add(format!("staged slot {slot} rots"), Some(rotten));
+        // An interruption ends any writer first, so it is tried after that one's crash.
+        if world.writer.is_none() {
+            for (name, next) in self.interruptions(world)? {
+                add(name, Some(next));
             }
         }
         if !self.meddling {
@@ -146,6 +125,41 @@ impl Rules {
             });
             add("fw_setenv slot".into(), Some(switch));
             add("fw_setenv upgrade_available".into(), Some(flag));
+        }
+        Ok(moves)
+    }
+
+    /// Power cuts, installs by hand, and a medium that rots.
+    fn interruptions(self, world: &World) -> Result<Vec<(String, World)>, String> {
+        let state = world.state();
+        let mut moves = vec![("power cut".into(), world.reboot(self.bootloader)?)];
+        for &fault in self.faults {
+            let next = world.reboot(fault);
+            let next = next.map_err(|broken| format!("{broken}, with {fault:?}"))?;
+            moves.push((format!("power cut, and {fault:?}"), next));
+        }
+        for slot in Slot::BOTH {
+            for &image in self.installs {
+                // From a rescue stick one can overwrite the only image that
+                // boots. No updater survives that, so the person knows better.
+                let other = slot.other();
+                let is_prudent = world.running.is_some()
+                    || state.state_of(other) == Some(SlotState::Good)
+                    || image.boots()
+                        && world.slots[other].boots()
+                        && state.state_of(other) != Some(SlotState::Writing);
+                let begun = is_prudent.then(|| world.begin_write(slot, Target(image, None)));
+                let name = format!("install {image:?} to {slot}");
+                moves.extend(begun.flatten().map(|next| (name, next)));
+            }
+            if state.state_of(slot) == Some(SlotState::Staged)
+                && world.running != Some(slot)
+                && !self.meddling
+            {
+                let mut rotten = world.clone();
+                rotten.slots[slot] = Dead;
+                moves.push((format!("staged slot {slot} rots"), rotten));
+            }
         }
         Ok(moves)
     }

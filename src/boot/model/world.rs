@@ -1,7 +1,13 @@
 //! A board in miniature. Its decisions, transitions and environment are the
 //! real ones; U-Boot, the images and the person at the console are modelled.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::hash::BuildHasher;
+use std::rc::Rc;
+
 use anyhow::Result;
+use foldhash::quality::FixedState;
 
 use super::bootloader::{self, Faults, Variables};
 use crate::boot::{Boot, Due, Record, Requester, SlotState, State, Step, Why, due, towards};
@@ -109,25 +115,30 @@ impl World {
         }
     }
 
-    pub fn state(&self) -> State {
-        let boot = Boot {
-            running: self.running,
-            id: Tag::of("this boot"),
-            os: OsRelease::default(),
+    /// Every move asks for it, and many worlds share one, so it is remembered.
+    pub fn state(&self) -> Rc<State> {
+        thread_local!(static KNOWN: RefCell<HashMap<u64, Rc<State>>> = RefCell::default());
+        let read = || {
+            let boot = Boot {
+                running: self.running,
+                id: Tag::of("this boot"),
+                os: OsRelease::default(),
+            };
+            State::read(&self.env, "slot", boot).unwrap().into()
         };
-        State::read(&self.env, "slot", boot).unwrap()
+        let key = FixedState::default().hash_one((&self.env, self.running));
+        KNOWN.with_borrow_mut(|known| known.entry(key).or_insert_with(read).clone())
     }
 
     /// Makes a transition as `Board::change` does; `None` if it is refused.
     pub fn change<T>(&self, transition: impl FnOnce(&mut State) -> Result<T>) -> Option<Self> {
         let before = self.state();
-        let mut state = before.clone();
+        let mut state = State::clone(&before);
         transition(&mut state).ok()?;
-        Some(self.edit(|env| {
-            if state != before {
-                state.write(env, "slot").unwrap();
-            }
-        }))
+        Some(match state == *before {
+            true => self.clone(),
+            false => self.edit(|env| state.write(env, "slot").unwrap()),
+        })
     }
 
     /// Sorts the variables, so that equal environments are equal worlds.
