@@ -1,10 +1,11 @@
 # shellcheck shell=bash
 # The user's cache of what takes long to fetch or build.
 
-cache=${XDG_CACHE_HOME:-$HOME/.cache}/slotup
+cache=$(realpath -ms "${XDG_CACHE_HOME:-$HOME/.cache}/slotup")
 
 # once PATH RECIPE COMMAND...: has the command make PATH, unless it has done so by the same
 # RECIPE, which is any text. It runs in a temporary folder. Other callers wait for it.
+# Only `set -e` ends a command that fails, so this must not stand in a condition.
 once() (
     mkdir -p "$cache" "$(dirname "$1")"
     exec 9>"$1.lock"
