@@ -21,7 +21,8 @@ clean_up() {
 }
 trap clean_up EXIT
 
-noise() { head -c "$1" < <(openssl enc -aes-128-ctr -pbkdf2 -k "$1" </dev/zero 2>/dev/null); }
+# Without the header, by which slotup would refuse it as encrypted.
+noise() { head -c "$1" < <(openssl enc -aes-128-ctr -pbkdf2 -k "$1" </dev/zero 2>/dev/null | tail -c +17); }
 
 digest() {
     [[ -e $work/$1.sum ]] || openssl sha256 -r "$work/$1" >"$work/$1.sum"
