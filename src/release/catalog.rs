@@ -171,6 +171,7 @@ mod tests {
         let images = [
             format!("images: [{{version: v1.2.3, url: u, checksum: 'sha256:{lower}', size: 5}}]"),
             format!("images: [{{version: 1.2.3, url: u, checksum: {upper}, size: '5', new: 1, compatible: ''}}]"),
+            format!("images: [{{version: !!str 1.2.3, url: u, checksum: {lower}, size: !!int 5, ~: 1, [a]: !!set {{b}}}}]"),
             format!(
                 "{{\n\t\"blocked\": null, \"images\": [{{\"version\": \"1.2.3\", \"url\": \"u\",\
                  \n\t\t\"checksum\": \"{lower}\", \"size\": 5}}]}}"
@@ -218,6 +219,7 @@ mod tests {
                 entry("1.10.0", "2"),
                 "images[0] and images[1] both list v1.10.0",
             ),
+            (entry("{{ tag }}", "1"), "images[1].version: expected text"),
             ("{version: 2}".into(), "images[1]: missing field `url`"),
             ("just a word".into(), "images[1]: missing field `version`"),
         ] {

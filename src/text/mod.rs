@@ -1,6 +1,7 @@
 //! Text from outside: reading it as people save it, and showing it safely.
 
 mod tree;
+mod untyped;
 mod yaml;
 
 use std::fmt::Display;

@@ -10,6 +10,7 @@ use anyhow::{Result, anyhow};
 use serde_json::Value;
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
 
+use super::untyped::Untyped;
 use super::yaml::{checked, only_document, places};
 
 pub struct Document {
@@ -30,8 +31,9 @@ pub struct Tree<'a> {
 impl Document {
     pub fn parse(text: &str) -> Result<Self> {
         let text = with_numbers_quoted(&checked(text)?);
+        let Untyped(root) = only_document(&text)?.unwrap_or_default();
         Ok(Self {
-            root: only_document(&text)?.unwrap_or_default(),
+            root,
             text,
             lines: OnceCell::new(),
         })

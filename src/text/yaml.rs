@@ -2,9 +2,10 @@
 
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 use serde_saphyr::granit_parser::{Event, Parser};
 use serde_saphyr::{Error, UserMessageFormatter};
+
+use super::untyped::Untyped;
 
 /// Parses one YAML or JSON document; `None` if there are only comments.
 pub fn yaml<T: DeserializeOwned>(text: &str) -> Result<Option<T>> {
@@ -28,11 +29,11 @@ fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
 
 /// The text as it is to be parsed, once all of its syntax and its limits are checked.
 pub(super) fn checked(text: &str) -> Result<String> {
-    let mut text = text.trim_start_matches('\u{feff}').to_owned();
-    let mut checked = parse::<Value>(&text).map(drop);
+    let mut text = without_tags(text.trim_start_matches('\u{feff}'));
+    let mut checked = parse::<Untyped>(&text).map(drop);
     if checked.is_err() && text.contains('\t') {
         text = without_tabs(&text)?;
-        checked = parse::<Value>(&text).map(drop);
+        checked = parse::<Untyped>(&text).map(drop);
     }
     checked.map_err(|error| explain(&text, &error, None))?;
     Ok(text)
@@ -116,6 +117,24 @@ pub(super) fn places(text: &str) -> impl Iterator<Item = (String, (usize, usize)
     })
 }
 
+/// The field decides what a value is. serde_saphyr would refuse a tag such as `!!int`
+/// wherever it does not know the field's type, even under a key that is ignored.
+fn without_tags(text: &str) -> String {
+    let (mut kept, mut from) = (String::new(), 0);
+    for (event, span) in Parser::new_from_str(text).map_while(Result::ok) {
+        if let Event::Scalar(value, _, _, Some(tag)) = event
+            && !value.is_empty()
+            && !matches!(tag.core_suffix(), Some("str" | "null"))
+            && let Some(start) = span.tag_start.and_then(|at| at.byte_offset())
+        {
+            kept += &text[from..start];
+            let after = text[start..].trim_start_matches(|c: char| !c.is_whitespace());
+            from = text.len() - after.trim_start_matches([' ', '\t']).len();
+        }
+    }
+    kept + &text[from..]
+}
+
 fn indentation(line: &str) -> &str {
     &line[..line.len() - line.trim_start_matches([' ', '\t']).len()]
 }
@@ -127,11 +146,11 @@ fn without_tabs(text: &str) -> Result<String> {
             let indent = indentation(line);
             indent.replace('\t', &" ".repeat(width)) + &line[indent.len()..] + "\n"
         });
-        lines.collect::<String>()
+        without_tags(&lines.collect::<String>())
     });
     let mut readings = expanded
         .iter()
-        .filter_map(|text| Some((text, parse::<Value>(text).ok()?)));
+        .filter_map(|text| Some((text, parse::<Untyped>(text).ok()?)));
     let Some((first, meaning)) = readings.next() else {
         return Ok(expanded[0].clone());
     };
@@ -148,7 +167,7 @@ fn without_tabs(text: &str) -> Result<String> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
 
@@ -169,6 +188,18 @@ mod tests {
     fn json_is_read_with_all_its_escapes() {
         let text = r#"{"a":"\/\u00e9\ud83d\ude00","b":[null,"null",1e3]}"#;
         assert_eq!(yaml::<Value>(text).unwrap(), text.parse().ok());
+    }
+
+    #[test]
+    fn a_tag_changes_nothing() {
+        let clean = json!({"\u{e9}": [5, 1.5, true], "b": {"7": "2026-01-02", "c": null, "d": 5}});
+        for text in [
+            "\u{e9}: [!!int 5, !!float 1.5, !!bool true]\nb: {!!int 7: !!timestamp 2026-01-02, c: !x, d: !x 5}",
+            "\u{e9}:\n\t- !!int &a 5\n\t- !!float\n\t  1.5\n\t- !<tag:yaml.org,2002:bool> true\n\
+             b: !!map\n\t!!int 7: !!binary 2026-01-02\n\tc: !!null ''\n\td: *a",
+        ] {
+            assert_eq!(yaml(text).unwrap(), Some(clean.clone()), "{text:?}");
+        }
     }
 
     #[test]
