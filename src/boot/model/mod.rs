@@ -88,10 +88,7 @@ impl Rules {
                 self.run(world, target, self.bootloader)?.ok(),
             );
         }
-        for force in [false, true]
-            .into_iter()
-            .filter(|&force| self.meddling || !force)
-        {
+        for force in [false].into_iter().chain(self.meddling.then_some(true)) {
             add(
                 format!("confirm force={force}"),
                 world.change(|state| state.confirm(force)),

@@ -37,7 +37,7 @@ pub fn check(
     let boot_image = kinds::boot_image(start).filter(|_| Filesystem::of(start).is_none());
     let boot_image = boot_image.filter(|_| kinds::by_leading_mark(start).is_none());
     let is_boot_image = boot_image.is_some();
-    let Some(Misfit { name, cure }) = boot_image.or(misfit(start)) else {
+    let Some(Misfit { name, cure }) = boot_image.or_else(|| misfit(start)) else {
         return Ok(());
     };
     let boots_here = running().is_some_and(|running| match is_boot_image {
