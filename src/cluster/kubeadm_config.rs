@@ -32,7 +32,7 @@ struct ConfigMap {
 
 impl ConfigMap {
     fn document(&self, key: &str) -> Value {
-        let parse = |text: &String| text::yaml(text).ok()?;
+        let parse = |text: &String| text::yaml_value(text).ok();
         self.data.get(key).and_then(parse).unwrap_or_default()
     }
 }

@@ -34,10 +34,7 @@ impl Kubelet {
 
     pub fn config(&self) -> Result<Value> {
         let path = self.config_file();
-        let config = text::yaml(&text::read_file(&path)?);
-        Ok(config
-            .with_context(|| path.display().to_string())?
-            .unwrap_or_default())
+        text::yaml_value(&text::read_file(&path)?).with_context(|| path.display().to_string())
     }
 
     pub fn was_joined_by_kubeadm(&self) -> bool {

@@ -220,6 +220,14 @@ mod tests {
                 "images[0] and images[1] both list v1.10.0",
             ),
             (entry("{{ tag }}", "1"), "images[1].version: expected text"),
+            (
+                entry("!env TAG", "1"),
+                "images[1].version: unknown YAML tag !env",
+            ),
+            (
+                "{{ x }}: y\n  version: 2\n  url: [u]".into(),
+                "images[1].url: expected text at line 7",
+            ),
             ("{version: 2}".into(), "images[1]: missing field `url`"),
             ("just a word".into(), "images[1]: missing field `version`"),
         ] {

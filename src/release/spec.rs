@@ -137,7 +137,8 @@ impl Spec {
             spec: Spec,
         }
 
-        let header: Value = text::yaml(text)?.context("it is empty")?;
+        let header = text::yaml_value(text)?;
+        ensure!(!header.is_null(), "it is empty");
         ensure!(
             header["kind"] == "OSUpgrade" && header["apiVersion"] == API_VERSION,
             "it is not an OSUpgrade: expected `apiVersion: {API_VERSION}` and `kind: OSUpgrade`"

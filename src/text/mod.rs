@@ -1,5 +1,6 @@
 //! Text from outside: reading it as people save it, and showing it safely.
 
+mod places;
 mod tree;
 mod untyped;
 mod yaml;
@@ -16,7 +17,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::{self, Deserialize, Deserializer};
 
 pub use self::tree::{Document, Tree};
-pub use self::yaml::{yaml, yaml_documents};
+pub use self::yaml::{yaml, yaml_documents, yaml_value};
 
 /// No configuration file, catalog or OSUpgrade comes near this.
 const MAX_DOCUMENT: u64 = 4 << 20;

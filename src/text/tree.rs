@@ -10,14 +10,16 @@ use anyhow::{Result, anyhow};
 use serde_json::Value;
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
 
+use super::places::{Place, places};
 use super::untyped::Untyped;
-use super::yaml::{checked, only_document, places};
+use super::yaml::{checked, only_document};
 
 pub struct Document {
     text: String,
     root: Value,
     /// By path.
     lines: OnceCell<HashMap<String, usize>>,
+    flawed: HashMap<String, String>,
 }
 
 /// A part of a document, which may be missing.
@@ -32,8 +34,10 @@ impl Document {
     pub fn parse(text: &str) -> Result<Self> {
         let text = with_numbers_quoted(&checked(text)?);
         let Untyped(root) = only_document(&text)?.unwrap_or_default();
+        let flawed = places(&text).filter_map(|it| Some((it.path, it.flaw?)));
         Ok(Self {
             root,
+            flawed: flawed.collect(),
             text,
             lines: OnceCell::new(),
         })
@@ -48,13 +52,13 @@ impl Document {
     }
 
     pub fn first_key(&self) -> Option<String> {
-        places(&self.text).find_map(|(path, _)| Some(path).filter(|path| !path.is_empty()))
+        places(&self.text).find_map(|it| Some(it.path).filter(|path| !path.is_empty()))
     }
 
     fn line_of(&self, path: &str) -> Option<usize> {
         let lines = self.lines.get_or_init(|| {
             let mut lines = HashMap::new();
-            for (path, (line, _)) in places(&self.text) {
+            for Place { path, line, .. } in places(&self.text) {
                 lines.entry(path).or_insert(line);
             }
             lines
@@ -105,7 +109,7 @@ impl<'a> Tree<'a> {
             path: format!("{}[{index}]", self.path),
             value,
         };
-        match self.value {
+        match self.usable()? {
             Value::Null => Ok(Vec::new()),
             Value::Array(items) => Ok(items.iter().enumerate().map(item).collect()),
             _ => Err(self.mistake("expected a list")),
@@ -114,14 +118,14 @@ impl<'a> Tree<'a> {
 
     /// It may be missing.
     pub fn mapping(self) -> Result<Self> {
-        match self.value {
+        match self.usable()? {
             Value::Null | Value::Object(_) => Ok(self),
             _ => Err(self.mistake("expected keys and their values")),
         }
     }
 
     pub fn present(self) -> Result<Self> {
-        match self.value {
+        match self.usable()? {
             Value::Null if self.document.root.is_null() => Err(anyhow!("it is empty")),
             Value::Null => Err(self.missing()),
             _ => Ok(self),
@@ -145,7 +149,7 @@ impl<'a> Tree<'a> {
 
     /// Empty if it is missing.
     pub fn verbatim(&self) -> Result<&'a str> {
-        match self.value {
+        match self.usable()? {
             Value::Null => Ok(""),
             Value::Bool(truth) => Ok(if *truth { "true" } else { "false" }),
             Value::String(text) => Ok(text),
@@ -160,6 +164,11 @@ impl<'a> Tree<'a> {
             "false" | "no" | "off" | "" => Ok(false),
             _ => Err(self.mistake("expected true or false")),
         }
+    }
+
+    fn usable(&self) -> Result<&'a Value> {
+        let flaw = self.document.flawed.get(&self.path);
+        flaw.map_or(Ok(self.value), |flaw| Err(self.mistake(flaw)))
     }
 
     fn missing(&self) -> anyhow::Error {

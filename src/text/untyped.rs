@@ -59,7 +59,12 @@ impl<'de> Visitor<'de> for AnyValue {
     fn visit_map<A: MapAccess<'de>>(self, mut from: A) -> Result<Value, A::Error> {
         let mut entries = Map::new();
         while let Some((Untyped(key), Untyped(value))) = from.next_entry()? {
-            let key = key.as_str().map_or_else(|| key.to_string(), Into::into);
+            let key = match key {
+                Value::String(text) => text,
+                // Spelling these out would double their size at each level.
+                Value::Array(_) | Value::Object(_) => "?".into(),
+                other => other.to_string(),
+            };
             entries.insert(key, value);
         }
         Ok(Value::Object(entries))

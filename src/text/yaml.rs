@@ -2,18 +2,34 @@
 
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use serde_saphyr::granit_parser::{Event, Parser};
 use serde_saphyr::{Error, UserMessageFormatter};
 
+use super::places::places;
 use super::untyped::Untyped;
 
 /// Parses one YAML or JSON document; `None` if there are only comments.
 pub fn yaml<T: DeserializeOwned>(text: &str) -> Result<Option<T>> {
-    only_document(&checked(text)?)
+    only_document(&flawless(text)?)
 }
 
-pub fn yaml_documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
-    documents(&checked(text)?)
+/// Whatever the one document holds; null if there are only comments.
+pub fn yaml_value(text: &str) -> Result<Value> {
+    Ok(yaml::<Untyped>(text)?.unwrap_or_default().0)
+}
+
+pub fn yaml_documents(text: &str) -> Result<Vec<Value>> {
+    let documents = documents::<Untyped>(&flawless(text)?)?;
+    Ok(documents.into_iter().map(|it| it.0).collect())
+}
+
+fn flawless(text: &str) -> Result<String> {
+    let text = checked(text)?;
+    if let Some((line, flaw)) = places(&text).find_map(|it| Some((it.line, it.flaw?))) {
+        bail!("{flaw} at line {line}");
+    }
+    Ok(text)
 }
 
 /// Of a text that has been `checked`.
@@ -29,7 +45,7 @@ fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
 
 /// The text as it is to be parsed, once all of its syntax and its limits are checked.
 pub(super) fn checked(text: &str) -> Result<String> {
-    let mut text = without_tags(text.trim_start_matches('\u{feff}'));
+    let mut text = without_type_tags(text.trim_start_matches('\u{feff}'));
     let mut checked = parse::<Untyped>(&text).map(drop);
     if checked.is_err() && text.contains('\t') {
         text = without_tabs(&text)?;
@@ -64,6 +80,10 @@ fn explain(text: &str, error: &Error, keys: Option<String>) -> anyhow::Error {
     if message.contains(" breached: ") {
         message = "it is past a limit: 12 levels, 65,000 values, or 4 MiB of text".into();
     }
+    if keys.is_some() {
+        // The syntax is checked by then.
+        message = message.replace("unexpected end of file", "expected text as a key");
+    }
     if let Some(keys) = keys.filter(|keys| !keys.is_empty()) {
         message = format!("{keys}: {message}");
     }
@@ -79,56 +99,30 @@ fn keys_to(text: &str, error: &Error) -> Option<String> {
     let place = error
         .location()
         .map(|at| (at.line() as usize, at.column() as usize))?;
-    places(text).find_map(|(path, at)| (at >= place).then_some(path))
-}
-
-/// The path, the line and the column of each key and value, in their order. A key has
-/// the path of its mapping.
-pub(super) fn places(text: &str) -> impl Iterator<Item = (String, (usize, usize))> {
-    // For each open collection: its path and, if it is a list, its items so far.
-    let mut open: Vec<(String, Option<usize>)> = Vec::new();
-    let mut key = None;
-    let events = Parser::new_from_str(text).map_while(Result::ok);
-    let events = events.filter(|(event, _)| !matches!(event, Event::Comment(..)));
-    events.filter_map(move |(event, span)| {
-        let path = match (&event, open.last_mut(), key.take()) {
-            (Event::SequenceEnd | Event::MappingEnd, ..) => {
-                open.pop();
-                return None;
-            }
-            (_, Some((path, Some(items))), _) => {
-                *items += 1;
-                format!("{path}[{}]", *items - 1)
-            }
-            (_, Some((path, None)), Some(key)) => format!("{path}.{key}"),
-            (Event::Scalar(name, ..), Some((path, None)), None) => {
-                key = Some(name.clone());
-                path.clone()
-            }
-            _ => String::new(),
-        };
-        let shown = path.trim_start_matches('.').to_owned();
-        match event {
-            Event::SequenceStart(..) => open.push((path, Some(0))),
-            Event::MappingStart(..) => open.push((path, None)),
-            _ => {}
-        }
-        Some((shown, (span.start.line(), span.start.col() + 1)))
-    })
+    places(text).find_map(|it| ((it.line, it.column) >= place).then_some(it.path))
 }
 
 /// The field decides what a value is. serde_saphyr would refuse a tag such as `!!int`
 /// wherever it does not know the field's type, even under a key that is ignored.
-fn without_tags(text: &str) -> String {
+/// `!!str` and `!!null` stay, since they tell the text "null" from no value.
+fn without_type_tags(text: &str) -> String {
     let (mut kept, mut from) = (String::new(), 0);
     for (event, span) in Parser::new_from_str(text).map_while(Result::ok) {
-        if let Event::Scalar(value, _, _, Some(tag)) = event
-            && !value.is_empty()
-            && !matches!(tag.core_suffix(), Some("str" | "null"))
+        if let Event::Scalar(value, .., Some(tag)) = event
+            && let Some(name) = tag.suffix_in_namespace("tag:yaml.org,2002:")
+            && !matches!(&*name, "str" | "null")
             && let Some(start) = span.tag_start.and_then(|at| at.byte_offset())
         {
             kept += &text[from..start];
-            let after = text[start..].trim_start_matches(|c: char| !c.is_whitespace());
+            let after = match &text[start..] {
+                // It merges only by the bare key.
+                _ if name == "merge" && value == "<<" => {
+                    kept += "<<";
+                    &text[span.end.byte_offset().unwrap_or(start)..]
+                }
+                long if long.starts_with("!<") => long.split_once('>').unwrap_or_default().1,
+                short => short.trim_start_matches(|c| !" \t\r\n,]}".contains(c)),
+            };
             from = text.len() - after.trim_start_matches([' ', '\t']).len();
         }
     }
@@ -146,7 +140,7 @@ fn without_tabs(text: &str) -> Result<String> {
             let indent = indentation(line);
             indent.replace('\t', &" ".repeat(width)) + &line[indent.len()..] + "\n"
         });
-        without_tags(&lines.collect::<String>())
+        without_type_tags(&lines.collect::<String>())
     });
     let mut readings = expanded
         .iter()
@@ -167,7 +161,7 @@ fn without_tabs(text: &str) -> Result<String> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
 
@@ -191,10 +185,34 @@ mod tests {
     }
 
     #[test]
-    fn a_tag_changes_nothing() {
+    fn a_key_need_not_be_text() {
+        let text = "~: 1\nb: {{ name }}\n!!merge '<<': {c: !!timestamp ''}";
+        let expected = json!({"null": 1, "b": {"?": null}, "c": ""});
+        assert_eq!(yaml_value(text).unwrap(), expected);
+        let error = yaml::<crate::config::Config>("compatible: a\n{{ b }}: 2")
+            .map(drop)
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.starts_with("expected text as a key at line 2"),
+            "{error}"
+        );
+    }
+
+    #[test]
+    fn another_programs_tag_is_refused() {
+        for text in ["a: 1\nb: !edge", "a:\n- !secret name"] {
+            let error = yaml_value(text).unwrap_err().to_string();
+            assert!(error.starts_with("unknown YAML tag !"), "{error}");
+            assert!(error.ends_with("at line 2"), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_type_tag_changes_nothing() {
         let clean = json!({"\u{e9}": [5, 1.5, true], "b": {"7": "2026-01-02", "c": null, "d": 5}});
         for text in [
-            "\u{e9}: [!!int 5, !!float 1.5, !!bool true]\nb: {!!int 7: !!timestamp 2026-01-02, c: !x, d: !x 5}",
+            "\u{e9}: [!!int 5, !!float 1.5, !!bool true]\nb: {!!int 7: !!timestamp 2026-01-02, c: !!int, d: !!python/long 5}",
             "\u{e9}:\n\t- !!int &a 5\n\t- !!float\n\t  1.5\n\t- !<tag:yaml.org,2002:bool> true\n\
              b: !!map\n\t!!int 7: !!binary 2026-01-02\n\tc: !!null ''\n\td: *a",
         ] {

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use serde_json::Value;
 use ureq::http::StatusCode;
 
 use super::calls::read_catalog;
@@ -165,7 +164,7 @@ impl Plan {
 
 /// One that stands alone stays as it is, so that a mistake is named with its line.
 fn upgrade_in(file: &str) -> Result<String> {
-    let documents = text::yaml_documents::<Value>(file)?;
+    let documents = text::yaml_documents(file)?;
     if documents.len() < 2 && documents.iter().all(|one| one["kind"] != "List") {
         return Ok(file.into());
     }
@@ -184,7 +183,7 @@ fn upgrade_in(file: &str) -> Result<String> {
 }
 
 fn name_in(document: &str) -> Result<String> {
-    let document: Value = text::yaml(document)?.unwrap_or_default();
+    let document = text::yaml_value(document)?;
     let name = document["metadata"]["name"]
         .as_str()
         .context("metadata.name is missing")?;
