@@ -69,11 +69,9 @@ impl Next {
 
 /// `!secret name` is for another program to fill in, and `!edge` would be no value at all.
 fn flaw(event: &Event) -> Option<String> {
-    let Event::Scalar(.., Some(tag)) = event else {
-        return None;
-    };
-    (tag.handle() == "!").then(|| {
-        let name = super::excerpt(tag.suffix(), 60);
-        format!("unknown YAML tag !{name} (as text, it needs quotes)")
-    })
+    let tag = event.tag().filter(|tag| tag.handle() == "!")?;
+    let name = super::excerpt(tag.suffix(), 60);
+    Some(format!(
+        "unknown YAML tag !{name} (as text, it needs quotes)"
+    ))
 }

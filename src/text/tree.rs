@@ -19,6 +19,7 @@ pub struct Document {
     root: Value,
     /// By path.
     lines: OnceCell<HashMap<String, usize>>,
+    /// By path: why a part cannot be used.
     flawed: HashMap<String, String>,
 }
 

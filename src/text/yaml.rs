@@ -201,7 +201,7 @@ mod tests {
 
     #[test]
     fn another_programs_tag_is_refused() {
-        for text in ["a: 1\nb: !edge", "a:\n- !secret name"] {
+        for text in ["a: 1\nb: !edge", "a:\n- !secret name", "a:\n- !not {b: c}"] {
             let error = yaml_value(text).unwrap_err().to_string();
             assert!(error.starts_with("unknown YAML tag !"), "{error}");
             assert!(error.ends_with("at line 2"), "{error}");
