@@ -189,10 +189,10 @@ mod tests {
         let text = "~: 1\nb: {{ name }}\n!!merge '<<': {c: !!timestamp ''}";
         let expected = json!({"null": 1, "b": {"?": null}, "c": ""});
         assert_eq!(yaml_value(text).unwrap(), expected);
-        let error = yaml::<crate::config::Config>("compatible: a\n{{ b }}: 2")
-            .map(drop)
-            .unwrap_err()
-            .to_string();
+
+        #[derive(Debug, serde::Deserialize)]
+        struct Fields {}
+        let error = yaml::<Fields>("a: 1\n{{ b }}: 2").unwrap_err().to_string();
         assert!(
             error.starts_with("expected text as a key at line 2"),
             "{error}"
