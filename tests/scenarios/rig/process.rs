@@ -19,7 +19,10 @@ pub fn eventually(what: &str, mut is_so: impl FnMut() -> bool) {
     let start = Instant::now();
     while !is_so() {
         assert!(start.elapsed() < PATIENCE, "never happened: {what}");
-        std::thread::sleep(Duration::from_millis(5));
+        // Looking takes CPU time from what is waited for.
+        let pause =
+            (start.elapsed() / 20).clamp(Duration::from_millis(5), Duration::from_millis(50));
+        std::thread::sleep(pause);
     }
 }
 
