@@ -12,6 +12,7 @@ use smart_default::SmartDefault;
 use crate::text::{self, deserialize_from_str, or_default};
 
 pub const DEFAULT_PATH: &str = "/etc/slotup/config.yaml";
+pub const DEFAULT_AUTH: &str = "/etc/slotup/auth.json";
 
 /// A path left at `None` has a default, which moves beneath `--root`.
 #[derive(Clone, Default, Deserialize)]
@@ -78,6 +79,8 @@ pub struct Download {
     pub give_up_after: Span,
     pub limit: Option<Rate>,
     pub ca_file: Option<PathBuf>,
+    /// The default is filled in when the root is known.
+    pub auth: Option<PathBuf>,
 }
 
 #[derive(Clone, SmartDefault, Deserialize)]

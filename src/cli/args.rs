@@ -53,9 +53,11 @@ Example:
     #[cfg(feature = "workstation")]
     #[command(after_help = "\
 The result is an ordinary .zst. Its catalog entry goes to standard output.
+Deltas are written beside it, and have to be served beside it too.
 
 Example:
-  slotup pack rootfs.ext4 --version v1.34.3 --output v1.34.3.img.zst")]
+  slotup pack rootfs.ext4 --version v1.34.3 --output v1.34.3.img.zst \\
+    --from v1.34.0.img.zst")]
     Pack(Pack),
 }
 
@@ -239,6 +241,9 @@ pub struct Pack {
     /// Where it will be served [default: its file name]
     #[arg(long)]
     pub url: Option<String>,
+    /// Also write a delta from this packed image; may be repeated
+    #[arg(long, value_name = "OLD")]
+    pub from: Vec<String>,
     /// The only board that it is for
     #[arg(long, value_name = "BOARD", value_parser = Label::check_board_name)]
     pub compatible: Option<String>,

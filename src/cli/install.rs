@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::args;
 use crate::config;
 use crate::fault::fail;
-use crate::image::{Expected, Observer, Opened, Stream};
+use crate::image::{Activity, Expected, Observer, Opened, Stream};
 use crate::source::Location;
 use crate::update::Voucher;
 use crate::update::console::{ATTEMPT, Install};
@@ -73,7 +73,8 @@ pub fn request(arguments: args::Install, settings: &config::Download) -> Result<
     {
         let image = opened.take().map_or_else(open, Ok)?;
         let quiet: Observer = &mut |_| Ok(());
-        let (digest, size) = Stream::new(image, None, quiet)?.measure(quiet, |_| Ok(()))?;
+        let stream = Stream::new(image, None, quiet)?;
+        let (digest, size) = stream.measure(Activity::Verifying, quiet, |_| Ok(()))?;
         expected.digest.get_or_insert(digest);
         expected.size.get_or_insert(size);
     }

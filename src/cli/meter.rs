@@ -60,6 +60,9 @@ fn describe(progress: Progress, elapsed: Duration, with_bar: bool) -> String {
         Activity::Searching => "searching a slot",
         Activity::Writing => "writing",
         Activity::Verifying => "verifying",
+        Activity::Unpacking => "unpacking the old image",
+        Activity::Indexing => "indexing the old image",
+        Activity::Matching => "making the delta",
     });
     let fraction = progress.fraction.map(|fraction| fraction.clamp(0.0, 1.0));
     if let Some(fraction) = fraction {

@@ -62,7 +62,14 @@ fn dispatch(arguments: Arguments) -> Result<()> {
             meter,
         ),
         #[cfg(feature = "workstation")]
-        Command::Pack(arguments) => pack::run(arguments, meter),
+        Command::Pack(arguments) => {
+            // It has no use for a board's configuration, unless it is told to read one.
+            let config = match config {
+                None => Config::default(),
+                path => whole_config(&Host::new(root)?, path)?,
+            };
+            pack::run(arguments, &config.download, meter)
+        }
         // Whatever goes wrong, its exit status is 1.
         #[cfg(feature = "workstation")]
         Command::Plan(arguments) => {
@@ -112,6 +119,12 @@ fn read_config(host: &Host, path: Option<PathBuf>) -> Result<Option<(String, Res
     let text = text::read_file(&path).because(Reason::InvalidConfig)?;
     let parsed = Config::parse(&text).with_context(|| path.display().to_string());
     Ok(Some((text, parsed.because(Reason::InvalidConfig))))
+}
+
+#[cfg(feature = "workstation")]
+fn whole_config(host: &Host, path: Option<PathBuf>) -> Result<Config> {
+    let config = read_config(host, path)?.map_or(Ok(Config::default()), |(_, parsed)| parsed)?;
+    Ok(host.complete(config))
 }
 
 fn open_board(host: Host, path: Option<PathBuf>, command: &OnBoard) -> Result<Board> {

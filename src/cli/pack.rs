@@ -1,61 +1,179 @@
-//! `slotup pack`: a packed image, and its catalog entry.
+//! `slotup pack`: a packed image, its deltas, and its catalog entry.
+
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
+use tempfile::NamedTempFile;
 
 use super::{args, output};
-use crate::fault::{Because, Reason};
+use crate::fault::{Because, Reason, fail};
 use crate::host::temporary_beside;
 use crate::image::packed::Packer;
-use crate::image::{Expected, Observer, Opened, Progress, Stream};
-use crate::release::{Label, PrivateKey};
-use crate::source::Attempt;
+use crate::image::{Expected, Format, Observer, Opened, Progress, Stream, delta};
+use crate::release::{Label, PrivateKey, Version};
+use crate::source::{Attempt, Location, Reference};
 use crate::{config, text};
 
-pub fn run(arguments: args::Pack, meter: &mut dyn FnMut(Progress)) -> Result<()> {
+/// An image that `--from` names.
+struct Old {
+    source: Location,
+    opened: Opened,
+    label: Label,
+    /// Of the delta.
+    path: PathBuf,
+}
+
+/// Nothing gets its name before everything has been made.
+pub fn run(
+    arguments: args::Pack,
+    settings: &config::Download,
+    meter: &mut dyn FnMut(Progress),
+) -> Result<()> {
     let observer: Observer = &mut |progress| {
         meter(progress);
         Ok(())
     };
     let (source, path) = (args::location(&arguments.image)?, &arguments.output);
-    let frames = temporary_beside(path).context("--output")?.into_file();
-    let key = arguments.key.map(|path| {
-        PrivateKey::parse(&text::read_file(&path)?).with_context(|| path.display().to_string())
+    let scratch = || anyhow::Ok(temporary_beside(path).context("--output")?.into_file());
+    let frames = scratch()?;
+    let key = arguments.key.as_ref().map(|path| {
+        PrivateKey::parse(&text::read_file(path)?).with_context(|| path.display().to_string())
     });
     let key = key.transpose().because(Reason::InvalidConfig)?;
-    let (format, settings) = (args::format(arguments.raw), config::Download::default());
-    let opened = Opened::new(&source, format, &settings, Attempt::default(), observer)?;
-    let mut image = Stream::new(opened, None, observer)?;
+    let open = |source: &Location, format| {
+        Opened::new(
+            source,
+            format,
+            settings,
+            Attempt::default(),
+            &mut |_| Ok(()),
+        )
+    };
+    let olds = open_olds(&arguments, &|source| open(source, Format::Detected))?;
+    let mut image = Stream::new(open(&source, args::format(arguments.raw))?, None, observer)?;
     Expected::default().check_start(&mut image, None)?;
     let packer = Packer::compress(image, arguments.level, frames, observer)?;
+    let (digest, size) = packer.digest_and_size();
     let mut label = Label {
         version: arguments.version,
         compatible: arguments.compatible,
-        size: packer.size,
-        digest: packer.digest,
+        size,
+        digest,
         signature: arguments.signature,
     };
     if let Some(key) = key {
         label.signature = Some(key.sign(&label)?);
     }
-    let mut draft = temporary_beside(path)?;
-    packer
-        .write(&label, draft.as_file_mut())
-        .and_then(|()| Ok(draft.persist(path)?))
-        .with_context(|| format!("cannot write {}", path.display()))?;
+    let mut packed = temporary_beside(path)?;
+    let written = packer.write(&label, packed.as_file_mut());
+    written.with_context(|| cannot_write(path))?;
 
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    output::raw(entry(&label, arguments.url.as_deref().unwrap_or(&name)).as_bytes())
+    let url = arguments.url.as_deref();
+    let mut entry = entry(&label, url.unwrap_or(&name_of(path)));
+    if !olds.is_empty() {
+        entry += "deltas:\n";
+    }
+    let mut drafts: Vec<(NamedTempFile, PathBuf)> = Vec::new();
+    for old in olds {
+        let mut draft = temporary_beside(&old.path)?;
+        let new = open(&Location::File(packed.path().into()), Format::Detected)?;
+        let images = [
+            (Stream::new(old.opened, None, observer)?, &old.label),
+            (Stream::new(new, None, observer)?, &label),
+        ];
+        // A delta is small, and gains a tenth from the last levels.
+        let level = (arguments.level + 2).min(19);
+        let scratch = [scratch()?, scratch()?];
+        delta::make(images, level, scratch, draft.as_file_mut(), observer)
+            .with_context(|| format!("--from {}", old.source))?;
+        let name = name_of(&old.path);
+        entry += &delta_entry(
+            &old.label,
+            &url.map_or(name.clone(), |url| beside(url, &name)),
+        );
+        drafts.push((draft, old.path));
+    }
+    drafts.push((packed, path.clone()));
+    for (draft, path) in drafts {
+        draft.persist(&path).with_context(|| cannot_write(&path))?;
+    }
+    output::raw(entry.as_bytes())
+}
+
+/// Before the packing, which takes minutes.
+fn open_olds(
+    arguments: &args::Pack,
+    open: &dyn Fn(&Location) -> Result<Opened>,
+) -> Result<Vec<Old>> {
+    let mut olds: Vec<Old> = Vec::new();
+    for text in &arguments.from {
+        let source = args::location(text)?;
+        if source == Location::Stdin {
+            fail!(InvalidConfig, "--from takes a file or a URL");
+        }
+        let opened = open(&source).context("--from")?;
+        let Some(label) = opened.label().cloned() else {
+            fail!(
+                InvalidConfig,
+                "--from {source} is not a packed image; pack it first, with its own --version"
+            );
+        };
+        let mut path = arguments.output.clone().into_os_string();
+        path.push(format!(".from-{}.delta", label.version.as_label()));
+        let path = PathBuf::from(path);
+        temporary_beside(&path)?;
+        match olds.iter().find(|old| old.path == path) {
+            Some(twin) if twin.label.digest == label.digest => {}
+            Some(twin) => fail!(
+                InvalidConfig,
+                "--from {} and {source} differ, and are both {}",
+                twin.source,
+                label.version
+            ),
+            None => olds.push(Old {
+                source,
+                opened,
+                label,
+                path,
+            }),
+        }
+    }
+    Ok(olds)
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+fn name_of(path: &Path) -> String {
+    path.file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into()
+}
+
+/// The URL of a file in the same folder, or in the same artifact of a registry.
+fn beside(url: &str, name: &str) -> String {
+    const UNFIT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
+    let (escaped, whole) = (utf8_percent_encode(name, UNFIT), url.split('#').next());
+    let whole = whole.unwrap_or_default();
+    if Reference::is_meant(url) {
+        return format!("{whole}#{escaped}");
+    }
+    if !url.contains("://") || url.starts_with("file://") {
+        return Path::new(url).with_file_name(name).display().to_string();
+    }
+    let (place, query) = whole.split_at(whole.find('?').unwrap_or(whole.len()));
+    let folder = place.rsplit_once('/').filter(|(it, _)| !it.ends_with('/'));
+    format!("{}/{escaped}{query}", folder.map_or(place, |(it, _)| it))
 }
 
 /// Free text is quoted as in JSON, which YAML reads alike.
 fn entry(label: &Label, url: &str) -> String {
-    let (version, size, digest, url) = (&label.version, label.size, label.digest, json!(url));
-    // Unquoted, 2026.10 is a number to other readers of YAML.
-    let version = match version.to_string() {
-        text if text.starts_with('v') => text,
-        text => json!(text).to_string(),
-    };
+    let (version, size, digest) = (as_yaml(&label.version), label.size, label.digest);
+    let url = json!(url);
     let mut entry =
         format!("version: {version}\nurl: {url}\nchecksum: sha256:{digest}\nsize: {size}\n");
     if let Some(board) = &label.compatible {
@@ -65,4 +183,40 @@ fn entry(label: &Label, url: &str) -> String {
         entry += &format!("signature: \"{signature}\"\n");
     }
     entry
+}
+
+fn delta_entry(old: &Label, url: &str) -> String {
+    let (version, digest, url) = (as_yaml(&old.version), old.digest, json!(url));
+    format!("  - from: {version}\n    fromChecksum: sha256:{digest}\n    url: {url}\n")
+}
+
+/// Unquoted, 2026.10 is a number to other readers of YAML.
+fn as_yaml(version: &Version) -> String {
+    match version.to_string() {
+        text if text.starts_with('v') => text,
+        text => json!(text).to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_delta_lies_beside_any_kind_of_url() {
+        for (url, expected) in [
+            ("https://host/a/b.zst", "https://host/a/d%201.delta"),
+            (
+                "https://host/b?key=x/y#z",
+                "https://host/d%201.delta?key=x/y",
+            ),
+            ("https://host", "https://host/d%201.delta"),
+            ("oci://host/a/b:v1", "oci://host/a/b:v1#d%201.delta"),
+            ("oci://host/a:v1#b.zst", "oci://host/a:v1#d%201.delta"),
+            ("images/b.zst", "images/d 1.delta"),
+            ("file:///images/b.zst", "file:///images/d 1.delta"),
+        ] {
+            assert_eq!(beside(url, "d 1.delta"), expected);
+        }
+    }
 }

@@ -6,9 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::{args, output, read_config};
+use super::{args, output, whole_config};
 use crate::cluster::{Client, Phase};
-use crate::config::Config;
 use crate::fault::Reason;
 use crate::host::Host;
 use crate::rollout::Rest;
@@ -21,7 +20,7 @@ const NAMED: usize = 5;
 
 pub fn run(arguments: args::Plan, root: Option<PathBuf>, config: Option<PathBuf>) -> Result<()> {
     let host = &Host::new(root)?;
-    let config = read_config(host, config)?.map_or(Ok(Config::default()), |(_, parsed)| parsed)?;
+    let config = whole_config(host, config)?;
     let source = args::location(&arguments.file)?;
     let document = source.read_text(&config.download)?;
     let kubeconfig = arguments

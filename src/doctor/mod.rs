@@ -31,12 +31,13 @@ pub struct Finding {
 /// Hands on each finding as it is made, since the network's may take a while.
 pub fn examine(board: &Board, found: &mut dyn FnMut(Finding)) {
     type Check = fn(&Board, &mut Notes);
-    let checks: [(&str, Check); 12] = [
+    let checks: [(&str, Check); 13] = [
         ("slots", system::slots),
         ("environment", environment::check),
         ("fallback", fallback::check),
         ("state", system::state),
         ("keys", system::keys),
+        ("logins", system::logins),
         ("hooks", hooks::check),
         ("programs", system::reboot),
         ("clock", system::clock),

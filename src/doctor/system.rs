@@ -8,6 +8,7 @@ use super::Notes;
 use crate::boot::Situation;
 use crate::fault::Reason;
 use crate::host::{clock, program};
+use crate::net;
 use crate::slot::{Device, Slot};
 use crate::update::{Board, Keys};
 
@@ -83,6 +84,21 @@ pub fn keys(board: &Board, notes: &mut Notes) {
         count => notes.fine(format!(
             "images have to be signed; keys in {folder}: {count}"
         )),
+    }
+}
+
+/// Says nothing on a board that has no credentials.
+pub fn logins(board: &Board, notes: &mut Notes) {
+    let fix = "write the file with `oras login --registry-config FILE HOST`";
+    let Some(logins) = notes.require(net::logins(&board.config.download), fix) else {
+        return;
+    };
+    for flaw in logins.entries().flatten() {
+        notes.warn(format!("in download.auth, {flaw}"), fix);
+    }
+    match logins.entries().filter(Option::is_none).count() {
+        0 => {}
+        count => notes.fine(format!("logins in download.auth: {count}")),
     }
 }
 

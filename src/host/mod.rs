@@ -24,6 +24,7 @@ use tempfile::NamedTempFile;
 
 pub use os_release::OsRelease;
 
+use crate::config::{self, Config};
 use crate::fault::{Because, Reason, fail};
 use crate::release::Zone;
 use crate::text;
@@ -58,6 +59,13 @@ impl Host {
     /// A configured path is used as written.
     pub fn path_or(&self, configured: Option<&Path>, default: &str) -> PathBuf {
         configured.map_or_else(|| self.path(default), Path::to_owned)
+    }
+
+    /// With the default of `download.auth`, for code that does not know the root.
+    pub fn complete(&self, mut config: Config) -> Config {
+        let auth = &mut config.download.auth;
+        auth.get_or_insert_with(|| self.path(config::DEFAULT_AUTH));
+        config
     }
 
     pub fn cmdline(&self) -> String {

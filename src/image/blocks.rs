@@ -13,6 +13,9 @@ use crate::wait::{self, TICK};
 pub const BLOCK_SIZE: usize = 512 << 10;
 const BLOCKS_IN_FLIGHT: usize = 3;
 
+/// A slot is read by this many threads, so that its device is never idle. Each has two blocks.
+const READERS: usize = 3;
+
 /// [`BLOCK_SIZE`] bytes that are fit for direct I/O.
 pub struct Aligned(Vec<u8>);
 
@@ -86,12 +89,13 @@ impl Blocks {
     /// Returns the receiving end, and the job that fills blocks by `read`
     /// until that returns 0 or fails, or the receiving end is dropped.
     fn filled_by(
+        in_flight: usize,
         mut read: impl FnMut(&mut [u8]) -> Result<usize> + Send,
     ) -> (Self, impl FnOnce() + Send) {
         let (sender, receiver) = mpsc::channel();
         let job = move || {
             let (pool, returned) = mpsc::channel();
-            let fresh = (0..BLOCKS_IN_FLIGHT).map(|_| Aligned::new());
+            let fresh = (0..in_flight).map(|_| Aligned::new());
             for memory in fresh.chain(returned) {
                 let (length, pool) = (0, pool.clone());
                 let mut block = Block {
@@ -116,7 +120,7 @@ impl Blocks {
     /// Like [`Self::filled_by`], on a thread that nobody waits for: a read
     /// from a silent network cannot be interrupted.
     pub fn spawn(read: impl FnMut(&mut [u8]) -> Result<usize> + Send + 'static) -> Self {
-        let (blocks, job) = Self::filled_by(read);
+        let (blocks, job) = Self::filled_by(BLOCKS_IN_FLIGHT, read);
         thread::spawn(job);
         blocks
     }
@@ -130,19 +134,24 @@ impl Blocks {
         observer: Observer,
         mut consume: impl FnMut(&[u8]),
     ) -> Result<u64> {
-        let (end, mut offset) = (size.min(device.size()), 0);
-        let (blocks, job) = Self::filled_by(move |buffer| {
-            if offset == end {
-                return Ok(0);
-            }
-            let count = (device.read_at(buffer, offset)? as u64).min(end - offset);
-            offset += count;
-            Ok(count as usize)
-        });
+        let end = size.min(device.size());
         thread::scope(move |scope| {
-            scope.spawn(job);
+            let mut readers = Vec::new();
+            for first in 0..READERS {
+                let mut offsets = ((first * BLOCK_SIZE) as u64..end).step_by(READERS * BLOCK_SIZE);
+                let (blocks, job) = Self::filled_by(2, move |buffer| {
+                    // After a short read there is nothing more.
+                    let Some(offset) = offsets.next().filter(|_| buffer.len() == BLOCK_SIZE) else {
+                        return Ok(0);
+                    };
+                    Ok((device.read_at(buffer, offset)? as u64).min(end - offset) as usize)
+                });
+                scope.spawn(job);
+                readers.push(blocks);
+            }
             let mut bytes = 0;
             loop {
+                let blocks = &readers[(bytes / BLOCK_SIZE as u64) as usize % READERS];
                 let fraction = Some(bytes as f64 / size as f64);
                 let progress = Progress {
                     activity,

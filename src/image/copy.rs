@@ -7,16 +7,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use log::info;
+use log::{info, warn};
 
 use super::blocks::Block;
 use super::compare::Comparer;
 use super::stream::SizeHint;
 use super::verify::Sums;
-use super::{Expected, Observer, Progress, Stream, Verified, writer};
+use super::writer::{Writer, write_zeros};
+use super::{Expected, Observer, Progress, Stream, Verified};
 use crate::config::Rate;
 use crate::fault::{Reason, fail};
-use crate::host::pace::Pace;
 use crate::release::Digest;
 use crate::slot::Device;
 use crate::wait;
@@ -35,11 +35,11 @@ pub fn copy(
         SizeHint::AtLeast(_) => expected.size,
     };
     let stop = &AtomicBool::new(false);
-    let (written, sums) = thread::scope(|scope| {
+    let mut writer = Writer::new(device, limit);
+    let sums = thread::scope(|scope| {
         let (sender, blocks) = mpsc::channel();
         let comparer = Comparer::spawn(scope, device, size.unwrap_or(device.size()));
-        let writer =
-            scope.spawn(|| writer::write(blocks, device, comparer, Pace::new(limit), stop));
+        let writer = scope.spawn(|| writer.run(blocks, comparer, stop));
         let received = receive(
             stream,
             sender,
@@ -59,14 +59,30 @@ pub fn copy(
         let written = writer
             .join()
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        anyhow::Ok((written?, received?))
+        written.and(received)
     })?;
     device.flush()?;
-    if written < sums.size {
-        let (written, size) = (ByteSize(written), ByteSize(sums.size));
+    if writer.written < sums.size {
+        let (written, size) = (ByteSize(writer.written), ByteSize(sums.size));
         info!("wrote {written} of {size}; the rest was there already");
     }
-    match sums.read_back(device, observer)? {
+    let mut verified = sums.read_back(device, observer)?;
+    if verified.is_none() && !writer.cleared.is_empty() {
+        warn!(
+            "{} reads back wrong; writing the zeros that it was told to clear",
+            device.path().display()
+        );
+        for zeros in writer.cleared {
+            let progress =
+                Progress::writing(zeros.start, Some(zeros.start as f64 / sums.size as f64));
+            write_zeros(device, zeros, &mut || {
+                wait::check_signal().and(observer(progress))
+            })?;
+        }
+        device.flush()?;
+        verified = sums.read_back(device, observer)?;
+    }
+    match verified {
         Some(verified) => Ok(verified),
         None => fail!(
             ReadBackMismatch,
@@ -94,7 +110,7 @@ fn receive(
             Ok(None) => break,
             // Other bytes may follow the image, or its server be gone by the time it is
             // asked whether that was all.
-            Err(error) if is_of_stream(&error) && expected.digest == Some(sums.digest()) => break,
+            Err(error) if is_of_source(&error) && expected.digest == Some(sums.digest()) => break,
             Err(error) => return Err(error),
         };
         let is_whole = add_up_to_match(&mut sums, &mut block, &stream, expected.digest);
@@ -143,11 +159,16 @@ fn with_digest(error: anyhow::Error, sums: &Sums) -> anyhow::Error {
     ))
 }
 
-/// As opposed to the observer's wish to stop.
-fn is_of_stream(error: &anyhow::Error) -> bool {
+/// As opposed to the slot's fault, or the observer's wish to stop.
+pub fn is_of_source(error: &anyhow::Error) -> bool {
     use Reason::*;
     matches!(
         Reason::of(error),
-        DownloadFailed | SourceUnavailable | CorruptImage | UnsupportedImage
+        ChecksumMismatch
+            | ClockWrong
+            | CorruptImage
+            | DownloadFailed
+            | SourceUnavailable
+            | UnsupportedImage
     )
 }

@@ -1,8 +1,8 @@
 //! Getting an image onto a slot, and proving that it is there.
 //!
 //! ```text
-//! source --> decode, or assemble --> SHA-256, XXH3 --> write what differs
-//!                                     the slot's old hashes --^
+//! source --> decode, assemble or patch --> SHA-256, XXH3 --> write what differs
+//!                                           the slot's old hashes --^
 //! after the flush:  O_DIRECT read --> XXH3
 //! ```
 //!
@@ -14,6 +14,8 @@ mod compare;
 mod content;
 mod copy;
 mod decode;
+pub mod delta;
+mod encoded;
 mod expected;
 mod input;
 mod opened;
@@ -22,7 +24,7 @@ mod stream;
 mod verify;
 mod writer;
 
-pub use copy::copy;
+pub use copy::{copy, is_of_source};
 pub use expected::{Expected, check_capacity};
 pub use opened::{Format, Opened};
 pub use stream::Stream;
@@ -36,6 +38,10 @@ pub enum Activity {
     Searching,
     Writing,
     Verifying,
+    /// The three steps of making a delta.
+    Unpacking,
+    Indexing,
+    Matching,
 }
 
 #[derive(Clone, Copy, Debug)]

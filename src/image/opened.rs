@@ -34,6 +34,8 @@ pub struct Opened {
     pub(super) head: Vec<u8>,
     pub(super) header: Option<Header>,
     pub(super) cancel: CancelOnDrop,
+    settings: config::Download,
+    attempt: Attempt,
 }
 
 impl Opened {
@@ -45,12 +47,12 @@ impl Opened {
         observer: Observer,
     ) -> Result<Self> {
         let cancel = CancelOnDrop::default();
-        let (place, settings, cancelled) = (location.clone(), settings.clone(), cancel.0.clone());
+        let (place, copy, cancelled) = (location.clone(), settings.clone(), cancel.0.clone());
         let open = move || {
             let (mut attempt, mut backoff) = (attempt, Backoff::new());
             let mut tries = TRIES_AFTER_A_PAGE * usize::from(place.is_remote());
             loop {
-                let mut source = place.open(&settings, attempt, cancelled.clone())?;
+                let mut source = place.open(&copy, attempt, cancelled.clone())?;
                 let head = read_head(&mut *source)?;
                 match tries {
                     _ if format == Format::Raw || !text::is_web_page(&head) => {
@@ -72,7 +74,19 @@ impl Opened {
             source,
             head,
             cancel,
+            settings: settings.clone(),
+            attempt,
         })
+    }
+
+    /// For a thread: opens another file as this one was opened, to be cancelled with it.
+    pub(super) fn opener_for(
+        &self,
+        location: Location,
+    ) -> impl FnOnce() -> Result<Box<dyn Source>> + use<> {
+        let settings = self.settings.clone();
+        let (attempt, cancelled) = (self.attempt, self.cancel.0.clone());
+        move || location.open(&settings, attempt, cancelled)
     }
 
     pub fn has_ranges(&self) -> bool {

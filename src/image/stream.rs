@@ -4,15 +4,16 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::blocks::{BLOCK_SIZE, Block, Blocks};
 use super::content::{self, Filesystem};
 use super::decode::{Compression, Decoder};
+use super::delta::{Delta, Patcher};
 use super::input::{Counters, Input};
-use super::packed::{self, Fetch, Slots};
+use super::packed::{self, Fetch, Mender, Slots};
 use super::verify::{Sums, first_block};
-use super::{Format, Observer, Opened, Progress};
+use super::{Activity, Format, Observer, Opened, Progress};
 use crate::fault::fail;
 use crate::release::Digest;
 use crate::slot::Device;
@@ -38,12 +39,33 @@ pub struct Stream {
     compression: Option<Compression>,
     /// By `--raw`, or by `pack`, which has looked at it already.
     is_vouched_for: bool,
+    pub is_from_delta: bool,
     pub(super) filesystem: Option<Filesystem>,
     counters: Arc<Counters>,
     _cancel: CancelOnDrop,
 }
 
 impl Stream {
+    /// A packed image, made from one of its deltas as far as that comes out right.
+    pub fn patched(opened: Opened, delta: Delta) -> Result<Self> {
+        let header = opened.header.context("the image is not packed")?;
+        let size = SizeHint::Exactly(header.label.size);
+        let mut patcher = Patcher::new(delta, Mender::new(opened.source, header)?)?;
+        Ok(Self {
+            location: opened.location,
+            blocks: Blocks::spawn(move |buffer| patcher.read(buffer)),
+            first: None,
+            early_error: None,
+            size,
+            compression: None,
+            is_vouched_for: true,
+            is_from_delta: true,
+            filesystem: None,
+            counters: Arc::default(),
+            _cancel: opened.cancel,
+        })
+    }
+
     /// A packed image on a server is made from the `slots`, as far as it can be.
     pub fn new(opened: Opened, slots: Option<Slots>, observer: Observer) -> Result<Self> {
         let (location, head, is_raw) = (opened.location, opened.head, opened.format == Format::Raw);
@@ -57,13 +79,14 @@ impl Stream {
             size,
             compression,
             is_vouched_for,
+            is_from_delta: false,
             filesystem: None,
             counters,
             _cancel: opened.cancel,
         };
         let fetch = match opened.header.zip(slots) {
             Some((header, slots)) if location.is_remote() => {
-                packed::choose_fetch(opened.source, &header, &slots, observer)?
+                packed::choose_fetch(opened.source, header, &slots, observer)?
             }
             _ => Fetch::Rest(opened.source),
         };
@@ -128,13 +151,18 @@ impl Stream {
     /// Shows `consume` every block, and returns the image's digest and size.
     pub fn measure(
         mut self,
+        activity: Activity,
         observer: Observer,
         mut consume: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<(Digest, u64)> {
         self.check_first_block(None)?;
         let mut sums = Sums::default();
         loop {
-            let progress = Progress::writing(sums.size, self.fraction());
+            let progress = Progress {
+                activity,
+                bytes: sums.size,
+                fraction: self.fraction(),
+            };
             let Some(block) = self.next(|| observer(progress))? else {
                 self.check_holds_filesystem(sums.size)?;
                 return Ok((sums.digest(), sums.size));

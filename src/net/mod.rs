@@ -1,10 +1,13 @@
 //! HTTP, proxies and TLS, as both downloads and the apiserver client need them.
 
+mod authorization;
 mod certificate;
 mod dialer;
 mod failure;
+mod logins;
 pub mod proxy;
 mod tls;
+mod token;
 mod transport;
 mod trust;
 mod url;
@@ -12,6 +15,7 @@ mod web;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
+pub use self::authorization::logins;
 pub use self::dialer::Dialer;
 pub use self::failure::{refusal, unreachable};
 pub use self::tls::{Identity, Tls, certificates};

@@ -38,6 +38,11 @@ impl Url {
         host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
     }
 
+    /// The same without TLS.
+    pub fn to_http(&self) -> Result<Self> {
+        self.0.to_string().replacen("https:", "http:", 1).parse()
+    }
+
     /// The scheme, the host and the port.
     pub fn origin(&self) -> String {
         let (scheme, host) = (self.0.scheme_str(), self.0.host());

@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use ureq::http::{Response, StatusCode};
 use ureq::{Agent, Body};
 
-use super::{Dialer, Manner, Roots, Tls, Url, basic, certificates, refusal};
+use super::authorization::Authorization;
+use super::{Dialer, Manner, Roots, Tls, Url, certificates, refusal};
 use crate::fault::{Because, Reason, fail};
 use crate::wait::{Deadline, locked};
 use crate::{config, text};
@@ -28,35 +29,31 @@ static BUSY: Mutex<Vec<(Url, StatusCode, Deadline)>> = Mutex::new(Vec::new());
 pub struct Web {
     agent: Agent,
     pub url: Url,
-    /// Only TLS protects a document, so no redirect may lead from https to http.
-    needs_https: bool,
+    authorization: Authorization,
+    /// Only TLS protects a document, so no redirect may lead from https to http. For an
+    /// image or a blob, the digest makes any transport good enough.
+    is_document: bool,
     /// A proxy's cache may hold a damaged copy.
     pub bypasses_caches: bool,
+    /// For a registry: what to ask a token for.
+    pub registry_scope: Option<String>,
 }
 
-impl Web {
-    /// For an image, whose digest makes any transport good enough.
-    pub fn for_image(url: Url, settings: &config::Download) -> Result<Self> {
-        Self::new(url, settings, false)
-    }
+/// `Range` or `Accept`, and its value.
+type HeaderLine<'a> = Option<(&'a str, &'a str)>;
 
+impl Web {
     /// Fetches a catalog or OSUpgrade.
     pub fn fetch_text(url: Url, settings: &config::Download) -> Result<String> {
-        let web = Self::new(url, settings, true)?;
-        let response = web.get(None)?;
-        if response.status() != 200 {
-            return Err(refusal(&web.url, response.status()));
-        }
-        let text = text::read(response.into_body().into_reader())
-            .with_context(|| format!("cannot read {}", web.url))
-            .because(Reason::DownloadFailed)?;
+        let mut web = Self::new(url, settings, true)?;
+        let text = text::read(&web.fetch("*/*")?[..])?;
         if text::is_web_page(text.as_bytes()) {
             fail!(SourceUnavailable, "{} sent a web page", web.url);
         }
         Ok(text)
     }
 
-    fn new(url: Url, settings: &config::Download, is_document: bool) -> Result<Self> {
+    pub fn new(url: Url, settings: &config::Download, is_document: bool) -> Result<Self> {
         let listed = settings.ca_file.as_ref().map(|path| {
             let pem = text::read_file_bytes(path).context("download.caFile")?;
             certificates(&pem).with_context(|| format!("download.caFile {}", path.display()))
@@ -72,16 +69,64 @@ impl Web {
             .timeout_per_read(stall);
         Ok(Self {
             agent: Dialer::new(Manner::Curl, tls, None).into_agent(config),
-            needs_https: is_document && url.is_https(),
+            authorization: Authorization::new(url.clone(), settings),
+            is_document,
             bypasses_caches: false,
+            registry_scope: None,
             url,
         })
     }
 
+    /// As Docker does for a registry. A server that speaks TLS answers 400, or nothing.
+    pub fn fall_back_to_http_on_loopback(&mut self) {
+        if self.url.is_https()
+            && self.url.is_loopback()
+            && let Ok(plain) = self.url.to_http()
+            && let Ok(root) = plain.join(b"/v2/")
+            && let Ok(answer) = self.agent.get(root.uri()).call()
+            && matches!(answer.status().as_u16(), 200 | 401)
+        {
+            self.authorization.given = plain.clone();
+            self.url = plain;
+        }
+    }
+
+    pub fn turn_to_blob(&mut self, blob: Url) {
+        (self.url, self.is_document) = (blob, false);
+    }
+
+    /// All of a small file, in one of these media types.
+    pub fn fetch(&mut self, types: &str) -> Result<Vec<u8>> {
+        let response = self.ask(Some(("Accept", types)))?;
+        if response.status() != 200 {
+            return Err(self.refusal(response.status()));
+        }
+        text::read_saved(response.into_body().into_reader())
+            .with_context(|| format!("cannot read {}", self.url))
+            .because(Reason::DownloadFailed)
+    }
+
+    /// The error for an unwanted status.
+    pub fn refusal(&self, status: StatusCode) -> anyhow::Error {
+        let error = refusal(&self.url, status);
+        match self.authorization.hint(status.as_u16()) {
+            Some(hint) => Reason::of(&error).error(format!("{error}; {hint}")),
+            None => error,
+        }
+    }
+
     /// Asks for all bytes, or for those from a start and up to an end, if any.
-    pub fn get(&self, range: Option<(u64, Option<u64>)>) -> Result<Response<Body>> {
+    pub fn get(&mut self, range: Option<(u64, Option<u64>)>) -> Result<Response<Body>> {
+        let range = range.map(|(start, end)| {
+            let last = end.map(|end| (end - 1).to_string()).unwrap_or_default();
+            format!("bytes={start}-{last}")
+        });
+        self.ask(range.as_deref().map(|range| ("Range", range)))
+    }
+
+    fn ask(&mut self, header_line: HeaderLine) -> Result<Response<Body>> {
         self.check_not_busy()?;
-        let response = self.follow_redirects(range)?;
+        let response = self.follow_redirects(header_line)?;
         if let Some(pause) = retry_after(&response) {
             let until = Deadline::after(pause.min(LONGEST_RETRY_AFTER));
             locked(&BUSY).push((self.url.clone(), response.status(), until));
@@ -121,16 +166,24 @@ impl Web {
         }
     }
 
-    fn follow_redirects(&self, range: Option<(u64, Option<u64>)>) -> Result<Response<Body>> {
-        let (first, mut url) = (&self.url, self.url.clone());
+    fn follow_redirects(&mut self, header_line: HeaderLine) -> Result<Response<Body>> {
+        let (first, mut url) = (self.url.clone(), self.url.clone());
+        let needs_https = self.is_document && first.is_https();
         for _ in 0..=MAX_REDIRECTS {
-            let response = self.request(&url, range)?;
+            let mut response = self.request(&url, header_line)?;
+            if let (401, Some(scope)) = (response.status().as_u16(), &self.registry_scope)
+                && self
+                    .authorization
+                    .renew(&self.agent, &url, &response, scope)?
+            {
+                response = self.request(&url, header_line)?;
+            }
             let location = response.headers().get("Location");
             let Some(location) = location.filter(|_| response.status().is_redirection()) else {
                 return Ok(response);
             };
             match url.join(location.as_bytes()) {
-                Ok(next) if next.is_https() || !self.needs_https => url = next,
+                Ok(next) if next.is_https() || !needs_https => url = next,
                 _ => fail!(
                     DownloadFailed,
                     "{first} redirects to a URL that is malformed or less secure"
@@ -140,17 +193,13 @@ impl Web {
         fail!(DownloadFailed, "{first} has too many redirects")
     }
 
-    fn request(&self, url: &Url, range: Option<(u64, Option<u64>)>) -> Result<Response<Body>> {
+    fn request(&mut self, url: &Url, header_line: HeaderLine) -> Result<Response<Body>> {
         let mut request = self.agent.get(url.uri());
-        if let Some((start, end)) = range {
-            let last = end.map(|end| (end - 1).to_string()).unwrap_or_default();
-            request = request.header("Range", format!("bytes={start}-{last}"));
+        if let Some((name, value)) = header_line {
+            request = request.header(name, value);
         }
-        // Credentials follow a redirect only to their own scheme, host and port.
-        let inherited = self.url.credentials();
-        let inherited = inherited.filter(|_| url.origin() == self.url.origin());
-        if let Some(credentials) = url.credentials().or(inherited) {
-            request = request.header("Authorization", basic(credentials));
+        if let Some(value) = self.authorization.header_for(url) {
+            request = request.header("Authorization", value);
         }
         if self.bypasses_caches {
             request = request.header("Cache-Control", "no-cache");

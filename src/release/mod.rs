@@ -11,7 +11,7 @@ mod spec;
 mod version;
 mod window;
 
-pub use catalog::{Catalog, Image};
+pub use catalog::{Catalog, Image, ListedDelta};
 pub use digest::{Digest, Tag};
 pub use kubernetes::{Kubernetes, Minor};
 pub use label::Label;

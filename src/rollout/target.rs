@@ -10,6 +10,8 @@ use super::{Facts, Origin};
 use crate::boot::{Record, Requester, SlotState};
 use crate::cluster::{IMAGE_LABEL, KUBERNETES_LABEL, Node, Upgrade, VERSION_LABEL};
 use crate::fault::{Because, Reason, fail};
+use crate::image::delta::Offer;
+use crate::release::ListedDelta;
 use crate::release::{
     Digest, Image, Installed, Kubernetes, Labels, Plan, Spec, Version, VersionRef,
 };
@@ -24,6 +26,7 @@ pub struct Target {
     /// The record that the slot gets.
     pub request: Record,
     pub source: Location,
+    pub deltas: Vec<Offer>,
     /// This image's entry in the catalog, and those that follow it.
     pub path: Vec<Image>,
     /// The slot is read first, and nothing is fetched if it holds the image.
@@ -133,13 +136,14 @@ pub fn first_of(facts: &Facts, planned: &Planned, path: &[Image]) -> Result<Targ
         .url
         .as_ref()
         .map(|url| origin.locate(url));
+    let locate = |url: &str| match &catalog {
+        Some(Ok(catalog)) if catalog.is_remote() => Origin::Cluster.locate(url),
+        _ => origin.locate(url),
+    };
     let source_of = |image: &Image| {
-        match catalog {
-            Some(Ok(Location::Url(_))) => Origin::Cluster.locate(&image.url),
-            _ => origin.locate(&image.url),
-        }
-        .with_context(|| format!("the url of {}", image.version))
-        .because(Reason::InvalidCatalog)
+        locate(&image.url)
+            .with_context(|| format!("the url of {}", image.version))
+            .because(Reason::InvalidCatalog)
     };
     // A later step's bad URL is better found before the first reboot.
     let mut sources = path.iter().map(source_of).collect::<Result<Vec<_>>>()?;
@@ -159,10 +163,19 @@ pub fn first_of(facts: &Facts, planned: &Planned, path: &[Image]) -> Result<Targ
         nonce: Some(planned.spec.nonce()),
         ..Record::new(SlotState::Writing)
     };
+    let offer = |delta: &ListedDelta| Offer {
+        from: delta.from.clone(),
+        source: locate(&delta.url).map_err(|error| format!("{error:#}")),
+        is_likely: match planned.digest.zip(delta.from_checksum) {
+            Some((running, its)) => running == its,
+            None => facts.board.running_version().as_ref() == Some(&delta.from),
+        },
+    };
     Ok(Target {
         slot: facts.spare(),
         request,
         source: sources.swap_remove(0),
+        deltas: image.deltas.iter().map(offer).collect(),
         path: path.into(),
         may_be_there: false,
     })
@@ -191,7 +204,7 @@ impl Origin {
             ..
         } = self
         else {
-            return url.trim().parse().map(Location::Url);
+            return Location::remote(url.trim());
         };
         Ok(match url.trim().parse()? {
             Location::Stdin => bail!("\"-\" is neither a file nor a URL"),

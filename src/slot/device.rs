@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -9,7 +10,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use log::debug;
-use rustix::fs::{Advice, OFlags, fadvise, fcntl_getfl, fcntl_setfl, ioctl_blksszget};
+use rustix::fs::{
+    Advice, FallocateFlags, OFlags, fadvise, fallocate, fcntl_getfl, fcntl_setfl, ioctl_blksszget,
+};
 
 use super::Extent;
 use super::sysfs::Block;
@@ -129,6 +132,18 @@ impl Device {
         let written = self.file.write_all_at(tail, offset);
         fcntl_setfl(&self.file, flags)?;
         written
+    }
+
+    /// Makes a range of whole units read as zeros, which many devices do without a
+    /// transfer. It stays allocated.
+    pub fn clear(&self, range: Range<u64>) -> io::Result<()> {
+        let mode = FallocateFlags::ZERO_RANGE | FallocateFlags::KEEP_SIZE;
+        Ok(fallocate(
+            &self.file,
+            mode,
+            range.start,
+            range.end - range.start,
+        )?)
     }
 
     /// Puts all writes on the medium, and makes later reads come from there

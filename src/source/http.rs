@@ -10,12 +10,12 @@ use anyhow::{Result, ensure};
 use log::warn;
 use ureq::BodyReader;
 
-use super::{Attempt, END, Source};
+use super::{Attempt, END, Reference, Source};
 use crate::config;
 use crate::fault::{Reason, fail};
 use crate::host::pace::Pace;
 use crate::host::traffic::FETCHED;
-use crate::net::{self, Url, Web};
+use crate::net::{self, Web};
 use crate::wait::{self, Backoff};
 
 /// How long a 404 or 403 in mid-download may be a restarting server's.
@@ -26,6 +26,8 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Download {
     web: Web,
+    /// Until its manifest has been read.
+    reference: Option<Reference>,
     attempt: Attempt,
     /// How long to wait for each byte after the first.
     give_up_after: Duration,
@@ -57,15 +59,16 @@ struct Connection {
 
 impl Download {
     pub fn new(
-        url: Url,
+        mut web: Web,
+        reference: Option<Reference>,
         settings: &config::Download,
         attempt: Attempt,
         cancelled: Arc<AtomicBool>,
-    ) -> Result<Self> {
-        let mut web = Web::for_image(url, settings)?;
+    ) -> Self {
         web.bypasses_caches = attempt.is_repeat;
-        Ok(Self {
+        Self {
             web,
+            reference,
             attempt,
             give_up_after: settings.give_up_after.0,
             cancelled,
@@ -79,7 +82,7 @@ impl Download {
             has_sent_range: false,
             start: [None; 32],
             is_typed_as_page: None,
-        })
+        }
     }
 
     fn patience(&self, error: &anyhow::Error) -> Duration {
@@ -167,9 +170,13 @@ impl Download {
     }
 
     fn connect(&mut self) -> Result<()> {
-        let url = &self.web.url;
+        if let Some(reference) = &self.reference {
+            reference.aim(&mut self.web)?;
+            self.reference = None;
+        }
         let asked = (self.offset, Some(self.until).filter(|&until| until != END));
         let response = self.web.get(self.trust_ranges.then_some(asked))?;
+        let url = &self.web.url;
         let range = net::header(&response, "Content-Range").and_then(content_range);
         let (start, end, length) = match (response.status().as_u16(), range) {
             (200, _) => (0, None, response.body().content_length()),
@@ -187,7 +194,7 @@ impl Download {
                 }
                 return Ok(());
             }
-            _ => return Err(net::refusal(url, response.status())),
+            _ => return Err(self.web.refusal(response.status())),
         };
         let kind = net::header(&response, "Content-Type").unwrap_or_default();
         let is_page = kind.starts_with("text/html") && response.status().is_success();
@@ -267,6 +274,7 @@ impl Source for Download {
     fn reopen_for_parts(&self) -> Option<Box<dyn Source>> {
         let another = Self {
             web: self.web.clone(),
+            reference: None,
             cancelled: self.cancelled.clone(),
             pace: self.pace.clone(),
             connection: None,

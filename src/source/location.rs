@@ -1,4 +1,4 @@
-//! A file, standard input or a URL, as a user names it.
+//! A file, standard input, a URL or a file in a registry, as a user names it.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -10,7 +10,7 @@ use anyhow::Result;
 
 use super::file::Local;
 use super::http::Download;
-use super::{Attempt, Source};
+use super::{Attempt, Reference, Source};
 use crate::fault::{Because, Reason};
 use crate::net::{Url, Web};
 use crate::{config, text};
@@ -20,6 +20,7 @@ pub enum Location {
     File(PathBuf),
     Stdin,
     Url(Url),
+    Oci(Reference),
 }
 
 impl FromStr for Location {
@@ -29,7 +30,7 @@ impl FromStr for Location {
         Ok(match text.strip_prefix("file://") {
             Some(path) => Self::File(path.into()),
             None if text == "-" => Self::Stdin,
-            None if text.contains("://") => Self::Url(text.parse()?),
+            None if text.contains("://") => Self::remote(text)?,
             None => Self::File(text.into()),
         })
     }
@@ -41,25 +42,38 @@ impl fmt::Display for Location {
             Self::File(path) => path.display().fmt(f),
             Self::Stdin => f.write_str("standard input"),
             Self::Url(url) => url.fmt(f),
+            Self::Oci(reference) => reference.fmt(f),
         }
     }
 }
 
 impl Location {
+    /// Refuses all but a URL.
+    pub fn remote(text: &str) -> Result<Self> {
+        match Reference::is_meant(text) {
+            true => text.parse().map(Self::Oci),
+            false => text.parse().map(Self::Url),
+        }
+    }
+
     pub fn open(
         &self,
         settings: &config::Download,
         attempt: Attempt,
         cancelled: Arc<AtomicBool>,
     ) -> Result<Box<dyn Source>> {
-        Ok(match self {
-            Self::Url(url) => Box::new(Download::new(url.clone(), settings, attempt, cancelled)?),
-            Self::File(_) | Self::Stdin => Box::new(Local::open(self)?),
-        })
+        let (web, reference) = match self {
+            Self::Url(url) => (Web::new(url.clone(), settings, false)?, None),
+            Self::Oci(it) => (it.client(settings, false)?, Some(it.clone())),
+            Self::File(_) | Self::Stdin => return Ok(Box::new(Local::open(self)?)),
+        };
+        Ok(Box::new(Download::new(
+            web, reference, settings, attempt, cancelled,
+        )))
     }
 
     pub fn is_remote(&self) -> bool {
-        matches!(self, Self::Url(_))
+        matches!(self, Self::Url(_) | Self::Oci(_))
     }
 
     /// The file's name in a command for a person to run; `FILE` unless it is a plain one.
@@ -67,7 +81,7 @@ impl Location {
         let name = match self {
             Self::File(path) => path.to_str(),
             Self::Url(url) => url.uri().path().rsplit('/').next(),
-            Self::Stdin => None,
+            Self::Stdin | Self::Oci(_) => None,
         };
         let is_plain = |name: &&str| {
             let is_fit = |c: char| c.is_ascii_alphanumeric() || "/._+-".contains(c);
@@ -85,6 +99,7 @@ impl Location {
     pub fn read_text(&self, settings: &config::Download) -> Result<String> {
         match self {
             Self::Url(url) => Web::fetch_text(url.clone(), settings),
+            Self::Oci(reference) => reference.read_text(settings),
             Self::File(path) => text::read_file(path).because(Reason::SourceUnavailable),
             Self::Stdin => text::read(std::io::stdin()),
         }

@@ -3,6 +3,7 @@
 mod file;
 mod http;
 mod location;
+mod oci;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 pub use self::location::Location;
+pub use self::oci::Reference;
 use crate::fault::fail;
 
 /// The end of a range that goes on to the end of the file.
@@ -58,7 +60,7 @@ pub trait Source: Send {
     fn reopen_for_parts(&self) -> Option<Box<dyn Source>>;
 }
 
-impl dyn Source {
+impl dyn Source + '_ {
     /// Like [`Source::read`], and takes what it has read off `range`.
     pub fn advance(&mut self, range: &mut Range<u64>, buffer: &mut [u8]) -> Result<usize> {
         let count = self.read(range.clone(), buffer)?;
@@ -70,7 +72,7 @@ impl dyn Source {
     pub fn fill(&mut self, range: &mut Range<u64>, mut buffer: &mut [u8]) -> Result<()> {
         while !buffer.is_empty() {
             match self.advance(range, buffer)? {
-                0 => fail!(DownloadFailed, "the image ends at byte {}", range.start),
+                0 => fail!(DownloadFailed, "the file ends at byte {}", range.start),
                 count => buffer = &mut buffer[count..],
             }
         }

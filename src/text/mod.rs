@@ -36,11 +36,17 @@ pub fn read_file_bytes(path: &Path) -> Result<Vec<u8>> {
     bytes.with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Drops a byte order mark, turns UTF-16 into UTF-8, and ends every line with `\n`.
-fn read_bytes(source: impl Read) -> Result<Vec<u8>> {
-    let (mut saved, mut bytes) = (Vec::new(), Vec::new());
+/// The bytes as they are.
+pub fn read_saved(source: impl Read) -> Result<Vec<u8>> {
+    let mut saved = Vec::new();
     source.take(MAX_DOCUMENT + 1).read_to_end(&mut saved)?;
     ensure!(saved.len() as u64 <= MAX_DOCUMENT, "it is over 4 MiB");
+    Ok(saved)
+}
+
+/// Drops a byte order mark, turns UTF-16 into UTF-8, and ends every line with `\n`.
+fn read_bytes(source: impl Read) -> Result<Vec<u8>> {
+    let (saved, mut bytes) = (read_saved(source)?, Vec::new());
     DecodeReaderBytesBuilder::new()
         .utf8_passthru(true)
         .strip_bom(true)

@@ -33,6 +33,7 @@ impl Board {
     /// What is wrong with the slots or the environment shows when they are
     /// used, so that every command gets as far as it can.
     pub fn open(host: Host, config: Config) -> Self {
+        let config = host.complete(config);
         let layout = Layout::find(&config.slots, &host.cmdline(), host.is_simulated());
         let store = open_store(&host, &config, &layout);
         let boot = Boot {

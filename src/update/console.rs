@@ -71,6 +71,7 @@ pub fn install(board: &Board, install: Install, meter: &mut dyn FnMut(Progress))
     let job = Job {
         slot,
         source: install.source,
+        deltas: Vec::new(),
         request,
         voucher: install.voucher,
         format: install.format,

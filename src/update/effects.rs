@@ -31,6 +31,7 @@ pub fn job(view: &View, target: &Target) -> Job {
     Job {
         slot: target.slot,
         source: target.source.clone(),
+        deltas: target.deltas.clone(),
         request: target.request.clone(),
         voucher: Voucher {
             signature: target.path[0].signature.clone(),
@@ -65,9 +66,9 @@ pub fn stage(
         amend(&|status| {
             status.percent = progress.fraction.map(|part| (part.min(1.0) * 100.0) as u8);
             status.phase = match progress.activity {
-                Activity::Downloading | Activity::Searching => Phase::Downloading,
                 Activity::Writing => Phase::Writing,
                 Activity::Verifying => Phase::Verifying,
+                _ => Phase::Downloading,
             };
         });
         view.keep_going(action)

@@ -107,7 +107,7 @@ fn open<'a>(board: &Board, links: &'a mut Links, options: &Options) -> Result<Vi
     let setup = Setup {
         origin: match &options.from {
             None => Origin::Cluster,
-            Some(Location::Url(_)) => document(None),
+            Some(Location::Url(_) | Location::Oci(_)) => document(None),
             Some(Location::File(path)) => document(Some(path.clone())),
             Some(Location::Stdin) => document(Some("".into())),
         },

@@ -15,6 +15,7 @@ use crate::boot::{Record, Requester, State, Why};
 use crate::fault::{Reason, fail};
 use crate::host::hooks::Point;
 use crate::host::priority::Lowered;
+use crate::image::delta::{self, Offer};
 use crate::image::packed::Slots;
 use crate::image::{self, Expected, Format, Observer, Opened, Progress, Stream, Verified};
 use crate::slot::{Device, Slot};
@@ -26,6 +27,7 @@ const CLAIM_TIMEOUT: Duration = Duration::from_secs(20);
 pub struct Job {
     pub slot: Slot,
     pub source: Location,
+    pub deltas: Vec<Offer>,
     pub request: Record,
     pub voucher: Voucher,
     pub format: Format,
@@ -34,6 +36,16 @@ pub struct Job {
     pub opened: Cell<Option<Opened>>,
     /// The slot is read before the source is opened.
     pub may_be_there: bool,
+}
+
+/// What a packed image is made from, besides its own frames.
+#[derive(Clone, Copy, PartialEq)]
+enum Reuse {
+    /// If one fits, and else blocks.
+    Delta,
+    /// Those that the slots hold.
+    Blocks,
+    Nothing,
 }
 
 /// A verified slot that no other process can write or mount meanwhile.
@@ -82,12 +94,8 @@ impl Job {
     pub fn start(&self, board: &Board, observer: Observer) -> Result<(Device, Stream)> {
         let device = Device::claim(board.layout.device(self.slot)?, CLAIM_TIMEOUT)?;
         let stream = until_certain(&self.source, |is_repeat| {
-            let slots = Slots {
-                spare: device.path().into(),
-                other: self.other_device(board).map(Into::into),
-            };
             let opened = self.take_source(board, is_repeat, observer)?;
-            self.open(board, opened, &device, Some(slots), observer)
+            self.open(board, opened, &device, Reuse::Delta, observer)
         })?;
         Ok((device, stream))
     }
@@ -101,7 +109,7 @@ impl Job {
         board: &Board,
         opened: Opened,
         device: &Device,
-        slots: Option<Slots>,
+        reuse: Reuse,
         observer: Observer,
     ) -> Result<Stream> {
         if let Some(label) = opened.label() {
@@ -115,45 +123,68 @@ impl Job {
             }
             self.expected().check_label(label, device)?;
         }
-        let mut stream = Stream::new(opened, slots, observer)?;
+        let slots = Slots {
+            spare: device.path().into(),
+            other: self.other_device(board).map(Into::into),
+        };
+        let delta = match reuse {
+            Reuse::Delta => delta::choose(&self.deltas, &opened, &slots, observer)?,
+            _ => None,
+        };
+        let mut stream = match delta {
+            Some(delta) => Stream::patched(opened, delta)?,
+            None => Stream::new(opened, (reuse != Reuse::Nothing).then_some(slots), observer)?,
+        };
         let has_booted = matches!(board.layout.running(), Ok(Some(_)));
         let running = self.other_device(board).filter(|_| has_booted);
         image::check_capacity(self.expected().check_start(&mut stream, running)?, device)?;
         Ok(stream)
     }
 
-    /// A repeat fetches the whole file, because the fault may lie in a packed image's index.
+    /// Each attempt relies on less than the one before. After a delta, the slot holds
+    /// whatever that got right. A repeat fetches the whole file, because the fault may
+    /// lie in a packed image's index.
     pub fn write(
         &self,
         board: &Board,
         device: &Device,
-        stream: Stream,
+        mut stream: Stream,
         observer: Observer,
     ) -> Result<Verified> {
         let (name, slot, source) = (self.request.name(), self.slot, &self.source);
         info!("writing {name} to slot {slot} from {source}");
+        let (expected, limit) = (self.expected(), board.config.write_limit);
+        if stream.is_from_delta {
+            match image::copy(stream, device, expected, limit, observer) {
+                Err(error) if image::is_of_source(&error) => {
+                    warn!("{error:#}; going on without the delta")
+                }
+                outcome => return outcome,
+            }
+            stream = self.reopen(board, device, Reuse::Blocks, observer)?;
+        }
         let mut first = Some(stream);
         until_certain(source, |_| {
             let stream = match first.take() {
                 Some(stream) => stream,
-                None => self.reopen(board, device, observer)?,
+                None => self.reopen(board, device, Reuse::Nothing, observer)?,
             };
-            image::copy(
-                stream,
-                device,
-                self.expected(),
-                board.config.write_limit,
-                observer,
-            )
+            image::copy(stream, device, expected, limit, observer)
         })
     }
 
     /// The image's first bytes have passed once, so a server that now sends nothing, or
     /// another file, says nothing against it.
-    fn reopen(&self, board: &Board, device: &Device, observer: Observer) -> Result<Stream> {
+    fn reopen(
+        &self,
+        board: &Board,
+        device: &Device,
+        reuse: Reuse,
+        observer: Observer,
+    ) -> Result<Stream> {
         let stream = until_certain(&self.source, |_| {
             let opened = self.take_source(board, true, observer)?;
-            self.open(board, opened, device, None, observer)
+            self.open(board, opened, device, reuse, observer)
         });
         stream.map_err(|error| match Reason::of(&error) {
             Reason::CorruptImage => error,

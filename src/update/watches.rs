@@ -146,7 +146,7 @@ fn poll(
     let settings = remote.config.download.clone();
     let interval = match location {
         _ if is_pipe(&location) => return None,
-        Location::Url(_) => URL_INTERVAL,
+        Location::Url(_) | Location::Oci(_) => URL_INTERVAL,
         _ => FILE_INTERVAL,
     };
     Some(Latest::spawn(move |feed| {

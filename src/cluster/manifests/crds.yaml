@@ -58,10 +58,10 @@ spec:
                       type: string
                       maxLength: 262144
                     url:
-                      description: Where the catalog is, over http or https.
+                      description: Where the catalog is, over http or https, or in an OCI registry.
                       type: string
                       maxLength: 2048
-                      pattern: '^https?://\S+$'
+                      pattern: '^(https?|oci(\+http)?)://\S+$'
                 nodeSelector:
                   description: A label selector. Empty selects every node.
                   type: object

@@ -52,6 +52,7 @@ const LEADING: &[Row] = &[
     ("a Linux kernel", NOT_THE_ROOT, 514, b"HdrS"),
     ("a Linux kernel", NOT_THE_ROOT, 0, b"MZ\0\0zimg"),
     ("an ELF program", NOT_THE_ROOT, 0, b"\x7fELF"),
+    ("a delta", "take the packed image; only a catalog entry can name its deltas", 0, b"slotup-delta "),
     ("a zsync control file", "take the file that it describes", 0, b"zsync: "),
     ("encrypted by OpenSSL", "decrypt it with `openssl enc -d -in FILE -out rootfs.img` and its cipher", 0, b"Salted__"),
     ("encrypted by age", "decrypt it with `age -d -o rootfs.img FILE`", 0, b"age-encryption.org/"),

@@ -8,9 +8,8 @@ use anyhow::Result;
 use log::info;
 use zstd::bulk::Decompressor;
 
-use super::index::{self, BLOCK};
+use super::index::BLOCK;
 use super::search::Matches;
-use crate::fault::fail;
 use crate::image::decode::explain;
 use crate::image::input::Input;
 use crate::source::Source;
@@ -78,21 +77,15 @@ impl Assembler {
             }
             self.unplanned.fill(&mut place, &mut self.encoded)?;
         }
-        match self
-            .decompressor
-            .decompress_to_buffer(&self.encoded, &mut buffer[..length])
-        {
-            Ok(count) if count == length => Ok(length),
-            _ => fail!(CorruptImage, "frame {number} is not what the index says"),
-        }
+        let raw = &mut buffer[..length];
+        super::decompress(&mut self.decompressor, number, &self.encoded, raw).map(|()| length)
     }
 
     /// Whether the slots still have all of the frame.
     fn build(&self, frame: usize, buffer: &mut [u8]) -> bool {
         let (matches, index) = (&self.matches, &self.matches.index);
-        let blocks = index.blocks_of(frame);
         let place_of = |block| matches.place_of(block, index.hash_of(block)?);
-        let places: Vec<_> = blocks.clone().map(place_of).collect();
+        let places: Vec<_> = index.blocks_of(frame).map(place_of).collect();
         let mut rest = &mut *buffer;
         for run in places.chunk_by(|place, next| place.map(|place| place.after(1)) == *next) {
             let part;
@@ -103,9 +96,6 @@ impl Assembler {
                 Some(_) => return false,
             }
         }
-        let built = buffer[..index.raw_length(frame)].chunks(BLOCK);
-        built
-            .map(index::hash)
-            .eq(blocks.map(|block| index.hash_of(block)))
+        index.is(frame, &buffer[..index.raw_length(frame)])
     }
 }

@@ -5,7 +5,9 @@ use std::ops::Range;
 use anyhow::Result;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::Header;
 use crate::fault::fail;
+use crate::source::Source;
 
 pub const BLOCK: usize = 4096;
 pub const BLOCKS_IN_FRAME: usize = 64;
@@ -33,9 +35,13 @@ pub struct Frame {
     first_hash: usize,
 }
 
+pub fn is_zero(block: &[u8]) -> bool {
+    *block == [0; BLOCK][..block.len()]
+}
+
 /// `None` if the block is all zeros.
 pub fn hash(block: &[u8]) -> Option<u64> {
-    (*block != [0; BLOCK][..block.len()]).then(|| xxh3_64(block))
+    (!is_zero(block)).then(|| xxh3_64(block))
 }
 
 /// The entry for a frame that holds `raw` in `length` bytes.
@@ -56,6 +62,13 @@ pub fn entry(raw: &[u8], length: usize) -> Vec<u8> {
 }
 
 impl Index {
+    /// From a file of `length` bytes that begins with this `header`.
+    pub fn fetch(source: &mut dyn Source, header: &Header, length: u64) -> Result<Self> {
+        let mut rest = header.index.clone();
+        let read_exact = &mut |bytes: &mut [u8]| source.fill(&mut rest, bytes);
+        Self::read(read_exact, header.index.clone(), header.label.size, length)
+    }
+
     /// The index is at `place` in a file of `length` bytes. If it does not add
     /// up, the reason is `CorruptImage`.
     pub fn read(
@@ -115,6 +128,12 @@ impl Index {
         let bit = 1 << (block % BLOCKS_IN_FRAME);
         let before = (frame.filled & (bit - 1)).count_ones() as usize;
         (frame.filled & bit != 0).then(|| self.hashes[frame.first_hash + before])
+    }
+
+    /// Whether each block of `raw` has the hash that it should have in this frame.
+    pub fn is(&self, frame: usize, raw: &[u8]) -> bool {
+        let expected = self.blocks_of(frame).map(|block| self.hash_of(block));
+        raw.chunks(BLOCK).map(hash).eq(expected)
     }
 
     /// The numbers of a frame's blocks.

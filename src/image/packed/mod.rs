@@ -4,6 +4,7 @@
 mod assemble;
 mod header;
 pub mod index;
+mod mend;
 mod pack;
 pub mod search;
 
@@ -12,14 +13,16 @@ use std::path::PathBuf;
 use anyhow::Result;
 use bytesize::ByteSize;
 use log::info;
+use zstd::bulk::Decompressor;
 
 use self::assemble::Assembler;
 pub use self::header::Header;
 use self::index::Index;
+pub(super) use self::mend::Mender;
 pub use self::pack::Packer;
 use self::search::Matches;
 use super::{Observer, Progress};
-use crate::fault::Reason;
+use crate::fault::{Reason, fail};
 use crate::source::Source;
 use crate::wait;
 
@@ -42,7 +45,7 @@ pub(super) enum Fetch {
 
 pub(super) fn choose_fetch(
     mut source: Box<dyn Source>,
-    header: &Header,
+    header: Header,
     slots: &Slots,
     observer: Observer,
 ) -> Result<Fetch> {
@@ -50,19 +53,12 @@ pub(super) fn choose_fetch(
         info!("the server does not send ranges; fetching the whole file");
         return Ok(Fetch::Rest(source));
     };
-    let (place, size) = (header.index.clone(), header.label.size);
+    let first_frame = header.index.end.min(length);
     let read = move || {
-        let mut rest = place.clone();
-        let index = Index::read(
-            &mut |bytes| source.fill(&mut rest, bytes),
-            place,
-            size,
-            length,
-        );
+        let index = Index::fetch(&mut *source, &header, length);
         Ok((source, index))
     };
     let (source, index) = wait::on_thread(read, || observer(Progress::WAITING))?;
-    let first_frame = header.index.end.min(length);
     let index = match index {
         Err(error) if Reason::of(&error) == Reason::CorruptImage => {
             info!("{error:#}; fetching the whole file");
@@ -82,4 +78,12 @@ pub(super) fn choose_fetch(
     info!("fetching {missing} of {length}, in {count} ranges; the slots hold the rest");
     let assembler = Assembler::new(matches, ranges, source, second)?;
     Ok(Fetch::Parts(Box::new(assembler)))
+}
+
+/// Fills `raw` with the frame of this `number`.
+fn decompress(zstd: &mut Decompressor, number: usize, frame: &[u8], raw: &mut [u8]) -> Result<()> {
+    if zstd.decompress_to_buffer(frame, raw).ok() != Some(raw.len()) {
+        fail!(CorruptImage, "frame {number} is not what the index says");
+    }
+    Ok(())
 }

@@ -1,0 +1,61 @@
+//! Reading many small excerpts of a slot with few requests.
+
+use super::segment::Excerpt;
+use crate::image::blocks::{Aligned, BLOCK_SIZE};
+use crate::slot::Device;
+
+/// Reading this much in vain costs less than another request.
+const MERGED_GAP: u64 = 32 << 10;
+
+pub struct Gatherer(Aligned);
+
+impl Gatherer {
+    pub fn new() -> Self {
+        Self(Aligned::new())
+    }
+
+    /// What cannot be read stays as it is in `target`, and so fails the check that follows.
+    pub fn gather(&mut self, device: &Device, excerpts: &mut [Excerpt], target: &mut [u8]) {
+        excerpts.sort_unstable_by_key(|excerpt| excerpt.from);
+        let (unit, mut held) = (device.unit() as u64, 0..0);
+        for (number, excerpt) in excerpts.iter().enumerate() {
+            let mut from = excerpt.from;
+            let mut rest = &mut target[excerpt.to as usize..][..excerpt.length as usize];
+            while !rest.is_empty() && from < device.size() {
+                if !held.contains(&from) {
+                    let start = from - from % unit;
+                    let end = end_of_run(start, &excerpts[number..]).next_multiple_of(unit);
+                    let read = device.read_at(&mut self.0[..(end - start) as usize], start);
+                    let Ok(count @ 1..) = read else {
+                        held = 0..0;
+                        break;
+                    };
+                    held = start..start + count as u64;
+                }
+                let there = &self.0[(from - held.start) as usize..(held.end - held.start) as usize];
+                let part;
+                (part, rest) = rest.split_at_mut(rest.len().min(there.len()));
+                part.copy_from_slice(&there[..part.len()]);
+                from += part.len() as u64;
+            }
+        }
+    }
+
+    /// Fills `target` from one place.
+    pub fn read(&mut self, device: &Device, from: u64, target: &mut [u8]) {
+        let (to, length) = (0, target.len() as u32);
+        self.gather(device, &mut [Excerpt { from, to, length }], target);
+    }
+}
+
+/// How far one request from `start` should go, for the first of these excerpts.
+fn end_of_run(start: u64, excerpts: &[Excerpt]) -> u64 {
+    let (mut end, limit) = (start, start + BLOCK_SIZE as u64);
+    for excerpt in excerpts {
+        if excerpt.from >= limit || end > start && excerpt.from > end + MERGED_GAP {
+            break;
+        }
+        end = end.max(excerpt.from + u64::from(excerpt.length));
+    }
+    end.min(limit)
+}

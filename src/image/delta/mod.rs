@@ -1,0 +1,25 @@
+//! Deltas: a new image as pieces of an old one, with small corrections.
+//! docs/deltas.md has the format.
+//!
+//! ```text
+//! pack:   old --> matcher --> segment --> table        (make)
+//! board:  choose --> table --> segment --> packed::Mender, if wrong   (apply)
+//! ```
+//!
+//! Nothing in a delta is believed. It only saves fetching the packed image.
+
+mod apply;
+mod choose;
+mod gather;
+mod make;
+mod matcher;
+mod old;
+pub mod segment;
+pub mod table;
+
+pub(super) use self::apply::Patcher;
+pub use self::choose::{Delta, Offer, choose};
+pub use self::make::make;
+
+/// So much of the new image is coded together, and independently of the rest.
+pub const SEGMENT: usize = 1 << 20;

@@ -1,0 +1,226 @@
+//! The coding of one segment: pieces that approximate it, then corrections.
+//!
+//! A correction adds a number to a 32-bit word. Code that has moved differs in
+//! addresses, which change by the same few amounts, so these compress well.
+//! What a segment says does not depend on the old image's bytes, so damage
+//! there spoils only the bytes that are copied from it.
+
+use std::io;
+
+use zstd::bulk::{Compressor, Decompressor};
+
+use super::SEGMENT;
+
+/// Enough for a segment that is one literal.
+const LONGEST_DECODED: usize = SEGMENT + 64;
+/// zstd adds under 1% to what it cannot compress.
+pub const LONGEST_ENCODED: usize = LONGEST_DECODED + SEGMENT / 100;
+const MOST_COPIES: usize = 1 << 16;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    /// The delta holds the bytes.
+    Literal,
+    Zeros,
+    /// The old image's bytes, so far after the piece's own place.
+    Old(i64),
+}
+
+#[derive(Clone, Copy)]
+pub struct Piece {
+    pub origin: Origin,
+    pub length: usize,
+}
+
+/// Bytes of the old image that belong in the segment.
+pub struct Excerpt {
+    pub from: u64,
+    pub to: u32,
+    pub length: u32,
+}
+
+/// The segment `new`, which lies at `start` in its image, as these `pieces`.
+pub fn encode(
+    pieces: &[Piece],
+    old: &[u8],
+    new: &[u8],
+    start: u64,
+    compressor: &mut Compressor,
+) -> io::Result<Vec<u8>> {
+    if pieces.iter().all(|piece| piece.origin == Origin::Zeros) {
+        return Ok(Vec::new());
+    }
+    let mut decoded = streams(pieces, old, new, start);
+    if decoded.len() > LONGEST_DECODED || pieces.len() > MOST_COPIES {
+        let (origin, length) = (Origin::Literal, new.len());
+        decoded = streams(&[Piece { origin, length }], old, new, start);
+    }
+    compressor.compress(&decoded)
+}
+
+fn streams(pieces: &[Piece], old: &[u8], new: &[u8], start: u64) -> Vec<u8> {
+    let mut streams = [const { Vec::new() }; 5];
+    let [controls, shifts, gaps, differences, literals] = &mut streams;
+    let (mut draft, mut last_shift) = (Vec::with_capacity(new.len()), 0);
+    for &Piece { origin, length } in pieces {
+        let own = &new[draft.len()..][..length];
+        let (kind, bytes) = match origin {
+            Origin::Literal => {
+                literals.extend_from_slice(own);
+                (0, own)
+            }
+            Origin::Zeros => (1, own),
+            Origin::Old(shift) => {
+                put_signed(shifts, shift - last_shift);
+                last_shift = shift;
+                let from = (start + draft.len() as u64).wrapping_add_signed(shift);
+                (2, &old[from as usize..][..length])
+            }
+        };
+        put(controls, (length as u64) << 2 | kind);
+        draft.extend_from_slice(bytes);
+    }
+    let (mut at, mut corrected) = (0, 0);
+    while at < new.len() {
+        if draft[at] == new[at] {
+            at += 1;
+            continue;
+        }
+        put(gaps, (at - corrected) as u64);
+        let difference = word(new, at).wrapping_sub(word(&draft, at));
+        put_signed(differences, difference.into());
+        at += 4;
+        corrected = at;
+    }
+    let mut all = Vec::new();
+    for stream in &streams {
+        put(&mut all, stream.len() as u64);
+        all.extend_from_slice(stream);
+    }
+    all
+}
+
+/// Keeps its buffers from one segment to the next.
+pub struct Decoder {
+    decompressor: Decompressor<'static>,
+    decoded: Vec<u8>,
+    excerpts: Vec<Excerpt>,
+}
+
+impl Decoder {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            decompressor: Decompressor::new()?,
+            decoded: Vec::with_capacity(LONGEST_DECODED),
+            excerpts: Vec::new(),
+        })
+    }
+
+    /// Makes `new`, which lies at `start` in its image; `gather` has to put in the
+    /// excerpts, which all lie within it. `None` if `encoded` is malformed.
+    pub fn decode(
+        &mut self,
+        encoded: &[u8],
+        start: u64,
+        new: &mut [u8],
+        gather: &mut dyn FnMut(&mut [Excerpt], &mut [u8]),
+    ) -> Option<()> {
+        if encoded.is_empty() {
+            new.fill(0);
+            return Some(());
+        }
+        let decompressor = &mut self.decompressor;
+        decompressor
+            .decompress_to_buffer(encoded, &mut self.decoded)
+            .ok()?;
+        let (mut rest, mut streams) = (&self.decoded[..], [&[][..]; 5]);
+        for stream in &mut streams {
+            let length = take(&mut rest)?.try_into().ok()?;
+            *stream = rest.split_off(..length)?;
+        }
+        let [controls, shifts, gaps, differences, literals] = &mut streams;
+
+        self.excerpts.clear();
+        let (mut at, mut shift) = (0, 0_i64);
+        while at < new.len() {
+            let control = u32::try_from(take(controls)?).ok()?;
+            let piece = new[at..].get_mut(..control as usize >> 2)?;
+            match control & 3 {
+                0 => piece.copy_from_slice(literals.split_off(..piece.len())?),
+                1 => piece.fill(0),
+                2 if self.excerpts.len() < MOST_COPIES => {
+                    shift = shift.checked_add(take_signed(shifts)?)?;
+                    let from = (start + at as u64).checked_add_signed(shift)?;
+                    let (to, length) = (at as u32, piece.len() as u32);
+                    self.excerpts.push(Excerpt { from, to, length });
+                }
+                _ => return None,
+            }
+            at += piece.len();
+        }
+        gather(&mut self.excerpts, new);
+        correct(new, gaps, differences)
+    }
+}
+
+fn correct(mut rest: &mut [u8], gaps: &mut &[u8], differences: &mut &[u8]) -> Option<()> {
+    while !gaps.is_empty() {
+        rest = rest.get_mut(take(gaps)? as usize..)?;
+        let sum = word(rest, 0).wrapping_add(take_signed(differences)? as i32);
+        match rest {
+            [a, b, c, d, after @ ..] => {
+                [*a, *b, *c, *d] = sum.to_le_bytes();
+                rest = after;
+            }
+            last => {
+                last.copy_from_slice(&sum.to_le_bytes()[..last.len()]);
+                break;
+            }
+        }
+    }
+    Some(())
+}
+
+/// Bytes past the end count as zeros.
+#[inline(always)]
+pub fn word(bytes: &[u8], at: usize) -> i32 {
+    i32::from_le_bytes(match bytes[at..] {
+        [a, b, c, d, ..] => [a, b, c, d],
+        [a, b, c] => [a, b, c, 0],
+        [a, b] => [a, b, 0, 0],
+        [a] => [a, 0, 0, 0],
+        [] => [0; 4],
+    })
+}
+
+/// In LEB128.
+fn put(stream: &mut Vec<u8>, mut number: u64) {
+    while number >= 0x80 {
+        stream.push(number as u8 | 0x80);
+        number >>= 7;
+    }
+    stream.push(number as u8);
+}
+
+fn put_signed(stream: &mut Vec<u8>, number: i64) {
+    put(stream, (number << 1 ^ number >> 63) as u64);
+}
+
+#[inline(always)]
+fn take(stream: &mut &[u8]) -> Option<u64> {
+    let (mut number, mut bits) = (0, 0);
+    while let ([byte, rest @ ..], ..63) = (*stream, bits) {
+        (*stream, number) = (rest, number | u64::from(byte & 0x7f) << bits);
+        if *byte < 0x80 {
+            return Some(number);
+        }
+        bits += 7;
+    }
+    None
+}
+
+#[inline(always)]
+fn take_signed(stream: &mut &[u8]) -> Option<i64> {
+    let number = take(stream)?;
+    Some((number >> 1) as i64 ^ -((number & 1) as i64))
+}

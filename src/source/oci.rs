@@ -1,0 +1,220 @@
+//! A file in an OCI registry, as `oras push` stores it: a blob that a manifest lists.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use percent_encoding::percent_decode_str;
+use serde_json::Value;
+
+use crate::config;
+use crate::fault::{Because, Reason, fail};
+use crate::net::{Url, Web};
+use crate::release::Digest;
+use crate::text;
+
+/// The last two only so that they can be refused by name.
+const MANIFESTS: &str = "application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.v2+json, \
+    application/vnd.oci.image.index.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json";
+
+/// `oci://HOST/REPOSITORY:TAG` or `...@sha256:DIGEST`, and perhaps `#FILE`.
+#[derive(Clone, PartialEq)]
+pub struct Reference {
+    shown: String,
+    manifest: Url,
+    repository: String,
+    pinned: Option<Digest>,
+    file: Option<String>,
+}
+
+impl Reference {
+    pub fn is_meant(text: &str) -> bool {
+        scheme_for(text).is_some()
+    }
+
+    /// A client that still has to be [aimed](Self::aim).
+    pub fn client(&self, settings: &config::Download, is_document: bool) -> Result<Web> {
+        let mut web = Web::new(self.manifest.clone(), settings, is_document)?;
+        web.registry_scope = Some(format!("repository:{}:pull", self.repository));
+        Ok(web)
+    }
+
+    /// Reads the manifest, points `web` at the file's blob, and returns that one's digest.
+    pub fn aim(&self, web: &mut Web) -> Result<Digest> {
+        web.fall_back_to_http_on_loopback();
+        let manifest = web.fetch(MANIFESTS)?;
+        if self.pinned.is_some_and(|it| it != Digest::of(&manifest)) {
+            fail!(
+                SourceUnavailable,
+                "the registry sent another manifest than {self}"
+            );
+        }
+        let digest = self.file_in(&serde_json::from_slice(&manifest).unwrap_or_default());
+        let digest = digest.with_context(|| self.to_string());
+        let digest = digest.because(Reason::SourceUnavailable)?;
+        web.turn_to_blob(
+            web.url
+                .join(format!("../blobs/sha256:{digest}").as_bytes())?,
+        );
+        Ok(digest)
+    }
+
+    /// A whole document, such as a catalog.
+    pub fn read_text(&self, settings: &config::Download) -> Result<String> {
+        let mut web = self.client(settings, true)?;
+        let digest = self.aim(&mut web)?;
+        let bytes = web.fetch("*/*")?;
+        if Digest::of(&bytes) != digest {
+            fail!(DownloadFailed, "{self} has arrived damaged");
+        }
+        text::read(&bytes[..])
+    }
+
+    /// Without a name it is the only file that is no delta.
+    fn file_in(&self, manifest: &Value) -> Result<Digest> {
+        ensure!(
+            manifest["manifests"].is_null(),
+            "it is an index; name one of its manifests by its digest"
+        );
+        let layers = manifest["layers"].as_array();
+        let (mut names, mut fitting) = (Vec::new(), Vec::new());
+        for layer in layers.context("the server sent no manifest")? {
+            let title = layer["annotations"]["org.opencontainers.image.title"].as_str();
+            let title = title.unwrap_or_default();
+            // oras keeps the path that it was given.
+            let name = title.rsplit('/').next().unwrap_or_default();
+            if match &self.file {
+                Some(file) => file == title || file == name,
+                None => layers.is_some_and(|all| all.len() == 1) || !name.ends_with(".delta"),
+            } {
+                fitting.push(layer);
+            }
+            names.extend(Some(title).filter(|it| !it.is_empty()));
+        }
+        let is_container = |layer: &&Value| {
+            let kind = layer["mediaType"].as_str().unwrap_or_default();
+            kind.contains("tar+") || kind.contains(".rootfs.diff.")
+        };
+        let names = text::excerpt(&names.join(", "), 200);
+        match (&fitting[..], &self.file) {
+            ([layer], _) if is_container(layer) && names.is_empty() => {}
+            ([layer], _) if layer["annotations"]["io.deis.oras.content.unpack"] == "true" => {
+                bail!("it holds a folder; push the file itself")
+            }
+            ([layer], _) => return layer["digest"].as_str().unwrap_or_default().parse(),
+            _ if names.is_empty() => {}
+            ([], Some(file)) => bail!("it holds no file {file}, only {names}"),
+            _ => bail!("it holds {names}; name one by adding #FILE to the URL"),
+        }
+        bail!("it holds no file from `oras push`; a container image cannot be installed")
+    }
+}
+
+/// That of the registry, and what follows the URL's own.
+fn scheme_for(text: &str) -> Option<(&'static str, &str)> {
+    let (scheme, rest) = text.split_once("://")?;
+    match scheme.to_ascii_lowercase().as_str() {
+        "oci" => Some(("https", rest)),
+        "oci+http" => Some(("http", rest)),
+        _ => None,
+    }
+}
+
+impl FromStr for Reference {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let shown = text::redact(text);
+        let malformed =
+            || anyhow!("{shown:?} is not oci://HOST/REPOSITORY:TAG, or ...@sha256:DIGEST");
+        let (scheme, rest) = scheme_for(text).ok_or_else(malformed)?;
+        let (rest, file) = rest.split_once('#').unwrap_or((rest, ""));
+        let (host, name) = rest.split_once('/').ok_or_else(malformed)?;
+        let (name, pinned) = match name.split_once('@') {
+            Some((name, digest)) => (name, Some(digest.parse().map_err(|_| malformed())?)),
+            None => (name, None::<Digest>),
+        };
+        let (repository, tag) = name.split_once(':').unwrap_or((name, ""));
+        let is_word = |word: &str| {
+            let is_fit = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+            word.chars().all(is_fit) && !word.is_empty() && !word.starts_with(['.', '-'])
+        };
+        if !repository.split('/').all(is_word) || pinned.is_none() && !is_word(tag) {
+            return Err(malformed());
+        }
+        let tag = pinned.map_or(tag.into(), |digest| format!("sha256:{digest}"));
+        let host = match host {
+            "docker.io" => "registry-1.docker.io",
+            host => host,
+        };
+        let file = percent_decode_str(file).decode_utf8_lossy();
+        Ok(Self {
+            manifest: format!("{scheme}://{host}/v2/{repository}/manifests/{tag}").parse()?,
+            repository: repository.into(),
+            pinned,
+            file: (!file.is_empty()).then(|| file.into()),
+            shown,
+        })
+    }
+}
+
+impl fmt::Display for Reference {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.shown)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reference_names_a_manifest_and_nothing_else_on_the_registry() {
+        let digest = format!("sha256:{}", "ab".repeat(32));
+        for (text, manifest) in [
+            (
+                "oci://r:5000/a/b:v1.2#x",
+                "https://r:5000/v2/a/b/manifests/v1.2",
+            ),
+            (
+                "OCI+http://me:secret@[::1]/a:_",
+                "http://[::1]/v2/a/manifests/_",
+            ),
+            (
+                "oci://docker.io/a/b:c",
+                "https://registry-1.docker.io/v2/a/b/manifests/c",
+            ),
+            (
+                &format!("oci://r/a@{digest}"),
+                &format!("https://r/v2/a/manifests/{digest}"),
+            ),
+            (
+                &format!("oci://r/a:v1@{digest}"),
+                &format!("https://r/v2/a/manifests/{digest}"),
+            ),
+        ] {
+            let reference: Reference = text.parse().unwrap();
+            assert_eq!(reference.manifest.to_string(), manifest);
+            assert!(!reference.to_string().contains("secret"));
+        }
+        for rest in [
+            "",
+            "/a",
+            "/a:",
+            "/:v1",
+            "/../a:v1",
+            "/a:v1/..",
+            "/a:v1?x",
+            "/a@sha256:12",
+            "/a b:c",
+        ] {
+            let error = format!("oci://me:secret@r{rest}")
+                .parse::<Reference>()
+                .err();
+            let error = error.expect(rest).to_string();
+            assert!(error.contains("REPOSITORY:TAG") && !error.contains("secret"));
+        }
+    }
+}
