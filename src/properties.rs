@@ -6,7 +6,9 @@ use std::io::Read;
 use crate::boot::Record;
 use crate::cluster::{Lock, Node, Object, Peer, Upgrade, watch};
 use crate::fault::Reason;
+use crate::image::delta::{self, segment::Excerpt};
 use crate::image::packed::{self, Header, index::Index, search::Matches};
+use crate::release::Label;
 use crate::slot::running::Cmdline;
 use crate::uboot::{Env, format::Form, fw_config};
 
@@ -103,6 +105,30 @@ pub fn packed_index(file: &[u8]) {
     }
 }
 
+/// A table that is accepted leads to places within the file, and its segments ask only
+/// for excerpts within themselves. Any bytes are also tried as a segment's streams.
+pub fn delta(file: &[u8]) {
+    const SIZE: usize = 6000;
+    let label = format!(
+        "version=1\ncompatible=\nsize={SIZE}\nsha256={}",
+        "0".repeat(64)
+    );
+    let (label, mut rest) = (Label::parse(&label).unwrap(), file);
+    let read: delta::table::ReadExact = &mut |bytes| Ok(rest.read_exact(bytes)?);
+    let segments = delta::table::Header::read(read, &label)
+        .and_then(|header| header.segments(read, label.size, file.len() as u64));
+    let streams = zstd::bulk::compress(file, -9).unwrap();
+    let listed = segments.iter().flatten();
+    let listed = listed.map(|it| &file[it.place.start as usize..it.place.end as usize]);
+    for encoded in listed.chain([&streams[..]]) {
+        let mut decoder = delta::segment::Decoder::new().unwrap();
+        _ = decoder.decode(encoded, 100, &mut [0; SIZE], &mut |excerpts, _| {
+            let is_within = |it: &Excerpt| (it.to + it.length) as usize <= SIZE;
+            assert!(excerpts.iter().all(is_within));
+        });
+    }
+}
+
 /// An event that comes twice changes nothing the second time.
 pub fn watch_stream(mut lines: &[u8]) {
     fn twice<T: Object>(event: &watch::Event) {
@@ -156,6 +182,7 @@ mod tests {
         holds("slot_record", slot_record);
         holds("kernel_command_line", kernel_command_line);
         holds("packed_index", packed_index);
+        holds("delta", delta);
         holds("watch_stream", watch_stream);
     }
 }

@@ -35,13 +35,25 @@ differing() {
         awk '$1 "" != $2 "" { sum += 4096 } END { printf "%.0f", sum }'
 }
 
+# Without direct I/O, a loop device answers reads from the host's page cache.
+direct_loop() {
+    local device
+    device=$(losetup --find --show --direct-io=on "$@")
+    if [[ $(<"/sys/block/${device##*/}/loop/dio") != 1 ]]; then
+        losetup --detach "$device"
+        echo "The file system of ${*: -1} has no direct I/O." >&2
+        return 1
+    fi
+    echo "$device"
+}
+
 # use_disk fast|slow SIZE: makes $slot and, on the slow disk, $beside.
 use_disk() {
     drop_disk
     rm -f "$disk"
     truncate -s "$2" "$disk"
     if [[ $1 == fast ]]; then
-        slot=$(losetup --find --show "$disk")
+        slot=$(direct_loop "$disk")
         return
     fi
     truncate -s 16M "$disk.beside"
@@ -55,23 +67,26 @@ use_disk() {
     qemu-storage-daemon --object throttle-group,id=limits,x-bps-write=50000000,x-bps-read=150000000 "${exports[@]}" &
     daemon=$!
     until [[ -s $file.slow ]]; do kill -0 "$daemon" && sleep 0.1; done
-    slot=$(losetup --find --show --direct-io=on "$disk.slow")
-    beside=$(losetup --find --show --direct-io=on "$disk.beside.slow")
+    slot=$(direct_loop "$disk.slow")
+    beside=$(direct_loop "$disk.beside.slow")
 }
 
 # With this file, again and again, past the throttle.
 fill_slot() {
     for _ in $(seq $(($(blockdev --getsize64 "$slot") >> 30))); do cat "$work/$1"; done |
-        dd "of=$disk" bs=4M iflag=fullblock conv=notrunc status=none
+        dd "of=$disk" bs=4M iflag=fullblock oflag=direct conv=notrunc status=none
     sync
     blockdev --flushbufs "$slot"
 }
 
-holds() { cmp "$work/$1" "$disk"; }
+holds() { dd "if=$disk" bs=4M iflag=direct status=none | cmp --bytes "$(size "$1")" "$work/$1" - || ((PIPESTATUS[1] == 0)); }
+
+size() { stat --dereference --format %s "$work/$1"; }
 
 run_from() {
     [[ -z $running ]] || losetup --detach "$running"
-    running=$(losetup --find --show --read-only "$work/$1")
+    sync "$work/$1"
+    running=$(direct_loop --read-only "$work/$1")
 }
 
 fetched() { awk '{ sum += $1 } END { printf "%.0f", sum }' "$work/access.log"; }
@@ -87,7 +102,8 @@ measured() {
     local before
     : >"$work/access.log"
     before=$(moved)
-    TMPDIR=$work command time -o "$work/time" -f '%e %U %S %M' "$@" &>"$work/log" || { cat "$work/log" >&2 && false; }
+    TMPDIR=$work command time -o "$work/time" -f '%e %U %S %M' "$@" >"$work/output" 2>"$work/log" ||
+        { cat "$work/log" >&2 && false; }
     # nginx logs a request after its last byte.
     sleep 0.2
     awk -v OFS='\t' -v row="${row?}" '{ print row, $1, $2 + $3, $4, $5, $8 - $6, $9 - $7 }' \
@@ -109,30 +125,65 @@ show() {
             '{ printf "%-36s %7.2f %6.2f %8.1f %9.1f %9.0f %9.0f\n", row, $1, $2, $3 / 1024, $4 / M, $5 / M, $6 / M }'
 }
 
-# ratio WHAT THIS THAT TARGET
+# ratio WHAT THIS THAT [TARGET]
 ratio() {
-    awk -v what="$1" '{ r = $1 / $2; printf "  %s: %.3f (target %s, %s)\n", what, r, $3, r <= $3 ? "met" : "MISSED" }' <<<"${*:2}"
+    awk -v what="$1" '{ r = $1 / $2; printf "  %s: %.3f", what, r
+        print NF < 3 ? "" : " (target " $3 ", " (r <= $3 ? "met" : "MISSED") ")" }' <<<"${*:2}"
 }
 
 configure() { printf '%s\n' "slots: {a: $running, b: $slot}" "${settings:-}" >"$board/etc/slotup/config.yaml"; }
 
 # install_file FILE DIGEST
 install_file() {
-    configure
+    reset_board
     measured "$SLOTUP" --root "$board" install "$server/$1" --version v1.34.3 --sha256 "$2"
 }
 
-pack() { measured "$SLOTUP" pack "$work/$1" --version v1.34.3 --output "$work/www/$1.packed" "${@:2}"; }
+# pack IMAGE [OPTION]...: makes IMAGE.packed, and the OSUpgrade IMAGE.yaml.
+pack() {
+    measured "$SLOTUP" pack "$work/$1" --version "${version:-v1.34.3}" --output "$work/www/$1.packed" \
+        --url "$server/$1.packed" "${@:2}"
+    jq --null-input --arg catalog "$(echo 'images:' && echo '-' && sed 's/^/  /' "$work/output")" \
+        '{apiVersion: "monok8s.io/v1alpha1", kind: "OSUpgrade", metadata: {name: "bench"},
+          spec: {version: "v1.34.3", catalog: {inline: $catalog}}}' >"$work/$1.yaml"
+}
 
-# kill_after BYTES FILE. The link is slowed so that the moment can be hit.
-kill_after() {
-    settings='download: {limit: 20MiB}' configure
+# pack_from OLD NEW [OPTION]...
+pack_from() {
+    row='' version=v1.34.0 pack "$1" --level 1
+    pack "$2" --from "$work/www/$1.packed" "${@:3}"
+}
+
+# With an environment as from the factory, which has no digest on record.
+reset_board() {
+    configure
+    cp "$work/factory.env" "$environment"
+}
+
+# update_to IMAGE: follows the OSUpgrade of `pack`.
+update_to() {
+    reset_board
+    measured "$SLOTUP" --root "$board" run --no-reboot --from "$work/$1.yaml"
+}
+
+# cut_update_to IMAGE BYTES ROW: kills it when so much has been fetched, and runs it again.
+# The link is slowed so that the moment can be hit.
+cut_update_to() {
+    fill_slot random.img
+    settings='download: {limit: 10MiB}' reset_board
     : >"$work/access.log"
-    "$SLOTUP" --root "$board" install "$server/$2" &>"$work/log" &
-    until (($(fetched) >= $1)); do kill -0 $! && sleep 0.01; done
+    "$SLOTUP" --root "$board" run --no-reboot --from "$work/$1.yaml" &>"$work/log" &
+    until (($(fetched) >= $2 * 8 / 10)); do kill -0 $! && sleep 0.01; done
     kill -KILL $!
     wait $! 2>/dev/null || true
     sleep 0.2
+    local first
+    first=$(fetched)
+    configure
+    row=$3 measured "$SLOTUP" --root "$board" run --no-reboot --from "$work/$1.yaml"
+    holds "$1"
+    show "$3"
+    ratio "both runs, of an uncut one" $((first + $(fetched))) "$2" 1.1
 }
 
 make_bmap() {
@@ -180,10 +231,11 @@ pair=$(tests/benchmarks/reference-pair)
 mkdir "$work/www"
 chmod 755 "$work"
 ln -s "$pair"/{old,new}.img "$work"
-[[ -e $pair/new.img.zst ]] || zstd -9 -q "$pair/new.img"
 cp "$pair/new.img.zst" "$work/www"
 noise 1G >"$work/random.img"
 board/sim/board create "$board" v1.34.0 >/dev/null
+environment=$board/dev/env
+cp "$environment" "$work/factory.env"
 run_from old.img
 
 port=$((10000 + RANDOM % 22000))

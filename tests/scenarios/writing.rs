@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::rig::{Board, Image, SLOT_SIZE, Server, eventually, tool, upgrade};
+use crate::rig::{Board, Image, Loop, SLOT_SIZE, Server, eventually, tool, upgrade};
 
 /// The size of each call that an install makes on slot b.
 struct Calls {
@@ -157,4 +157,49 @@ fn run_writes_at_low_priority_and_its_hooks_do_not_inherit_that() {
     let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
     assert!(stat.split(' ').nth(18).unwrap().parse::<i32>().unwrap() >= 10);
     assert!(run.finish().ok().log().contains(&format!("I/O {usual}\n")));
+}
+
+/// Data, 3 MiB of zeros, and data again.
+fn with_a_hole() -> Image {
+    let mut image = Image::sized("v1.32.1", SLOT_SIZE - 3);
+    image.bytes[400_000..SLOT_SIZE - 400_000].fill(0);
+    image
+}
+
+#[test]
+fn zeros_are_cleared_and_not_sent_except_under_a_write_limit() {
+    let (board, image) = (Board::new(), with_a_hole());
+    for (limit, written) in [(json!(null), 1 << 20), (json!("1GB"), SLOT_SIZE)] {
+        board.configure(json!({"writeLimit": limit}));
+        board.write("slot-b", vec![0xee; SLOT_SIZE]);
+        let calls = traced(&board, &image);
+        assert_eq!(total(&calls.written), written - 3);
+        assert_eq!(total(&calls.read_back), SLOT_SIZE);
+    }
+}
+
+#[test]
+#[ignore = "needs root for loop devices"]
+fn zeros_are_written_if_a_device_cannot_clear_or_only_says_that_it_has() {
+    let (board, image) = (Board::new(), with_a_hole());
+    let (file, slot) = (
+        board.write("image", &image.bytes),
+        Loop::over(&board.path("slot-b"), 4096),
+    );
+    board.configure(json!({"slots": {"a": board.path("slot-a"), "b": slot.0}}));
+    for (fault, is_repaired) in [
+        ("delay_exit=1", false),
+        ("error=EOPNOTSUPP", false),
+        ("retval=0", true),
+    ] {
+        std::fs::write(&slot.0, vec![0xee; SLOT_SIZE]).unwrap();
+        let fault = format!("inject=fallocate:{fault}");
+        let faulty = ["strace", "-f", "-e", "trace=fallocate", "-e", &fault];
+        let outcome = board
+            .under(&faulty, &["install", &file, "--version=1.32.1"])
+            .ok();
+        assert_eq!(outcome.log().matches("fallocate(").count(), 1);
+        assert_eq!(outcome.log().contains("reads back wrong"), is_repaired);
+        assert!(board.holds("b", &image));
+    }
 }

@@ -13,6 +13,7 @@ mod loops;
 mod member;
 pub mod pods;
 mod process;
+pub mod registry;
 mod server;
 pub mod site;
 
