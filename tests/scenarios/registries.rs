@@ -218,7 +218,8 @@ fn an_expired_token_is_renewed_and_wrong_manifests_and_blobs_are_refused() {
         board.untouched_by(|| install(&board, &url(name)).exits(1, words));
     }
     board.ask(&by_catalog(&image.entry(""), &url(":catalog")));
-    board.run().exits(75, "has arrived damaged");
+    let run = board.spawn_run(&["--wait", "0s"]);
+    run.finish().exits(75, "has arrived damaged");
     install(&board, &url(":v1")).ok();
     assert!(board.holds("b", &image));
 }

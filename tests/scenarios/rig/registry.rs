@@ -51,13 +51,15 @@ impl Registry {
         let folder = TempDir::new().unwrap();
         let here = folder.path().display().to_string();
         let names = ["127.0.0.1", "localhost"].map(String::from);
-        let identity = rcgen::generate_simple_self_signed(names).unwrap();
+        let pair = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
+        let identity = rcgen::CertificateParams::new(names).unwrap();
+        let identity = identity.self_signed(&pair).unwrap();
         let (certificate, key) = (format!("{here}/cert.pem"), format!("{here}/key.pem"));
-        fs::write(&certificate, identity.cert.pem()).unwrap();
-        fs::write(&key, identity.signing_key.serialize_pem()).unwrap();
+        fs::write(&certificate, identity.pem()).unwrap();
+        fs::write(&key, pair.serialize_pem()).unwrap();
         fs::write(format!("{here}/htpasswd"), HTPASSWD).unwrap();
 
-        let tokens = token_server(identity.cert.der(), identity.signing_key.serialize_der());
+        let tokens = token_server(identity.der(), pair.serialize_der());
         let root = here.clone();
         let storage = Server::new(move |request, reply| {
             reply.range(&fs::read(root.clone() + &request.path).unwrap(), request)
@@ -158,6 +160,7 @@ fn token_server(certificate: &[u8], key: Vec<u8>) -> Server {
     let header =
         json!({"typ": "JWT", "alg": "ES256", "x5c": [BASE64_STANDARD.encode(certificate)]});
     let private = rustls::pki_types::PrivatePkcs8KeyDer::from(key.clone());
+    #[allow(deprecated)] // It picks ring, which slotup links.
     let tls = rustls::ServerConfig::builder().with_no_client_auth();
     let tls = tls.with_single_cert(vec![certificate.to_vec().into()], private.into());
     Server::start(Some(tls.unwrap()), move |request, reply| {
