@@ -89,6 +89,7 @@ Examples:
   slotup install /mnt/usb/packed.img.zst --reboot
   slotup install appliance.img.zst --version v1.34.3 --reboot
   slotup install https://host/a.img.zst --version v1.34.3 --sha256 9f86...0a08
+  slotup install oci://registry.example/os:v1.34.3
   slotup install /dev/sda1 --version v1.34.3 --slot a   # on a rescue system")]
     Install(Install),
     /// Keep the slot that is on trial

@@ -3,6 +3,7 @@
 use std::os::unix::fs::FileTypeExt;
 
 use anyhow::Result;
+use log::warn;
 
 use super::args;
 use crate::config;
@@ -60,6 +61,9 @@ pub fn request(arguments: args::Install, settings: &config::Download) -> Result<
             InvalidConfig,
             "the image from {source} is not packed, so it needs --sha256, the digest of its raw bytes"
         );
+    }
+    if matches!(&source, Location::Oci(it) if it.is_pinned()) && arguments.sha256.is_none() {
+        warn!("the URL's digest pins only the manifest; --sha256 would pin the image");
     }
     let mut expected = Expected {
         digest,

@@ -63,12 +63,14 @@ fn dispatch(arguments: Arguments) -> Result<()> {
         ),
         #[cfg(feature = "workstation")]
         Command::Pack(arguments) => {
-            // It has no use for a board's configuration, unless it is told to read one.
-            let config = match config {
-                None => Config::default(),
-                path => whole_config(&Host::new(root)?, path)?,
-            };
-            pack::run(arguments, &config.download, meter)
+            // It has no use for a board's configuration unless it is given one, and
+            // needs that only for a download.
+            let config = Host::new(root).and_then(|host| match config {
+                None => Ok(host.complete(Config::default())),
+                path => whole_config(&host, path),
+            });
+            let config = config.inspect_err(|error| log::warn!("{error:#}; going on without it"));
+            pack::run(arguments, &config.unwrap_or_default().download, meter)
         }
         // Whatever goes wrong, its exit status is 1.
         #[cfg(feature = "workstation")]

@@ -3,13 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use log::{info, warn};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
 use super::{args, output};
 use crate::fault::{Because, Reason, fail};
-use crate::host::temporary_beside;
+use crate::host::{signals, temporary_beside};
 use crate::image::packed::Packer;
 use crate::image::{Expected, Format, Observer, Opened, Progress, Stream, delta};
 use crate::release::{Label, PrivateKey, Version};
@@ -35,6 +37,8 @@ pub fn run(
         meter(progress);
         Ok(())
     };
+    // The drafts have to be removed also if the terminal goes away.
+    signals::catch_hangup()?;
     let (source, path) = (args::location(&arguments.image)?, &arguments.output);
     let scratch = || anyhow::Ok(temporary_beside(path).context("--output")?.into_file());
     let frames = scratch()?;
@@ -42,6 +46,14 @@ pub fn run(
         PrivateKey::parse(&text::read_file(path)?).with_context(|| path.display().to_string())
     });
     let key = key.transpose().because(Reason::InvalidConfig)?;
+    let url = arguments.url.clone();
+    if let Some(Err(error)) = url
+        .iter()
+        .find(|it| Reference::is_meant(it))
+        .map(|it| Location::remote(it))
+    {
+        warn!("boards will refuse --url: {error:#}");
+    }
     let open = |source: &Location, format| {
         Opened::new(
             source,
@@ -70,7 +82,7 @@ pub fn run(
     let written = packer.write(&label, packed.as_file_mut());
     written.with_context(|| cannot_write(path))?;
 
-    let url = arguments.url.as_deref();
+    let url = url.as_deref();
     let mut entry = entry(&label, url.unwrap_or(&name_of(path)));
     if !olds.is_empty() {
         entry += "deltas:\n";
@@ -79,15 +91,18 @@ pub fn run(
     for old in olds {
         let mut draft = temporary_beside(&old.path)?;
         let new = open(&Location::File(packed.path().into()), Format::Detected)?;
-        let images = [
-            (Stream::new(old.opened, None, observer)?, &old.label),
-            (Stream::new(new, None, observer)?, &label),
-        ];
+        let from = (Stream::new(old.opened, None, observer)?, &old.label);
+        let to = (Stream::new(new, None, observer)?, &label);
         // A delta is small, and gains a tenth from the last levels.
         let level = (arguments.level + 2).min(19);
-        let scratch = [scratch()?, scratch()?];
-        delta::make(images, level, scratch, draft.as_file_mut(), observer)
+        let uses_old = delta::make(from, to, level, &scratch, draft.as_file_mut(), observer)
             .with_context(|| format!("--from {}", old.source))?;
+        let [own, whole] = [&draft, &packed].map(|it| it.as_file().metadata().map(|it| it.len()));
+        let (own, whole, version) = (ByteSize(own?), ByteSize(whole?), &old.label.version);
+        info!("the delta from {version} has {own}, and the packed image {whole}");
+        if !uses_old || !delta::pays(own.0, whole.0) {
+            warn!("it saves too little, so boards will not use it");
+        }
         let name = name_of(&old.path);
         entry += &delta_entry(
             &old.label,
@@ -117,7 +132,7 @@ fn open_olds(
         let Some(label) = opened.label().cloned() else {
             fail!(
                 InvalidConfig,
-                "--from {source} is not a packed image; pack it first, with its own --version"
+                "--from {source} is not a packed image; pack it first, with its own --version (--level 1 will do)"
             );
         };
         let mut path = arguments.output.clone().into_os_string();

@@ -1,5 +1,6 @@
 //! The slots, the board's state, its reboot command and its clock.
 
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -95,6 +96,10 @@ pub fn logins(board: &Board, notes: &mut Notes) {
     };
     for flaw in logins.entries().flatten() {
         notes.warn(format!("in download.auth, {flaw}"), fix);
+    }
+    let file = board.config.download.auth.as_ref();
+    if file.is_some_and(|path| path.metadata().is_ok_and(|it| it.mode() & 0o004 != 0)) {
+        notes.warn("every user can read download.auth", "`chmod 600` it");
     }
     match logins.entries().filter(Option::is_none).count() {
         0 => {}

@@ -11,13 +11,24 @@ extern "C" fn note_signal(_: libc::c_int) {
     crate::wait::SIGNALLED.store(true, Ordering::Relaxed);
 }
 
-#[allow(unsafe_code)]
 pub fn catch() -> nix::Result<()> {
-    let flags = SaFlags::SA_RESETHAND | SaFlags::SA_RESTART;
-    let action = SigAction::new(SigHandler::Handler(note_signal), flags, SigSet::empty());
-    for signal in [Signal::SIGTERM, Signal::SIGINT] {
-        // SAFETY: the handler only stores to an atomic.
-        unsafe { sigaction(signal, &action) }?;
+    set(Signal::SIGTERM, SigHandler::Handler(note_signal))?;
+    set(Signal::SIGINT, SigHandler::Handler(note_signal)).map(drop)
+}
+
+/// Treats SIGHUP like those, unless `nohup` has it ignored.
+pub fn catch_hangup() -> nix::Result<()> {
+    if !matches!(set(Signal::SIGHUP, SigHandler::SigIgn)?, SigHandler::SigIgn) {
+        set(Signal::SIGHUP, SigHandler::Handler(note_signal))?;
     }
     Ok(())
+}
+
+/// Returns the earlier handler.
+#[allow(unsafe_code)]
+fn set(signal: Signal, handler: SigHandler) -> nix::Result<SigHandler> {
+    let flags = SaFlags::SA_RESETHAND | SaFlags::SA_RESTART;
+    let action = SigAction::new(handler, flags, SigSet::empty());
+    // SAFETY: the only handler in this module just stores to an atomic.
+    Ok(unsafe { sigaction(signal, &action) }?.handler())
 }

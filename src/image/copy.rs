@@ -76,7 +76,7 @@ pub fn copy(
             let progress =
                 Progress::writing(zeros.start, Some(zeros.start as f64 / sums.size as f64));
             write_zeros(device, zeros, &mut || {
-                wait::check_signal().and(observer(progress))
+                wait::check_signal().and_then(|()| observer(progress))
             })?;
         }
         device.flush()?;

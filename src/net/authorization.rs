@@ -4,11 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use ureq::http::Response;
-use ureq::{Agent, Body};
 
 use super::logins::{Login, Logins};
-use super::token::Challenge;
 use super::{Url, basic};
 use crate::config;
 
@@ -18,11 +15,17 @@ pub struct Authorization {
     /// a board off from the update that mends it.
     logins: Arc<Result<Logins>>,
     /// The URL that the user gave, which may hold credentials too.
-    pub given: Url,
-    /// The last token, and the origin that asked for it.
-    token: Option<(String, String)>,
-    /// Why the last request, or the last one for a token, went without credentials.
-    lack: Option<String>,
+    given: Url,
+    at_origin: AtOrigin,
+}
+
+/// What that URL's origin is sent.
+#[derive(Clone)]
+enum AtOrigin {
+    /// As any web server is.
+    ItsLogin,
+    /// A registry gets only what it has asked for, since some refuse anything else.
+    Only(Option<String>),
 }
 
 impl Authorization {
@@ -30,74 +33,61 @@ impl Authorization {
         Self {
             logins: Arc::new(logins(settings)),
             given,
-            token: None,
-            lack: None,
+            at_origin: AtOrigin::ItsLogin,
         }
     }
 
-    pub fn header_for(&mut self, url: &Url) -> Option<String> {
-        if let Some((origin, token)) = &self.token
-            && *origin == url.origin()
-        {
-            return Some(token.clone());
-        }
-        let login = self.login_for(url);
-        self.lack = login.as_ref().err().cloned();
-        match login {
-            Ok(Login::Header(value)) => Some(value),
+    /// Makes this the given URL, whose origin gets nothing but what it is granted.
+    pub fn withhold_from(&mut self, url: &Url) {
+        self.given = url.clone();
+        self.grant(None);
+    }
+
+    pub fn grant(&mut self, header: Option<String>) {
+        self.at_origin = AtOrigin::Only(header);
+    }
+
+    pub fn header_for(&self, url: &Url) -> Option<String> {
+        match (&self.at_origin, self.login_for(url)) {
+            (AtOrigin::Only(header), _) if url.origin() == self.given.origin() => header.clone(),
+            (_, Ok(Login::Basic(header) | Login::Bearer(header))) => Some(header),
             _ => None,
         }
     }
 
-    /// Credentials in a URL follow a redirect only to their own scheme, host and port.
-    fn login_for(&self, url: &Url) -> Result<Login, String> {
+    /// Or why there is none. Credentials in a URL follow a redirect only to their own
+    /// scheme, host and port.
+    pub fn login_for(&self, url: &Url) -> Result<Login, String> {
         let inherited = self.given.credentials();
         let inherited = inherited.filter(|_| url.origin() == self.given.origin());
         if let Some(credentials) = url.credentials().or(inherited) {
-            return Ok(Login::Header(basic(credentials)));
+            return Ok(Login::Basic(basic(credentials)));
         }
         let logins = (*self.logins).as_ref();
         match logins.map_err(|error| format!("{error:#}"))?.find(url) {
-            Some(login) => login
-                .clone()
-                .map_err(|it| format!("in download.auth, {it}")),
+            Some(Ok(login)) => Ok(login.clone()),
+            Some(Err(flaw)) => Err(format!("in download.auth, {flaw}")),
             None => Err(format!("download.auth has no entry for {}", url.origin())),
         }
     }
 
-    /// After a 401 from a `registry`: whether there is a new token to ask again with.
-    /// The registry's login goes to a token server on its own host, and to no other.
-    pub fn renew(
-        &mut self,
-        agent: &Agent,
-        registry: &Url,
-        refusal: &Response<Body>,
-        scope: &str,
-    ) -> Result<bool> {
-        let Some(challenge) = Challenge::of(refusal, scope) else {
-            return Ok(false);
-        };
-        let realm = &challenge.realm;
+    /// A registry chooses its token server and gets the token. So only its own login is
+    /// used, and on another host only if that is listed with the same one.
+    pub fn login_for_token(&self, realm: &Url) -> Result<Login, String> {
+        let (registry, login) = (&self.given, self.login_for(&self.given)?);
         let is_own = realm.host().eq_ignore_ascii_case(registry.host())
             && (realm.is_https() || !registry.is_https());
-        let login = match self.login_for(realm) {
-            login if !is_own => login,
-            login => self.login_for(registry).or_else(|lack| login.or(Err(lack))),
-        };
-        let token = challenge.answer(agent, login.as_ref().ok())?;
-        self.token = token.map(|token| (registry.origin(), token));
-        self.lack = login.err();
-        Ok(self.token.is_some())
+        match is_own || self.login_for(realm).as_ref() == Ok(&login) {
+            true => Ok(login),
+            false => Err(format!(
+                "its token server {} needs an entry in download.auth, with the same login",
+                realm.origin()
+            )),
+        }
     }
 
-    /// What to add to an answer with this status.
-    pub fn hint(&self, status: u16) -> Option<&str> {
-        match (status, self.lack.as_deref()) {
-            (401, None) => Some("the credentials are wrong, or may not read this"),
-            (401, lack) => lack,
-            (403 | 404, lack) if self.logins.is_err() => lack,
-            _ => None,
-        }
+    pub fn is_broken(&self) -> bool {
+        self.logins.is_err()
     }
 }
 

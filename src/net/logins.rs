@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use serde_json::Value;
 
-use super::{Url, basic};
+use super::{Url, basic, proxy};
 use crate::text;
 
 /// Docker Hub is listed under the first two names, and answers under the others.
@@ -19,8 +19,9 @@ const HUB: [&str; 4] = [
 
 #[derive(Clone, PartialEq)]
 pub enum Login {
-    /// The value of an `Authorization` header.
-    Header(String),
+    /// These two hold the value of an `Authorization` header.
+    Basic(String),
+    Bearer(String),
     /// Only a registry's token server takes it.
     RefreshToken(String),
 }
@@ -30,8 +31,7 @@ pub struct Logins(Vec<Entry>);
 
 struct Entry {
     /// With a path, for podman's entries of one repository.
-    place: Url,
-    has_port: bool,
+    place: Option<Url>,
     /// Or why it cannot be used.
     login: Result<Login, String>,
 }
@@ -49,22 +49,24 @@ impl Logins {
         let auths = auths.context("it has no `auths`, as `docker login` writes them")?;
         let mut entries = Vec::new();
         for (key, fields) in auths {
-            let place = place_of(key)?;
-            let named = |flaw| format!("the entry for {} {flaw}", text::redact(key));
-            entries.push(Entry {
-                has_port: place.uri().port().is_some(),
-                place,
-                login: login_of(fields).map_err(named),
-            });
+            let place = place_of(key);
+            let login = place.as_ref().context("is not HOST[:PORT][/PATH]");
+            let login = login.and_then(|_| login_of(fields));
+            let named = |flaw| format!("the entry {:?} {flaw}", text::redact(key));
+            let login = login.map_err(named);
+            entries.push(Entry { place, login });
         }
         Ok(Self(entries))
     }
 
     /// Of the entries for this URL's host and port, the one with the longest path.
     pub fn find(&self, url: &Url) -> Option<&Result<Login, String>> {
-        let fitting = self.0.iter().filter(|entry| entry.is_for(url));
-        let best = fitting.max_by_key(|entry| entry.place.uri().path().len());
-        best.map(|entry| &entry.login)
+        let rank = |entry: &&Entry| {
+            let place = entry.place.as_ref().filter(|place| covers(place, url))?;
+            Some((entry.login.is_ok(), place.uri().path().len()))
+        };
+        let best = self.0.iter().max_by_key(rank);
+        best.filter(|it| rank(it).is_some()).map(|it| &it.login)
     }
 
     /// Each entry's flaw, if it has one.
@@ -73,41 +75,42 @@ impl Logins {
     }
 }
 
-impl Entry {
-    fn is_for(&self, url: &Url) -> bool {
-        let (own, its) = (self.place.host(), url.host().to_ascii_lowercase());
-        let is_host = own == its || HUB[..2].contains(&own) && HUB.contains(&its.as_str());
-        let is_port = match self.has_port {
-            true => self.place.port() == url.port(),
-            false => url.port() == if url.is_https() { 443 } else { 80 },
-        };
-        // Else whoever writes a URL could have the password sent in the clear.
-        let is_safe = url.is_https() || url.is_loopback() || !self.place.is_https();
-        let (path, prefix) = (url.uri().path(), self.place.uri().path());
-        let in_registry = path.strip_prefix("/v2").unwrap_or(path);
-        let is_below = path.starts_with(prefix) || in_registry.starts_with(prefix);
-        is_host && is_port && is_safe && is_below
-    }
+fn covers(place: &Url, url: &Url) -> bool {
+    let (own, its) = (place.host(), url.host().to_ascii_lowercase());
+    let is_host = own == its || HUB[..2].contains(&own) && HUB.contains(&its.as_str());
+    let usual = if url.is_https() { 443 } else { 80 };
+    let is_port = place.uri().port_u16().unwrap_or(usual) == url.port();
+    // Else whoever writes a URL could have the password sent in the clear.
+    let is_safe = url.is_https() || !place.is_https() || proxy::stays_on_loopback(url);
+    let (path, prefix) = (url.uri().path(), place.uri().path());
+    let in_registry = path.strip_prefix("/v2").unwrap_or(path);
+    is_host && is_port && is_safe && (path.starts_with(prefix) || in_registry.starts_with(prefix))
 }
 
-/// As for Docker, a path after a scheme means nothing.
-fn place_of(key: &str) -> Result<Url> {
+fn place_of(key: &str) -> Option<Url> {
     let key = key.trim();
-    let (scheme, rest) = key.split_once("://").unwrap_or(("", key));
+    let (scheme, rest) = key.split_once("://").unwrap_or(("https", key));
+    let scheme = match scheme {
+        "oci" => "https",
+        "oci+http" => "http",
+        other => other,
+    };
     let (host, path) = rest.split_once('/').unwrap_or((rest, ""));
-    let host = host.to_ascii_lowercase();
-    match (scheme, path.trim_matches('/')) {
-        ("" | "oci", "") => format!("https://{host}/"),
-        ("" | "oci", path) => format!("https://{host}/{path}/"),
-        _ => format!("{scheme}://{host}/"),
-    }
-    .parse()
+    let host = Some(host.to_ascii_lowercase()).filter(|host| !host.contains('*'))?;
+    let place = match path.trim_matches('/') {
+        // Docker has added these to hosts.
+        "" | "v1" | "v2" => format!("{scheme}://{host}/"),
+        path => format!("{scheme}://{host}/{path}/"),
+    };
+    place.parse().ok()
 }
 
 fn login_of(fields: &Value) -> Result<Login> {
     let field = |name| fields[name].as_str().filter(|text: &&str| !text.is_empty());
     if let Some(token) = field("registrytoken") {
-        return Ok(Login::Header(format!("Bearer {}", token.trim())));
+        let is_plain = token.trim().bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(is_plain, "has a `registrytoken` that is not one word");
+        return Ok(Login::Bearer(format!("Bearer {}", token.trim())));
     }
     if let Some(token) = field("identitytoken") {
         return Ok(Login::RefreshToken(token.trim().into()));
@@ -130,7 +133,7 @@ fn login_of(fields: &Value) -> Result<Login> {
             "has neither `auth` nor `username` and `password` as text; no credential helper is run"
         ),
     };
-    Ok(Login::Header(basic(credentials)))
+    Ok(Login::Basic(basic(credentials)))
 }
 
 #[cfg(test)]
@@ -149,9 +152,14 @@ mod tests {
             "plain.example/team/os",
             "https://index.docker.io/v1/",
             "127.0.0.1:5000",
+            "https://plain.example/web",
+            "oci+http://bare.example",
         ];
         let auths = keys.map(|key| (key.to_owned(), json!({"registrytoken": key})));
-        let file = json!({"auths": serde_json::Map::from_iter(auths)});
+        let mut file = json!({"auths": serde_json::Map::from_iter(auths)});
+        for unusable in ["bad host", "", "*.example", "https://port.example:5000"] {
+            file["auths"][unusable] = json!({});
+        }
         let logins = Logins::parse(&file.to_string()).unwrap();
         for (url, expected) in [
             ("https://plain.EXAMPLE:443/a", Some(0)),
@@ -171,9 +179,11 @@ mod tests {
             ("https://auth.docker.io/token", Some(5)),
             ("http://127.0.0.1:5000/a", Some(6)),
             ("http://127.0.0.1:5001/a", None),
+            ("https://plain.example/web/a", Some(7)),
+            ("http://bare.example/v2/a", Some(8)),
         ] {
             let found = logins.find(&url.parse().unwrap()).cloned();
-            let login = |key: usize| Ok(Login::Header(format!("Bearer {}", keys[key])));
+            let login = |key: usize| Ok(Login::Bearer(format!("Bearer {}", keys[key])));
             assert!(found == expected.map(login), "{url}");
         }
     }
@@ -187,7 +197,7 @@ mod tests {
             json!({"auth": "", "username": "me", "password": "secret!"}),
         ] {
             let login = login_of(&fields).unwrap();
-            assert!(login == Login::Header(basic("me:secret!")), "{fields}");
+            assert!(login == Login::Basic(basic("me:secret!")), "{fields}");
         }
         for text in [
             r#"{"auths": {"host": {"auth": "me:secret"}}}"#,

@@ -2,12 +2,13 @@
 
 mod authorization;
 mod certificate;
+mod challenge;
 mod dialer;
 mod failure;
 mod logins;
 pub mod proxy;
+pub mod registry;
 mod tls;
-mod token;
 mod transport;
 mod trust;
 mod url;

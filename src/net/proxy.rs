@@ -65,6 +65,11 @@ pub fn from_environment(url: &Url, manner: Manner) -> Result<Option<Proxy>> {
     }
 }
 
+/// Whether a download from this URL cannot leave the machine.
+pub fn stays_on_loopback(url: &Url) -> bool {
+    url.is_loopback() && matches!(from_environment(url, Manner::Curl), Ok(None))
+}
+
 fn first_set(names: &[&'static str]) -> Option<(&'static str, String)> {
     names.iter().find_map(|&name| {
         let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();

@@ -8,7 +8,7 @@ use ureq::http::{Response, StatusCode};
 use ureq::{Agent, Body};
 
 use super::authorization::Authorization;
-use super::{Dialer, Manner, Roots, Tls, Url, certificates, refusal};
+use super::{Dialer, Manner, Roots, Tls, Url, certificates, refusal, registry};
 use crate::fault::{Because, Reason, fail};
 use crate::wait::{Deadline, locked};
 use crate::{config, text};
@@ -27,20 +27,22 @@ static BUSY: Mutex<Vec<(Url, StatusCode, Deadline)>> = Mutex::new(Vec::new());
 
 #[derive(Clone)]
 pub struct Web {
-    agent: Agent,
+    pub(super) agent: Agent,
     pub url: Url,
-    authorization: Authorization,
+    pub(super) authorization: Authorization,
     /// Only TLS protects a document, so no redirect may lead from https to http. For an
     /// image or a blob, the digest makes any transport good enough.
-    is_document: bool,
+    pub(super) is_document: bool,
     /// A proxy's cache may hold a damaged copy.
     pub bypasses_caches: bool,
-    /// For a registry: what to ask a token for.
-    pub registry_scope: Option<String>,
+    /// If the server is a registry.
+    pub(super) repository: Option<String>,
+    /// Why the last request could have no credentials.
+    pub(super) lack: Option<String>,
 }
 
 /// `Range` or `Accept`, and its value.
-type HeaderLine<'a> = Option<(&'a str, &'a str)>;
+pub(super) type HeaderLine<'a> = Option<(&'a str, &'a str)>;
 
 impl Web {
     /// Fetches a catalog or OSUpgrade.
@@ -72,25 +74,13 @@ impl Web {
             authorization: Authorization::new(url.clone(), settings),
             is_document,
             bypasses_caches: false,
-            registry_scope: None,
+            repository: None,
+            lack: None,
             url,
         })
     }
 
-    /// As Docker does for a registry. A server that speaks TLS answers 400, or nothing.
-    pub fn fall_back_to_http_on_loopback(&mut self) {
-        if self.url.is_https()
-            && self.url.is_loopback()
-            && let Ok(plain) = self.url.to_http()
-            && let Ok(root) = plain.join(b"/v2/")
-            && let Ok(answer) = self.agent.get(root.uri()).call()
-            && matches!(answer.status().as_u16(), 200 | 401)
-        {
-            self.authorization.given = plain.clone();
-            self.url = plain;
-        }
-    }
-
+    /// Its digest protects it, and no longer TLS.
     pub fn turn_to_blob(&mut self, blob: Url) {
         (self.url, self.is_document) = (blob, false);
     }
@@ -98,6 +88,10 @@ impl Web {
     /// All of a small file, in one of these media types.
     pub fn fetch(&mut self, types: &str) -> Result<Vec<u8>> {
         let response = self.ask(Some(("Accept", types)))?;
+        self.body_of(response)
+    }
+
+    pub(super) fn body_of(&self, response: Response<Body>) -> Result<Vec<u8>> {
         if response.status() != 200 {
             return Err(self.refusal(response.status()));
         }
@@ -109,9 +103,17 @@ impl Web {
     /// The error for an unwanted status.
     pub fn refusal(&self, status: StatusCode) -> anyhow::Error {
         let error = refusal(&self.url, status);
-        match self.authorization.hint(status.as_u16()) {
-            Some(hint) => Reason::of(&error).error(format!("{error}; {hint}")),
-            None => error,
+        let is_about_login = match status.as_u16() {
+            401 => true,
+            403 => self.repository.is_some() || self.authorization.is_broken(),
+            404 => self.authorization.is_broken(),
+            _ => false,
+        };
+        let hint = self.lack.as_deref();
+        let hint = hint.unwrap_or("the credentials are wrong, or may not read this");
+        match is_about_login {
+            true => Reason::of(&error).error(format!("{error}; {hint}")),
+            false => error,
         }
     }
 
@@ -124,7 +126,7 @@ impl Web {
         self.ask(range.as_deref().map(|range| ("Range", range)))
     }
 
-    fn ask(&mut self, header_line: HeaderLine) -> Result<Response<Body>> {
+    pub(super) fn ask(&mut self, header_line: HeaderLine) -> Result<Response<Body>> {
         self.check_not_busy()?;
         let response = self.follow_redirects(header_line)?;
         if let Some(pause) = retry_after(&response) {
@@ -170,14 +172,13 @@ impl Web {
         let (first, mut url) = (self.url.clone(), self.url.clone());
         let needs_https = self.is_document && first.is_https();
         for _ in 0..=MAX_REDIRECTS {
-            let mut response = self.request(&url, header_line)?;
-            if let (401, Some(scope)) = (response.status().as_u16(), &self.registry_scope)
-                && self
-                    .authorization
-                    .renew(&self.agent, &url, &response, scope)?
-            {
-                response = self.request(&url, header_line)?;
-            }
+            self.lack = self.authorization.login_for(&url).err();
+            let response = match self.repository.clone() {
+                Some(repository) if url.origin() == first.origin() => {
+                    registry::request(self, &url, header_line, &repository)?
+                }
+                _ => self.request(&url, header_line)?,
+            };
             let location = response.headers().get("Location");
             let Some(location) = location.filter(|_| response.status().is_redirection()) else {
                 return Ok(response);
@@ -193,7 +194,7 @@ impl Web {
         fail!(DownloadFailed, "{first} has too many redirects")
     }
 
-    fn request(&mut self, url: &Url, header_line: HeaderLine) -> Result<Response<Body>> {
+    pub(super) fn request(&self, url: &Url, header_line: HeaderLine) -> Result<Response<Body>> {
         let mut request = self.agent.get(url.uri());
         if let Some((name, value)) = header_line {
             request = request.header(name, value);

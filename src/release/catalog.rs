@@ -18,7 +18,6 @@ pub struct Catalog {
     pub(super) stepping: Stepping,
     pub(super) images: Vec<Image>,
     pub(super) unusable: Vec<Unusable>,
-    unusable_deltas: Vec<String>,
 }
 
 #[derive(Debug, PartialEq, Hash)]
@@ -38,8 +37,8 @@ pub struct Image {
     pub compatible: Option<String>,
     /// Parsed only by a board that has a key.
     pub signature: Option<String>,
-    /// Those that can be read. The image does not need them.
-    pub deltas: Vec<ListedDelta>,
+    /// The image does not need them, so one that cannot be read spoils nothing else.
+    pub deltas: Vec<Result<ListedDelta, String>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Hash)]
@@ -62,7 +61,7 @@ impl Image {
         self.kubernetes.or(self.version.kubernetes())
     }
 
-    fn read(entry: &Tree, unusable_deltas: &mut Vec<String>) -> Result<Self> {
+    fn read(entry: &Tree) -> Result<Self> {
         Ok(Self {
             version: entry.get("version").required()?,
             url: entry.get("url").required()?,
@@ -71,28 +70,24 @@ impl Image {
             kubernetes: entry.get("kubernetes").optional()?,
             compatible: entry.get("compatible").optional()?,
             signature: entry.get("signature").optional()?,
-            deltas: ListedDelta::read_all(&entry.get("deltas"), unusable_deltas),
+            deltas: match entry.get("deltas").items() {
+                Ok(items) => items.iter().map(ListedDelta::read).collect(),
+                Err(flaw) => vec![Err(flaw.to_string())],
+            },
         })
     }
 }
 
 impl ListedDelta {
-    fn read_all(list: &Tree, flaws: &mut Vec<String>) -> Vec<Self> {
-        let (mut deltas, mut note) = (Vec::new(), |flaw: anyhow::Error| {
-            flaws.push(flaw.to_string())
-        });
-        for item in list.items().map_err(&mut note).unwrap_or_default() {
-            deltas.extend(Self::read(&item).map_err(&mut note));
-        }
-        deltas
-    }
-
-    fn read(item: &Tree) -> Result<Self> {
-        Ok(Self {
-            from: item.get("from").required()?,
-            from_checksum: item.get("fromChecksum").optional()?,
-            url: item.get("url").required()?,
-        })
+    fn read(item: &Tree) -> Result<Self, String> {
+        let read = || {
+            anyhow::Ok(Self {
+                from: item.get("from").required()?,
+                from_checksum: item.get("fromChecksum").optional()?,
+                url: item.get("url").required()?,
+            })
+        };
+        read().map_err(|flaw| flaw.to_string())
     }
 }
 
@@ -129,16 +124,14 @@ impl Catalog {
             .because(Reason::InvalidCatalog)
     }
 
-    /// What is wrong with each entry or delta that is passed over.
+    /// What is wrong with each entry that is passed over.
     pub fn flaws(&self) -> impl Iterator<Item = &str> {
-        let entries = self.unusable.iter().map(|entry| &entry.flaw);
-        entries.chain(&self.unusable_deltas).map(String::as_str)
+        self.unusable.iter().map(|entry| entry.flaw.as_str())
     }
 
     fn read(root: &Tree) -> Result<Self> {
         let entries = root.get("images").present()?.items()?;
-        let mut unusable_deltas = Vec::new();
-        let (images, unusable) = sort_out(&entries, &mut unusable_deltas);
+        let (images, unusable) = sort_out(&entries);
         let written = entries.iter().map(|entry| entry.get("version"));
         let written: HashSet<String> = written.flat_map(|it| it.required()).collect();
         let mut blocked = Vec::new();
@@ -160,16 +153,15 @@ impl Catalog {
             stepping: root.get("stepping").optional()?.unwrap_or(Stepping::Minor),
             images,
             unusable,
-            unusable_deltas,
         })
     }
 }
 
 /// Of two entries that contradict each other, neither can be used.
-fn sort_out(entries: &[Tree], unusable_deltas: &mut Vec<String>) -> (Vec<Image>, Vec<Unusable>) {
+fn sort_out(entries: &[Tree]) -> (Vec<Image>, Vec<Unusable>) {
     let (mut images, mut unusable, mut seen) = (Vec::new(), Vec::new(), HashMap::new());
     for (index, entry) in entries.iter().enumerate() {
-        let read = Image::read(entry, unusable_deltas).and_then(|image| {
+        let read = Image::read(entry).and_then(|image| {
             let key = (image.version.clone(), image.compatible.clone());
             let (first, checksum) = *seen.entry(key).or_insert((index, image.checksum));
             ensure!(

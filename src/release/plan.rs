@@ -193,7 +193,7 @@ impl Catalog {
 
     /// For a message about an image that is missing.
     fn passed_over(&self) -> String {
-        let first = self.unusable.first().map(|entry| &entry.flaw);
+        let first = self.flaws().next();
         first.map_or(String::new(), |flaw| format!("; it passes over {flaw}"))
     }
 }

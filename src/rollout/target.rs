@@ -10,10 +10,9 @@ use super::{Facts, Origin};
 use crate::boot::{Record, Requester, SlotState};
 use crate::cluster::{IMAGE_LABEL, KUBERNETES_LABEL, Node, Upgrade, VERSION_LABEL};
 use crate::fault::{Because, Reason, fail};
-use crate::image::delta::Offer;
-use crate::release::ListedDelta;
+use crate::image::delta::{Offer, Offers};
 use crate::release::{
-    Digest, Image, Installed, Kubernetes, Labels, Plan, Spec, Version, VersionRef,
+    Digest, Image, Installed, Kubernetes, Labels, ListedDelta, Plan, Spec, Version, VersionRef,
 };
 use crate::slot::Slot;
 use crate::source::Location;
@@ -26,7 +25,7 @@ pub struct Target {
     /// The record that the slot gets.
     pub request: Record,
     pub source: Location,
-    pub deltas: Vec<Offer>,
+    pub deltas: Offers,
     /// This image's entry in the catalog, and those that follow it.
     pub path: Vec<Image>,
     /// The slot is read first, and nothing is fetched if it holds the image.
@@ -163,13 +162,16 @@ pub fn first_of(facts: &Facts, planned: &Planned, path: &[Image]) -> Result<Targ
         nonce: Some(planned.spec.nonce()),
         ..Record::new(SlotState::Writing)
     };
-    let offer = |delta: &ListedDelta| Offer {
-        from: delta.from.clone(),
-        source: locate(&delta.url).map_err(|error| format!("{error:#}")),
-        is_likely: match planned.digest.zip(delta.from_checksum) {
-            Some((running, its)) => running == its,
-            None => facts.board.running_version().as_ref() == Some(&delta.from),
-        },
+    let offer = |delta: &Result<ListedDelta, String>| {
+        let delta = delta.as_ref()?;
+        Ok(Offer {
+            from: delta.from.clone(),
+            source: locate(&delta.url).map_err(|error| format!("{error:#}"))?,
+            is_likely: match planned.digest.zip(delta.from_checksum) {
+                Some((running, its)) => running == its,
+                None => facts.board.running_version().as_ref() == Some(&delta.from),
+            },
+        })
     };
     Ok(Target {
         slot: facts.spare(),

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::file::Local;
 use super::http::Download;
@@ -50,10 +50,18 @@ impl fmt::Display for Location {
 impl Location {
     /// Refuses all but a URL.
     pub fn remote(text: &str) -> Result<Self> {
-        match Reference::is_meant(text) {
-            true => text.parse().map(Self::Oci),
-            false => text.parse().map(Self::Url),
+        if Reference::is_meant(text) {
+            return text.parse().map(Self::Oci);
         }
+        let is_web = text
+            .get(..4)
+            .is_some_and(|it| it.eq_ignore_ascii_case("http"));
+        let shown = text::redact(text);
+        ensure!(
+            is_web,
+            "{shown:?} is not an http or https URL, nor an oci:// one"
+        );
+        text.parse().map(Self::Url)
     }
 
     pub fn open(

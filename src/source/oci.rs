@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::config;
 use crate::fault::{Because, Reason, fail};
-use crate::net::{Url, Web};
+use crate::net::{Url, Web, registry};
 use crate::release::Digest;
 use crate::text;
 
@@ -36,14 +36,16 @@ impl Reference {
 
     /// A client that still has to be [aimed](Self::aim).
     pub fn client(&self, settings: &config::Download, is_document: bool) -> Result<Web> {
-        let mut web = Web::new(self.manifest.clone(), settings, is_document)?;
-        web.registry_scope = Some(format!("repository:{}:pull", self.repository));
-        Ok(web)
+        Web::new(self.manifest.clone(), settings, is_document)
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.pinned.is_some()
     }
 
     /// Reads the manifest, points `web` at the file's blob, and returns that one's digest.
     pub fn aim(&self, web: &mut Web) -> Result<Digest> {
-        web.fall_back_to_http_on_loopback();
+        registry::enter(web, &self.repository);
         let manifest = web.fetch(MANIFESTS)?;
         if self.pinned.is_some_and(|it| it != Digest::of(&manifest)) {
             fail!(
@@ -79,37 +81,42 @@ impl Reference {
             "it is an index; name one of its manifests by its digest"
         );
         let layers = manifest["layers"].as_array();
-        let (mut names, mut fitting) = (Vec::new(), Vec::new());
-        for layer in layers.context("the server sent no manifest")? {
-            let title = layer["annotations"]["org.opencontainers.image.title"].as_str();
-            let title = title.unwrap_or_default();
-            // oras keeps the path that it was given.
-            let name = title.rsplit('/').next().unwrap_or_default();
-            if match &self.file {
-                Some(file) => file == title || file == name,
-                None => layers.is_some_and(|all| all.len() == 1) || !name.ends_with(".delta"),
-            } {
-                fitting.push(layer);
-            }
-            names.extend(Some(title).filter(|it| !it.is_empty()));
-        }
-        let is_container = |layer: &&Value| {
-            let kind = layer["mediaType"].as_str().unwrap_or_default();
-            kind.contains("tar+") || kind.contains(".rootfs.diff.")
+        let layers = layers.context("the server sent no manifest")?;
+        let having = |fits: &dyn Fn(&str) -> bool| {
+            let fitting = layers.iter().filter(|layer| fits(title_of(layer)));
+            Some(fitting.collect::<Vec<_>>()).filter(|all| !all.is_empty())
         };
-        let names = text::excerpt(&names.join(", "), 200);
-        match (&fitting[..], &self.file) {
-            ([layer], _) if is_container(layer) && names.is_empty() => {}
-            ([layer], _) if layer["annotations"]["io.deis.oras.content.unpack"] == "true" => {
+        let fitting = match &self.file {
+            // oras keeps the path that it was given.
+            Some(file) => having(&|title| title == file)
+                .or_else(|| having(&|title| title.rsplit('/').next() == Some(file))),
+            None => having(&|title| layers.len() == 1 || !title.ends_with(".delta")),
+        };
+        ensure!(
+            !layers.iter().all(is_of_container),
+            "it holds no file from `oras push`; a container image cannot be installed"
+        );
+        let titles: Vec<_> = layers.iter().map(title_of).collect();
+        let titles = text::excerpt(&titles.join(", "), 200);
+        match fitting.as_deref() {
+            Some([layer]) if layer["annotations"]["io.deis.oras.content.unpack"] == "true" => {
                 bail!("it holds a folder; push the file itself")
             }
-            ([layer], _) => return layer["digest"].as_str().unwrap_or_default().parse(),
-            _ if names.is_empty() => {}
-            ([], Some(file)) => bail!("it holds no file {file}, only {names}"),
-            _ => bail!("it holds {names}; name one by adding #FILE to the URL"),
+            Some([layer]) => layer["digest"].as_str().unwrap_or_default().parse(),
+            None if self.file.is_some() => bail!("there is no such file, only {titles}"),
+            _ => bail!("it holds {titles}; name one by adding #FILE to the URL"),
         }
-        bail!("it holds no file from `oras push`; a container image cannot be installed")
     }
+}
+
+fn title_of(layer: &Value) -> &str {
+    let title = &layer["annotations"]["org.opencontainers.image.title"];
+    title.as_str().unwrap_or_default()
+}
+
+fn is_of_container(layer: &Value) -> bool {
+    let kind = layer["mediaType"].as_str().unwrap_or_default();
+    title_of(layer).is_empty() && (kind.contains("tar+") || kind.contains(".rootfs.diff."))
 }
 
 /// That of the registry, and what follows the URL's own.
@@ -127,8 +134,12 @@ impl FromStr for Reference {
 
     fn from_str(text: &str) -> Result<Self> {
         let shown = text::redact(text);
-        let malformed =
-            || anyhow!("{shown:?} is not oci://HOST/REPOSITORY:TAG, or ...@sha256:DIGEST");
+        let malformed = || {
+            anyhow!(
+                "{shown:?} is not oci://HOST/REPOSITORY:TAG or ...@sha256:DIGEST; names have only \
+            letters, digits, '.', '_' and '-', and a password is percent-encoded"
+            )
+        };
         let (scheme, rest) = scheme_for(text).ok_or_else(malformed)?;
         let (rest, file) = rest.split_once('#').unwrap_or((rest, ""));
         let (host, name) = rest.split_once('/').ok_or_else(malformed)?;
@@ -162,7 +173,11 @@ impl FromStr for Reference {
 
 impl fmt::Display for Reference {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.shown)
+        // A log would drop a `#` and what follows it, which may be a secret in other URLs.
+        match &self.file {
+            Some(file) => write!(f, "{file} of {}", self.shown),
+            None => f.write_str(&self.shown),
+        }
     }
 }
 

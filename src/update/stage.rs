@@ -15,7 +15,7 @@ use crate::boot::{Record, Requester, State, Why};
 use crate::fault::{Reason, fail};
 use crate::host::hooks::Point;
 use crate::host::priority::Lowered;
-use crate::image::delta::{self, Offer};
+use crate::image::delta::{self, Offers};
 use crate::image::packed::Slots;
 use crate::image::{self, Expected, Format, Observer, Opened, Progress, Stream, Verified};
 use crate::slot::{Device, Slot};
@@ -27,7 +27,7 @@ const CLAIM_TIMEOUT: Duration = Duration::from_secs(20);
 pub struct Job {
     pub slot: Slot,
     pub source: Location,
-    pub deltas: Vec<Offer>,
+    pub deltas: Offers,
     pub request: Record,
     pub voucher: Voucher,
     pub format: Format,

@@ -2,12 +2,13 @@
 
 use std::fs;
 use std::ops::Range;
+use std::process::Command;
 
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::packed::pack;
-use crate::rig::{Board, Image, Request, Server, eventually, upgrade};
+use crate::rig::{Board, Image, Request, Running, Server, eventually, tool, upgrade};
 
 const BLOCK: usize = 4096;
 const FRAME: usize = 64 * BLOCK;
@@ -331,6 +332,68 @@ fn a_damaged_segment_costs_at_most_its_own_frames() {
     let (log, of_packed) = release.installs_with(delta);
     assert!(!log.contains("without the delta"), "{log}");
     assert!((3 * release.frame()..5 * release.frame()).contains(&of_packed));
+}
+
+#[test]
+fn a_delta_that_is_damaged_all_through_is_given_up() {
+    let release = Release::new();
+    let mut delta = release.delta.clone();
+    delta[release.layout().1[0].start..].fill(0);
+    let (log, _) = release.installs_with(delta);
+    assert!(
+        log.contains("a quarter of the packed image; going on"),
+        "{log}"
+    );
+}
+
+#[test]
+fn what_the_spare_slot_has_is_found_also_after_a_long_stretch_that_it_lacks() {
+    let grown = |old: &Image| {
+        let mut new = Image::sized("v1.32.1", 24 * SEGMENT);
+        new.bytes[SEGMENT..][..SIZE].copy_from_slice(&old.bytes);
+        new
+    };
+    let release = Release::of(grown, &[]);
+    let mut spare = release.image.bytes.clone();
+    spare[..12 * SEGMENT].fill(0xee);
+    release.board.write("slot-b", spare);
+    let [_, delta] = release.serve(Server::of(release.delta.clone()));
+    release.installs();
+    assert!(delta.bytes_sent() < release.layout().1[16].start + 2000);
+}
+
+#[test]
+fn pack_warns_of_a_useless_delta_and_leaves_no_draft_when_its_terminal_goes_away() {
+    let (board, image) = (Board::new(), Image::new("v1.32.1"));
+    let (file, _) = pack(&board, &Image::new("v1.32.0"), &[]);
+    let (old, raw) = (board.write("old", &file), board.write("raw", image.bytes));
+    let output = board.write("out/new", "");
+    let pack = [
+        "pack",
+        &raw,
+        "--version=1.32.1",
+        "--level=1",
+        "--output",
+        &output,
+        "--from",
+    ];
+    let names = || fs::read_dir(board.path("out")).unwrap().count();
+
+    let stalling = Server::new(move |request, reply| match request.number {
+        0 => reply.range(&file, request),
+        _ => reply.stall(),
+    });
+    let mut env = Command::new("env");
+    env.args(["--default-signal=HUP", env!("CARGO_BIN_EXE_slotup")]);
+    let run = Running::start(env.args(pack).arg(stalling.url("/")));
+    eventually("the old image is read", || stalling.requests().len() == 2);
+    assert!(names() > 1);
+    tool("sh", &["-c", "kill -HUP $0", &run.child.id().to_string()]);
+    run.finish().exits(75, "signal");
+    assert_eq!(names(), 1);
+
+    let outcome = board.slotup(&[&pack[..], &[&old]].concat());
+    assert!(outcome.ok().log().contains("it saves too little"));
 }
 
 #[test]

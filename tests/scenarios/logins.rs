@@ -2,7 +2,8 @@
 
 use serde_json::json;
 
-use crate::rig::{Board, Image, Server, upgrade};
+use crate::rig::site::with_only;
+use crate::rig::{Board, Image, Running, Server, upgrade};
 
 const LOGINS: &str = "etc/slotup/auth.json";
 
@@ -90,4 +91,32 @@ fn a_file_that_cannot_be_read_is_named_by_doctor_and_by_a_refusal_and_stops_noth
     install(&open).ok();
     board.configure(json!({"download": {"auth": board.path("absent")}}));
     install(&closed).exits(1, "No such file");
+}
+
+#[test]
+fn no_login_for_loopback_goes_to_a_proxy_and_pack_reads_the_same_file() {
+    let (board, file) = (Board::new(), Image::new("v1.32.1").zstd());
+    let server = guarded(move |_| Ok(file.clone()));
+    let proxy = Server::new(|_, reply| reply.whole(401, b""));
+    board.write(LOGINS, logins_for(&server));
+    let (url, output) = (server.url("/"), board.path("packed"));
+    let pack = [
+        "pack",
+        &url,
+        "--version=1.32.1",
+        "--level=1",
+        "--output",
+        &output,
+    ];
+    board.slotup(&pack).ok();
+
+    let mut proxied = board.command(&pack);
+    let variables = format!("http_proxy={}", proxy.url(""));
+    let outcome = Running::start(with_only(&mut proxied, &variables)).finish();
+    outcome.exits(1, "401");
+    assert!(!proxy.requests()[0].headers.contains("authorization"));
+
+    let local = ["pack", &board.path("slot-a"), "--config=/absent"];
+    let outcome = board.slotup(&[&local, &pack[2..]].concat()).ok();
+    assert!(outcome.log().contains("going on without it"));
 }

@@ -105,7 +105,7 @@ fn what_is_not_one_file_is_refused_by_name() {
     board.untouched_by(|| {
         for (name, status, words) in [
             ("os:two", 1, "it holds notes/a b.txt, packed.zst; name one"),
-            ("os:two#other", 1, "it holds no file other, only notes"),
+            ("os:two#other", 1, "no such file, only notes"),
             ("os:two#a%20b.txt", 2, "is not packed"),
             ("os:folder", 1, "it holds a folder"),
             ("os:v2", 1, "404"),
@@ -115,6 +115,10 @@ fn what_is_not_one_file_is_refused_by_name() {
             install(&board, &registry.url(name)).exits(status, words);
         }
     });
+    board.write("notes/packed.zst", "text");
+    let digest = registry.push("os:twins", &folder, &["notes/packed.zst", "packed.zst"]);
+    let pinned = install(&board, &registry.url(&format!("os@{digest}#packed.zst")));
+    assert!(pinned.ok().log().contains("--sha256 would pin the image"));
     let plain = format!("oci+http://{}/os:two#packed.zst", registry.host);
     install(&board, &plain).ok();
     assert!(board.holds("b", &image));
@@ -152,20 +156,37 @@ fn each_kind_of_login_works_and_a_wrong_one_is_named() {
 }
 
 #[test]
-fn a_token_server_on_another_host_gets_a_login_only_if_it_is_listed() {
+fn a_token_server_on_another_host_gets_a_login_only_if_both_are_listed_with_it() {
     let registry = Registry::start(Access::Token("localhost"));
     let (board, _) = pushed(&registry, "os:v1");
-    registry.log_in(&board.path(LOGINS));
-    let (before, realm) = (
-        registry.tokens.requests().len(),
-        format!("localhost:{}", registry.tokens.port()),
-    );
-    install(&board, &registry.url("os:v1")).exits(1, &format!("no entry for https://{realm}"));
-    let asked = &registry.tokens.requests()[before..];
-    assert!(!asked.is_empty() && asked.iter().all(|it| !it.headers.contains("authorization")));
-
+    let realm = format!("localhost:{}", registry.tokens.port());
     let login = json!({"auth": BASE64_STANDARD.encode(LOGIN)});
-    board.write(LOGINS, json!({"auths": {realm: login}}).to_string());
+    let (other, before) = (
+        json!({"auth": "bWU6aHVzaA=="}),
+        registry.tokens.requests().len(),
+    );
+    for (auths, words) in [
+        (
+            json!({&registry.host: login}),
+            format!("token server https://{realm} needs"),
+        ),
+        (
+            json!({&realm: login}),
+            format!("no entry for https://{}", registry.host),
+        ),
+        (
+            json!({&registry.host: other, &realm: login}),
+            "the same login".into(),
+        ),
+    ] {
+        board.write(LOGINS, json!({"auths": auths}).to_string());
+        install(&board, &registry.url("os:v1")).exits(1, &words);
+    }
+    let asked = &registry.tokens.requests()[before..];
+    assert!(asked.len() == 3 && asked.iter().all(|it| !it.headers.contains("authorization")));
+
+    let both = json!({"auths": {&registry.host: login, &realm: login}});
+    board.write(LOGINS, both.to_string());
     install(&board, &registry.url("os:v1")).ok();
 }
 
@@ -194,9 +215,10 @@ fn an_expired_token_is_renewed_and_wrong_manifests_and_blobs_are_refused() {
             .headers
             .contains(&format!("bearer {}\n", request.number.wrapping_sub(1)));
         match request.path.rsplit('/').next().unwrap() {
-            "token?scope=repository%3Aos%3Apull" => {
-                answer(json!({"token": request.number.to_string()}))
-            }
+            "token?scope=repository%3Aos%3Apull" => _ = reply.head(307, "Location: /moved\r\n"),
+            "moved" => answer(json!({"token": request.number.to_string()})),
+            // As GHCR does, to a password and to a token that has expired.
+            _ if !is_fresh && request.headers.contains("authorization") => reply.whole(403, b""),
             _ if !is_fresh => _ = reply.head(401, &challenge),
             "index" => answer(json!({"manifests": []})),
             "container" => answer(json!({"layers": [container]})),
@@ -205,6 +227,8 @@ fn an_expired_token_is_renewed_and_wrong_manifests_and_blobs_are_refused() {
             _ => reply.range(&file, request),
         }
     });
+    let login = json!({format!("127.0.0.1:{}", server.port()): {"auth": "bWU6aHVzaA=="}});
+    board.write(LOGINS, json!({"auths": login}).to_string());
     let url = |name: &str| format!("oci://127.0.0.1:{}/os{name}", server.port());
     for (name, words) in [
         (":index", "it is an index"),

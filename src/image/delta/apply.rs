@@ -22,7 +22,6 @@ const SHORTEST_REQUEST: u64 = 128 << 10;
 
 pub struct Patcher {
     segments: Vec<Segment>,
-    in_spare: Vec<bool>,
     old: Device,
     spare: Device,
     /// Delivers the segments that the spare slot lacks, one after the other.
@@ -51,7 +50,6 @@ impl Patcher {
         }
         Ok(Self {
             segments: delta.segments,
-            in_spare: delta.in_spare,
             old: delta.old,
             spare: delta.spare,
             input: Input::new(Vec::new(), delta.source, ranges, false),
@@ -77,7 +75,7 @@ impl Patcher {
     fn build_next(&mut self) -> Result<()> {
         let (segment, gatherer) = (&self.segments[self.next], &mut self.gatherer);
         let (start, built) = (segment.raw.start, &mut self.built[..segment.raw_length()]);
-        if self.in_spare.get(self.next) == Some(&true) {
+        if segment.is_in_spare {
             gatherer.read(&self.spare, start, built);
         } else {
             let counters = self.input.counters.clone();

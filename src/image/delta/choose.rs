@@ -9,6 +9,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::SEGMENT;
 use super::gather::Gatherer;
 use super::table::{Header, Segment};
+use crate::fault::Reason;
 use crate::image::packed::Slots;
 use crate::image::packed::index::BLOCK;
 use crate::image::{Activity, Observer, Opened, Progress};
@@ -20,25 +21,25 @@ use crate::wait;
 /// Each costs a request.
 const MOST_TRIED: usize = 16;
 
-/// The search of the spare slot ends when it has lacked this many segments.
-const MOST_MISSING: usize = 16;
+/// Where the spare slot has lacked this many segments in a row, only one in as many is looked for.
+const PROBE_INTERVAL: usize = 8;
 
 /// A delta that the catalog lists.
 #[derive(Clone, PartialEq)]
 pub struct Offer {
     pub from: Version,
-    /// Or what is wrong with its URL.
-    pub source: Result<Location, String>,
+    pub source: Location,
     /// The catalog says that it is from the running image. The slot's bytes decide.
     pub is_likely: bool,
 }
+
+/// Each is one, or says why the catalog's item is none.
+pub type Offers = Vec<Result<Offer, String>>;
 
 /// One that fits.
 pub struct Delta {
     pub(super) source: Box<dyn Source>,
     pub(super) segments: Vec<Segment>,
-    /// For the first segments: whether the spare slot has it already.
-    pub(super) in_spare: Vec<bool>,
     pub(super) old: Device,
     pub(super) spare: Device,
 }
@@ -54,7 +55,7 @@ struct Candidate<'a> {
 
 /// Fails only if the `observer` does: whatever else goes wrong means that no delta fits.
 pub fn choose(
-    offers: &[Offer],
+    offers: &Offers,
     image: &Opened,
     slots: &Slots,
     observer: Observer,
@@ -62,6 +63,7 @@ pub fn choose(
     if offers.is_empty() || !image.location.is_remote() {
         return Ok(None);
     }
+    // The observer's own error is kept aside, since all others are only logged.
     let mut stop = None;
     let chosen = best(offers, image, slots, &mut |progress| {
         if stop.is_none() {
@@ -76,27 +78,36 @@ pub fn choose(
         .ok())
 }
 
-fn best(offers: &[Offer], image: &Opened, slots: &Slots, observer: Observer) -> Result<Delta> {
+fn best(offers: &Offers, image: &Opened, slots: &Slots, observer: Observer) -> Result<Delta> {
     let label = image.label().context("the image is not packed")?;
     let old = Device::open(slots.other.as_ref().context("there is no other slot")?)?;
-    let (likely, others) = (offers.iter(), offers.iter());
-    let likely = likely.filter(|offer| offer.is_likely);
-    let ordered = likely.chain(others.filter(|offer| !offer.is_likely));
+    let mut ordered = Vec::new();
+    for offer in offers {
+        match offer {
+            Ok(offer) if offer.is_likely => ordered.insert(0, offer),
+            Ok(offer) => ordered.push(offer),
+            Err(flaw) => warn!("passing over a delta: {flaw}"),
+        }
+    }
     let mut best: Option<Candidate> = None;
-    for offer in ordered.take(MOST_TRIED) {
+    for offer in ordered.into_iter().take(MOST_TRIED) {
         match try_on(offer, image, label, &old, observer) {
             Ok(it) if best.as_ref().is_none_or(|best| it.cost < best.cost) => best = Some(it),
             Ok(_) => {}
             Err(error) => {
                 observer(Progress::WAITING)?;
                 warn!("passing over the delta from {}: {error:#}", offer.from);
+                // Its server has been waited for, and has the others too.
+                if Reason::of(&error).is_passing() {
+                    break;
+                }
             }
         }
         if best.as_ref().is_some_and(|best| best.offer.is_likely) {
             break;
         }
     }
-    let best = best.context("none fits the running slot")?;
+    let best = best.context("none can be used")?;
 
     let (from, mut source, header) = (&best.offer.from, best.source, best.header);
     let (size, length) = (label.size, best.length);
@@ -105,11 +116,11 @@ fn best(offers: &[Offer], image: &Opened, slots: &Slots, observer: Observer) -> 
         let segments = header.segments(&mut |bytes| source.fill(&mut rest, bytes), size, length)?;
         Ok((source, segments))
     };
-    let (source, segments) = wait::on_thread(read, || observer(Progress::WAITING))
+    let (source, mut segments) = wait::on_thread(read, || observer(Progress::WAITING))
         .with_context(|| format!("the one from {from} cannot be read"))?;
     let spare = Device::open(&slots.spare)?;
+    search(&spare, &mut segments, observer)?;
     let delta = Delta {
-        in_spare: search(&spare, &segments, observer)?,
         source,
         segments,
         old,
@@ -121,6 +132,11 @@ fn best(offers: &[Offer], image: &Opened, slots: &Slots, observer: Observer) -> 
     Ok(delta)
 }
 
+/// Whether a delta of this cost is worth trying, for a packed image of the length `whole`.
+pub fn pays(cost: u64, whole: u64) -> bool {
+    cost < whole / 10 * 9
+}
+
 /// A delta fits if the `old` slot has three quarters of its samples.
 fn try_on<'a>(
     offer: &'a Offer,
@@ -129,8 +145,7 @@ fn try_on<'a>(
     old: &Device,
     observer: Observer,
 ) -> Result<Candidate<'a>> {
-    let location = offer.source.clone().map_err(anyhow::Error::msg)?;
-    let (open, label) = (image.opener_for(location), label.clone());
+    let (open, label) = (image.opener_for(offer.source.clone()), label.clone());
     let read = move || {
         let (mut source, mut rest) = (open()?, 0..Header::LONGEST);
         let header = Header::read(&mut |bytes| source.fill(&mut rest, bytes), &label)?;
@@ -151,46 +166,40 @@ fn try_on<'a>(
         differing * 4 <= count,
         "{differing} of its {count} samples differ in the running slot"
     );
-    let repairs = image.source.length().unwrap_or(0) / count * differing;
+    let whole = image.source.length().unwrap_or(u64::MAX);
+    let cost = length.saturating_add(whole / count * differing);
+    ensure!(pays(cost, whole), "it would save too little");
     Ok(Candidate {
         offer,
         source,
         header,
         length,
-        cost: length.saturating_add(repairs),
+        cost,
     })
 }
 
-/// Finds what an install that was cut has written. That is the image's start, but for
-/// the writes that a power cut has lost.
-fn search(spare: &Device, segments: &[Segment], observer: Observer) -> Result<Vec<bool>> {
-    let (mut gatherer, mut bytes) = (Gatherer::new(), vec![0; SEGMENT]);
-    let (mut found, mut missing) = (Vec::new(), 0);
-    for segment in segments {
+/// Finds what an install that was cut has written, or what is left of an earlier trial.
+fn search(spare: &Device, segments: &mut [Segment], observer: Observer) -> Result<()> {
+    let (mut gatherer, mut bytes, mut missing) = (Gatherer::new(), vec![0; SEGMENT], 0);
+    // Zeros cost nothing to fetch.
+    for segment in segments.iter_mut().filter(|it| !it.place.is_empty()) {
         observer(Progress {
             activity: Activity::Searching,
             bytes: segment.raw.start,
             fraction: None,
         })?;
-        // Zeros cost nothing to fetch.
-        let is_there = !segment.place.is_empty() && {
+        if missing < PROBE_INTERVAL || missing % PROBE_INTERVAL == 0 {
             let bytes = &mut bytes[..segment.raw_length()];
             gatherer.read(spare, segment.raw.start, bytes);
-            segment.is(bytes)
-        };
-        found.push(is_there);
-        missing += usize::from(!is_there && !segment.place.is_empty());
-        if missing == MOST_MISSING {
-            break;
+            segment.is_in_spare = segment.is(bytes);
         }
+        missing = if segment.is_in_spare { 0 } else { missing + 1 };
     }
-    Ok(found)
+    Ok(())
 }
 
 impl Delta {
     pub(super) fn needed(&self) -> impl Iterator<Item = &Segment> {
-        let numbered = self.segments.iter().enumerate();
-        let lacking = numbered.filter(|(number, _)| self.in_spare.get(*number) != Some(&true));
-        lacking.map(|(_, segment)| segment)
+        self.segments.iter().filter(|segment| !segment.is_in_spare)
     }
 }

@@ -29,15 +29,17 @@ enum Use {
     Approximate,
 }
 
-/// Writes the delta between two images with these labels. The `scratch` files have
-/// to be ones that no other process can open.
+/// Writes the delta between two images, each with its label, and returns whether it takes
+/// anything from the old one. `scratch` makes files that no other process can open.
 pub fn make(
-    [(old, old_label), (new, label)]: [(Stream, &Label); 2],
+    (old, old_label): (Stream, &Label),
+    (new, label): (Stream, &Label),
     level: i32,
-    [mut unpacked, scratch]: [File; 2],
+    scratch: &dyn Fn() -> Result<File>,
     output: &mut File,
     observer: Observer,
-) -> Result<()> {
+) -> Result<bool> {
+    let mut unpacked = scratch()?;
     let store = |block: &[u8]| unpacked.write_all(block).context("cannot unpack it");
     let (digest, _) = old.measure(Activity::Unpacking, observer, store)?;
     ensure!(
@@ -62,9 +64,10 @@ pub fn make(
         }
         Ok(all)
     };
-    let encoded = Encoded::new(new, &encode, scratch, Activity::Matching, observer)?;
-    let header = Header::encode(label, &samples(&locked(&uses), &bytes));
-    encoded.write(&header, output)
+    let encoded = Encoded::new(new, &encode, scratch()?, Activity::Matching, observer)?;
+    let samples = samples(&locked(&uses), &bytes);
+    encoded.write(&Header::encode(label, &samples), output)?;
+    Ok(!samples.is_empty())
 }
 
 /// The result is the same in whatever order the segments come.

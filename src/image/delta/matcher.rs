@@ -25,6 +25,11 @@ const REGION: usize = 32 << 10;
 const MOST_TRACKS: usize = 4;
 /// A track that is this far behind the best is given up.
 const HOPELESS: u32 = NEW_REGION + 100;
+/// Looking back for a track's start ends after so many bytes, or so much cost, in vain.
+const HOPELESS_STRETCH: usize = 128;
+const HOPELESS_ENTRY: u32 = 60;
+/// So many bytes tell whether a track still fits.
+const AHEAD: usize = size_of::<u128>();
 /// A track that is copied for this long is the one that shifts are relative to.
 const SETTLED: usize = 16;
 
@@ -127,7 +132,7 @@ impl<'a> Matcher<'a> {
         self.best.push(best);
         self.tracks = vec![Track::new(Origin::Old(self.shift), 0, first)];
         for at in first..end {
-            if at + 16 <= self.new.len() && !self.fits_ahead(best.origin, at) {
+            if at + AHEAD <= self.new.len() && !self.fits_ahead(best.origin, at) {
                 self.start_tracks(at);
             }
             if best.cost + START_OF_LITERALS < literals.cost {
@@ -148,7 +153,7 @@ impl<'a> Matcher<'a> {
         }
     }
 
-    /// Whether at most 4 of the next 16 bytes differ.
+    /// Whether at most 4 of the bytes [`AHEAD`] differ.
     #[inline(always)]
     fn fits_ahead(&self, origin: Origin, at: usize) -> bool {
         const LOW_BITS: u128 = u128::MAX / 0xff * 0x7f;
@@ -198,7 +203,7 @@ impl<'a> Matcher<'a> {
     fn best_entry(&self, at: usize, shift: i64) -> Track {
         let mut entry = Track::new(Origin::Old(shift), self.best[at - self.first].cost, at);
         let (mut start, mut corrections, mut differed) = (at, 0, false);
-        while start > self.first && entry.start - start < 128 {
+        while start > self.first && entry.start - start < HOPELESS_STRETCH {
             start -= 1;
             let Some(&byte) = self.old.bytes.get(self.place(start, shift)) else {
                 break;
@@ -213,7 +218,7 @@ impl<'a> Matcher<'a> {
             let cost = self.best[start - self.first].cost + corrections;
             if cost < entry.cost {
                 (entry.cost, entry.start) = (cost, start);
-            } else if cost > entry.cost + 60 {
+            } else if cost > entry.cost + HOPELESS_ENTRY {
                 break;
             }
         }

@@ -18,7 +18,7 @@ pub mod segment;
 pub mod table;
 
 pub(super) use self::apply::Patcher;
-pub use self::choose::{Delta, Offer, choose};
+pub use self::choose::{Delta, Offer, Offers, choose, pays};
 pub use self::make::make;
 
 /// So much of the new image is coded together, and independently of the rest.

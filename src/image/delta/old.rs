@@ -44,6 +44,7 @@ impl<'a> Old<'a> {
         let mut old = Self {
             bytes,
             blocks,
+            // Five places for every four seeds.
             buckets: vec![Bucket::default(); 1 + filled / stride / 16 * 5],
             stride,
         };

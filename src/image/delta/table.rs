@@ -38,6 +38,8 @@ pub struct Segment {
     /// In the new image.
     pub raw: Range<u64>,
     hash: u64,
+    /// It need not be fetched.
+    pub is_in_spare: bool,
 }
 
 impl Header {
@@ -86,7 +88,12 @@ impl Header {
             let place = end..end + u64::from(bytes);
             end = place.end;
             let raw = start..size.min(start + SEGMENT as u64);
-            segments.push(Segment { place, raw, hash });
+            segments.push(Segment {
+                place,
+                raw,
+                hash,
+                is_in_spare: false,
+            });
         }
         ensure!(end == length, "it has {length} bytes, and not {end}");
         Ok(segments)

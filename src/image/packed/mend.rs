@@ -33,6 +33,19 @@ impl Mender {
     /// Replaces the frames that differ from the index. `bytes` are whole frames of
     /// the image, from its offset `start`.
     pub fn mend(&mut self, start: u64, bytes: &mut [u8]) -> Result<()> {
+        let Some(length) = self.source.length() else {
+            fail!(
+                SourceUnavailable,
+                "the packed image's server gives no length"
+            );
+        };
+        // Then searching the slots for blocks is likely to save more.
+        if self.fetched > length / 4 {
+            fail!(
+                CorruptImage,
+                "repairs have taken a quarter of the packed image"
+            );
+        }
         let index = match &mut self.index {
             Some(index) => index,
             absent => {
@@ -40,12 +53,9 @@ impl Mender {
                     "the delta does not come out right at byte {start}; such parts are \
                      fetched from the packed image"
                 );
-                let Some(length) = self.source.length() else {
-                    fail!(
-                        SourceUnavailable,
-                        "the packed image's server gives no length"
-                    );
-                };
+                if self.source.reopen_for_parts().is_none() {
+                    info!("its server does not send ranges, so all before them is fetched too");
+                }
                 absent.insert(Index::fetch(&mut *self.source, &self.header, length)?)
             }
         };
@@ -66,7 +76,7 @@ impl Mender {
     }
 
     pub fn log_total(&self) {
-        if self.index.is_some() {
+        if self.index.is_some() && self.source.reopen_for_parts().is_some() {
             info!(
                 "fetched {} of the packed image's frames",
                 ByteSize(self.fetched)

@@ -1,0 +1,93 @@
+//! A registry's token authentication, as it goes over the wire.
+
+use anyhow::Result;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::Value;
+use ureq::Body;
+use ureq::http::Response;
+
+use super::Url;
+
+/// Where a registry says that a token is to be had.
+pub struct Challenge {
+    pub realm: Url,
+    query: String,
+}
+
+impl Challenge {
+    /// The scope that it names is ignored: a token is only ever for reading this `repository`.
+    pub fn of(response: &Response<Body>, repository: &str) -> Option<Self> {
+        let mut headers = response.headers().get_all("WWW-Authenticate").iter();
+        headers.find_map(|header| Self::parse(header.to_str().ok()?, repository))
+    }
+
+    fn parse(header: &str, repository: &str) -> Option<Self> {
+        let lower = header.to_ascii_lowercase();
+        let start = lower.find("bearer ")?;
+        let parameter = |name: &str| {
+            let is_whole = |&(at, _): &(usize, _)| lower[..start + at].ends_with([' ', ',']);
+            let (at, _) = lower[start..].match_indices(name).find(is_whole)?;
+            let rest = &header[start + at + name.len()..];
+            match rest.strip_prefix('"') {
+                Some(quoted) => quoted.split('"').next(),
+                None => rest.split([',', ' ']).next(),
+            }
+        };
+        let mut query = format!(
+            "scope={}",
+            escaped(&format!("repository:{repository}:pull"))
+        );
+        if let Some(service) = parameter("service=") {
+            query += &format!("&service={}", escaped(service));
+        }
+        let realm = parameter("realm=")?.parse().ok()?;
+        Some(Self { realm, query })
+    }
+
+    /// To get a token from.
+    pub fn url(&self) -> Result<Url> {
+        let (realm, query) = (self.realm.uri(), &self.query);
+        let joint = if realm.query().is_some() { '&' } else { '?' };
+        format!("{realm}{joint}{query}").parse()
+    }
+
+    /// To post to the realm instead.
+    pub fn form(&self, refresh_token: &str) -> String {
+        let (query, token) = (&self.query, escaped(refresh_token));
+        format!("grant_type=refresh_token&client_id=slotup&{query}&refresh_token={token}")
+    }
+}
+
+/// The value of an `Authorization` header, from a token server's answer.
+pub fn bearer_in(answer: &[u8]) -> Option<String> {
+    let answer: Value = serde_json::from_slice(answer).ok()?;
+    let field = |name| answer[name].as_str().filter(|it: &&str| !it.is_empty());
+    Some(format!(
+        "Bearer {}",
+        field("token").or(field("access_token"))?
+    ))
+}
+
+fn escaped(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_challenge_is_read_in_any_order_and_beside_others_and_widens_no_scope() {
+        for header in [
+            r#"Bearer realm="https://a/t",service="s+",scope="repository:y:pull,push""#,
+            r#"Basic realm="no", bearer no_service="x", Service=s+, realm=https://a/t"#,
+        ] {
+            let url = Challenge::parse(header, "x").unwrap().url().unwrap();
+            assert_eq!(
+                url.uri().to_string(),
+                "https://a/t?scope=repository%3Ax%3Apull&service=s%2B"
+            );
+        }
+        assert!(Challenge::parse(r#"Basic realm="https://a/t""#, "").is_none());
+    }
+}
