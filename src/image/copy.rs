@@ -9,11 +9,11 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use log::{info, warn};
 
-use super::blocks::Block;
+use super::blocks::{Aligned, Block};
 use super::compare::Comparer;
 use super::stream::SizeHint;
 use super::verify::Sums;
-use super::writer::{Writer, write_zeros};
+use super::writer::Writer;
 use super::{Expected, Observer, Progress, Stream, Verified};
 use crate::config::Rate;
 use crate::fault::{Reason, fail};
@@ -72,12 +72,14 @@ pub fn copy(
             "{} reads back wrong; writing the zeros that it was told to clear",
             device.path().display()
         );
-        for zeros in writer.cleared {
-            let progress =
-                Progress::writing(zeros.start, Some(zeros.start as f64 / sums.size as f64));
-            write_zeros(device, zeros, &mut || {
-                wait::check_signal().and_then(|()| observer(progress))
-            })?;
+        let zeros = Aligned::new();
+        for offset in writer.cleared {
+            wait::check_signal()?;
+            observer(Progress::writing(
+                offset,
+                Some(offset as f64 / sums.size as f64),
+            ))?;
+            device.write_at(&zeros, offset)?;
         }
         device.flush()?;
         verified = sums.read_back(device, observer)?;

@@ -1,6 +1,5 @@
 //! The thread that writes the blocks to the slot.
 
-use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::Receiver;
 use std::thread;
@@ -8,26 +7,22 @@ use std::thread;
 use anyhow::Result;
 use log::debug;
 
-use super::blocks::{Aligned, BLOCK_SIZE, Block};
+use super::blocks::{BLOCK_SIZE, Block};
 use super::compare::Comparer;
 use super::packed::index::{self, BLOCK};
 use crate::config::Rate;
 use crate::host::pace::Pace;
 use crate::host::traffic::WRITTEN;
 use crate::slot::Device;
-use crate::wait::{self, Deadline, KeepGoing, TICK};
-
-/// For a device that cannot clear, the kernel writes zeros, and nothing interrupts that.
-const LONGEST_CLEARING: u64 = 16 << 20;
+use crate::wait::{Deadline, TICK};
 
 pub struct Writer<'a> {
     device: &'a Device,
     pace: Pace,
     /// Not under a limit, which the kernel's zeros would not keep to.
     may_clear: bool,
-    /// Zeros that are still to be cleared.
-    zeros: Range<u64>,
-    pub cleared: Vec<Range<u64>>,
+    /// The offset of each block that was cleared.
+    pub cleared: Vec<u64>,
     /// In bytes, with those that were cleared.
     pub written: u64,
 }
@@ -38,7 +33,6 @@ impl<'a> Writer<'a> {
             device,
             pace: Pace::new(limit),
             may_clear: limit.is_none(),
-            zeros: 0..0,
             cleared: Vec::new(),
             written: 0,
         }
@@ -57,14 +51,9 @@ impl<'a> Writer<'a> {
             for part in comparer.differences(number, &block) {
                 let mut offset = number * BLOCK_SIZE as u64 + part.start as u64;
                 let part = &block[part];
-                if self.may_clear
-                    && part.len() == BLOCK_SIZE
-                    && part.chunks(BLOCK).all(index::is_zero)
-                {
-                    self.add_zeros(offset)?;
+                if self.clear_if_zeros(part, offset) {
                     continue;
                 }
-                self.clear()?;
                 for piece in part.chunks(step) {
                     self.device.write_at(piece, offset)?;
                     offset += piece.len() as u64;
@@ -79,7 +68,7 @@ impl<'a> Writer<'a> {
                 }
             }
         }
-        self.clear()
+        Ok(())
     }
 
     fn count(&mut self, bytes: usize) {
@@ -87,38 +76,19 @@ impl<'a> Writer<'a> {
         WRITTEN.add(bytes);
     }
 
-    fn add_zeros(&mut self, offset: u64) -> Result<()> {
-        if self.zeros.end != offset || offset - self.zeros.start >= LONGEST_CLEARING {
-            self.clear()?;
-            self.zeros = offset..offset;
+    /// False if the part has to be written. It clears one block at a time: a device may
+    /// take as long as for a write, and keeps others waiting meanwhile.
+    fn clear_if_zeros(&mut self, part: &[u8], offset: u64) -> bool {
+        if !self.may_clear || part.len() < BLOCK_SIZE || !part.chunks(BLOCK).all(index::is_zero) {
+            return false;
         }
-        self.zeros.end += BLOCK_SIZE as u64;
+        if let Err(error) = self.device.clear(offset, BLOCK_SIZE as u64) {
+            debug!("cannot clear {}: {error}", self.device.path().display());
+            self.may_clear = false;
+            return false;
+        }
+        self.cleared.push(offset);
         self.count(BLOCK_SIZE);
-        Ok(())
+        true
     }
-
-    fn clear(&mut self) -> Result<()> {
-        let zeros = std::mem::take(&mut self.zeros);
-        if zeros.is_empty() {
-            return Ok(());
-        }
-        match self.device.clear(zeros.clone()) {
-            Ok(()) => self.cleared.push(zeros),
-            Err(error) => {
-                debug!("cannot clear {}: {error}", self.device.path().display());
-                self.may_clear = false;
-                write_zeros(self.device, zeros, &mut wait::check_signal)?;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// The `range` is of whole blocks.
-pub fn write_zeros(device: &Device, range: Range<u64>, keep_going: KeepGoing) -> Result<()> {
-    let zeros = Aligned::new();
-    range.step_by(BLOCK_SIZE).try_for_each(|offset| {
-        keep_going()?;
-        device.write_at(&zeros, offset)
-    })
 }

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
-use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -136,14 +135,9 @@ impl Device {
 
     /// Makes a range of whole units read as zeros, which many devices do without a
     /// transfer. It stays allocated.
-    pub fn clear(&self, range: Range<u64>) -> io::Result<()> {
+    pub fn clear(&self, offset: u64, length: u64) -> io::Result<()> {
         let mode = FallocateFlags::ZERO_RANGE | FallocateFlags::KEEP_SIZE;
-        Ok(fallocate(
-            &self.file,
-            mode,
-            range.start,
-            range.end - range.start,
-        )?)
+        Ok(fallocate(&self.file, mode, offset, length)?)
     }
 
     /// Puts all writes on the medium, and makes later reads come from there

@@ -187,10 +187,10 @@ fn zeros_are_written_if_a_device_cannot_clear_or_only_says_that_it_has() {
         Loop::over(&board.path("slot-b"), 4096),
     );
     board.configure(json!({"slots": {"a": board.path("slot-a"), "b": slot.0}}));
-    for (fault, is_repaired) in [
-        ("delay_exit=1", false),
-        ("error=EOPNOTSUPP", false),
-        ("retval=0", true),
+    for (fault, calls, is_repaired) in [
+        ("delay_exit=1", 6, false),
+        ("error=EOPNOTSUPP", 1, false),
+        ("retval=0", 6, true),
     ] {
         std::fs::write(&slot.0, vec![0xee; SLOT_SIZE]).unwrap();
         let fault = format!("inject=fallocate:{fault}");
@@ -198,7 +198,7 @@ fn zeros_are_written_if_a_device_cannot_clear_or_only_says_that_it_has() {
         let outcome = board
             .under(&faulty, &["install", &file, "--version=1.32.1"])
             .ok();
-        assert_eq!(outcome.log().matches("fallocate(").count(), 1);
+        assert_eq!(outcome.log().matches("fallocate(").count(), calls);
         assert_eq!(outcome.log().contains("reads back wrong"), is_repaired);
         assert!(board.holds("b", &image));
     }
