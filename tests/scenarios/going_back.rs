@@ -84,10 +84,10 @@ fn what_lies_in_the_slot_still_needs_its_signature() {
 
 #[test]
 fn a_slot_that_cannot_be_read_is_written_again() {
-    let image = Image::new("v1.32.1");
+    let image = Image::sized("v1.32.1", 3 << 20);
     let board = board_that_had(&image);
     let server = ask_to_go_back(&board, &image);
-    // strace counts by thread: this is the second piece of each reading of the slot.
+    // strace counts by thread: this is the second piece of each thread that reads the slot.
     let (slot, fault) = (board.path("slot-b"), "inject=pread64:error=EIO:when=2");
     let strace = ["strace", "-f", "-o/dev/null", "-P", &slot, "-e", fault];
     let outcome = board.under(&strace, &["run", "--from", &board.path("upgrade.yaml")]);
