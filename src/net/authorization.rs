@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::logins::{Login, Logins};
+use super::logins::{Login, Logins, is_same_host};
 use super::{Url, basic};
 use crate::config;
 
@@ -15,17 +15,10 @@ pub struct Authorization {
     /// a board off from the update that mends it.
     logins: Arc<Result<Logins>>,
     /// The URL that the user gave, which may hold credentials too.
-    given: Url,
-    at_origin: AtOrigin,
-}
-
-/// What that URL's origin is sent.
-#[derive(Clone)]
-enum AtOrigin {
-    /// As any web server is.
-    ItsLogin,
-    /// A registry gets only what it has asked for, since some refuse anything else.
-    Only(Option<String>),
+    pub given: Url,
+    /// By origin, the header that is sent in place of a login. A registry gets only what it
+    /// has asked for, since some refuse anything else.
+    granted: Vec<(String, Option<String>)>,
 }
 
 impl Authorization {
@@ -33,25 +26,47 @@ impl Authorization {
         Self {
             logins: Arc::new(logins(settings)),
             given,
-            at_origin: AtOrigin::ItsLogin,
+            granted: Vec::new(),
         }
     }
 
-    /// Makes this the given URL, whose origin gets nothing but what it is granted.
-    pub fn withhold_from(&mut self, url: &Url) {
-        self.given = url.clone();
-        self.grant(None);
+    /// Sends this header to a token server, and nothing to any other. A redirect could
+    /// otherwise buy a token with another registry's login.
+    pub fn only_for(realm: &Url, header: Option<String>) -> Self {
+        Self {
+            logins: Arc::new(Ok(Logins::default())),
+            given: realm.clone(),
+            granted: vec![(realm.origin(), header)],
+        }
     }
 
-    pub fn grant(&mut self, header: Option<String>) {
-        self.at_origin = AtOrigin::Only(header);
+    /// What this URL's origin is sent from now on, which is nothing until it is set.
+    pub fn grant_for(&mut self, url: &Url) -> &mut Option<String> {
+        let origin = url.origin();
+        let known = self.granted.iter().position(|(it, _)| *it == origin);
+        let index = known.unwrap_or_else(|| {
+            self.granted.push((origin, None));
+            self.granted.len() - 1
+        });
+        &mut self.granted[index].1
     }
 
     pub fn header_for(&self, url: &Url) -> Option<String> {
-        match (&self.at_origin, self.login_for(url)) {
-            (AtOrigin::Only(header), _) if url.origin() == self.given.origin() => header.clone(),
-            (_, Ok(Login::Basic(header) | Login::Bearer(header))) => Some(header),
+        let granted = self.granted.iter().find(|(it, _)| *it == url.origin());
+        match (granted, self.login_for(url)) {
+            (Some((_, header)), _) => header.clone(),
+            (None, Ok(Login::Basic(header) | Login::Bearer(header))) => Some(header),
             _ => None,
+        }
+    }
+
+    /// Why a server that hands out no tokens gets no credentials.
+    pub fn lack_for(&self, url: &Url) -> Option<String> {
+        match self.login_for(url) {
+            Ok(Login::RefreshToken(_)) => {
+                Some("its entry in download.auth has an `identitytoken`, which only a token server takes".into())
+            }
+            login => login.err(),
         }
     }
 
@@ -64,19 +79,14 @@ impl Authorization {
             return Ok(Login::Basic(basic(credentials)));
         }
         let logins = (*self.logins).as_ref();
-        match logins.map_err(|error| format!("{error:#}"))?.find(url) {
-            Some(Ok(login)) => Ok(login.clone()),
-            Some(Err(flaw)) => Err(format!("in download.auth, {flaw}")),
-            None => Err(format!("download.auth has no entry for {}", url.origin())),
-        }
+        logins.map_err(|error| format!("{error:#}"))?.find(url)
     }
 
     /// A registry chooses its token server and gets the token. So only its own login is
     /// used, and on another host only if that is listed with the same one.
-    pub fn login_for_token(&self, realm: &Url) -> Result<Login, String> {
-        let (registry, login) = (&self.given, self.login_for(&self.given)?);
-        let is_own = realm.host().eq_ignore_ascii_case(registry.host())
-            && (realm.is_https() || !registry.is_https());
+    pub fn login_for_token(&self, registry: &Url, realm: &Url) -> Result<Login, String> {
+        let login = self.login_for(registry)?;
+        let is_own = is_same_host(realm, registry) && (realm.is_https() || !registry.is_https());
         match is_own || self.login_for(realm).as_ref() == Ok(&login) {
             true => Ok(login),
             false => Err(format!(

@@ -16,12 +16,12 @@ pub struct Challenge {
 
 impl Challenge {
     /// The scope that it names is ignored: a token is only ever for reading this `repository`.
-    pub fn of(response: &Response<Body>, repository: &str) -> Option<Self> {
+    pub fn of(response: &Response<Body>, repository: &str) -> Option<Result<Self>> {
         let mut headers = response.headers().get_all("WWW-Authenticate").iter();
         headers.find_map(|header| Self::parse(header.to_str().ok()?, repository))
     }
 
-    fn parse(header: &str, repository: &str) -> Option<Self> {
+    fn parse(header: &str, repository: &str) -> Option<Result<Self>> {
         let lower = header.to_ascii_lowercase();
         let start = lower.find("bearer ")?;
         let parameter = |name: &str| {
@@ -40,8 +40,8 @@ impl Challenge {
         if let Some(service) = parameter("service=") {
             query += &format!("&service={}", escaped(service));
         }
-        let realm = parameter("realm=")?.parse().ok()?;
-        Some(Self { realm, query })
+        let realm = parameter("realm=")?.parse();
+        Some(realm.map(|realm| Self { realm, query }))
     }
 
     /// To get a token from.
@@ -82,7 +82,11 @@ mod tests {
             r#"Bearer realm="https://a/t",service="s+",scope="repository:y:pull,push""#,
             r#"Basic realm="no", bearer no_service="x", Service=s+, realm=https://a/t"#,
         ] {
-            let url = Challenge::parse(header, "x").unwrap().url().unwrap();
+            let url = Challenge::parse(header, "x")
+                .unwrap()
+                .unwrap()
+                .url()
+                .unwrap();
             assert_eq!(
                 url.uri().to_string(),
                 "https://a/t?scope=repository%3Ax%3Apull&service=s%2B"

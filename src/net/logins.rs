@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{Url, basic, proxy};
 use crate::text;
 
-/// Docker Hub is listed under the first two names, and answers under the others.
+/// Docker Hub is listed under the first two names, and answers under the last two.
 const HUB: [&str; 4] = [
     "docker.io",
     "index.docker.io",
@@ -60,13 +60,27 @@ impl Logins {
     }
 
     /// Of the entries for this URL's host and port, the one with the longest path.
-    pub fn find(&self, url: &Url) -> Option<&Result<Login, String>> {
+    /// Or why there is none.
+    pub fn find(&self, url: &Url) -> Result<Login, String> {
+        let place = |entry: &'_ Entry| entry.place.clone().filter(|it| is_same_server(it, url));
         let rank = |entry: &&Entry| {
-            let place = entry.place.as_ref().filter(|place| covers(place, url))?;
+            let place = place(entry).filter(|place| covers(place, url))?;
             Some((entry.login.is_ok(), place.uri().path().len()))
         };
         let best = self.0.iter().max_by_key(rank);
-        best.filter(|it| rank(it).is_some()).map(|it| &it.login)
+        if let Some(entry) = best.filter(|it| rank(it).is_some()) {
+            let login = entry.login.clone();
+            return login.map_err(|flaw| format!("in download.auth, {flaw}"));
+        }
+        let hint = match self.0.iter().find_map(place) {
+            Some(near) if !is_safe(&near, url) => ": for plain http, a key must begin with http://",
+            Some(_) => " that covers this path",
+            None => "",
+        };
+        Err(format!(
+            "download.auth has no entry for {}{hint}",
+            url.origin()
+        ))
     }
 
     /// Each entry's flaw, if it has one.
@@ -75,16 +89,25 @@ impl Logins {
     }
 }
 
-fn covers(place: &Url, url: &Url) -> bool {
-    let (own, its) = (place.host(), url.host().to_ascii_lowercase());
-    let is_host = own == its || HUB[..2].contains(&own) && HUB.contains(&its.as_str());
+pub fn is_same_host(one: &Url, other: &Url) -> bool {
+    let hosts = [one, other].map(|url| url.host().to_ascii_lowercase());
+    hosts[0] == hosts[1] || hosts.iter().all(|host| HUB.contains(&host.as_str()))
+}
+
+fn is_same_server(place: &Url, url: &Url) -> bool {
     let usual = if url.is_https() { 443 } else { 80 };
-    let is_port = place.uri().port_u16().unwrap_or(usual) == url.port();
-    // Else whoever writes a URL could have the password sent in the clear.
-    let is_safe = url.is_https() || !place.is_https() || proxy::stays_on_loopback(url);
+    is_same_host(place, url) && place.uri().port_u16().unwrap_or(usual) == url.port()
+}
+
+/// Else whoever writes a URL could have the password sent in the clear.
+fn is_safe(place: &Url, url: &Url) -> bool {
+    url.is_https() || !place.is_https() || proxy::stays_on_loopback(url)
+}
+
+fn covers(place: &Url, url: &Url) -> bool {
     let (path, prefix) = (url.uri().path(), place.uri().path());
     let in_registry = path.strip_prefix("/v2").unwrap_or(path);
-    is_host && is_port && is_safe && (path.starts_with(prefix) || in_registry.starts_with(prefix))
+    is_safe(place, url) && (path.starts_with(prefix) || in_registry.starts_with(prefix))
 }
 
 fn place_of(key: &str) -> Option<Url> {
@@ -182,9 +205,22 @@ mod tests {
             ("https://plain.example/web/a", Some(7)),
             ("http://bare.example/v2/a", Some(8)),
         ] {
-            let found = logins.find(&url.parse().unwrap()).cloned();
-            let login = |key: usize| Ok(Login::Bearer(format!("Bearer {}", keys[key])));
+            let found = logins.find(&url.parse().unwrap()).ok();
+            let login = |key: usize| Login::Bearer(format!("Bearer {}", keys[key]));
             assert!(found == expected.map(login), "{url}");
+        }
+    }
+
+    #[test]
+    fn an_entry_that_nearly_fits_is_explained() {
+        let logins = Logins::parse(r#"{"auths": {"host:5000/team": {"auth": "YTpi"}}}"#).unwrap();
+        for (url, end) in [
+            ("http://host:5000/v2/team/a", "must begin with http://"),
+            ("https://host:5000/v2/other/a", "that covers this path"),
+            ("https://host/v2/team/a", "no entry for https://host:443"),
+        ] {
+            let lack = logins.find(&url.parse().unwrap()).err().unwrap();
+            assert!(lack.ends_with(end), "{lack}");
         }
     }
 

@@ -57,6 +57,12 @@ impl Url {
         Some(percent_decode_str(&format!("{login}{colon}")).collect())
     }
 
+    pub fn without_credentials(&self) -> String {
+        let authority = self.0.authority().map_or("", |it| it.as_str());
+        let login = &authority[..authority.rfind('@').map_or(0, |at| at + 1)];
+        self.0.to_string().replacen(login, "", 1)
+    }
+
     /// Where a `Location` header leads. The result has only the credentials that
     /// the header gives.
     pub fn join(&self, location: &[u8]) -> Result<Self> {

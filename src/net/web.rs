@@ -22,6 +22,8 @@ const DOCUMENT_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 /// One wrong header must not keep a resident process away for longer.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60 * 60);
 
+const WRONG_CREDENTIALS: &str = "the credentials are wrong, or may not read this";
+
 /// The URLs whose servers have sent `Retry-After`. Later passes keep to it too.
 static BUSY: Mutex<Vec<(Url, StatusCode, Deadline)>> = Mutex::new(Vec::new());
 
@@ -35,9 +37,8 @@ pub struct Web {
     pub(super) is_document: bool,
     /// A proxy's cache may hold a damaged copy.
     pub bypasses_caches: bool,
-    /// If the server is a registry.
-    pub(super) repository: Option<String>,
-    /// Why the last request could have no credentials.
+    pub(super) is_registry: bool,
+    /// Why the last request could have no credentials, or who else answered it.
     pub(super) lack: Option<String>,
 }
 
@@ -74,7 +75,7 @@ impl Web {
             authorization: Authorization::new(url.clone(), settings),
             is_document,
             bypasses_caches: false,
-            repository: None,
+            is_registry: false,
             lack: None,
             url,
         })
@@ -105,12 +106,11 @@ impl Web {
         let error = refusal(&self.url, status);
         let is_about_login = match status.as_u16() {
             401 => true,
-            403 => self.repository.is_some() || self.authorization.is_broken(),
+            403 => self.is_registry || self.authorization.is_broken(),
             404 => self.authorization.is_broken(),
             _ => false,
         };
-        let hint = self.lack.as_deref();
-        let hint = hint.unwrap_or("the credentials are wrong, or may not read this");
+        let hint = self.lack.as_deref().unwrap_or(WRONG_CREDENTIALS);
         match is_about_login {
             true => Reason::of(&error).error(format!("{error}; {hint}")),
             false => error,
@@ -172,15 +172,19 @@ impl Web {
         let (first, mut url) = (self.url.clone(), self.url.clone());
         let needs_https = self.is_document && first.is_https();
         for _ in 0..=MAX_REDIRECTS {
-            self.lack = self.authorization.login_for(&url).err();
-            let response = match self.repository.clone() {
-                Some(repository) if url.origin() == first.origin() => {
-                    registry::request(self, &url, header_line, &repository)?
+            self.lack = self.authorization.lack_for(&url);
+            let response = match registry::repository_in(&url) {
+                Some(repository) if self.is_registry => {
+                    registry::request(self, &url, header_line, repository)?
                 }
                 _ => self.request(&url, header_line)?,
             };
             let location = response.headers().get("Location");
             let Some(location) = location.filter(|_| response.status().is_redirection()) else {
+                if url.origin() != first.origin() {
+                    let lack = self.lack.as_deref().unwrap_or(WRONG_CREDENTIALS);
+                    self.lack = Some(format!("it redirects to {}, and {lack}", url.origin()));
+                }
                 return Ok(response);
             };
             match url.join(location.as_bytes()) {
@@ -195,7 +199,8 @@ impl Web {
     }
 
     pub(super) fn request(&self, url: &Url, header_line: HeaderLine) -> Result<Response<Body>> {
-        let mut request = self.agent.get(url.uri());
+        // ureq would send the URL's own, whether or not they are wanted.
+        let mut request = self.agent.get(url.without_credentials());
         if let Some((name, value)) = header_line {
             request = request.header(name, value);
         }

@@ -24,7 +24,6 @@ const MANIFESTS: &str = "application/vnd.oci.image.manifest.v1+json, \
 pub struct Reference {
     shown: String,
     manifest: Url,
-    repository: String,
     pinned: Option<Digest>,
     file: Option<String>,
 }
@@ -39,13 +38,17 @@ impl Reference {
         Web::new(self.manifest.clone(), settings, is_document)
     }
 
+    pub fn origin(&self) -> String {
+        self.manifest.origin()
+    }
+
     pub fn is_pinned(&self) -> bool {
         self.pinned.is_some()
     }
 
     /// Reads the manifest, points `web` at the file's blob, and returns that one's digest.
     pub fn aim(&self, web: &mut Web) -> Result<Digest> {
-        registry::enter(web, &self.repository);
+        registry::enter(web);
         let manifest = web.fetch(MANIFESTS)?;
         if self.pinned.is_some_and(|it| it != Digest::of(&manifest)) {
             fail!(
@@ -75,7 +78,7 @@ impl Reference {
     }
 
     /// Without a name it is the only file that is no delta.
-    fn file_in(&self, manifest: &Value) -> Result<Digest> {
+    fn file_in<'a>(&self, manifest: &'a Value) -> Result<Digest> {
         ensure!(
             manifest["manifests"].is_null(),
             "it is an index; name one of its manifests by its digest"
@@ -96,7 +99,14 @@ impl Reference {
             !layers.iter().all(is_of_container),
             "it holds no file from `oras push`; a container image cannot be installed"
         );
-        let titles: Vec<_> = layers.iter().map(title_of).collect();
+        let named = |title: &'a str| {
+            if title.is_empty() {
+                "a file with no name"
+            } else {
+                title
+            }
+        };
+        let titles: Vec<_> = layers.iter().map(title_of).map(named).collect();
         let titles = text::excerpt(&titles.join(", "), 200);
         match fitting.as_deref() {
             Some([layer]) if layer["annotations"]["io.deis.oras.content.unpack"] == "true" => {
@@ -116,7 +126,7 @@ fn title_of(layer: &Value) -> &str {
 
 fn is_of_container(layer: &Value) -> bool {
     let kind = layer["mediaType"].as_str().unwrap_or_default();
-    title_of(layer).is_empty() && (kind.contains("tar+") || kind.contains(".rootfs.diff."))
+    title_of(layer).is_empty() && (kind.contains(".v1.tar") || kind.contains(".rootfs.diff."))
 }
 
 /// That of the registry, and what follows the URL's own.
@@ -144,6 +154,10 @@ impl FromStr for Reference {
         let (rest, file) = rest.split_once('#').unwrap_or((rest, ""));
         let (host, name) = rest.split_once('/').ok_or_else(malformed)?;
         let (name, pinned) = match name.split_once('@') {
+            // What goes before may be a password with a `/`, so the URL is not shown.
+            Some((_, rest)) if rest.contains('/') => {
+                bail!("an oci:// URL has a password that is not percent-encoded, or a stray '@'")
+            }
             Some((name, digest)) => (name, Some(digest.parse().map_err(|_| malformed())?)),
             None => (name, None::<Digest>),
         };
@@ -156,14 +170,15 @@ impl FromStr for Reference {
             return Err(malformed());
         }
         let tag = pinned.map_or(tag.into(), |digest| format!("sha256:{digest}"));
+        let (login, host) = host.split_at(host.rfind('@').map_or(0, |at| at + 1));
         let host = match host {
             "docker.io" => "registry-1.docker.io",
             host => host,
         };
         let file = percent_decode_str(file).decode_utf8_lossy();
         Ok(Self {
-            manifest: format!("{scheme}://{host}/v2/{repository}/manifests/{tag}").parse()?,
-            repository: repository.into(),
+            manifest: format!("{scheme}://{login}{host}/v2/{repository}/manifests/{tag}")
+                .parse()?,
             pinned,
             file: (!file.is_empty()).then(|| file.into()),
             shown,
@@ -198,7 +213,7 @@ mod tests {
                 "http://[::1]/v2/a/manifests/_",
             ),
             (
-                "oci://docker.io/a/b:c",
+                "oci://me:secret@docker.io/a/b:c",
                 "https://registry-1.docker.io/v2/a/b/manifests/c",
             ),
             (

@@ -209,6 +209,7 @@ fn an_expired_token_is_renewed_and_wrong_manifests_and_blobs_are_refused() {
         );
         let layer = json!({"digest": entry["checksum"]});
         let container = json!({"mediaType": "application/vnd.oci.image.layer.v1.tar+gzip"});
+        let plain = json!({"mediaType": "application/vnd.oci.image.layer.v1.tar"});
         let mut answer = |body: Value| reply.whole(200, body.to_string().as_bytes());
         // A token serves for the next request only.
         let is_fresh = request
@@ -222,6 +223,7 @@ fn an_expired_token_is_renewed_and_wrong_manifests_and_blobs_are_refused() {
             _ if !is_fresh => _ = reply.head(401, &challenge),
             "index" => answer(json!({"manifests": []})),
             "container" => answer(json!({"layers": [container]})),
+            "plain" => answer(json!({"layers": [plain, plain]})),
             "page" => reply.whole(200, b"<html>"),
             _ if request.path.contains("/manifests/") => answer(json!({"layers": [layer]})),
             _ => reply.range(&file, request),
@@ -233,6 +235,7 @@ fn an_expired_token_is_renewed_and_wrong_manifests_and_blobs_are_refused() {
     for (name, words) in [
         (":index", "it is an index"),
         (":container", "a container image cannot be installed"),
+        (":plain", "a container image cannot be installed"),
         (":page", "sent no manifest"),
         (
             &format!("@sha256:{}", "0".repeat(64)),
@@ -246,4 +249,72 @@ fn an_expired_token_is_renewed_and_wrong_manifests_and_blobs_are_refused() {
     run.finish().exits(75, "has arrived damaged");
     install(&board, &url(":v1")).ok();
     assert!(board.holds("b", &image));
+    install(&board, &url(":v1").replace("//", "//me:p%40ss@")).ok();
+    install(&board, &url(":v1").replace("//", "//me:12/hush@")).exits(2, "percent-encoded");
+}
+
+#[test]
+fn a_registry_may_redirect_to_another_which_gets_its_own_login() {
+    let registry = Registry::start(Access::Token("127.0.0.1"));
+    let (board, image) = pushed(&registry, "mirrored/os:v1");
+    let host = registry.host.clone();
+    let front = Server::new(
+        move |request, reply| match request.path.strip_prefix("/v2/os") {
+            Some(rest) => {
+                _ = reply.head(
+                    307,
+                    &format!("Location: https://{host}/v2/mirrored/os{rest}\r\n"),
+                )
+            }
+            None => reply.whole(404, b""),
+        },
+    );
+    let url = format!("oci+{}", front.url("/os:v1"));
+    let lack = format!(
+        "redirects to https://{}, and download.auth has no",
+        registry.host
+    );
+    install(&board, &url).exits(1, &lack);
+    registry.log_in(&board.path(LOGINS));
+    let before = registry.tokens.requests().len();
+    install(&board, &url).ok();
+    assert!(board.holds("b", &image));
+    // One token to read the label, and one for all ranges of the download.
+    assert_eq!(registry.tokens.requests().len(), before + 2);
+    assert!(
+        front
+            .requests()
+            .iter()
+            .all(|it| !it.headers.contains("authorization"))
+    );
+}
+
+#[test]
+fn a_token_server_cannot_spend_another_hosts_login_and_an_unfit_challenge_is_named() {
+    let board = Board::new();
+    let other = Server::new(|_, reply| reply.whole(200, br#"{"token": "anonymous"}"#));
+    let target = format!("Location: {}\r\n", other.url("/token"));
+    let tokens = Server::new(move |_, reply| _ = reply.head(307, &target));
+    let realm = tokens.url("/token");
+    let registry = Server::new(move |request, reply| {
+        let challenge = match request.path.rsplit('/').next().unwrap() {
+            "basic" => "Basic realm=x".into(),
+            "relative" => "Bearer realm=/token".into(),
+            _ => format!("Bearer realm={realm}"),
+        };
+        reply.head(401, &format!("WWW-Authenticate: {challenge}\r\n"));
+    });
+    let url = |tag: &str| format!("oci+{}", registry.url(&format!("/os:{tag}")));
+    let logins = json!({other.url(""): {"auth": "bWU6aHVzaA=="}});
+    board.write(LOGINS, json!({"auths": logins}).to_string());
+    install(&board, &url("v1")).exits(1, "401");
+    let [asked] = &other.requests()[..] else {
+        panic!("the redirect is followed once");
+    };
+    assert!(!asked.headers.contains("authorization"));
+
+    let logins = json!({registry.url(""): {"identitytoken": "hush"}});
+    board.write(LOGINS, json!({"auths": logins}).to_string());
+    install(&board, &url("basic")).exits(1, "which only a token server takes");
+    install(&board, &url("relative")).exits(1, "\"/token\" is not an http");
 }
