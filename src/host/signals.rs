@@ -27,7 +27,9 @@ pub fn catch_hangup() -> nix::Result<()> {
 /// Returns the earlier handler.
 #[allow(unsafe_code)]
 fn set(signal: Signal, handler: SigHandler) -> nix::Result<SigHandler> {
-    let flags = SaFlags::SA_RESETHAND | SaFlags::SA_RESTART;
+    let mut flags = SaFlags::SA_RESTART;
+    // One hangup brings two signals: the shell's and the kernel's.
+    flags.set(SaFlags::SA_RESETHAND, signal != Signal::SIGHUP);
     let action = SigAction::new(handler, flags, SigSet::empty());
     // SAFETY: the only handler in this module just stores to an atomic.
     Ok(unsafe { sigaction(signal, &action) }?.handler())
