@@ -170,6 +170,7 @@ pub fn is_of_source(error: &anyhow::Error) -> bool {
             | ClockWrong
             | CorruptImage
             | DownloadFailed
+            | InvalidConfig
             | SourceUnavailable
             | UnsupportedImage
     )

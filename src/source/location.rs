@@ -80,6 +80,15 @@ impl Location {
         )))
     }
 
+    /// The scheme, host and port of its server.
+    pub fn origin(&self) -> Option<String> {
+        match self {
+            Self::Url(url) => Some(url.origin()),
+            Self::Oci(reference) => Some(reference.origin()),
+            Self::File(_) | Self::Stdin => None,
+        }
+    }
+
     pub fn is_remote(&self) -> bool {
         matches!(self, Self::Url(_) | Self::Oci(_))
     }

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::packed::pack;
+use crate::rig::site::with_only;
 use crate::rig::{Board, Image, Request, Running, Server, eventually, tool, upgrade};
 
 const BLOCK: usize = 4096;
@@ -388,7 +389,8 @@ fn pack_warns_of_a_useless_delta_and_leaves_no_draft_when_its_terminal_goes_away
     let run = Running::start(env.args(pack).arg(stalling.url("/")));
     eventually("the old image is read", || stalling.requests().len() == 2);
     assert!(names() > 1);
-    tool("sh", &["-c", "kill -HUP $0", &run.child.id().to_string()]);
+    let hang_up = "for _ in $(seq 1000); do kill -HUP $0; done";
+    tool("sh", &["-c", hang_up, &run.child.id().to_string()]);
     run.finish().exits(75, "signal");
     assert_eq!(names(), 1);
 
@@ -538,6 +540,57 @@ fn of_several_deltas_the_slots_bytes_choose_and_the_catalog_only_says_which_to_t
         board.write("env", &environment);
         board.write("slot-b", &spare);
     }
+}
+
+#[test]
+fn a_delta_that_is_cut_or_whose_server_is_down_does_not_hide_the_others() {
+    let mut release = Release::new();
+    let (file, table) = (release.delta.clone(), release.layout().0);
+    let down = Server::new(|_, reply| reply.whole(500, b""));
+    let cutting =
+        Server::new(
+            move |request, reply| match &file[..request.path[1..].parse().unwrap()] {
+                [] => reply.whole(200, b""),
+                start => reply.range(start, request),
+            },
+        );
+    let lengths = [0, 300, table + 5, table + 200, release.delta.len()];
+    let urls = ["/one", "/two"].map(|path| down.url(path)).into_iter();
+    let urls = urls.chain(lengths.map(|length| cutting.url(&format!("/{length}"))));
+    let packed = Server::of(release.packed.clone());
+    release.entry["url"] = packed.url("/").into();
+    release.entry["deltas"] = urls
+        .map(|url| json!({"from": "v1.30.0", "url": url}))
+        .collect();
+    release.board.ask(&upgrade(&[release.entry.clone()]));
+    let run = release.board.spawn_run(&["--wait", "0s"]);
+    run.finish().exits(0, "rebooting");
+    assert_eq!(packed.bytes_sent(), BLOCK);
+    assert!(down.requests().iter().all(|it| it.path == "/one"));
+}
+
+#[test]
+fn a_proxy_that_only_the_delta_needs_cannot_stop_the_install() {
+    let release = Release::new();
+    let (board, file, body) = (
+        &release.board,
+        release.delta.clone(),
+        release.layout().1[0].start,
+    );
+    board.configure(json!({"download": {"giveUpAfter": "1s"}}));
+    let _servers = release.serve(Server::new(move |request, reply| match request.offset() {
+        Some(offset) if offset >= body => {
+            reply.head(302, "Location: https://127.0.0.1:1/\r\n");
+        }
+        _ => reply.range(&file, request),
+    }));
+    let mut run = board.command(&["run", "--from", &board.path("upgrade.yaml")]);
+    let outcome = Running::start(with_only(&mut run, "https_proxy=nonsense://")).finish();
+    let log = outcome.exits(0, "rebooting").log().to_owned();
+    assert!(
+        log.contains("https_proxy") && log.contains("going on without the delta"),
+        "{log}"
+    );
 }
 
 /// Each segment brings bytes of its own.

@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::SEGMENT;
 use super::gather::Gatherer;
 use super::table::{Header, Segment};
-use crate::fault::Reason;
+use crate::fault::{Reason, fail};
 use crate::image::packed::Slots;
 use crate::image::packed::index::BLOCK;
 use crate::image::{Activity, Observer, Opened, Progress};
@@ -47,7 +47,7 @@ pub struct Delta {
 struct Candidate<'a> {
     offer: &'a Offer,
     source: Box<dyn Source>,
-    header: Header,
+    segments: Vec<Segment>,
     length: u64,
     /// The bytes that it and its repairs are expected to take.
     cost: u64,
@@ -90,16 +90,20 @@ fn best(offers: &Offers, image: &Opened, slots: &Slots, observer: Observer) -> R
         }
     }
     let mut best: Option<Candidate> = None;
+    // Each of these servers has been waited for once.
+    let mut down = Vec::new();
     for offer in ordered.into_iter().take(MOST_TRIED) {
+        if down.contains(&offer.source.origin()) {
+            continue;
+        }
         match try_on(offer, image, label, &old, observer) {
             Ok(it) if best.as_ref().is_none_or(|best| it.cost < best.cost) => best = Some(it),
             Ok(_) => {}
             Err(error) => {
                 observer(Progress::WAITING)?;
                 warn!("passing over the delta from {}: {error:#}", offer.from);
-                // Its server has been waited for, and has the others too.
                 if Reason::of(&error).is_passing() {
-                    break;
+                    down.push(offer.source.origin());
                 }
             }
         }
@@ -109,19 +113,11 @@ fn best(offers: &Offers, image: &Opened, slots: &Slots, observer: Observer) -> R
     }
     let best = best.context("none can be used")?;
 
-    let (from, mut source, header) = (&best.offer.from, best.source, best.header);
-    let (size, length) = (label.size, best.length);
-    let read = move || {
-        let mut rest = header.table.clone();
-        let segments = header.segments(&mut |bytes| source.fill(&mut rest, bytes), size, length)?;
-        Ok((source, segments))
-    };
-    let (source, mut segments) = wait::on_thread(read, || observer(Progress::WAITING))
-        .with_context(|| format!("the one from {from} cannot be read"))?;
+    let (from, length, mut segments) = (&best.offer.from, best.length, best.segments);
     let spare = Device::open(&slots.spare)?;
     search(&spare, &mut segments, observer)?;
     let delta = Delta {
-        source,
+        source: best.source,
         segments,
         old,
         spare,
@@ -145,13 +141,21 @@ fn try_on<'a>(
     old: &Device,
     observer: Observer,
 ) -> Result<Candidate<'a>> {
-    let (open, label) = (image.opener_for(offer.source.clone()), label.clone());
+    let (open, size, label) = (
+        image.opener_for(offer.source.clone()),
+        label.size,
+        label.clone(),
+    );
     let read = move || {
         let (mut source, mut rest) = (open()?, 0..Header::LONGEST);
-        let header = Header::read(&mut |bytes| source.fill(&mut rest, bytes), &label)?;
-        Ok((source, header))
+        let header = Header::read(&mut |bytes| source.fill(&mut rest, bytes), &label);
+        // A file that is too short says nothing against its server.
+        match header {
+            Err(error) if source.length() == Some(rest.start) => fail!(CorruptImage, "{error}"),
+            header => Ok((source, header?)),
+        }
     };
-    let (source, header) = wait::on_thread(read, || observer(Progress::WAITING))?;
+    let (mut source, header) = wait::on_thread(read, || observer(Progress::WAITING))?;
     let length = source.length().context("its server gives no length")?;
 
     let (mut gatherer, mut differing) = (Gatherer::new(), 0);
@@ -169,10 +173,18 @@ fn try_on<'a>(
     let whole = image.source.length().unwrap_or(u64::MAX);
     let cost = length.saturating_add(whole / count * differing);
     ensure!(pays(cost, whole), "it would save too little");
+
+    ensure!(header.table.end <= length, "it ends within its table");
+    let read = move || {
+        let mut rest = header.table.clone();
+        let segments = header.segments(&mut |bytes| source.fill(&mut rest, bytes), size, length)?;
+        Ok((source, segments))
+    };
+    let (source, segments) = wait::on_thread(read, || observer(Progress::WAITING))?;
     Ok(Candidate {
         offer,
         source,
-        header,
+        segments,
         length,
         cost,
     })
