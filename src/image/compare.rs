@@ -14,8 +14,11 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::blocks::{Aligned, BLOCK_SIZE};
 use crate::slot::Device;
 
-/// How many blocks the reading may be ahead: 256 MiB, for 512 KiB of hashes.
-const LEAD: u64 = 512;
+/// How many blocks the reading may be ahead: 128 MiB, for 256 KiB of hashes.
+const LEAD: u64 = 256;
+
+/// A block is read in halves, so that half of the buffer never takes memory.
+const HALF: usize = BLOCK_SIZE / 2;
 
 /// Reading spends credit, and each byte that need not be written earns this
 /// many. So comparing stops where less than an eighth is found unchanged.
@@ -46,10 +49,19 @@ impl Comparer {
         scope.spawn(move || {
             let mut buffer = Aligned::new();
             numbers.into_iter().try_for_each(|number: u64| {
-                // An unreadable block counts as different, since writing may mend its sector.
-                let length = device.read_at(&mut buffer, number * BLOCK_SIZE as u64);
-                let pieces = buffer[..length.unwrap_or(0)].chunks(unit);
-                hashes.send(pieces.map(|piece| xxh3_64_with_seed(piece, seed)).collect())
+                let (start, mut found) = (
+                    number * BLOCK_SIZE as u64,
+                    Vec::with_capacity(BLOCK_SIZE / unit),
+                );
+                for offset in [start, start + HALF as u64] {
+                    // What is unreadable counts as different, since writing may mend its sector.
+                    let Ok(length) = device.read_at(&mut buffer[..HALF], offset) else {
+                        break;
+                    };
+                    let pieces = buffer[..length].chunks(unit);
+                    found.extend(pieces.map(|piece| xxh3_64_with_seed(piece, seed)));
+                }
+                hashes.send(found)
             })
         });
         Self {

@@ -104,9 +104,9 @@ fn read_ahead(
     for mut range in ranges {
         let mut last = Ok(1);
         while matches!(last, Ok(1..)) {
-            let mut bytes = std::mem::take(&mut head);
-            let mut length = bytes.len();
-            bytes.resize(CHUNK_SIZE, 0);
+            // Optimised for size, `resize` would fill it byte by byte.
+            let (mut bytes, mut length) = (vec![0; CHUNK_SIZE], head.len());
+            bytes[..length].copy_from_slice(&std::mem::take(&mut head));
             while length < CHUNK_SIZE && matches!(last, Ok(1..)) {
                 last = source.advance(&mut range, &mut bytes[length..]);
                 length += last.as_ref().unwrap_or(&0);

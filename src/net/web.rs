@@ -66,6 +66,7 @@ impl Web {
         let stall = Some(settings.stall_timeout.0);
         let config = Agent::config_builder()
             .accept_encoding("identity")
+            .output_buffer_size(32 << 10)
             .timeout_global(is_document.then_some(DOCUMENT_TIMEOUT))
             .timeout_connect(stall)
             .timeout_per_write(stall)
