@@ -163,3 +163,62 @@ fn under_openrc_the_guard_ends_a_trial_that_hangs_before_the_service() {
     assert!(!board.text("console").contains("Starting slotup"));
     assert_eq!(board.summary(), "running b, next b; a good, b trial");
 }
+
+/// The stand-in for slotup takes three seconds to stop, as it would while kubeadm runs.
+const SLOW_TO_STOP: &str = r#"
+cat >usr/sbin/busy <<'END'
+#!/bin/sh
+[ "$1" = run ] || exec slotup "$@"
+trap 'sleep 3; echo slotup >>/stopped; exit' TERM
+until [ -e /run/kubelet ] && [ -e /run/net ]; do sleep 0.1; done
+sleep 2
+reboot &
+while true; do sleep 0.1; done
+END
+chmod +x usr/sbin/busy
+mkdir -p etc/default
+echo SLOTUP=busy >etc/default/slotup
+"#;
+
+fn stops_before_the_kubelet_and_the_network(node: Node) {
+    node.board.write("go", "");
+    node.power_on().reboots();
+    let stopped = node.board.text("stopped");
+    assert!(
+        stopped.starts_with("slotup\n") && stopped.lines().count() == 3,
+        "{stopped}"
+    );
+}
+
+#[test]
+#[ignore = "needs root for namespaces"]
+fn under_systemd_a_reboot_stops_slotup_first() {
+    let units = r#"
+for name in kubelet net; do
+    printf '%s\n' '[Service]' Type=oneshot RemainAfterExit=yes "ExecStart=touch /run/$name" \
+        "ExecStop=sh -c 'echo $name >>/stopped'" '[Install]' WantedBy=multi-user.target >usr/lib/systemd/system/$name.service
+done
+printf '%s\n' '[Unit]' Wants=network.target Before=network.target >>usr/lib/systemd/system/net.service
+chroot . systemctl enable kubelet net
+"#;
+    let node = Node::with_systemd(&format!("{COMMON}{SYSTEMD}{SLOW_TO_STOP}{units}"));
+    stops_before_the_kubelet_and_the_network(node);
+}
+
+#[test]
+#[ignore = "needs root for namespaces"]
+fn under_openrc_a_reboot_stops_slotup_first() {
+    let services = r#"
+for name in kubelet net; do
+    printf '%s\n' '#!/sbin/openrc-run' "depend() { provide $name; }" "start() { touch /run/$name; }" \
+        "stop() { echo $name >>/stopped; }" >etc/init.d/z-$name
+    chmod +x etc/init.d/z-$name
+    chroot . rc-update add z-$name default
+done
+"#;
+    let node = Node::new(
+        "/sbin/openrc-init",
+        &format!("{COMMON}{OPENRC}{SLOW_TO_STOP}{services}"),
+    );
+    stops_before_the_kubelet_and_the_network(node);
+}
