@@ -149,8 +149,6 @@ fn a_delta_is_the_same_on_one_core_and_changes_nothing_of_the_packed_image() {
         ..
     } = Release::new();
     let (path, from) = (board.path("packed.zst"), board.path("old.zst"));
-    // The old image is even replaced by the new one.
-    fs::rename(&from, &path).unwrap();
     let again = [
         "pack",
         &board.path("raw"),
@@ -159,9 +157,9 @@ fn a_delta_is_the_same_on_one_core_and_changes_nothing_of_the_packed_image() {
         "--output",
         &path,
         "--from",
-        &path,
+        &from,
         "--from",
-        &path,
+        &from,
     ];
     let entry = board.under(&["taskset", "1"], &again).ok().text();
     assert_eq!(entry.matches("from:").count(), 1);
@@ -686,4 +684,35 @@ fn the_released_slotup_ignores_deltas() {
     let [_, delta] = release.serve(Server::of(release.delta.clone()));
     release.installs();
     assert!(delta.requests().is_empty());
+}
+
+#[test]
+fn a_delta_that_would_read_the_running_slot_many_times_over_is_not_used() {
+    let shuffled = |old: &Image| {
+        let mut records: Vec<_> = old.bytes[256..].chunks_exact(256).collect();
+        fastrand::Rng::with_seed(1).shuffle(&mut records);
+        let mut new = Image::sized("v1.32.1", 256);
+        new.bytes.extend(records.concat());
+        new
+    };
+    let release = Release::of(shuffled, &[]);
+    assert!(release.delta.len() < release.packed.len() / 10);
+    let (log, _) = release.installs_with(release.delta.clone());
+    assert!(log.contains("using no delta"), "{log}");
+
+    // A delta from another maker has samples all the same.
+    let text = start_of(&release.image).len();
+    let hash = xxh3_64(&release.board.read("slot-a")[..BLOCK]).to_le_bytes();
+    let sampled = [
+        &release.delta[..text],
+        &[1, 0, 0, 0, 0],
+        &hash,
+        &release.delta[text + 1..],
+    ]
+    .concat();
+    release.board.fw_setenv("slotup_b", "");
+    release.board.fw_setenv("slot", "a");
+    release.board.write("slot-b", vec![0xee; 7 * SEGMENT]);
+    let (log, _) = release.installs_with(sampled);
+    assert!(log.contains("too many times over"), "{log}");
 }

@@ -6,10 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 
-use super::gather::Gatherer;
+use super::gather::{Gatherer, ReadBudget};
 use super::segment::Decoder;
 use super::table::Segment;
 use super::{Delta, SEGMENT};
+use crate::fault::fail;
 use crate::image::decode::explain;
 use crate::image::input::Input;
 use crate::image::packed::Mender;
@@ -28,6 +29,7 @@ pub struct Patcher {
     input: Input,
     decoder: Decoder,
     gatherer: Gatherer,
+    budget: ReadBudget,
     mender: Mender,
     encoded: Vec<u8>,
     /// The segment before the `next`, and what is left to read of it.
@@ -49,6 +51,7 @@ impl Patcher {
             }
         }
         Ok(Self {
+            budget: ReadBudget::for_image(delta.segments.last().map_or(0, |it| it.raw.end)),
             segments: delta.segments,
             old: delta.old,
             spare: delta.spare,
@@ -88,8 +91,17 @@ impl Patcher {
             _ = self
                 .decoder
                 .decode(&self.encoded, start, built, &mut |excerpts, built| {
-                    gatherer.gather(&self.old, excerpts, built)
+                    self.budget.spend(excerpts);
+                    if !self.budget.is_exceeded() {
+                        gatherer.gather(&self.old, excerpts, built)
+                    }
                 });
+            if self.budget.is_exceeded() {
+                fail!(
+                    CorruptImage,
+                    "the delta would read the running slot too many times over"
+                );
+            }
         }
         if !segment.is(built) {
             self.mender.mend(start, built)?;

@@ -7,6 +7,11 @@ use crate::slot::Device;
 /// Reading this much in vain costs less than another request.
 const MERGED_GAP: u64 = 32 << 10;
 
+const PAGE: u64 = 4096;
+/// A delta may have so many bytes read for each byte of the new image, and a few more.
+const READS_PER_BYTE: u64 = 2;
+const SPARE_READS: u64 = 16 << 20;
+
 pub struct Gatherer(Aligned);
 
 impl Gatherer {
@@ -45,6 +50,44 @@ impl Gatherer {
     pub fn read(&mut self, device: &Device, from: u64, target: &mut [u8]) {
         let (to, length) = (0, target.len() as u32);
         self.gather(device, &mut [Excerpt { from, to, length }], target);
+    }
+}
+
+/// Counts what a delta makes a board read of the old image. Excerpts that lie all over that
+/// image cost many times their length, until the packed image is the cheaper way.
+pub struct ReadBudget {
+    limit: u64,
+    spent: u64,
+}
+
+impl ReadBudget {
+    pub fn for_image(size: u64) -> Self {
+        let limit = size
+            .saturating_mul(READS_PER_BYTE)
+            .saturating_add(SPARE_READS);
+        Self { limit, spent: 0 }
+    }
+
+    pub fn is_exceeded(&self) -> bool {
+        self.spent > self.limit
+    }
+
+    /// Adds what [`Gatherer::gather`] reads for these excerpts.
+    pub fn spend(&mut self, excerpts: &mut [Excerpt]) {
+        excerpts.sort_unstable_by_key(|excerpt| excerpt.from);
+        let (mut cost, mut end) = (0_u64, None);
+        for excerpt in excerpts.iter() {
+            let start = end.filter(|&end: &u64| excerpt.from <= end.saturating_add(MERGED_GAP));
+            let start = start.unwrap_or(excerpt.from - excerpt.from % PAGE);
+            let new_end = excerpt
+                .from
+                .saturating_add(u64::from(excerpt.length) + PAGE - 1)
+                / PAGE
+                * PAGE;
+            cost += new_end.saturating_sub(start);
+            end = Some(new_end.max(start));
+        }
+        self.spent += cost;
     }
 }
 

@@ -10,9 +10,10 @@ use xxhash_rust::xxh3::xxh3_64;
 use zstd::bulk::Compressor;
 
 use super::SEGMENT;
+use super::gather::ReadBudget;
 use super::matcher::Matcher;
 use super::old::Old;
-use super::segment::{self, Origin, Piece};
+use super::segment::{self, Excerpt, Origin, Piece};
 use super::table::{Header, MOST_SAMPLES, Sample, Segment};
 use crate::image::encoded::Encoded;
 use crate::image::packed::index::BLOCK;
@@ -29,8 +30,8 @@ enum Use {
     Approximate,
 }
 
-/// Writes the delta between two images, each with its label, and returns whether it takes
-/// anything from the old one. `scratch` makes files that no other process can open.
+/// Writes the delta between two images, each with its label, and returns whether boards can
+/// gain anything by it. `scratch` makes files that no other process can open.
 pub fn make(
     (old, old_label): (Stream, &Label),
     (new, label): (Stream, &Label),
@@ -53,11 +54,13 @@ pub fn make(
     let old = Old::index(&bytes, observer)?;
 
     let uses = Mutex::new(vec![Use::Not; bytes.len() / BLOCK]);
+    let budget = Mutex::new(ReadBudget::for_image(label.size));
     let encode = |start: u64, batch: &[u8], table: &mut Vec<u8>| {
         let (mut compressor, mut all) = (Compressor::new(level)?, Vec::new());
         for (start, new) in (start..).step_by(SEGMENT).zip(batch.chunks(SEGMENT)) {
             let pieces = Matcher::pieces(&old, new, start as usize);
             note_uses(&mut locked(&uses), &pieces, &old, new, start as usize);
+            locked(&budget).spend(&mut excerpts(&pieces, start));
             let encoded = segment::encode(&pieces, &bytes, new, start, &mut compressor)?;
             table.extend(Segment::entry(new, encoded.len()));
             all.extend(encoded);
@@ -65,9 +68,26 @@ pub fn make(
         Ok(all)
     };
     let encoded = Encoded::new(new, &encode, scratch()?, Activity::Matching, observer)?;
-    let samples = samples(&locked(&uses), &bytes);
+    // Boards pass over a delta that has no samples.
+    let samples = match locked(&budget).is_exceeded() {
+        true => Vec::new(),
+        false => samples(&locked(&uses), &bytes),
+    };
     encoded.write(&Header::encode(label, &samples), output)?;
     Ok(!samples.is_empty())
+}
+
+fn excerpts(pieces: &[Piece], start: u64) -> Vec<Excerpt> {
+    let (mut excerpts, mut to) = (Vec::new(), 0);
+    for piece in pieces {
+        let length = piece.length as u32;
+        if let Origin::Old(shift) = piece.origin {
+            let from = (start + u64::from(to)).wrapping_add_signed(shift);
+            excerpts.push(Excerpt { from, to, length });
+        }
+        to += length;
+    }
+    excerpts
 }
 
 /// The result is the same in whatever order the segments come.
