@@ -55,6 +55,8 @@ pub struct Env {
     pub config: Option<PathBuf>,
     #[default("slot")]
     pub slot_variable: String,
+    /// Lets an install start although a power cut could then lose the environment.
+    pub allow_single_copy: bool,
 }
 
 #[derive(Clone, SmartDefault, Deserialize)]

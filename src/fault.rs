@@ -51,6 +51,7 @@ pub enum Reason {
     SoakFailed,
     SourceUnavailable,
     UnsupportedImage,
+    UntrustedChecksum,
     // The board.
     BootloaderIgnored,
     EnvironmentUnusable,

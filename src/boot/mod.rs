@@ -15,18 +15,22 @@
 //! - `state`: all that is observed, and the situation that it amounts to
 //! - `transition`: every change, each of them one environment write
 //! - `decide`: the next step towards a wanted image
-//! - `script`: what the boot script in the environment does
+//! - `script`: what the boot script in the environment does; `hush` reads its commands
+//! - `way_back`: whether that script would fall back
 //! - `model`: explores all of it, state by state
 
 mod decide;
+mod hush;
 #[cfg(test)]
 mod model;
 mod record;
 pub mod script;
 mod state;
 mod transition;
+mod way_back;
 
 pub use decide::{Due, Step, due, towards};
 pub use record::{Record, Requester, SlotState, Why};
 pub use state::{Boot, RECORDS, Situation, State, counts_in_vain, is_state_variable};
 pub use transition::Rollback;
+pub use way_back::check_way_back;

@@ -14,6 +14,7 @@ const FORMAT: &str = "v1";
 /// Marks what was read from another format, which may name its image in other words.
 const CONVERTED: &str = "converted";
 const OWED: &str = "owed";
+const DEFERRED: &str = "wait";
 const MAX_HOOK_NAME: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,6 +49,8 @@ pub enum Why {
     Ignored,
     // It failed its trial.
     Apiserver,
+    /// The image could not have installed the next one.
+    CannotUpdate,
     FellBack,
     Hook(String),
     Manual,
@@ -72,7 +75,7 @@ const REQUESTERS: [(Requester, &str); 4] = [
     (Requester::Rollback, "rollback"),
 ];
 
-const WHYS: [(Why, &str); 13] = [
+const WHYS: [(Why, &str); 14] = [
     (Why::Checksum, "checksum"),
     (Why::Corrupt, "corrupt"),
     (Why::Size, "size"),
@@ -80,6 +83,9 @@ const WHYS: [(Why, &str); 13] = [
     (Why::Disarmed, "disarmed"),
     (Why::Ignored, "ignored"),
     (Why::Apiserver, "apiserver"),
+    // A binary shows what a gate said only if it knows the word, and the binary that is
+    // fallen back to may be any release. All of them know the words of hooks.
+    (Why::CannotUpdate, "hook:slotup"),
     (Why::FellBack, "fell-back"),
     (Why::Manual, "manual"),
     (Why::NodeNotReady, "node-not-ready"),
@@ -148,6 +154,7 @@ impl Why {
         matches!(
             self,
             Self::Apiserver
+                | Self::CannotUpdate
                 | Self::Hook(_)
                 | Self::NodeNotReady
                 | Self::PausePod
@@ -165,6 +172,7 @@ impl Why {
             Self::Disarmed => "it was disarmed by hand",
             Self::Ignored => "the bootloader did not start it",
             Self::Apiserver => "the apiserver did not answer during its trial",
+            Self::CannotUpdate => "it could not have installed the next update",
             Self::FellBack => "the board fell back before it was confirmed",
             Self::Hook(name) => return format!("the health hook {name} failed"),
             Self::Manual => "it was rolled back by hand",
@@ -184,9 +192,7 @@ impl Why {
     }
 
     fn parse(word: &str) -> Option<Self> {
-        word.strip_prefix("hook:")
-            .map(Self::hook)
-            .or(value_of(&WHYS, word))
+        value_of(&WHYS, word).or(word.strip_prefix("hook:").map(Self::hook))
     }
 }
 
@@ -200,6 +206,9 @@ pub struct Record {
     pub kubernetes: Option<Kubernetes>,
     /// `kubeadm upgrade` has yet to succeed for this image.
     pub owes_kubeadm: bool,
+    /// `kubeadm upgrade` has yet to run, but the node has to take a turn first. A record
+    /// never has both this and `owes_kubeadm`.
+    pub is_kubeadm_deferred: bool,
     pub by: Option<Requester>,
     /// The boot that armed the slot, or that left it.
     pub boot: Option<Tag>,
@@ -222,6 +231,7 @@ impl Record {
             size: None,
             kubernetes: None,
             owes_kubeadm: false,
+            is_kubeadm_deferred: false,
             by: None,
             boot: None,
             why: None,
@@ -267,12 +277,14 @@ impl Record {
             record.unknown.push(CONVERTED.into());
         }
         for word in words {
-            if word == OWED {
-                record.owes_kubeadm = true;
-            } else if record.absorb(word).is_none() {
-                record.unknown.push(word.into());
+            match word {
+                OWED => record.owes_kubeadm = true,
+                DEFERRED => record.is_kubeadm_deferred = true,
+                _ if record.absorb(word).is_none() => record.unknown.push(word.into()),
+                _ => {}
             }
         }
+        record.is_kubeadm_deferred &= !record.owes_kubeadm;
         Some(record)
     }
 
@@ -348,6 +360,7 @@ impl fmt::Display for Record {
             field("size", self.size),
             field("k8s", self.kubernetes.map(Kubernetes::bare)),
             self.owes_kubeadm.then(|| OWED.into()),
+            self.is_kubeadm_deferred.then(|| DEFERRED.into()),
             field("by", self.by.map(Requester::word)),
             field("boot", self.boot),
             field("why", self.why.as_ref().map(Why::word)),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::hush;
 use crate::uboot::Env;
 
 /// `ab_version` in board/common/boot.env. The first script had none.
@@ -12,6 +13,9 @@ pub const FROM_THE_BOARD: [&str; 5] = ["ab_disk", "ab_part_a", "ab_part_b", "ab_
 
 /// It runs this only if the board has set it.
 const OPTIONAL: &str = "ab_root";
+
+/// The script boots without this, after U-Boot has printed an error.
+pub const WATCHDOG: &str = "ab_watchdog";
 
 /// Whether `altbootcmd` is that of board/common/boot.env, in any version.
 pub fn is_ours(env: &Env) -> bool {
@@ -34,20 +38,27 @@ pub fn version(env: &Env) -> Option<u32> {
 
 /// The variables that a boot or a fallback would `run`, and that are not set.
 pub fn undefined(env: &Env) -> BTreeSet<String> {
-    let mut names = BTreeSet::new();
-    for start in ["bootcmd", "altbootcmd"] {
-        let words = words(env, start);
-        let run = words.windows(2).filter(|pair| pair[0] == "run");
-        names.extend(run.map(|pair| pair[1].clone()).chain([start.into()]));
-    }
+    let mut names = hush::reached(env, "bootcmd", "");
+    names.extend(hush::reached(env, "altbootcmd", ""));
     names.retain(|name| env.get(name).is_none() && name != OPTIONAL);
     names
+}
+
+/// The variables of [`FROM_THE_BOARD`] that our own script would need here, and does not have.
+pub fn missing_from_the_board(env: &Env) -> Vec<&'static str> {
+    let is_missing = |name: &&str| env.get("ab_boot").is_some() && env.get(name).is_none();
+    FROM_THE_BOARD.into_iter().filter(is_missing).collect()
+}
+
+/// Whether a boot looks at this variable.
+pub fn reads(env: &Env, variable: &str) -> bool {
+    words(env, "bootcmd").iter().any(|word| word == variable)
 }
 
 /// The parts of our own script that are missing, as from a file that was cut short.
 pub fn missing_parts(env: &Env) -> Vec<String> {
     let is_part = |name: &String| {
-        name.starts_with("ab_") && name != "ab_watchdog" && !FROM_THE_BOARD.contains(&&**name)
+        name.starts_with("ab_") && name != WATCHDOG && !FROM_THE_BOARD.contains(&&**name)
     };
     match version(env) {
         Some(_) => undefined(env).into_iter().filter(is_part).collect(),

@@ -244,6 +244,16 @@ impl State {
             .is_some_and(|record| record.owes_kubeadm)
     }
 
+    pub fn is_kubeadm_deferred(&self) -> bool {
+        self.running_record()
+            .is_some_and(|record| record.is_kubeadm_deferred)
+    }
+
+    /// Whether `kubeadm upgrade` has yet to succeed for the running image, now or after a turn.
+    pub fn is_kubeadm_pending(&self) -> bool {
+        self.owes_kubeadm() || self.is_kubeadm_deferred()
+    }
+
     /// Whether the node is between arming and the end of an update that the
     /// cluster asked for, and so has to keep its cordon and its locks.
     pub fn is_down_for_update(&self) -> bool {

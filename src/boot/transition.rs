@@ -229,7 +229,16 @@ impl State {
             let record = self.record_mut(running);
             (record.owes_kubeadm, record.kubernetes) = (true, request.kubernetes);
             (record.upgrade, record.nonce) = (request.upgrade, request.nonce);
-            record.version = request.version.clone();
+            (record.version, record.is_kubeadm_deferred) = (request.version.clone(), false);
+        }
+    }
+
+    /// The running slot owes kubeadm, but the node holds no lock. It keeps serving, and
+    /// [`Self::owe_kubeadm`] follows once it has taken a turn.
+    pub fn defer_kubeadm(&mut self) {
+        if let Some(running) = self.boot.running {
+            let record = self.record_mut(running);
+            (record.owes_kubeadm, record.is_kubeadm_deferred) = (false, true);
         }
     }
 

@@ -153,10 +153,10 @@ pub struct Run {
     from: Option<String>,
     /// Stop short of rebooting
     #[arg(long)]
-    no_reboot: bool,
+    pub no_reboot: bool,
     /// Say what would be done, and change nothing
     #[arg(long)]
-    dry_run: bool,
+    pub dry_run: bool,
 }
 
 impl TryFrom<Run> for run::Options {

@@ -12,18 +12,15 @@ use super::output;
 use crate::config::check_variable_name;
 use crate::fault::{Because, Reason};
 use crate::text;
-use crate::uboot::{self, Assignment, Store};
+use crate::uboot::{self, Assignment, EnvText, Store};
 use crate::update::{Board, import, recovery};
 
 pub fn run(board: &Board, command: Env) -> Result<()> {
     match command {
         Env::Init { file, force } => {
-            let env = read(&file, uboot::Env::from_text)?;
-            output::result(&recovery::init_environment(board, env, force)?)
+            output::result(&recovery::init_environment(board, &read(&file)?, force)?)
         }
-        Env::Import { file } => {
-            output::result(&import::import(board, read(&file, uboot::assignments)?)?)
-        }
+        Env::Import { file } => output::result(&import::import(board, &read(&file)?)?),
         Env::List => print(board.store()?.read()?.listing().into_iter().map(Vec::from)),
         Env::Get { name } => {
             let value = board.store()?.read()?.get(&name).map(<[u8]>::to_vec);
@@ -42,9 +39,9 @@ pub fn run(board: &Board, command: Env) -> Result<()> {
     }
 }
 
-fn read<T>(file: &Path, parse: fn(&[u8]) -> Result<T>) -> Result<T> {
+fn read(file: &Path) -> Result<EnvText> {
     text::read_file_bytes(file)
-        .and_then(|text| parse(&text).with_context(|| file.display().to_string()))
+        .and_then(|text| EnvText::parse(&text).with_context(|| file.display().to_string()))
         .because(Reason::InvalidConfig)
 }
 

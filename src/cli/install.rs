@@ -3,13 +3,12 @@
 use std::os::unix::fs::FileTypeExt;
 
 use anyhow::Result;
-use log::warn;
 
 use super::args;
 use crate::config;
 use crate::fault::fail;
 use crate::image::{Activity, Expected, Observer, Opened, Stream};
-use crate::source::Location;
+use crate::source::{Authenticity, Location};
 use crate::update::Voucher;
 use crate::update::console::{ATTEMPT, Install};
 
@@ -62,9 +61,13 @@ pub fn request(arguments: args::Install, settings: &config::Download) -> Result<
             "the image from {source} is not packed, so it needs --sha256, the digest of its raw bytes"
         );
     }
-    if matches!(&source, Location::Oci(it) if it.is_pinned()) && arguments.sha256.is_none() {
-        warn!("the URL's digest pins only the manifest; --sha256 would pin the image");
-    }
+    // Without --sha256 the header gives the checksum, and is only as good as the way that it came.
+    let header = opened.as_ref().filter(|_| arguments.sha256.is_none());
+    let (file_digest, unprotected) = match header.map(Opened::authenticity) {
+        Some(Authenticity::IfFileHas(digest)) => (Some(digest), None),
+        Some(Authenticity::Unprotected) => (None, Some(source.to_string())),
+        Some(Authenticity::Trusted) | None => (None, None),
+    };
     let mut expected = Expected {
         digest,
         size: arguments.size,
@@ -90,9 +93,10 @@ pub fn request(arguments: args::Install, settings: &config::Download) -> Result<
         expected,
         voucher: Voucher {
             signature: arguments.signature,
-            compatible: None,
+            unprotected,
             is_waived: arguments.allow_unsigned,
         },
+        file_digest,
         slot: arguments.slot,
         reboot: arguments.reboot,
     })

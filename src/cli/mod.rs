@@ -10,13 +10,16 @@ mod output;
 #[cfg(feature = "workstation")]
 mod pack;
 #[cfg(feature = "workstation")]
+mod pack_inputs;
+#[cfg(feature = "workstation")]
 mod plan;
 mod salvage;
 mod status;
 mod verify;
 
+use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process::ExitCode;
+use std::process::{self, ExitCode};
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
@@ -36,7 +39,19 @@ pub fn command() -> clap::Command {
 }
 
 pub fn main() -> ExitCode {
-    let arguments = Arguments::parse();
+    let arguments = Arguments::try_parse().unwrap_or_else(|error| {
+        if !error.use_stderr() {
+            error.exit();
+        }
+        // The complaint quotes an argument, which may be a URL with a password.
+        let lines = error.to_string();
+        let lines: String = lines
+            .lines()
+            .map(|line| text::loggable(line) + "\n")
+            .collect();
+        _ = io::stderr().write_all(lines.as_bytes());
+        process::exit(error.exit_code())
+    });
     output::init_log();
     let status = match dispatch(arguments) {
         Ok(()) => ExitCode::SUCCESS,
@@ -63,14 +78,14 @@ fn dispatch(arguments: Arguments) -> Result<()> {
         ),
         #[cfg(feature = "workstation")]
         Command::Pack(arguments) => {
+            let named_config = config.clone();
             // It has no use for a board's configuration unless it is given one, and
             // needs that only for a download.
             let config = Host::new(root).and_then(|host| match config {
                 None => Ok(host.complete(Config::default())),
                 path => whole_config(&host, path),
             });
-            let config = config.inspect_err(|error| log::warn!("{error:#}; going on without it"));
-            pack::run(arguments, &config.unwrap_or_default().download, meter)
+            pack::run(arguments, config, named_config, meter)
         }
         // Whatever goes wrong, its exit status is 1.
         #[cfg(feature = "workstation")]
@@ -116,6 +131,17 @@ fn read_config(host: &Host, path: Option<PathBuf>) -> Result<Option<(String, Res
     let default =
         Some(host.path(config::DEFAULT_PATH)).filter(|path| path.is_symlink() || path.exists());
     let Some(path) = path.or(default) else {
+        let mistyped = host.path(config::DEFAULT_PATH).with_extension("yml");
+        if mistyped.exists() {
+            let error = format!(
+                "{} would not be read; name it config.yaml",
+                mistyped.display()
+            );
+            return Ok(Some((
+                text::read_file(&mistyped)?,
+                Err(Reason::InvalidConfig.error(error)),
+            )));
+        }
         return Ok(None);
     };
     let text = text::read_file(&path).because(Reason::InvalidConfig)?;
@@ -136,8 +162,17 @@ fn open_board(host: Host, path: Option<PathBuf>, command: &OnBoard) -> Result<Bo
         Some((text, Err(error))) => (text, error),
     };
 
-    // A person has to be able to rescue the board all the same.
     use OnBoard::*;
+    if let Run(run) = command
+        && !run.dry_run
+        && let Some(salvage) = salvage::salvage(&text)
+    {
+        let board = Board::open(host, salvage.config);
+        console::fail_trial(&board, &error, !run.no_reboot)?;
+        return Err(error);
+    }
+
+    // A person has to be able to rescue the board all the same.
     let is_rescue = matches!(
         command,
         Status { .. } | Env(_) | Rollback { .. } | Hold { .. }

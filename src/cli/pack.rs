@@ -9,14 +9,16 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
+use super::pack_inputs::Inputs;
 use super::{args, output};
+use crate::config::{Config, Download};
 use crate::fault::{Because, Reason, fail};
 use crate::host::{signals, temporary_beside};
 use crate::image::packed::Packer;
 use crate::image::{Expected, Format, Observer, Opened, Progress, Stream, delta};
 use crate::release::{Label, PrivateKey, Version};
-use crate::source::{Attempt, Location, Reference};
-use crate::{config, text};
+use crate::source::{Attempt, Authenticity, Location, Reference};
+use crate::text;
 
 /// An image that `--from` names.
 struct Old {
@@ -30,7 +32,8 @@ struct Old {
 /// Nothing gets its name before everything has been made.
 pub fn run(
     arguments: args::Pack,
-    settings: &config::Download,
+    config: Result<Config>,
+    config_file: Option<PathBuf>,
     meter: &mut dyn FnMut(Progress),
 ) -> Result<()> {
     let observer: Observer = &mut |progress| {
@@ -40,6 +43,19 @@ pub fn run(
     // The drafts have to be removed also if the terminal goes away.
     signals::catch_hangup()?;
     let (source, path) = (args::location(&arguments.image)?, &arguments.output);
+    let mut olds = arguments.from.iter().flat_map(|text| args::location(text));
+    let settings = &match config {
+        Err(error) if source.is_remote() || olds.any(|old| old.is_remote()) => return Err(error),
+        Err(error) => {
+            warn!("{error:#}; going on without it, since nothing is downloaded");
+            Download::default()
+        }
+        Ok(config) => config.download,
+    };
+    let inputs = Inputs::of(
+        &arguments,
+        [config_file, settings.auth.clone(), settings.ca_file.clone()],
+    );
     let scratch = || anyhow::Ok(temporary_beside(path).context("--output")?.into_file());
     let frames = scratch()?;
     let key = arguments.key.as_ref().map(|path| {
@@ -47,12 +63,9 @@ pub fn run(
     });
     let key = key.transpose().because(Reason::InvalidConfig)?;
     let url = arguments.url.clone();
-    if let Some(Err(error)) = url
-        .iter()
-        .find(|it| Reference::is_meant(it))
-        .map(|it| Location::remote(it))
-    {
-        warn!("boards will refuse --url: {error:#}");
+    if let Some(url) = url.as_ref().filter(|it| Reference::is_meant(it)) {
+        let refused = Location::remote(url).context("boards would refuse --url");
+        refused.because(Reason::InvalidConfig)?;
     }
     let open = |source: &Location, format| {
         Opened::new(
@@ -64,7 +77,18 @@ pub fn run(
         )
     };
     let olds = open_olds(&arguments, &|source| open(source, Format::Detected))?;
-    let mut image = Stream::new(open(&source, args::format(arguments.raw))?, None, observer)?;
+    let opened = checkable(open(&source, args::format(arguments.raw))?, &source)?;
+    let earlier = opened.label().cloned();
+    // A packed image may be packed again in place, since the result holds the same image.
+    if earlier.is_none() {
+        inputs.check_image_spared_by(path)?;
+    }
+    inputs.check_others_spared_by(path)?;
+    for old in &olds {
+        inputs.check_image_spared_by(&old.path)?;
+        inputs.check_others_spared_by(&old.path)?;
+    }
+    let mut image = Stream::new(opened, None, observer)?;
     Expected::default().check_start(&mut image, None)?;
     let packer = Packer::compress(image, arguments.level, frames, observer)?;
     let (digest, size) = packer.digest_and_size();
@@ -75,8 +99,16 @@ pub fn run(
         digest,
         signature: arguments.signature,
     };
+    if let Some(earlier) = &earlier {
+        carry_over(earlier, &mut label).with_context(|| source.to_string())?;
+    }
     if let Some(key) = key {
         label.signature = Some(key.sign(&label)?);
+    }
+    if earlier.is_some_and(|it| it.signature.is_some()) && label.signature.is_none() {
+        inputs
+            .check_image_spared_by(path)
+            .context("its signature would be lost")?;
     }
     let mut packed = temporary_beside(path)?;
     let written = packer.write(&label, packed.as_file_mut());
@@ -95,12 +127,12 @@ pub fn run(
         let to = (Stream::new(new, None, observer)?, &label);
         // A delta is small, and gains a tenth from the last levels.
         let level = (arguments.level + 2).min(19);
-        let uses_old = delta::make(from, to, level, &scratch, draft.as_file_mut(), observer)
+        let is_useful = delta::make(from, to, level, &scratch, draft.as_file_mut(), observer)
             .with_context(|| format!("--from {}", old.source))?;
         let [own, whole] = [&draft, &packed].map(|it| it.as_file().metadata().map(|it| it.len()));
         let (own, whole, version) = (ByteSize(own?), ByteSize(whole?), &old.label.version);
         info!("the delta from {version} has {own}, and the packed image {whole}");
-        if !uses_old || !delta::pays(own.0, whole.0) {
+        if !is_useful || !delta::pays(own.0, whole.0) {
             warn!("it saves too little, so boards will not use it");
         }
         let name = name_of(&old.path);
@@ -115,6 +147,48 @@ pub fn run(
         draft.persist(&path).with_context(|| cannot_write(&path))?;
     }
     output::raw(entry.as_bytes())
+}
+
+/// Refuses an image whose bytes cannot be known to be the right ones, since they are about to
+/// get a checksum and perhaps a signature.
+fn checkable(mut opened: Opened, source: &Location) -> Result<Opened> {
+    if opened.has_unreadable_header() {
+        fail!(
+            CorruptImage,
+            "{source} is a packed image whose header cannot be read, so its bytes cannot be checked"
+        );
+    }
+    match opened.authenticity() {
+        Authenticity::Trusted => {}
+        Authenticity::IfFileHas(digest) => opened.file_digest = Some(digest),
+        Authenticity::Unprotected => fail!(
+            UntrustedChecksum,
+            "{source} comes without TLS, so anyone on the way could choose what is packed; use \
+             https, or download it and check it first"
+        ),
+    }
+    Ok(opened)
+}
+
+/// Holds an image that was packed before to its `earlier` label. It stays for the same board
+/// unless another is named, and keeps a signature that is still valid.
+fn carry_over(earlier: &Label, label: &mut Label) -> Result<()> {
+    if (earlier.size, earlier.digest) != (label.size, label.digest) {
+        fail!(
+            CorruptImage,
+            "it is cut short or damaged: it has {} bytes with the SHA-256 {}, and its header says \
+             {} with {}",
+            label.size,
+            label.digest,
+            earlier.size,
+            earlier.digest
+        );
+    }
+    label.compatible = label.compatible.take().or(earlier.compatible.clone());
+    if label.statement() == earlier.statement() {
+        label.signature = label.signature.or(earlier.signature);
+    }
+    Ok(())
 }
 
 /// Before the packing, which takes minutes.
@@ -188,11 +262,11 @@ fn beside(url: &str, name: &str) -> String {
 /// Free text is quoted as in JSON, which YAML reads alike.
 fn entry(label: &Label, url: &str) -> String {
     let (version, size, digest) = (as_yaml(&label.version), label.size, label.digest);
-    let url = json!(url);
+    let url = text::json(&json!(url));
     let mut entry =
         format!("version: {version}\nurl: {url}\nchecksum: sha256:{digest}\nsize: {size}\n");
     if let Some(board) = &label.compatible {
-        entry += &format!("compatible: {}\n", json!(board));
+        entry += &format!("compatible: {}\n", text::json(&json!(board)));
     }
     if let Some(signature) = label.signature {
         entry += &format!("signature: \"{signature}\"\n");
@@ -201,7 +275,7 @@ fn entry(label: &Label, url: &str) -> String {
 }
 
 fn delta_entry(old: &Label, url: &str) -> String {
-    let (version, digest, url) = (as_yaml(&old.version), old.digest, json!(url));
+    let (version, digest, url) = (as_yaml(&old.version), old.digest, text::json(&json!(url)));
     format!("  - from: {version}\n    fromChecksum: sha256:{digest}\n    url: {url}\n")
 }
 

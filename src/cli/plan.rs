@@ -35,7 +35,7 @@ pub fn run(arguments: args::Plan, root: Option<PathBuf>, config: Option<PathBuf>
     let plan = plan(&document, &client, host, &config.download)
         .with_context(|| format!("cannot plan {source}"))?;
     let text = match arguments.json {
-        true => format!("{:#}\n", as_json(&plan)),
+        true => text::json(&as_json(&plan)) + "\n",
         false => as_text(&plan),
     };
     output::raw(text.as_bytes())?;

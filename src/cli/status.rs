@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::output;
 use crate::boot::{Record, Situation, State};
 use crate::slot::Slot;
+use crate::text;
 use crate::update::Board;
 
 pub fn run(board: &Board, json: bool) -> Result<()> {
@@ -21,7 +22,7 @@ pub fn run(board: &Board, json: bool) -> Result<()> {
     }
     let devices = devices.map(Result::ok);
     if json {
-        return output::raw(format!("{:#}\n", as_json(&state, devices)).as_bytes());
+        return output::raw((text::json(&as_json(&state, devices)) + "\n").as_bytes());
     }
     let summary = match running {
         Ok(_) => state.describe(),

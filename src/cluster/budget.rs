@@ -27,6 +27,7 @@ struct Status {
     disruptions_allowed: i64,
     current_healthy: i64,
     desired_healthy: i64,
+    expected_pods: i64,
 }
 
 impl Object for Budget {
@@ -38,15 +39,36 @@ impl Object for Budget {
 impl Budget {
     pub const COLLECTION: &str = "/apis/policy/v1/poddisruptionbudgets";
 
-    /// Why an eviction of `pod` would be refused now.
+    /// Says why an eviction of `pod` would be refused now.
     pub fn refusal(all: &[Self], pod: &Pod) -> Option<String> {
-        let covers = |budget: &&Self| {
+        Self::first_refusal(Self::covering(all, pod).collect(), pod)
+    }
+
+    /// Says why an eviction of `pod` would be refused however long the drain waits. An operator
+    /// may lift its budget during the drain, as Longhorn does once the volumes' users have gone,
+    /// so the pods and the budgets that belong to an operator are left out.
+    pub fn lasting_refusal(all: &[Self], pod: &Pod) -> Option<String> {
+        let is_fixed = |budget: &&Self| {
+            pod.has_built_in_controller && budget.metadata.owner_references.is_empty()
+        };
+        let fixed: Vec<_> = Self::covering(all, pod).filter(is_fixed).collect();
+        match fixed[..] {
+            [Self { status, .. }] if status.desired_healthy < status.expected_pods => None,
+            _ => Self::first_refusal(fixed, pod),
+        }
+    }
+
+    fn covering<'a>(all: &'a [Self], pod: &Pod) -> impl Iterator<Item = &'a Self> {
+        all.iter().filter(|budget| {
             let selector = budget.spec.selector.as_ref();
             budget.metadata.namespace == pod.namespace
                 && selector.is_some_and(|its| its.matches(&pod.labels))
-        };
+        })
+    }
+
+    fn first_refusal(covering: Vec<&Self>, pod: &Pod) -> Option<String> {
         let name = pod.full_name();
-        match all.iter().filter(covers).collect::<Vec<_>>()[..] {
+        match covering[..] {
             _ if pod.is_pending || pod.has_ended || pod.is_leaving => None,
             [budget] if !budget.allows(pod) => Some(format!(
                 "the disruption budget {} allows no eviction of pod {name}: it has to keep {} healthy, and has {}",

@@ -153,7 +153,7 @@ impl Answer {
 
     /// From a Status object, or the plain text of an overloaded server or a proxy.
     pub fn message(&self) -> String {
-        let status: Value = serde_json::from_slice(&self.body).unwrap_or_default();
+        let status = text::json_value(&self.body).unwrap_or_default();
         let plain = String::from_utf8_lossy(&self.body);
         let message = status["message"].as_str().unwrap_or(&plain);
         let budget = status["details"]["causes"]

@@ -22,6 +22,7 @@ mod progress;
 mod reporter;
 mod summary;
 mod upgrade;
+mod volume;
 pub mod watch;
 
 pub use account::Account;
@@ -37,11 +38,12 @@ pub use node::{
 pub use object::{Listing, Object};
 pub use peer::{Peer, Peers};
 pub use pod::{Pod, Restart};
-pub use probe::permissions;
+pub use probe::{check_may_follow_upgrades, permissions};
 pub use progress::{Phase, PlanFields, ProgressObject, Status};
 pub use reporter::{Mode, Report, Reporter};
 pub use summary::{Absence, Condition, Counts, Summarized, Summary, Verdict};
 pub use upgrade::Upgrade;
+pub use volume::{Claim, Volume};
 
 /// The CRDs, the namespace, the RBAC and the admission policy, for `kubectl apply`.
 pub fn manifests(namespace: &str) -> String {

@@ -61,10 +61,11 @@ pub struct Node {
 
 /// What `plan` has to know of a board.
 #[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Profile {
     pub version: Option<Version>,
     pub compatible: Option<String>,
+    pub device_tree: Vec<String>,
     pub kubeadm: bool,
     pub hold: bool,
     /// The slot records; the spare's only if it is bad.

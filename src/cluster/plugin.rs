@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::kubeconfig::Entry;
 use crate::fault::{Because, Reason};
@@ -51,7 +51,7 @@ pub fn run(
     let name = format!("the exec plugin {program:?}");
     let output = process::secret_output(&name, command, TIMEOUT);
     let output = output.because(Reason::ApiserverUnavailable)?;
-    let answer: Value = serde_json::from_str(&output).unwrap_or_default();
+    let answer = crate::text::json_value(output.as_bytes()).unwrap_or_default();
     let field = |key| answer["status"][key].as_str().filter(|it| !it.is_empty());
     let pair = field("clientCertificateData").zip(field("clientKeyData"));
     let identity = pair.map(|(pem, key)| Identity::parse(pem.as_bytes(), key.as_bytes()));

@@ -4,14 +4,13 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use ureq::http::StatusCode;
 
-use super::Client;
 use super::client::escape;
 use super::object::{Condition, Metadata, Object};
 use super::pause_pod::MANAGER_LABEL;
+use super::{Client, Volume};
 use crate::release::{Kubernetes, Labels};
 
 /// Holds the UID by which the kubelet knows a static pod.
@@ -22,6 +21,8 @@ const COMPONENTS: [&str; 3] = [
     "kube-controller-manager",
     "kube-scheduler",
 ];
+const BUILT_IN_CONTROLLERS: [&str; 4] =
+    ["ReplicaSet", "StatefulSet", "ReplicationController", "Job"];
 
 #[derive(Clone, Debug, Default, PartialEq, Hash, Deserialize)]
 #[serde(from = "Stored")]
@@ -32,13 +33,15 @@ pub struct Pod {
     pub labels: Labels,
     /// The UID of what would replace it.
     pub controller: Option<String>,
+    /// Its controller is one of Kubernetes' own, and not an operator.
+    pub has_built_in_controller: bool,
     /// A mirror pod, or one that its DaemonSet would start here again.
     pub belongs_here: bool,
     /// It runs, and nothing would replace it.
     pub is_unmanaged: bool,
     pub has_local_data: bool,
-    /// How many of its volumes may be attached to the node.
-    pub claims: usize,
+    /// Those of its volumes that may be attached to the node.
+    pub volumes: Vec<Volume>,
     pub is_ready: bool,
     pub is_leaving: bool,
     pub has_ended: bool,
@@ -85,21 +88,13 @@ struct Stored {
 #[derive(Deserialize)]
 struct Spec {
     #[serde(default)]
-    volumes: Vec<Volume>,
+    volumes: Vec<Value>,
     containers: Vec<Container>,
 }
 
 #[derive(Deserialize)]
 struct Container {
     image: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Volume {
-    empty_dir: Option<IgnoredAny>,
-    #[serde(alias = "ephemeral", alias = "iscsi", alias = "fc")]
-    persistent_volume_claim: Option<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
@@ -185,10 +180,14 @@ impl From<Stored> for Pod {
             has_ended: !is_live,
             is_pending: pod.status.phase == "Pending",
             controller: controller.map(|owner| owner.uid.clone()),
+            has_built_in_controller: controller
+                .is_some_and(|owner| BUILT_IN_CONTROLLERS.contains(&owner.kind.as_str())),
             belongs_here: mirror.is_some() || is_live && set.is_some(),
             is_unmanaged: is_live && controller.is_none() && !is_ours,
-            has_local_data: is_live && volumes.clone().any(|v| v.empty_dir.is_some()),
-            claims: volumes.flat_map(|v| v.persistent_volume_claim).count(),
+            has_local_data: is_live && volumes.clone().any(|item| item["emptyDir"].is_object()),
+            volumes: volumes
+                .filter_map(|item| Volume::of(item, &metadata.namespace, &metadata.name))
+                .collect(),
             is_ready: ready.is_true(),
             is_leaving: metadata.deletion_timestamp.is_some(),
             namespace: metadata.namespace,
@@ -245,15 +244,12 @@ impl Pod {
 
     /// Returns why it was refused, if it was. A kubelet is refused a pod that is
     /// gone, so only the next list says what a refusal meant.
-    pub fn evict(&self, client: &Client, is_dry_run: bool) -> Result<Option<String>> {
+    pub fn evict(&self, client: &Client) -> Result<Option<String>> {
         let eviction = json!({
             "apiVersion": "policy/v1",
             "kind": "Eviction",
             "metadata": {"name": self.name, "namespace": self.namespace},
-            "deleteOptions": {
-                "preconditions": {"uid": self.uid},
-                "dryRun": is_dry_run.then_some(["All"]),
-            },
+            "deleteOptions": {"preconditions": {"uid": self.uid}},
         });
         let path = format!(
             "/api/v1/namespaces/{}/pods/{}/eviction",

@@ -73,6 +73,19 @@ pub fn permissions(
     ]
 }
 
+/// Fails if this identity is forbidden to read the OSUpgrades, the locks, or the progress
+/// objects in `namespace`. A cluster without the CRDs forbids nothing.
+pub fn check_may_follow_upgrades(client: &Client, namespace: &str) -> Result<()> {
+    let paths = [
+        format!("{}?limit=1", Upgrade::COLLECTION),
+        format!("{}?limit=1", Lock::COLLECTION),
+        format!("{}/slotup-trial", progress::collection(namespace)),
+    ];
+    paths
+        .iter()
+        .try_for_each(|path| is_allowed(client.get(path)))
+}
+
 fn succeeds(answer: Result<Answer>) -> Result<()> {
     answer?.json::<Value>().map(drop)
 }

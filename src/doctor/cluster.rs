@@ -6,7 +6,6 @@ use std::path::Path;
 use super::Notes;
 use crate::cluster::{Node, permissions};
 use crate::fault::Reason;
-use crate::slot::{Block, Extent, Slot};
 use crate::update::Board;
 
 const STATE: [&str; 3] = ["/var/lib/kubelet", "/var/lib/etcd", "/var/lib/containerd"];
@@ -34,27 +33,12 @@ pub fn node_data(board: &Board, notes: &mut Notes) {
 }
 
 fn is_lost_by_updating(board: &Board, path: &Path) -> bool {
-    let beneath = Block::holding(path)
-        .map(|block| block.foundations())
-        .unwrap_or_default();
-    let extents: Vec<_> = beneath
-        .iter()
-        .filter_map(|block| Extent::of(&block.node()).ok())
-        .collect();
-    let holds_it = |slot| {
-        board
-            .layout
-            .device(slot)
-            .and_then(Extent::of)
-            .is_ok_and(|slot| extents.contains(&slot))
-    };
     let file_system = |path: &Path| path.metadata().map(|file| file.dev()).ok();
     let is_volatile =
         rustix::fs::statfs(path).is_ok_and(|info| info.f_type as u32 == libc::TMPFS_MAGIC as u32);
     // A simulated board shares the host's file systems.
     let is_on_root = file_system(path) == file_system(Path::new("/"));
-    Slot::BOTH.into_iter().any(holds_it)
-        || !board.host.is_simulated() && (is_on_root || is_volatile)
+    board.is_inside_a_slot(path) || !board.host.is_simulated() && (is_on_root || is_volatile)
 }
 
 pub fn access(board: &Board, notes: &mut Notes) {

@@ -20,14 +20,22 @@ pub fn check(board: &Board, notes: &mut Notes) {
             ),
         }
     }
-    if let Some(weakness) = store.weakness() {
-        notes.warn(
-            weakness,
-            "give U-Boot two copies, in erase blocks of their own",
-        );
+    let fix = "give U-Boot two copies, in erase blocks of their own";
+    if let (Some(()), Some(weakness)) = (
+        notes.require(board.check_redundant(), fix),
+        store.weakness(),
+    ) {
+        notes.warn(weakness, fix);
     }
     let fix = "set it to the running slot with `slotup env set`";
-    if notes.require(board.observe(), fix).is_some() {
+    if let Some(state) = notes.require(board.observe(), fix) {
+        if state.next.is_none() {
+            let variable = &board.config.env.slot_variable;
+            notes.fail(
+                format!("the environment has no `{variable}`, which says what boots"),
+                fix,
+            );
+        }
         let fix = "free some space, or make the device writable";
         notes.require(board.check_room(), fix);
     }

@@ -1,13 +1,13 @@
 //! Whether a dead image would lead back to the old one.
 //!
-//! U-Boot's script is only read here, not run, so what seems to be missing
-//! from it is a warning: it may be done in a file that the script loads.
+//! U-Boot's script is only read here, not run. A script that does not switch slots is a
+//! failure. Its other gaps are warnings, since slotup recovers from each of them.
 
 use super::Notes;
-use crate::boot::script;
+use crate::boot::{check_way_back, script};
 use crate::text;
 use crate::uboot::Env;
-use crate::update::{Board, check_fallback};
+use crate::update::Board;
 
 const SCRIPT: &str = "take the boot script from board/common/boot.env";
 
@@ -20,8 +20,11 @@ pub fn check(board: &Board, notes: &mut Notes) {
         let mut words = cmdline.split_whitespace().rev();
         words.find_map(|word| word.strip_prefix(key))
     };
+    let slot_variable = &board.config.env.slot_variable;
     if let Ok(env) = board.store().and_then(|store| store.read())
-        && notes.require(check_fallback(&env), SCRIPT).is_some()
+        && notes
+            .require(check_way_back(&env, slot_variable), SCRIPT)
+            .is_some()
     {
         let booted = argument("slotup.script=").and_then(|text| text.parse().ok());
         boot_script(board, &env, booted, notes);
@@ -56,13 +59,6 @@ fn boot_script(board: &Board, env: &Env, booted: Option<u32>, notes: &mut Notes)
             ),
             false => notes.fine("a current boot script started this kernel"),
         };
-    }
-    let missing = script::missing_parts(env);
-    if !missing.is_empty() {
-        return notes.fail(
-            format!("the boot script lacks {}", missing.join(", ")),
-            IMPORT,
-        );
     }
     if script::is_ours(env) && script::version(env) < Some(script::VERSION) {
         notes.warn(OUTDATED, IMPORT);
@@ -120,16 +116,12 @@ fn watchdog(board: &Board, notes: &mut Notes) {
 
 /// What a fallback needs and the boot script does not seem to do.
 fn gaps(env: &Env, slot: &str) -> Vec<String> {
-    let [boot, fallback] =
-        ["bootcmd", "altbootcmd"].map(|name| format!(" {} ", script::words(env, name).join(" ")));
+    let fallback = format!(" {} ", script::words(env, "altbootcmd").join(" "));
     let runs = |command: &str| fallback.contains(&format!(" {command} "));
     let sets = |name: &str| runs(&format!("setenv {name}")) || runs(&format!("env set {name}"));
     let mut gaps = Vec::new();
-    if !boot.contains(&format!(" {slot} ")) {
+    if !script::reads(env, slot) {
         gaps.push(format!("bootcmd does not seem to read `{slot}`"));
-    }
-    if !sets(slot) {
-        gaps.push(format!("altbootcmd does not seem to set `{slot}`"));
     }
     if !sets("upgrade_available") {
         gaps.push("altbootcmd does not seem to clear upgrade_available".into());

@@ -7,18 +7,10 @@ use crate::update::Board;
 
 pub fn check(board: &Board, notes: &mut Notes) {
     let lists = Point::ALL.map(|point| hooks::list(&board.host, point));
-    let hooks = lists.map(|list| notes.require(list, "make it a readable folder"));
+    let hooks = lists.map(|list| notes.require(list, "make it a readable folder of that name"));
     let (mut count, mut has_gate) = (0, false);
     for hook in hooks.iter().flatten().flatten() {
         let path = hook.path.display();
-        if hook.is_skipped() {
-            let fix = "`chmod +x` it, or remove it";
-            notes.warn(
-                format!("the hook {path} is not executable, so it is skipped"),
-                fix,
-            );
-            continue;
-        }
         has_gate |= hook.point == Point::Health;
         match program::start_problem(&hook.path) {
             Some(problem) => notes.fail(

@@ -24,7 +24,7 @@ pub fn check(board: &Board, notes: &mut Notes) {
             "set staticPodPath to a folder on the data partition",
         ),
     }
-    let hooks = hooks::enabled(&board.host, Point::PostConfirm).unwrap_or_default();
+    let hooks = hooks::list(&board.host, Point::PostConfirm).unwrap_or_default();
     if board.kubeadm().is_some() && !hooks.iter().any(Hook::restarts_kubelet) {
         notes.warn(
             "no post-confirm hook restarts the kubelet, so a configuration from kubeadm that \

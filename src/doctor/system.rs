@@ -1,13 +1,11 @@
 //! The slots, the board's state, its reboot command and its clock.
 
 use std::os::unix::fs::MetadataExt;
-use std::time::Duration;
 
 use bytesize::ByteSize;
 
 use super::Notes;
 use crate::boot::Situation;
-use crate::fault::Reason;
 use crate::host::{clock, program};
 use crate::net;
 use crate::slot::{Device, Slot};
@@ -29,8 +27,8 @@ pub fn slots(board: &Board, notes: &mut Notes) {
             continue;
         };
         let is_running = running == Some(slot);
-        match (!is_running).then(|| Device::claim(device.path(), Duration::ZERO)) {
-            Some(Err(error)) if Reason::of(&error) != Reason::Busy => notes.fail(
+        match (!is_running).then(|| Device::check_writable(device.path())) {
+            Some(Err(error)) => notes.fail(
                 format!("slot {slot}: {error:#}"),
                 "the spare slot must be unmounted and writable, and slotup run as root",
             ),

@@ -1,17 +1,16 @@
 //! The integrator's executables in `/etc/slotup/hooks/POINT.d/`.
 
-use std::fs;
-use std::io::ErrorKind;
-use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use log::warn;
+use anyhow::{Context, Result};
 
-use super::{Host, process, program, visible_files};
-use crate::fault::{Because, Reason};
+use super::program::{self, StartProblem};
+use super::{Host, files_if_present, process};
+use crate::fault::{Because, Reason, fail};
+use crate::text;
 use crate::wait::KeepGoing;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -53,39 +52,65 @@ impl Hook {
     }
 }
 
-/// Those that are run.
-pub fn enabled(host: &Host, point: Point) -> Result<Vec<Hook>> {
-    let mut hooks = list(host, point)?;
-    hooks.retain(|hook| !hook.is_skipped());
-    Ok(hooks)
-}
-
-pub fn warn_of_skipped(host: &Host, point: Point) {
-    let hooks = list(host, point).unwrap_or_default();
-    for hook in hooks.iter().filter(|hook| hook.is_skipped()) {
-        warn!("skipping {}: it is not executable", hook.path.display());
-    }
-}
-
-/// In name order, without hidden files and editors' backups.
+/// Returns the hooks in name order. A folder that cannot be read, or whose name is mistyped,
+/// is an error, since its hooks would never run.
 pub fn list(host: &Host, point: Point) -> Result<Vec<Hook>> {
-    let directory = host.path(&format!("/etc/slotup/hooks/{}.d", point.name()));
-    let paths = match visible_files(&directory) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-        paths => paths.with_context(|| format!("cannot list the hooks in {}", directory.display())),
+    let (top, wanted) = (
+        host.path("/etc/slotup/hooks"),
+        format!("{}.d", point.name()),
+    );
+    let entries = |folder: &Path| {
+        files_if_present(folder)
+            .with_context(|| format!("cannot list the hooks in {}", folder.display()))
+            .because(Reason::HookFailed)
     };
+    let is_mistyped = |path: &PathBuf| {
+        let name = name_of(path);
+        name != wanted
+            && !name.ends_with('~')
+            && text::is_near(name.trim_end_matches(".d"), point.name())
+    };
+    if let Some(path) = entries(&top)?.into_iter().find(is_mistyped) {
+        fail!(
+            HookFailed,
+            "no hook in {} would run; they belong in {}",
+            path.display(),
+            top.join(wanted).display()
+        );
+    }
     let hook = |path: PathBuf| {
-        let name = path.file_name()?.to_string_lossy().into_owned();
-        (!name.ends_with('~') && !path.is_dir()).then_some(Hook { name, point, path })
+        let name = name_of(&path);
+        let is_executable = path.metadata().is_ok_and(|it| it.mode() & 0o111 != 0);
+        let is_readme = name.to_ascii_uppercase().starts_with("README") && !is_executable;
+        (!name.ends_with('~') && !is_readme).then_some(Hook { name, point, path })
     };
-    let paths = paths.because(Reason::HookFailed)?;
-    Ok(paths.into_iter().filter_map(hook).collect())
+    Ok(entries(&top.join(&wanted))?
+        .into_iter()
+        .filter_map(hook)
+        .collect())
+}
+
+/// Fails if one of the hooks at this `point` could not be started. It runs none of them.
+pub fn check_can_run(host: &Host, point: Point) -> Result<()> {
+    let all = list(host, point)?;
+    all.iter().find_map(Hook::start_error).map_or(Ok(()), Err)
+}
+
+fn name_of(path: &Path) -> String {
+    path.file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into()
 }
 
 impl Hook {
-    /// A link that leads nowhere is not skipped, and fails when run.
-    pub fn is_skipped(&self) -> bool {
-        fs::metadata(&self.path).is_ok_and(|file| file.permissions().mode() & 0o111 == 0)
+    fn title(&self) -> String {
+        format!("{} hook {}", self.point.name(), self.name)
+    }
+
+    fn start_error(&self) -> Option<anyhow::Error> {
+        let StartProblem { cause, fix } = program::start_problem(&self.path)?;
+        Some(Reason::HookFailed.error(format!("{} cannot run: {cause}; {fix}", self.title())))
     }
 
     /// Each of the `facts` becomes a `SLOTUP_` variable.
@@ -100,14 +125,17 @@ impl Hook {
         for (name, value) in facts {
             command.env(format!("SLOTUP_{name}"), value);
         }
-        let name = format!("{} hook {}", self.point.name(), self.name);
-        process::run(&name, command, limit, keep_going, process::last_line)
-            .map_err(|error| match program::start_problem(&self.path) {
-                Some(problem) if Reason::of(&error) == Reason::Error => {
-                    anyhow!("{name} cannot run: {}", problem.cause)
-                }
-                _ => error,
-            })
-            .because(Reason::HookFailed)
+        process::run(
+            &self.title(),
+            command,
+            limit,
+            keep_going,
+            process::last_line,
+        )
+        .map_err(|error| match Reason::of(&error) {
+            Reason::Error => self.start_error().unwrap_or(error),
+            _ => error,
+        })
+        .because(Reason::HookFailed)
     }
 }

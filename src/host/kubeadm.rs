@@ -7,9 +7,10 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use log::{info, warn};
+use log::info;
 use serde_json::json;
 
+use super::kubeadm_backups::{self, Backups};
 use super::{Host, process, visible_files};
 use crate::fault::{Because, Reason, fail};
 use crate::release::{Kubernetes, Minor};
@@ -24,8 +25,20 @@ const PHASES: Minor = Minor(1, 32);
 /// The check that is left out wants to schedule a Job, which a cluster with every
 /// node cordoned cannot.
 const NO_JOB: &str = "--ignore-preflight-errors=CreateJob";
-/// What each upgrade leaves in `/etc/kubernetes/tmp`, followed by the time.
-const BACKUPS: [&str; 2] = ["kubeadm-backup-etcd-", "kubeadm-backup-manifests-"];
+/// The flags of `kubeadm upgrade` that it takes beside `--config`, besides those of `--skip-`.
+const BESIDE_CONFIG: [&str; 9] = [
+    "--config",
+    "--dry-run",
+    "--ignore-preflight-errors",
+    "--kubeconfig",
+    "--log-file",
+    "--rootfs",
+    "--v",
+    "--yes",
+    "-y",
+];
+/// Where a cluster's patches usually are.
+const PATCHES: &str = "/etc/kubernetes/patches";
 
 pub struct Kubeadm {
     pub program: PathBuf,
@@ -90,8 +103,34 @@ impl Kubeadm {
         image.context("`kubeadm config images list` names no pause image")
     }
 
-    /// Checks that `upgrade apply` or `upgrade node` takes `cluster.kubeadmArgs`.
-    pub fn check_arguments(&self, is_apply: bool) -> Result<()> {
+    /// Checks that `upgrade apply` or `upgrade node` takes `cluster.kubeadmArgs`, and would not
+    /// drop the cluster's patches.
+    pub fn check_configuration(&self, is_apply: bool) -> Result<()> {
+        self.check_arguments(is_apply)?;
+        let has_patches = visible_files(&self.host.path(PATCHES)).is_ok_and(|it| !it.is_empty());
+        if has_patches && !self.is_told_of_patches() {
+            fail!(
+                KubeadmFailed,
+                "an upgrade would drop the patches in {PATCHES}; set cluster.kubeadmArgs to \
+                 [--patches, {PATCHES}]"
+            );
+        }
+        Ok(())
+    }
+
+    /// A file that `--config` names may hold the folder of the patches too.
+    pub fn is_told_of_patches(&self) -> bool {
+        self.values_of("--patches")
+            .chain(self.values_of("--config"))
+            .next()
+            .is_some()
+    }
+
+    pub fn check_room_for_backup(&self) -> Result<()> {
+        kubeadm_backups::check_room(&self.host)
+    }
+
+    fn check_arguments(&self, is_apply: bool) -> Result<()> {
         let command = if is_apply { "apply" } else { "node" };
         let help = words(&format!("upgrade {command} --help"));
         let takes = |arguments: &[String]| self.ask(&[&help, arguments].concat());
@@ -107,6 +146,25 @@ impl Kubeadm {
                     "cluster.kubeadmArgs: `{word}` is the value of no flag; write --FLAG={word}"
                 );
             }
+        }
+        // kubeadm applies this rule only once it upgrades, and not for `--help`.
+        let is_refused = |word: &&String| {
+            let flag = word.split('=').next().unwrap_or_default();
+            let is_short_verbosity = flag.starts_with("-v") && !flag.starts_with("--");
+            flag.starts_with('-')
+                && !flag.starts_with("--skip-")
+                && !is_short_verbosity
+                && !BESIDE_CONFIG.contains(&flag)
+        };
+        if let (Some(_), Some(word)) = (
+            self.values_of("--config").next(),
+            self.arguments.iter().find(is_refused),
+        ) {
+            fail!(
+                KubeadmFailed,
+                "cluster.kubeadmArgs: kubeadm cannot mix --config with {word}; move that setting \
+                 into the file"
+            );
         }
         let mut paths = self
             .values_of("--patches")
@@ -124,7 +182,7 @@ impl Kubeadm {
         limit: Duration,
         keep_going: KeepGoing,
     ) -> Result<()> {
-        self.check_arguments(upgrade.is_apply)?;
+        self.check_configuration(upgrade.is_apply)?;
         match upgrade.is_apply && upgrade.version.minor < PHASES {
             true => Ok(()),
             false => self.run(
@@ -164,8 +222,11 @@ impl Kubeadm {
         // While this is there, slotup-service gives a stop more time.
         let mark = self.host.path("/run/slotup/kubeadm-runs");
         _ = File::create(&mark);
+        let backups = Backups::before_upgrade(&self.host);
         let outcome = self.run(&words, LONGEST, &mut || Ok(()));
-        self.remove_backups(if outcome.is_ok() { 1 } else { 2 });
+        if let Some(backups) = backups {
+            backups.tidy_after_upgrade(upgrade.version);
+        }
         // kubeadm flushes nothing, and the record that it is done must not get there first.
         for folder in ["/etc/kubernetes/manifests", "/var/lib/kubelet"] {
             _ = File::open(self.host.path(folder)).map(rustix::fs::syncfs);
@@ -180,28 +241,12 @@ impl Kubeadm {
     }
 
     /// What `cluster.kubeadmArgs` gives for `flag`, after an `=` or as the next word.
-    pub fn values_of(&self, flag: &str) -> impl Iterator<Item = &str> {
+    fn values_of(&self, flag: &str) -> impl Iterator<Item = &str> {
         let words = self.arguments.iter().enumerate();
         words.filter_map(move |(index, word)| match word.strip_prefix(flag)? {
             "" => self.arguments.get(index + 1).map(String::as_str),
             rest => rest.strip_prefix('='),
         })
-    }
-
-    fn remove_backups(&self, keep: usize) {
-        let all = visible_files(&self.host.path("/etc/kubernetes/tmp")).unwrap_or_default();
-        for kind in BACKUPS {
-            let is_of_kind = |path: &&PathBuf| {
-                path.file_name()
-                    .is_some_and(|name| name.to_string_lossy().starts_with(kind))
-            };
-            for path in all.iter().filter(is_of_kind).rev().skip(keep) {
-                match fs::remove_dir_all(path) {
-                    Ok(()) => info!("removed the older backup {}", path.display()),
-                    Err(error) => warn!("cannot remove {}: {error}", path.display()),
-                }
-            }
-        }
     }
 
     fn command(&self, words: &[String]) -> Command {

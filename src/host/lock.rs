@@ -28,11 +28,21 @@ pub fn open(path: &Path) -> io::Result<File> {
         .or_else(|error| File::open(path).or(Err(error)))
 }
 
+#[derive(Clone, Copy)]
+pub enum Access {
+    Shared,
+    Exclusive,
+}
+
 /// Whether the lock was had within `patience`.
-pub fn acquire(file: &File, patience: Duration) -> Result<bool> {
+pub fn acquire(file: &File, access: Access, patience: Duration) -> Result<bool> {
     let deadline = Deadline::after(patience);
+    let operation = match access {
+        Access::Shared => FlockOperation::NonBlockingLockShared,
+        Access::Exclusive => FlockOperation::NonBlockingLockExclusive,
+    };
     loop {
-        match flock(file, FlockOperation::NonBlockingLockExclusive) {
+        match flock(file, operation) {
             Err(Errno::WOULDBLOCK) if deadline.has_passed() => return Ok(false),
             Err(Errno::WOULDBLOCK) => wait::sleep(Duration::from_millis(10))?,
             locked => return Ok(locked.map(|()| true)?),
@@ -51,7 +61,7 @@ impl Presence {
         let file = open(path).inspect_err(|error| debug!("no {}: {error}", path.display()));
         // Another process's `is_announced` holds the lock for a moment, so wait a little.
         if let Ok(file) = &file
-            && !acquire(file, Duration::from_millis(200))?
+            && !acquire(file, Access::Exclusive, Duration::from_millis(200))?
         {
             let doing = text::read_file(path).unwrap_or_default();
             let doing = doing

@@ -3,6 +3,7 @@
 pub mod clock;
 pub mod hooks;
 pub mod kubeadm;
+mod kubeadm_backups;
 pub mod kubelet;
 pub mod lock;
 pub mod memory;
@@ -90,6 +91,13 @@ impl Host {
         Zone(file.map(Into::into).map_err(|error| format!("{error:#}")))
     }
 
+    /// The names that the device tree gives this board, the most specific first.
+    pub fn device_tree_names(&self) -> Vec<String> {
+        let names = text::read_file(&self.path("/proc/device-tree/compatible")).unwrap_or_default();
+        let names = names.split(['\0', '\n']).filter(|name| !name.is_empty());
+        names.map(String::from).collect()
+    }
+
     /// In lower case, as the kubelet registers it.
     pub fn name(&self) -> String {
         let name = text::read_file(&self.path("/proc/sys/kernel/hostname"))
@@ -109,6 +117,20 @@ pub fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
         .permissions(fs::Permissions::from_mode(0o666))
         .tempfile_in(path.with_file_name("."))
         .with_context(|| format!("cannot write beside {}", path.display()))
+}
+
+/// Like [`visible_files`], for a folder that need not exist. A link to it that leads nowhere
+/// is still an error, since it may lead to a partition that is not mounted.
+pub fn files_if_present(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let is_dangling = |path: &Path| path.is_symlink() && !path.exists();
+    match visible_files(folder) {
+        Err(error)
+            if error.kind() == io::ErrorKind::NotFound && !folder.ancestors().any(is_dangling) =>
+        {
+            Ok(Vec::new())
+        }
+        files => files,
+    }
 }
 
 /// The entries of `folder` whose names do not start with a dot, in name order.

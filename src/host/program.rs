@@ -34,6 +34,12 @@ pub fn is_on_path(name: &str) -> bool {
 
 /// Only reads the start of the file.
 pub fn start_problem(path: &Path) -> Option<StartProblem> {
+    if path.is_dir() {
+        return problem(
+            "it is a folder",
+            "move its hooks out of it, or start its name with a dot",
+        );
+    }
     if !path.is_file() {
         return problem("it is no file, nor a link to one", "replace or remove it");
     }

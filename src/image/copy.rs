@@ -125,6 +125,7 @@ fn receive(
 
     let fits = expected.check_size(SizeHint::Exactly(sums.size), &stream, device);
     fits.map_err(|error| with_digest(error, &sums))?;
+    stream.check_file_digest()?;
     expected.check_checksum(sums.size, sums.digest(), &stream)?;
     let holds = stream.check_holds_filesystem(sums.size);
     holds.map_err(|error| with_digest(error, &sums))?;

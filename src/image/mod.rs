@@ -28,7 +28,7 @@ pub use copy::{copy, is_of_source};
 pub use expected::{Expected, check_capacity};
 pub use opened::{Format, Opened};
 pub use stream::Stream;
-pub use verify::{Verified, is_immutable, verify, verify_unsized};
+pub use verify::{Verified, holds_filesystem, is_immutable, verify, verify_unsized};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activity {

@@ -6,8 +6,8 @@ use log::warn;
 use super::packed::Header;
 use super::{Observer, Progress};
 use crate::fault::fail;
-use crate::release::Label;
-use crate::source::{Attempt, CancelOnDrop, Location, Source};
+use crate::release::{Digest, Label};
+use crate::source::{Attempt, Authenticity, CancelOnDrop, Location, Source};
 use crate::wait::{self, Backoff};
 use crate::{config, text};
 
@@ -33,6 +33,8 @@ pub struct Opened {
     /// What has been read from `source`.
     pub(super) head: Vec<u8>,
     pub(super) header: Option<Header>,
+    /// The whole file is fetched, and has to have this digest.
+    pub file_digest: Option<Digest>,
     pub(super) cancel: CancelOnDrop,
     settings: config::Download,
     attempt: Attempt,
@@ -73,6 +75,7 @@ impl Opened {
             format,
             source,
             head,
+            file_digest: None,
             cancel,
             settings: settings.clone(),
             attempt,
@@ -91,6 +94,23 @@ impl Opened {
 
     pub fn has_ranges(&self) -> bool {
         self.source.reopen_for_parts().is_some()
+    }
+
+    pub fn authenticity(&self) -> Authenticity {
+        self.source.authenticity()
+    }
+
+    /// The board that a packed image is for. It counts even if the rest of the header is of a
+    /// later format.
+    pub fn board_name(&self) -> Option<String> {
+        Header::board_in(&self.head).filter(|_| self.format == Format::Detected)
+    }
+
+    /// Whether the file begins as a packed image, but with a header that cannot be read.
+    pub fn has_unreadable_header(&self) -> bool {
+        self.format == Format::Detected
+            && self.header.is_none()
+            && Header::text_in(&self.head).is_some()
     }
 
     /// What a packed image says of itself.

@@ -41,6 +41,8 @@ pub struct Stream {
     is_vouched_for: bool,
     pub is_from_delta: bool,
     pub(super) filesystem: Option<Filesystem>,
+    /// What the encoded file has to hash to.
+    file_digest: Option<Digest>,
     counters: Arc<Counters>,
     _cancel: CancelOnDrop,
 }
@@ -61,6 +63,7 @@ impl Stream {
             is_vouched_for: true,
             is_from_delta: true,
             filesystem: None,
+            file_digest: None,
             counters: Arc::default(),
             _cancel: opened.cancel,
         })
@@ -71,6 +74,7 @@ impl Stream {
         let (location, head, is_raw) = (opened.location, opened.head, opened.format == Format::Raw);
         let compression = Compression::of(&head).filter(|_| !is_raw);
         let is_vouched_for = is_raw || opened.header.is_some();
+        let file_digest = opened.file_digest;
         let stream = |blocks, size, counters| Self {
             location: location.clone(),
             blocks,
@@ -81,11 +85,12 @@ impl Stream {
             is_vouched_for,
             is_from_delta: false,
             filesystem: None,
+            file_digest,
             counters,
             _cancel: opened.cancel,
         };
         let fetch = match opened.header.zip(slots) {
-            Some((header, slots)) if location.is_remote() => {
+            Some((header, slots)) if location.is_remote() && file_digest.is_none() => {
                 packed::choose_fetch(opened.source, header, &slots, observer)?
             }
             _ => Fetch::Rest(opened.source),
@@ -106,7 +111,8 @@ impl Stream {
             (Some(_), _) => SizeHint::AtLeast(in_first_frame.ok().flatten().unwrap_or(0)),
             (None, None) => SizeHint::AtLeast(0),
         };
-        let input = Input::new(head, source, vec![rest], compression.is_some());
+        let is_hashed = compression.is_some() || file_digest.is_some();
+        let input = Input::new(head, source, vec![rest], is_hashed);
         let counters = input.counters.clone();
         let mut decoder = Decoder::new(input, compression);
         let blocks = Blocks::spawn(move |buffer| decoder.read(buffer));
@@ -164,12 +170,54 @@ impl Stream {
                 fraction: self.fraction(),
             };
             let Some(block) = self.next(|| observer(progress))? else {
+                self.check_file_digest()?;
                 self.check_holds_filesystem(sums.size)?;
                 return Ok((sums.digest(), sums.size));
             };
             sums.add(&block);
             self.take_ends(sums.size);
             consume(&block)?;
+        }
+    }
+
+    /// For a stream that has ended.
+    pub(super) fn check_file_digest(&self) -> Result<()> {
+        match (self.file_digest, self.compressed().1) {
+            (Some(wanted), found) if found != Some(wanted) => fail!(
+                ChecksumMismatch,
+                "checksum mismatch: the registry has sent another file than the blob {wanted}, \
+                 which the manifest of {} names",
+                self.location
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses a file system that Linux could not mount from this slot. It waits for the first
+    /// block of an image that is assembled, and leaves an error of the source for later.
+    pub fn check_fits_sectors(&mut self, device: &Device, observer: Observer) -> Result<()> {
+        let Some(sector) = device.sector_size().filter(|&size| size > 512) else {
+            return Ok(());
+        };
+        if self.first.is_none() {
+            match self.blocks.next(|| observer(Progress::WAITING)) {
+                Err(error) if super::is_of_source(&error) => self.early_error = Some(error),
+                first => self.first = first?,
+            }
+        }
+        match self.first.as_deref().and_then(Filesystem::of) {
+            Some(Filesystem {
+                name,
+                block_size: Some(block),
+                ..
+            }) if block < sector => fail!(
+                UnsupportedImage,
+                "the image's {name} file system has blocks of {block} bytes, and Linux cannot \
+                 mount it from {}, whose sectors have {sector}; make it with blocks of at least \
+                 that size, as by `mke2fs -b {sector}`",
+                device.path().display()
+            ),
+            _ => Ok(()),
         }
     }
 
@@ -208,7 +256,10 @@ impl Stream {
 
     pub(super) fn next(&mut self, tick: impl FnMut() -> Result<()>) -> Result<Option<Block>> {
         match self.first.take() {
-            None => self.blocks.next(tick),
+            None => self
+                .early_error
+                .take()
+                .map_or_else(|| self.blocks.next(tick), Err),
             first => Ok(first),
         }
     }

@@ -114,6 +114,11 @@ pub fn is_immutable(device: &Device) -> Result<bool> {
     Ok(Filesystem::of(&first_block(device)?).is_some_and(|found| found.is_immutable))
 }
 
+/// Whether the device begins with one of Linux's usual file systems.
+pub fn holds_filesystem(device: &Device) -> bool {
+    first_block(device).is_ok_and(|start| Filesystem::of(&start).is_some())
+}
+
 pub(super) fn first_block(device: &Device) -> Result<Vec<u8>> {
     let mut start = Aligned::new();
     let count = device.read_at(&mut start, 0)?;

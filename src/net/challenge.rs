@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde_json::Value;
 use ureq::Body;
 use ureq::http::Response;
 
 use super::Url;
+use crate::text;
 
 /// Where a registry says that a token is to be had.
 pub struct Challenge {
@@ -60,7 +60,7 @@ impl Challenge {
 
 /// The value of an `Authorization` header, from a token server's answer.
 pub fn bearer_in(answer: &[u8]) -> Option<String> {
-    let answer: Value = serde_json::from_slice(answer).ok()?;
+    let answer = text::json_value(answer).ok()?;
     let field = |name| answer[name].as_str().filter(|it: &&str| !it.is_empty());
     Some(format!(
         "Bearer {}",

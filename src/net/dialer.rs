@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 use std::{fmt, io};
 
 use log::warn;
@@ -18,6 +19,7 @@ use ureq::unversioned::transport::{
 use ureq::{Agent, Error, Proxy, ProxyProtocol};
 
 use super::transport::{Encrypted, Forwarded};
+use super::trickle::TrickleGuard;
 use super::{Manner, Roots, Tls, USER_AGENT, Url, basic, proxy};
 use crate::fault::Cause;
 
@@ -31,6 +33,8 @@ pub struct Dialer {
     tls: Tls,
     /// Without one, the environment decides for each URL.
     proxy: Option<Proxy>,
+    /// A connection that trickles for this long is ended. A watch may be silent, and has none.
+    pub trickle_window: Option<Duration>,
 }
 
 /// A failure on the way through this proxy, which is named without its credentials.
@@ -39,7 +43,12 @@ pub struct Through(pub String, pub Error);
 
 impl Dialer {
     pub fn new(manner: Manner, tls: Tls, proxy: Option<Proxy>) -> Self {
-        Self { manner, tls, proxy }
+        Self {
+            manner,
+            tls,
+            proxy,
+            trickle_window: None,
+        }
     }
 
     /// The agent follows no redirect, and takes no status for an error.
@@ -62,7 +71,7 @@ impl Dialer {
                 now: (details.current_time)(),
                 ..copy(details)
             };
-            secure(tcp(url.uri(), details)?, details)
+            secure(tcp(url.uri(), self.trickle_window, details)?, details)
         };
         let chosen = match self.proxy.clone() {
             None => {
@@ -94,13 +103,13 @@ impl Dialer {
 
     fn through(&self, proxy: Proxy, url: &Url, details: &ConnectionDetails) -> Connected {
         // curl's own CA file is for servers only. No proxy sees the client's certificate.
-        let manner = self.manner;
+        let (manner, window) = (self.manner, self.trickle_window);
         let tls = Tls::trusting(match manner {
             Manner::Curl => Roots::System,
             Manner::Kubectl => self.tls.roots.clone(),
         });
         let to_proxy = move |uri: &Uri, details: &ConnectionDetails| {
-            secured(tcp(uri, details)?, uri, &tls, manner, details)
+            secured(tcp(uri, window, details)?, uri, &tls, manner, details)
         };
         let is_http = matches!(proxy.protocol(), ProxyProtocol::Http | ProxyProtocol::Https);
         if is_http && !url.is_https() {
@@ -144,13 +153,17 @@ impl Connector for Dialer {
     }
 }
 
-fn tcp(uri: &Uri, details: &ConnectionDetails) -> Connected {
+fn tcp(uri: &Uri, trickle_window: Option<Duration>, details: &ConnectionDetails) -> Connected {
     let details = ConnectionDetails {
         uri,
         addrs: DefaultResolver::default().resolve(uri, details.config, details.timeout)?,
         ..copy(details)
     };
-    connect(TcpConnector::default(), &details)
+    let socket = connect(TcpConnector::default(), &details)?;
+    Ok(match trickle_window {
+        Some(window) => TrickleGuard::new(socket, window).boxed(),
+        None => socket,
+    })
 }
 
 fn connect(connector: impl Connector, details: &ConnectionDetails) -> Connected {

@@ -44,7 +44,7 @@ impl Logins {
 
     /// No error quotes a value, which may be a secret.
     fn parse(text: &str) -> Result<Self> {
-        let file: Value = serde_json::from_str(text).context("it is not JSON")?;
+        let file = text::json_value(text.as_bytes()).context("it is not JSON")?;
         let auths = file["auths"].as_object();
         let auths = auths.context("it has no `auths`, as `docker login` writes them")?;
         let mut entries = Vec::new();

@@ -10,6 +10,7 @@ pub mod proxy;
 pub mod registry;
 mod tls;
 mod transport;
+mod trickle;
 mod trust;
 mod url;
 mod web;
@@ -20,9 +21,10 @@ pub use self::authorization::logins;
 pub use self::dialer::Dialer;
 pub use self::failure::{refusal, unreachable};
 pub use self::tls::{Identity, Tls, certificates};
+pub use self::trickle::{least_bytes, trickle_window};
 pub use self::trust::Roots;
 pub use self::url::Url;
-pub use self::web::{Web, header};
+pub use self::web::{Web, check_settings, header};
 
 const USER_AGENT: &str = concat!("slotup/", env!("CARGO_PKG_VERSION"));
 

@@ -70,6 +70,11 @@ pub fn stays_on_loopback(url: &Url) -> bool {
     url.is_loopback() && matches!(from_environment(url, Manner::Curl), Ok(None))
 }
 
+/// Whether nobody on the way can change what a download from this URL brings.
+pub fn is_protected(url: &Url) -> bool {
+    url.is_https() || stays_on_loopback(url)
+}
+
 fn first_set(names: &[&'static str]) -> Option<(&'static str, String)> {
     names.iter().find_map(|&name| {
         let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();

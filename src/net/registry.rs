@@ -74,7 +74,8 @@ pub(super) fn request(
 /// `None` if the login, or the lack of one, is refused.
 fn fetch_token(web: &mut Web, registry: &Url, challenge: &Challenge) -> Result<Option<String>> {
     let (realm, mut server) = (&challenge.realm, web.clone());
-    (server.url, server.is_registry, server.is_document) = (challenge.url()?, false, true);
+    (server.url, server.is_registry, server.is_blob) = (challenge.url()?, false, false);
+    let limit = Some(server.begin_document().left());
     let login = web.authorization.login_for_token(registry, realm);
     web.lack = login.as_ref().err().cloned();
     let mut ask_with = |header| {
@@ -83,7 +84,12 @@ fn fetch_token(web: &mut Web, registry: &Url, challenge: &Challenge) -> Result<O
     };
     let response = match login {
         Ok(Login::RefreshToken(token)) => {
-            let post = web.agent.post(realm.uri());
+            let post = web
+                .agent
+                .post(realm.uri())
+                .config()
+                .timeout_global(limit)
+                .build();
             let post = post.content_type("application/x-www-form-urlencoded");
             let sent = post.send(challenge.form(&token).as_bytes());
             sent.map_err(|error| super::unreachable(realm, error, Reason::DownloadFailed))?

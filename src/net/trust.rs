@@ -2,6 +2,7 @@
 //! that it refuses and that curl and kubectl take.
 
 use std::env;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use log::warn;
@@ -115,10 +116,18 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let (listed, built_in) = match &self.roots {
+        let system;
+        let listed = match &self.roots {
             Roots::Unchecked => return Ok(ServerCertVerified::assertion()),
-            Roots::Only(listed) => (listed, &[][..]),
-            Roots::System => (&system_roots(self.manner), webpki_roots::TLS_SERVER_ROOTS),
+            Roots::Only(listed) => Some(listed),
+            Roots::System => {
+                system = system_roots(|name| env::var_os(name), &SYSTEM_BUNDLES, self.manner);
+                system.as_ref()
+            }
+        };
+        let (listed, built_in) = match listed {
+            Some(listed) => (&listed[..], &[][..]),
+            None => (&[][..], webpki_roots::TLS_SERVER_ROOTS),
         };
         let with_fields = |der| Some((der, parse(der).ok()?));
         let chain = Chain {
@@ -201,11 +210,18 @@ fn covers(common_name: &str, server: &ServerName) -> bool {
 }
 
 /// Read for each handshake, so that a resident process does not keep them in memory.
-fn system_roots(manner: Manner) -> Vec<CertificateDer<'static>> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
+/// Returns `None` if the system has none. Roots that a variable names are all that count, even
+/// if they cannot be read.
+fn system_roots(
+    variable: impl Fn(&str) -> Option<OsString>,
+    bundles: &[&str],
+    manner: Manner,
+) -> Option<Vec<CertificateDer<'static>>> {
+    let variable = |name| variable(name).filter(|value| !value.is_empty());
     let curls_own = variable("CURL_CA_BUNDLE").filter(|_| manner == Manner::Curl);
     let bundle = curls_own.or(variable("SSL_CERT_FILE")).map(PathBuf::from);
-    let usual = SYSTEM_BUNDLES.iter().map(Path::new).find(|it| it.exists());
+    let usual = bundles.iter().map(Path::new).find(|it| it.exists());
+    let is_chosen = bundle.is_some() || variable("SSL_CERT_DIR").is_some();
     let mut files = Vec::from_iter(bundle.or(usual.map(Into::into)));
     for folder in env::split_paths(&variable("SSL_CERT_DIR").unwrap_or_default()) {
         let entries = folder.read_dir().into_iter().flatten().flatten();
@@ -220,5 +236,28 @@ fn system_roots(manner: Manner) -> Vec<CertificateDer<'static>> {
             }
         }
     }
-    roots
+    (is_chosen || !roots.is_empty()).then_some(roots)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_built_in_roots_count_only_where_the_system_has_none() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let ca = rcgen::generate_simple_self_signed(["ca".into()]).unwrap();
+        std::fs::write(&file, ca.cert.pem()).unwrap();
+        let bundle = file.path().to_str().unwrap();
+        let count = |set: (&str, &str), bundles: &[&str]| {
+            let variable = |name: &str| (name == set.0).then(|| set.1.into());
+            system_roots(variable, bundles, Manner::Curl).map(|roots| roots.len())
+        };
+        assert_eq!(count(("", ""), &["/absent"]), None);
+        assert_eq!(count(("", ""), &[bundle]), Some(1));
+        assert_eq!(count(("SSL_CERT_FILE", bundle), &[]), Some(1));
+        for name in ["SSL_CERT_FILE", "CURL_CA_BUNDLE", "SSL_CERT_DIR"] {
+            assert_eq!(count((name, "/absent"), &[]), Some(0), "{name}");
+        }
+    }
 }

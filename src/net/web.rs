@@ -8,7 +8,7 @@ use ureq::http::{Response, StatusCode};
 use ureq::{Agent, Body};
 
 use super::authorization::Authorization;
-use super::{Dialer, Manner, Roots, Tls, Url, certificates, refusal, registry};
+use super::{Dialer, Manner, Roots, Tls, Url, certificates, proxy, refusal, registry};
 use crate::fault::{Because, Reason, fail};
 use crate::wait::{Deadline, locked};
 use crate::{config, text};
@@ -16,8 +16,8 @@ use crate::{config, text};
 /// As many as curl follows.
 const MAX_REDIRECTS: usize = 50;
 
-/// A server that trickles a document for ever must not hold up a pass.
-const DOCUMENT_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+/// No document, manifest or token gets longer than this, with all of its redirects.
+const DOCUMENT_TIMEOUT: Duration = Duration::from_secs(2 * 60);
 
 /// One wrong header must not keep a resident process away for longer.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60 * 60);
@@ -32,12 +32,16 @@ pub struct Web {
     pub(super) agent: Agent,
     pub url: Url,
     pub(super) authorization: Authorization,
-    /// Only TLS protects a document, so no redirect may lead from https to http. For an
-    /// image or a blob, the digest makes any transport good enough.
-    pub(super) is_document: bool,
+    /// When the document that is being fetched is given up. An image has no such limit.
+    pub(super) document_deadline: Option<Deadline>,
+    document_timeout: Duration,
     /// A proxy's cache may hold a damaged copy.
     pub bypasses_caches: bool,
+    /// A request has gone where someone on the way could have changed its answer.
+    pub is_exposed: bool,
     pub(super) is_registry: bool,
+    /// The URL names its content by a digest.
+    pub(super) is_blob: bool,
     /// Why the last request could have no credentials, or who else answered it.
     pub(super) lack: Option<String>,
 }
@@ -48,7 +52,7 @@ pub(super) type HeaderLine<'a> = Option<(&'a str, &'a str)>;
 impl Web {
     /// Fetches a catalog or OSUpgrade.
     pub fn fetch_text(url: Url, settings: &config::Download) -> Result<String> {
-        let mut web = Self::new(url, settings, true)?;
+        let mut web = Self::new(url, settings)?;
         let text = text::read(&web.fetch("*/*")?[..])?;
         if text::is_web_page(text.as_bytes()) {
             fail!(SourceUnavailable, "{} sent a web page", web.url);
@@ -56,7 +60,7 @@ impl Web {
         Ok(text)
     }
 
-    pub fn new(url: Url, settings: &config::Download, is_document: bool) -> Result<Self> {
+    pub fn new(url: Url, settings: &config::Download) -> Result<Self> {
         let listed = settings.ca_file.as_ref().map(|path| {
             let pem = text::read_file_bytes(path).context("download.caFile")?;
             certificates(&pem).with_context(|| format!("download.caFile {}", path.display()))
@@ -67,16 +71,23 @@ impl Web {
         let config = Agent::config_builder()
             .accept_encoding("identity")
             .output_buffer_size(32 << 10)
-            .timeout_global(is_document.then_some(DOCUMENT_TIMEOUT))
+            .timeout_resolve(stall)
+            .timeout_recv_response(stall)
             .timeout_connect(stall)
             .timeout_per_write(stall)
             .timeout_per_read(stall);
+        let mut dialer = Dialer::new(Manner::Curl, tls, None);
+        dialer.trickle_window = Some(super::trickle_window(settings));
+        let document_timeout = DOCUMENT_TIMEOUT.min(settings.give_up_after.0);
         Ok(Self {
-            agent: Dialer::new(Manner::Curl, tls, None).into_agent(config),
+            agent: dialer.into_agent(config),
             authorization: Authorization::new(url.clone(), settings),
-            is_document,
+            document_deadline: None,
+            document_timeout: document_timeout.max(settings.stall_timeout.0),
             bypasses_caches: false,
+            is_exposed: false,
             is_registry: false,
+            is_blob: false,
             lack: None,
             url,
         })
@@ -84,13 +95,22 @@ impl Web {
 
     /// Its digest protects it, and no longer TLS.
     pub fn turn_to_blob(&mut self, blob: Url) {
-        (self.url, self.is_document) = (blob, false);
+        (self.url, self.is_blob) = (blob, true);
     }
 
     /// All of a small file, in one of these media types.
     pub fn fetch(&mut self, types: &str) -> Result<Vec<u8>> {
-        let response = self.ask(Some(("Accept", types)))?;
-        self.body_of(response)
+        self.begin_document();
+        let response = self.ask(Some(("Accept", types)));
+        self.document_deadline = None;
+        self.body_of(response?)
+    }
+
+    /// The requests from here on are for a document, unless they are already.
+    pub(super) fn begin_document(&mut self) -> Deadline {
+        *self
+            .document_deadline
+            .get_or_insert(Deadline::after(self.document_timeout))
     }
 
     pub(super) fn body_of(&self, response: Response<Body>) -> Result<Vec<u8>> {
@@ -171,8 +191,14 @@ impl Web {
 
     fn follow_redirects(&mut self, header_line: HeaderLine) -> Result<Response<Body>> {
         let (first, mut url) = (self.url.clone(), self.url.clone());
-        let needs_https = self.is_document && first.is_https();
+        // Nothing but its path protects a document, whereas an image or a blob has its digest.
+        let is_as_secure = |next: &Url| match first.is_https() {
+            true => next.is_https(),
+            false => proxy::is_protected(next) || !proxy::is_protected(&first),
+        };
+        let is_document = self.document_deadline.is_some() && !self.is_blob;
         for _ in 0..=MAX_REDIRECTS {
+            self.is_exposed |= !proxy::is_protected(&url);
             self.lack = self.authorization.lack_for(&url);
             let response = match registry::repository_in(&url) {
                 Some(repository) if self.is_registry => {
@@ -189,7 +215,7 @@ impl Web {
                 return Ok(response);
             };
             match url.join(location.as_bytes()) {
-                Ok(next) if next.is_https() || !needs_https => url = next,
+                Ok(next) if !is_document || is_as_secure(&next) => url = next,
                 _ => fail!(
                     DownloadFailed,
                     "{first} redirects to a URL that is malformed or less secure"
@@ -208,12 +234,25 @@ impl Web {
         if let Some(value) = self.authorization.header_for(url) {
             request = request.header("Authorization", value);
         }
-        if self.bypasses_caches {
+        // A cached document may name an image that has been blocked since.
+        if self.bypasses_caches || self.document_deadline.is_some() {
             request = request.header("Cache-Control", "no-cache");
         }
+        let limit = self.document_deadline.map(Deadline::left);
+        let request = request.config().timeout_global(limit).build();
         let unreachable = |error| super::unreachable(url, error, Reason::DownloadFailed);
         request.call().map_err(unreachable)
     }
+}
+
+/// Fails if the settings or the proxy variables would fail any download.
+pub fn check_settings(settings: &config::Download) -> Result<()> {
+    for scheme in ["http", "https"] {
+        let url: Url = format!("{scheme}://server.invalid").parse()?;
+        proxy::from_environment(&url, Manner::Curl)?;
+        Web::new(url, settings)?;
+    }
+    Ok(())
 }
 
 pub fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::{Digest, Kubernetes, Version};
 use crate::fault::{Because, Reason};
-use crate::text::{Document, Tree};
+use crate::text::{self, Document, Tree};
 
 /// Old boards read new catalogs. So unknown keys are ignored, and an entry that cannot be
 /// read stops only the boards that need it.
@@ -62,6 +62,8 @@ impl Image {
     }
 
     fn read(entry: &Tree) -> Result<Self> {
+        check_spelling(entry, "compatible")?;
+        check_spelling(entry, "kubernetes")?;
         Ok(Self {
             version: entry.get("version").required()?,
             url: entry.get("url").required()?,
@@ -131,6 +133,11 @@ impl Catalog {
 
     fn read(root: &Tree) -> Result<Self> {
         let entries = root.get("images").present()?.items()?;
+        check_spelling(root, "blocked")?;
+        check_absent(root, "compatible", "in each entry of `images`")?;
+        for entry in &entries {
+            check_absent(entry, "blocked", "at the top, as a list of versions")?;
+        }
         let (images, unusable) = sort_out(&entries);
         let written = entries.iter().map(|entry| entry.get("version"));
         let written: HashSet<String> = written.flat_map(|it| it.required()).collect();
@@ -154,6 +161,32 @@ impl Catalog {
             images,
             unusable,
         })
+    }
+}
+
+/// An unknown key is ignored, but not one that was probably meant to be this key, which keeps
+/// an image from a board.
+fn check_spelling(mapping: &Tree, protective: &str) -> Result<()> {
+    let is_missing = mapping.keys().all(|key| key != protective);
+    let is_meant = |key: &&str| {
+        let has_same_stem = key.to_ascii_lowercase().starts_with(&protective[..6]);
+        *key != protective && (text::is_near(key, protective) || is_missing && has_same_stem)
+    };
+    match mapping.keys().find(is_meant) {
+        Some(key) => Err(mapping
+            .get(key)
+            .mistake(format!("unknown key; write `{protective}`"))),
+        None => Ok(()),
+    }
+}
+
+/// The same for a protective key that stands where it would have no effect.
+fn check_absent(mapping: &Tree, protective: &str, place: &str) -> Result<()> {
+    match mapping.keys().find(|key| text::is_near(key, protective)) {
+        Some(key) => Err(mapping
+            .get(key)
+            .mistake(format!("`{protective}` belongs {place}"))),
+        None => Ok(()),
     }
 }
 

@@ -1,5 +1,6 @@
 //! What can be installed and in which order. Nothing here does I/O.
 
+mod board;
 mod catalog;
 mod digest;
 mod kubernetes;
@@ -11,6 +12,7 @@ mod spec;
 mod version;
 mod window;
 
+pub use board::BoardNames;
 pub use catalog::{Catalog, Image, ListedDelta};
 pub use digest::{Digest, Tag};
 pub use kubernetes::{Kubernetes, Minor};

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::catalog::{Stepping, Unusable};
-use super::{Catalog, Digest, Image, Kubernetes, Minor, Version, VersionRef};
+use super::{BoardNames, Catalog, Digest, Image, Kubernetes, Minor, Version, VersionRef};
 use crate::fault::fail;
 
 /// What is known of the running slot, and of the board it runs on.
@@ -14,7 +14,7 @@ pub struct Installed {
     pub kubernetes: Option<Kubernetes>,
     /// What its kubelet reports.
     pub kubelet: Option<Kubernetes>,
-    pub board: Option<String>,
+    pub board: BoardNames,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -43,7 +43,7 @@ impl Catalog {
         if from.version > *to && !allow_downgrade {
             return Ok(Plan::AlreadyNewer);
         }
-        let board = from.board.as_deref();
+        let board = &from.board;
         let last = self.image(to, board);
         if from.version == *to {
             let listed = last.as_ref().ok().map(|image| image.checksum);
@@ -94,7 +94,7 @@ impl Catalog {
     }
 
     pub fn kubernetes_of(&self, running: &Installed) -> Option<Kubernetes> {
-        let listed = self.image(&running.version, running.board.as_deref());
+        let listed = self.image(&running.version, &running.board);
         let known = running
             .kubernetes
             .or(listed.ok().and_then(Image::kubernetes));
@@ -105,13 +105,13 @@ impl Catalog {
     }
 
     pub fn digest_of(&self, running: &Installed) -> Option<Digest> {
-        let listed = self.image(&running.version, running.board.as_deref());
+        let listed = self.image(&running.version, &running.board);
         running.digest.or(listed.ok().map(|image| image.checksum))
     }
 
     /// The highest unblocked image of each Kubernetes minor on the way.
     fn steps_between(&self, from: &Installed, to: &Image) -> Result<Vec<Image>> {
-        let board = from.board.as_deref();
+        let board = &from.board;
         let start = self.kubernetes_of(from).map(|version| version.minor);
         let Some((start, end)) = start.zip(minor_of(to)) else {
             return Ok(Vec::new());
@@ -132,7 +132,7 @@ impl Catalog {
             minor.1 = towards(minor.1);
             let usable = self.images.iter().filter(|image| {
                 minor_of(image) == Some(minor)
-                    && fits(image, board)
+                    && board.admit(image.compatible.as_deref())
                     && !self.blocked.contains(&image.version)
             });
             let Some(highest) = usable.map(|image| &image.version).max() else {
@@ -150,45 +150,33 @@ impl Catalog {
         Ok(steps)
     }
 
-    /// An entry that names this board goes before one that names none.
-    fn image(&self, version: &Version, board: Option<&str>) -> Result<&Image> {
-        let listed: Vec<_> = self
-            .images
-            .iter()
-            .filter(|i| i.version == *version)
-            .collect();
-        let named = |name| listed.iter().find(|i| i.compatible.as_deref() == name);
-        let chosen = named(board).or(named(None));
-        // Another entry must not stand in for the one that was meant.
-        let was_meant = |entry: &&Unusable| {
-            entry.version.as_ref() == Some(version)
-                && match (entry.compatible.as_deref(), board) {
-                    (None, _) => chosen.is_none_or(|image| image.compatible.is_none()),
-                    (Some(_), None) => chosen.is_none(),
-                    (its, ours) => its == ours,
-                }
-        };
-        if let Some(Unusable { flaw, .. }) = self.unusable.iter().find(was_meant) {
-            fail!(InvalidCatalog, "bad catalog: {flaw}");
+    /// The entries of one image, which may be listed for several boards.
+    pub fn entries_of(&self, digest: Digest) -> impl Iterator<Item = &Image> {
+        self.images.iter().filter(move |it| it.checksum == digest)
+    }
+
+    /// An entry that names this board goes before one that names none, and one that gives a
+    /// more specific name goes before one that gives a less specific one.
+    fn image(&self, version: &Version, board: &BoardNames) -> Result<&Image> {
+        let listed = || self.images.iter().filter(|it| it.version == *version);
+        for name in board.all().iter().map(Some).chain([None]) {
+            // Another entry must not stand in for the one that was meant.
+            let was_meant = |entry: &&Unusable| {
+                entry.version.as_ref() == Some(version) && entry.compatible.as_ref() == name
+            };
+            if let Some(Unusable { flaw, .. }) = self.unusable.iter().find(was_meant) {
+                fail!(InvalidCatalog, "bad catalog: {flaw}");
+            }
+            if let Some(image) = listed().find(|it| it.compatible.as_ref() == name) {
+                return Ok(image);
+            }
         }
-        match (chosen, &listed[..], board) {
-            (Some(image), ..) | (None, [image], None) => Ok(image),
-            (None, [], _) => fail!(
-                NotInCatalog,
-                "the catalog has no image of {version}{}",
-                self.passed_over()
-            ),
-            (None, [image, ..], Some(board)) => fail!(
-                IncompatibleImage,
-                "{version} is for the board {:?}, and this one is {board:?}",
-                image.compatible.as_deref().unwrap_or_default()
-            ),
-            (None, _, None) => fail!(
-                IncompatibleImage,
-                "the catalog has {version} for several boards; set `compatible` in this \
-                 board's configuration"
-            ),
-        }
+        board.check(listed().find_map(|it| it.compatible.as_deref()))?;
+        fail!(
+            NotInCatalog,
+            "the catalog has no image of {version}{}",
+            self.passed_over()
+        )
     }
 
     /// For a message about an image that is missing.
@@ -232,7 +220,10 @@ mod tests {
             digest: None,
             kubernetes: None,
             kubelet: None,
-            board: Some("gateway".into()),
+            board: BoardNames {
+                configured: Some("gateway".into()),
+                ..BoardNames::default()
+            },
         }
     }
 

@@ -144,7 +144,16 @@ impl Spec {
             "it is not an OSUpgrade: expected `apiVersion: {API_VERSION}` and `kind: OSUpgrade`"
         );
         let Document { spec } = text::yaml(text)?.context("it is empty")?;
+        let catalog = header["spec"]["catalog"]
+            .as_object()
+            .into_iter()
+            .flat_map(|it| it.keys());
+        let is_unknown = |key: &&String| !["inline", "url"].contains(&key.as_str());
         for (place, keys) in [
+            (
+                "spec.catalog",
+                &catalog.filter(is_unknown).cloned().collect(),
+            ),
             ("spec", &spec.unknown_keys),
             ("spec.drain", &spec.drain.unknown_keys),
             ("spec.soak", &spec.soak.unknown_keys),

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{Soak, Target};
 use crate::boot::{Record, State, Why};
-use crate::cluster::{LabelChanges, Lock, Node, Peers, Phase, Pod, Profile, Upgrade};
+use crate::cluster::{Claim, LabelChanges, Lock, Node, Peers, Phase, Pod, Profile, Upgrade};
 use crate::fault::{Cause, Reason};
 use crate::host::kubeadm;
 use crate::image::Verified;
@@ -31,11 +31,8 @@ pub enum Action {
     },
     /// Reads a staged slot again.
     Verify(Box<Target>),
-    /// With `only_ask`, it is a dry run.
-    Evict {
-        pods: Vec<Pod>,
-        only_ask: bool,
-    },
+    /// Requests the eviction of all of these pods at once.
+    Evict(Vec<Pod>),
     /// Gives the pods a moment; the text says what is still there.
     AwaitPods(String),
     /// Notes on the Node what works now, and so has to work afterwards.
@@ -54,7 +51,7 @@ pub enum Action {
     Soak(Soak),
     /// Finds out whether kubeadm could upgrade a node that needs no reboot for it.
     Preflight(kubeadm::Upgrade),
-    /// With `None` the image has no kubeadm, and the debt is dropped.
+    /// With `None` the node has nothing to do with kubeadm, and the pending upgrade is dropped.
     Kubeadm(Option<kubeadm::Upgrade>),
     /// Ends the pass, once the node has given back what it holds.
     Fail(Cause),
@@ -82,6 +79,8 @@ pub enum Subject {
     Catalog(CatalogSource),
     Peers(Peers),
     Pods,
+    /// The volume that a claim is bound to.
+    Volume(Claim),
     KubeadmConfig,
     /// A time zone, by its name.
     Zone(String),
@@ -99,6 +98,8 @@ pub enum Change {
     /// With what the gate said.
     FailTrial(Why, String),
     OweKubeadm(Box<Record>),
+    /// The pending kubeadm upgrade has to wait until the node has taken a turn.
+    DeferKubeadm,
     SettleKubeadm,
 }
 
@@ -178,8 +179,27 @@ impl Action {
 }
 
 impl Call {
+    /// What the apiserver would make of the locks, which are in the order of their names.
+    pub fn apply_to_locks(&self, locks: &mut Vec<Lock>) {
+        let (Self::StoreLock(lock) | Self::ReleaseLock(lock)) = self else {
+            return;
+        };
+        locks.retain(|old| old.name != lock.name);
+        if let Self::StoreLock(_) = self {
+            let at = locks.partition_point(|old| old.name < lock.name);
+            let uid = Some(lock.name.clone());
+            locks.insert(
+                at,
+                Lock {
+                    uid,
+                    ..Lock::clone(lock)
+                },
+            );
+        }
+    }
+
     /// What the apiserver would make of the caller's Node.
-    pub(super) fn apply_to(&self, node: &mut Node) {
+    pub fn apply_to(&self, node: &mut Node) {
         match self {
             Self::Cordon | Self::Uncordon => {
                 let on = *self == Self::Cordon;
@@ -213,6 +233,7 @@ impl Change {
                 }
             }
             Self::OweKubeadm(request) => state.owe_kubeadm(request),
+            Self::DeferKubeadm => state.defer_kubeadm(),
             Self::SettleKubeadm => state.settle_kubeadm(),
         }
         Ok(())

@@ -25,9 +25,6 @@ pub fn reboot(facts: &Facts) -> Next<Rest> {
             fine(format!("armed {name}; reboot to try it")),
         ),
     };
-    if facts.setup.is_dry_run {
-        return Err(Action::Reboot);
-    }
     if !facts.setup.may_reboot || memory.has_rebooted {
         return Ok(rest);
     }

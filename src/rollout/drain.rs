@@ -1,31 +1,35 @@
-//! Emptying the node, as `kubectl drain --ignore-daemonsets` does, but with
-//! nothing evicted until it is known that everything can go.
+//! Emptying the node, as `kubectl drain --ignore-daemonsets` does: all pods are evicted at
+//! once, and those that are refused are evicted again after a pause.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem::take;
 use std::time::Duration;
 
 use super::action::{Action, Call, Hooks, Next};
 use super::{Facts, go_down, turn};
-use crate::cluster::{Peers, Pod};
+use crate::cluster::{Peers, Pod, Volume};
 use crate::fault::Reason;
 use crate::release::{Drain, Spec};
 
-/// A controller that puts its pods back so often has pinned them to the node.
+/// A controller that brings pods back after the node was cleared of them so often has
+/// pinned them to the node.
 const PINNED: u8 = 2;
 
-/// Of one attempt.
+/// How far the current attempt to drain this node has got.
 #[derive(Clone, Default, Hash)]
 pub struct Progress {
     pub has_begun: bool,
     elapsed: Duration,
-    /// No budget refused the dry run.
-    is_allowed: bool,
-    /// Since the pods were last listed.
+    /// Evictions were requested since the last pause.
     has_evicted: bool,
-    refusal: Option<String>,
-    evicted: BTreeSet<String>,
-    /// For each controller, how often new pods of its were found.
-    returns: BTreeMap<String, u8>,
+    /// Why each pod of the last round was refused, by its UID.
+    refusals: BTreeMap<String, String>,
+    /// The UIDs of all pods whose eviction was requested. Each of them has to go.
+    requested: BTreeSet<String>,
+    /// The controllers whose pods were all evicted in the last round, until the pods are listed.
+    unrefused: BTreeSet<String>,
+    /// For each controller, the number of rounds that have left it no Ready pod on this node.
+    clearances: BTreeMap<String, u8>,
 }
 
 impl Progress {
@@ -37,26 +41,34 @@ impl Progress {
         };
     }
 
-    pub fn note_eviction(
+    pub fn note_evictions(
         &mut self,
         pods: &[Pod],
-        only_ask: bool,
         time: Duration,
-        refusal: Option<String>,
+        refusals: BTreeMap<String, String>,
     ) {
-        self.has_begun = true;
+        (self.has_begun, self.has_evicted) = (true, true);
         self.elapsed += time;
-        self.is_allowed |= only_ask && refusal.is_none();
-        self.has_evicted = !only_ask || refusal.is_some();
-        self.refusal = refusal;
-        let new = pods
-            .iter()
-            .filter(|pod| !only_ask && self.evicted.insert(pod.uid.clone()));
-        for controller in new
-            .flat_map(|pod| pod.controller.clone())
-            .collect::<HashSet<_>>()
-        {
-            *self.returns.entry(controller).or_default() += 1;
+        self.requested
+            .extend(pods.iter().map(|pod| pod.uid.clone()));
+        self.unrefused = pods.iter().flat_map(|pod| pod.controller.clone()).collect();
+        for pod in pods.iter().filter(|pod| refusals.contains_key(&pod.uid)) {
+            self.unrefused
+                .retain(|it| Some(it) != pod.controller.as_ref());
+        }
+        self.refusals = refusals;
+    }
+
+    /// A budget may have let the last old pod go only because a new one was Ready by then.
+    pub fn note_listing(&mut self, pods: &[Pod]) {
+        for controller in take(&mut self.unrefused) {
+            let serves = |pod: &Pod| {
+                pod.is_ready && !pod.is_leaving && pod.controller.as_ref() == Some(&controller)
+            };
+            if !pods.iter().any(serves) {
+                let count = self.clearances.entry(controller).or_default();
+                *count = PINNED.min(*count + 1);
+            }
         }
     }
 
@@ -65,12 +77,13 @@ impl Progress {
         self.has_evicted = false;
     }
 
+    /// A pinned pod may stay, since the budgets have let the node be without any of its kind.
     fn has_to_go(&self, pod: &Pod) -> bool {
-        let returns = pod
+        let clearances = pod
             .controller
             .as_ref()
-            .and_then(|uid| self.returns.get(uid));
-        !pod.belongs_here && (returns < Some(&PINNED) || self.evicted.contains(&pod.uid))
+            .and_then(|it| self.clearances.get(it));
+        !pod.belongs_here && (clearances < Some(&PINNED) || self.requested.contains(&pod.uid))
     }
 }
 
@@ -90,11 +103,13 @@ pub fn empty_node(facts: &Facts, spec: &Spec) -> Next<()> {
     if !spec.drain.enabled || is_alone(&turn::selected(spec))? && is_alone(&Peers::All)? {
         return Ok(());
     }
-    // With no kubelet at work, no pod ends and no volume is released.
-    let (going, staying): (Vec<_>, Vec<_>) = facts
-        .pods()?
-        .iter()
-        .partition(|pod| progress.has_to_go(pod) && (me.is_ready || !pod.is_leaving));
+    // On a node that was down before it took its lock, no kubelet ends a pod or releases a
+    // volume. A node that has only now become NotReady may still be running them.
+    let was_down = facts.own_locks()?.iter().any(|lock| lock.was_not_ready);
+    // A finalizer can keep the object of a pod whose containers have all ended.
+    let is_gone = |pod: &Pod| pod.is_leaving && (pod.has_ended || was_down);
+    let present = facts.pods()?.iter().filter(|pod| !is_gone(pod));
+    let (going, staying): (Vec<_>, Vec<_>) = present.partition(|pod| progress.has_to_go(pod));
     going
         .iter()
         .try_for_each(|pod| check_may_go(pod, &spec.drain))?;
@@ -106,17 +121,19 @@ pub fn empty_node(facts: &Facts, spec: &Spec) -> Next<()> {
         return Err(Action::Call(Call::Cordon));
     }
 
-    let needed_volumes: usize = staying.iter().map(|pod| pod.claims).sum();
-    let left = match (
-        going.iter().min_by_key(|pod| pod.is_leaving),
-        &progress.refusal,
-    ) {
-        (Some(pod), Some(refusal)) if !pod.is_leaving => refusal.clone(),
-        (Some(pod), _) => format!("pod {} has not ended", pod.full_name()),
-        (None, _) if me.is_ready && me.volumes_in_use.len() > needed_volumes => {
-            format!("volumes are still in use: {}", me.volumes_in_use.join(", "))
-        }
-        (None, _) => return Ok(()),
+    let to_evict: Vec<_> = going.iter().filter(|pod| !pod.is_leaving).collect();
+    let refusal = to_evict.iter().find_map(|pod| {
+        let why = progress.refusals.get(&pod.uid)?;
+        Some(format!("cannot evict pod {} yet: {why}", pod.full_name()))
+    });
+    let left = match (refusal, going.first()) {
+        (Some(refusal), _) => refusal,
+        (None, Some(pod)) => format!("pod {} has not ended", pod.full_name()),
+        (None, None) if was_down => return Ok(()),
+        (None, None) => match &unreleased_volumes(facts, &staying)?[..] {
+            [] => return Ok(()),
+            names => format!("volumes are still in use: {}", names.join(", ")),
+        },
     };
     if progress.elapsed > spec.drain.timeout.0 && !progress.has_evicted {
         let timeout = spec.drain.timeout;
@@ -126,30 +143,25 @@ pub fn empty_node(facts: &Facts, spec: &Spec) -> Next<()> {
         );
         return Err(Action::Fail(Reason::DrainBlocked.cause(message)));
     }
-    if progress.has_evicted || going.iter().all(|pod| pod.is_leaving) {
+    if progress.has_evicted || to_evict.is_empty() {
         return Err(Action::AwaitPods(left));
     }
-    // A budget may refuse a pod only because its sibling here is not Ready.
-    let has_ready_sibling = |pod: &Pod| {
-        going
-            .iter()
-            .any(|other| other.is_ready && other.controller == pod.controller)
-    };
-    let is_in_the_way = |pod: &&&Pod| {
-        !pod.is_ready
-            && pod.controller.is_some()
-            && has_ready_sibling(pod)
-            && !progress.evicted.contains(&pod.uid)
-    };
-    let only_ask = !progress.is_allowed && going.len() > 1;
-    let (pods, only_ask) = match going.iter().find(is_in_the_way) {
-        Some(&pod) if only_ask && progress.refusal.is_some() => (vec![pod], false),
-        _ => (going, only_ask),
-    };
-    Err(Action::Evict {
-        pods: pods.into_iter().cloned().collect(),
-        only_ask,
-    })
+    let pods = to_evict.into_iter().map(|&pod| pod.clone());
+    Err(Action::Evict(pods.collect()))
+}
+
+/// Returns the names of the volumes that are in use, though none of the `staying` pods has them.
+fn unreleased_volumes(facts: &Facts, staying: &[&Pod]) -> Next<Vec<String>> {
+    let mut names = facts.node()?.volumes_in_use.clone();
+    for volume in staying.iter().flat_map(|pod| &pod.volumes) {
+        let needed = match volume {
+            _ if names.is_empty() => break,
+            Volume::Named(name) => Some(name),
+            Volume::Claimed(claim) => facts.claimed_volume(claim)?,
+        };
+        names.retain(|name| Some(name) != needed);
+    }
+    Ok(names)
 }
 
 fn check_may_go(pod: &Pod, settings: &Drain) -> Next<()> {

@@ -8,23 +8,21 @@ use std::time::Duration;
 use super::action::{Action, Next, Rest, Subject};
 use super::{drain, target};
 use crate::boot::{State, Why};
-use crate::cluster::{KubeadmConfig, Lock, Node, Peer, Peers, Pod, Upgrade};
+use crate::cluster::{Claim, KubeadmConfig, Lock, Node, Peer, Peers, Pod, Upgrade};
 use crate::fault::Cause;
 use crate::image::Verified;
-use crate::release::{Catalog, CatalogSource, Kubernetes, Tag, Zone};
+use crate::release::{BoardNames, Catalog, CatalogSource, Kubernetes, Tag, Zone};
 use crate::slot::Slot;
 
 /// What holds for a whole pass.
 #[derive(Clone, Hash)]
 pub struct Setup {
     pub origin: Origin,
-    /// `compatible` in the configuration.
-    pub board_name: Option<String>,
+    pub board_names: BoardNames,
     pub has_kubeadm: bool,
     /// So its cluster has to have a kubeadm-config.
     pub was_joined_by_kubeadm: bool,
     pub may_reboot: bool,
-    pub is_dry_run: bool,
 }
 
 #[derive(Clone, Hash)]
@@ -64,6 +62,8 @@ pub enum Fact {
     Catalog(CatalogSource, Arc<Catalog>),
     Peers(Peers, Vec<Peer>),
     Pods(Vec<Pod>),
+    /// The name that the claim's volume has in `volumesInUse`, if it is ever listed there.
+    Volume(Claim, Option<String>),
     KubeadmConfig(Option<KubeadmConfig>),
     Zone(String, Zone),
 }
@@ -128,6 +128,7 @@ impl Fact {
             | (Self::Pods(_), Subject::Pods) => true,
             (Self::Catalog(a, _), Subject::Catalog(b)) => a == b,
             (Self::Peers(a, _), Subject::Peers(b)) => a == b,
+            (Self::Volume(a, _), Subject::Volume(b)) => a == b,
             (Self::Zone(a, _), Subject::Zone(b)) => a == b,
             _ => false,
         }
@@ -141,6 +142,7 @@ impl Fact {
             Self::Catalog(source, _) => Subject::Catalog(source.clone()),
             Self::Peers(which, _) => Subject::Peers(which.clone()),
             Self::Pods(_) => Subject::Pods,
+            Self::Volume(claim, _) => Subject::Volume(claim.clone()),
             Self::KubeadmConfig(_) => Subject::KubeadmConfig,
             Self::Zone(name, _) => Subject::Zone(name.clone()),
         }
@@ -199,7 +201,12 @@ impl Facts {
         look_up!(self, Subject::Pods, Fact::Pods(pods) => &pods[..])
     }
 
-    pub(super) fn kubeadm_config(&self) -> Next<Option<&KubeadmConfig>> {
+    pub(super) fn claimed_volume(&self, claim: &Claim) -> Next<Option<&String>> {
+        let subject = || Subject::Volume(claim.clone());
+        look_up!(self, subject(), Fact::Volume(its, name) if its == claim => name.as_ref())
+    }
+
+    pub fn kubeadm_config(&self) -> Next<Option<&KubeadmConfig>> {
         look_up!(self, Subject::KubeadmConfig, Fact::KubeadmConfig(config) => config.as_ref())
     }
 
@@ -279,7 +286,7 @@ impl Facts {
 
     /// Whether the node takes and gives back locks, and labels itself.
     pub(super) fn takes_turns(&self) -> bool {
-        matches!(self.setup.origin, Origin::Cluster) && !self.setup.is_dry_run
+        matches!(self.setup.origin, Origin::Cluster)
     }
 
     pub(super) fn awaits_kubeconfig(&self) -> bool {

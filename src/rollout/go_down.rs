@@ -36,7 +36,8 @@ pub fn towards_target(facts: &Facts) -> Next<Rest> {
     };
     let is_due = match (&planned.plan, planned.kubernetes) {
         (Plan::Path(path), Some(inside)) if leaves(&inside, &path[0]) => {
-            kubeadm::mismatch(facts, inside)?.is_some_and(|runs| runs.minor < inside.minor)
+            kubeadm::is_deferred(facts)
+                || kubeadm::mismatch(facts, inside)?.is_some_and(|runs| runs.minor < inside.minor)
         }
         (plan, _) => *plan == Plan::Reached,
     };
@@ -114,7 +115,6 @@ fn install(facts: &Facts, planned: &Planned, mut target: Box<Target>) -> Next<Re
             target.may_be_there = step == Step::Restage;
             Action::Stage(target)
         }
-        _ if facts.setup.is_dry_run => Action::Verify(target),
         _ => arm(facts, planned, target).unwrap_or_else(|action| action),
     })
 }

@@ -4,7 +4,7 @@
 //! that a crash never leaves more nodes cordoned than there are locks.
 
 use super::action::{Action, Call, Next, Rest};
-use super::{Facts, halt, soak, turn};
+use super::{Facts, halt, kubeadm, soak, turn};
 use crate::boot::{Record, Requester, Situation, SlotState};
 use crate::cluster::{
     IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Lock, Node, Phase, Profile, SOAKED_LABEL,
@@ -99,7 +99,7 @@ fn is_unproven(running: &Record, me: &Node, own: &[&Lock]) -> bool {
 /// Of an image that the cluster did not install, only the catalog can say what it
 /// holds. Without one the kubelet's word is better than a guess.
 pub fn label_kubernetes(facts: &Facts, listed: Option<Kubernetes>) -> Next<()> {
-    if is_down(facts) || installed_by_cluster(facts).is_some() {
+    if is_down(facts) || kubeadm::is_deferred(facts) || installed_by_cluster(facts).is_some() {
         return Ok(());
     }
     label(
@@ -138,7 +138,8 @@ pub fn publish(facts: &Facts) -> Next<()> {
         .filter(|record| record.state == SlotState::Bad);
     let profile = Profile {
         version: board.running_version(),
-        compatible: facts.setup.board_name.clone(),
+        compatible: facts.setup.board_names.configured.clone(),
+        device_tree: facts.setup.board_names.device_tree.clone(),
         kubeadm: facts.setup.has_kubeadm,
         hold: board.hold,
         running: board.running_record().map(Record::to_string),
@@ -173,7 +174,7 @@ pub fn installed_by_cluster(facts: &Facts) -> Option<Kubernetes> {
     let record = facts.board.running_record()?;
     record
         .kubernetes_inside()
-        .filter(|_| record.by == Some(Requester::Cluster))
+        .filter(|_| record.by == Some(Requester::Cluster) && !kubeadm::is_deferred(facts))
 }
 
 /// What the node holds, in words, if it knows.

@@ -3,7 +3,7 @@
 
 use super::action::{Action, Change, Next, Rest};
 use super::target::{self, Planned};
-use super::{Facts, Origin, go_down, halt, holdings, turn};
+use super::{Facts, go_down, halt, holdings, turn};
 use crate::boot::Record;
 use crate::cluster::{KubeadmConfig, Lock, Node, Peer, Peers, Phase, Pod};
 use crate::fault::Reason;
@@ -16,7 +16,7 @@ pub fn run_if_owed(facts: &Facts) -> Next<()> {
     let Some(record) = facts
         .board
         .running_record()
-        .filter(|record| record.owes_kubeadm)
+        .filter(|record| record.owes_kubeadm && facts.takes_turns())
     else {
         return Ok(());
     };
@@ -25,20 +25,27 @@ pub fn run_if_owed(facts: &Facts) -> Next<()> {
         Some(Err(_)) => return Ok(()),
         None => {}
     }
-    let Some(version) = record
-        .kubernetes_inside()
-        .filter(|_| facts.setup.has_kubeadm)
-    else {
+    let uses_kubeadm = facts.setup.has_kubeadm || facts.setup.was_joined_by_kubeadm;
+    let Some(version) = record.kubernetes_inside().filter(|_| uses_kubeadm) else {
         return Err(Action::Kubeadm(None));
     };
-    let is_apply = !facts.setup.is_dry_run && facts.node()?.is_control_plane() && {
+    if !has_turn(facts)? {
+        return Err(Action::Record(Change::DeferKubeadm));
+    }
+    if facts.node()?.is_control_plane() {
         take_control_plane_lock(facts, record)?;
-        match facts.kubeadm_config()? {
+    }
+    Err(Action::Kubeadm(Some(command_for(facts, version)?)))
+}
+
+/// Says which of kubeadm's two upgrades brings this node to `version`.
+fn command_for(facts: &Facts, version: Kubernetes) -> Next<Upgrade> {
+    let is_apply = facts.node()?.is_control_plane()
+        && match facts.kubeadm_config()? {
             Some(config) => choose(facts.node()?, facts.pods()?, config, version).is_apply,
             None => is_first_to_reach(facts, version)?,
-        }
-    };
-    Err(Action::Kubeadm(Some(Upgrade { version, is_apply })))
+        };
+    Ok(Upgrade { version, is_apply })
 }
 
 /// `upgrade node` installs the cluster's version, whatever this node's image holds. That
@@ -63,9 +70,22 @@ fn is_first_to_reach(facts: &Facts, to: Kubernetes) -> Next<bool> {
     Ok(!others.any(|theirs| theirs == to || goes_up && theirs > to))
 }
 
-/// The node lacks it if U-Boot started the image because the other would not load.
+/// A node has no turn if U-Boot started a staged image because the good one would not load,
+/// if a person went back to this image, or if an admin has deleted its lock.
+fn has_turn(facts: &Facts) -> Next<bool> {
+    let mut own = facts.own_locks()?.into_iter();
+    Ok(own.any(|lock| turn::takes_room(lock) && lock.name != turn::CONTROL_PLANE))
+}
+
+/// Whether kubeadm is to run for the running image as soon as the node has taken a turn.
+pub fn is_deferred(facts: &Facts) -> bool {
+    facts.board.is_kubeadm_deferred() && facts.setup.has_kubeadm && facts.takes_turns()
+}
+
+/// The node lacks this lock if it has become a control plane since it took its turn, or if an
+/// admin has deleted the lock.
 fn take_control_plane_lock(facts: &Facts, record: &Record) -> Next<()> {
-    if !facts.takes_turns() || !turn::needs_control_plane_lock(facts)? {
+    if !turn::needs_control_plane_lock(facts)? {
         return Ok(());
     }
     let mut lock = Lock {
@@ -80,7 +100,7 @@ fn take_control_plane_lock(facts: &Facts, record: &Record) -> Next<()> {
 /// The cluster's kubeadm-config, if this node has to do with it.
 pub fn config(facts: &Facts) -> Next<Option<&KubeadmConfig>> {
     let is_kubeadms = facts.setup.has_kubeadm || facts.setup.was_joined_by_kubeadm;
-    match is_kubeadms && matches!(facts.setup.origin, Origin::Cluster) {
+    match is_kubeadms && facts.takes_turns() {
         true => facts.kubeadm_config(),
         false => Ok(None),
     }
@@ -112,7 +132,7 @@ pub fn catch_up(facts: &Facts, planned: &Planned) -> Next<Option<Rest>> {
     let Some(version) = planned.kubernetes.filter(|_| !facts.board.owes_kubeadm()) else {
         return Ok(None);
     };
-    if config(facts)?.is_none() {
+    if config(facts)?.is_none() && !is_deferred(facts) {
         return Ok(None);
     }
     let name = facts.board.name_of(facts.running());
@@ -123,7 +143,7 @@ pub fn catch_up(facts: &Facts, planned: &Planned) -> Next<Option<Rest>> {
         && facts.board.running_record().and_then(|record| record.nonce) != request.nonce;
     let runs = mismatch(facts, version)?.filter(|_| facts.memory.trouble().is_none());
     let Some(runs) = runs else {
-        return is_retry
+        return (is_retry || is_deferred(facts))
             .then(|| upgrade_in_place(facts, planned, request, version))
             .transpose();
     };
@@ -164,18 +184,10 @@ fn upgrade_in_place(
     go_down::give_way(facts)?;
     halt::obey(facts, &request)?;
     go_down::await_window(facts, planned)?;
-    let me = facts.node()?;
-    if let Some(config) = config(facts)?.filter(|_| !facts.memory.is_preflighted) {
+    if !facts.memory.is_preflighted {
         // The preflight fails while a control plane is down, as one that updates is.
-        if facts.takes_turns() {
-            turn::await_other_control_planes(facts)?;
-        }
-        return Err(Action::Preflight(choose(
-            me,
-            facts.pods()?,
-            config,
-            version,
-        )));
+        turn::await_other_control_planes(facts)?;
+        return Err(Action::Preflight(command_for(facts, version)?));
     }
     turn::take(facts, planned, &request)?;
     go_down::take_baseline(facts)?;

@@ -31,7 +31,6 @@ mod target;
 mod turn;
 
 pub use action::{Action, Call, Change, Hooks, Rest, Subject};
-pub use come_up::condemned;
 pub use drain::pause as drain_pause;
 pub use facts::{Fact, Facts, Origin, Setup};
 pub use kubeadm::choose as choose_upgrade;
@@ -114,16 +113,6 @@ fn settled(facts: &Facts) -> Next<Rest> {
     kubeadm::run_if_owed(facts)?;
     if let Some(soak) = soak::begin(facts)? {
         return Err(Action::Soak(soak));
-    }
-    if facts.setup.is_dry_run && matches!(facts.setup.origin, Origin::Cluster) {
-        facts.own_locks()?;
-        if soak::is_under_way(facts) {
-            return Ok(Rest::Fine(
-                Phase::Soaking,
-                None,
-                "would go on with its soak".into(),
-            ));
-        }
     }
     // Only a node with a staged image can be on its way down, or one that kubeadm has admitted.
     if facts.board.state_of(facts.spare()) != Some(SlotState::Staged)

@@ -1,6 +1,7 @@
 //! What an action teaches, and which facts it makes stale. The order of the
 //! reads follows from this: whatever is forgotten is read again before it counts.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::facts::Memory;
@@ -21,8 +22,8 @@ pub enum Outcome {
     /// `None` if the slot no longer holds the image.
     Verified(Option<Verified>),
     Recorded(Box<State>),
-    /// How long it took, and why a pod could not be evicted.
-    Evicted(Duration, Option<String>),
+    /// How long the requests took, and why each refused pod was refused, by its UID.
+    Evicted(Duration, BTreeMap<String, String>),
     Slept(Duration),
     /// There were no hooks to run.
     NoHooks,
@@ -101,13 +102,17 @@ pub fn finish(facts: &mut Facts, action: &Action, outcome: Outcome) {
                 facts.learn(node);
             }
         }
-        (Action::Evict { pods, only_ask }, Outcome::Evicted(time, refusal)) => {
-            memory.drain.note_eviction(pods, *only_ask, time, refusal);
+        (Action::Evict(pods), Outcome::Evicted(time, refusals)) => {
+            memory.drain.note_evictions(pods, time, refusals);
+            facts.forget(|fact| matches!(fact, Fact::Pods(_)));
         }
         (Action::AwaitPods(_), Outcome::Slept(time)) => {
             memory.drain.note_pause(time);
             // A pause has to end a drain even if the watch has silently died.
-            facts.forget(|fact| matches!(fact, Fact::Pods(_) | Fact::Node(_) | Fact::Upgrades(_)));
+            facts.forget(|fact| {
+                use Fact::{Node, Pods, Upgrades, Volume};
+                matches!(fact, Pods(_) | Volume(..) | Node(_) | Upgrades(_))
+            });
         }
         (Action::RunHooks(Hooks::PostConfirm), outcome) => {
             memory.owes_hooks = false;
@@ -169,7 +174,12 @@ fn called(facts: &mut Facts, call: &Call, outcome: Outcome) {
             facts.forget(|fact| matches!(fact, Fact::Pods(_)));
             facts.learn(node);
         }
-        (_, Outcome::Learnt(fact)) => facts.learn(fact),
+        (_, Outcome::Learnt(fact)) => {
+            if let Fact::Pods(pods) = &fact {
+                memory.drain.note_listing(pods);
+            }
+            facts.learn(fact);
+        }
         // Only what is read while the lock is held says that it is this node's turn.
         (Call::StoreLock(lock), _) if !lock.spec.failed && memory.failure.is_none() => {
             facts.forget(|_| true);
@@ -205,6 +215,7 @@ fn recorded(facts: &mut Facts, change: &Change, after: State) {
             memory.news = Some(Rest::Failed(Reason::RolledBack.cause(message)));
         }
         (Change::Arm(..), _) => memory.verified = None,
+        (Change::DeferKubeadm, _) => memory.owes_hooks = true,
         (Change::OweKubeadm(_), _) => {
             (memory.is_preflighted, memory.kubeadm, memory.evidence) = (false, None, None);
             memory.has_soaked = false;
@@ -215,9 +226,11 @@ fn recorded(facts: &mut Facts, change: &Change, after: State) {
 
 fn fail(facts: &mut Facts, action: &Action, mut cause: Cause) {
     match action {
-        Action::Kubeadm(_) if cause.reason == Reason::KubeadmFailed => {
+        Action::Kubeadm(_) | Action::RunHooks(Hooks::PostConfirm)
+            if cause.reason == Reason::KubeadmFailed =>
+        {
             // The pass goes on, since a corrected image may be on offer.
-            facts.memory.kubeadm = Some(Err(cause));
+            (facts.memory.kubeadm, facts.memory.owes_hooks) = (Some(Err(cause)), false);
             return facts.forget(|_| true);
         }
         Action::TryCall(Call::Read(Subject::Catalog(source))) => {

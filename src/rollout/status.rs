@@ -165,7 +165,7 @@ pub fn target_version(facts: &Facts) -> Option<Version> {
 }
 
 fn has_mismatch(facts: &Facts, version: Kubernetes) -> bool {
-    matches!(kubeadm::mismatch(facts, version), Ok(Some(_)))
+    kubeadm::is_deferred(facts) || matches!(kubeadm::mismatch(facts, version), Ok(Some(_)))
 }
 
 /// The OSUpgrade whose image the board is busy with. This needs no apiserver.

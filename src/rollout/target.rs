@@ -25,6 +25,8 @@ pub struct Target {
     /// The record that the slot gets.
     pub request: Record,
     pub source: Location,
+    /// Where the catalog that lists the image lies, unless it is inline.
+    pub catalog: Option<Location>,
     pub deltas: Offers,
     /// This image's entry in the catalog, and those that follow it.
     pub path: Vec<Image>,
@@ -152,7 +154,8 @@ pub fn first_of(facts: &Facts, planned: &Planned, path: &[Image]) -> Result<Targ
         digest: Some(image.checksum),
         size: image.size,
         kubernetes: inside.filter(|_| inside != image.version.kubernetes()),
-        owes_kubeadm: uses_kubeadm && (inside != planned.kubernetes || facts.board.owes_kubeadm()),
+        owes_kubeadm: uses_kubeadm && inside != planned.kubernetes
+            || is_cluster && facts.board.is_kubeadm_pending(),
         by: Some(if is_cluster {
             Requester::Cluster
         } else {
@@ -178,6 +181,7 @@ pub fn first_of(facts: &Facts, planned: &Planned, path: &[Image]) -> Result<Targ
         request,
         source: sources.swap_remove(0),
         deltas: image.deltas.iter().map(offer).collect(),
+        catalog: catalog.transpose()?,
         path: path.into(),
         may_be_there: false,
     })
@@ -192,6 +196,7 @@ pub fn of_running(facts: &Facts, planned: &Planned) -> Record {
         kubernetes: planned.kubernetes.filter(|inside| !is_implied(inside)),
         version,
         digest: planned.digest,
+        owes_kubeadm: facts.board.is_kubeadm_deferred(),
         upgrade: Some(planned.upgrade.tag),
         nonce: Some(planned.spec.nonce()),
         ..Record::new(SlotState::Good)
@@ -199,6 +204,15 @@ pub fn of_running(facts: &Facts, planned: &Planned) -> Record {
 }
 
 impl Origin {
+    pub fn of_document(from: &Location, host_name: String) -> Self {
+        let path = match from {
+            Location::Url(_) | Location::Oci(_) => None,
+            Location::File(path) => Some(path.clone()),
+            Location::Stdin => Some("".into()),
+        };
+        Self::Document { path, host_name }
+    }
+
     /// Only a document on this board may name files, which are then relative to it.
     pub fn locate(&self, url: &str) -> Result<Location> {
         let Self::Document {
@@ -234,7 +248,7 @@ fn installed(facts: &Facts) -> Result<Installed> {
         version,
         digest: record.and_then(|record| record.digest),
         kubernetes: record.and_then(|record| record.kubernetes),
-        board: facts.setup.board_name.clone(),
+        board: facts.setup.board_names.clone(),
     })
 }
 

@@ -40,13 +40,21 @@ impl Device {
     /// Opens the slot for writing. Nothing can mount it while it is open.
     pub fn claim(path: &Path, patience: Duration) -> Result<Self> {
         let lock = Self::open(path)?.file;
-        if !lock::acquire(&lock, patience)? {
+        if !lock::acquire(&lock, lock::Access::Exclusive, patience)? {
             fail!(Busy, "another process is writing {}", path.display());
         }
         Self::open_exclusive(path)
             .and_then(|file| Self::new(file, path, Some(lock)))
             .with_context(|| format!("cannot write {}", path.display()))
             .because(Reason::SlotUnusable)
+    }
+
+    /// Fails if the slot could not be claimed, unless another slotup is writing it now.
+    pub fn check_writable(path: &Path) -> Result<()> {
+        match Self::claim(path, Duration::ZERO) {
+            Err(error) if Reason::of(&error) != Reason::Busy => Err(error),
+            _ => Ok(()),
+        }
     }
 
     fn open_exclusive(path: &Path) -> Result<File> {
@@ -100,6 +108,11 @@ impl Device {
 
     pub fn size(&self) -> u64 {
         self.size
+    }
+
+    /// The size of the disk's sectors. A slot that is a file has none.
+    pub fn sector_size(&self) -> Option<u64> {
+        ioctl_blksszget(&self.file).ok().map(u64::from)
     }
 
     /// The least that is written at a time: a page, or a sector if that is more.

@@ -43,7 +43,7 @@ impl Extent {
         let length = length.with_context(cannot_open)?;
         let (base, start) = match Block::at(path) {
             Some(block) => {
-                let disk = block.partition_of().map_or(block.clone(), |(disk, _)| disk);
+                let disk = block.disk();
                 // A loop device whose file was deleted is a disk of its own.
                 if let Some((file, offset)) = disk.backing_file()
                     && let Ok(file) = Self::of(&file)

@@ -1,7 +1,11 @@
 //! From the configured names of the slots to their devices.
 
 use std::cell::OnceCell;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 
@@ -11,18 +15,46 @@ use super::sysfs::Block;
 use super::{PerSlot, Slot};
 use crate::config::{self, Locator};
 use crate::fault::Reason;
+use crate::host::lock::{self, Access};
+use crate::wait::Deadline;
+
+/// How long udev may take to have a partition table read again.
+const UDEV_TIME: Duration = Duration::from_secs(5);
 
 /// Where the slots are and which one runs. Each part fails on its own, so
 /// that a missing device does not stop `status` or `rollback`.
 pub struct Layout {
     devices: PerSlot<Result<PathBuf>>,
     running: Result<Option<Slot>>,
+    /// The kernel does not read a disk's table again while one of its partitions is open.
+    open: Vec<File>,
 }
 
 impl Layout {
     /// A `simulated` board has no mounted root, and its partitions are looked
     /// for on loop devices only, never on the host's own disks.
     pub fn find(slots: &config::Slots, cmdline: &str, simulated: bool) -> Self {
+        let layout = Self::look(slots, cmdline, simulated);
+        if layout.open.len() == Slot::BOTH.len() {
+            return layout;
+        }
+        // After any write to a whole disk, udev has the kernel read its table again, and the
+        // partitions are gone for that moment. udev holds the disk's exclusive lock meanwhile.
+        let is_disk = |block: &Block| block.partition_of().is_none() && block.size() > 0;
+        let disks = Block::all()
+            .into_iter()
+            .filter(|it| is_disk(it) && is_searched(it, simulated));
+        let (locks, limit) = (
+            disks.flat_map(|disk| open(&disk.node())),
+            Deadline::after(UDEV_TIME),
+        );
+        let _locks: Vec<_> = locks
+            .inspect(|disk| _ = lock::acquire(disk, Access::Shared, limit.left()))
+            .collect();
+        Self::look(slots, cmdline, simulated)
+    }
+
+    fn look(slots: &config::Slots, cmdline: &str, simulated: bool) -> Self {
         let locators = PerSlot([&slots.a, &slots.b]);
         let cmdline = Cmdline::parse(cmdline);
         let finder = Finder {
@@ -41,8 +73,18 @@ impl Layout {
         {
             devices = PerSlot::from_fn(|_| Err(anyhow!("{error}")));
         }
+        let open = devices
+            .0
+            .iter()
+            .flatten()
+            .flat_map(|path| open(path))
+            .collect();
         let running = running::slot(&cmdline, named, mounted, &devices);
-        Self { devices, running }
+        Self {
+            devices,
+            running,
+            open,
+        }
     }
 
     pub fn device(&self, slot: Slot) -> Result<&Path> {
@@ -60,6 +102,18 @@ impl Layout {
         let running = self.running.as_ref().copied();
         running.map_err(|error| Reason::SlotUnusable.error(error))
     }
+}
+
+fn is_searched(disk: &Block, simulated: bool) -> bool {
+    !simulated || disk.backing_file().is_some()
+}
+
+/// Does not wait for a medium, or for the other end of a pipe.
+fn open(path: &Path) -> io::Result<File> {
+    File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)
 }
 
 fn disk_of(block: &Block) -> Option<Block> {
@@ -85,7 +139,7 @@ struct Finder {
 
 impl Finder {
     fn partitions(&self) -> &[Partition] {
-        let wanted = |disk: &Block| !self.simulated || disk.backing_file().is_some();
+        let wanted = |disk: &Block| is_searched(disk, self.simulated);
         self.partitions.get_or_init(|| Partition::scan(wanted))
     }
 

@@ -2,13 +2,17 @@
 //! no udev, and sysfs lacks the UUID on most kernels.
 
 use std::fs::File;
-use std::io::{Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
 
 use gptman::{GPTHeader, GPTPartitionEntry};
 use mbrman::MBRHeader;
 use uuid::Uuid;
 
 use super::sysfs::Block;
+
+/// The usual table of 128 entries has 16 KiB.
+const LARGEST_TABLE: u32 = 1 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Partition {
@@ -25,7 +29,7 @@ impl Partition {
     pub fn scan(wanted: impl Fn(&Block) -> bool) -> Vec<Self> {
         let describe = |block: Block| {
             let (disk, number) = block.partition_of().filter(|(disk, _)| wanted(disk))?;
-            let (label, uuid) = label_and_uuid(&disk, number)?;
+            let (label, uuid) = label_and_uuid(&block, number)?;
             Some(Self {
                 block,
                 disk,
@@ -38,30 +42,48 @@ impl Partition {
     }
 }
 
-fn label_and_uuid(disk: &Block, number: u64) -> Option<(Option<String>, String)> {
+/// Reads the table by the kernel's rules: a GPT counts only behind a protective MBR, since a
+/// tool that writes an MBR may leave all of an earlier GPT in place.
+fn label_and_uuid(partition: &Block, number: u64) -> Option<(Option<String>, String)> {
     const PROTECTIVE: u8 = 0xee;
+    let disk = partition.disk();
     let (mut file, sector) = (File::open(disk.node()).ok()?, disk.sector_size());
-    let mbr = MBRHeader::read_from(&mut file).ok();
-    let mut gpt_header = |place| {
-        file.seek(place).ok()?;
-        GPTHeader::read_from(&mut file).ok()
-    };
-    let header = match (gpt_header(SeekFrom::Start(sector)), mbr) {
-        (Some(primary), _) => primary,
-        // An MBR disk may still end with the backup of a GPT that it once had.
-        (None, Some(mbr)) if mbr.iter().all(|(_, entry)| entry.sys != PROTECTIVE) => {
-            let signature = u32::from_le_bytes(mbr.disk_signature);
-            return Some((None, format!("{signature:08x}-{number:02x}")));
-        }
-        (None, _) => gpt_header(SeekFrom::End(-(sector as i64)))?,
-    };
-    // `GPT::read_from` would allocate as many entries as any plugged-in disk claims.
-    let count = u64::from(header.number_of_partition_entries);
-    let index = number.checked_sub(1).filter(|&index| index < count)?;
-    let table = header.partition_entry_lba.checked_mul(sector)?;
-    let place = table.checked_add(index * u64::from(header.size_of_partition_entry))?;
-    file.seek(SeekFrom::Start(place)).ok()?;
-    let entry = GPTPartitionEntry::read_from(&mut file).ok()?;
+    if let Ok(mbr) = MBRHeader::read_from(&mut file)
+        && !mbr
+            .iter()
+            .any(|(_, entry)| entry.sys == PROTECTIVE && entry.starting_lba == 1)
+    {
+        let signature = u32::from_le_bytes(mbr.disk_signature);
+        return Some((None, format!("{signature:08x}-{number:02x}")));
+    }
+    let places = [SeekFrom::Start(sector), SeekFrom::End(-(sector as i64))];
+    let (header, table) = places
+        .into_iter()
+        .find_map(|at| gpt_at(&mut file, at, sector))?;
+    let mut entries = table.chunks(header.size_of_partition_entry.max(1) as usize);
+    // gptman asks for more bytes than an entry has.
+    let mut bytes = entries
+        .nth(number.checked_sub(1)? as usize)?
+        .chain(io::repeat(0));
+    let entry = GPTPartitionEntry::read_from(&mut bytes).ok()?;
+    // The kernel may have its partitions from another table, or from its command line.
+    let (start, end) = (partition.start(), partition.start() + partition.size());
+    let is_same =
+        (entry.starting_lba, entry.ending_lba.checked_add(1)?) == (start / sector, end / sector);
     let uuid = Uuid::from_bytes_le(entry.unique_partition_guid);
-    Some((Some(entry.partition_name.as_str().into()), uuid.to_string()))
+    is_same.then(|| (Some(entry.partition_name.as_str().into()), uuid.to_string()))
+}
+
+/// Returns the header at `place` and its entries, if both have the right CRC. `GPT::read_from`
+/// would allocate as many entries as any plugged-in disk claims.
+fn gpt_at(disk: &mut File, place: SeekFrom, sector: u64) -> Option<(GPTHeader, Vec<u8>)> {
+    disk.seek(place).ok()?;
+    let header = GPTHeader::read_from(disk).ok()?;
+    let length = header
+        .number_of_partition_entries
+        .checked_mul(header.size_of_partition_entry);
+    let mut table = vec![0; length.filter(|&length| length <= LARGEST_TABLE)? as usize];
+    disk.read_exact_at(&mut table, header.partition_entry_lba.checked_mul(sector)?)
+        .ok()?;
+    (crc32fast::hash(&table) == header.partition_entry_array_crc32).then_some((header, table))
 }

@@ -64,13 +64,33 @@ impl Block {
         Some((Self(self.0.parent()?.into()), self.number("partition")?))
     }
 
+    /// For a partition its disk, and for any other device the device itself.
+    pub fn disk(&self) -> Self {
+        self.partition_of().map_or(self.clone(), |(disk, _)| disk)
+    }
+
+    /// The partitions that the kernel knows on this disk.
+    pub fn partitions(&self) -> Vec<Self> {
+        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        let all = folders.map(|entry| Self(entry.path()));
+        all.filter(|block| block.partition_of().is_some()).collect()
+    }
+
+    /// In bytes.
+    pub fn size(&self) -> u64 {
+        self.number("size").unwrap_or(0) * 512
+    }
+
     /// Where a partition starts on its disk, in bytes.
     pub fn start(&self) -> u64 {
         self.number("start").unwrap_or(0) * 512
     }
 
     pub fn sector_size(&self) -> u64 {
-        self.number("queue/logical_block_size").unwrap_or(512)
+        self.disk()
+            .number("queue/logical_block_size")
+            .unwrap_or(512)
     }
 
     /// For a loop device: its file and the offset into it.

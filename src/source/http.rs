@@ -10,12 +10,13 @@ use anyhow::{Result, ensure};
 use log::warn;
 use ureq::BodyReader;
 
-use super::{Attempt, END, Reference, Source};
+use super::{Attempt, Authenticity, END, Reference, Source};
 use crate::config;
 use crate::fault::{Reason, fail};
 use crate::host::pace::Pace;
 use crate::host::traffic::FETCHED;
 use crate::net::{self, Web};
+use crate::release::Digest;
 use crate::wait::{self, Backoff};
 
 /// How long a 404 or 403 in mid-download may be a restarting server's.
@@ -26,11 +27,15 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Download {
     web: Web,
-    /// Until its manifest has been read.
     reference: Option<Reference>,
+    /// The digest of a registry's file, once the manifest has been read.
+    blob: Option<Digest>,
     attempt: Attempt,
     /// How long to wait for each byte after the first.
     give_up_after: Duration,
+    trickle_window: Duration,
+    /// The time spent reading since the download last made real progress, and the bytes since.
+    starved: (Duration, u64),
     cancelled: Arc<AtomicBool>,
     pace: Pace,
     connection: Option<Connection>,
@@ -69,8 +74,11 @@ impl Download {
         Self {
             web,
             reference,
+            blob: None,
+            starved: Default::default(),
             attempt,
             give_up_after: settings.give_up_after.0,
+            trickle_window: net::trickle_window(settings),
             cancelled,
             pace: Pace::new(settings.limit),
             connection: None,
@@ -95,6 +103,17 @@ impl Download {
                 (_, true) => Duration::MAX,
                 (_, false) => REFUSAL_PATIENCE,
             })
+    }
+
+    /// A server that sends a few bytes on each connection must not keep a download going for ever.
+    fn note_progress(&mut self, time: Duration, count: usize) {
+        let (time, bytes) = (self.starved.0 + time, self.starved.1 + count as u64);
+        let is_enough = bytes >= net::least_bytes(time);
+        self.starved = if is_enough {
+            Default::default()
+        } else {
+            (time, bytes)
+        };
     }
 
     fn try_read(&mut self, buffer: &mut [u8]) -> Result<usize> {
@@ -170,9 +189,8 @@ impl Download {
     }
 
     fn connect(&mut self) -> Result<()> {
-        if let Some(reference) = &self.reference {
-            reference.aim(&mut self.web)?;
-            self.reference = None;
+        if let (Some(reference), None) = (&self.reference, self.blob) {
+            self.blob = Some(reference.aim(&mut self.web)?);
         }
         let asked = (self.offset, Some(self.until).filter(|&until| until != END));
         let response = self.web.get(self.trust_ranges.then_some(asked))?;
@@ -225,21 +243,34 @@ impl Download {
 }
 
 impl Source for Download {
-    /// Gives up only after a span in which no new byte came.
+    /// Gives up only after a span in which next to nothing new came.
     fn read(&mut self, range: Range<u64>, buffer: &mut [u8]) -> Result<usize> {
         let offset = range.start;
         (self.offset, self.until) = (offset, range.end);
         // A server that has begun to ignore Range is read on, not asked again.
         self.connection
             .take_if(|open| open.position > offset || open.position < offset && open.end.is_some());
+        if self.starved.0 > self.trickle_window {
+            let url = &self.web.url;
+            fail!(
+                DownloadFailed,
+                "gave up the download at byte {offset}: {url} is too slow"
+            );
+        }
         let since = Instant::now();
         let mut backoff = Backoff::new();
         loop {
             let error = match self.try_read(buffer) {
                 Err(error) => error,
-                done => return done,
+                Ok(count) => {
+                    self.note_progress(since.elapsed(), count);
+                    return Ok(count);
+                }
             };
-            let left = self.patience(&error).saturating_sub(since.elapsed());
+            let patience = self
+                .patience(&error)
+                .min(self.trickle_window.saturating_sub(self.starved.0));
+            let left = patience.saturating_sub(since.elapsed());
             let (error, asked) = match self.web.busy() {
                 Some((asked, _)) => {
                     let seconds = asked.as_secs_f32().ceil();
@@ -271,10 +302,22 @@ impl Source for Download {
         self.length
     }
 
+    fn authenticity(&self) -> Authenticity {
+        match (self.reference.as_ref().zip(self.blob), self.web.is_exposed) {
+            (Some((reference, blob)), is_exposed)
+                if reference.is_pinned() || is_exposed && reference.is_trusted() =>
+            {
+                Authenticity::IfFileHas(blob)
+            }
+            (_, true) => Authenticity::Unprotected,
+            (_, false) => Authenticity::Trusted,
+        }
+    }
+
     fn reopen_for_parts(&self) -> Option<Box<dyn Source>> {
         let another = Self {
             web: self.web.clone(),
-            reference: None,
+            reference: self.reference.clone(),
             cancelled: self.cancelled.clone(),
             pace: self.pace.clone(),
             connection: None,

@@ -12,7 +12,7 @@ use super::file::Local;
 use super::http::Download;
 use super::{Attempt, Reference, Source};
 use crate::fault::{Because, Reason};
-use crate::net::{Url, Web};
+use crate::net::{Url, Web, proxy};
 use crate::{config, text};
 
 #[derive(Clone, PartialEq)]
@@ -30,10 +30,17 @@ impl FromStr for Location {
         Ok(match text.strip_prefix("file://") {
             Some(path) => Self::File(path.into()),
             None if text == "-" => Self::Stdin,
-            None if text.contains("://") => Self::remote(text)?,
+            None if text.contains("://") || is_mistyped_url(text) => Self::remote(text)?,
             None => Self::File(text.into()),
         })
     }
+}
+
+fn is_mistyped_url(text: &str) -> bool {
+    let scheme = text
+        .split_once(':')
+        .map(|(scheme, _)| scheme.to_ascii_lowercase());
+    matches!(scheme.as_deref(), Some("http" | "https" | "oci"))
 }
 
 impl fmt::Display for Location {
@@ -71,8 +78,8 @@ impl Location {
         cancelled: Arc<AtomicBool>,
     ) -> Result<Box<dyn Source>> {
         let (web, reference) = match self {
-            Self::Url(url) => (Web::new(url.clone(), settings, false)?, None),
-            Self::Oci(it) => (it.client(settings, false)?, Some(it.clone())),
+            Self::Url(url) => (Web::new(url.clone(), settings)?, None),
+            Self::Oci(it) => (it.client(settings)?, Some(it.clone())),
             Self::File(_) | Self::Stdin => return Ok(Box::new(Local::open(self)?)),
         };
         Ok(Box::new(Download::new(
@@ -86,6 +93,16 @@ impl Location {
             Self::Url(url) => Some(url.origin()),
             Self::Oci(reference) => Some(reference.origin()),
             Self::File(_) | Self::Stdin => None,
+        }
+    }
+
+    /// Whether what is read here is what its owner has put here: it is a local file, or it comes
+    /// over TLS, over loopback with no proxy, or by a pinned digest.
+    pub fn is_trusted(&self) -> bool {
+        match self {
+            Self::Url(url) => proxy::is_protected(url),
+            Self::Oci(reference) => reference.is_trusted(),
+            Self::File(_) | Self::Stdin => true,
         }
     }
 

@@ -15,6 +15,7 @@ use anyhow::Result;
 pub use self::location::Location;
 pub use self::oci::Reference;
 use crate::fault::fail;
+use crate::release::Digest;
 
 /// The end of a range that goes on to the end of the file.
 pub const END: u64 = u64::MAX;
@@ -47,6 +48,15 @@ impl Attempt {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Authenticity {
+    /// The bytes have come by a path that nobody can tamper with.
+    Trusted,
+    /// The bytes are right if the whole file has this digest, which has come by such a path.
+    IfFileHas(Digest),
+    Unprotected,
+}
+
 /// A file that is read by ranges. A read may block for long, so it needs a thread.
 pub trait Source: Send {
     /// Reads from the start of `range`; 0 if that is empty or at the file's end.
@@ -55,6 +65,11 @@ pub trait Source: Send {
 
     /// A pipe has none, and a server tells it with the first bytes, if at all.
     fn length(&self) -> Option<u64>;
+
+    /// Says how far the bytes that were read are known to be those at the location.
+    fn authenticity(&self) -> Authenticity {
+        Authenticity::Trusted
+    }
 
     /// A second reader of the file, if fetching only parts of it saves anything.
     fn reopen_for_parts(&self) -> Option<Box<dyn Source>>;

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::config;
 use crate::fault::{Because, Reason, fail};
-use crate::net::{Url, Web, registry};
+use crate::net::{Url, Web, proxy, registry};
 use crate::release::Digest;
 use crate::text;
 
@@ -34,8 +34,8 @@ impl Reference {
     }
 
     /// A client that still has to be [aimed](Self::aim).
-    pub fn client(&self, settings: &config::Download, is_document: bool) -> Result<Web> {
-        Web::new(self.manifest.clone(), settings, is_document)
+    pub fn client(&self, settings: &config::Download) -> Result<Web> {
+        Web::new(self.manifest.clone(), settings)
     }
 
     pub fn origin(&self) -> String {
@@ -44,6 +44,11 @@ impl Reference {
 
     pub fn is_pinned(&self) -> bool {
         self.pinned.is_some()
+    }
+
+    /// Whether nobody on the way can choose the manifest, and with it the file's digest.
+    pub fn is_trusted(&self) -> bool {
+        self.is_pinned() || proxy::is_protected(&self.manifest)
     }
 
     /// Reads the manifest, points `web` at the file's blob, and returns that one's digest.
@@ -56,7 +61,8 @@ impl Reference {
                 "the registry sent another manifest than {self}"
             );
         }
-        let digest = self.file_in(&serde_json::from_slice(&manifest).unwrap_or_default());
+        let manifest = text::json_value(&manifest).context("the server sent no manifest");
+        let digest = manifest.and_then(|manifest| self.file_in(&manifest));
         let digest = digest.with_context(|| self.to_string());
         let digest = digest.because(Reason::SourceUnavailable)?;
         web.turn_to_blob(
@@ -68,7 +74,7 @@ impl Reference {
 
     /// A whole document, such as a catalog.
     pub fn read_text(&self, settings: &config::Download) -> Result<String> {
-        let mut web = self.client(settings, true)?;
+        let mut web = self.client(settings)?;
         let digest = self.aim(&mut web)?;
         let bytes = web.fetch("*/*")?;
         if Digest::of(&bytes) != digest {

@@ -1,6 +1,7 @@
 //! Text from outside: reading it as people save it, and showing it safely.
 
 mod places;
+mod show;
 mod tree;
 mod untyped;
 mod yaml;
@@ -16,11 +17,13 @@ use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::{self, Deserialize, Deserializer};
 
+pub use self::show::{excerpt, json, loggable, printable, redact};
 pub use self::tree::{Document, Tree};
 pub use self::yaml::{yaml, yaml_documents, yaml_value};
 
 /// No configuration file, catalog or OSUpgrade comes near this.
 const MAX_DOCUMENT: u64 = 4 << 20;
+const MAX_VALUES: usize = 65_000;
 
 pub fn read_file(path: &Path) -> Result<String> {
     Ok(String::from_utf8_lossy(&read_file_bytes(path)?).into())
@@ -42,6 +45,14 @@ pub fn read_saved(source: impl Read) -> Result<Vec<u8>> {
     source.take(MAX_DOCUMENT + 1).read_to_end(&mut saved)?;
     ensure!(saved.len() as u64 <= MAX_DOCUMENT, "it is over 4 MiB");
     Ok(saved)
+}
+
+/// Parses JSON from a server. A value takes up to a hundred times the memory of its text, so
+/// their number is limited as it is in YAML.
+pub fn json_value(bytes: &[u8]) -> Result<serde_json::Value> {
+    let marks = bytes.iter().filter(|byte| b",:[{".contains(byte));
+    ensure!(marks.count() <= MAX_VALUES, "it has over 65,000 values");
+    Ok(serde_json::from_slice(bytes)?)
 }
 
 /// Drops a byte order mark, turns UTF-16 into UTF-8, and ends every line with `\n`.
@@ -119,56 +130,9 @@ pub fn timestamp(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
 }
 
-/// One line of ASCII: everything else is escaped, so that it can neither
-/// steer a terminal nor forge a log line.
-pub fn printable(text: &str) -> String {
-    let mut line = String::with_capacity(text.len());
-    for c in text.chars() {
-        match c {
-            ' '..='~' => line.push(c),
-            _ => line.extend(c.escape_default()),
-        }
-    }
-    line
-}
-
-/// [`printable`], and with no URL's secrets, whoever may have quoted one.
-pub fn loggable(text: &str) -> String {
-    let words = text.split(' ').map(|word| match word.contains("://") {
-        true => redact(word),
-        false => word.into(),
-    });
-    printable(&words.collect::<Vec<_>>().join(" "))
-}
-
-/// A URL without its credentials and query, even if it is malformed.
-pub fn redact(url: &str) -> String {
-    let (scheme, rest) = url.split_at(url.find("://").map_or(0, |at| at + 3));
-    let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
-    // A password with an unescaped `/`, `?` or `#` ends the authority early, and then
-    // looks like a port that is not a number.
-    let port = authority
-        .rsplit(['@', ']'])
-        .next()
-        .and_then(|host| host.split_once(':'));
-    let is_cut = port.is_some_and(|(_, port)| port.parse::<u16>().is_err());
-    let host = if is_cut { rest } else { authority }
-        .rfind('@')
-        .map_or(0, |at| at + 1);
-    format!(
-        "{scheme}{}",
-        rest[host..].split(['?', '#']).next().unwrap_or_default()
-    )
-}
-
-/// [`loggable`], cut to at most `max` characters.
-pub fn excerpt(text: &str, max: usize) -> String {
-    let mut line = loggable(text.trim());
-    if line.len() > max {
-        line.truncate(max - 3);
-        line.push_str("...");
-    }
-    line
+/// Whether `typed` is the lower-case `word`, or within two slips of the hand of it.
+pub fn is_near(typed: &str, word: &str) -> bool {
+    typed.len() <= word.len() + 8 && strsim::osa_distance(&typed.to_lowercase(), word) <= 2
 }
 
 #[cfg(test)]
@@ -184,11 +148,5 @@ mod tests {
         for bytes in [&b"\xef\xbb\xbfa: 1\r\n"[..], &utf16] {
             assert_eq!(read(bytes).unwrap(), "a: 1\n");
         }
-    }
-
-    #[test]
-    fn escapes_and_newlines_become_text() {
-        assert_eq!(printable("a\x1b[2J\n\u{e9}"), r"a\u{1b}[2J\n\u{e9}");
-        assert_eq!(excerpt("\u{e9}\u{e9}", 8), r"\u{e9...");
     }
 }

@@ -14,6 +14,9 @@ use super::places::{Place, places};
 use super::untyped::Untyped;
 use super::yaml::{checked, only_document};
 
+/// The longest real value is a bundle of certificates in a kubeconfig.
+const LONGEST_VALUE: usize = 1 << 20;
+
 pub struct Document {
     text: String,
     root: Value,
@@ -136,6 +139,9 @@ impl<'a> Tree<'a> {
     /// `None` also for `null` and an empty text.
     pub fn optional<T: FromStr<Err: Display>>(&self) -> Result<Option<T>> {
         let text = Some(self.verbatim()?.trim()).filter(|text| !text.is_empty());
+        if text.is_some_and(|text| text.len() > LONGEST_VALUE) {
+            return Err(self.mistake("it is over 1 MiB long"));
+        }
         let parsed = text.map(str::parse);
         parsed.transpose().map_err(|error| self.mistake(error))
     }

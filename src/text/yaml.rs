@@ -61,7 +61,7 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Error> {
         // is inside it, so memory can grow as the depth times the other two limits.
         budget: serde_saphyr::budget! {
             max_depth: 12,
-            max_events: 65_000,
+            max_events: super::MAX_VALUES,
             max_total_scalar_bytes: 4 << 20,
             enforce_alias_anchor_ratio: false,
         },

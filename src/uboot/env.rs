@@ -34,11 +34,9 @@ impl Env {
         Ok(Self { entries })
     }
 
-    /// Duplicates and empty values stay, and stay in place, as with `mkenvimage`.
+    #[cfg(any(test, feature = "properties"))]
     pub fn from_text<T: AsRef<[u8]> + ?Sized>(text: &T) -> Result<Self> {
-        let entry = |(name, value): Assignment| [name.as_bytes(), b"=", &value].concat();
-        let entries = assignments(text.as_ref())?.into_iter().map(entry).collect();
-        Ok(Self { entries })
+        Ok(EnvText::parse(text.as_ref())?.to_env())
     }
 
     /// The data area, without padding.
@@ -130,6 +128,33 @@ pub fn assignments(text: &[u8]) -> Result<Vec<Assignment>> {
         assignments.push((name, value));
     }
     Ok(assignments)
+}
+
+/// A text file of variables.
+pub struct EnvText {
+    pub assignments: Vec<Assignment>,
+    /// The text stops before the end of its last line, as one does that was cut short.
+    pub ends_in_mid_line: bool,
+}
+
+impl EnvText {
+    pub fn parse(text: &[u8]) -> Result<Self> {
+        let last = text
+            .rsplit(|&byte| byte == b'\n')
+            .next()
+            .unwrap_or_default();
+        Ok(Self {
+            assignments: assignments(text)?,
+            ends_in_mid_line: !last.trim_ascii().is_empty() || text.ends_with(b"\\\n"),
+        })
+    }
+
+    /// Duplicates and empty values stay, and stay in place, as with `mkenvimage`.
+    pub fn to_env(&self) -> Env {
+        let entry = |(name, value): &Assignment| [name.as_bytes(), b"=", value].concat();
+        let entries = self.assignments.iter().map(entry).collect();
+        Env { entries }
+    }
 }
 
 fn check(name: &str, value: &[u8]) -> Result<()> {

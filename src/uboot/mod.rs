@@ -10,6 +10,6 @@ mod medium;
 mod search;
 mod store;
 
-pub use env::{Assignment, Env, assignment, assignments};
+pub use env::{Assignment, Env, EnvText, assignment};
 pub use search::{Found, search};
 pub use store::Store;

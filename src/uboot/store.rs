@@ -15,7 +15,8 @@ use super::format::{Flags, Form};
 use super::fw_config::{self, FwConfig, Place};
 use super::search::search_pair;
 use crate::fault::{Because, Reason, fail};
-use crate::host::{Host, lock};
+use crate::host::Host;
+use crate::host::lock::{self, Access};
 use crate::slot::Extent;
 use crate::text;
 
@@ -128,14 +129,14 @@ impl Store {
     }
 
     pub fn read(&self) -> Result<Env> {
-        let _locks = self.lock()?;
+        let _locks = self.lock(Access::Shared)?;
         Ok(self.live()?.env)
     }
 
     /// Applies `change` under the locks, in one write or, if it changes
     /// nothing, in none.
     pub fn update<T>(&self, change: impl FnOnce(&mut Env) -> Result<T>) -> Result<T> {
-        let _locks = self.lock()?;
+        let _locks = self.lock(Access::Exclusive)?;
         let live = self.live()?;
         // Its writer may have been killed before the flush, and all that follows
         // relies on this copy to outlast a power cut.
@@ -155,7 +156,7 @@ impl Store {
     /// Writes `env` to every copy, as `mkenvimage` would make it. Unless `replace` is
     /// set, it refuses where U-Boot may still find an environment of its own.
     pub fn init(&self, env: &Env, replace: bool) -> Result<()> {
-        let _locks = self.lock()?;
+        let _locks = self.lock(Access::Exclusive)?;
         let mut newest = match self.live() {
             Ok(_) if !replace => bail!("the environment is valid; --force replaces it"),
             Ok(live) if self.copies.len() > 1 => self.supersede(live.index, live.flag, env)?,
@@ -286,8 +287,9 @@ impl Store {
     }
 
     /// The tools' lock files keep them out. The device's own lock keeps other
-    /// slotup processes out even where no file can be created.
-    fn lock(&self) -> Result<Vec<File>> {
+    /// slotup processes out even where no file can be created. udev passes over a disk's
+    /// events while another program has its exclusive lock, so a read must not take that.
+    fn lock(&self, access: Access) -> Result<Vec<File>> {
         let tools = self
             .tool_locks
             .iter()
@@ -298,7 +300,7 @@ impl Store {
             // `/var/lock` is often a link into `/run`.
             let identity = file.metadata().map(|m| (m.dev(), m.ino()))?;
             if !seen.contains(&identity) {
-                if !lock::acquire(&file, LOCK_PATIENCE)? {
+                if !lock::acquire(&file, access, LOCK_PATIENCE)? {
                     fail!(Busy, "another program keeps the environment locked");
                 }
                 seen.push(identity);

@@ -1,23 +1,23 @@
 //! The real board: its environment, slots, hooks and reboot.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
 use log::warn;
 
-use super::kubelet_flags;
-use crate::boot::{Boot, Record, Requester, Situation, State};
+use super::{kubelet_flags, overlap};
+use crate::boot::{Boot, Record, Requester, Situation, State, check_way_back};
 use crate::cluster::{Client, KubeadmConfig};
 use crate::config::Config;
-use crate::fault::{Because, Reason, fail};
+use crate::fault::{Reason, fail};
 use crate::host::hooks::{self, Hook, Point};
 use crate::host::kubeadm::Kubeadm;
 use crate::host::kubelet::Kubelet;
 use crate::host::{Host, reboot};
-use crate::release::Tag;
-use crate::slot::{Extent, Layout, Slot};
+use crate::release::{BoardNames, Tag};
+use crate::slot::{Block, Extent, Layout, Slot};
 use crate::uboot::{Env, Store};
 use crate::wait::{self, KeepGoing};
 
@@ -144,8 +144,12 @@ impl Board {
                 state.failure = None;
                 state.write(env, slot_variable)?;
             }
-            if state.counting && state.next != before.next {
-                check_fallback(env)?;
+            // A rollback leads to an image that has booted before, so any `altbootcmd` will do.
+            let is_rollback = |slot| state.requester_of(slot) == Some(Requester::Rollback);
+            let may_go_back =
+                state.next.is_some_and(is_rollback) && env.get("altbootcmd").is_some();
+            if state.counting && state.next != before.next && !may_go_back {
+                check_way_back(env, slot_variable)?;
             }
             Ok((outcome, before.situation(), state))
         })?;
@@ -169,14 +173,22 @@ impl Board {
             .and_then(|()| fs::write(self.runtime_file("trial-over"), boot + "\n"));
     }
 
-    /// Checks that U-Boot would fall back, and that the update can be stored.
+    /// Checks that U-Boot would fall back, and that the update can be stored safely.
     pub fn check_environment(&self) -> Result<()> {
-        let store = self.store()?;
-        check_fallback(&store.read()?)?;
-        if let Some(weakness) = store.weakness() {
-            warn!("{weakness}");
-        }
+        check_way_back(&self.store()?.read()?, &self.config.env.slot_variable)?;
+        self.check_redundant()?;
         self.check_room()
+    }
+
+    pub fn check_redundant(&self) -> Result<()> {
+        match self.store()?.weakness() {
+            Some(weakness) if !self.config.env.allow_single_copy => fail!(
+                EnvironmentUnusable,
+                "{weakness}; give U-Boot two copies, or accept that risk with \
+                 `env: {{allowSingleCopy: true}}` in /etc/slotup/config.yaml"
+            ),
+            _ => Ok(()),
+        }
     }
 
     /// Checks that every later transition could be stored.
@@ -194,22 +206,25 @@ impl Board {
 
     /// Checks that writing `slot` would touch nothing else.
     pub fn check_apart(&self, slot: Slot) -> Result<()> {
-        let path = self.layout.device(slot)?;
-        let extent = Extent::of(path).because(Reason::SlotUnusable)?;
-        let name = format!("slot {slot} ({})", path.display());
-        let other = self.layout.device(slot.other()).and_then(Extent::of);
-        if other.is_ok_and(|other| other.overlaps(&extent)) {
-            fail!(
-                SlotUnusable,
-                "{name} is the same device as slot {}, or overlaps it",
-                slot.other()
-            );
+        overlap::check_slot(&self.layout, self.store.as_ref().ok(), slot)
+    }
+
+    /// Whether `path` lies in a file system on one of the slots, and so is lost by an update.
+    pub fn is_inside_a_slot(&self, path: &Path) -> bool {
+        let beneath = Block::holding(path).map(|block| block.foundations());
+        let extents = beneath
+            .iter()
+            .flatten()
+            .flat_map(|it| Extent::of(&it.node()));
+        let slots = Slot::BOTH.map(|slot| self.layout.device(slot).and_then(Extent::of).ok());
+        extents.map(Some).any(|extent| slots.contains(&extent))
+    }
+
+    pub fn names(&self) -> BoardNames {
+        BoardNames {
+            configured: self.config.compatible.clone(),
+            device_tree: self.host.device_tree_names(),
         }
-        let copies = self.store.as_ref().map_or(Ok(Vec::new()), Store::extents)?;
-        if copies.iter().any(|copy| copy.overlaps(&extent)) {
-            fail!(SlotUnusable, "{name} overlaps the U-Boot environment");
-        }
-        Ok(())
     }
 
     /// A file that lasts until the next boot.
@@ -227,13 +242,24 @@ impl Board {
         keep_going: KeepGoing,
     ) -> Result<bool> {
         let limit = self.config.hooks.timeout.0;
-        hooks::warn_of_skipped(&self.host, point);
-        let all = hooks::enabled(&self.host, point)?;
+        let all = hooks::list(&self.host, point)?;
         let mut outcome = Ok(!all.is_empty());
         for hook in &all {
             if outcome.is_ok() || hook.restarts_kubelet() {
-                let ran = self.run_hook(hook, slot, image, limit, keep_going);
-                outcome = outcome.and_then(|any| ran.map(|()| any));
+                match self.run_hook(hook, slot, image, limit, keep_going) {
+                    // The gates would judge a kubelet that has not read what kubeadm wrote.
+                    Err(error)
+                        if hook.restarts_kubelet()
+                            && image.is_some_and(|image| image.owes_kubeadm)
+                            && Reason::of(&error) == Reason::HookFailed =>
+                    {
+                        fail!(
+                            KubeadmFailed,
+                            "the kubelet was not restarted after kubeadm: {error:#}"
+                        )
+                    }
+                    ran => outcome = outcome.and_then(|any| ran.map(|()| any)),
+                }
             }
         }
         outcome
@@ -295,16 +321,7 @@ fn open_store(host: &Host, config: &Config, layout: &Layout) -> Result<Store> {
         config.env.config.is_none() && !path.exists() && matches!(layout.running(), Ok(None));
     let disk = layout.disk().filter(|_| is_bare_rescue);
     let found = disk.and_then(|disk| Store::discover(&disk, host));
-    found.map_or_else(|| Store::open(&path, host), Ok)
-}
-
-pub fn check_fallback(env: &Env) -> Result<()> {
-    if env.get("altbootcmd").is_none() {
-        fail!(
-            NoFallback,
-            "the environment has no `altbootcmd`, so U-Boot would stop at its prompt rather \
-             than fall back; set one that switches the slot, clears upgrade_available and saves"
-        );
-    }
-    Ok(())
+    let store = found.map_or_else(|| Store::open(&path, host), Ok)?;
+    overlap::check_environment(&store)?;
+    Ok(store)
 }

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use log::info;
@@ -11,7 +12,7 @@ use super::keeper::Keeper;
 use crate::cluster::{
     Client, KubeadmConfig, Listing, Lock, Node, Pod, ProgressObject, Reporter, Upgrade,
 };
-use crate::config::Config;
+use crate::config::{Config, Download};
 use crate::fault::{Because, Reason, fail};
 use crate::host::{Host, clock};
 use crate::release::{Catalog, CatalogSource, Spec};
@@ -30,14 +31,23 @@ pub struct Remote {
     pub config: Config,
     host: Host,
     pub from: Option<Location>,
-    /// What `--from` led to, by location. A pipe can be read only once, and the
-    /// server of a document may be gone before the update is done.
-    texts: RefCell<Vec<(Location, String)>>,
+    /// The settings for fetching a catalog or an OSUpgrade.
+    documents: Download,
+    /// What has come through each pipe, since a pipe can be read only once.
+    pipes: RefCell<Vec<(Location, String)>>,
 }
 
 impl Remote {
-    pub fn new(client: Client, board: &Board, keeper: Keeper, from: Option<Location>) -> Self {
+    pub fn new(
+        client: Client,
+        board: &Board,
+        keeper: Keeper,
+        from: Option<Location>,
+        wait: Option<Duration>,
+    ) -> Self {
         let (config, listener) = (&board.config, keeper.clone());
+        let mut documents = config.download.clone();
+        documents.give_up_after.0 = documents.give_up_after.0.min(wait.unwrap_or(Duration::MAX));
         let on_change = move |upgrade| listener.note_report(upgrade);
         Self {
             reporter: Reporter::spawn(client.clone(), config.cluster.namespace.clone(), on_change)
@@ -47,7 +57,8 @@ impl Remote {
             config: config.clone(),
             host: board.host.clone(),
             from,
-            texts: RefCell::default(),
+            documents,
+            pipes: RefCell::default(),
         }
     }
 
@@ -103,11 +114,13 @@ impl Remote {
             (Subject::Upgrades, None) => date(client.list(Upgrade::COLLECTION)?, |all| {
                 Fact::Upgrades(self.keeper.see(all))
             }),
-            (Subject::Upgrades, Some(from)) => (
-                parse_upgrade(from, &self.read_text(from, facts, limit)?),
-                now,
-            ),
+            (Subject::Upgrades, Some(from)) => {
+                (parse_upgrade(from, &self.read_text(from, limit)?), now)
+            }
             (Subject::Pods, _) => date(client.list(&Pod::on(&client.node_name()?))?, Fact::Pods),
+            (Subject::Volume(claim), _) => {
+                (Fact::Volume(claim.clone(), claim.name_in_use(client)?), now)
+            }
             // With no date, a watch always has the last word.
             (Subject::KubeadmConfig, _) => {
                 let config = KubeadmConfig::get(client, facts.setup.was_joined_by_kubeadm)?;
@@ -117,7 +130,7 @@ impl Remote {
                 Fact::Peers(which.clone(), peers)
             }),
             (Subject::Catalog(source), _) => {
-                let read = |location: &Location| self.read_text(location, facts, limit);
+                let read = |location: &Location| self.read_text(location, limit);
                 (
                     Fact::Catalog(source.clone(), read_catalog(origin, source, read)?.into()),
                     now,
@@ -138,30 +151,21 @@ impl Remote {
         }))
     }
 
-    fn read_text(&self, location: &Location, facts: &Facts, limit: Deadline) -> Result<String> {
-        let mut texts = self.texts.borrow_mut();
-        let known = texts
-            .iter()
-            .find(|(its, _)| its == location)
-            .map(|(_, text)| text.clone());
-        if let Some(text) = known.clone().filter(|_| is_pipe(location)) {
-            return Ok(text);
+    fn read_text(&self, location: &Location, limit: Deadline) -> Result<String> {
+        let mut pipes = self.pipes.borrow_mut();
+        if let Some((_, text)) = pipes.iter().find(|(its, _)| its == location) {
+            return Ok(text.clone());
         }
-        let (from, settings) = (location.clone(), self.config.download.clone());
-        let read = wait::on_thread(
+        let (from, settings) = (location.clone(), self.documents.clone());
+        let text = wait::on_thread(
             move || from.read_text(&settings),
             || match limit.has_passed() {
                 true => fail!(DownloadFailed, "{location} does not answer"),
                 false => Ok(()),
             },
-        );
-        let text = match (read, known) {
-            (Err(_), Some(text)) if facts.is_verified() && wait::check_signal().is_ok() => text,
-            (read, _) => read?,
-        };
-        if self.from.is_some() {
-            texts.retain(|(its, _)| its != location);
-            texts.push((location.clone(), text.clone()));
+        )?;
+        if is_pipe(location) {
+            pipes.push((location.clone(), text.clone()));
         }
         Ok(text)
     }

@@ -7,13 +7,14 @@ use log::{info, warn};
 
 use super::board::Board;
 use super::stage::Job;
-use super::{Voucher, recovery, run, trial};
-use crate::boot::{Record, Requester, Rollback, Situation, SlotState};
-use crate::fault::Reason;
+use super::{Voucher, next_update, recovery, run, trial};
+use crate::boot::{Record, Requester, Rollback, Situation, SlotState, Why};
+use crate::fault::{Reason, fail};
 use crate::host::hooks::Point;
 use crate::host::lock::Presence;
 use crate::image::{Expected, Format, Observer, Opened, Progress};
-use crate::release::Version;
+use crate::release::{Digest, Version};
+use crate::rollout::Change;
 use crate::slot::Slot;
 use crate::source::{Attempt, Location};
 
@@ -34,6 +35,7 @@ pub struct Install {
     pub version: Version,
     pub expected: Expected,
     pub voucher: Voucher,
+    pub file_digest: Option<Digest>,
     pub slot: Option<Slot>,
     pub reboot: bool,
 }
@@ -45,11 +47,11 @@ pub fn install(board: &Board, install: Install, meter: &mut dyn FnMut(Progress))
         state.tidy();
         state
     });
-    // Another image of the same minor does not pay what the running one owes.
+    // Installing another image of the same Kubernetes minor does not cancel a pending upgrade.
     let owes_kubeadm = observed.as_ref().is_ok_and(|state| {
         let owed = state.running_record().and_then(Record::kubernetes_inside);
         let both = owed.zip(install.version.kubernetes());
-        state.owes_kubeadm() && both.is_some_and(|(owed, new)| owed.minor == new.minor)
+        state.is_kubeadm_pending() && both.is_some_and(|(owed, new)| owed.minor == new.minor)
     });
     let (slot, trouble) = match (observed, install.slot) {
         (Err(error), Some(slot)) if is_rescue && !Reason::of(&error).is_passing() => {
@@ -74,6 +76,7 @@ pub fn install(board: &Board, install: Install, meter: &mut dyn FnMut(Progress))
         deltas: Vec::new(),
         request,
         voucher: install.voucher,
+        file_digest: install.file_digest,
         format: install.format,
         attempt: ATTEMPT,
         opened: install.opened.into(),
@@ -119,7 +122,7 @@ pub fn confirm(board: &Board, force: bool) -> Result<String> {
         ));
     }
     if before.situation() == Situation::Trial {
-        trial::after_confirming(board, slot, &after);
+        trial::after_confirming(board, slot, &after)?;
     }
     Ok(format!("confirmed {}", after.name_of(slot)))
 }
@@ -145,6 +148,24 @@ pub fn rollback(board: &Board, force: bool, reboot: bool) -> Result<String> {
         board,
         format!("{verb} back to {}", state.name_of(to)),
     )
+}
+
+/// For a `run` that cannot read the configuration: ends a trial with that `mistake` as the
+/// cause, so that the old image reports it. Outside a trial this changes nothing.
+pub fn fail_trial(board: &Board, mistake: &anyhow::Error, reboot: bool) -> Result<()> {
+    // With no way back the image would be confirmed instead.
+    let is_left = board
+        .observe()
+        .and_then(|mut state| state.fail_trial(Why::CannotUpdate));
+    let said = next_update::complaint(mistake);
+    if !is_left.unwrap_or(false) {
+        return Ok(());
+    }
+    board.change(|state| Change::FailTrial(Why::CannotUpdate, said.clone()).apply(state))?;
+    if reboot {
+        board.reboot()?;
+    }
+    fail!(RolledBack, "the running image failed its trial: {said}")
 }
 
 pub fn hold(board: &Board, on: bool) -> Result<String> {

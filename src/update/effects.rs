@@ -1,5 +1,8 @@
 //! The actions that take more than a line. None of them decides anything.
 
+use std::collections::BTreeMap;
+use std::panic::resume_unwind;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -10,24 +13,47 @@ use super::evidence::Evidence;
 use super::stage::Job;
 use super::trial::Gates;
 use super::view::View;
-use super::{Voucher, trial};
+use super::{Voucher, next_update, trial};
 use crate::boot::{Situation, State};
-use crate::cluster::{Phase, Pod};
+use crate::cluster::{Node, Phase, Pod};
 use crate::fault::{Cause, Reason, fail};
-use crate::host::hooks::Point;
+use crate::host::hooks::{self, Point};
 use crate::host::kubeadm::Upgrade;
 use crate::image::{Activity, Format, Observer, Progress};
 use crate::release::Kubernetes;
 use crate::rollout::outcome::Outcome;
 use crate::rollout::{self, Action, Change, Facts, Hooks, Soak, Target};
-use crate::source::Attempt;
+use crate::source::{Attempt, Location};
 use crate::wait::{self, Deadline};
 
 /// After this long a waiting node asks and reports afresh, so that its status
 /// comes to name a holder that is stuck.
 const LONGEST_WAIT: Duration = Duration::from_secs(15 * 60);
 
+/// Each of these requests has a connection of its own, so that a slow webhook holds up no other.
+const EVICTIONS_AT_ONCE: usize = 16;
+
+/// Refuses what would only fail after the drain, or lose the node's data.
+pub fn check_target(view: &View, target: &Target) -> Result<()> {
+    let board = &view.board;
+    next_update::check_etcd_is_kept(board)?;
+    if view.facts.setup.may_reboot {
+        hooks::check_can_run(&board.host, Point::PreReboot)?;
+    }
+    if let Some(kubeadm) = board.kubeadm().filter(|_| target.request.owes_kubeadm) {
+        let is_control_plane = view.facts.node().is_ok_and(Node::is_control_plane);
+        let cluster = view.facts.kubeadm_config().ok().flatten();
+        let is_first = cluster.and_then(|it| it.version) != target.request.kubernetes_inside();
+        kubeadm.check_configuration(is_control_plane && is_first)?;
+        if is_control_plane {
+            kubeadm.check_room_for_backup()?;
+        }
+    }
+    Ok(())
+}
+
 pub fn job(view: &View, target: &Target) -> Job {
+    let documents = [view.links.remote.from.as_ref(), target.catalog.as_ref()];
     Job {
         slot: target.slot,
         source: target.source.clone(),
@@ -35,9 +61,14 @@ pub fn job(view: &View, target: &Target) -> Job {
         request: target.request.clone(),
         voucher: Voucher {
             signature: target.path[0].signature.clone(),
-            compatible: target.path[0].compatible.clone(),
+            unprotected: documents
+                .into_iter()
+                .flatten()
+                .find(|it| !it.is_trusted())
+                .map(Location::to_string),
             is_waived: false,
         },
+        file_digest: None,
         format: Format::Detected,
         attempt: Attempt::waiting(view.patience.for_server()),
         opened: None.into(),
@@ -59,6 +90,7 @@ pub fn stage(
     target: &Target,
     meter: &mut dyn FnMut(Progress),
 ) -> Result<Outcome> {
+    check_target(view, target)?;
     let (board, job, facts) = (view.board.clone(), job(view, target), view.facts.clone());
     let amend = view.links.reports.amender(&view.board);
     let observer: Observer = &mut |progress| {
@@ -120,26 +152,29 @@ pub fn wait_for_turn(view: &mut View, action: &Action, cause: &Cause) -> Result<
     )
 }
 
-pub fn evict(view: &mut View, action: &Action, pods: &[Pod], only_ask: bool) -> Result<Outcome> {
-    let (start, mut first_refusal) = (Instant::now(), None);
-    for pod in pods.iter().filter(|pod| !pod.is_leaving) {
+pub fn evict(view: &mut View, action: &Action, pods: &[Pod]) -> Result<Outcome> {
+    let (start, mut refusals) = (Instant::now(), BTreeMap::new());
+    for batch in pods.chunks(EVICTIONS_AT_ONCE) {
         view.keep_going(action)?;
-        let answer = pod.evict(&view.links.remote.client, only_ask);
-        let is_answered = answer.is_ok();
-        match answer.unwrap_or_else(|error| Some(format!("{error:#}"))) {
-            Some(why) => {
-                _ = first_refusal
-                    .get_or_insert(format!("cannot evict pod {} yet: {why}", pod.full_name()))
+        let client = &view.links.remote.client;
+        thread::scope(|scope| {
+            let request = |pod: &'_ Pod| {
+                pod.evict(client)
+                    .unwrap_or_else(|error| Some(format!("{error:#}")))
+            };
+            let requests: Vec<_> = batch
+                .iter()
+                .map(|pod| (pod, scope.spawn(move || request(pod))))
+                .collect();
+            for (pod, request) in requests {
+                match request.join().unwrap_or_else(|panic| resume_unwind(panic)) {
+                    Some(why) => _ = refusals.insert(pod.uid.clone(), why),
+                    None => info!("evicted pod {}", pod.full_name()),
+                }
             }
-            None if only_ask => {}
-            None => info!("evicted pod {}", pod.full_name()),
-        }
-        // An apiserver that is away would cost a timeout for each pod.
-        if !is_answered {
-            break;
-        }
+        });
     }
-    Ok(Outcome::Evicted(start.elapsed(), first_refusal))
+    Ok(Outcome::Evicted(start.elapsed(), refusals))
 }
 
 pub fn await_pods(view: &mut View, action: &Action) -> Result<Outcome> {
@@ -181,7 +216,7 @@ pub fn run_hooks(view: &mut View, action: &Action, which: Hooks) -> Result<Outco
     let (running, spare) = (view.facts.running(), view.facts.spare());
     match which {
         Hooks::PostConfirm => {
-            if !trial::after_confirming(&board, running, &state) {
+            if !trial::after_confirming(&board, running, &state)? {
                 return Ok(Outcome::NoHooks);
             }
         }
@@ -268,9 +303,12 @@ pub fn preflight(view: &mut View, action: &Action, upgrade: Upgrade) -> Result<O
 }
 
 pub fn kubeadm(view: &View, upgrade: Option<Upgrade>) -> Result<Outcome> {
-    let Some((kubeadm, upgrade)) = view.board.kubeadm().zip(upgrade) else {
-        warn!("this image has no kubeadm, so its upgrade is skipped");
+    let Some(upgrade) = upgrade else {
+        info!("this node has no kubeadm and was not joined by it, so there is no upgrade to run");
         return Ok(Outcome::Done);
+    };
+    let Some(kubeadm) = view.board.kubeadm() else {
+        fail!(KubeadmFailed, "{}", trial::NO_KUBEADM);
     };
     trial::restart_check(&view.board);
     kubeadm.upgrade(upgrade)?;

@@ -2,29 +2,34 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use log::warn;
 
 use super::board::Board;
-use crate::boot::{RECORDS, counts_in_vain, is_state_variable, script};
+use crate::boot::{RECORDS, check_way_back, counts_in_vain, is_state_variable, script};
 use crate::fault::fail;
+use crate::slot::Slot;
 use crate::small;
-use crate::uboot::{Assignment, Env};
+use crate::uboot::{Env, EnvText};
 
 /// What a word processor or a web page makes of blanks, dashes and quotes, and
 /// what an editor leaves of a byte that it could not decode.
 const PASTED: &str = "\u{a0}\u{2013}\u{2014}\u{2018}\u{2019}\u{201c}\u{201d}\u{fffd}";
 const PASTED_IN_WINDOWS_1252: &[u8] = b"\xa0\x96\x97\x91\x92\x93\x94";
 
+pub(super) const MID_LINE: &str = "the file ends in the middle of a line, so it may be cut short; \
+                                   if it is whole, end its last line with a newline";
+
 /// Sets the variables in one write, so that a power cut leaves no mixture of two
 /// scripts. The file also has a factory board's A/B state, which is left out.
-pub fn import(board: &Board, assignments: Vec<Assignment>) -> Result<String> {
-    if assignments.is_empty() {
+pub fn import(board: &Board, file: &EnvText) -> Result<String> {
+    let slot_variable = &board.config.env.slot_variable;
+    if file.assignments.is_empty() {
         fail!(InvalidConfig, "the file has no NAME=VALUE line");
     }
     // Of two values the later counts, as when the board's file follows boot.env.
-    let mut variables: BTreeMap<_, _> = small::collect(assignments);
-    variables.retain(|name, _| !is_state_variable(name, &board.config.env.slot_variable));
+    let mut variables: BTreeMap<_, _> = small::collect(file.assignments.clone());
+    variables.retain(|name, _| !is_state_variable(name, slot_variable));
 
     for (name, value) in &variables {
         if let Some(sign) = pasted_character(value) {
@@ -36,7 +41,7 @@ pub fn import(board: &Board, assignments: Vec<Assignment>) -> Result<String> {
         }
     }
 
-    let changed = board.store()?.update(|env| {
+    let (changed, chosen) = board.store()?.update(|env| {
         let before = env.clone();
         ensure!(
             !script::is_elsewhere(env) || !variables.keys().any(|name| name.starts_with("ab_")),
@@ -48,17 +53,59 @@ pub fn import(board: &Board, assignments: Vec<Assignment>) -> Result<String> {
             env.set(name, value)?;
         }
         if !variables.is_empty() {
-            check_still_boots(&before, env)?;
+            check_still_boots(&before, env, slot_variable)?;
             // A firmware's own environment has no records, and never gets any.
             if RECORDS.0.iter().any(|name| env.get(name).is_some()) {
                 board.check_room_in(env.clone())?;
             }
         }
-        Ok(variables.len())
+        check_whole(file)?;
+        Ok((variables.len(), choose_slot(board, file, &before, env)?))
     })?;
-    Ok(format!(
-        "variables changed: {changed}; the A/B state is as it was"
-    ))
+    let state = match chosen {
+        Some(slot) => format!("`{slot_variable}` is now {slot}"),
+        None => "the A/B state is as it was".into(),
+    };
+    Ok(format!("variables changed: {changed}; {state}"))
+}
+
+/// Refuses a file that may have been cut short. A part of the shipped script must not be
+/// mixed with the rest of a stored one either.
+fn check_whole(file: &EnvText) -> Result<()> {
+    check_script_is_whole(&file.to_env())?;
+    if file.ends_in_mid_line {
+        fail!(InvalidConfig, "{MID_LINE}");
+    }
+    Ok(())
+}
+
+pub(super) fn check_script_is_whole(env: &Env) -> Result<()> {
+    let missing = script::missing_parts(env);
+    ensure!(
+        missing.is_empty(),
+        "the boot script would lack {}; is the file cut short?",
+        missing.join(", ")
+    );
+    Ok(())
+}
+
+/// A script that begins to go by the slot variable has to find the running slot there.
+/// Returns that slot if this has set the variable.
+fn choose_slot(board: &Board, file: &EnvText, before: &Env, env: &mut Env) -> Result<Option<Slot>> {
+    let variable = &board.config.env.slot_variable;
+    let was_in_use = before.get(variable).is_some() && script::reads(before, variable);
+    if was_in_use || !script::reads(env, variable) {
+        return Ok(None);
+    }
+    // On a rescue system no slot runs, so the environment's own choice counts, or the file's.
+    let chosen_in = |env: &Env| str::from_utf8(env.get(variable)?).ok()?.parse().ok();
+    let slot = board.layout.running()?;
+    let slot = slot.or(chosen_in(before)).or(chosen_in(&file.to_env()));
+    let slot = slot.with_context(|| {
+        format!("neither slot is running, so first choose one with `slotup env set {variable}=a`")
+    })?;
+    env.set(variable, slot.to_string())?;
+    Ok(Some(slot))
 }
 
 fn pasted_character(value: &[u8]) -> Option<String> {
@@ -74,29 +121,44 @@ fn pasted_character(value: &[u8]) -> Option<String> {
     })
 }
 
-fn check_still_boots(before: &Env, after: &Env) -> Result<()> {
-    let mut unset = script::FROM_THE_BOARD.to_vec();
-    unset.retain(|name| after.get(name).is_none());
-    let undefined = script::undefined(after);
+fn check_still_boots(before: &Env, after: &Env, slot_variable: &str) -> Result<()> {
+    let (undefined, unset) = (
+        script::undefined(after),
+        script::missing_from_the_board(after),
+    );
     let mut needed = undefined.iter().map(String::as_str).chain(unset.clone());
     if let Some(name) = needed.find(|name| before.get(name).is_some()) {
         bail!("the file removes `{name}`, without which the board may not boot");
     }
-    let missing = script::missing_parts(after);
-    ensure!(
-        missing.is_empty(),
-        "the boot script would lack {}; is the file cut short?",
-        missing.join(", ")
-    );
+    check_script_is_whole(after)?;
     ensure!(
         !counts_in_vain(after) || counts_in_vain(before),
         "the file turns `bootlimit` off during a trial, which could then never fall back"
     );
-    if after.get("ab_boot").is_some() && !unset.is_empty() {
-        warn!(
-            "the board will NOT boot until {} are set; import the board's own file too",
+    if !unset.is_empty() {
+        let complaint = format!(
+            "the board will NOT boot until {} are set; append the board's own variables to the file",
             unset.join(", ")
         );
+        // A stored script that lacks them too does not boot as it is.
+        ensure!(before.get("ab_boot").is_some(), complaint);
+        warn!("{complaint}");
+    }
+    let was_undefined = script::undefined(before);
+    let is_new = |name: &&String| {
+        !was_undefined.contains(*name)
+            && *name != script::WATCHDOG
+            && !unset.contains(&name.as_str())
+    };
+    if let Some(name) = undefined.iter().find(is_new) {
+        bail!("the boot script would run `{name}`, which is not set; is the file cut short?");
+    }
+    ensure!(
+        script::reads(after, slot_variable) || !script::reads(before, slot_variable),
+        "with this file `bootcmd` would no longer look at `{slot_variable}`, which says what boots"
+    );
+    if check_way_back(before, slot_variable).is_ok() {
+        check_way_back(after, slot_variable).context("the file would take away the way back")?;
     }
     Ok(())
 }

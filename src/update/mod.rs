@@ -6,7 +6,8 @@
 //! - `calls`: requests to the apiserver, within `patience`; `report`, `metrics`: the status
 //! - `keeper`: the status of the OSUpgrades, from a `census` of their nodes
 //! - `effects`: the longer actions; `board`: the environment, hooks and reboot
-//! - `stage`: writes a slot, which `trust` has vouched for; `trial`, `soak`: the health gates
+//! - `stage`: writes a slot, after `trust` has checked the image and `overlap` the disk
+//! - `trial`, `soak`: the health gates; `next_update`: the gate of an image that could install no other
 //! - `evidence`: what a real kubelet shows them; `kubelet_flags`: lets a new one start
 //! - `console`, `inspect`, `import`, `recovery`: what a person does
 
@@ -21,6 +22,8 @@ pub mod inspect;
 mod keeper;
 mod kubelet_flags;
 pub mod metrics;
+mod next_update;
+mod overlap;
 mod patience;
 #[cfg(feature = "workstation")]
 pub mod plan;
@@ -38,7 +41,7 @@ mod watches;
 
 use anyhow::Result;
 
-pub use self::board::{Board, check_fallback};
+pub use self::board::Board;
 pub use self::evidence::static_pod_folder;
 pub use self::trust::{Keys, Voucher};
 use self::view::View;
@@ -86,7 +89,7 @@ fn take(view: &mut View, action: &Action, meter: &mut dyn FnMut(Progress)) -> Re
         Action::Wait { cause, .. } => effects::wait_for_turn(view, action, cause),
 
         // With the lock: empty the node, note what works, and ask the integrator's hooks.
-        Action::Evict { pods, only_ask } => effects::evict(view, action, pods, *only_ask),
+        Action::Evict(pods) => effects::evict(view, action, pods),
         Action::AwaitPods(_) => effects::await_pods(view, action),
         Action::TakeBaseline => effects::take_baseline(view, action),
         Action::RunHooks(hooks) => effects::run_hooks(view, action, *hooks),

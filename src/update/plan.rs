@@ -4,18 +4,19 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use log::warn;
 use ureq::http::StatusCode;
 
-use super::calls::read_catalog;
+use super::calls::{locate, read_catalog};
 use crate::cluster::{Budget, Client, KubeadmConfig, Lock, Node, Phase, Pod, Upgrade};
 use crate::config::{self, Download};
-use crate::fault::{Cause, Reason};
+use crate::fault::{Cause, Reason, fail};
 use crate::host::Host;
 use crate::image::{Expected, Format, Observer, Opened, Stream};
 use crate::release::{Image, Spec, Version, Window};
 use crate::rollout::forecast::{Outlook, Snapshot, forecast};
 use crate::rollout::{Origin, Rest};
-use crate::source::Attempt;
+use crate::source::{Attempt, Location};
 use crate::text;
 
 pub struct Plan {
@@ -47,7 +48,12 @@ pub fn plan(file: &str, client: &Client, host: &Host, settings: &Download) -> Re
     let selected = nodes
         .iter()
         .filter(|node| spec.node_selector.matches(&node.labels));
-    let pods_of = |node: &Node| Ok((node.name.clone(), client.list(&Pod::on(&node.name))?.items));
+    let pods_of = |node: &Node| {
+        Ok((
+            node.name.clone(),
+            client.list::<Pod>(&Pod::on(&node.name))?.items,
+        ))
+    };
     let pods = selected.map(pods_of).collect::<Result<HashMap<_, _>>>()?;
     if pods.is_empty() {
         plan.stop(
@@ -92,6 +98,16 @@ pub fn plan(file: &str, client: &Client, host: &Host, settings: &Download) -> Re
         ..Upgrade::of(Err(String::new()))
     };
     let upgrade = same.map_or_else(new, |at| others.remove(at));
+    let budgets = client.list(Budget::COLLECTION)?.items;
+    let all_pods = pods.values().flatten().filter(|_| spec.drain.enabled);
+    for pod in all_pods.filter(|pod| !pod.belongs_here) {
+        if let (Some(why), None) = (
+            Budget::refusal(&budgets, pod),
+            Budget::lasting_refusal(&budgets, pod),
+        ) {
+            warn!("{why}; a drain would wait for that to change");
+        }
+    }
     let outlooks = forecast(Snapshot {
         upgrade,
         spec,
@@ -100,14 +116,14 @@ pub fn plan(file: &str, client: &Client, host: &Host, settings: &Download) -> Re
         nodes,
         locks,
         pods,
-        budgets: client.list(Budget::COLLECTION)?.items,
+        budgets,
         kubeadm: KubeadmConfig::get(client, false)?,
     });
-    let mut asked = Vec::new();
+    let (mut asked, listed_in) = (Vec::new(), locate(&Origin::Cluster, &plan.spec.catalog)?);
     for outlook in &outlooks {
         for image in &outlook.path {
             if !asked.contains(&image)
-                && let Err(error) = ask_for(image, settings)
+                && let Err(error) = ask_for(image, listed_in.as_ref(), settings)
             {
                 plan.stop(
                     error
@@ -192,7 +208,7 @@ fn name_in(document: &str) -> Result<String> {
 }
 
 /// Fetches as much as a board would before it touches its slot.
-fn ask_for(image: &Image, settings: &Download) -> Result<()> {
+fn ask_for(image: &Image, catalog: Option<&Location>, settings: &Download) -> Result<()> {
     // The nodes name a URL that is not one.
     let Ok(location) = Origin::Cluster.locate(&image.url) else {
         return Ok(());
@@ -205,6 +221,15 @@ fn ask_for(image: &Image, settings: &Download) -> Result<()> {
         Attempt::default(),
         observer,
     )?;
+    let is_signed =
+        image.signature.is_some() || opened.label().is_some_and(|it| it.signature.is_some());
+    if let Some(catalog) = catalog.filter(|it| !it.is_trusted() && !is_signed) {
+        fail!(
+            UntrustedChecksum,
+            "it is not signed, and its checksum comes from {catalog} without TLS; use https or an \
+             inline catalog, or sign it"
+        );
+    }
     let expected = Expected {
         digest: Some(image.checksum),
         size: image.size,

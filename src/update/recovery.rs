@@ -4,18 +4,17 @@ use anyhow::{Result, ensure};
 
 use super::board::{Board, fw_env_config};
 use super::stage::Job;
-use crate::boot::RECORDS;
+use super::{import, overlap};
+use crate::boot::{RECORDS, script};
+use crate::fault::fail;
 use crate::image::Observer;
-use crate::uboot::{Env, Store};
+use crate::uboot::{Assignment, Env, EnvText, Store};
 
 /// Stores `env` as the whole environment. The text may be an old backup, so
 /// what it says of the slots is not believed.
-pub fn init_environment(board: &Board, mut env: Env, replace: bool) -> Result<String> {
-    ensure!(
-        env.get("bootcmd").is_some(),
-        "the file has no `bootcmd`: a stored environment replaces U-Boot's own, so the board \
-         would not boot"
-    );
+pub fn init_environment(board: &Board, file: &EnvText, replace: bool) -> Result<String> {
+    let mut env = file.to_env();
+    check_would_boot(board, file, &env)?;
     for name in RECORDS.0 {
         env.set(name, "")?;
     }
@@ -29,8 +28,9 @@ pub fn init_environment(board: &Board, mut env: Env, replace: bool) -> Result<St
     match board.store() {
         Ok(store) => store.init(&env, replace)?,
         Err(_) => {
-            let config = fw_env_config(&board.host, &board.config);
-            Store::create(&config, &board.host)?.init(&env, replace)?;
+            let store = Store::create(&fw_env_config(&board.host, &board.config), &board.host)?;
+            overlap::check_environment(&store)?;
+            store.init(&env, replace)?;
         }
     }
     let slot = env
@@ -40,6 +40,31 @@ pub fn init_environment(board: &Board, mut env: Env, replace: bool) -> Result<St
         "wrote the environment: {} variables; `{variable}` is {slot}",
         env.variables().len()
     ))
+}
+
+/// A stored environment replaces U-Boot's built-in one, which may be booting the board now.
+fn check_would_boot(board: &Board, file: &EnvText, env: &Env) -> Result<()> {
+    ensure!(
+        env.get("bootcmd").is_some(),
+        "the file has no `bootcmd`: a stored environment replaces U-Boot's own, so the board \
+         would not boot"
+    );
+    import::check_script_is_whole(env)?;
+    let is_for_booting =
+        |(name, _): &Assignment| name.ends_with("bootcmd") || script::reads(env, name);
+    if file.ends_in_mid_line && file.assignments.last().is_some_and(is_for_booting) {
+        fail!(InvalidConfig, "{}", import::MID_LINE);
+    }
+    // A simulated board loads no kernel, and so needs only the variables that it has now.
+    let stored = board.store().and_then(Store::read).unwrap_or_default();
+    let mut unset = script::missing_from_the_board(env);
+    unset.retain(|name| !board.host.is_simulated() || stored.get(name).is_some());
+    ensure!(
+        unset.is_empty(),
+        "the board would not boot without {}; append the board's own variables to the file",
+        unset.join(", ")
+    );
+    Ok(())
 }
 
 /// From a rescue system: writes and verifies a slot that cannot be armed.

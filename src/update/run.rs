@@ -83,7 +83,7 @@ fn link(board: &Board, options: &Options) -> Links {
         true => Keeper::none(),
         false => Keeper::spawn(&client, &board.config, options.watch),
     };
-    let remote = Remote::new(client, board, keeper, options.from.clone());
+    let remote = Remote::new(client, board, keeper, options.from.clone(), options.wait);
     Links {
         reports: Reports::new(remote.reporter.clone()),
         watches: Default::default(),
@@ -96,26 +96,22 @@ fn link(board: &Board, options: &Options) -> Links {
 fn open<'a>(board: &Board, links: &'a mut Links, options: &Options) -> Result<View<'a>> {
     let (board, config) = (Rc::new(board.reopen()), &board.config);
     board.layout.running()?;
-    let document = |path| Origin::Document {
-        path,
-        host_name: config
+    let host_name = || {
+        config
             .cluster
             .node_name
             .clone()
-            .unwrap_or_else(|| board.host.name()),
+            .unwrap_or_else(|| board.host.name())
     };
     let setup = Setup {
         origin: match &options.from {
             None => Origin::Cluster,
-            Some(Location::Url(_) | Location::Oci(_)) => document(None),
-            Some(Location::File(path)) => document(Some(path.clone())),
-            Some(Location::Stdin) => document(Some("".into())),
+            Some(from) => Origin::of_document(from, host_name()),
         },
-        board_name: config.compatible.clone(),
+        board_names: board.names(),
         has_kubeadm: board.kubeadm().is_some(),
         was_joined_by_kubeadm: board.kubelet().was_joined_by_kubeadm(),
         may_reboot: options.reboot,
-        is_dry_run: options.dry_run,
     };
     View::new(
         board,

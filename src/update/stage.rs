@@ -12,12 +12,13 @@ use super::board::Board;
 use super::refetch::until_certain;
 use super::trust::Voucher;
 use crate::boot::{Record, Requester, State, Why};
-use crate::fault::{Reason, fail};
+use crate::fault::Reason;
 use crate::host::hooks::Point;
 use crate::host::priority::Lowered;
 use crate::image::delta::{self, Offers};
 use crate::image::packed::Slots;
 use crate::image::{self, Expected, Format, Observer, Opened, Progress, Stream, Verified};
+use crate::release::Digest;
 use crate::slot::{Device, Slot};
 use crate::source::{Attempt, Location};
 
@@ -30,6 +31,8 @@ pub struct Job {
     pub deltas: Offers,
     pub request: Record,
     pub voucher: Voucher,
+    /// The file is fetched whole and held to this digest, if that is what protects its header.
+    pub file_digest: Option<Digest>,
     pub format: Format,
     pub attempt: Attempt,
     /// The source, if its label was needed already: a pipe opens only once.
@@ -107,22 +110,16 @@ impl Job {
     fn open(
         &self,
         board: &Board,
-        opened: Opened,
+        mut opened: Opened,
         device: &Device,
         reuse: Reuse,
         observer: Observer,
     ) -> Result<Stream> {
+        opened.file_digest = self.file_digest;
         if let Some(label) = opened.label() {
-            if let (Some(its), Some(ours)) = (&label.compatible, &board.config.compatible)
-                && its != ours
-            {
-                fail!(
-                    IncompatibleImage,
-                    "the image is for the board {its:?}, and this is {ours:?}"
-                );
-            }
             self.expected().check_label(label, device)?;
         }
+        board.names().check(opened.board_name().as_deref())?;
         let slots = Slots {
             spare: device.path().into(),
             other: self.other_device(board).map(Into::into),
@@ -138,6 +135,9 @@ impl Job {
         let has_booted = matches!(board.layout.running(), Ok(Some(_)));
         let running = self.other_device(board).filter(|_| has_booted);
         image::check_capacity(self.expected().check_start(&mut stream, running)?, device)?;
+        if self.format == Format::Detected {
+            stream.check_fits_sectors(device, observer)?;
+        }
         Ok(stream)
     }
 

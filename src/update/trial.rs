@@ -9,6 +9,7 @@ use log::{info, warn};
 
 use super::board::Board;
 use super::evidence::Evidence;
+use super::next_update::{self, Way};
 use super::view::View;
 use crate::boot::{Record, Requester, Situation, State, Why};
 use crate::cluster::{Client, Node};
@@ -17,6 +18,7 @@ use crate::host::clock;
 use crate::host::hooks::{self, Point};
 use crate::rollout;
 use crate::slot::Slot;
+use crate::source::Location;
 use crate::wait::{self, Backoff, Deadline, KeepGoing};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -28,6 +30,9 @@ const LAST_CHANCE: Duration = Duration::from_secs(5);
 const SHORTEST_PREFLIGHT: Duration = Duration::from_secs(2 * 60);
 const LONGEST_PREFLIGHT: Duration = Duration::from_secs(10 * 60);
 
+pub const NO_KUBEADM: &str =
+    "the node needs `kubeadm upgrade`, and this image has no kubeadm (cluster.kubeadm)";
+
 /// Which gate has failed, and how.
 pub type Failure = (Why, String);
 
@@ -36,6 +41,8 @@ pub type Failure = (Why, String);
 pub struct Gates {
     pub board: Rc<Board>,
     client: Client,
+    /// `--from`
+    from: Option<Location>,
     state: State,
     slot: Slot,
 }
@@ -45,6 +52,7 @@ impl Gates {
         Self {
             board: view.board.clone(),
             client: view.links.remote.client.clone(),
+            from: view.links.remote.from.clone(),
             state: view.facts.board.clone(),
             slot: view.facts.running(),
         }
@@ -73,7 +81,6 @@ impl Gates {
                 last_said = message;
             }
         };
-        hooks::warn_of_skipped(&self.board.host, Point::Health);
         let mut limit = deadline;
         loop {
             let until_min_uptime = Deadline::after(min_uptime.saturating_sub(clock::uptime()));
@@ -109,7 +116,7 @@ impl Gates {
                 };
             }
             let mut pause = backoff.next_pause().min(LONGEST_PAUSE).min(deadline.left());
-            if remembered && !matches!(why, Why::Hook(_)) {
+            if remembered && !matches!(why, Why::Hook(_) | Why::CannotUpdate) {
                 if wait.has_passed() {
                     let left = deadline.left().as_secs();
                     fail!(
@@ -130,18 +137,28 @@ impl Gates {
 
     fn try_once(&self, deadline: Deadline, keep_going: KeepGoing) -> Result<(), Failure> {
         self.hooks(deadline, keep_going)?;
-        if self.is_trial() && self.state.requester_of(self.slot) != Some(Requester::Cluster) {
-            return Ok(());
+        let is_by_cluster = self.state.requester_of(self.slot) == Some(Requester::Cluster);
+        let node = (is_by_cluster || !self.is_trial()).then(|| self.node());
+        let node = node.transpose()?;
+        if let Some(record) = self.state.running_record().filter(|_| self.is_trial()) {
+            let way = Way {
+                cluster: node.as_ref().map(|node| (&self.client, node)),
+                from: self.from.as_ref(),
+            };
+            next_update::check(&self.board, record, way)
+                .map_err(|error| (Why::CannotUpdate, next_update::complaint(&error)))?;
         }
-        let (board, client, node) = (&self.board, &self.client, &self.node()?);
+        let Some(node) = &node else {
+            return Ok(());
+        };
+        let (board, client) = (&self.board, &self.client);
         let evidence = self.evidence(node);
         let record = self.state.running_record();
         let owed = record
             .filter(|record| record.owes_kubeadm)
             .and_then(Record::kubernetes_inside);
         if owed.is_some() && board.kubeadm().is_none() && board.kubelet().was_joined_by_kubeadm() {
-            let message = "the node needs `kubeadm upgrade`, and this image has no kubeadm";
-            return Err((Why::Preflight, format!("{message} (cluster.kubeadm)")));
+            return Err((Why::Preflight, NO_KUBEADM.into()));
         }
         let owed = board.kubeadm().zip(owed);
         let is_real = self.kubelet(node, Some(deadline), keep_going)?;
@@ -201,7 +218,7 @@ impl Gates {
     pub fn hooks(&self, deadline: Deadline, keep_going: KeepGoing) -> Result<(), Failure> {
         let (board, image) = (&self.board, self.state.running_record());
         let failure = |name: &str, error: anyhow::Error| (Why::hook(name), format!("{error:#}"));
-        let hooks = hooks::enabled(&board.host, Point::Health);
+        let hooks = hooks::list(&board.host, Point::Health);
         hooks
             .map_err(|error| failure("health.d", error))?
             .iter()
@@ -248,12 +265,17 @@ fn blame(why: Why) -> impl FnOnce(anyhow::Error) -> Failure {
 }
 
 /// What follows a confirmation, whoever made it. Nothing here can undo it. Returns
-/// whether there were hooks, which may have changed the node.
-pub fn after_confirming(board: &Board, slot: Slot, state: &State) -> bool {
+/// whether there were hooks, which may have changed the node. It fails only if the
+/// kubelet was not restarted after kubeadm.
+pub fn after_confirming(board: &Board, slot: Slot, state: &State) -> Result<bool> {
     let image = state.running_record();
-    let ran = board.run_hooks(Point::PostConfirm, slot, image, &mut wait::check_signal);
-    ran.inspect_err(|error| warn!("{error:#}; slot {slot} stays confirmed"))
-        .unwrap_or(true)
+    match board.run_hooks(Point::PostConfirm, slot, image, &mut wait::check_signal) {
+        Err(error) if Reason::of(&error) != Reason::KubeadmFailed => {
+            warn!("{error:#}; slot {slot} stays confirmed");
+            Ok(true)
+        }
+        ran => ran,
+    }
 }
 
 /// The next check gets a whole `health.timeout` again.

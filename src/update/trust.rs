@@ -1,6 +1,6 @@
-//! Whether an image is signed by a key that this board trusts.
+//! Whether an image is signed by a key that this board trusts or, on a board without a key,
+//! whether its checksum has come by a trusted path.
 
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -17,8 +17,8 @@ const DEFAULT_FOLDER: &str = "/etc/slotup/keys";
 #[derive(Clone, Default)]
 pub struct Voucher {
     pub signature: Option<String>,
-    /// The board that the catalog lists it for.
-    pub compatible: Option<String>,
+    /// The document or header that gave the checksum, if it came by an unprotected path.
+    pub unprotected: Option<String>,
     /// A person at the console, with `--allow-unsigned`.
     pub is_waived: bool,
 }
@@ -33,22 +33,36 @@ impl Keys {
     pub fn of(board: &Board) -> Result<Self> {
         let configured = board.config.keys.as_deref();
         let folder = board.host.path_or(configured, DEFAULT_FOLDER);
-        // Only the default folder may be missing. One that is configured or linked
-        // may be on a partition that is not mounted.
-        let is_dangling = |path: &Path| path.is_symlink() && !path.exists();
-        let may_be_absent = configured.is_none_or(|path| path == Path::new(DEFAULT_FOLDER))
-            && !folder.ancestors().any(is_dangling);
-        let keys = read_keys(&folder, may_be_absent).context("no signature can be checked");
+        // Only the default folder may be missing. One that is configured may be on a partition
+        // that is not mounted.
+        let files = match configured.is_none_or(|path| path == Path::new(DEFAULT_FOLDER)) {
+            true => host::files_if_present(&folder),
+            false => host::visible_files(&folder),
+        };
+        let files = files.with_context(|| format!("cannot list {}", folder.display()));
+        let keys = files
+            .and_then(read_keys)
+            .context("no signature can be checked");
         let keys = keys.because(Reason::InvalidConfig)?;
         Ok(Self { folder, keys })
     }
+
+    /// Fails if the checksum has come by an `unprotected` path, and no key makes up for that.
+    pub fn check_protects(&self, unprotected: Option<&str>) -> Result<()> {
+        match unprotected.filter(|_| self.keys.is_empty()) {
+            Some(place) => fail!(
+                UntrustedChecksum,
+                "the image's checksum comes from {place} without TLS, so anyone on the way could \
+                 choose the image; use https, an inline catalog, a URL with @sha256: or `install \
+                 --sha256`, or sign the images and put the key in {}",
+                self.folder.display()
+            ),
+            None => Ok(()),
+        }
+    }
 }
 
-fn read_keys(folder: &Path, may_be_absent: bool) -> Result<Vec<PublicKey>> {
-    let files = match host::visible_files(folder) {
-        Err(error) if error.kind() == ErrorKind::NotFound && may_be_absent => Vec::new(),
-        files => files.with_context(|| format!("cannot list {}", folder.display()))?,
-    };
+fn read_keys(files: Vec<PathBuf>) -> Result<Vec<PublicKey>> {
     let mut keys = Vec::new();
     for path in files {
         let found = PublicKey::all_in(&text::read_file(&path)?);
@@ -67,14 +81,21 @@ impl Voucher {
         request: &Record,
         packed: impl FnOnce() -> Result<Option<Label>>,
     ) -> Result<()> {
-        if self.is_waived {
-            return Ok(());
-        }
-        let Keys { folder, keys } = Keys::of(board)?;
+        let trusted = match self.is_waived {
+            true => Keys {
+                folder: board
+                    .host
+                    .path_or(board.config.keys.as_deref(), DEFAULT_FOLDER),
+                keys: Vec::new(),
+            },
+            false => Keys::of(board)?,
+        };
+        trusted.check_protects(self.unprotected.as_deref())?;
+        let Keys { folder, keys } = trusted;
         if keys.is_empty() {
             return Ok(());
         }
-        let (name, folder) = (request.name(), folder.display());
+        let (name, folder, names) = (request.name(), folder.display(), board.names());
         let is_complete = self.signature.is_some() && request.size.is_some();
         let packed = if is_complete { None } else { packed()? };
         let given = self.signature.as_deref().map(str::parse::<Signature>);
@@ -96,12 +117,18 @@ impl Voucher {
         };
 
         let spelling = packed.as_ref().map(|label| label.version.clone());
-        // A board without a name takes an image for any board.
-        let claimed = packed.and_then(|label| label.compatible);
-        let boards = match board.config.compatible.clone() {
-            None => vec![None, self.compatible.clone(), claimed],
-            ours => vec![None, ours],
-        };
+        names.check(
+            packed
+                .as_ref()
+                .and_then(|label| label.compatible.as_deref()),
+        )?;
+        let boards: Vec<_> = names
+            .all()
+            .iter()
+            .cloned()
+            .map(Some)
+            .chain([None])
+            .collect();
         // The catalog may spell the version otherwise than the signer did.
         let spelling = spelling.filter(|its| its == version);
         let is_signed_as = |version: &Version, compatible: &Option<String>| {

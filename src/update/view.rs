@@ -114,7 +114,7 @@ impl<'a> View<'a> {
                 tag.unwrap_or_default(),
             );
         }
-        if may_have_changed && !self.facts.setup.is_dry_run {
+        if may_have_changed {
             match wait::despite_signal(|| self.board.observe()) {
                 Ok(board) => self.facts.board = board,
                 Err(error) => outcome::lose_board(&mut self.facts, error.into()),

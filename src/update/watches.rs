@@ -119,7 +119,9 @@ fn start(subject: &Subject, remote: &Remote, origin: &Origin) -> Option<Latest<D
                 ))
             })?
         }
-        (Subject::Pods | Subject::Progress(_) | Subject::Zone(_), _) => return None,
+        (Subject::Pods | Subject::Volume(_) | Subject::Progress(_) | Subject::Zone(_), _) => {
+            return None;
+        }
     })
 }
 

@@ -32,7 +32,7 @@ fn each_fault_of_a_board_comes_with_its_fix() {
         (
             |b| b.fw_setenv("ab_enter", ""),
             1,
-            "the boot script lacks ab_enter fix: `slotup env import FILE`",
+            "the boot script lacks ab_enter; `slotup env import`",
         ),
         (
             |b| b.configure(json!({"health": {"minUptime": "2h"}})),
@@ -45,7 +45,13 @@ fn each_fault_of_a_board_comes_with_its_fix() {
             "retrying a slot that never worked fix: `slotup env import FILE`",
         ),
         (
-            |b| b.make_environment("slot=a\naltbootcmd=run ab_other\n", ENV_SIZE, 2),
+            |b| {
+                b.make_environment(
+                    "slot=a\naltbootcmd=run ab_other; setenv slot ${ab_slot}\n",
+                    ENV_SIZE,
+                    2,
+                )
+            },
             0,
             "never worked fix: it is in the firmware's environment",
         ),
@@ -56,8 +62,8 @@ fn each_fault_of_a_board_comes_with_its_fix() {
         ),
         (
             |b| _ = b.write("etc/slotup/hooks/health.d/20-net", "#!/bin/sh\n"),
-            0,
-            "20-net is not executable, so it is skipped fix: `chmod +x`",
+            1,
+            "20-net cannot run: it may not be executed fix: `chmod +x`",
         ),
         (
             |b| symlink("absent", b.path("etc/slotup/hooks/health.d/20-net")).unwrap(),

@@ -58,14 +58,14 @@ fn each_fault_that_would_spoil_an_upgrade_is_named_beforehand() {
             "no post-confirm hook restarts the kubelet",
         ),
         (
-            |b| _ = b.write("etc/kubernetes/patches/etcd.yaml", ""),
-            0,
-            "an upgrade would drop the patches",
-        ),
-        (
             |b| _ = b.write("refused", "\t[ERROR Swap]: it is on\n"),
             1,
             "[ERROR Swap]: it is on fix:",
+        ),
+        (
+            |b| _ = b.write("etc/kubernetes/patches/etcd.yaml", ""),
+            1,
+            "an upgrade would drop the patches",
         ),
         (
             |b| {

@@ -146,7 +146,7 @@ fn what_cannot_be_given_back_is_named_and_the_next_pass_finishes_it() {
 }
 
 #[test]
-fn a_blocked_drain_says_so_at_once_and_evicts_nothing_in_vain() {
+fn a_blocked_drain_says_so_at_once_and_evicts_the_other_pods_meanwhile() {
     let fleet = stuck();
     let cluster = &fleet.cluster;
     cluster.apply(&pods::pod("free", "node-1"));
@@ -157,20 +157,18 @@ fn a_blocked_drain_says_so_at_once_and_evicts_nothing_in_vain() {
     starting["spec"]["containers"][0]["image"] = "absent".into();
     cluster.apply(&starting);
     cluster.edit_spec(json!({"drain": {"force": true}}));
-    let before = pod_names(&fleet);
+    let mut guarded = pod_names(&fleet);
+    guarded.retain(|name| name.as_str().unwrap().starts_with("web-"));
     let run = start_draining(&fleet, &["run"]);
     fleet.until("the status names the pod and its budget", |_| {
         let message = cluster.status()["message"].to_string();
         message.contains("pod default/web-") && message.contains("disruption budget web")
     });
-    assert_eq!(
-        (cluster.phase().as_str(), pod_names(&fleet)),
-        ("Draining", before)
-    );
+    fleet.until("the others have gone", |_| pod_names(&fleet) == guarded);
+    assert_eq!(cluster.phase(), "Draining");
 
     cluster.admin("delete pdb web");
     run.finish().exits(0, "rebooting");
-    assert!(!pod_names(&fleet).contains(&json!("free")));
 }
 
 #[test]
@@ -229,25 +227,56 @@ fn the_node_is_empty_and_its_volumes_released_when_it_arms() {
             .send("PATCH", "/api/v1/nodes/node-1/status", &status)
             .unwrap();
     };
-    use_volumes(json!(["kubernetes.io/csi/disk^1"]));
+    // A DaemonSet's pod stays. Its claim on NFS is never listed, and its other one always is.
+    let mut agent = pods::pod("agent", "node-1");
+    agent["metadata"]["ownerReferences"] = json!([
+        {"apiVersion": "example.test/v1", "kind": "DaemonSet", "name": "agent", "uid": "1", "controller": true}
+    ]);
+    let (mut items, mut volumes) = (Vec::new(), Vec::new());
+    for (name, source) in [
+        ("nfs", json!({"server": "files", "path": "/"})),
+        ("csi", json!({"driver": "disk", "volumeHandle": "logs"})),
+    ] {
+        let (size, modes) = (json!({"storage": "1Gi"}), json!(["ReadWriteMany"]));
+        let claim = json!({"namespace": "default", "name": name});
+        let object = |kind, spec| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+        items.extend([
+            object(
+                "PersistentVolume",
+                json!({"capacity": size, "accessModes": modes, "claimRef": claim, name: source}),
+            ),
+            object(
+                "PersistentVolumeClaim",
+                json!({"resources": {"requests": size}, "accessModes": modes, "volumeName": name}),
+            ),
+        ]);
+        volumes.push(json!({"name": name, "persistentVolumeClaim": {"claimName": name}}));
+    }
+    agent["spec"]["volumes"] = volumes.into();
+    items.push(agent);
+    cluster.apply(&json!({"apiVersion": "v1", "kind": "List", "items": items}));
+    use_volumes(json!([
+        "kubernetes.io/csi/disk^1",
+        "kubernetes.io/csi/disk^logs"
+    ]));
     let drain = json!({"force": true, "timeout": "1s"});
     fleet.ask_for(&[Image::new("v1.32.1")], json!({"drain": drain}));
     board
         .slotup(&["run"])
-        .exits(75, "in use: kubernetes.io/csi/disk^1");
+        .exits(75, "in use: kubernetes.io/csi/disk^1 (");
 
     cluster.edit_spec(json!({"drain": {"timeout": "10m"}}));
     let hook = "echo hooked; until [ -e $SLOTUP_ROOT/go ]; do sleep 0.1; done";
     board.hook("pre-reboot.d/slow", hook);
     let run = board.spawn(&["run"]).until("still in use");
-    use_volumes(json!([]));
+    use_volumes(json!(["kubernetes.io/csi/disk^logs"]));
     let run = run.until("hooked");
 
     cluster.admin("uncordon node-1");
     cluster.apply(&pods::pod("latecomer", "node-1"));
     board.write("go", "");
     run.finish().exits(0, "rebooting");
-    assert_eq!(pod_names(&fleet), [""; 0]);
+    assert_eq!(pod_names(&fleet), ["agent"]);
     assert_eq!(cluster.holdings(), "node-1 cordoned, node-1 reboot-0");
 }
 
@@ -266,5 +295,26 @@ fn a_pod_that_its_controller_pins_to_the_node_does_not_block_the_drain() {
         .board
         .slotup(&["run"])
         .exits(0, "rebooting");
-    assert!((1..=2).contains(&run.log().matches("evicted pod").count()));
+    assert!(run.log().contains("evicted pod"));
+}
+
+#[test]
+fn pinned_pods_block_the_drain_if_their_budget_never_lets_all_of_them_go() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let text = pods::workload(2, 1)
+        .to_string()
+        .replace("\"web\"", "\"pinned\"");
+    let text = text.replace("\"nodeName\":\"\"", "\"nodeName\":\"node-1\"");
+    fleet.cluster.apply_text(&text).ok();
+    fleet.until("both serve", |api| {
+        let budget = api.get("/apis/policy/v1/namespaces/default/poddisruptionbudgets/pinned");
+        budget["status"]["currentHealthy"] == 2
+    });
+    fleet.ask_for(
+        &[Image::new("v1.32.1")],
+        json!({"drain": {"timeout": "8s"}}),
+    );
+    let board = &fleet.members[0].board;
+    let run = board.slotup(&["run"]).exits(75, "the drain is not done");
+    assert!(run.log().contains("evicted pod") && board.summary() == STAGED);
 }

@@ -5,7 +5,7 @@ use std::fs::File;
 use rustix::fs::{FlockOperation, flock};
 use serde_json::json;
 
-use crate::rig::{Board, ENV_SIZE, Image, Server, tool, upgrade};
+use crate::rig::{Board, ENV_SIZE, Image, Server, WAY_BACK, tool, upgrade};
 
 fn get(board: &Board, name: &str) -> String {
     board.slotup(&["env", "get", name]).ok().text()
@@ -206,15 +206,10 @@ fn bad_changes_are_refused_whole() {
 #[test]
 fn the_slot_variable_may_have_another_name_and_a_boot_limit_is_kept() {
     let board = Board::new();
-    board.make_environment("altbootcmd=x\nbootlimit=5\nside=a\n", ENV_SIZE, 1);
-    board.configure(json!({"env": {"slotVariable": "side"}}));
-    assert!(
-        board
-            .install(&Image::new("v1.32.1"))
-            .ok()
-            .log()
-            .contains("one copy")
-    );
+    let text = format!("{WAY_BACK}bootlimit=5\nslot=a\n").replace("slot", "side");
+    board.make_environment(&text, ENV_SIZE, 1);
+    board.configure(json!({"env": {"slotVariable": "side", "allowSingleCopy": true}}));
+    board.install(&Image::new("v1.32.1")).ok();
     assert_eq!(
         ["side", "slot", "bootlimit"].map(|name| board.fw_printenv(name)),
         ["b", "", "5"]

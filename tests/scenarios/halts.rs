@@ -222,3 +222,28 @@ fn neither_a_typo_nor_a_dead_catalog_lifts_a_halt_or_keeps_a_newer_upgrade_from_
     member.updates(&cluster.api);
     assert_eq!(cluster.holdings(), "");
 }
+
+#[test]
+fn a_dry_run_says_that_the_node_would_wait_and_writes_nothing() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let (cluster, [first, second]) = (&fleet.cluster, &fleet.members[..]) else {
+        unreachable!()
+    };
+    let dry_run = || {
+        second
+            .board
+            .untouched_by(|| second.board.slotup(&["run", "--dry-run"]))
+    };
+    first.board.configure(json!({"health": {"timeout": "0s"}}));
+    fleet.ask_for(&[Image::sick("v1.32.1")], json!({}));
+    first.board.slotup(&["run"]).exits(0, "rebooting");
+    dry_run().exits(0, "would install");
+    for _ in ["the trial", "the fallback"] {
+        first.boot(&cluster.api);
+        first.board.slotup(&["run"]).exits(1, "");
+    }
+    let before = (cluster.get("node", "node-2"), cluster.holdings());
+    dry_run().exits(75, "would wait: waiting for node-1, which rolled back");
+    assert_eq!((cluster.get("node", "node-2"), cluster.holdings()), before);
+    assert!(cluster.status_of("node-2").is_null());
+}

@@ -66,8 +66,12 @@ fn a_script_goes_to_the_firmwares_environment_and_not_to_one_that_holds_only_the
         .filter(|line| !line.starts_with('#'))
         .map(str::len)
         .sum();
-    let vendor = format!("bootcmd=vendor\nx={}\n", "y".repeat(0x2000 - script - 100));
+    let vendor = format!("bootcmd=vendor\nx={}\n", "y".repeat(0x2000 - script - 150));
     board.make_environment(&vendor, 0x2000, 1);
+    let file = board.write(
+        "uboot.env",
+        format!("{TODAY}ab_disk=x\nab_part_a=1\nab_part_b=2\nab_load=x\nab_start=x\n"),
+    );
     board.slotup(&["env", "import", &file]).ok();
 }
 
@@ -100,6 +104,8 @@ fn it_refuses_what_would_lose_the_way_back() {
         ),
         ("ab_load=", 1, "removes `ab_load`"),
         ("ab_disk=mmc\u{a0}0", 2, r"ab_disk holds \u{a0}"),
+        ("altbootcmd=run bootcmd\n", 1, "take away the way back"),
+        ("bootcmd=booti 0\n", 1, "no longer look at `slot`"),
         ("bootlimit=0", 1, "could then never fall back"),
         ("x=1\nab_boot = run x", 2, "line 2"),
         ("# nothing\n", 2, "no NAME=VALUE line"),
@@ -122,4 +128,63 @@ fn it_refuses_what_would_lose_the_way_back() {
             .slotup(&["env", "import", &file])
             .exits(1, "no valid environment")
     });
+}
+
+const QEMU_BOARD: &str = include_str!("../../board/qemu-aarch64/board.env");
+
+#[test]
+fn nothing_is_stored_of_a_file_that_is_cut_in_mid_line() {
+    let (board, whole) = (Board::new(), format!("{TODAY}{QEMU_BOARD}"));
+    for stored in [format!("{RELEASED}{QEMU_BOARD}"), "bootcmd=vendor\n".into()] {
+        board.make_environment(&stored, ENV_SIZE, 2);
+        let inside = |&end: &usize| !whole[..end].ends_with('\n');
+        let ends = (1..whole.len())
+            .step_by(41)
+            .chain([whole.find("bootcmd=").unwrap() + 10]);
+        for end in ends.filter(inside) {
+            let file = board.write("uboot.env", &whole[..end]);
+            let outcome = board.untouched_by(|| board.slotup(&["env", "import", &file]));
+            assert!(
+                matches!(outcome.status, Some(1 | 2)),
+                "{end}: {}",
+                outcome.stderr
+            );
+        }
+    }
+    let file = board.write("uboot.env", "slot=a\nbootcmd=ru");
+    board.untouched_by(|| {
+        board
+            .slotup(&["env", "init", "--force", &file])
+            .exits(2, "middle of a line")
+    });
+}
+
+#[test]
+fn a_board_that_never_had_the_script_gets_all_of_it_and_goes_on_booting_the_running_slot() {
+    let board = Board::new();
+    board.start_kernel("b");
+    for vendor in ["bootcmd=vendor\n", "bootcmd=vendor\nslot=a\n"] {
+        board.make_environment(vendor, ENV_SIZE, 2);
+        for (text, words) in [
+            (TODAY, "NOT boot until ab_disk"),
+            ("bootcmd=run ab_boot\n", "would run `ab_boot`"),
+        ] {
+            let file = board.write("uboot.env", text);
+            board.untouched_by(|| board.slotup(&["env", "import", &file]).exits(1, words));
+        }
+        let file = board.write("uboot.env", format!("{TODAY}{QEMU_BOARD}"));
+        board
+            .slotup(&["env", "import", &file])
+            .exits(0, "`slot` is now b");
+        assert_eq!(board.fw_printenv("slot"), "b");
+    }
+    let file = board.write("uboot.env", TODAY);
+    board.untouched_by(|| {
+        board
+            .slotup(&["env", "init", "--force", &file])
+            .exits(1, "without ab_disk")
+    });
+    board.fw_setenv("slot", "");
+    let doctor = board.slotup(&["doctor"]).exits(1, "checks failed");
+    assert!(doctor.text().contains("the environment has no `slot`"));
 }

@@ -2,11 +2,13 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
 use crate::kubeadm::fleet_with_kubeadm;
-use crate::rig::{AT_ONCE, Fleet, Image, kubelet};
+use crate::rig::bootloader::Faults;
+use crate::rig::{AT_ONCE, Fleet, Image, Running, kubelet};
 
 fn kubeadm_config(version: &str) -> Value {
     let text = json!({
@@ -135,16 +137,27 @@ fn a_sites_arguments_reach_kubeadm_and_are_checked_while_there_is_a_way_back() {
     for (arguments, words) in [
         (&["--patch", "x"][..], "unknown flag: --patch"),
         (&["--etcd-upgrade", "false"], "`false` is the value of no"),
+        (
+            &["--config", "/", "--patches", "/"],
+            "cannot mix --config with --patches",
+        ),
         (&arguments, "cluster.kubeadmArgs: there is no"),
     ] {
-        let cluster = json!({"kubeadmArgs": arguments});
-        board.configure(json!({"cluster": cluster, "health": {"timeout": "0s"}}));
+        // The running image has them, and then only the new one.
+        let configure = |arguments: &[&str]| {
+            let cluster = json!({"kubeadmArgs": arguments});
+            board.configure(json!({"cluster": cluster, "health": {"timeout": "0s"}}));
+        };
+        configure(arguments);
         fleet.ask_for(&[Image::new("v1.32.1")], json!({"retryNonce": words}));
+        board.untouched_by(|| board.slotup(&["run"]).exits(1, words));
+        configure(&[]);
         board.slotup(&["run"]).exits(0, "rebooting");
-        member.boot(api);
-        board.slotup(&["run"]).exits(1, words);
-        member.boot(api);
-        board.slotup(&["run"]).exits(1, words);
+        configure(arguments);
+        for _ in ["the trial", "the fallback"] {
+            member.boot(api);
+            board.slotup(&["run"]).exits(1, words);
+        }
     }
     assert_eq!(
         (board.fw_printenv("slot"), upgrades(&fleet).len()),
@@ -152,14 +165,6 @@ fn a_sites_arguments_reach_kubeadm_and_are_checked_while_there_is_a_way_back() {
     );
 
     board.write("my patches/etcd.yaml", "");
-    let kept = [
-        "kubeadm-backup-etcd-2026-02-01",
-        "kubeadm-backup-manifests-2026-01-01",
-        "notes",
-    ];
-    for name in [&kept[..], &["kubeadm-backup-etcd-2026-01-01"]].concat() {
-        board.write(&format!("etc/kubernetes/tmp/{name}/file"), "");
-    }
     fleet.cluster.edit_spec(json!({"retryNonce": "2"}));
     member.updates(api);
     assert!(fleet.journal("preflight -y")[0].ends_with("CreateJob --ignore-preflight-errors=Swap"));
@@ -167,10 +172,121 @@ fn a_sites_arguments_reach_kubeadm_and_are_checked_while_there_is_a_way_back() {
         upgrades(&fleet),
         [format!("cp-1 apply -y v1.32.1 {}", arguments.join(" "))]
     );
-    let left = fs::read_dir(board.path("etc/kubernetes/tmp")).unwrap();
-    let mut left: Vec<_> = left.map(|entry| entry.unwrap().file_name()).collect();
+}
+
+#[test]
+fn slotup_refuses_beside_config_the_flags_that_the_real_kubeadm_does() {
+    let fleet = made_by_kubeadm(&["cp-1"], "v1.32.0");
+    let (board, real) = (&fleet.members[0].board, kubelet::real_program("kubeadm"));
+    // kubeadm stops at this file, if not before.
+    let config = format!("--config={}", board.write("upgrade.conf", "not: [valid"));
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
+    let mut refused = 0;
+    for flag in [
+        "--patches=/",
+        "--etcd-upgrade=false",
+        "--force",
+        "-f",
+        "--print-config",
+        "--skip-phases=addon",
+        "--ignore-preflight-errors=Swap",
+        "--yes",
+        "-v=2",
+        "--kubeconfig=/absent",
+    ] {
+        let mut kubeadm = Command::new(&real);
+        kubeadm.args(["upgrade", "apply", "-y", "v1.32.1", &config, flag]);
+        let theirs = Running::start(&mut kubeadm).finish().stderr;
+        board.configure(json!({"cluster": {"kubeadmArgs": [config, flag]}}));
+        let ours = board.slotup(&["run", "--dry-run"]).stderr;
+        assert_eq!(
+            ours.contains("cannot mix"),
+            theirs.contains("can not mix"),
+            "{flag}: {ours}{theirs}"
+        );
+        refused += usize::from(ours.contains("cannot mix"));
+    }
+    assert_eq!(refused, 5);
+
+    board.configure(json!({"cluster": null}));
+    board.write("etc/kubernetes/patches/etcd.yaml", "");
+    board.untouched_by(|| board.slotup(&["run"]).exits(1, "would drop the patches"));
+}
+
+#[test]
+fn retries_of_kubeadm_keep_the_backup_from_before_the_upgrade_and_all_that_others_made() {
+    let fleet = made_by_kubeadm(&["cp-1"], "v1.31.9");
+    let board = &fleet.members[0].board;
+    let backup = "etc/kubernetes/tmp/kubeadm-backup-etcd-";
+    for year in [2020, 2021, 2099] {
+        board.write(&format!("{backup}{year}/etcd"), "an admin's");
+    }
+    // The clock goes back from one try to the next.
+    let make = format!(
+        "echo >>tries; n=$((10 - $(wc -l <tries))); mkdir {backup}2030$n; echo data >{backup}2030$n/etcd"
+    );
+    board.program("on-apply", &format!("{make}\nkill $PPID"));
+    fleet.ask_for(&[Image::new("v1.32.0")], json!({}));
+    for _ in 0..4 {
+        board.slotup(&["run"]).exits(1, "kubeadm failed");
+    }
+    let left = fs::read_dir(board.path("etc/kubernetes/tmp"))
+        .unwrap()
+        .flatten();
+    let mut left: Vec<_> = left
+        .map(|it| it.file_name().to_str().unwrap()[20..].to_owned())
+        .collect();
     left.sort();
-    assert_eq!(left, kept);
+    assert_eq!(left, ["2020", "2021", "20306", "20309", "2099"]);
+}
+
+#[test]
+fn a_staged_image_that_a_load_error_has_booted_waits_for_its_turn_to_run_kubeadm() {
+    let fleet = made_by_kubeadm(&["cp-1", "node-1"], "v1.32.0");
+    let (cluster, [control_plane, worker]) = (&fleet.cluster, &fleet.members[..]) else {
+        unreachable!()
+    };
+    let (board, waiting) = (&worker.board, "the control plane runs");
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
+    board.slotup(&AT_ONCE).exits(75, waiting);
+    let a_fails = Faults {
+        unloadable: "a",
+        ..Faults::default()
+    };
+    while board.boot_with(a_fails).is_none() {}
+    worker.report(&cluster.api, "True").unwrap();
+    assert!(
+        board
+            .slotup(&AT_ONCE)
+            .exits(75, waiting)
+            .log()
+            .contains("confirmed")
+    );
+    board.untouched_by(|| board.slotup(&["run", "--dry-run"]).exits(75, "would wait"));
+
+    control_plane.board.slotup(&["run"]).exits(0, "rebooting");
+    cluster.apply(&kubeadm_config("v1.32.1"));
+    board.slotup(&AT_ONCE).exits(75, "waiting for a lock");
+    assert_eq!(upgrades(&fleet), [""; 0]);
+    control_plane.boot(&cluster.api);
+    control_plane.board.slotup(&["run"]).ok();
+    board.slotup(&["run"]).exits(0, "up to date");
+    assert_eq!(upgrades(&fleet), ["cp-1 node", "node-1 node"]);
+    assert_eq!(cluster.holdings(), "");
+}
+
+#[test]
+fn a_kubelet_that_is_not_restarted_after_kubeadm_keeps_the_node_from_finishing() {
+    let fleet = made_by_kubeadm(&["cp-1"], "v1.31.9");
+    let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
+    board.program("etc/init.d/S80kubelet", "exit 1");
+    fleet.ask_for(&[Image::new("v1.32.0")], json!({}));
+    board
+        .slotup(&["run"])
+        .exits(1, "the kubelet was not restarted");
+    assert_eq!(cluster.holdings(), "cp-1 control-plane, cp-1 reboot-0");
+    board.program("etc/init.d/S80kubelet", "true");
+    board.slotup(&["run"]).exits(0, "up to date");
 }
 
 #[test]

@@ -21,7 +21,7 @@ fn a_good_image_is_installed_booted_and_confirmed() {
     ];
     assert_eq!(
         names.map(|name| board.fw_printenv(name)),
-        ["b", "1", "0", "3", "run boot_slot"]
+        ["b", "1", "0", "3", "run boot_$slot"]
     );
 
     assert_eq!(board.boot(), "b");

@@ -1,10 +1,12 @@
 //! Input past a limit is refused by name within 128 MiB, and input that is
 //! hostile or secret stays text, or stays hidden.
 
+use std::sync::Arc;
+
 use serde_json::json;
 
 use crate::cluster::asked_for;
-use crate::rig::{Board, Image, Outcome, Running, Server, upgrade};
+use crate::rig::{Board, Image, Outcome, Running, Server, eventually, upgrade};
 
 const CAP: [&str; 2] = ["prlimit", "--data=134217728"];
 
@@ -175,4 +177,100 @@ fn secrets_reach_no_log_status_or_event_and_hostile_text_stays_text() {
         "{said}"
     );
     assert!(said.contains("touch pwned") && !std::fs::exists(board.path("pwned")).unwrap());
+}
+
+#[test]
+fn a_document_within_4_mib_takes_no_more_memory_than_that_allows() {
+    let board = Board::new();
+    let words = "a ".repeat(2_000_000);
+    for catalog in [
+        format!("images: [{{version: {words}}}]"),
+        format!("blocked: [\"{words}\"]\nimages: []"),
+    ] {
+        let mut document = upgrade(&[Image::new("v1.32.1").entry("")]);
+        document["spec"]["catalog"] = json!({"url": board.write("catalog.yaml", catalog)});
+        board.ask(&document);
+        capped(&board, &["run", "--from", &board.path("upgrade.yaml")]).exits(1, "over 1 MiB long");
+    }
+    let manifest = format!("{{\"layers\": [{}{{}}]}}", "{\"\":0},".repeat(590_000));
+    let url = Server::of(manifest.into())
+        .url("/os:v1")
+        .replace("http", "oci+http");
+    capped(&board, &["install", &url]).exits(1, "over 65,000 values");
+}
+
+/// Each server sends its start, and then one piece every 20 ms for as long as it is listened to.
+#[test]
+fn a_server_that_trickles_is_given_up_and_leaves_no_connection() {
+    let board = Board::new();
+    board.configure(json!({"download": {"stallTimeout": "1s", "giveUpAfter": "2s"}}));
+    let digest = format!("--sha256={}", "0".repeat(64));
+    let trickles = [
+        ("HTTP/1.1 200 X\r\nX: ", "x"),
+        ("", "HTTP/1.1 102 Processing\r\n\r\n"),
+        ("HTTP/1.1 200 X\r\nContent-Length: 4000000\r\n\r\n", " "),
+        (
+            "HTTP/1.1 200 X\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n \r\n0\r\n",
+            "x",
+        ),
+    ];
+    std::thread::scope(|scope| {
+        for (start, piece) in trickles {
+            let (board, digest) = (&board, &digest);
+            scope.spawn(move || {
+                let open = Arc::new(());
+                let counted = open.clone();
+                let server = Server::new(move |_, reply| {
+                    let _connection = counted.clone();
+                    reply.raw(start.as_bytes()).slowly(piece.as_bytes());
+                });
+                let (own, registry) = (
+                    Board::new(),
+                    server.url("/os:v1").replace("http", "oci+http"),
+                );
+                let config = ["--config", &board.path("etc/slotup/config.yaml")];
+                own.slotup(&[&config[..], &["install", &registry]].concat())
+                    .exits(75, "");
+                own.slotup(
+                    &[
+                        &config[..],
+                        &["install", &server.url("/"), "--version=1.0.0", digest],
+                    ]
+                    .concat(),
+                )
+                .exits(75, "");
+                let resident = own.spawn(
+                    &[&config[..], &["run", "--watch", "--from", &server.url("/")]].concat(),
+                );
+                let _resident = resident.until("warning");
+                eventually("each connection has ended", || {
+                    Arc::strong_count(&open) == 2
+                });
+            });
+        }
+    });
+}
+
+#[test]
+fn a_mistyped_url_shows_no_password() {
+    let board = Board::new();
+    for url in [
+        "http:/me:hush@host/i",
+        "https:me:hush@host/i?hush",
+        "me:hush@host/i",
+        "oci:/me:hush@host/os:v1",
+    ] {
+        for arguments in [
+            &["install", url][..],
+            &["run", "--from", url],
+            &["status", url],
+        ] {
+            let outcome = board.slotup(arguments);
+            assert!(
+                outcome.stderr.contains("host/") && !outcome.stderr.contains("hush"),
+                "{}",
+                outcome.stderr
+            );
+        }
+    }
 }

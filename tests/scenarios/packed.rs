@@ -80,6 +80,7 @@ fn a_packed_image_is_an_ordinary_reproducible_zst_that_names_itself() {
         board.under(&["taskset", "1"], &again).ok();
         assert!(board.read("packed.zst") == file);
 
+        board.configure(json!({"compatible": "mono: #1"}));
         for source in [&path, "-", &Server::of(file).url("/")] {
             board.write("slot-b", vec![0; SLOT_SIZE]);
             let mut install = board.command(&["install", source]);

@@ -11,7 +11,7 @@ use crate::rig::{
 };
 
 /// Each node makes one pass, with no OSUpgrade.
-fn introduce(fleet: &Fleet) {
+pub fn introduce(fleet: &Fleet) {
     for member in &fleet.members {
         member
             .board
@@ -20,10 +20,10 @@ fn introduce(fleet: &Fleet) {
     }
 }
 
-fn run_plan(fleet: &Fleet, text: &str, more: &[&str]) -> Outcome {
+pub fn run_plan(fleet: &Fleet, text: &str, more: &[&str]) -> Outcome {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(text.as_bytes()).unwrap();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_slotup"));
+    let mut command = Command::new(crate::rig::binary());
     command.env(
         "KUBECONFIG",
         format!("/absent:{}", fleet.cluster.path("admin.conf")),

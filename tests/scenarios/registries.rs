@@ -118,7 +118,7 @@ fn what_is_not_one_file_is_refused_by_name() {
     board.write("notes/packed.zst", "text");
     let digest = registry.push("os:twins", &folder, &["notes/packed.zst", "packed.zst"]);
     let pinned = install(&board, &registry.url(&format!("os@{digest}#packed.zst")));
-    assert!(pinned.ok().log().contains("--sha256 would pin the image"));
+    pinned.ok();
     let plain = format!("oci+http://{}/os:two#packed.zst", registry.host);
     install(&board, &plain).ok();
     assert!(board.holds("b", &image));

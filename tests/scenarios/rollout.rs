@@ -58,6 +58,7 @@ fn they_do_so_while_killed_at_random_moments() {
     for member in &fleet.members {
         *member.killer.lock().unwrap() = Some(killer.fork());
     }
+    fleet.repeat(|api| _ = pods::finish_evictions(api));
     rolls_safely(&fleet, || {});
     let logs = fleet.members.iter().map(|member| member.log());
     assert!(logs.collect::<String>().matches("-- killed").count() > 15);

@@ -119,6 +119,7 @@ fn a_packed_image_carries_its_signature_and_any_of_several_keys_will_do() {
             )
             .0 == file
         );
+        board.write("proc/device-tree/compatible", "gateway\0");
         board.slotup(&["install", &path]).exits(0, "armed v1.32.1");
     }
 
@@ -135,7 +136,9 @@ fn a_packed_image_carries_its_signature_and_any_of_several_keys_will_do() {
     };
     board.configure(json!({"compatible": "toaster"}));
     board.untouched_by(|| {
-        board.slotup(&["install", &path]).exits(1, "for this board");
+        board
+            .slotup(&["install", &path])
+            .exits(1, "is for the board");
         board
             .slotup(&["install", &relabelled("gateway", "toaster")])
             .exits(1, "no key");
@@ -153,6 +156,7 @@ fn a_packed_image_carries_its_signature_and_any_of_several_keys_will_do() {
 
     // The catalog need not repeat it.
     let board = Board::new();
+    board.configure(json!({"compatible": "gateway"}));
     board.write("etc/slotup/keys/new.pem", public(&keys[1]));
     board.ask(&upgrade(&[image.entry(&Server::of(file.clone()).url("/"))]));
     board.run().exits(0, "rebooting");

@@ -6,6 +6,8 @@ pub struct Filesystem {
     pub name: &'static str,
     /// How many bytes it says that it has; 0 if that is not read.
     pub size: u64,
+    /// The least that it reads at a time, if it cannot be mounted from larger sectors.
+    pub block_size: Option<u64>,
     /// Running from it does not change it.
     pub is_immutable: bool,
 }
@@ -31,7 +33,14 @@ impl Filesystem {
             ];
             (others.iter().find(|it| has(start, it.1, it.2))?.0, 0)
         };
+        let block_size = match name {
+            "ext" => Some(1024 << at(1048, 4)),
+            "EROFS" => 1_u64.checked_shl(at(1036, 1) as u32),
+            "XFS" => Some((at(102, 2) as u16).swap_bytes().into()),
+            _ => None,
+        };
         Some(Self {
+            block_size,
             name,
             size,
             is_immutable: ["SquashFS", "EROFS"].contains(&name),

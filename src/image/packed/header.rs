@@ -30,7 +30,7 @@ impl Header {
     /// `None` also for a header that cannot be understood: the file is still a valid .zst.
     pub fn parse(head: &[u8]) -> Option<Self> {
         let end = frame_end(head)?;
-        let rest = head[Self::SHORTEST..].strip_prefix(NAME.as_bytes())?;
+        let rest = Self::text_in(head)?;
         let understood = split(rest).and_then(|(text, length)| {
             let start = (Self::SHORTEST + NAME.len() + length) as u64;
             Ok(Self {
@@ -41,6 +41,19 @@ impl Header {
         understood
             .inspect_err(|error| warn!("ignoring the packed image's header: {error:#}"))
             .ok()
+    }
+
+    /// Returns what follows the format's name, if `head` begins as a packed image does.
+    pub fn text_in(head: &[u8]) -> Option<&[u8]> {
+        frame_end(head)?;
+        head[Self::SHORTEST..].strip_prefix(NAME.as_bytes())
+    }
+
+    pub fn board_in(head: &[u8]) -> Option<String> {
+        let text = String::from_utf8_lossy(Self::text_in(head)?);
+        let mut lines = text.split('\n').take_while(|line| !line.is_empty());
+        let name = lines.find_map(|line| line.strip_prefix("compatible="))?;
+        (!name.is_empty()).then(|| name.into())
     }
 
     pub fn encode(label: &Label, index_length: usize) -> Result<Vec<u8>> {

@@ -5,7 +5,7 @@ use crate::boot::{Boot, Record, SlotState, State};
 use crate::cluster::{Node, Phase, Profile, VERSION_LABEL};
 use crate::fault::Reason;
 use crate::host::OsRelease;
-use crate::release::{Plan, Tag, Window};
+use crate::release::{BoardNames, Plan, Tag, Window};
 use crate::rollout::outcome::{self, Outcome};
 use crate::rollout::{Action, Call, Change, Facts, Origin, Rest, Setup, Subject, decide, target};
 use crate::slot::{PerSlot, Slot};
@@ -153,6 +153,7 @@ fn profile_of(node: &Node, is_kubeadms: bool) -> Profile {
         old => Profile {
             version: labelled,
             compatible: old.and_then(|old| old.compatible.clone()),
+            device_tree: old.map(|old| old.device_tree.clone()).unwrap_or_default(),
             kubeadm: old.map_or(is_kubeadms, |old| old.kubeadm),
             ..Profile::default()
         },
@@ -184,11 +185,13 @@ fn facts_of(node: &Node, profile: &Profile) -> Facts {
     };
     let setup = Setup {
         origin: Origin::Cluster,
-        board_name: profile.compatible.clone(),
+        board_names: BoardNames {
+            configured: profile.compatible.clone(),
+            device_tree: profile.device_tree.clone(),
+        },
         has_kubeadm: profile.kubeadm,
         was_joined_by_kubeadm: false,
         may_reboot: true,
-        is_dry_run: false,
     };
     Facts::new(setup, board)
 }

@@ -61,14 +61,14 @@ impl Snapshot {
                 board.restage(target.slot, &target.request, &image)?;
                 Outcome::Verified(Some(image))
             }
-            Action::Evict { pods: going, .. } => {
+            Action::Evict(going) => {
                 if let Some(why) = going
                     .iter()
-                    .find_map(|pod| Budget::refusal(&self.budgets, pod))
+                    .find_map(|pod| Budget::lasting_refusal(&self.budgets, pod))
                 {
                     return Err(Reason::DrainBlocked.cause(why));
                 }
-                Outcome::Evicted(Default::default(), None)
+                Outcome::Evicted(Default::default(), Default::default())
             }
             Action::AwaitPods(_) => {
                 pods.retain(|pod| pod.belongs_here);
@@ -102,19 +102,7 @@ impl Snapshot {
                     .map(Outcome::Learnt)
                     .ok_or_else(unread);
             }
-            Call::StoreLock(lock) => {
-                self.locks.retain(|old| old.name != lock.name);
-                let uid = Some(lock.name.clone());
-                let at = self.locks.partition_point(|old| old.name < lock.name);
-                self.locks.insert(
-                    at,
-                    Lock {
-                        uid,
-                        ..Lock::clone(lock)
-                    },
-                );
-            }
-            Call::ReleaseLock(lock) => self.locks.retain(|old| old.name != lock.name),
+            Call::StoreLock(_) | Call::ReleaseLock(_) => call.apply_to_locks(&mut self.locks),
             _ => {
                 call.apply_to(&mut self.nodes[index]);
                 return Ok(Outcome::Learnt(Fact::Node(self.nodes[index].clone())));
@@ -139,6 +127,7 @@ impl Snapshot {
                 Fact::Peers(which.clone(), nodes.map(Peer::from).collect())
             }
             Subject::Pods => Fact::Pods(self.pods.get(&node.name).cloned().unwrap_or_default()),
+            Subject::Volume(claim) => Fact::Volume(claim.clone(), None),
             Subject::KubeadmConfig => Fact::KubeadmConfig(self.kubeadm.clone()),
             Subject::Catalog(_) | Subject::Progress(_) | Subject::Zone(_) => return None,
         })

@@ -1,7 +1,9 @@
 //! Bugs to plant, by changing what a node learns.
 
+use std::collections::BTreeMap;
+
 use super::world::World;
-use crate::cluster::{Node, Pod};
+use crate::cluster::{Node, Pod, Volume};
 use crate::rollout::outcome::{self, Outcome};
 use crate::rollout::{Action, Call, Fact, Facts, Subject};
 
@@ -13,6 +15,10 @@ pub enum Bug {
     OverlooksFailedLocks,
     ReadsTheCatalogOnce,
     OverlooksVolumes,
+    CountsVolumes,
+    OverlooksRefusals,
+    AsksEveryBudgetFirst,
+    WaitsForFinalizers,
     TrustsWithoutProof,
     OverlooksItsCordon,
     OverlooksTheSoak,
@@ -24,7 +30,9 @@ pub fn as_read(world: &World, mut fact: Fact) -> Fact {
         (Some(Bug::TakesAllForReady), Fact::Peers(_, peers)) => {
             peers.iter_mut().for_each(|peer| peer.is_ready = true)
         }
-        (Some(Bug::ForgetsThatItWasDown), Fact::Locks(locks)) => {
+        (Some(Bug::ForgetsThatItWasDown), Fact::Locks(locks))
+            if world.members.iter().any(|it| it.boots > 0) =>
+        {
             locks.iter_mut().for_each(|lock| lock.was_not_ready = false)
         }
         (Some(Bug::OverlooksFailedLocks), Fact::Locks(locks)) => {
@@ -39,13 +47,27 @@ pub fn as_read(world: &World, mut fact: Fact) -> Fact {
         (Some(Bug::OverlooksVolumes), Fact::Pods(pods)) => {
             pods.push(Pod {
                 belongs_here: true,
-                claims: 1,
+                volumes: vec![Volume::Named("disk".into())],
                 ..Default::default()
             });
+        }
+        // The claim on NFS is taken to account for one of the volumes in use.
+        (Some(Bug::CountsVolumes), Fact::Volume(_, name)) => _ = name.get_or_insert("disk".into()),
+        (Some(Bug::WaitsForFinalizers), Fact::Pods(pods)) => {
+            pods.iter_mut().for_each(|pod| pod.has_ended = false)
         }
         _ => {}
     }
     fact
+}
+
+/// What a node with the world's bug makes of the evictions that were refused.
+pub fn as_refused(
+    world: &World,
+    mut refusals: BTreeMap<String, String>,
+) -> BTreeMap<String, String> {
+    refusals.retain(|_, _| world.bug != Some(Bug::OverlooksRefusals));
+    refusals
 }
 
 /// What a node with the world's bug makes of having taken an `action`.

@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use serde_json::{Value, json};
 
+use super::pods::{self, Pods, Workload};
 use crate::cluster::{KubeadmConfig, Lock, Node, Peer, Pod, Upgrade};
 use crate::host::kubeadm;
 use crate::release::{Catalog, Digest, Kubernetes, VersionRef};
@@ -97,8 +98,10 @@ impl Offer {
 #[derive(Clone, Hash)]
 pub struct Cluster {
     pub nodes: Vec<Rc<Node>>,
-    /// At most one on each node.
-    pub pods: Vec<Option<Rc<Pod>>>,
+    pub workload: Workload,
+    pub pods: Vec<Rc<Pods>>,
+    /// For each node, whether the budget has let all of its pinned pods go since they landed.
+    pub were_pinned_let_go: Vec<bool>,
     pub locks: Rc<Vec<Lock>>,
     pub offers: Vec<Offer>,
     pub is_budget_spent: bool,
@@ -139,27 +142,28 @@ impl Cluster {
         self.control_planes[node] = self.control_planes[node].and(self.version);
     }
 
-    /// It brings a volume.
-    pub fn start_pod(&mut self, node: usize) {
-        let pod = Pod {
-            uid: "pod".into(),
-            controller: Some("set".into()),
-            claims: 1,
-            is_ready: true,
-            ..Pod::default()
-        };
-        self.pods[node] = Some(pod.into());
-        self.node_mut(node).volumes_in_use = vec!["volume".into()];
+    pub fn start_pods(&mut self, node: usize) {
+        self.pods[node] = Pods::of(self.workload).into();
+        self.node_mut(node).volumes_in_use = self.pods[node].volumes();
+        self.were_pinned_let_go[node] = false;
     }
 
-    /// The kubelet ends an evicted pod and, a moment later, releases its volume.
-    pub fn tend_pod(&mut self, node: usize) {
-        match &self.pods[node] {
-            _ if !self.nodes[node].is_ready => {}
-            Some(pod) if pod.is_leaving => self.pods[node] = None,
-            Some(_) => {}
-            None => self.node_mut(node).volumes_in_use.clear(),
+    /// The kubelet ends the evicted pods and, a moment later, releases their volumes. Returns
+    /// whether it has done either.
+    pub fn tend_pods(&mut self, node: usize) -> bool {
+        if !self.nodes[node].is_ready {
+            return false;
         }
+        let needed = self.pods[node].volumes();
+        Rc::make_mut(&mut self.pods[node]).end_evicted()
+            || std::mem::replace(&mut self.node_mut(node).volumes_in_use, needed.clone()) != needed
+    }
+
+    /// Whether the node could reboot without ending a pod, or the use of an evicted pod's volume.
+    pub fn is_empty(&self, node: usize) -> bool {
+        let pods = &self.pods[node];
+        !pods.has_tenant(self.were_pinned_let_go[node])
+            && self.nodes[node].volumes_in_use == pods.volumes()
     }
 
     pub fn read(&self, node: usize, subject: &Subject) -> Option<Fact> {
@@ -194,15 +198,9 @@ impl Cluster {
                     control_plane_version: Some(version),
                     ..Pod::default()
                 });
-                Fact::Pods(
-                    self.pods[node]
-                        .as_deref()
-                        .cloned()
-                        .into_iter()
-                        .chain(apiserver)
-                        .collect(),
-                )
+                Fact::Pods(self.pods[node].0.iter().cloned().chain(apiserver).collect())
             }
+            Subject::Volume(claim) => Fact::Volume(claim.clone(), pods::attached_name(claim)),
             Subject::KubeadmConfig => {
                 Fact::KubeadmConfig(self.version.map(|version| KubeadmConfig {
                     version: Some(version),

@@ -8,6 +8,7 @@
 mod bugs;
 mod cluster;
 mod moves;
+mod pods;
 mod promises;
 mod rest;
 mod summary;
@@ -25,6 +26,7 @@ use self::bugs::Bug;
 use self::cluster::Image::{Brittle, Dead, Fading, Good, Sick};
 use self::cluster::{Image, Offer};
 use self::moves::{Edit, Fault, Move};
+use self::pods::Workload::{self, Pinned, Siblings, Single, Storage};
 use self::rest::settle;
 use self::world::World;
 use super::{Action, Call, Facts};
@@ -184,6 +186,7 @@ fn walk(seed: u64) -> Result<(), String> {
     } else {
         start
     };
+    let start = start.running(random.choice([Single, Storage, Siblings, Pinned]).unwrap());
     let moves = all_moves(&start, &[&REQUESTS[..], &BOARDS, &PEOPLE].concat(), &EDITS);
     let (mut world, mut way, rarity) = (start.clone(), Vec::new(), random.u8(2..20));
     for _ in 0..300 {
@@ -271,6 +274,43 @@ fn they_hold_while_nodes_soak() {
         &BOARDS,
         &[Edit::Replace],
     );
+}
+
+#[test]
+fn they_hold_whatever_pods_and_budgets_the_nodes_have() {
+    let faults = [&REQUESTS[5..], &BOARDS, &[Fault::Cordon]].concat();
+    for workload in [Storage, Siblings, Pinned] {
+        let mut world = fleet(&["a", "b"], Good, 2, 1).running(workload);
+        holds(
+            world.clone(),
+            &faults,
+            &[Edit::Budget, Edit::Pause, Edit::Hooks],
+        );
+        world.cluster.is_budget_spent = true;
+        holds(world, &faults, &[Edit::Budget]);
+    }
+}
+
+#[test]
+fn a_planted_bug_of_the_drain_shows_with_the_workload_that_it_needs() {
+    let explore_with = |bug, workload: Workload| {
+        let mut world = fleet(&["a", "b"], Good, 1, 1).running(workload);
+        world.bug = Some(bug);
+        explore(world, &[], &[Edit::Budget])
+    };
+    for (promise, bug, workload) in [
+        (5, Bug::CountsVolumes, Storage),
+        (5, Bug::OverlooksRefusals, Pinned),
+        (7, Bug::AsksEveryBudgetFirst, Storage),
+        (7, Bug::WaitsForFinalizers, Siblings),
+    ] {
+        assert!(explore_with(bug, Single).is_ok(), "{bug:?}");
+        let broken = explore_with(bug, workload).expect_err(&format!("{bug:?} went unseen"));
+        assert!(
+            broken.starts_with(&format!("promise {promise}:")),
+            "{bug:?}: {broken}"
+        );
+    }
 }
 
 /// `WALKS` asks for more, and `SEED` for another first one.

@@ -41,7 +41,7 @@ pub enum Fault {
     Confirm,
     Rollback,
     Install,
-    /// An admin cordons it, or uncordons it and a pod lands.
+    /// An admin cordons it, or uncordons it and pods land.
     Cordon,
     LabelsRemoved,
     FailedLockDeleted,
@@ -171,7 +171,7 @@ fn befall(world: &mut World, node: usize, fault: Fault) -> Result<bool, String> 
         (Fault::Cordon, _) => {
             world.cluster.node_mut(node).is_cordoned ^= true;
             if !world.cluster.nodes[node].is_cordoned {
-                world.cluster.start_pod(node);
+                world.cluster.start_pods(node);
             }
         }
         (Fault::LabelsRemoved, _) => {
@@ -224,7 +224,7 @@ fn at_the_board(world: &mut World, node: usize, fault: Fault) -> Option<()> {
             let image = Verified::assumed(Image::Custom.digest(), 1);
             let request = Record {
                 version: Image::Custom.version().parse().ok(),
-                owes_kubeadm: board.owes_kubeadm(),
+                owes_kubeadm: board.is_kubeadm_pending(),
                 by: Some(Requester::Console),
                 ..Record::new(SlotState::Writing)
             };

@@ -196,7 +196,7 @@ fn objections(world: &World, node: usize) -> Objections {
         .failures
         .iter()
         .any(|f| Some(f.image) == staged && (f.is_known || is_first));
-    let is_empty = me.is_cordoned && cluster.pods[node].is_none() && me.volumes_in_use.is_empty();
+    let is_empty = me.is_cordoned && cluster.is_empty(node);
     let flags = [
         (WAS_READY, me.is_ready),
         (
@@ -322,7 +322,7 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
             world.witness.nodes[node].was_ready_at_lock = is_known.then_some(is_ready);
         }
         Action::Call(Call::Cordon) => check_room(world, node, history.since_lock)?,
-        Action::Evict { .. } => {
+        Action::Evict(_) => {
             broken_if(
                 !member.facts.is_verified(),
                 "5: pods are evicted for an image that is not verified",
@@ -376,6 +376,11 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
                 world.cluster.nodes[node].is_control_plane() && !has_lock,
                 "1: kubeadm runs on a control plane without its lock",
             )?;
+            let is_turn = |lock: &Lock| holds(&lock) && lock.name != "control-plane";
+            broken_if(
+                !world.cluster.locks_of(node).any(is_turn),
+                "1: kubeadm runs on a node that has no turn",
+            )?;
             note_change(world, node)
         }
         Action::RunHooks(Hooks::PostConfirm) => note_change(world, node),
@@ -415,6 +420,10 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
             broken_if(
                 history.is_unchecked && is_by_cluster(&member.board),
                 "6: Completed, with no fresh evidence",
+            )?;
+            broken_if(
+                member.board.is_kubeadm_pending(),
+                "6: Completed, with kubeadm still to run",
             )?;
             let (version, cluster) = (
                 member.board.running_version().and_then(|v| v.kubernetes()),

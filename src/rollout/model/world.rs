@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::bugs::{self, Bug};
 use super::cluster::{Cluster, Image, Offer};
+use super::pods::Workload;
 use super::promises::Witness;
 use super::{decide, promises};
 use crate::boot::{Boot, Record, SlotState, State, Why};
@@ -128,11 +129,10 @@ impl World {
         };
         let setup = Setup {
             origin: Origin::Cluster,
-            board_name: None,
+            board_names: Default::default(),
             has_kubeadm,
             was_joined_by_kubeadm: has_kubeadm,
             may_reboot: true,
-            is_dry_run: false,
         };
         let old = Image::Old.version().parse().ok();
         let node = |name: &&str| {
@@ -168,7 +168,9 @@ impl World {
         let mut world = Self {
             cluster: Cluster {
                 nodes: names.iter().map(node).collect(),
-                pods: vec![None; names.len()],
+                workload: Workload::Single,
+                pods: vec![Rc::default(); names.len()],
+                were_pinned_let_go: vec![false; names.len()],
                 locks: Rc::default(),
                 offers: vec![offer.clone()],
                 is_budget_spent: false,
@@ -188,10 +190,16 @@ impl World {
             bug: None,
         };
         for node in 0..names.len() {
-            world.cluster.start_pod(node);
+            world.cluster.start_pods(node);
             world.restart(node);
         }
         world
+    }
+
+    pub fn running(mut self, workload: Workload) -> Self {
+        self.cluster.workload = workload;
+        (0..self.members.len()).for_each(|node| self.cluster.start_pods(node));
+        self
     }
 
     /// The node has joined from a factory image of another version than the cluster's.
@@ -233,7 +241,7 @@ impl World {
         member.is_broken &= member.image_in(member.running()) == Some(Image::Brittle);
         member.facts.refused = None;
         self.cluster.node_mut(node).is_ready = false;
-        self.cluster.pods[node].take_if(|pod| pod.is_leaving);
+        Rc::make_mut(&mut self.cluster.pods[node]).end_evicted();
         self.restart(node);
     }
 
@@ -397,6 +405,8 @@ impl World {
                 Outcome::Recorded(board.clone().into())
             }
             Action::Stage(target) | Action::Verify(target) => {
+                // The node forgets all pods here.
+                Rc::make_mut(&mut self.cluster.pods[node]).renumber();
                 let image = Verified::assumed(target.path[0].checksum, 1);
                 let board = &mut self.member(node).board;
                 if let Action::Stage(_) = action {
@@ -404,18 +414,25 @@ impl World {
                 }
                 Outcome::Verified(Some(image))
             }
-            Action::Evict { .. } if self.cluster.is_budget_spent => {
-                Outcome::Evicted(Duration::from_secs(3600), Some("the budget".into()))
+            Action::Evict(asked) => {
+                let (cluster, is_all_or_none) = (
+                    &mut self.cluster,
+                    self.bug == Some(Bug::AsksEveryBudgetFirst),
+                );
+                let pods = Rc::make_mut(&mut cluster.pods[node]);
+                let refusals = pods.evict(asked, cluster.is_budget_spent, is_all_or_none);
+                cluster.were_pinned_let_go[node] |=
+                    cluster.workload == Workload::Pinned && pods.are_pinned_leaving();
+                // Pinned pods come back for ever, and each round takes its time.
+                let is_endless = cluster.workload == Workload::Pinned && !refusals.is_empty();
+                Outcome::Evicted(
+                    Duration::from_secs(150 * u64::from(is_endless)),
+                    bugs::as_refused(self, refusals),
+                )
             }
-            Action::Evict { .. } => {
-                self.cluster.pods[node]
-                    .iter_mut()
-                    .for_each(|pod| Rc::make_mut(pod).is_leaving = true);
-                Outcome::Evicted(Duration::ZERO, None)
-            }
+            // Time passes, and so the drain's timeout comes, only while nothing else happens.
             Action::AwaitPods(_) => {
-                self.cluster.tend_pod(node);
-                let is_in_vain = !self.cluster.nodes[node].is_ready;
+                let is_in_vain = !self.cluster.tend_pods(node);
                 Outcome::Slept(Duration::from_secs(3600 * u64::from(is_in_vain)))
             }
             Action::RunHooks(Hooks::BeforeDrain | Hooks::PreReboot) if self.do_hooks_refuse => {

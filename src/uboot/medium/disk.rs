@@ -7,21 +7,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use log::warn;
-use rustix::fs::{Advice, fadvise};
+use rustix::fs::{Access, Advice, access, fadvise};
 
 use super::{Flags, Medium, read_part};
 use crate::slot::{Block, Extent, is_read_only};
 
 pub struct Disk(pub PathBuf);
-
-impl Disk {
-    fn while_writable(&self, work: impl FnOnce(File) -> io::Result<()>) -> Result<()> {
-        let _unprotected = Unprotected::new(&self.0)?;
-        let file = File::options().write(true).open(&self.0)?;
-        ensure!(!is_read_only(&file)?, "the device is read-only");
-        Ok(work(file)?)
-    }
-}
 
 impl Medium for Disk {
     fn path(&self) -> &Path {
@@ -33,7 +24,7 @@ impl Medium for Disk {
     }
 
     fn write_unit(&self) -> u64 {
-        512
+        Block::at(&self.0).map_or(512, |block| block.sector_size())
     }
 
     fn flags(&self) -> Flags {
@@ -48,10 +39,11 @@ impl Medium for Disk {
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.while_writable(|file| {
-            file.write_all_at(bytes, offset)
-                .and_then(|()| file.sync_all())
-        })
+        let _unprotected = Unprotected::new(&self.0)?;
+        let file = File::options().write(true).open(&self.0)?;
+        ensure!(!is_read_only(&file)?, "the device is read-only");
+        file.write_all_at(bytes, offset)?;
+        Ok(file.sync_all()?)
     }
 
     /// The new copy's higher flag has done that already.
@@ -63,8 +55,16 @@ impl Medium for Disk {
         Ok(File::open(&self.0)?.sync_all()?)
     }
 
+    /// The device is not opened for writing, since udev reads a disk's partition table again
+    /// whenever such a handle is closed.
     fn check_writable(&self) -> Result<()> {
-        self.while_writable(|_| Ok(()))
+        let _unprotected = Unprotected::new(&self.0)?;
+        access(&self.0, Access::WRITE_OK).map_err(io::Error::from)?;
+        ensure!(
+            !is_read_only(&File::open(&self.0)?)?,
+            "the device is read-only"
+        );
+        Ok(())
     }
 }
 

@@ -86,7 +86,7 @@ fn missing_container_images_are_found_while_there_is_a_way_back() {
 
 #[test]
 #[ignore = "needs root; tests/run field"]
-fn kubeadm_args_keep_patches_and_doctor_warns_without_them() {
+fn kubeadm_args_keep_patches_and_doctor_objects_without_them() {
     let patches = tempfile::tempdir().unwrap();
     let patch = "metadata: {annotations: {site.test/patched: kept}}";
     std::fs::write(patches.path().join("kube-apiserver.yaml"), patch).unwrap();
@@ -97,11 +97,12 @@ fn kubeadm_args_keep_patches_and_doctor_warns_without_them() {
 
     assert!(!site.doctor("cp1", "").contains("would drop"));
     site.sh("cp1", "grep -v kubeadmArgs /etc/slotup/config.yaml >/tmp/c");
-    let without = || site.doctor("cp1", "--config /tmp/c");
-    assert!(without().contains("would drop the patches in"));
+    let refused = site.sh("cp1", "! slotup --config /tmp/c doctor");
+    assert!(refused.contains("/etc/kubernetes/patches"), "{refused}");
     // From a folder of another name, only their effects show.
     site.sh("cp1", "cd /etc/kubernetes; mv patches ours");
-    assert!(without().contains("would drop patches or edits"));
+    let report = site.doctor("cp1", "--config /tmp/c");
+    assert!(report.contains("would drop patches or edits"), "{report}");
     site.sh("cp1", "cd /etc/kubernetes; mv ours patches");
 
     site.roll_out("v1.34.3", &[]);

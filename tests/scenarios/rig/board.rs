@@ -20,7 +20,15 @@ pub const ENV_SIZE: usize = 0x4000;
 /// A pass that waits for nothing.
 pub const AT_ONCE: [&str; 3] = ["run", "--wait", "0s"];
 
-const VARIABLES: &str = "bootcmd=run boot_slot\naltbootcmd=run other_slot\nslot=a\n";
+/// The shortest `altbootcmd` that switches slots.
+pub const WAY_BACK: &str =
+    "altbootcmd=if test $slot = a; then setenv slot b; else setenv slot a; fi\n";
+
+/// The binary under test. `SLOTUP` may name another than the one that cargo has built.
+pub fn binary() -> &'static str {
+    static PATH: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("SLOTUP").ok());
+    PATH.as_deref().unwrap_or(env!("CARGO_BIN_EXE_slotup"))
+}
 
 pub struct Board {
     root: TempDir,
@@ -51,7 +59,11 @@ impl Board {
         };
         board.write("slot-a", Image::sized("v1.32.0", SLOT_SIZE).bytes);
         board.write("slot-b", vec![0xee; SLOT_SIZE]);
-        board.make_environment(VARIABLES, ENV_SIZE, 2);
+        board.make_environment(
+            &format!("bootcmd=run boot_$slot\n{WAY_BACK}slot=a\n"),
+            ENV_SIZE,
+            2,
+        );
         board.configure(json!({
             "slots": {"a": board.path("slot-a"), "b": board.path("slot-b")},
             "health": {"timeout": "60s"},
@@ -221,7 +233,7 @@ impl Board {
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(match self.runs_released.load(Relaxed) {
             true => released_binary(),
-            false => env!("CARGO_BIN_EXE_slotup"),
+            false => binary(),
         });
         command
             .arg("--root")

@@ -172,7 +172,7 @@ impl Fleet {
         lines.map(String::from).collect()
     }
 
-    pub(super) fn repeat(&self, work: impl Fn(&Api) + Send + 'static) {
+    pub fn repeat(&self, work: impl Fn(&Api) + Send + 'static) {
         let (api, is_over) = (self.cluster.api.clone(), self.is_over.clone());
         thread::spawn(move || {
             while !is_over.load(Relaxed) {

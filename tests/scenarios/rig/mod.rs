@@ -18,7 +18,7 @@ mod server;
 pub mod site;
 
 pub use api::Api;
-pub use board::{AT_ONCE, Board, ENV_SIZE, SLOT_SIZE, released_binary};
+pub use board::{AT_ONCE, Board, ENV_SIZE, SLOT_SIZE, WAY_BACK, binary, released_binary};
 pub use cluster::{Cluster, LOCKS, PROGRESS, Proxy, UPGRADES};
 pub use fleet::Fleet;
 pub use image::{Image, upgrade};

@@ -54,6 +54,17 @@ pub fn tend(api: &Api) -> Option<()> {
     Some(())
 }
 
+/// Deletes the pods that the budget `web` has let go. If a client dies in the middle of an
+/// eviction, the pod stays, and the budget is spent for the next two minutes.
+pub fn finish_evictions(api: &Api) -> Option<()> {
+    let budget = "/apis/policy/v1/namespaces/default/poddisruptionbudgets/web";
+    let budget = api.send("GET", budget, &Value::Null)?;
+    for name in budget["status"]["disruptedPods"].as_object()?.keys() {
+        remove(api, &format!("/api/v1/namespaces/default/pods/{name}"));
+    }
+    Some(())
+}
+
 fn name_of(object: &Value) -> &str {
     object["metadata"]["name"].as_str().unwrap()
 }

@@ -92,6 +92,13 @@ impl Reply {
         while self.0.get_mut().write_all(bytes).is_ok() {}
     }
 
+    /// The same, with a pause of 20 ms after each piece.
+    pub fn slowly(&mut self, bytes: &[u8]) {
+        while self.0.get_mut().write_all(bytes).is_ok() {
+            thread::sleep(std::time::Duration::from_millis(20));
+        }
+    }
+
     /// Says nothing more until the client hangs up.
     pub fn stall(&mut self) {
         let _ = io::copy(&mut self.0, &mut io::sink());

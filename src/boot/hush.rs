@@ -1,0 +1,46 @@
+//! Reading U-Boot's shell commands, as far as that tells what a variable would run.
+
+use std::collections::BTreeSet;
+
+use crate::uboot::Env;
+
+/// Splits a variable's value into its commands, and those into their words, without quotes.
+/// A command keeps the keyword before it, such as `then`.
+pub fn commands(env: &Env, name: &str) -> Vec<Vec<String>> {
+    let value = String::from_utf8_lossy(env.get(name).unwrap_or_default());
+    let words = |command: &str| {
+        let words = command.split_whitespace();
+        words
+            .map(|word| word.replace(['"', '\'', '\\'], ""))
+            .collect()
+    };
+    value.split([';', '&', '|', '\n']).map(words).collect()
+}
+
+/// Returns the words of a command from the program's name on.
+pub fn without_keywords(command: &[String]) -> Vec<&str> {
+    let is_keyword =
+        |word: &&str| ["if", "then", "elif", "else", "while", "until", "do", "!"].contains(word);
+    command
+        .iter()
+        .map(String::as_str)
+        .skip_while(is_keyword)
+        .collect()
+}
+
+/// Returns `start` and all variables that it would `run`, directly or through others, but not
+/// through `except`. A name that is only put together at boot is left out.
+pub fn reached(env: &Env, start: &str, except: &str) -> BTreeSet<String> {
+    let (mut names, mut unread) = (BTreeSet::new(), vec![start.to_owned()]);
+    while let Some(name) = unread.pop() {
+        if name == except || name.contains('$') || !names.insert(name.clone()) {
+            continue;
+        }
+        for command in commands(env, &name) {
+            if let ["run", more @ ..] = &without_keywords(&command)[..] {
+                unread.extend(more.iter().map(|name| name.to_string()));
+            }
+        }
+    }
+    names
+}

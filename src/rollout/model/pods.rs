@@ -1,0 +1,181 @@
+//! The pods of one node, their controllers, and the budgets that guard them.
+
+use std::collections::BTreeMap;
+
+use crate::cluster::{Claim, Pod, Volume};
+
+/// What each node of a fleet runs.
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+pub enum Workload {
+    /// One pod with a volume.
+    Single,
+    /// An application with a volume, and the storage pod that serves it. The storage pod's
+    /// budget refuses until the application's pod has gone. A DaemonSet has two claims: one on
+    /// NFS, which is never attached, and one that is.
+    Storage,
+    /// Two unready pods and a Ready one of one controller, of which one is refused at first.
+    /// The pod of a finished Job has a finalizer that nobody removes.
+    Siblings,
+    /// Two pods whose controller starts them on this node again.
+    Pinned,
+}
+
+const APPLICATION: &str = "application";
+const STORAGE: &str = "storage";
+const PINNED: &str = "pinned";
+const LOGS: &str = "logs";
+const NFS: &str = "nfs";
+
+/// The pods that are bound to one node.
+#[derive(Clone, Default, Hash)]
+pub struct Pods(pub Vec<Pod>);
+
+fn claim(name: &str) -> Volume {
+    let (namespace, name) = (String::new(), name.into());
+    Volume::Claimed(Claim { namespace, name })
+}
+
+/// The name of a claim's volume in `volumesInUse`.
+pub fn attached_name(claim: &Claim) -> Option<String> {
+    Some(claim.name.clone()).filter(|name| name != NFS)
+}
+
+fn pod(controller: &str, number: usize, is_ready: bool) -> Pod {
+    Pod {
+        uid: format!("{controller} {number}"),
+        controller: Some(controller.into()),
+        is_ready,
+        ..Pod::default()
+    }
+}
+
+fn belongs_to(pod: &Pod, controller: &str) -> bool {
+    pod.controller.as_deref() == Some(controller)
+}
+
+impl Pods {
+    pub fn of(workload: Workload) -> Self {
+        let application = Pod {
+            volumes: vec![claim("disk")],
+            ..pod(APPLICATION, 0, true)
+        };
+        Self(match workload {
+            Workload::Single => vec![application],
+            Workload::Storage => {
+                let agent = Pod {
+                    belongs_here: true,
+                    volumes: vec![claim(NFS), claim(LOGS)],
+                    ..pod("agent", 0, true)
+                };
+                vec![pod(STORAGE, 0, true), application, agent]
+            }
+            Workload::Siblings => {
+                let finished = Pod {
+                    has_ended: true,
+                    ..pod("job", 0, false)
+                };
+                let siblings = (0..3).map(|number| pod(APPLICATION, number, number == 2));
+                siblings.chain([finished]).collect()
+            }
+            Workload::Pinned => vec![pod(PINNED, 0, true), pod(PINNED, 1, true)],
+        })
+    }
+
+    /// The names of the attached volumes that these pods have.
+    pub fn volumes(&self) -> Vec<String> {
+        let name = |volume: &Volume| match volume {
+            Volume::Claimed(claim) => attached_name(claim),
+            Volume::Named(name) => Some(name.clone()),
+        };
+        self.0
+            .iter()
+            .flat_map(|pod| &pod.volumes)
+            .filter_map(name)
+            .collect()
+    }
+
+    /// Whether the pod's eviction is refused. With `is_budget_spent`, no replica elsewhere is
+    /// to spare, so the last Ready pod of each controller has to stay.
+    fn refuses(&self, pod: &Pod, is_budget_spent: bool) -> bool {
+        let serves = |other: &&Pod| other.is_ready && !other.is_leaving;
+        let siblings = || {
+            self.0
+                .iter()
+                .filter(|other| other.controller == pod.controller)
+        };
+        let is_needed =
+            belongs_to(pod, STORAGE) && self.0.iter().any(|it| belongs_to(it, APPLICATION));
+        // Of the unready siblings, one is let go in each round.
+        let has_to_queue =
+            !pod.is_ready && siblings().any(|other| !other.is_ready && other.is_leaving);
+        is_needed
+            || has_to_queue
+            || pod.is_ready && is_budget_spent && siblings().filter(serves).count() < 2
+    }
+
+    /// Returns the refusals by the pods' UIDs. With `is_all_or_none`, one refusal stops all.
+    pub fn evict(
+        &mut self,
+        asked: &[Pod],
+        is_budget_spent: bool,
+        is_all_or_none: bool,
+    ) -> BTreeMap<String, String> {
+        let (before, mut refusals) = (self.clone(), BTreeMap::new());
+        for Pod { uid, .. } in asked {
+            match self.0.iter().position(|pod| pod.uid == *uid) {
+                Some(at) if !self.refuses(&self.0[at], is_budget_spent) => {
+                    self.0[at].is_leaving = true
+                }
+                _ => _ = refusals.insert(uid.clone(), String::new()),
+            }
+        }
+        if is_all_or_none && !refusals.is_empty() {
+            *self = before;
+            return asked
+                .iter()
+                .map(|pod| (pod.uid.clone(), String::new()))
+                .collect();
+        }
+        refusals
+    }
+
+    /// The kubelet ends the evicted pods, and the pinned ones are started again. Returns
+    /// whether any has ended.
+    pub fn end_evicted(&mut self) -> bool {
+        let is_ending = |pod: &Pod| pod.is_leaving && !pod.has_ended;
+        let has_any = self.0.iter().any(is_ending);
+        for pod in self
+            .0
+            .iter_mut()
+            .filter(|pod| is_ending(pod) && belongs_to(pod, PINNED))
+        {
+            let number: usize = pod.uid[PINNED.len() + 1..].parse().unwrap();
+            *pod = self::pod(PINNED, number + 2, true);
+        }
+        self.0.retain(|pod| !is_ending(pod));
+        has_any
+    }
+
+    /// Gives the pinned pods their first UIDs again, so that there are finitely many states.
+    pub fn renumber(&mut self) {
+        let pinned = self.0.iter_mut().filter(|pod| belongs_to(pod, PINNED));
+        pinned
+            .enumerate()
+            .for_each(|(number, pod)| pod.uid = format!("{PINNED} {number}"));
+    }
+
+    /// Whether a reboot would end a pod that had to be evicted first. Pinned pods always come
+    /// back, so they count only until the budget has let all of them go.
+    pub fn has_tenant(&self, were_pinned_let_go: bool) -> bool {
+        let may_stay = |pod: &Pod| {
+            pod.belongs_here || pod.has_ended || belongs_to(pod, PINNED) && were_pinned_let_go
+        };
+        !self.0.iter().all(may_stay)
+    }
+
+    pub fn are_pinned_leaving(&self) -> bool {
+        self.0
+            .iter()
+            .all(|pod| pod.is_leaving && belongs_to(pod, PINNED))
+    }
+}

@@ -1,0 +1,128 @@
+//! Showing text from outside, so that it steers no terminal and gives away no secret.
+
+use serde_json::Value;
+
+/// One line of ASCII: everything else is escaped, so that it can neither
+/// steer a terminal nor forge a log line.
+pub fn printable(text: &str) -> String {
+    let mut line = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c {
+            ' '..='~' => line.push(c),
+            _ => line.extend(c.escape_default()),
+        }
+    }
+    line
+}
+
+/// Indented JSON, which YAML reads alike. JSON's own escapes leave out the C1 controls, the
+/// line separators and the marks that reverse text.
+pub fn json(value: &Value) -> String {
+    let mut text = String::new();
+    for c in format!("{value:#}").chars() {
+        match c {
+            '\x7f'..='\u{ffff}' if !c.is_alphanumeric() => text += &format!("\\u{:04x}", c as u32),
+            _ => text.push(c),
+        }
+    }
+    text
+}
+
+/// [`printable`], and with no URL's secrets, whoever may have quoted one.
+pub fn loggable(text: &str) -> String {
+    loggable_words(text).collect()
+}
+
+/// [`loggable`], cut to at most `max` characters.
+pub fn excerpt(text: &str, max: usize) -> String {
+    let mut line = String::new();
+    for word in loggable_words(text.trim()) {
+        line += &word;
+        if line.len() > max {
+            line.truncate(max - 3);
+            return line + "...";
+        }
+    }
+    line
+}
+
+/// Each word but the first has its blank before it.
+fn loggable_words(text: &str) -> impl Iterator<Item = String> {
+    text.split(' ').enumerate().map(|(index, word)| {
+        let blank = if index > 0 { " " } else { "" };
+        match scheme_length(word) > 0 || has_login(word) {
+            true => blank.to_owned() + &printable(&redact(word)),
+            false => blank.to_owned() + &printable(word),
+        }
+    })
+}
+
+/// A URL without its credentials and query, even if it is malformed.
+pub fn redact(url: &str) -> String {
+    let (scheme, rest) = url.split_at(scheme_length(url));
+    let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
+    // A password with an unescaped `/`, `?` or `#` ends the authority early, and then
+    // looks like a port that is not a number.
+    let port = authority
+        .rsplit(['@', ']'])
+        .next()
+        .and_then(|host| host.split_once(':'));
+    let is_cut = port.is_some_and(|(_, port)| port.parse::<u16>().is_err());
+    let is_all_login = is_cut || scheme.is_empty() && has_login(rest);
+    let host = if is_all_login { rest } else { authority }
+        .rfind('@')
+        .map_or(0, |at| at + 1);
+    format!(
+        "{scheme}{}",
+        rest[host..].split(['?', '#']).next().unwrap_or_default()
+    )
+}
+
+/// Returns where the host begins, also after a mistyped `://`, or 0 if this is no URL.
+fn scheme_length(word: &str) -> usize {
+    let lower = word.to_ascii_lowercase();
+    let mistyped =
+        ["http:", "https:", "oci:", "http//", "https//"].map(|it| Some(lower.find(it)? + it.len()));
+    let ends = mistyped
+        .into_iter()
+        .chain([word.find("://").map(|at| at + 1)]);
+    let after_slashes =
+        |end: usize| word.len() - word[end..].trim_start_matches(['/', '\\', ':']).len();
+    ends.flatten().min().map_or(0, after_slashes)
+}
+
+/// Whether a word with no scheme has `USER:PASSWORD@`. A container image's `TAG@sha256:` is none.
+fn has_login(word: &str) -> bool {
+    let parts = word.rsplit_once('@');
+    parts.is_some_and(|(login, host)| login.contains(':') && !host.starts_with("sha256:"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_and_newlines_become_text() {
+        assert_eq!(printable("a\x1b[2J\n\u{e9}"), r"a\u{1b}[2J\n\u{e9}");
+        assert_eq!(excerpt("\u{e9}\u{e9}", 8), r"\u{e9...");
+        assert_eq!(
+            json(&"\u{9b}2J\u{202e}\u{e9}".into()),
+            "\"\\u009b2J\\u202e\u{e9}\""
+        );
+    }
+
+    #[test]
+    fn a_mistyped_url_loses_its_secrets_too() {
+        for start in [
+            "http:/", "HTTPS:", "http//", "http:///", r"http:\\", "htp:/", "//", "",
+        ] {
+            let shown = loggable(&format!("cannot read {start}me:hush@host/i?key=hush now"));
+            assert!(
+                !shown.contains("hush") && shown.ends_with("host/i now"),
+                "{shown}"
+            );
+        }
+        let image = "pull pause:3.10@sha256:12 as root@host";
+        assert_eq!(loggable(image), image);
+    }
+}
