@@ -166,8 +166,8 @@ fn under_openrc_the_guard_ends_a_trial_that_hangs_before_the_service() {
 
 /// The stand-in for slotup takes three seconds to stop, as it would while kubeadm runs.
 const SLOW_TO_STOP: &str = r#"
-cat >usr/sbin/busy <<'END'
-#!/bin/sh
+printf '#!/bin/sh\n' >usr/sbin/busy
+cat >>usr/sbin/busy <<'END'
 [ "$1" = run ] || exec slotup "$@"
 trap 'sleep 3; echo slotup >>/stopped; exit' TERM
 until [ -e /run/kubelet ] && [ -e /run/net ]; do sleep 0.1; done
