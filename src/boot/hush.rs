@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::uboot::Env;
 
 /// Splits a variable's value into its commands, and those into their words, without quotes.
-/// A command keeps the keyword before it, such as `then`.
+/// A command keeps the keyword or the operator before it, such as `then` or `&&`.
 pub fn commands(env: &Env, name: &str) -> Vec<Vec<String>> {
     let value = String::from_utf8_lossy(env.get(name).unwrap_or_default());
     let words = |command: &str| {
@@ -14,13 +14,14 @@ pub fn commands(env: &Env, name: &str) -> Vec<Vec<String>> {
             .map(|word| word.replace(['"', '\'', '\\'], ""))
             .collect()
     };
-    value.split([';', '&', '|', '\n']).map(words).collect()
+    let value = value.replace("&&", "; && ").replace("||", "; || ");
+    value.split([';', '\n']).map(words).collect()
 }
 
 /// Returns the words of a command from the program's name on.
 pub fn without_keywords(command: &[String]) -> Vec<&str> {
-    let is_keyword =
-        |word: &&str| ["if", "then", "elif", "else", "while", "until", "do", "!"].contains(word);
+    const KEYWORDS: &str = "if then elif else fi for while until do done ! && ||";
+    let is_keyword = |word: &&str| KEYWORDS.split(' ').any(|keyword| keyword == *word);
     command
         .iter()
         .map(String::as_str)

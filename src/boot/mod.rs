@@ -24,6 +24,7 @@ mod hush;
 #[cfg(test)]
 mod model;
 mod record;
+mod rehearsal;
 pub mod script;
 mod state;
 mod transition;

@@ -130,6 +130,8 @@ impl Why {
                 '_'
             }
         };
+        // That name is stored for `CannotUpdate`.
+        let name = if name == "slotup" { "slotup." } else { name };
         Self::Hook(name.chars().map(safe).take(MAX_HOOK_NAME).collect())
     }
 

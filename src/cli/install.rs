@@ -65,6 +65,9 @@ pub fn request(arguments: args::Install, settings: &config::Download) -> Result<
     let header = opened.as_ref().filter(|_| arguments.sha256.is_none());
     let (file_digest, unprotected) = match header.map(Opened::authenticity) {
         Some(Authenticity::IfFileHas(digest)) => (Some(digest), None),
+        Some(Authenticity::Unprotected) if source.is_trusted() => {
+            (None, Some(format!("the server that {source} redirects to")))
+        }
         Some(Authenticity::Unprotected) => (None, Some(source.to_string())),
         Some(Authenticity::Trusted) | None => (None, None),
     };

@@ -167,6 +167,7 @@ fn open_board(host: Host, path: Option<PathBuf>, command: &OnBoard) -> Result<Bo
         && !run.dry_run
         && let Some(salvage) = salvage::salvage(&text)
     {
+        // An environment that shows this very trial is the right one, whatever was in doubt.
         let board = Board::open(host, salvage.config);
         console::fail_trial(&board, &error, !run.no_reboot)?;
         return Err(error);
@@ -177,7 +178,8 @@ fn open_board(host: Host, path: Option<PathBuf>, command: &OnBoard) -> Result<Bo
         command,
         Status { .. } | Env(_) | Rollback { .. } | Hold { .. }
     );
-    let Some(salvage) = is_rescue.then(|| salvage::salvage(&text)).flatten() else {
+    let salvage = salvage::salvage(&text).filter(|it| is_rescue && !it.is_environment_in_doubt);
+    let Some(salvage) = salvage else {
         return Err(error);
     };
     let board = Board::open(host, salvage.config);

@@ -7,7 +7,6 @@ use anyhow::Result;
 
 use super::args;
 use crate::fault::fail;
-use crate::release::PrivateKey;
 use crate::source::Location;
 use crate::text;
 
@@ -37,9 +36,7 @@ impl Inputs {
 
     /// A private key is spared too if it is not the one of `--key`.
     pub fn check_others_spared_by(&self, output: &Path) -> Result<()> {
-        if output.is_file()
-            && text::read_file(output).is_ok_and(|it| PrivateKey::parse(&it).is_ok())
-        {
+        if output.is_file() && text::read_file_bytes(output).is_ok_and(|it| is_private_key(&it)) {
             fail!(
                 InvalidConfig,
                 "writing {} would replace a private key; choose another --output",
@@ -48,6 +45,19 @@ impl Inputs {
         }
         check_spared(&self.others, output)
     }
+}
+
+/// Whether the file has a private key of any algorithm, in PEM, also an encrypted one, or in DER.
+fn is_private_key(file: &[u8]) -> bool {
+    // In DER a key is a sequence that begins with its version, 0 or 1.
+    let is_der = matches!(
+        file,
+        [0x30, _, 2, 1, 0 | 1, ..]
+            | [0x30, 0x81, _, 2, 1, 0 | 1, ..]
+            | [0x30, 0x82, _, _, 2, 1, 0 | 1, ..]
+    );
+    let is_pem = || str::from_utf8(file).is_ok_and(|text| text.contains("PRIVATE KEY"));
+    is_der || is_pem()
 }
 
 /// Fails if `output` is one of these files, under any name.

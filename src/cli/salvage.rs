@@ -16,10 +16,11 @@ pub struct Salvage {
     pub config: Config,
     /// The slots lead nowhere, so only `slotup.slot=` can say which one runs.
     pub has_lost_slots: bool,
+    /// The broken part may have named another environment than the default one.
+    pub is_environment_in_doubt: bool,
 }
 
-/// Keeps the top-level keys that are right by themselves. `None` if the
-/// environment's place is in doubt.
+/// Keeps the top-level keys that are right by themselves.
 pub fn salvage(text: &str) -> Option<Salvage> {
     let parts = Some(parts(text)).filter(|parts| parts.len() < MAX_PARTS)?;
     let key = |part: &str| part.split(':').next().map(str::to_owned);
@@ -35,9 +36,7 @@ pub fn salvage(text: &str) -> Option<Salvage> {
         lines.flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && !"/_-".contains(c)));
     let words: Vec<_> = words.collect();
     let mentions = |wanted: &[&str]| wanted.iter().any(|word| words.contains(word));
-    let mut config = Config::parse(&sound.concat())
-        .ok()
-        .filter(|_| !mentions(&ENVIRONMENT_WORDS))?;
+    let mut config = Config::parse(&sound.concat()).ok()?;
     let has_lost_slots = mentions(&SLOT_WORDS);
     if has_lost_slots {
         config.slots.a = Locator::Path("".into());
@@ -46,6 +45,7 @@ pub fn salvage(text: &str) -> Option<Salvage> {
     Some(Salvage {
         config,
         has_lost_slots,
+        is_environment_in_doubt: mentions(&ENVIRONMENT_WORDS),
     })
 }
 

@@ -1,7 +1,7 @@
 //! Whether a dead image would lead back to the old one.
 //!
 //! U-Boot's script is only read here, not run. A script that does not switch slots is a
-//! failure. Its other gaps are warnings, since slotup recovers from each of them.
+//! failure. Its other gaps are warnings, since the board still boots with each of them.
 
 use super::Notes;
 use crate::boot::{check_way_back, script};

@@ -8,9 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::program::{self, StartProblem};
-use super::{Host, files_if_present, process};
-use crate::fault::{Because, Reason, fail};
-use crate::text;
+use super::{Host, check_no_misspelling_of, files_if_present, process};
+use crate::fault::{Because, Reason};
 use crate::wait::KeepGoing;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -55,39 +54,21 @@ impl Hook {
 /// Returns the hooks in name order. A folder that cannot be read, or whose name is mistyped,
 /// is an error, since its hooks would never run.
 pub fn list(host: &Host, point: Point) -> Result<Vec<Hook>> {
-    let (top, wanted) = (
-        host.path("/etc/slotup/hooks"),
-        format!("{}.d", point.name()),
-    );
-    let entries = |folder: &Path| {
-        files_if_present(folder)
-            .with_context(|| format!("cannot list the hooks in {}", folder.display()))
-            .because(Reason::HookFailed)
-    };
-    let is_mistyped = |path: &PathBuf| {
-        let name = name_of(path);
-        name != wanted
-            && !name.ends_with('~')
-            && text::is_near(name.trim_end_matches(".d"), point.name())
-    };
-    if let Some(path) = entries(&top)?.into_iter().find(is_mistyped) {
-        fail!(
-            HookFailed,
-            "no hook in {} would run; they belong in {}",
-            path.display(),
-            top.join(wanted).display()
-        );
+    let top = host.path("/etc/slotup/hooks");
+    let folder = top.join(format!("{}.d", point.name()));
+    for folder in [&top, &folder] {
+        check_no_misspelling_of(folder).because(Reason::HookFailed)?;
     }
+    let entries = files_if_present(&folder)
+        .with_context(|| format!("cannot list the hooks in {}", folder.display()))
+        .because(Reason::HookFailed)?;
     let hook = |path: PathBuf| {
         let name = name_of(&path);
         let is_executable = path.metadata().is_ok_and(|it| it.mode() & 0o111 != 0);
         let is_readme = name.to_ascii_uppercase().starts_with("README") && !is_executable;
         (!name.ends_with('~') && !is_readme).then_some(Hook { name, point, path })
     };
-    Ok(entries(&top.join(&wanted))?
-        .into_iter()
-        .filter_map(hook)
-        .collect())
+    Ok(entries.into_iter().filter_map(hook).collect())
 }
 
 /// Fails if one of the hooks at this `point` could not be started. It runs none of them.

@@ -107,7 +107,12 @@ impl Kubeadm {
     /// drop the cluster's patches.
     pub fn check_configuration(&self, is_apply: bool) -> Result<()> {
         self.check_arguments(is_apply)?;
-        let has_patches = visible_files(&self.host.path(PATCHES)).is_ok_and(|it| !it.is_empty());
+        let is_patch = |path: &PathBuf| {
+            path.extension()
+                .is_some_and(|it| it == "yaml" || it == "json")
+        };
+        let has_patches =
+            visible_files(&self.host.path(PATCHES)).is_ok_and(|it| it.iter().any(is_patch));
         if has_patches && !self.is_told_of_patches() {
             fail!(
                 KubeadmFailed,

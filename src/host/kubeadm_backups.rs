@@ -16,12 +16,13 @@ use crate::release::Kubernetes;
 use crate::text;
 
 const FOLDER: &str = "/etc/kubernetes/tmp";
+const ETCD: &str = "/var/lib/etcd";
 /// kubeadm appends the time to these.
 const KINDS: [&str; 2] = ["kubeadm-backup-etcd-", "kubeadm-backup-manifests-"];
 /// This file in a backup holds a serial number and the version that was upgraded to. The time
 /// in a backup's name does not order them, since a board's clock may go back.
 const MARK: &str = "made-by-slotup";
-/// The backups from before so many upgrades are kept.
+/// The backups from before so many upgrades are kept, while there is room.
 const UPGRADES_KEPT: usize = 3;
 
 /// The backups that were there before kubeadm ran.
@@ -38,41 +39,62 @@ struct Marked {
 }
 
 impl Backups {
-    /// Returns `None` if the folder cannot be listed, so that no backup is taken for a new one.
+    /// Makes room for one more backup, if older ones are in its way. Returns `None` if the folder
+    /// cannot be listed, so that no backup is taken for a new one.
     pub fn before_upgrade(host: &Host) -> Option<Self> {
         let folder = host.path(FOLDER);
+        for backup in expendable(&folder) {
+            if free_bytes(&folder) < size_of(&host.path(ETCD)) {
+                backup.remove();
+            }
+        }
         let earlier = super::files_if_present(&folder).ok()?;
         Some(Self { folder, earlier })
     }
 
     /// Marks the backups that are new, and removes the marked ones that are not needed.
     pub fn tidy_after_upgrade(self, version: Kubernetes) {
-        let all = visible_files(&self.folder).unwrap_or_default();
         for kind in KINDS {
-            let is_of_kind = |path: &&Path| {
-                path.file_name()
-                    .is_some_and(|name| name.to_string_lossy().starts_with(kind))
-            };
-            let paths = || all.iter().map(PathBuf::as_path).filter(is_of_kind);
-            let last = paths().filter_map(Marked::read).map(|it| it.number).max();
-            let new = paths().filter(|path| self.earlier.iter().all(|it| it != path));
+            let last = Marked::all(&self.folder, kind).pop().map(|it| it.number);
+            let new = backups(&self.folder, kind).filter(|path| !self.earlier.contains(path));
             for (number, path) in (last.unwrap_or(0).saturating_add(1)..u64::MAX).zip(new) {
                 // A backup that cannot be marked is never removed.
                 _ = fs::write(path.join(MARK), format!("{number:010} {version}\n"));
             }
-            let mut marked: Vec<_> = paths().filter_map(Marked::read).collect();
-            marked.sort_unstable_by_key(|backup| backup.number);
-            for Marked { path, .. } in unneeded(&marked) {
-                match fs::remove_dir_all(path) {
-                    Ok(()) => info!("removed the backup {}", path.display()),
-                    Err(error) => warn!("cannot remove {}: {error}", path.display()),
-                }
-            }
+            let marked = Marked::all(&self.folder, kind);
+            unneeded(&marked).into_iter().for_each(Marked::remove);
         }
     }
 }
 
+fn backups(folder: &Path, kind: &str) -> impl Iterator<Item = PathBuf> {
+    let is_of_kind = move |path: &PathBuf| {
+        path.file_name()
+            .is_some_and(|name| name.to_string_lossy().starts_with(kind))
+    };
+    visible_files(folder)
+        .unwrap_or_default()
+        .into_iter()
+        .filter(is_of_kind)
+}
+
 impl Marked {
+    /// The oldest comes first.
+    fn all(folder: &Path, kind: &str) -> Vec<Self> {
+        let mut all: Vec<_> = backups(folder, kind)
+            .filter_map(|it| Self::read(&it))
+            .collect();
+        all.sort_unstable_by_key(|backup| backup.number);
+        all
+    }
+
+    fn remove(&self) {
+        match fs::remove_dir_all(&self.path) {
+            Ok(()) => info!("removed the backup {}", self.path.display()),
+            Err(error) => warn!("cannot remove {}: {error}", self.path.display()),
+        }
+    }
+
     fn read(path: &Path) -> Option<Self> {
         let mark = text::read_file(&path.join(MARK)).ok()?;
         let (number, version) = mark.trim().split_once(' ')?;
@@ -107,21 +129,35 @@ fn unneeded(oldest_first: &[Marked]) -> Vec<&Marked> {
     unneeded
 }
 
+/// Returns the backups of etcd that may make way for a new one: those of all upgrades but the last.
+fn expendable(folder: &Path) -> Vec<Marked> {
+    let mut all = Marked::all(folder, KINDS[0]);
+    let last = all.last().map(|backup| backup.version.clone());
+    all.retain(|backup| Some(&backup.version) != last.as_ref());
+    all
+}
+
 /// Fails if one more copy of etcd's data would fill the file system.
 pub fn check_room(host: &Host) -> Result<()> {
-    let (needed, folder) = (size_of(&host.path("/var/lib/etcd")), host.path(FOLDER));
-    let room = folder
-        .ancestors()
-        .find_map(|it| rustix::fs::statvfs(it).ok());
-    match room.map(|room| room.f_bavail * room.f_frsize) {
-        Some(free) if free < needed => fail!(
+    let (needed, folder) = (size_of(&host.path(ETCD)), host.path(FOLDER));
+    let freed = expendable(&folder).iter().map(|backup| backup.size).sum();
+    let free = free_bytes(&folder).saturating_add(freed);
+    if free < needed {
+        fail!(
             KubeadmFailed,
             "kubeadm's backup of etcd takes {} in {FOLDER}, and {} are free; make room there",
             ByteSize(needed),
             ByteSize(free)
-        ),
-        _ => Ok(()),
+        );
     }
+    Ok(())
+}
+
+fn free_bytes(folder: &Path) -> u64 {
+    let room = folder
+        .ancestors()
+        .find_map(|it| rustix::fs::statvfs(it).ok());
+    room.map_or(u64::MAX, |room| room.f_bavail * room.f_frsize)
 }
 
 fn size_of(folder: &Path) -> u64 {

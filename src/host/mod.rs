@@ -20,7 +20,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use tempfile::NamedTempFile;
 
 pub use os_release::OsRelease;
@@ -130,6 +130,32 @@ pub fn files_if_present(folder: &Path) -> io::Result<Vec<PathBuf>> {
             Ok(Vec::new())
         }
         files => files,
+    }
+}
+
+/// Fails if a folder beside this one has nearly its name, since what is in there would be ignored.
+pub fn check_no_misspelling_of(folder: &Path) -> Result<()> {
+    let stem = |path: &Path| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        name.trim_end_matches(".d").to_owned()
+    };
+    let is_misspelling = |path: &&PathBuf| {
+        let (typed, wanted) = (stem(path), stem(folder));
+        let is_longer =
+            typed.starts_with(&wanted) && !typed.contains('.') && path.extension().is_some();
+        *path != folder
+            && path.is_dir()
+            && !typed.ends_with('~')
+            && (is_longer || text::is_near(&typed, &wanted))
+    };
+    let beside = folder.parent().and_then(|it| visible_files(it).ok());
+    match beside.iter().flatten().find(is_misspelling) {
+        Some(path) => bail!(
+            "what is in {} would be ignored; it belongs in {}",
+            path.display(),
+            folder.display()
+        ),
+        None => Ok(()),
     }
 }
 

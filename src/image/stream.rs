@@ -180,7 +180,7 @@ impl Stream {
         }
     }
 
-    /// For a stream that has ended.
+    /// Compares the digest of the whole file, which is known only once the stream has ended.
     pub(super) fn check_file_digest(&self) -> Result<()> {
         match (self.file_digest, self.compressed().1) {
             (Some(wanted), found) if found != Some(wanted) => fail!(

@@ -168,9 +168,13 @@ impl Catalog {
 /// an image from a board.
 fn check_spelling(mapping: &Tree, protective: &str) -> Result<()> {
     let is_missing = mapping.keys().all(|key| key != protective);
+    let is_list = protective == "blocked";
     let is_meant = |key: &&str| {
-        let has_same_stem = key.to_ascii_lowercase().starts_with(&protective[..6]);
-        *key != protective && (text::is_near(key, protective) || is_missing && has_same_stem)
+        let plain = key.to_ascii_lowercase().replace(['_', '-'], "");
+        let has_same_stem = plain.starts_with(&protective[..6]) || is_list && plain == "blocklist";
+        // Beside the right key, only a second list can have been meant to protect.
+        let is_needed = is_missing || is_list && mapping.get(key).items().is_ok();
+        *key != protective && (text::is_near(key, protective) || has_same_stem && is_needed)
     };
     match mapping.keys().find(is_meant) {
         Some(key) => Err(mapping

@@ -6,14 +6,14 @@ use std::mem::take;
 use std::time::Duration;
 
 use super::action::{Action, Call, Hooks, Next};
-use super::{Facts, go_down, turn};
+use super::{Facts, go_down, target, turn};
 use crate::cluster::{Peers, Pod, Volume};
 use crate::fault::Reason;
 use crate::release::{Drain, Spec};
 
 /// A controller that brings pods back after the node was cleared of them so often has
 /// pinned them to the node.
-const PINNED: u8 = 2;
+const PINNED: usize = 2;
 
 /// How far the current attempt to drain this node has got.
 #[derive(Clone, Default, Hash)]
@@ -27,9 +27,9 @@ pub struct Progress {
     /// The UIDs of all pods whose eviction was requested. Each of them has to go.
     requested: BTreeSet<String>,
     /// The controllers whose pods were all evicted in the last round, until the pods are listed.
-    unrefused: BTreeSet<String>,
-    /// For each controller, the number of rounds that have left it no Ready pod on this node.
-    clearances: BTreeMap<String, u8>,
+    unrefused: Vec<String>,
+    /// Each controller is in here once for each round that has left it no Ready pod on this node.
+    clearances: Vec<String>,
 }
 
 impl Progress {
@@ -51,10 +51,17 @@ impl Progress {
         self.elapsed += time;
         self.requested
             .extend(pods.iter().map(|pod| pod.uid.clone()));
-        self.unrefused = pods.iter().flat_map(|pod| pod.controller.clone()).collect();
-        for pod in pods.iter().filter(|pod| refusals.contains_key(&pod.uid)) {
-            self.unrefused
-                .retain(|it| Some(it) != pod.controller.as_ref());
+        let is_refused = |controller: &String| {
+            let mut its_pods = pods
+                .iter()
+                .filter(|pod| pod.controller.as_ref() == Some(controller));
+            its_pods.any(|pod| refusals.contains_key(&pod.uid))
+        };
+        self.unrefused.clear();
+        for controller in pods.iter().flat_map(|pod| &pod.controller) {
+            if !self.unrefused.contains(controller) && !is_refused(controller) {
+                self.unrefused.push(controller.clone());
+            }
         }
         self.refusals = refusals;
     }
@@ -65,11 +72,18 @@ impl Progress {
             let serves = |pod: &Pod| {
                 pod.is_ready && !pod.is_leaving && pod.controller.as_ref() == Some(&controller)
             };
-            if !pods.iter().any(serves) {
-                let count = self.clearances.entry(controller).or_default();
-                *count = PINNED.min(*count + 1);
+            if !pods.iter().any(serves) && !self.has_pinned(&controller) {
+                self.clearances.push(controller);
             }
         }
+    }
+
+    fn has_pinned(&self, controller: &String) -> bool {
+        self.clearances
+            .iter()
+            .filter(|it| *it == controller)
+            .count()
+            >= PINNED
     }
 
     pub fn note_pause(&mut self, time: Duration) {
@@ -79,11 +93,11 @@ impl Progress {
 
     /// A pinned pod may stay, since the budgets have let the node be without any of its kind.
     fn has_to_go(&self, pod: &Pod) -> bool {
-        let clearances = pod
+        let is_pinned = pod
             .controller
             .as_ref()
-            .and_then(|it| self.clearances.get(it));
-        !pod.belongs_here && (clearances < Some(&PINNED) || self.requested.contains(&pod.uid))
+            .is_some_and(|it| self.has_pinned(it));
+        !pod.belongs_here && (!is_pinned || self.requested.contains(&pod.uid))
     }
 }
 
@@ -96,11 +110,28 @@ pub fn pause(facts: &Facts) -> Duration {
         .clamp(Duration::from_millis(250), Duration::from_secs(5))
 }
 
+fn is_drained(facts: &Facts, spec: &Spec) -> Next<bool> {
+    let is_alone = |which: &Peers| facts.peers(which).map(|peers| peers.len() < 2);
+    Ok(spec.drain.enabled && !(is_alone(&turn::selected(spec))? && is_alone(&Peers::All)?))
+}
+
+/// For a dry run: fails as the drain would if the node has a pod that it may not evict.
+pub fn foresee_drain(facts: &Facts) -> Next<()> {
+    if facts.takes_turns()
+        && let Some(upgrade) = target::newest_selecting(facts, &target::labels(facts)?)?
+        && let Ok(spec) = &upgrade.spec
+        && is_drained(facts, spec)?
+    {
+        let mut going = facts.pods()?.iter().filter(|pod| !pod.belongs_here);
+        going.try_for_each(|pod| check_may_go(pod, &spec.drain))?;
+    }
+    Ok(())
+}
+
 /// Returns once the node is cordoned and empty, or is not to be drained.
 pub fn empty_node(facts: &Facts, spec: &Spec) -> Next<()> {
     let (me, progress) = (facts.node()?, &facts.memory.drain);
-    let is_alone = |which: &Peers| facts.peers(which).map(|peers| peers.len() < 2);
-    if !spec.drain.enabled || is_alone(&turn::selected(spec))? && is_alone(&Peers::All)? {
+    if !is_drained(facts, spec)? {
         return Ok(());
     }
     // On a node that was down before it took its lock, no kubelet ends a pod or releases a

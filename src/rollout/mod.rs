@@ -31,7 +31,7 @@ mod target;
 mod turn;
 
 pub use action::{Action, Call, Change, Hooks, Rest, Subject};
-pub use drain::pause as drain_pause;
+pub use drain::{foresee_drain, pause as drain_pause};
 pub use facts::{Fact, Facts, Origin, Setup};
 pub use kubeadm::choose as choose_upgrade;
 pub use soak::Soak;

@@ -50,7 +50,10 @@ pub fn excerpt(text: &str, max: usize) -> String {
 fn loggable_words(text: &str) -> impl Iterator<Item = String> {
     text.split(' ').enumerate().map(|(index, word)| {
         let blank = if index > 0 { " " } else { "" };
-        match scheme_length(word) > 0 || has_login(word) {
+        let has_query = word
+            .split_once('?')
+            .is_some_and(|(path, query)| path.contains('/') && query.contains('='));
+        match scheme_length(word) > 0 || has_login(word) || has_query {
             true => blank.to_owned() + &printable(&redact(word)),
             false => blank.to_owned() + &printable(word),
         }
@@ -91,9 +94,11 @@ fn scheme_length(word: &str) -> usize {
     ends.flatten().min().map_or(0, after_slashes)
 }
 
-/// Whether a word with no scheme has `USER:PASSWORD@`. A container image's `TAG@sha256:` is none.
+/// Whether a word with no scheme has `USER:PASSWORD@`. A container image's `TAG@sha256:` is none,
+/// and neither is a part of a path, such as `/dev/disk/by-path/soc:bus@0`.
 fn has_login(word: &str) -> bool {
-    let parts = word.rsplit_once('@');
+    let is_path = word.starts_with('/') && !word.starts_with("//");
+    let parts = word.rsplit_once('@').filter(|_| !is_path);
     parts.is_some_and(|(login, host)| login.contains(':') && !host.starts_with("sha256:"))
 }
 
@@ -122,7 +127,11 @@ mod tests {
                 "{shown}"
             );
         }
-        let image = "pull pause:3.10@sha256:12 as root@host";
+        assert_eq!(
+            loggable("htp:/host/i?key=hush host/i?key=hush"),
+            "htp:/host/i host/i"
+        );
+        let image = "pull pause:3.10@sha256:12 as root@host to /dev/disk/by-path/soc:bus@0";
         assert_eq!(loggable(image), image);
     }
 }

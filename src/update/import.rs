@@ -6,16 +6,12 @@ use anyhow::{Context, Result, bail, ensure};
 use log::warn;
 
 use super::board::Board;
+use super::mistyped;
 use crate::boot::{RECORDS, check_way_back, counts_in_vain, is_state_variable, script};
 use crate::fault::fail;
 use crate::slot::Slot;
 use crate::small;
 use crate::uboot::{Env, EnvText};
-
-/// What a word processor or a web page makes of blanks, dashes and quotes, and
-/// what an editor leaves of a byte that it could not decode.
-const PASTED: &str = "\u{a0}\u{2013}\u{2014}\u{2018}\u{2019}\u{201c}\u{201d}\u{fffd}";
-const PASTED_IN_WINDOWS_1252: &[u8] = b"\xa0\x96\x97\x91\x92\x93\x94";
 
 pub(super) const MID_LINE: &str = "the file ends in the middle of a line, so it may be cut short; \
                                    if it is whole, end its last line with a newline";
@@ -32,13 +28,7 @@ pub fn import(board: &Board, file: &EnvText) -> Result<String> {
     variables.retain(|name, _| !is_state_variable(name, slot_variable));
 
     for (name, value) in &variables {
-        if let Some(sign) = pasted_character(value) {
-            fail!(
-                InvalidConfig,
-                "the value of {name} holds {sign}, as pasted or re-encoded text does; retype it, \
-                 or use `slotup env set` if it is meant"
-            );
-        }
+        mistyped::check_not_pasted(name, value)?;
     }
 
     let (changed, chosen) = board.store()?.update(|env| {
@@ -53,6 +43,7 @@ pub fn import(board: &Board, file: &EnvText) -> Result<String> {
             env.set(name, value)?;
         }
         if !variables.is_empty() {
+            mistyped::check_boot_values(file, env)?;
             check_still_boots(&before, env, slot_variable)?;
             // A firmware's own environment has no records, and never gets any.
             if RECORDS.0.iter().any(|name| env.get(name).is_some()) {
@@ -108,19 +99,6 @@ fn choose_slot(board: &Board, file: &EnvText, before: &Env, env: &mut Env) -> Re
     Ok(Some(slot))
 }
 
-fn pasted_character(value: &[u8]) -> Option<String> {
-    value.utf8_chunks().find_map(|chunk| {
-        let character = chunk.valid().chars().find(|&c| PASTED.contains(c));
-        let byte = chunk
-            .invalid()
-            .iter()
-            .find(|byte| PASTED_IN_WINDOWS_1252.contains(byte));
-        character
-            .map(String::from)
-            .or(byte.map(|byte| format!("the byte {byte:#x}")))
-    })
-}
-
 fn check_still_boots(before: &Env, after: &Env, slot_variable: &str) -> Result<()> {
     let (undefined, unset) = (
         script::undefined(after),
@@ -158,7 +136,8 @@ fn check_still_boots(before: &Env, after: &Env, slot_variable: &str) -> Result<(
         "with this file `bootcmd` would no longer look at `{slot_variable}`, which says what boots"
     );
     if check_way_back(before, slot_variable).is_ok() {
-        check_way_back(after, slot_variable).context("the file would take away the way back")?;
+        check_way_back(after, slot_variable)
+            .context("with this file the board could not fall back")?;
     }
     Ok(())
 }

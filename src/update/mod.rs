@@ -22,6 +22,7 @@ pub mod inspect;
 mod keeper;
 mod kubelet_flags;
 pub mod metrics;
+mod mistyped;
 mod next_update;
 mod overlap;
 mod patience;

@@ -16,7 +16,7 @@ use crate::config::Download;
 use crate::fault::{Reason, fail};
 use crate::host::files_if_present;
 use crate::host::hooks::{self, Point};
-use crate::image::{Format, Opened};
+use crate::image::{self, Format, Opened};
 use crate::net;
 use crate::release::{BoardNames, Digest, Spec};
 use crate::rollout::Origin;
@@ -28,7 +28,7 @@ use crate::wait::{self, Deadline};
 const CATALOG_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// How the running `run` learns of updates.
-pub struct Way<'a> {
+pub struct UpdateSource<'a> {
     /// This is set if the cluster asked for the running image.
     pub cluster: Option<(&'a Client, &'a Node)>,
     /// `--from`
@@ -37,18 +37,20 @@ pub struct Way<'a> {
 
 /// Puts an error of [`check`] in the words that the status shows.
 pub fn complaint(error: &anyhow::Error) -> String {
-    format!("The image has to be corrected: {error:#}")
+    format!("The next update would fail: {error:#}")
 }
 
 /// `record` is that of the running image. A person who goes back to an image is not hindered.
-pub fn check(board: &Board, record: &Record, way: Way) -> Result<()> {
+pub fn check(board: &Board, record: &Record, source: UpdateSource) -> Result<()> {
     let running = board.boot.running;
     let Some(running) = running.filter(|_| record.by != Some(Requester::Rollback)) else {
         return Ok(());
     };
     board.check_environment()?;
     board.check_apart(running.other())?;
-    Device::check_writable(board.layout.device(running.other())?)?;
+    let spare = board.layout.device(running.other())?;
+    Device::check_writable(spare)?;
+    image::check_capacity(record.size.unwrap_or(0), &Device::open(spare)?)?;
     let keys = Keys::of(board)?;
     for point in [Point::PreInstall, Point::PreReboot, Point::PostConfirm] {
         hooks::check_can_run(&board.host, point)?;
@@ -58,17 +60,17 @@ pub fn check(board: &Board, record: &Record, way: Way) -> Result<()> {
     }
     check_etcd_is_kept(board)?;
     net::check_settings(&board.config.download)?;
-    if let Some(from) = way.from.filter(|from| !from.is_trusted()) {
+    if let Some(from) = source.from.filter(|from| !from.is_trusted()) {
         keys.check_protects(Some(&from.to_string()))?;
     }
-    if let Some((client, node)) = way.cluster {
+    if let Some((client, node)) = source.cluster {
         check_may_follow_upgrades(client, &board.config.cluster.namespace)
             .context("check cluster.kubeconfig and cluster.namespace")?;
         if let Some(kubeadm) = board.kubeadm() {
             kubeadm.check_configuration(node.is_control_plane())?;
         }
     }
-    check_name(board, record, way)
+    check_name(board, record, source)
 }
 
 /// Refuses a board whose etcd keeps its data in a slot, which the next image does not see and
@@ -90,13 +92,13 @@ pub fn check_etcd_is_kept(board: &Board) -> Result<()> {
 /// Fails if the running image was published for a board's name that it does not have itself.
 /// Only the catalog says which name that was. A catalog that cannot be read now is no fault of
 /// the image's, and the board can still be sent an image that names no board.
-fn check_name(board: &Board, record: &Record, way: Way) -> Result<()> {
-    let upgrades = way
+fn check_name(board: &Board, record: &Record, source: UpdateSource) -> Result<()> {
+    let upgrades = source
         .cluster
         .map(|(client, _)| client.list::<Upgrade>(Upgrade::COLLECTION));
     let mut upgrades = upgrades.into_iter().flatten().flat_map(|all| all.items);
     let asked = upgrades.find(|upgrade| Some(upgrade.tag) == record.upgrade);
-    let from = way.from.filter(|from| !is_pipe(from)).cloned();
+    let from = source.from.filter(|from| !is_pipe(from)).cloned();
     let (names, settings, digest) = (board.names(), board.config.download.clone(), record.digest);
     let look_up = move || {
         let (spec, origin) = match (asked, &from) {

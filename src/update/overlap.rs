@@ -71,7 +71,10 @@ fn partitions_overlapping(device: &Path, extent: &Extent) -> Vec<Block> {
         return Vec::new();
     };
     let mut partitions = block.disk().partitions();
-    partitions
-        .retain(|it| *it != block && Extent::of(&it.node()).is_ok_and(|it| it.overlaps(extent)));
+    // Linux shows an MBR's extended partition as a stub, which may reach into the first logical one.
+    let is_stub = |it: &Block| it.size() <= block.disk().sector_size().max(1024);
+    partitions.retain(|it| {
+        *it != block && !is_stub(it) && Extent::of(&it.node()).is_ok_and(|it| it.overlaps(extent))
+    });
     partitions
 }

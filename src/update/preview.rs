@@ -20,7 +20,10 @@ struct Copies {
 pub fn preview(view: &mut View) -> Result<String> {
     let mut copies = Copies::default();
     loop {
-        let (action, mut state) = (rollout::decide(&view.facts), view.facts.board.clone());
+        let (mut action, mut state) = (rollout::decide(&view.facts), view.facts.board.clone());
+        if let Action::Verify(_) = action {
+            action = rollout::foresee_drain(&view.facts).err().unwrap_or(action);
+        }
         outcome::begin(&mut view.facts, &action);
         let outcome = match &action {
             Action::Call(call) | Action::TryCall(call) => copies.call(view, &action, call),

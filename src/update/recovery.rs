@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::board::{Board, fw_env_config};
 use super::stage::Job;
-use super::{import, overlap};
+use super::{import, mistyped, overlap};
 use crate::boot::{RECORDS, script};
 use crate::fault::fail;
 use crate::image::Observer;
@@ -49,19 +49,32 @@ fn check_would_boot(board: &Board, file: &EnvText, env: &Env) -> Result<()> {
         "the file has no `bootcmd`: a stored environment replaces U-Boot's own, so the board \
          would not boot"
     );
+    mistyped::check_boot_values(file, env)?;
     import::check_script_is_whole(env)?;
     let is_for_booting =
         |(name, _): &Assignment| name.ends_with("bootcmd") || script::reads(env, name);
     if file.ends_in_mid_line && file.assignments.last().is_some_and(is_for_booting) {
         fail!(InvalidConfig, "{}", import::MID_LINE);
     }
-    // A simulated board loads no kernel, and so needs only the variables that it has now.
+    // A vendor's script may run variables that it sets only at boot, and a simulated board loads
+    // no kernel. Both need what the stored environment has now.
     let stored = board.store().and_then(Store::read).unwrap_or_default();
-    let mut unset = script::missing_from_the_board(env);
-    unset.retain(|name| !board.host.is_simulated() || stored.get(name).is_some());
+    let is_shipped = !board.host.is_simulated() && !script::is_elsewhere(env);
+    let mut unset = script::undefined(env);
+    unset.extend(
+        script::missing_from_the_board(env)
+            .into_iter()
+            .map(String::from),
+    );
+    let is_needed = |name: &String| {
+        name != script::WATCHDOG
+            && (stored.get(name).is_some() || is_shipped && name.starts_with("ab_"))
+    };
+    let unset: Vec<_> = unset.into_iter().filter(is_needed).collect();
     ensure!(
         unset.is_empty(),
-        "the board would not boot without {}; append the board's own variables to the file",
+        "the board would not boot without {}; the file has to hold all of the boot script, and \
+         the board's own variables",
         unset.join(", ")
     );
     Ok(())

@@ -9,7 +9,7 @@ use log::{info, warn};
 
 use super::board::Board;
 use super::evidence::Evidence;
-use super::next_update::{self, Way};
+use super::next_update::{self, UpdateSource};
 use super::view::View;
 use crate::boot::{Record, Requester, Situation, State, Why};
 use crate::cluster::{Client, Node};
@@ -141,11 +141,11 @@ impl Gates {
         let node = (is_by_cluster || !self.is_trial()).then(|| self.node());
         let node = node.transpose()?;
         if let Some(record) = self.state.running_record().filter(|_| self.is_trial()) {
-            let way = Way {
+            let source = UpdateSource {
                 cluster: node.as_ref().map(|node| (&self.client, node)),
                 from: self.from.as_ref(),
             };
-            next_update::check(&self.board, record, way)
+            next_update::check(&self.board, record, source)
                 .map_err(|error| (Why::CannotUpdate, next_update::complaint(&error)))?;
         }
         let Some(node) = &node else {

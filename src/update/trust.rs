@@ -40,6 +40,10 @@ impl Keys {
             false => host::visible_files(&folder),
         };
         let files = files.with_context(|| format!("cannot list {}", folder.display()));
+        let files = files.and_then(|files| match files.is_empty() {
+            true => host::check_no_misspelling_of(&folder).map(|()| files),
+            false => Ok(files),
+        });
         let keys = files
             .and_then(read_keys)
             .context("no signature can be checked");

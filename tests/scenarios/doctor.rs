@@ -47,7 +47,7 @@ fn each_fault_of_a_board_comes_with_its_fix() {
         (
             |b| {
                 b.make_environment(
-                    "slot=a\naltbootcmd=run ab_other; setenv slot ${ab_slot}\n",
+                    "slot=a\naltbootcmd=run ab_other; setenv slot ${ab_slot}; run ab_boot\n",
                     ENV_SIZE,
                     2,
                 )

@@ -35,6 +35,7 @@ fn a_drain_skips_and_refuses_what_kubectl_drain_does() {
         cluster.edit_spec(json!({"drain": drain}));
         let words = format!("pod default/scratch has {words}");
         board.slotup(&["run"]).exits(75, &words);
+        board.untouched_by(|| board.slotup(&["run", "--dry-run"]).exits(75, &words));
         assert_eq!(
             (cluster.holdings().as_str(), pod_names(&fleet).len()),
             ("", 4)

@@ -104,7 +104,7 @@ fn it_refuses_what_would_lose_the_way_back() {
         ),
         ("ab_load=", 1, "removes `ab_load`"),
         ("ab_disk=mmc\u{a0}0", 2, r"ab_disk holds \u{a0}"),
-        ("altbootcmd=run bootcmd\n", 1, "take away the way back"),
+        ("altbootcmd=run bootcmd\n", 1, "could not fall back"),
         ("bootcmd=booti 0\n", 1, "no longer look at `slot`"),
         ("bootlimit=0", 1, "could then never fall back"),
         ("x=1\nab_boot = run x", 2, "line 2"),
@@ -157,6 +157,43 @@ fn nothing_is_stored_of_a_file_that_is_cut_in_mid_line() {
             .slotup(&["env", "init", "--force", &file])
             .exits(2, "middle of a line")
     });
+}
+
+#[test]
+fn env_init_stores_no_script_that_is_cut_at_the_end_of_a_line() {
+    let (board, whole) = (Board::new(), format!("{TODAY}{QEMU_BOARD}"));
+    board.make_environment(&whole, ENV_SIZE, 2);
+    for (end, _) in whole[..whole.rfind("\nab_start=").unwrap()].match_indices('\n') {
+        let file = board.write("uboot.env", &whole[..=end]);
+        let outcome = board.untouched_by(|| board.slotup(&["env", "init", "--force", &file]));
+        assert_eq!(outcome.status, Some(1), "{end}: {}", outcome.stderr);
+    }
+}
+
+#[test]
+fn a_value_that_u_boot_would_misread_replaces_no_working_script() {
+    let (board, whole) = (Board::new(), format!("{TODAY}{QEMU_BOARD}"));
+    board.make_environment(&whole, ENV_SIZE, 2);
+    for (line, words) in [
+        ("bootcmd=\"run ab_boot\"", "bootcmd is in quotes"),
+        ("bootlimit='3'", "bootlimit is in quotes"),
+        ("ab_part_b=\"2\"", "ab_part_b is in quotes"),
+        ("ab_disk=mmc 0 ", "ab_disk ends in a blank"),
+        ("ab_disk=mmc\u{a0}0", "ab_disk holds"),
+    ] {
+        let file = board.write("uboot.env", format!("{whole}{line}\n"));
+        for command in [
+            &["env", "import", &file][..],
+            &["env", "init", "--force", &file],
+        ] {
+            board.untouched_by(|| board.slotup(command).exits(2, words));
+        }
+    }
+    let harmless = format!("{whole}ab_args=quiet \nnote=\"quoted\"\n");
+    let file = board.write("uboot.env", harmless);
+    board
+        .slotup(&["env", "import", &file])
+        .exits(0, "changed: 2");
 }
 
 #[test]

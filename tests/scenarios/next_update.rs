@@ -31,7 +31,7 @@ fn rolls_back(board: &Board, words: &str) {
 
 #[test]
 fn a_health_hook_that_cannot_run_has_failed() {
-    let flaws: [(Flaw, &str); 6] = [
+    let flaws: [(Flaw, &str); 8] = [
         (
             |b| _ = b.write("etc/slotup/hooks/health.d/20-net", "#!/bin/sh\ntrue\n"),
             "chmod +x",
@@ -41,8 +41,22 @@ fn a_health_hook_that_cannot_run_has_failed() {
             "chmod +x",
         ),
         (|b| b.hook("health.d/more/20-net", "true"), "it is a folder"),
-        (|b| b.hook("heatlh.d/20-net", "true"), "heatlh.d would run"),
-        (|b| b.hook("health/20-net", "true"), "health would run"),
+        (
+            |b| b.hook("heatlh.d/20-net", "true"),
+            "heatlh.d would be ignored",
+        ),
+        (
+            |b| b.hook("health/20-net", "true"),
+            "health would be ignored",
+        ),
+        (
+            |b| b.hook("healthcheck.d/20-net", "true"),
+            "healthcheck.d would be ignored",
+        ),
+        (
+            |b| _ = b.write("etc/slotup/hooks.d/health.d/20-net", ""),
+            "hooks.d would be ignored",
+        ),
         (
             |b| {
                 fs::remove_dir_all(b.path("etc/slotup/hooks")).unwrap();
@@ -70,7 +84,7 @@ fn a_hook_that_cannot_run_stops_an_install_before_anything_is_written() {
 
 #[test]
 fn an_image_whose_keys_slots_hooks_or_settings_allow_no_update_is_rolled_back() {
-    let flaws: [(Flaw, &str); 9] = [
+    let flaws: [(Flaw, &str); 12] = [
         (
             |b| _ = b.write("etc/slotup/keys/vendor.pem", "no key"),
             "vendor.pem",
@@ -107,6 +121,15 @@ fn an_image_whose_keys_slots_hooks_or_settings_allow_no_update_is_rolled_back() 
             |b| b.configure(json!({"helth": {}})),
             "unknown field `helth`",
         ),
+        (
+            |b| b.configure(json!({"env": {"allowSingleCopies": true}})),
+            "unknown field `allowSingleCopies`",
+        ),
+        (
+            |b| _ = b.write("etc/slotup/key/vendor.pem", ""),
+            "would be ignored",
+        ),
+        (|b| _ = b.write("slot-a", [0; 4096]), "too large"),
     ];
     for (flaw, words) in flaws {
         let board = in_trial();

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use serde_json::Value;
 
 use crate::packed::pack;
-use crate::rig::{Board, Image, Outcome, Running};
+use crate::rig::{Board, Image, Outcome, Running, tool};
 use crate::signatures::trusted_key;
 
 fn repack(board: &Board, input: &str, output: &str, more: &[&str]) -> Outcome {
@@ -19,6 +19,24 @@ fn repack(board: &Board, input: &str, output: &str, more: &[&str]) -> Outcome {
         &output,
     ];
     board.slotup(&[&arguments, more].concat())
+}
+
+#[test]
+fn a_private_key_of_any_kind_is_spared() {
+    let board = Board::new();
+    board.write("root.img", Image::new("v1.32.1").bytes);
+    for kind in [
+        "-algorithm ed25519 -aes256 -pass pass:word",
+        "-algorithm ed25519 -outform DER",
+        "-algorithm rsa",
+        "-algorithm rsa -outform DER",
+    ] {
+        let command = format!("openssl genpkey {kind} -out {}", board.path("key"));
+        tool("sh", &["-c", &command]);
+        let key = board.read("key");
+        repack(&board, "root.img", "key", &[]).exits(2, "a private key");
+        assert_eq!(board.read("key"), key);
+    }
 }
 
 #[test]

@@ -218,6 +218,8 @@ fn a_near_miss_of_a_key_that_protects_is_an_error() {
         "Blocked",
         "block",
         "blocked_versions",
+        "blocklist",
+        "block_list",
         "compatible",
     ] {
         run_with("", key).exits(1, key);

@@ -21,7 +21,7 @@ impl Gatherer {
 
     /// What cannot be read stays as it is in `target`, and so fails the check that follows.
     pub fn gather(&mut self, device: &Device, excerpts: &mut [Excerpt], target: &mut [u8]) {
-        excerpts.sort_unstable_by_key(|excerpt| excerpt.from);
+        sort_by_source(excerpts);
         let (unit, mut held) = (device.unit() as u64, 0..0);
         for (number, excerpt) in excerpts.iter().enumerate() {
             let mut from = excerpt.from;
@@ -74,7 +74,7 @@ impl ReadBudget {
 
     /// Adds what [`Gatherer::gather`] reads for these excerpts.
     pub fn spend(&mut self, excerpts: &mut [Excerpt]) {
-        excerpts.sort_unstable_by_key(|excerpt| excerpt.from);
+        sort_by_source(excerpts);
         let (mut cost, mut end) = (0_u64, None);
         for excerpt in excerpts.iter() {
             let start = end.filter(|&end: &u64| excerpt.from <= end.saturating_add(MERGED_GAP));
@@ -89,6 +89,10 @@ impl ReadBudget {
         }
         self.spent += cost;
     }
+}
+
+fn sort_by_source(excerpts: &mut [Excerpt]) {
+    excerpts.sort_unstable_by_key(|excerpt| excerpt.from);
 }
 
 /// How far one request from `start` should go, for the first of these excerpts.

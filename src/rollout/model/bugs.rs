@@ -53,6 +53,10 @@ pub fn as_read(world: &World, mut fact: Fact) -> Fact {
         }
         // The claim on NFS is taken to account for one of the volumes in use.
         (Some(Bug::CountsVolumes), Fact::Volume(_, name)) => _ = name.get_or_insert("disk".into()),
+        // Otherwise the Ready pod that is left would give the refusal away.
+        (Some(Bug::OverlooksRefusals), Fact::Pods(pods)) => {
+            pods.iter_mut().for_each(|pod| pod.is_ready = false)
+        }
         (Some(Bug::WaitsForFinalizers), Fact::Pods(pods)) => {
             pods.iter_mut().for_each(|pod| pod.has_ended = false)
         }

@@ -22,7 +22,7 @@ pub const AT_ONCE: [&str; 3] = ["run", "--wait", "0s"];
 
 /// The shortest `altbootcmd` that switches slots.
 pub const WAY_BACK: &str =
-    "altbootcmd=if test $slot = a; then setenv slot b; else setenv slot a; fi\n";
+    "altbootcmd=if test $slot = a; then setenv slot b; else setenv slot a; fi; boot\n";
 
 /// The binary under test. `SLOTUP` may name another than the one that cargo has built.
 pub fn binary() -> &'static str {

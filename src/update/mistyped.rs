@@ -1,0 +1,77 @@
+//! Values in an environment's text that U-Boot would not read as their writer meant them.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use crate::boot::script;
+use crate::fault::fail;
+use crate::uboot::{Env, EnvText};
+
+/// What a word processor or a web page makes of blanks, dashes and quotes, and
+/// what an editor leaves of a byte that it could not decode.
+const PASTED: &str = "\u{a0}\u{2013}\u{2014}\u{2018}\u{2019}\u{201c}\u{201d}\u{fffd}";
+const PASTED_IN_WINDOWS_1252: &[u8] = b"\xa0\x96\x97\x91\x92\x93\x94";
+
+const CURE: &str = "retype it, or use `slotup env set` if it is meant";
+
+/// Checks the values that a boot depends on, of those that the `file` has put into `env`.
+pub fn check_boot_values(file: &EnvText, env: &Env) -> Result<()> {
+    let mut names = BTreeSet::new();
+    for start in ["bootcmd", "altbootcmd", "bootlimit"] {
+        names.insert(start.to_owned());
+        names.extend(script::words(env, start));
+    }
+    let texts = names.iter().filter_map(|name| env.get(name));
+    let script: String = texts.map(|it| String::from_utf8_lossy(it) + "\n").collect();
+    for (name, value) in &file.assignments {
+        if !names.contains(name) || env.get(name) != Some(value) {
+            continue;
+        }
+        check_not_pasted(name, value)?;
+        if is_quoted(value) {
+            fail!(
+                InvalidConfig,
+                "the value of {name} is in quotes, which U-Boot would keep; {CURE}"
+            );
+        }
+        if value.trim_ascii_end() != value && begins_a_word(name, &script) {
+            fail!(
+                InvalidConfig,
+                "the value of {name} ends in a blank, which would split a word of the boot script; {CURE}"
+            );
+        }
+    }
+    Ok(())
+}
+
+pub fn check_not_pasted(name: &str, value: &[u8]) -> Result<()> {
+    for chunk in value.utf8_chunks() {
+        let character = chunk.valid().chars().find(|&c| PASTED.contains(c));
+        let mut bytes = chunk.invalid().iter();
+        let byte = bytes.find(|byte| PASTED_IN_WINDOWS_1252.contains(byte));
+        let byte = byte.map(|byte| format!("the byte {byte:#x}"));
+        if let Some(sign) = character.map(String::from).or(byte) {
+            fail!(
+                InvalidConfig,
+                "the value of {name} holds {sign}, as pasted or re-encoded text does; {CURE}"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Whether the whole value stands in one pair of quotes, as it would in a shell script.
+fn is_quoted(value: &[u8]) -> bool {
+    match value.trim_ascii_end() {
+        [quote @ (b'"' | b'\''), inside @ .., last] => last == quote && !inside.contains(quote),
+        _ => false,
+    }
+}
+
+/// Whether the script goes on with a word right after the variable, as in `${ab_disk}:1`.
+fn begins_a_word(name: &str, script: &str) -> bool {
+    let goes_on =
+        |rest: &str| rest.starts_with(|c: char| c.is_alphanumeric() || ":/.,_-".contains(c));
+    script.split(&format!("${{{name}}}")).skip(1).any(goes_on)
+}
