@@ -55,15 +55,17 @@ pub fn on_thread<T: Send + 'static>(
     job: impl FnOnce() -> Result<T> + Send + 'static,
     mut tick: impl FnMut() -> Result<()>,
 ) -> Result<T> {
-    let (sender, outcome) = mpsc::channel();
-    std::thread::spawn(move || _ = sender.send(job()));
+    // Nothing is sent. The channel closes when the job ends.
+    let (running, has_ended) = mpsc::channel::<()>();
+    let thread = std::thread::spawn(move || {
+        let _running = running;
+        job()
+    });
     loop {
         check_signal()?;
         tick()?;
-        match outcome.recv_timeout(TICK) {
-            Ok(outcome) => return outcome,
-            Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => bail!("a thread has died"),
+        if has_ended.recv_timeout(TICK) == Err(RecvTimeoutError::Disconnected) {
+            return thread.join().unwrap_or_else(|_| bail!("a thread has died"));
         }
     }
 }

@@ -241,6 +241,31 @@ fn retries_of_kubeadm_keep_the_backup_from_before_the_upgrade_and_all_that_other
 }
 
 #[test]
+fn the_backups_of_older_upgrades_make_way_before_a_full_disk_blocks_the_next() {
+    let fleet = made_by_kubeadm(&["cp-1"], "v1.31.9");
+    let board = &fleet.members[0].board;
+    // These files are sparse, and larger than any disk's free space.
+    let enormous = |name: &str| {
+        let file = fs::File::create(board.write(name, ""));
+        file.unwrap().set_len(15 << 40).unwrap();
+    };
+    let backup = |number| format!("etc/kubernetes/tmp/kubeadm-backup-etcd-{number}");
+    enormous("var/lib/etcd/member/db");
+    for number in [1, 2] {
+        enormous(&format!("{}/etcd", backup(number)));
+        let mark = format!("{number} v1.31.{number}\n");
+        board.write(&format!("{}/made-by-slotup", backup(number)), mark);
+    }
+    fleet.ask_for(&[Image::new("v1.32.0")], json!({}));
+    board.slotup(&["run"]).exits(0, "up to date");
+    let is_there = |number| fs::exists(board.path(&backup(number))).unwrap();
+    assert_eq!([1, 2].map(is_there), [false, true]);
+
+    fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
+    board.untouched_by(|| board.slotup(&["run"]).exits(1, "make room there"));
+}
+
+#[test]
 fn a_staged_image_that_a_load_error_has_booted_waits_for_its_turn_to_run_kubeadm() {
     let fleet = made_by_kubeadm(&["cp-1", "node-1"], "v1.32.0");
     let (cluster, [control_plane, worker]) = (&fleet.cluster, &fleet.members[..]) else {
