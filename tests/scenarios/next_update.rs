@@ -25,6 +25,8 @@ fn in_trial() -> Board {
 fn rolls_back(board: &Board, words: &str) {
     board.run().exits(1, words);
     assert_eq!(board.boot(), "a");
+    // The old image has a configuration of its own.
+    board.configure(json!({"env": null}));
     let detail = board.status()["slots"]["b"]["detail"].to_string();
     assert!(detail.contains(words), "{detail}");
 }
