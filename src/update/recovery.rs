@@ -61,6 +61,8 @@ fn check_would_boot(board: &Board, file: &EnvText, env: &Env) -> Result<()> {
     let stored = board.store().and_then(Store::read).unwrap_or_default();
     let is_shipped = !board.host.is_simulated() && !script::is_elsewhere(env);
     let mut unset = script::undefined(env);
+    // Without this the board still boots, and only an install is refused.
+    unset.remove("altbootcmd");
     unset.extend(
         script::missing_from_the_board(env)
             .into_iter()
