@@ -162,12 +162,15 @@ fn open_board(host: Host, path: Option<PathBuf>, command: &OnBoard) -> Result<Bo
         Some((text, Err(error))) => (text, error),
     };
 
+    let Some(salvage) = salvage::salvage(&text) else {
+        return Err(error);
+    };
+
     use OnBoard::*;
     if let Run(run) = command
         && !run.dry_run
-        && let Some(salvage) = salvage::salvage(&text)
     {
-        // An environment that shows this very trial is the right one, whatever was in doubt.
+        // The environment may be in doubt, but only the right one can show this boot's trial.
         let board = Board::open(host, salvage.config);
         console::fail_trial(&board, &error, !run.no_reboot)?;
         return Err(error);
@@ -178,10 +181,9 @@ fn open_board(host: Host, path: Option<PathBuf>, command: &OnBoard) -> Result<Bo
         command,
         Status { .. } | Env(_) | Rollback { .. } | Hold { .. }
     );
-    let salvage = salvage::salvage(&text).filter(|it| is_rescue && !it.is_environment_in_doubt);
-    let Some(salvage) = salvage else {
+    if !is_rescue || salvage.is_environment_in_doubt {
         return Err(error);
-    };
+    }
     let board = Board::open(host, salvage.config);
     let needs_running_slot = match command {
         Env(command) => matches!(command, args::Env::Init { .. }),

@@ -21,10 +21,9 @@ pub fn check(board: &Board, notes: &mut Notes) {
         }
     }
     let fix = "give U-Boot two copies, in erase blocks of their own";
-    if let (Some(()), Some(weakness)) = (
-        notes.require(board.check_redundant(), fix),
-        store.weakness(),
-    ) {
+    if notes.require(board.check_redundant(), fix).is_some()
+        && let Some(weakness) = store.weakness()
+    {
         notes.warn(weakness, fix);
     }
     let fix = "set it to the running slot with `slotup env set`";

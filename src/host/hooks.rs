@@ -1,7 +1,7 @@
 //! The integrator's executables in `/etc/slotup/hooks/POINT.d/`.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
@@ -63,7 +63,7 @@ pub fn list(host: &Host, point: Point) -> Result<Vec<Hook>> {
         .with_context(|| format!("cannot list the hooks in {}", folder.display()))
         .because(Reason::HookFailed)?;
     let hook = |path: PathBuf| {
-        let name = name_of(&path);
+        let name = path.file_name()?.to_string_lossy().into_owned();
         let is_executable = path.metadata().is_ok_and(|it| it.mode() & 0o111 != 0);
         let is_readme = name.to_ascii_uppercase().starts_with("README") && !is_executable;
         (!name.ends_with('~') && !is_readme).then_some(Hook { name, point, path })
@@ -75,13 +75,6 @@ pub fn list(host: &Host, point: Point) -> Result<Vec<Hook>> {
 pub fn check_can_run(host: &Host, point: Point) -> Result<()> {
     let all = list(host, point)?;
     all.iter().find_map(Hook::start_error).map_or(Ok(()), Err)
-}
-
-fn name_of(path: &Path) -> String {
-    path.file_name()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into()
 }
 
 impl Hook {

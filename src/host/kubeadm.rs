@@ -25,7 +25,7 @@ const PHASES: Minor = Minor(1, 32);
 /// The check that is left out wants to schedule a Job, which a cluster with every
 /// node cordoned cannot.
 const NO_JOB: &str = "--ignore-preflight-errors=CreateJob";
-/// The flags of `kubeadm upgrade` that it takes beside `--config`, besides those of `--skip-`.
+/// With `--config`, `kubeadm upgrade` takes only these flags and those that begin with `--skip-`.
 const BESIDE_CONFIG: [&str; 9] = [
     "--config",
     "--dry-run",
@@ -161,10 +161,9 @@ impl Kubeadm {
                 && !is_short_verbosity
                 && !BESIDE_CONFIG.contains(&flag)
         };
-        if let (Some(_), Some(word)) = (
-            self.values_of("--config").next(),
-            self.arguments.iter().find(is_refused),
-        ) {
+        if self.values_of("--config").next().is_some()
+            && let Some(word) = self.arguments.iter().find(is_refused)
+        {
             fail!(
                 KubeadmFailed,
                 "cluster.kubeadmArgs: kubeadm cannot mix --config with {word}; move that setting \

@@ -42,9 +42,9 @@ impl Backups {
     /// Makes room for one more backup, if older ones are in its way. Returns `None` if the folder
     /// cannot be listed, so that no backup is taken for a new one.
     pub fn before_upgrade(host: &Host) -> Option<Self> {
-        let folder = host.path(FOLDER);
+        let (needed, folder) = (size_of(&host.path(ETCD)), host.path(FOLDER));
         for backup in expendable(&folder) {
-            if free_bytes(&folder) < size_of(&host.path(ETCD)) {
+            if free_bytes(&folder) < needed {
                 backup.remove();
             }
         }
@@ -79,7 +79,7 @@ fn backups(folder: &Path, kind: &str) -> impl Iterator<Item = PathBuf> {
 }
 
 impl Marked {
-    /// The oldest comes first.
+    /// Returns the marked backups of this `kind`, the oldest first.
     fn all(folder: &Path, kind: &str) -> Vec<Self> {
         let mut all: Vec<_> = backups(folder, kind)
             .filter_map(|it| Self::read(&it))
@@ -107,7 +107,7 @@ impl Marked {
     }
 }
 
-/// Of each recent upgrade this keeps the backups of the first try and of the last. A try that
+/// Returns the backups to remove. Each recent upgrade keeps its first and its last. A try that
 /// fails early leaves an empty backup or part of one, so the first whole one is kept too.
 fn unneeded(oldest_first: &[Marked]) -> Vec<&Marked> {
     let upgrades = oldest_first.chunk_by(|one, next| one.version == next.version);

@@ -13,7 +13,7 @@ pub struct BoardNames {
 }
 
 impl BoardNames {
-    /// The most specific name comes first.
+    /// Returns the names that count, the most specific first.
     pub fn all(&self) -> &[String] {
         match &self.configured {
             Some(name) => std::slice::from_ref(name),
@@ -27,7 +27,7 @@ impl BoardNames {
     }
 
     pub fn check(&self, image_board: Option<&str>) -> Result<()> {
-        let (false, Some(its)) = (self.admit(image_board), image_board) else {
+        let Some(its) = image_board.filter(|_| !self.admit(image_board)) else {
             return Ok(());
         };
         match &self.configured {

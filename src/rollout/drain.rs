@@ -110,7 +110,7 @@ pub fn pause(facts: &Facts) -> Duration {
         .clamp(Duration::from_millis(250), Duration::from_secs(5))
 }
 
-fn is_drained(facts: &Facts, spec: &Spec) -> Next<bool> {
+fn needs_drain(facts: &Facts, spec: &Spec) -> Next<bool> {
     let is_alone = |which: &Peers| facts.peers(which).map(|peers| peers.len() < 2);
     Ok(spec.drain.enabled && !(is_alone(&turn::selected(spec))? && is_alone(&Peers::All)?))
 }
@@ -120,7 +120,7 @@ pub fn foresee_drain(facts: &Facts) -> Next<()> {
     if facts.takes_turns()
         && let Some(upgrade) = target::newest_selecting(facts, &target::labels(facts)?)?
         && let Ok(spec) = &upgrade.spec
-        && is_drained(facts, spec)?
+        && needs_drain(facts, spec)?
     {
         let mut going = facts.pods()?.iter().filter(|pod| !pod.belongs_here);
         going.try_for_each(|pod| check_may_go(pod, &spec.drain))?;
@@ -131,7 +131,7 @@ pub fn foresee_drain(facts: &Facts) -> Next<()> {
 /// Returns once the node is cordoned and empty, or is not to be drained.
 pub fn empty_node(facts: &Facts, spec: &Spec) -> Next<()> {
     let (me, progress) = (facts.node()?, &facts.memory.drain);
-    if !is_drained(facts, spec)? {
+    if !needs_drain(facts, spec)? {
         return Ok(());
     }
     // On a node that was down before it took its lock, no kubelet ends a pod or releases a

@@ -41,16 +41,16 @@ impl Layout {
         // After any write to a whole disk, udev has the kernel read its table again, and the
         // partitions are gone for that moment. udev holds the disk's exclusive lock meanwhile.
         let is_disk = |block: &Block| block.partition_of().is_none() && block.size() > 0;
-        let disks = Block::all()
-            .into_iter()
-            .filter(|it| is_disk(it) && is_searched(it, simulated));
-        let (locks, limit) = (
-            disks.flat_map(|disk| open(&disk.node())),
-            Deadline::after(UDEV_TIME),
-        );
-        let _locks: Vec<_> = locks
-            .inspect(|disk| _ = lock::acquire(disk, Access::Shared, limit.left()))
-            .collect();
+        let (limit, mut locked) = (Deadline::after(UDEV_TIME), Vec::new());
+        for disk in Block::all() {
+            if is_disk(&disk)
+                && is_searched(&disk, simulated)
+                && let Ok(file) = open(&disk.node())
+            {
+                _ = lock::acquire(&file, Access::Shared, limit.left());
+                locked.push(file);
+            }
+        }
         Self::look(slots, cmdline, simulated)
     }
 
@@ -108,7 +108,7 @@ fn is_searched(disk: &Block, simulated: bool) -> bool {
     !simulated || disk.backing_file().is_some()
 }
 
-/// Does not wait for a medium, or for the other end of a pipe.
+/// Opens a device without waiting for a medium, or for the other end of a pipe.
 fn open(path: &Path) -> io::Result<File> {
     File::options()
         .read(true)

@@ -15,8 +15,8 @@ pub fn printable(text: &str) -> String {
     line
 }
 
-/// Indented JSON, which YAML reads alike. JSON's own escapes leave out the C1 controls, the
-/// line separators and the marks that reverse text.
+/// Returns indented JSON, which is valid YAML too. It also escapes what JSON would leave raw: the
+/// C1 controls, the line separators and the marks that reverse text.
 pub fn json(value: &Value) -> String {
     let mut text = String::new();
     for c in format!("{value:#}").chars() {
@@ -53,10 +53,11 @@ fn loggable_words(text: &str) -> impl Iterator<Item = String> {
         let has_query = word
             .split_once('?')
             .is_some_and(|(path, query)| path.contains('/') && query.contains('='));
-        match scheme_length(word) > 0 || has_login(word) || has_query {
-            true => blank.to_owned() + &printable(&redact(word)),
-            false => blank.to_owned() + &printable(word),
-        }
+        let shown = match scheme_length(word) > 0 || has_login(word) || has_query {
+            true => printable(&redact(word)),
+            false => printable(word),
+        };
+        blank.to_owned() + &shown
     })
 }
 

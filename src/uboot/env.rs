@@ -102,7 +102,7 @@ pub fn assignment(text: &[u8]) -> Result<Assignment> {
 /// Reads what `mkenvimage` reads: `name=value` lines, `#` comments, and a backslash to
 /// continue a value on the next line. As there, a value goes on past empty lines and
 /// comments. Unlike there, indentation is dropped: it would hide a name from `fw_printenv`.
-pub fn assignments(text: &[u8]) -> Result<Vec<Assignment>> {
+fn assignments(text: &[u8]) -> Result<Vec<Assignment>> {
     let mut assignments = Vec::new();
     let lines = (1..).zip(text.split_inclusive(|&byte| byte == b'\n'));
     let mut lines = lines.filter(|(_, line)| !b"#\n".contains(&line[0]));

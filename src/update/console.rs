@@ -153,14 +153,14 @@ pub fn rollback(board: &Board, force: bool, reboot: bool) -> Result<String> {
 /// For a `run` that cannot read the configuration: ends a trial with that `mistake` as the
 /// cause, so that the old image reports it. Outside a trial this changes nothing.
 pub fn fail_trial(board: &Board, mistake: &anyhow::Error, reboot: bool) -> Result<()> {
-    // With no way back the image would be confirmed instead.
-    let is_left = board
+    // This is tried on a copy first, since with no way back it would confirm the image.
+    let would_roll_back = board
         .observe()
         .and_then(|mut state| state.fail_trial(Why::CannotUpdate));
-    let said = next_update::complaint(mistake);
-    if !is_left.unwrap_or(false) {
+    if !would_roll_back.unwrap_or(false) {
         return Ok(());
     }
+    let said = next_update::complaint(mistake);
     board.change(|state| Change::FailTrial(Why::CannotUpdate, said.clone()).apply(state))?;
     if reboot {
         board.reboot()?;

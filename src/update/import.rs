@@ -13,9 +13,6 @@ use crate::slot::Slot;
 use crate::small;
 use crate::uboot::{Env, EnvText};
 
-pub(super) const MID_LINE: &str = "the file ends in the middle of a line, so it may be cut short; \
-                                   if it is whole, end its last line with a newline";
-
 /// Sets the variables in one write, so that a power cut leaves no mixture of two
 /// scripts. The file also has a factory board's A/B state, which is left out.
 pub fn import(board: &Board, file: &EnvText) -> Result<String> {
@@ -50,7 +47,9 @@ pub fn import(board: &Board, file: &EnvText) -> Result<String> {
                 board.check_room_in(env.clone())?;
             }
         }
-        check_whole(file)?;
+        // A part of the shipped script must not be mixed with the rest of a stored one.
+        check_script_is_whole(&file.to_env())?;
+        check_last_line_is_whole(file)?;
         Ok((variables.len(), choose_slot(board, file, &before, env)?))
     })?;
     let state = match chosen {
@@ -60,12 +59,14 @@ pub fn import(board: &Board, file: &EnvText) -> Result<String> {
     Ok(format!("variables changed: {changed}; {state}"))
 }
 
-/// Refuses a file that may have been cut short. A part of the shipped script must not be
-/// mixed with the rest of a stored one either.
-fn check_whole(file: &EnvText) -> Result<()> {
-    check_script_is_whole(&file.to_env())?;
+/// Refuses a file that may have been cut short within its last line.
+pub(super) fn check_last_line_is_whole(file: &EnvText) -> Result<()> {
     if file.ends_in_mid_line {
-        fail!(InvalidConfig, "{MID_LINE}");
+        fail!(
+            InvalidConfig,
+            "the file ends in the middle of a line, so it may be cut short; if it is whole, end \
+             its last line with a newline"
+        );
     }
     Ok(())
 }
@@ -80,8 +81,8 @@ pub(super) fn check_script_is_whole(env: &Env) -> Result<()> {
     Ok(())
 }
 
-/// A script that begins to go by the slot variable has to find the running slot there.
-/// Returns that slot if this has set the variable.
+/// If only the new script reads the slot variable, this sets that variable to the running slot,
+/// so that the board goes on booting it. Returns the slot that it has set.
 fn choose_slot(board: &Board, file: &EnvText, before: &Env, env: &mut Env) -> Result<Option<Slot>> {
     let variable = &board.config.env.slot_variable;
     let was_in_use = before.get(variable).is_some() && script::reads(before, variable);

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::calls::{is_pipe, read_catalog};
 use super::{Board, Keys};
@@ -31,7 +31,7 @@ const CATALOG_TIMEOUT: Duration = Duration::from_secs(15);
 pub struct UpdateSource<'a> {
     /// This is set if the cluster asked for the running image.
     pub cluster: Option<(&'a Client, &'a Node)>,
-    /// `--from`
+    /// This is set if `run` was given `--from`.
     pub from: Option<&'a Location>,
 }
 
@@ -40,7 +40,8 @@ pub fn complaint(error: &anyhow::Error) -> String {
     format!("The next update would fail: {error:#}")
 }
 
-/// `record` is that of the running image. A person who goes back to an image is not hindered.
+/// Fails if the running image, whose `record` this is, could not install another. An image that
+/// a person has rolled back to always passes.
 pub fn check(board: &Board, record: &Record, source: UpdateSource) -> Result<()> {
     let running = board.boot.running;
     let Some(running) = running.filter(|_| record.by != Some(Requester::Rollback)) else {
@@ -89,7 +90,7 @@ pub fn check_etcd_is_kept(board: &Board) -> Result<()> {
     Ok(())
 }
 
-/// Fails if the running image was published for a board's name that it does not have itself.
+/// Fails if the running image was published for a board name that it does not give this board.
 /// Only the catalog says which name that was. A catalog that cannot be read now is no fault of
 /// the image's, and the board can still be sent an image that names no board.
 fn check_name(board: &Board, record: &Record, source: UpdateSource) -> Result<()> {
@@ -113,9 +114,8 @@ fn check_name(board: &Board, record: &Record, source: UpdateSource) -> Result<()
     };
     let limit = Deadline::after(CATALOG_TIMEOUT);
     let in_time = || {
-        (!limit.has_passed())
-            .then_some(())
-            .context("it is too late")
+        ensure!(!limit.has_passed(), "the catalog's server is too slow");
+        Ok(())
     };
     let name = wait::on_thread(look_up, in_time).unwrap_or(None);
     board.names().check(name.as_deref())

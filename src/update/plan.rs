@@ -101,10 +101,9 @@ pub fn plan(file: &str, client: &Client, host: &Host, settings: &Download) -> Re
     let budgets = client.list(Budget::COLLECTION)?.items;
     let all_pods = pods.values().flatten().filter(|_| spec.drain.enabled);
     for pod in all_pods.filter(|pod| !pod.belongs_here) {
-        if let (Some(why), None) = (
-            Budget::refusal(&budgets, pod),
-            Budget::lasting_refusal(&budgets, pod),
-        ) {
+        if let Some(why) = Budget::refusal(&budgets, pod)
+            && Budget::lasting_refusal(&budgets, pod).is_none()
+        {
             warn!("{why}; a drain would wait for that to change");
         }
     }

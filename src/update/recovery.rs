@@ -6,11 +6,10 @@ use super::board::{Board, fw_env_config};
 use super::stage::Job;
 use super::{import, mistyped, overlap};
 use crate::boot::{RECORDS, script};
-use crate::fault::fail;
 use crate::image::Observer;
 use crate::uboot::{Assignment, Env, EnvText, Store};
 
-/// Stores `env` as the whole environment. The text may be an old backup, so
+/// Stores the `file` as the whole environment. The text may be an old backup, so
 /// what it says of the slots is not believed.
 pub fn init_environment(board: &Board, file: &EnvText, replace: bool) -> Result<String> {
     let mut env = file.to_env();
@@ -53,15 +52,15 @@ fn check_would_boot(board: &Board, file: &EnvText, env: &Env) -> Result<()> {
     import::check_script_is_whole(env)?;
     let is_for_booting =
         |(name, _): &Assignment| name.ends_with("bootcmd") || script::reads(env, name);
-    if file.ends_in_mid_line && file.assignments.last().is_some_and(is_for_booting) {
-        fail!(InvalidConfig, "{}", import::MID_LINE);
+    if file.assignments.last().is_some_and(is_for_booting) {
+        import::check_last_line_is_whole(file)?;
     }
     // A vendor's script may run variables that it sets only at boot, and a simulated board loads
-    // no kernel. Both need what the stored environment has now.
+    // no kernel. In those two cases a variable is demanded only if the stored environment has it.
     let stored = board.store().and_then(Store::read).unwrap_or_default();
     let is_shipped = !board.host.is_simulated() && !script::is_elsewhere(env);
     let mut unset = script::undefined(env);
-    // Without this the board still boots, and only an install is refused.
+    // Without `altbootcmd` the board still boots, and only an install is refused.
     unset.remove("altbootcmd");
     unset.extend(
         script::missing_from_the_board(env)

@@ -41,7 +41,7 @@ pub type Failure = (Why, String);
 pub struct Gates {
     pub board: Rc<Board>,
     client: Client,
-    /// `--from`
+    /// This is set if `run` was given `--from`.
     from: Option<Location>,
     state: State,
     slot: Slot,

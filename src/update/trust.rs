@@ -31,24 +31,20 @@ pub struct Keys {
 impl Keys {
     /// Fails closed: each file that is not hidden has to hold keys.
     pub fn of(board: &Board) -> Result<Self> {
-        let configured = board.config.keys.as_deref();
-        let folder = board.host.path_or(configured, DEFAULT_FOLDER);
+        let folder = Self::folder_of(board);
         // Only the default folder may be missing. One that is configured may be on a partition
         // that is not mounted.
-        let files = match configured.is_none_or(|path| path == Path::new(DEFAULT_FOLDER)) {
-            true => host::files_if_present(&folder),
-            false => host::visible_files(&folder),
-        };
-        let files = files.with_context(|| format!("cannot list {}", folder.display()));
-        let files = files.and_then(|files| match files.is_empty() {
-            true => host::check_no_misspelling_of(&folder).map(|()| files),
-            false => Ok(files),
-        });
-        let keys = files
-            .and_then(read_keys)
-            .context("no signature can be checked");
+        let configured = board.config.keys.as_deref();
+        let may_be_absent = configured.is_none_or(|path| path == Path::new(DEFAULT_FOLDER));
+        let keys = read_keys(&folder, may_be_absent).context("no signature can be checked");
         let keys = keys.because(Reason::InvalidConfig)?;
         Ok(Self { folder, keys })
+    }
+
+    fn folder_of(board: &Board) -> PathBuf {
+        board
+            .host
+            .path_or(board.config.keys.as_deref(), DEFAULT_FOLDER)
     }
 
     /// Fails if the checksum has come by an `unprotected` path, and no key makes up for that.
@@ -66,7 +62,15 @@ impl Keys {
     }
 }
 
-fn read_keys(files: Vec<PathBuf>) -> Result<Vec<PublicKey>> {
+fn read_keys(folder: &Path, may_be_absent: bool) -> Result<Vec<PublicKey>> {
+    let files = match may_be_absent {
+        true => host::files_if_present(folder),
+        false => host::visible_files(folder),
+    };
+    let files = files.with_context(|| format!("cannot list {}", folder.display()))?;
+    if files.is_empty() {
+        host::check_no_misspelling_of(folder)?;
+    }
     let mut keys = Vec::new();
     for path in files {
         let found = PublicKey::all_in(&text::read_file(&path)?);
@@ -87,9 +91,7 @@ impl Voucher {
     ) -> Result<()> {
         let trusted = match self.is_waived {
             true => Keys {
-                folder: board
-                    .host
-                    .path_or(board.config.keys.as_deref(), DEFAULT_FOLDER),
+                folder: Keys::folder_of(board),
                 keys: Vec::new(),
             },
             false => Keys::of(board)?,

@@ -1,9 +1,6 @@
 //! The same pods on two nodes: slotup drains `node-1`, and the real `kubectl drain` `node-2`.
 
-use std::sync::Arc;
-
 use base64::prelude::{BASE64_STANDARD, Engine};
-use rustls::pki_types::PrivateKeyDer;
 use serde_json::{Value, json};
 
 use crate::rig::{Api, Fleet, Image, Server, pods};
@@ -107,19 +104,11 @@ fn a_webhook_gets_only_real_evictions_and_its_pod_is_waited_for() {
     let fleet = Fleet::of(&NODES);
     let api = fleet.cluster.api.clone();
     let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
-    let key = PrivateKeyDer::try_from(identity.signing_key.serialize_der()).unwrap();
+    let key = identity.signing_key.serialize_der().try_into().unwrap();
     #[allow(deprecated)]
-    let tls = rustls::ServerConfig::builder_with_provider(Arc::new(
-        rustls::crypto::ring::default_provider(),
-    ));
-    let tls = tls
-        .with_safe_default_protocol_versions()
-        .unwrap()
-        .with_no_client_auth();
-    let tls = tls
-        .with_single_cert(vec![identity.cert.der().clone()], key)
-        .ok();
-    let webhook = Server::start(tls, move |request, reply| {
+    let tls = rustls::ServerConfig::builder().with_no_client_auth();
+    let tls = tls.with_single_cert(vec![identity.cert.der().clone()], key);
+    let webhook = Server::start(Some(tls.unwrap()), move |request, reply| {
         let mut review: Value = serde_json::from_str(&request.body).unwrap();
         let asked = review["request"].take();
         let name = asked["name"].as_str().unwrap();
