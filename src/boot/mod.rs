@@ -16,7 +16,7 @@
 //! - `transition`: every change, each of them one environment write
 //! - `decide`: the next step towards a wanted image
 //! - `script`: what the boot script in the environment does; `hush` reads its commands
-//! - `way_back`: whether that script would fall back
+//! - `way_back`: whether that script would fall back; `rehearsal` plays it through
 //! - `model`: explores all of it, state by state
 
 mod decide;

@@ -83,8 +83,8 @@ const WHYS: [(Why, &str); 14] = [
     (Why::Disarmed, "disarmed"),
     (Why::Ignored, "ignored"),
     (Why::Apiserver, "apiserver"),
-    // A binary shows what a gate said only if it knows the word, and the binary that is
-    // fallen back to may be any release. All of them know the words of hooks.
+    // After a fallback any release may read this word, and a release shows a gate's message only
+    // for a word that it knows. Every release knows `hook:NAME`.
     (Why::CannotUpdate, "hook:slotup"),
     (Why::FellBack, "fell-back"),
     (Why::Manual, "manual"),
@@ -130,7 +130,7 @@ impl Why {
                 '_'
             }
         };
-        // That name is stored for `CannotUpdate`.
+        // `hook:slotup` stands for `CannotUpdate`, so a real hook of that name is stored otherwise.
         let name = if name == "slotup" { "slotup." } else { name };
         Self::Hook(name.chars().map(safe).take(MAX_HOOK_NAME).collect())
     }

@@ -187,7 +187,7 @@ impl Rehearsal<'_> {
         self.values.push((name.into(), value));
     }
 
-    /// What is stored now may have changed by the time of a fallback, and so is not known.
+    /// Only what this run has assigned is known. A stored value may change before the fallback.
     fn value(&self, name: &str) -> Value {
         self.values.iter().rfind(|it| it.0 == name)?.1.clone()
     }
@@ -206,8 +206,8 @@ impl Rehearsal<'_> {
         (text.len() < 256).then_some(text)
     }
 
-    /// An ordinary boot may change the slot after a load error, but not for an image that
-    /// loads and then fails. So what it sets is no way back.
+    /// Whether running `name` starts the usual boot, where the rehearsal ends. That boot may change
+    /// the slot after a load error, but not for an image that loads and then fails.
     fn begins_ordinary_boot(&self, name: &str) -> bool {
         let has_start = |name: &String| {
             let is_start = |command: &Vec<String>| {

@@ -170,7 +170,7 @@ fn checkable(mut opened: Opened, source: &Location) -> Result<Opened> {
     Ok(opened)
 }
 
-/// Holds an image that was packed before to its `earlier` label. It stays for the same board
+/// Checks an image that was packed before against its `earlier` label. It keeps that label's board
 /// unless another is named, and keeps a signature that is still valid.
 fn carry_over(earlier: &Label, label: &mut Label) -> Result<()> {
     if (earlier.size, earlier.digest) != (label.size, label.digest) {

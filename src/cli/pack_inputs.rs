@@ -34,7 +34,7 @@ impl Inputs {
         check_spared(self.image.as_slice(), output)
     }
 
-    /// A private key is spared too if it is not the one of `--key`.
+    /// Fails if `output` is an input other than the image, or any private key at all.
     pub fn check_others_spared_by(&self, output: &Path) -> Result<()> {
         if output.is_file() && text::read_file_bytes(output).is_ok_and(|it| is_private_key(&it)) {
             fail!(

@@ -9,7 +9,7 @@ use ureq::unversioned::transport::{Buffers, NextTimeout, Transport};
 
 use crate::config::Download;
 
-/// In bytes a second. This is a quarter of what a modem of 9600 baud carries.
+/// This rate, in bytes a second, is a quarter of what a modem of 9600 baud carries.
 const SLOWEST_RATE: u64 = 256;
 
 /// A rate that is taken over less time than this says little.

@@ -164,8 +164,8 @@ impl Catalog {
     }
 }
 
-/// An unknown key is ignored, but not one that was probably meant to be this key, which keeps
-/// an image from a board.
+/// Refuses an unknown key that was probably meant to be `protective`. That key keeps an image
+/// from some boards, so its misspelling must not be ignored as other unknown keys are.
 fn check_spelling(mapping: &Tree, protective: &str) -> Result<()> {
     let is_missing = mapping.keys().all(|key| key != protective);
     let is_list = protective == "blocked";
@@ -184,7 +184,7 @@ fn check_spelling(mapping: &Tree, protective: &str) -> Result<()> {
     }
 }
 
-/// The same for a protective key that stands where it would have no effect.
+/// Refuses a `protective` key that stands where it would have no effect.
 fn check_absent(mapping: &Tree, protective: &str, place: &str) -> Result<()> {
     match mapping.keys().find(|key| text::is_near(key, protective)) {
         Some(key) => Err(mapping

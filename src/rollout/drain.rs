@@ -11,8 +11,8 @@ use crate::cluster::{Peers, Pod, Volume};
 use crate::fault::Reason;
 use crate::release::{Drain, Spec};
 
-/// A controller that brings pods back after the node was cleared of them so often has
-/// pinned them to the node.
+/// If this many rounds of evictions leave a controller no Ready pod here, and its pods still
+/// come back, it has pinned them to the node.
 const PINNED: usize = 2;
 
 /// How far the current attempt to drain this node has got.
@@ -66,7 +66,8 @@ impl Progress {
         self.refusals = refusals;
     }
 
-    /// A budget may have let the last old pod go only because a new one was Ready by then.
+    /// Counts the last round for each controller that now has no Ready pod here. That no eviction
+    /// was refused is not enough: a budget may have let a pod go because its successor was Ready.
     pub fn note_listing(&mut self, pods: &[Pod]) {
         for controller in take(&mut self.unrefused) {
             let serves = |pod: &Pod| {

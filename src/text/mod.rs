@@ -130,8 +130,7 @@ pub fn timestamp(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
 }
 
-/// Whether `typed` is the lower-case `word`, or within two slips of the hand of it, or one for a
-/// short word.
+/// Whether `typed` is the lower-case `word` with at most two typos. A short word may have one.
 pub fn is_near(typed: &str, word: &str) -> bool {
     let slips = if word.len() > 5 { 2 } else { 1 };
     typed.len() <= word.len() + 8 && strsim::osa_distance(&typed.to_lowercase(), word) <= slips

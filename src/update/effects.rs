@@ -30,7 +30,7 @@ use crate::wait::{self, Deadline};
 /// comes to name a holder that is stuck.
 const LONGEST_WAIT: Duration = Duration::from_secs(15 * 60);
 
-/// Each of these requests has a connection of its own, so that a slow webhook holds up no other.
+/// This many evictions are requested in parallel, so that a slow webhook holds up no other pod.
 const EVICTIONS_AT_ONCE: usize = 16;
 
 /// Refuses what would only fail after the drain, or lose the node's data.

@@ -9,7 +9,7 @@
 //! - `stage`: writes a slot, after `trust` has checked the image and `overlap` the disk
 //! - `trial`, `soak`: the health gates; `next_update`: the gate of an image that could install no other
 //! - `evidence`: what a real kubelet shows them; `kubelet_flags`: lets a new one start
-//! - `console`, `inspect`, `import`, `recovery`: what a person does
+//! - `console`, `inspect`, `import`, `recovery`: what a person does; `mistyped`: checks their boot scripts
 
 mod board;
 mod calls;

@@ -31,7 +31,7 @@ pub struct Job {
     pub deltas: Offers,
     pub request: Record,
     pub voucher: Voucher,
-    /// The file is fetched whole and held to this digest, if that is what protects its header.
+    /// If only a registry's digest protects the header, the file is fetched whole and checked against it.
     pub file_digest: Option<Digest>,
     pub format: Format,
     pub attempt: Attempt,

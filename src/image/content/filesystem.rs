@@ -6,7 +6,7 @@ pub struct Filesystem {
     pub name: &'static str,
     /// How many bytes it says that it has; 0 if that is not read.
     pub size: u64,
-    /// The least that it reads at a time, if it cannot be mounted from larger sectors.
+    /// Linux cannot mount it from a disk whose sectors are larger than this.
     pub block_size: Option<u64>,
     /// Running from it does not change it.
     pub is_immutable: bool,

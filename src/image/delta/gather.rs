@@ -8,7 +8,7 @@ use crate::slot::Device;
 const MERGED_GAP: u64 = 32 << 10;
 
 const PAGE: u64 = 4096;
-/// A delta may have so many bytes read for each byte of the new image, and a few more.
+/// A board reads at most this many old bytes for each byte of the new image, plus [`SPARE_READS`].
 const READS_PER_BYTE: u64 = 2;
 const SPARE_READS: u64 = 16 << 20;
 

@@ -92,7 +92,7 @@ impl Reply {
         while self.0.get_mut().write_all(bytes).is_ok() {}
     }
 
-    /// The same, with a pause of 20 ms after each piece.
+    /// Sends these bytes every 20 ms, until the client hangs up.
     pub fn slowly(&mut self, bytes: &[u8]) {
         while self.0.get_mut().write_all(bytes).is_ok() {
             thread::sleep(std::time::Duration::from_millis(20));
