@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use smart_default::SmartDefault;
 
-use crate::text::{self, deserialize_from_str, or_default};
+use crate::text::{self, Tree, deserialize_from_str, or_default};
 
 pub const DEFAULT_PATH: &str = "/etc/slotup/config.yaml";
 pub const DEFAULT_AUTH: &str = "/etc/slotup/auth.json";
@@ -110,7 +110,11 @@ pub struct Metrics {
 
 impl Config {
     pub fn parse(text: &str) -> Result<Self> {
-        let config: Self = text::yaml(text)?.unwrap_or_default();
+        Self::read(&Tree::parse(text)?)
+    }
+
+    pub fn read(tree: &Tree) -> Result<Self> {
+        let config: Self = tree.read()?;
         ensure!(
             config.reboot_command.as_ref().is_none_or(|c| !c.is_empty()),
             "rebootCommand is empty; give a program and its arguments, such as [reboot]"

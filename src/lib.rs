@@ -2,9 +2,6 @@
 //!
 //! Start reading in `update`. docs/design.md has the layers.
 
-// The linker drops what only `pack` and `plan` use.
-#![cfg_attr(not(feature = "workstation"), allow(dead_code, unused_imports))]
-
 mod boot;
 mod cli;
 mod cluster;
@@ -20,12 +17,13 @@ pub mod properties;
 mod release;
 mod rollout;
 mod slot;
-mod small;
 mod source;
 mod text;
 mod uboot;
 mod update;
 mod wait;
+#[cfg_attr(not(feature = "workstation"), path = "workstation/absent.rs")]
+mod workstation;
 
 #[doc(hidden)]
 pub use cli::{command, main};

@@ -54,12 +54,6 @@ pub fn towards(request: &Record, state: &State, spare: Slot) -> Step {
     let present = state.records[spare]
         .as_ref()
         .filter(|record| record.is_same_image(request));
-    if state.records[spare]
-        .as_ref()
-        .is_some_and(Record::is_bad_and_unnamed)
-    {
-        return Step::NoteNonce;
-    }
     match present.map(|record| (record.state, record.nonce)) {
         Some((SlotState::Bad, nonce)) if nonce == request.nonce => Step::Condemned,
         Some((SlotState::Bad, None)) => Step::NoteNonce,

@@ -1,18 +1,14 @@
 //! `slotup_a` and `slotup_b`: one readable line about each slot.
 //!
-//! After a fallback an older binary reads what a newer one wrote. So a record of
-//! any format version is read, and a word that means nothing here is kept as it
-//! is. docs/design.md has the format.
+//! After a fallback an older binary reads what a newer one wrote. So a word that means
+//! nothing here is kept as it is. docs/design.md has the format.
 
 use std::fmt;
 
 use crate::fault::Reason;
 use crate::release::{Digest, Kubernetes, Tag, Version};
 
-/// The only one that is written: the first release takes any other for no record.
 const FORMAT: &str = "v1";
-/// Marks what was read from another format, which may name its image in other words.
-const CONVERTED: &str = "converted";
 const OWED: &str = "owed";
 const DEFERRED: &str = "wait";
 const MAX_HOOK_NAME: usize = 12;
@@ -265,19 +261,12 @@ impl Record {
         }
     }
 
-    /// `None` unless it starts with a format version and a known state.
+    /// Returns `None` unless the line starts with the format and a known state.
     pub fn parse(line: &[u8]) -> Option<Self> {
         let line = String::from_utf8_lossy(line);
         let mut words = line.split_ascii_whitespace();
-        let format = words.next()?;
-        let number = format.strip_prefix('v')?;
-        if !number.starts_with(|c: char| c.is_ascii_digit()) {
-            return None;
-        }
+        words.next().filter(|&format| format == FORMAT)?;
         let mut record = Self::new(value_of(&STATES, words.next()?)?);
-        if format != FORMAT && !words.clone().any(|word| word == CONVERTED) {
-            record.unknown.push(CONVERTED.into());
-        }
         for word in words {
             match word {
                 OWED => record.owes_kubeadm = true,
@@ -320,16 +309,6 @@ impl Record {
             Some(digest) => other.digest == Some(digest),
             None => self.version == other.version && !self.is_damaged(),
         }
-    }
-
-    /// Whether a later binary condemned an image that this one cannot identify.
-    /// To take it for another image than the wanted one would install that again
-    /// after each fallback.
-    pub fn is_bad_and_unnamed(&self) -> bool {
-        self.unknown.iter().any(|word| word == CONVERTED)
-            && self.state == SlotState::Bad
-            && self.digest.is_none()
-            && self.version.is_none()
     }
 
     pub fn kubernetes_inside(&self) -> Option<Kubernetes> {
@@ -427,17 +406,8 @@ mod tests {
     }
 
     #[test]
-    fn a_later_format_is_read_and_written_again_as_v1() {
-        let record = Record::parse(b"v12 bad ver=v1.2.3 size=1GiB \xff").unwrap();
-        assert_eq!(
-            record.to_string(),
-            "v1 bad ver=v1.2.3 converted size=1GiB \u{fffd}"
-        );
-    }
-
-    #[test]
     fn what_cannot_be_read_is_no_record() {
-        for line in [&b""[..], b"very good", b"v1", b"v1 splendid"] {
+        for line in [&b""[..], b"v2 good", b"v1", b"v1 splendid"] {
             assert_eq!(Record::parse(line), None);
         }
     }

@@ -210,7 +210,7 @@ impl State {
         self.failure = tag.map(|tag| format!("{tag} {message}"));
     }
 
-    /// The first release leaves the variable alone, so it may be about another attempt.
+    /// Returns what a gate said of the image in `slot`, unless that was about another attempt.
     pub fn failure_of(&self, slot: Slot) -> Option<String> {
         let (tag, message) = self.failure.as_ref()?.split_once(' ')?;
         (tag.parse().ok() == Some(self.failure_tag(slot)?)).then(|| text::printable(message))

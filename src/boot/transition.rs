@@ -251,11 +251,7 @@ impl State {
 
     /// Ties a bad image to the `request` under which `run` first saw it.
     pub fn note_nonce(&mut self, slot: Slot, request: &Record) {
-        let record = self.record_mut(slot);
-        if record.is_bad_and_unnamed() {
-            (record.version, record.digest) = (request.version.clone(), request.digest);
-        }
-        record.nonce = request.nonce;
+        self.record_mut(slot).nonce = request.nonce;
     }
 
     fn end_trial(&mut self, running: Slot) {

@@ -6,12 +6,11 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::config::Span;
-use crate::fault::{Because, Reason};
-use crate::image::Format;
-use crate::release::{Digest, Label, Signature, Version};
+use crate::release::{Digest, Version};
 use crate::slot::Slot;
 use crate::source::Location;
 use crate::update::run;
+use crate::workstation;
 
 /// A/B updater for Kubernetes appliances that boot with U-Boot
 #[derive(Parser)]
@@ -41,24 +40,8 @@ pub struct Arguments {
 pub enum Command {
     #[command(flatten)]
     OnBoard(OnBoard),
-    /// Say what an OSUpgrade would do to a cluster, and what would stop it
-    #[cfg(feature = "workstation")]
-    #[command(after_help = "\
-It changes nothing. Exit status: 0 if the rollout could finish, else 1.
-
-Example:
-  slotup plan upgrade.yaml && kubectl apply -f upgrade.yaml")]
-    Plan(Plan),
-    /// Make an image of which boards fetch only what they lack
-    #[cfg(feature = "workstation")]
-    #[command(after_help = "\
-The result is an ordinary .zst. Its catalog entry goes to standard output.
-Deltas are written beside it, and have to be served beside it too.
-
-Example:
-  slotup pack rootfs.ext4 --version v1.34.3 --output v1.34.3.img.zst \\
-    --from v1.34.0.img.zst")]
-    Pack(Pack),
+    #[command(flatten)]
+    Workstation(workstation::Command),
 }
 
 #[derive(Subcommand)]
@@ -166,23 +149,14 @@ impl TryFrom<Run> for run::Options {
         Ok(Self {
             watch: run.watch,
             wait: run.wait.map(|span| span.0),
-            from: run.from.as_deref().map(location).transpose()?,
+            from: run
+                .from
+                .as_deref()
+                .map(Location::from_argument)
+                .transpose()?,
             reboot: !run.no_reboot,
             dry_run: run.dry_run,
         })
-    }
-}
-
-/// Not parsed by clap, whose error would quote a URL's secrets.
-pub fn location(text: &str) -> anyhow::Result<Location> {
-    text.parse().because(Reason::InvalidConfig)
-}
-
-pub fn format(is_raw: bool) -> Format {
-    if is_raw {
-        Format::Raw
-    } else {
-        Format::Detected
     }
 }
 
@@ -215,51 +189,6 @@ pub struct Install {
     /// Reboot into it
     #[arg(long)]
     pub reboot: bool,
-}
-
-#[derive(Args)]
-pub struct Plan {
-    /// The OSUpgrade; - is standard input
-    pub file: String,
-    /// [default: $KUBECONFIG, or ~/.kube/config]
-    #[arg(long, value_name = "FILE")]
-    pub kubeconfig: Option<PathBuf>,
-    /// Print JSON, for scripts
-    #[arg(long)]
-    pub json: bool,
-}
-
-#[derive(Args)]
-pub struct Pack {
-    /// The image; - is standard input
-    pub image: String,
-    /// Its version, such as v1.34.3
-    #[arg(long, value_name = "V")]
-    pub version: Version,
-    /// The file to write
-    #[arg(long, value_name = "FILE")]
-    pub output: PathBuf,
-    /// Where it will be served [default: its file name]
-    #[arg(long)]
-    pub url: Option<String>,
-    /// Also write a delta from this packed image; may be repeated
-    #[arg(long, value_name = "OLD")]
-    pub from: Vec<String>,
-    /// The only board that it is for
-    #[arg(long, value_name = "BOARD", value_parser = Label::check_board_name)]
-    pub compatible: Option<String>,
-    /// Sign it with this Ed25519 key
-    #[arg(long, value_name = "FILE")]
-    pub key: Option<PathBuf>,
-    /// Or store a signature that was made elsewhere
-    #[arg(long, value_name = "S", conflicts_with = "key")]
-    pub signature: Option<Signature>,
-    /// Take the bytes as they are, whatever they look like
-    #[arg(long)]
-    pub raw: bool,
-    /// The zstd level, 1 to 19
-    #[arg(long, value_name = "N", default_value_t = 17, value_parser = clap::value_parser!(i32).range(1..=19))]
-    pub level: i32,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::output;
 use crate::doctor::{Level, examine};
+use crate::text::paragraph;
 use crate::update::Board;
 
 pub fn run(board: &Board) -> Result<()> {
@@ -16,10 +17,10 @@ pub fn run(board: &Board) -> Result<()> {
             Level::Failure => "FAIL",
         };
         failures += usize::from(finding.level == Level::Failure);
-        let mut text = output::paragraph(&format!("{word:<5}{:<12}", finding.topic), &finding.text);
+        let mut text = paragraph(&format!("{word:<5}{:<12}", finding.topic), &finding.text);
         let labels = ["fix: "].into_iter().chain(std::iter::repeat(""));
         for (line, label) in finding.fix.lines().zip(labels) {
-            text += &output::paragraph(&format!("{label:>17}"), line);
+            text += &paragraph(&format!("{label:>17}"), line);
         }
         if printed.is_ok() {
             printed = output::raw(text.as_bytes());

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::args;
 use crate::config;
 use crate::fault::fail;
-use crate::image::{Activity, Expected, Observer, Opened, Stream};
+use crate::image::{Activity, Expected, Format, Observer, Opened, Stream};
 use crate::source::{Authenticity, Location};
 use crate::update::Voucher;
 use crate::update::console::{ATTEMPT, Install};
@@ -30,8 +30,8 @@ fn open_for_label(source: &Location, open: impl Fn() -> Result<Opened>) -> Resul
 
 /// A packed image says what the arguments leave out.
 pub fn request(arguments: args::Install, settings: &config::Download) -> Result<Install> {
-    let source = args::location(&arguments.source)?;
-    let format = args::format(arguments.raw);
+    let source = Location::from_argument(&arguments.source)?;
+    let format = Format::raw_if(arguments.raw);
     let open = || Opened::new(&source, format, settings, ATTEMPT, &mut |_| Ok(()));
     let needs_label = arguments.version.is_none() || arguments.sha256.is_none();
     let mut opened = needs_label
@@ -84,7 +84,7 @@ pub fn request(arguments: args::Install, settings: &config::Download) -> Result<
         let image = opened.take().map_or_else(open, Ok)?;
         let quiet: Observer = &mut |_| Ok(());
         let stream = Stream::new(image, None, quiet)?;
-        let (digest, size) = stream.measure(Activity::Verifying, quiet, |_| Ok(()))?;
+        let (digest, size) = stream.measure(Activity::VERIFYING, quiet, |_| Ok(()))?;
         expected.digest.get_or_insert(digest);
         expected.size.get_or_insert(size);
     }

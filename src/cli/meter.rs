@@ -55,15 +55,10 @@ impl Meter {
 }
 
 fn describe(progress: Progress, elapsed: Duration, with_bar: bool) -> String {
-    let mut line = String::from(match progress.activity {
-        Activity::Downloading => return format!("waiting for the image, {}s", elapsed.as_secs()),
-        Activity::Searching => "searching a slot",
-        Activity::Writing => "writing",
-        Activity::Verifying => "verifying",
-        Activity::Unpacking => "unpacking the old image",
-        Activity::Indexing => "indexing the old image",
-        Activity::Matching => "making the delta",
-    });
+    let mut line = String::from(progress.activity.0);
+    if progress.activity == Activity::DOWNLOADING {
+        return format!("{line}, {}s", elapsed.as_secs());
+    }
     let fraction = progress.fraction.map(|fraction| fraction.clamp(0.0, 1.0));
     if let Some(fraction) = fraction {
         if with_bar {
@@ -88,7 +83,7 @@ mod tests {
     #[test]
     fn the_line_has_the_rate_and_the_time_left() {
         let mut progress = Progress {
-            activity: Activity::Writing,
+            activity: Activity::WRITING,
             bytes: 256 << 20,
             fraction: Some(0.25),
         };

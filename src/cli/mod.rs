@@ -2,18 +2,12 @@
 
 mod args;
 mod backlog;
+mod broken_config;
 mod doctor;
 mod env;
 mod install;
 mod meter;
 mod output;
-#[cfg(feature = "workstation")]
-mod pack;
-#[cfg(feature = "workstation")]
-mod pack_inputs;
-#[cfg(feature = "workstation")]
-mod plan;
-mod salvage;
 mod status;
 mod verify;
 
@@ -21,17 +15,16 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::{self, ExitCode};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
 use self::args::{Arguments, Command, OnBoard, Switch};
 use self::meter::Meter;
-use crate::config::{self, Config};
-use crate::fault::{Because, Reason};
-use crate::host::{Host, memory, signals};
+use crate::fault::Reason;
+use crate::host::{ConfigFile, Host, memory, signals};
 use crate::image::Progress;
-use crate::text;
 use crate::update::{Board, console, metrics, run};
+use crate::{text, workstation};
 
 /// For the manual pages and the completions.
 pub fn command() -> clap::Command {
@@ -76,21 +69,8 @@ fn dispatch(arguments: Arguments) -> Result<()> {
             command,
             meter,
         ),
-        #[cfg(feature = "workstation")]
-        Command::Pack(arguments) => {
-            let named_config = config.clone();
-            // It has no use for a board's configuration unless it is given one, and
-            // needs that only for a download.
-            let config = Host::new(root).and_then(|host| match config {
-                None => Ok(host.complete(Config::default())),
-                path => whole_config(&host, path),
-            });
-            pack::run(arguments, config, named_config, meter)
-        }
-        // Whatever goes wrong, its exit status is 1.
-        #[cfg(feature = "workstation")]
-        Command::Plan(arguments) => {
-            plan::run(arguments, root, config).map_err(|error| Reason::Error.error(error))
+        Command::Workstation(command) => {
+            workstation::run(command, root, config, meter, output::raw)
         }
     }
 }
@@ -125,76 +105,10 @@ fn on_board(board: &Board, command: OnBoard, meter: &mut dyn FnMut(Progress)) ->
     output::result(&result?)
 }
 
-/// Its text, and what that says. The default one may be missing; one that was asked
-/// for may not.
-fn read_config(host: &Host, path: Option<PathBuf>) -> Result<Option<(String, Result<Config>)>> {
-    let default =
-        Some(host.path(config::DEFAULT_PATH)).filter(|path| path.is_symlink() || path.exists());
-    let Some(path) = path.or(default) else {
-        let mistyped = host.path(config::DEFAULT_PATH).with_extension("yml");
-        if mistyped.exists() {
-            let error = format!(
-                "{} would not be read; name it config.yaml",
-                mistyped.display()
-            );
-            return Ok(Some((
-                text::read_file(&mistyped)?,
-                Err(Reason::InvalidConfig.error(error)),
-            )));
-        }
-        return Ok(None);
-    };
-    let text = text::read_file(&path).because(Reason::InvalidConfig)?;
-    let parsed = Config::parse(&text).with_context(|| path.display().to_string());
-    Ok(Some((text, parsed.because(Reason::InvalidConfig))))
-}
-
-#[cfg(feature = "workstation")]
-fn whole_config(host: &Host, path: Option<PathBuf>) -> Result<Config> {
-    let config = read_config(host, path)?.map_or(Ok(Config::default()), |(_, parsed)| parsed)?;
-    Ok(host.complete(config))
-}
-
 fn open_board(host: Host, path: Option<PathBuf>, command: &OnBoard) -> Result<Board> {
-    let (text, error) = match read_config(&host, path)? {
-        None => return Ok(Board::open(host, Config::default())),
-        Some((_, Ok(config))) => return Ok(Board::open(host, config)),
-        Some((text, Err(error))) => (text, error),
-    };
-
-    let Some(salvage) = salvage::salvage(&text) else {
-        return Err(error);
-    };
-
-    use OnBoard::*;
-    if let Run(run) = command
-        && !run.dry_run
-    {
-        // The environment may be in doubt, but only the right one can show this boot's trial.
-        let board = Board::open(host, salvage.config);
-        console::fail_trial(&board, &error, !run.no_reboot)?;
-        return Err(error);
+    let ConfigFile { text, config } = ConfigFile::read(&host, path)?;
+    match config {
+        Ok(config) => Ok(Board::open(host, config)),
+        Err(mistake) => broken_config::open_board(host, &text, mistake, command),
     }
-
-    // A person has to be able to rescue the board all the same.
-    let is_rescue = matches!(
-        command,
-        Status { .. } | Env(_) | Rollback { .. } | Hold { .. }
-    );
-    if !is_rescue || salvage.is_environment_in_doubt {
-        return Err(error);
-    }
-    let board = Board::open(host, salvage.config);
-    let needs_running_slot = match command {
-        Env(command) => matches!(command, args::Env::Init { .. }),
-        _ => true,
-    };
-    if salvage.has_lost_slots
-        && needs_running_slot
-        && !matches!(board.layout.running(), Ok(Some(_)))
-    {
-        return Err(error);
-    }
-    log::warn!("{error:#}; going on without that part");
-    Ok(board)
 }

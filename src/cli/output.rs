@@ -11,9 +11,8 @@ use log::{Level, LevelFilter};
 
 use super::backlog;
 use crate::fault::{Reason, fail};
-use crate::{text, wait};
-
-const COLUMNS: usize = 80;
+use crate::text::{self, COLUMNS};
+use crate::wait;
 
 /// Whether the cursor stands at the end of a progress bar.
 static BAR_IS_OPEN: AtomicBool = AtomicBool::new(false);
@@ -53,11 +52,6 @@ pub fn result(text: &str) -> Result<()> {
     }
 }
 
-/// `text`, folded so that it stands in a column to the right of `label`.
-pub fn paragraph(label: &str, text: &str) -> String {
-    fold(&text::loggable(text), label, &" ".repeat(label.len())) + "\n"
-}
-
 /// Waits for as long as the reader takes, or until shortly after a signal. A
 /// reader that has seen enough, as `head` does, is no error.
 pub fn raw(bytes: &[u8]) -> Result<()> {
@@ -95,41 +89,8 @@ fn close_bar() {
 fn for_display(line: &str, is_terminal: bool) -> String {
     let line = text::loggable(line);
     if is_terminal {
-        fold(&line, "", "  ")
+        text::wrap(&line, "", "  ")
     } else {
         line
-    }
-}
-
-/// Breaks between words. A word longer than a line, such as a URL, stays whole.
-fn fold(line: &str, first_indent: &str, indent: &str) -> String {
-    let options = textwrap::Options::new(COLUMNS)
-        .initial_indent(first_indent)
-        .subsequent_indent(indent)
-        .word_splitter(textwrap::WordSplitter::NoHyphenation)
-        .break_words(false);
-    textwrap::fill(line, options)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn folding_breaks_only_between_words() {
-        let url = format!("https://host/{}", "a-b/".repeat(30));
-        let line = "slot b was armed ".repeat(20) + &url;
-        let folded = paragraph("label ", &line);
-        assert!(
-            folded
-                .lines()
-                .all(|line| line.len() <= COLUMNS || line.trim() == url)
-        );
-        assert!(
-            folded
-                .split_whitespace()
-                .skip(1)
-                .eq(line.split_whitespace())
-        );
     }
 }

@@ -59,12 +59,12 @@ impl Credentials {
         let (mut identity, mut headers) = (None, Vec::new());
         if let Some(user) = &user {
             ensure!(
-                user.keys.get("auth-provider").present().is_err(),
+                user.keys.get("auth-provider").is_missing(),
                 "auth-provider is not supported; use exec, a client certificate or a token"
             );
             let token;
             (identity, token) = match (files.identity(user)?, files.token(user)?) {
-                (None, None) if user.keys.get("exec").present().is_ok() => {
+                (None, None) if !user.keys.get("exec").is_missing() => {
                     plugin::run(user, &cluster, authority.as_deref())?
                 }
                 stored => stored,
@@ -112,7 +112,8 @@ fn tls(cluster: &Entry, authority: Option<Vec<u8>>, identity: Option<Identity>) 
 }
 
 fn headers_of(user: &Entry, token: Option<String>) -> Result<Vec<(&'static str, HeaderValue)>> {
-    let password = user.keys.get("password").verbatim()?;
+    let password = user.keys.get("password");
+    let password = password.verbatim()?;
     let login = user
         .text("username")?
         .map(|name| format!("{name}:{password}"));

@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde::Deserialize;
-use serde_json::Value;
 use ureq::http::StatusCode;
 
 use super::Client;
 use super::object::Object;
 use crate::release::Kubernetes;
-use crate::text;
+use crate::text::Tree;
 
 const COLLECTION: &str = "/api/v1/namespaces/kube-system/configmaps";
 const NAME: &str = "kubeadm-config";
@@ -31,8 +30,8 @@ struct ConfigMap {
 }
 
 impl ConfigMap {
-    fn document(&self, key: &str) -> Value {
-        let parse = |text: &String| text::yaml_value(text).ok();
+    fn document(&self, key: &str) -> Tree {
+        let parse = |text: &String| Tree::parse(text).ok();
         self.data.get(key).and_then(parse).unwrap_or_default()
     }
 }
@@ -40,10 +39,9 @@ impl ConfigMap {
 impl From<ConfigMap> for KubeadmConfig {
     fn from(map: ConfigMap) -> Self {
         let document = map.document("ClusterConfiguration");
-        let text = |key: &str| document[key].as_str();
         Self {
-            version: text("kubernetesVersion").and_then(|text| text.parse().ok()),
-            image_repository: text("imageRepository").map(Into::into),
+            version: document.get("kubernetesVersion").required().ok(),
+            image_repository: document.get("imageRepository").required().ok(),
         }
     }
 }
@@ -72,7 +70,7 @@ impl KubeadmConfig {
 }
 
 /// What kubeadm gives each kubelet at its next upgrade.
-pub fn kubelet_config(client: &Client) -> Result<Value> {
+pub fn kubelet_config(client: &Client) -> Result<Tree> {
     let map: ConfigMap = client
         .get(&format!("{COLLECTION}/kubelet-config"))?
         .json()?;

@@ -5,15 +5,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use crate::fault::fail;
-use crate::text::{Document, Tree};
+use crate::text::Tree;
 
 /// Each file, and its folder. The first that defines something counts.
 #[derive(Default)]
-pub struct Kubeconfig(Vec<(Document, PathBuf)>);
+pub struct Kubeconfig(Vec<(Tree, PathBuf)>);
 
 /// A context, a cluster or a user.
 pub struct Entry<'a> {
-    pub keys: Tree<'a>,
+    pub keys: Tree,
     /// Of the file that defines it. Paths are relative to that.
     pub folder: &'a Path,
 }
@@ -30,9 +30,7 @@ impl Entry<'_> {
 
 impl Kubeconfig {
     pub fn add(&mut self, text: &str, folder: &Path) -> Result<()> {
-        let document = Document::parse(text)?;
-        document.root().mapping()?;
-        self.0.push((document, folder.into()));
+        self.0.push((Tree::parse(text)?.mapping()?, folder.into()));
         let kinds = ["context", "cluster", "user"];
         kinds.iter().try_for_each(|kind| self.all(kind).map(drop))
     }
@@ -41,7 +39,7 @@ impl Kubeconfig {
     pub fn current(&self) -> Result<(Entry<'_>, Option<Entry<'_>>)> {
         let mut current = None;
         for (document, _) in &self.0 {
-            current = current.or(document.root().get("current-context").optional()?);
+            current = current.or(document.get("current-context").optional()?);
         }
         let name: String = match (current, &self.all("context")?[..]) {
             (Some(name), _) => name,
@@ -60,7 +58,7 @@ impl Kubeconfig {
     fn all(&self, kind: &str) -> Result<Vec<(String, Entry<'_>)>> {
         let mut entries = Vec::new();
         for (document, folder) in &self.0 {
-            for item in document.root().get(&format!("{kind}s")).items()? {
+            for item in document.get(&format!("{kind}s")).items()? {
                 let (name, keys) = (item.get("name").optional()?, item.get(kind).mapping()?);
                 entries.push((name.unwrap_or_default(), Entry { keys, folder }));
             }

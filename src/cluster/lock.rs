@@ -4,13 +4,12 @@
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use ureq::http::StatusCode;
 
 use super::object::{Metadata, Object, Owner};
 use super::{Client, Node, Upgrade};
 use crate::release::{API_VERSION, Tag};
 
-// These are annotations, which need no new CRD.
+// These are the lock's annotations.
 const NONCE: &str = "monok8s.io/retry-nonce";
 const BOOT: &str = "monok8s.io/boot";
 const WAS_NOT_READY: &str = "monok8s.io/was-not-ready";
@@ -92,20 +91,13 @@ impl Lock {
     /// Creates or rewrites it. Returns `false` if someone else was first.
     ///
     /// It is owned by the Node, so that it is collected with it. A failed one is
-    /// owned by its `upgrade` too, and so outlasts the Node, unless the cluster
-    /// has the first release's admission policy.
+    /// owned by its `upgrade` too, and so outlasts the Node.
     pub fn store(&self, client: &Client, node: &Node, upgrade: Option<&Upgrade>) -> Result<bool> {
-        let send = |upgrade| {
-            let object = self.to_object(node, upgrade);
-            match self.uid {
-                None => client.create(Self::COLLECTION, &object),
-                Some(_) => client.patch(&self.path(), &object),
-            }
+        let object = self.to_object(node, upgrade.filter(|_| self.spec.failed));
+        let answer = match self.uid {
+            None => client.create(Self::COLLECTION, &object)?,
+            Some(_) => client.patch(&self.path(), &object)?,
         };
-        let mut answer = send(upgrade.filter(|_| self.spec.failed))?;
-        if answer.status == StatusCode::FORBIDDEN && self.spec.failed {
-            answer = send(None)?;
-        }
         let stored = answer.unless_conflict::<Self>()?;
         ensure!(
             stored

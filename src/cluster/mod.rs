@@ -2,7 +2,6 @@
 //! with them is decided in `rollout`.
 
 mod account;
-mod budget;
 mod client;
 mod connection;
 mod credentials;
@@ -12,7 +11,7 @@ mod kubeconfig;
 mod lease;
 mod lock;
 mod node;
-mod object;
+pub mod object;
 pub mod pause_pod;
 mod peer;
 mod plugin;
@@ -26,7 +25,6 @@ mod volume;
 pub mod watch;
 
 pub use account::Account;
-pub use budget::Budget;
 pub use client::Client;
 pub use kubeadm_config::{KubeadmConfig, kubelet_config};
 pub use lease::Lease;

@@ -71,8 +71,6 @@ pub struct Profile {
     /// The slot records; the spare's only if it is bad.
     pub running: Option<String>,
     pub spare: Option<String>,
-    /// After a fallback to the first release nobody corrects the rest.
-    pub boot: String,
 }
 
 /// What worked just before the node went down. It is kept until the node serves again.

@@ -40,26 +40,23 @@ impl Peers {
         }
     }
 
-    /// As the apiserver would answer the query.
-    pub fn includes(&self, node: &Node) -> bool {
-        let has = |key, image: &Digest| node.labels.get(key) == Some(&Node::image_label(*image));
+    pub fn selector(&self) -> Selector {
+        let having = |key, image: &Digest| Selector::of_label(key, Node::image_label(*image));
         match self {
-            Self::All => true,
-            Self::ControlPlanes => node.is_control_plane(),
-            Self::Selected(selector) => selector.matches(&node.labels),
-            Self::Running(image) => has(IMAGE_LABEL, image),
-            Self::Soaked(image) => has(SOAKED_LABEL, image),
+            Self::All => Selector::default(),
+            Self::ControlPlanes => Selector::of_key(format!("{ROLE_PREFIX}control-plane")),
+            Self::Selected(selector) => selector.clone(),
+            Self::Running(image) => having(IMAGE_LABEL, image),
+            Self::Soaked(image) => having(SOAKED_LABEL, image),
         }
     }
 
     pub fn query(&self) -> String {
-        let having = |key, image: &Digest| format!("{key}={}", Node::image_label(*image));
-        let (labels, include) = match self {
-            Self::All => (String::new(), "None"),
-            Self::ControlPlanes => (format!("{ROLE_PREFIX}control-plane"), "Metadata"),
-            Self::Selected(selector) => (selector.query(), "None"),
-            Self::Running(image) => (having(IMAGE_LABEL, image), "None"),
-            Self::Soaked(image) => (having(SOAKED_LABEL, image), "None"),
+        let labels = self.selector().query();
+        let include = if *self == Self::ControlPlanes {
+            "Metadata"
+        } else {
+            "None"
         };
         let (path, labels) = (Node::COLLECTION, escape(&labels));
         format!("{path}?includeObject={include}&labelSelector={labels}")

@@ -44,7 +44,7 @@ pub fn run(
             "tls-server-name": cluster.text("tls-server-name")?,
         });
     }
-    let version = exec.get("apiVersion").verbatim()?;
+    let version = exec.get("apiVersion").verbatim()?.to_owned();
     let request = json!({"apiVersion": version, "kind": "ExecCredential", "spec": spec});
     command.env("KUBERNETES_EXEC_INFO", request.to_string());
 

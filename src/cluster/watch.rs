@@ -11,7 +11,6 @@ use serde_json::Value;
 
 use super::Client;
 use super::object::{Listing, Object};
-use crate::small;
 use crate::wait::{Backoff, Feed};
 
 /// etcd stores no object of even half this size.
@@ -25,7 +24,6 @@ const HEALTHY: Duration = Duration::from_secs(30);
 pub fn watch<T: Object, M>(
     client: &Client,
     path: &str,
-    mut backoff: Backoff,
     feed: &Feed<M>,
     message: impl Fn(Listing<T>) -> Option<M>,
 ) {
@@ -35,6 +33,7 @@ pub fn watch<T: Object, M>(
             feed.send(message);
         }
     };
+    let mut backoff = Backoff::new();
     while feed.is_wanted() {
         let start = Instant::now();
         let Err(error) = follow(client, path, &|| feed.is_wanted(), &send);
@@ -56,11 +55,10 @@ fn follow<T: Object>(
         items: listed,
         mut version,
     } = client.list::<T>(path)?;
-    let mut items = small::collect(
-        listed
-            .into_iter()
-            .map(|item| (item.name().to_owned(), item)),
-    );
+    let mut items = listed
+        .into_iter()
+        .map(|item| (item.name().to_owned(), item))
+        .collect();
     send(&items, &version);
     loop {
         let start = Instant::now();

@@ -1,6 +1,6 @@
 //! Whether a trial could show that the node works, and whether the next kubelet would start.
 
-use serde_json::Value;
+use crate::text::Tree;
 
 use super::Notes;
 use crate::cluster::{Node, Pod, kubelet_config, pause_pod};
@@ -88,8 +88,8 @@ fn flags(kubelet: &Kubelet, notes: &mut Notes) {
 }
 
 /// `--help` lists a gate until it is final or deprecated, and its removal follows that.
-fn feature_gates(kubelet: &Kubelet, config: &Value, notes: &mut Notes) {
-    let (Some(gates), Ok(help)) = (config["featureGates"].as_object(), kubelet.help()) else {
+fn feature_gates(kubelet: &Kubelet, config: &Tree, notes: &mut Notes) {
+    let (gates, Ok(help)) = (config.get("featureGates"), kubelet.help()) else {
         return;
     };
     for gate in gates.keys() {

@@ -8,10 +8,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use log::info;
-use serde_json::Value;
 
 use super::process;
-use crate::text;
+use crate::text::{self, Tree};
 
 /// kubeadm writes it up to 1.34, and kubelet 1.35 exits on it. It has done nothing since 1.29.
 pub const OBSOLETE_FLAG: &str = "--pod-infra-container-image";
@@ -32,9 +31,9 @@ impl Kubelet {
         self.folder.join("config.yaml")
     }
 
-    pub fn config(&self) -> Result<Value> {
+    pub fn config(&self) -> Result<Tree> {
         let path = self.config_file();
-        text::yaml_value(&text::read_file(&path)?).with_context(|| path.display().to_string())
+        Tree::parse(&text::read_file(&path)?).with_context(|| path.display().to_string())
     }
 
     pub fn was_joined_by_kubeadm(&self) -> bool {

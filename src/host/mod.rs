@@ -1,6 +1,7 @@
 //! The system that slotup runs on, real or beneath `--root`.
 
 pub mod clock;
+mod config_file;
 pub mod hooks;
 pub mod kubeadm;
 mod kubeadm_backups;
@@ -23,6 +24,7 @@ use std::{fs, io};
 use anyhow::{Context, Result, bail};
 use tempfile::NamedTempFile;
 
+pub use config_file::ConfigFile;
 pub use os_release::OsRelease;
 
 use crate::config::{self, Config};

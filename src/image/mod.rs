@@ -15,7 +15,6 @@ mod content;
 mod copy;
 mod decode;
 pub mod delta;
-mod encoded;
 mod expected;
 mod input;
 mod opened;
@@ -30,18 +29,16 @@ pub use opened::{Format, Opened};
 pub use stream::Stream;
 pub use verify::{Verified, holds_filesystem, is_immutable, verify, verify_unsized};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Activity {
-    /// Waiting for the image's first bytes.
-    Downloading,
-    /// Reading the slots, for blocks that need not be fetched.
-    Searching,
-    Writing,
-    Verifying,
-    /// The three steps of making a delta.
-    Unpacking,
-    Indexing,
-    Matching,
+/// What is being done, in the words of the progress bar.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Activity(pub &'static str);
+
+impl Activity {
+    pub const DOWNLOADING: Self = Self("waiting for the image");
+    /// The slots are read for blocks that need not be fetched.
+    pub const SEARCHING: Self = Self("searching a slot");
+    pub const WRITING: Self = Self("writing");
+    pub const VERIFYING: Self = Self("verifying");
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -55,14 +52,14 @@ pub struct Progress {
 
 impl Progress {
     pub const WAITING: Self = Self {
-        activity: Activity::Downloading,
+        activity: Activity::DOWNLOADING,
         bytes: 0,
         fraction: None,
     };
 
     fn writing(bytes: u64, fraction: Option<f64>) -> Self {
         Self {
-            activity: Activity::Writing,
+            activity: Activity::WRITING,
             bytes,
             fraction,
         }

@@ -26,6 +26,12 @@ pub enum Format {
     Raw,
 }
 
+impl Format {
+    pub fn raw_if(is_raw: bool) -> Self {
+        if is_raw { Self::Raw } else { Self::Detected }
+    }
+}
+
 pub struct Opened {
     pub(super) location: Location,
     pub(super) format: Format,
@@ -103,14 +109,12 @@ impl Opened {
     /// The board that a packed image is for. It counts even if the rest of the header is of a
     /// later format.
     pub fn board_name(&self) -> Option<String> {
-        Header::board_in(&self.head).filter(|_| self.format == Format::Detected)
+        Header::board_in(&self.head).filter(|_| self.is_meant_as_packed())
     }
 
-    /// Whether the file begins as a packed image, but with a header that cannot be read.
-    pub fn has_unreadable_header(&self) -> bool {
-        self.format == Format::Detected
-            && self.header.is_none()
-            && Header::text_in(&self.head).is_some()
+    /// Whether the file begins as a packed image does, even if its header cannot be read.
+    pub fn is_meant_as_packed(&self) -> bool {
+        self.format == Format::Detected && Header::text_in(&self.head).is_some()
     }
 
     /// What a packed image says of itself.

@@ -61,7 +61,7 @@ impl Sums {
     pub fn read_back(&self, device: &Device, observer: Observer) -> Result<Option<Verified>> {
         let (digest, size, mut found) = (self.digest(), self.size, Xxh3Default::new());
         let add = |bytes: &[u8]| found.update(bytes);
-        let read = Blocks::of_device(device, size, Activity::Verifying, observer, add)?;
+        let read = Blocks::of_device(device, size, Activity::VERIFYING, observer, add)?;
         let is_same = read == size && found.digest128() == self.quick.digest128();
         Ok(is_same.then_some(Verified { digest, size }))
     }
@@ -76,7 +76,7 @@ pub fn verify(
 ) -> Result<Option<Verified>> {
     let mut hasher = Sha256::new();
     let add = |bytes: &[u8]| hasher.update(bytes);
-    let read = Blocks::of_device(device, size, Activity::Verifying, observer, add)?;
+    let read = Blocks::of_device(device, size, Activity::VERIFYING, observer, add)?;
     Ok((read == size && Digest::from(hasher) == digest).then_some(Verified { digest, size }))
 }
 
@@ -103,7 +103,7 @@ pub fn verify_unsized(
         );
         observer(progress)
     };
-    let read = Blocks::of_device(device, device.size(), Activity::Verifying, until_found, add);
+    let read = Blocks::of_device(device, device.size(), Activity::VERIFYING, until_found, add);
     found
         .get()
         .map_or(read.map(|_| None), |image| Ok(Some(image)))

@@ -9,7 +9,7 @@ use log::debug;
 
 use super::blocks::{BLOCK_SIZE, Block};
 use super::compare::Comparer;
-use super::packed::index::{self, BLOCK};
+use super::packed::index::is_zero;
 use crate::config::Rate;
 use crate::host::pace::Pace;
 use crate::host::traffic::WRITTEN;
@@ -79,7 +79,7 @@ impl<'a> Writer<'a> {
     /// False if the part has to be written. It clears one block at a time: a device may
     /// take as long as for a write, and keeps others waiting meanwhile.
     fn clear_if_zeros(&mut self, part: &[u8], offset: u64) -> bool {
-        if !self.may_clear || part.len() < BLOCK_SIZE || !part.chunks(BLOCK).all(index::is_zero) {
+        if !self.may_clear || part.len() < BLOCK_SIZE || !is_zero(part) {
             return false;
         }
         if let Err(error) = self.device.clear(offset, BLOCK_SIZE as u64) {

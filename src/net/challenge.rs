@@ -1,6 +1,7 @@
 //! A registry's token authentication, as it goes over the wire.
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
+use http_auth::ChallengeParser;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use ureq::Body;
 use ureq::http::Response;
@@ -22,25 +23,32 @@ impl Challenge {
     }
 
     fn parse(header: &str, repository: &str) -> Option<Result<Self>> {
-        let lower = header.to_ascii_lowercase();
-        let start = lower.find("bearer ")?;
-        let parameter = |name: &str| {
-            let is_whole = |&(at, _): &(usize, _)| lower[..start + at].ends_with([' ', ',']);
-            let (at, _) = lower[start..].match_indices(name).find(is_whole)?;
-            let rest = &header[start + at + name.len()..];
-            match rest.strip_prefix('"') {
-                Some(quoted) => quoted.split('"').next(),
-                None => rest.split([',', ' ']).next(),
+        let mut all = ChallengeParser::new(header);
+        let challenge = match all.find(|it| it.as_ref().map_or(true, |it| is_bearer(it.scheme)))? {
+            Ok(challenge) => challenge,
+            Err(_) if !header.split(' ').any(is_bearer) => return None,
+            Err(_) => {
+                return Some(Err(anyhow!(
+                    "its WWW-Authenticate header is malformed; a URL there needs quotes"
+                )));
             }
+        };
+        let parameter = |name: &str| {
+            let mut all = challenge.params.iter();
+            Some(
+                all.find(|(its, _)| its.eq_ignore_ascii_case(name))?
+                    .1
+                    .to_unescaped(),
+            )
         };
         let mut query = format!(
             "scope={}",
             escaped(&format!("repository:{repository}:pull"))
         );
-        if let Some(service) = parameter("service=") {
-            query += &format!("&service={}", escaped(service));
+        if let Some(service) = parameter("service") {
+            query += &format!("&service={}", escaped(&service));
         }
-        let realm = parameter("realm=")?.parse();
+        let realm = parameter("realm")?.parse();
         Some(realm.map(|realm| Self { realm, query }))
     }
 
@@ -68,6 +76,10 @@ pub fn bearer_in(answer: &[u8]) -> Option<String> {
     ))
 }
 
+fn is_bearer(scheme: &str) -> bool {
+    scheme.eq_ignore_ascii_case("bearer")
+}
+
 fn escaped(text: &str) -> String {
     utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
 }
@@ -80,7 +92,7 @@ mod tests {
     fn a_challenge_is_read_in_any_order_and_beside_others_and_widens_no_scope() {
         for header in [
             r#"Bearer realm="https://a/t",service="s+",scope="repository:y:pull,push""#,
-            r#"Basic realm="no", bearer no_service="x", Service=s+, realm=https://a/t"#,
+            r#"Basic realm="no", bearer no_service="x", Service=s+, realm="https://a/t""#,
         ] {
             let url = Challenge::parse(header, "x")
                 .unwrap()
@@ -92,6 +104,11 @@ mod tests {
                 "https://a/t?scope=repository%3Ax%3Apull&service=s%2B"
             );
         }
+        assert!(
+            Challenge::parse("Bearer realm=https://a/t", "")
+                .unwrap()
+                .is_err()
+        );
         assert!(Challenge::parse(r#"Basic realm="https://a/t""#, "").is_none());
     }
 }

@@ -10,6 +10,8 @@ use super::dialer::Through;
 use crate::fault::{Cause, Reason};
 use crate::text;
 
+const LIST_IT: &str = "list the certificate itself in download.caFile or the kubeconfig";
+
 /// A certificate's dates get special care, because a board without a battery
 /// starts in 1970.
 pub fn unreachable(url: &Url, error: ureq::Error, reason: Reason) -> anyhow::Error {
@@ -38,13 +40,26 @@ pub fn unreachable(url: &Url, error: ureq::Error, reason: Reason) -> anyhow::Err
         Expired | ExpiredContext { .. } => reason.error(format!(
             "{subject} has expired by this board's clock, which says {clock}"
         )),
-        UnknownIssuer => reason.error(format!("{subject} is not signed by a trusted CA")),
+        UnknownIssuer => reason.error(format!(
+            "{subject} is not signed by a trusted CA; {LIST_IT}, or a CA of it that is in date"
+        )),
+        NotValidForNameContext { presented, .. } if presented.is_empty() => reason.error(format!(
+            "{subject} has no subjectAltName; issue it again with one, or {LIST_IT}"
+        )),
         NotValidForName => reason.error(format!("{subject} is for another name")),
         InvalidPurpose | InvalidPurposeContext { .. } => reason.error(format!("{subject} is not for a server")),
         UnsupportedSignatureAlgorithmContext { .. } | UnsupportedSignatureAlgorithmForPublicKeyContext { .. } => reason.error(format!(
             "{subject} is signed in a way that slotup cannot check; use RSA, P-256 or P-384, with SHA-256 or SHA-384"
         )),
-        Other(why) => reason.error(format!("{subject} is refused: {why}")),
+        Other(why) => match why.0.downcast_ref() {
+            Some(webpki::Error::UnsupportedCertVersion) => reason.error(format!(
+                "{subject} is of X.509 version 1, and so has no subjectAltName; issue it again with one, or {LIST_IT}"
+            )),
+            Some(webpki::Error::CaUsedAsEndEntity) => reason.error(format!(
+                "{subject} is not signed by a trusted CA, or calls itself a CA; {LIST_IT}, or have it issued with CA:FALSE"
+            )),
+            _ => reason.error(format!("{subject} is refused: {why}")),
+        },
         _ => reason.error(format!("{subject} is refused: {flaw}")),
     }
 }

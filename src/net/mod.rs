@@ -1,7 +1,6 @@
 //! HTTP, proxies and TLS, as both downloads and the apiserver client need them.
 
 mod authorization;
-mod certificate;
 mod challenge;
 mod dialer;
 mod failure;

@@ -10,8 +10,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
 use super::Manner;
-use super::certificate::Certificate;
-use super::trust::{Roots, Verifier};
+use super::trust::{self, Roots, Verifier};
 
 #[derive(Clone, Debug)]
 pub struct Tls {
@@ -79,7 +78,7 @@ impl Identity {
         let key = provider().key_provider.load_private_key(key).ok().context(
             "the client key is none of RSA with 2048 to 4096 bits, P-256, P-384 and Ed25519",
         )?;
-        let certified = Certificate::parse(&chain[0]).map(|certificate| certificate.key);
+        let certified = trust::public_key(&chain[0]).ok();
         ensure!(
             certified.is_some() && certified == key.public_key(),
             "the client certificate and key are not a usable pair: it is for another key"
@@ -87,7 +86,7 @@ impl Identity {
         Ok(Self(Arc::new(CertifiedKey::new(chain, key))))
     }
 
-    pub fn common_name(&self) -> Option<&str> {
-        Certificate::parse(self.0.cert.first()?)?.common_name()
+    pub fn common_name(&self) -> Option<String> {
+        trust::common_name(self.0.cert.first()?)
     }
 }

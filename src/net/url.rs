@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use anyhow::{Result, anyhow, ensure};
+use fluent_uri::UriRef;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use ureq::http::Uri;
 
@@ -67,29 +68,19 @@ impl Url {
     /// the header gives.
     pub fn join(&self, location: &[u8]) -> Result<Self> {
         const UNFIT: &AsciiSet = &CONTROLS.add(b' ').add(b'<').add(b'>').add(b'`').add(b'"');
-        let location = percent_encode(location, UNFIT).to_string();
-        let location = location.split('#').next().unwrap_or_default();
-        let (target, query) = location.split_at(location.find('?').unwrap_or(location.len()));
-        let has_scheme = target.split('/').next().is_some_and(|it| it.ends_with(':'));
-        let own = self.0.path();
-        let path = match target {
-            _ if has_scheme => return location.parse(),
-            _ if target.starts_with("//") => {
-                return format!("{}:{location}", self.0.scheme_str().unwrap_or_default()).parse();
-            }
-            "" => own.into(),
-            _ if target.starts_with('/') => target.into(),
-            _ => format!("{}/{target}", own.rsplit_once('/').unwrap_or_default().0),
-        };
-        let mut segments = Vec::new();
-        for segment in path.split('/').skip(1) {
-            match segment {
-                "." => {}
-                ".." => _ = segments.pop(),
-                name => segments.push(name),
-            }
-        }
-        format!("{}/{}{query}", self.origin(), segments.join("/")).parse()
+        const UNFIT_IN_PATH: &AsciiSet = &UNFIT.add(b'{').add(b'}').add(b'|').add(b'^').add(b'\\');
+        // A query is passed on as it is, since a server may have signed it.
+        let location = location
+            .split(|&byte| byte == b'#')
+            .next()
+            .unwrap_or_default();
+        let query_start = location.iter().position(|&byte| byte == b'?');
+        let (target, query) = location.split_at(query_start.unwrap_or(location.len()));
+        let base = self.origin() + self.0.path();
+        let [base, target] =
+            [base.as_bytes(), target].map(|it| percent_encode(it, UNFIT_IN_PATH).to_string());
+        let joined = UriRef::parse(&*target)?.resolve_against(&fluent_uri::Uri::parse(&*base)?)?;
+        format!("{joined}{}", percent_encode(query, UNFIT)).parse()
     }
 }
 
@@ -145,6 +136,7 @@ mod tests {
             ("../d e?f=../g#h", "https://host:8443/a/d%20e?f=../g"),
             ("/../../d/", "https://host:8443/d/"),
             ("?y=http://z", "https://host:8443/a/b/c?y=http://z"),
+            ("{d}?e[]=|", "https://host:8443/a/b/%7Bd%7D?e[]=|"),
             ("//other/d", "https://other/d"),
             ("http://[::1]/\u{e9}", "http://[::1]/%C3%A9"),
         ] {

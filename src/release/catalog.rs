@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::{Digest, Kubernetes, Version};
 use crate::fault::{Because, Reason};
-use crate::text::{self, Document, Tree};
+use crate::text::{self, Tree};
 
 /// Old boards read new catalogs. So unknown keys are ignored, and an entry that cannot be
 /// read stops only the boards that need it.
@@ -120,7 +120,7 @@ impl FromStr for Stepping {
 
 impl Catalog {
     pub fn parse(text: &str) -> Result<Self> {
-        let catalog = Document::parse(text).and_then(|document| Self::read(&document.root()));
+        let catalog = Tree::parse(text).and_then(|root| Self::read(&root));
         catalog
             .context("bad catalog")
             .because(Reason::InvalidCatalog)
@@ -250,6 +250,7 @@ mod tests {
         for (text, expected) in [
             ("", "empty"),
             ("imgaes: []", "missing field `images`"),
+            ("images: []\nblocked: [1.2]\nblocked: []", "duplicate key"),
             ("images: 5", "images: expected a list"),
             (
                 "images: []\nstepping: fast",

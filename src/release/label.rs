@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::{Digest, Signature, Version};
 
@@ -43,16 +43,6 @@ impl Label {
         let (size, digest) = (self.size, self.digest);
         let board = self.compatible.as_deref().unwrap_or_default();
         format!("version={version}\ncompatible={board}\nsize={size}\nsha256={digest}\n")
-    }
-
-    /// A name must not be able to add a line.
-    pub fn check_board_name(name: &str) -> Result<String> {
-        let is_plain = name.bytes().all(|byte| matches!(byte, b' '..=b'~'));
-        ensure!(
-            is_plain && (1..=128).contains(&name.len()),
-            "a board's name is 1 to 128 characters of printable ASCII"
-        );
-        Ok(name.into())
     }
 }
 

@@ -19,7 +19,7 @@ pub use kubernetes::{Kubernetes, Minor};
 pub use label::Label;
 pub use plan::{Installed, Plan};
 pub use selector::{Labels, Selector};
-pub use signature::{PrivateKey, PublicKey, Signature};
+pub use signature::{PublicKey, Signature};
 pub use spec::{API_VERSION, CatalogSource, Drain, SoakTimes, Spec, VersionRef};
 pub use version::Version;
 pub use window::{Window, Zone};

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Deserializer};
 
-use crate::small;
 use crate::text::or_default;
 
 pub type Labels = BTreeMap<String, String>;
@@ -40,10 +39,31 @@ enum Operator {
 fn labels<'de, D: Deserializer<'de>>(from: D) -> Result<Labels, D::Error> {
     let labels: BTreeMap<String, Option<String>> = or_default(from)?;
     let filled = |(key, value): (_, Option<_>)| (key, value.unwrap_or_default());
-    Ok(small::collect(labels.into_iter().map(filled)))
+    Ok(labels.into_iter().map(filled).collect())
 }
 
 impl Selector {
+    /// Selects the objects whose label `key` has this value.
+    pub fn of_label(key: &str, value: String) -> Self {
+        Self {
+            match_labels: [(key.into(), value)].into(),
+            ..Self::default()
+        }
+    }
+
+    /// Selects the objects that have the label `key`, with any value.
+    pub fn of_key(key: String) -> Self {
+        let (operator, values) = (Operator::Exists, Vec::new());
+        Self {
+            match_expressions: vec![Expression {
+                key,
+                operator,
+                values,
+            }],
+            ..Self::default()
+        }
+    }
+
     pub fn matches(&self, labels: &Labels) -> bool {
         let holds = |expression: &Expression| {
             let value = labels.get(&expression.key);
@@ -135,7 +155,7 @@ mod tests {
                 false,
             ),
         ] {
-            let selector: Selector = crate::text::yaml(&text).unwrap().unwrap();
+            let selector: Selector = crate::text::Tree::parse(&text).unwrap().read().unwrap();
             assert_eq!(selector.matches(&labels), expected, "{text}");
         }
     }

@@ -5,10 +5,10 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use ring::signature::{ED25519, Ed25519KeyPair, UnparsedPublicKey};
+use ring::signature::{ED25519, UnparsedPublicKey};
+use rustls::pki_types::SubjectPublicKeyInfoDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{PrivatePkcs8KeyDer, SubjectPublicKeyInfoDer};
-use spki::{ObjectIdentifier, SubjectPublicKeyInfoRef};
+use x509_cert::spki::{ObjectIdentifier, SubjectPublicKeyInfoRef};
 
 use super::Label;
 
@@ -17,7 +17,7 @@ const ED25519_OID: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.101.112"
 
 /// Written in base64, which may be wrapped.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Signature([u8; 64]);
+pub struct Signature(pub [u8; 64]);
 
 pub struct PublicKey([u8; 32]);
 
@@ -45,23 +45,6 @@ impl PublicKey {
         let key = UnparsedPublicKey::new(&ED25519, &self.0);
         key.verify(label.statement().as_bytes(), &signature.0)
             .is_ok()
-    }
-}
-
-pub struct PrivateKey(Ed25519KeyPair);
-
-impl PrivateKey {
-    /// The parsers' own messages could quote the key.
-    pub fn parse(pem: &str) -> Result<Self> {
-        let der = PrivatePkcs8KeyDer::from_pem_slice(pem.as_bytes()).ok();
-        der.and_then(|der| Ed25519KeyPair::from_pkcs8_maybe_unchecked(der.secret_pkcs8_der()).ok())
-            .map(Self)
-            .context("it is not an unencrypted Ed25519 private key in PEM")
-    }
-
-    pub fn sign(&self, label: &Label) -> Result<Signature> {
-        let signature = self.0.sign(label.statement().as_bytes());
-        Ok(Signature(signature.as_ref().try_into()?))
     }
 }
 

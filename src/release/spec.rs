@@ -1,19 +1,32 @@
 //! The `spec` of an OSUpgrade.
 
-use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 use serde::Deserialize;
-use serde::de::{self, Deserializer, IgnoredAny};
+use serde::de::{self, Deserializer};
 use serde_json::Value;
 
 use super::{Selector, Tag, Version, Window};
 use crate::config::Span;
-use crate::text::{self, deserialize_from_str, or_default};
+use crate::text::{Tree, deserialize_from_str, or_default};
 
 pub const API_VERSION: &str = "monok8s.io/v1alpha1";
+
+const KEYS: [&str; 10] = [
+    "version",
+    "catalog",
+    "nodeSelector",
+    "retryNonce",
+    "allowDowngrade",
+    "paused",
+    "maxUnavailable",
+    "window",
+    "drain",
+    "soak",
+];
+const DRAIN_KEYS: [&str; 4] = ["enabled", "timeout", "force", "deleteEmptyDirData"];
 
 /// Keys from a later CRD are ignored, except in the selector and the window:
 /// there, one that is ignored could take a node down that it was to spare.
@@ -37,8 +50,6 @@ pub struct Spec {
     pub drain: Drain,
     #[serde(default, deserialize_with = "or_default")]
     pub soak: SoakTimes,
-    #[serde(flatten, deserialize_with = "keys")]
-    unknown_keys: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Hash)]
@@ -74,8 +85,6 @@ pub struct Drain {
     /// Evicts pods that no controller would replace.
     pub force: bool,
     pub delete_empty_dir_data: bool,
-    #[serde(flatten, deserialize_with = "keys")]
-    unknown_keys: Vec<String>,
 }
 
 impl Default for Drain {
@@ -85,7 +94,6 @@ impl Default for Drain {
             timeout: Span::seconds(10 * 60),
             force: false,
             delete_empty_dir_data: true,
-            unknown_keys: Vec::new(),
         }
     }
 }
@@ -98,19 +106,12 @@ pub struct SoakTimes {
     pub canary: Span,
     #[serde(deserialize_with = "or_default")]
     pub others: Span,
-    #[serde(flatten, deserialize_with = "keys")]
-    unknown_keys: Vec<String>,
 }
 
 impl SoakTimes {
     pub fn is_asked(&self) -> bool {
         !(self.canary.0.is_zero() && self.others.0.is_zero())
     }
-}
-
-fn keys<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
-    let entries = BTreeMap::<String, IgnoredAny>::deserialize(from)?;
-    Ok(entries.into_keys().collect())
 }
 
 /// Quoted or not.
@@ -132,36 +133,78 @@ impl Spec {
 
     /// Parses a whole OSUpgrade that no apiserver has validated.
     pub fn from_document(text: &str) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Document {
-            spec: Spec,
-        }
+        Self::from_tree(&Tree::parse(text)?)
+    }
 
-        let header = text::yaml_value(text)?;
-        ensure!(!header.is_null(), "it is empty");
+    /// Unlike in an object from the apiserver, an unknown key is an error here.
+    pub fn from_tree(document: &Tree) -> Result<Self> {
+        let document = document.clone().present()?;
+        let is_upgrade =
+            document.get("kind").is("OSUpgrade")? && document.get("apiVersion").is(API_VERSION)?;
         ensure!(
-            header["kind"] == "OSUpgrade" && header["apiVersion"] == API_VERSION,
+            is_upgrade,
             "it is not an OSUpgrade: expected `apiVersion: {API_VERSION}` and `kind: OSUpgrade`"
         );
-        let Document { spec } = text::yaml(text)?.context("it is empty")?;
-        let catalog = header["spec"]["catalog"]
-            .as_object()
-            .into_iter()
-            .flat_map(|it| it.keys());
-        let is_unknown = |key: &&String| !["inline", "url"].contains(&key.as_str());
-        for (place, keys) in [
-            (
-                "spec.catalog",
-                &catalog.filter(is_unknown).cloned().collect(),
-            ),
-            ("spec", &spec.unknown_keys),
-            ("spec.drain", &spec.drain.unknown_keys),
-            ("spec.soak", &spec.soak.unknown_keys),
-        ] {
-            if let Some(key) = keys.first() {
-                bail!("{place}: unknown field `{key}`");
-            }
+        let spec = document.get("spec").present()?;
+        spec.check_keys(&KEYS)?;
+        spec.get("catalog").check_keys(&["inline", "url"])?;
+        spec.get("drain").check_keys(&DRAIN_KEYS)?;
+        spec.get("soak").check_keys(&["canary", "others"])?;
+        spec.read()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(spec: &str) -> Result<Spec> {
+        let header = format!("apiVersion: {API_VERSION}\nkind: OSUpgrade\n");
+        Spec::from_document(&format!("{header}spec:\n  catalog: {{url: u}}\n  {spec}"))
+    }
+
+    #[test]
+    fn a_version_that_looks_like_a_number_is_read_as_it_was_written() {
+        for version in ["24.04", "24.10", "1.0", "2026.020"] {
+            let VersionRef::Exactly(read) = parse(&format!("version: {version}")).unwrap().version
+            else {
+                panic!("{version} is not `stable`");
+            };
+            assert_eq!(read.to_string(), version);
         }
-        Ok(spec)
+    }
+
+    #[test]
+    fn a_document_may_have_every_key_of_the_crd() {
+        let crds = Tree::parse_all(include_str!("../cluster/manifests/crds.yaml")).unwrap();
+        let schema = crds[0].get("spec").get("versions").items().unwrap()[0].get("schema");
+        let keys_of = |part: Tree| part.get("properties");
+        let spec = keys_of(keys_of(schema.get("openAPIV3Schema")).get("spec"));
+        spec.check_keys(&KEYS).unwrap();
+        keys_of(spec.get("drain")).check_keys(&DRAIN_KEYS).unwrap();
+        assert_eq!(spec.keys().count(), KEYS.len());
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_line() {
+        for (more, expected) in [
+            ("pasued: true", "spec: unknown field `pasued`"),
+            ("drain: {enabled: }", "spec.drain.enabled: it has no value"),
+            ("drain: {enabled: ''}", "expected true or false"),
+            ("soak: {cannary: 1m}", "spec.soak: unknown field `cannary`"),
+            (
+                "nodeSelector: {matchLabels: {{ ring }}}",
+                "expected text as a key",
+            ),
+            ("maxUnavailable: 0", "whole number"),
+        ] {
+            let error = parse(&format!("version: 1.0\n  {more}"))
+                .unwrap_err()
+                .to_string();
+            assert!(
+                error.contains(expected) && error.ends_with("at line 6"),
+                "{error}"
+            );
+        }
     }
 }

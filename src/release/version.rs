@@ -39,7 +39,7 @@ impl Version {
             .then_some(Kubernetes { minor, patch })
     }
 
-    /// The first release reads no other.
+    /// Whether it is a version as SemVer defines one.
     pub fn is_semantic(&self) -> bool {
         is_semantic(without_v(&self.shown))
     }
@@ -242,7 +242,7 @@ mod tests {
     }
 
     #[test]
-    fn signatures_and_labels_keep_the_spelling_of_the_first_release() {
+    fn in_signatures_and_labels_a_semantic_version_has_its_v() {
         for (text, label) in [
             ("2025.11.1+b", "v2025.11.1_b"),
             ("2026.02.1", "2026.02.1"),

@@ -32,7 +32,7 @@ pub struct Window {
     #[serde(default, deserialize_with = "or_default")]
     days: Vec<Day>,
     start: TimeOfDay,
-    duration: Span,
+    pub duration: Span,
     #[serde(default, deserialize_with = "text::unless_empty")]
     time_zone: Option<String>,
 }
@@ -66,14 +66,6 @@ impl Zone {
 }
 
 impl Window {
-    pub fn names_zone(&self) -> bool {
-        self.time_zone.is_some()
-    }
-
-    pub fn never_opens(&self) -> bool {
-        self.duration.0.is_zero()
-    }
-
     /// The zone that has to be looked up. UTC needs no zoneinfo.
     pub fn zone_name(&self) -> Option<&str> {
         let name = self.time_zone.as_deref();
@@ -155,7 +147,7 @@ mod tests {
     use super::*;
 
     fn is_open(window: &str, time: Option<&str>) -> bool {
-        let window: Window = crate::text::yaml(window).unwrap().unwrap();
+        let window: Window = text::Tree::parse(window).unwrap().read().unwrap();
         let time = time.map(|time| humantime::parse_rfc3339_weak(time).unwrap());
         let now = time.map(|time| time.duration_since(std::time::UNIX_EPOCH).unwrap());
         // Berlin's rule of today, in a file that lists no transitions.

@@ -230,7 +230,7 @@ impl Facts {
         self.read.iter().any(|fact| fact.answers(subject))
     }
 
-    pub(super) fn learn(&mut self, mut fact: Fact) {
+    pub fn learn(&mut self, mut fact: Fact) {
         if let Fact::Upgrades(all) = &mut fact {
             all.retain(|upgrade| !upgrade.is_deleted);
             all.sort_unstable_by(|a, b| (&a.created, &a.name).cmp(&(&b.created, &b.name)));

@@ -21,7 +21,7 @@ pub fn obey(facts: &Facts, request: &Record) -> Next<()> {
     let checksum = checksum_of(request).unwrap_or_default();
     for lock in facts.locks()? {
         if halts(facts, lock, &checksum)? {
-            // `summary` finds the holder by these first words, which the first release has too.
+            // `summary` finds the holder by these first words.
             let message = format!(
                 "waiting for {}, which rolled back from {} or does not work with it, and holds the \
                  failed lock {}; correct the image or change retryNonce",
@@ -219,7 +219,7 @@ pub fn is_wanted(facts: &Facts, upgrade: &Upgrade, lock: &Lock) -> Next<bool> {
 
 /// The OSUpgrade of `lock`, unless it is gone or has another `retryNonce`.
 fn same_attempt<'a>(facts: &'a Facts, lock: &Lock) -> Next<Option<&'a Upgrade>> {
-    // The first release noted the nonce only in the holder's record.
+    // A stored lock may lack the annotation. The nonce is then in its holder's record alone.
     let is_own = facts.node()?.name == lock.spec.node_name;
     let slot = slot_of(&facts.board, lock).filter(|_| is_own);
     let record = slot.and_then(|slot| facts.board.records[slot].as_ref());

@@ -144,7 +144,6 @@ pub fn publish(facts: &Facts) -> Next<()> {
         hold: board.hold,
         running: board.running_record().map(Record::to_string),
         spare: bad.map(Record::to_string),
-        boot: board.boot.id.to_string(),
     };
     match facts.node()?.profile.as_deref() == Some(&profile) {
         true => Ok(()),

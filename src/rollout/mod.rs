@@ -9,14 +9,11 @@
 //! - `soak`: the time until a finished node frees its lock
 //! - `holdings`: giving back the cordon and the locks; `halt`: failed locks
 //! - `status`: what to report; `summary`: what all reports amount to
-//! - `forecast`: all of this for a whole fleet, on paper
 
 mod action;
 mod come_up;
 mod drain;
 mod facts;
-#[cfg(feature = "workstation")]
-pub mod forecast;
 mod go_down;
 mod halt;
 mod holdings;
@@ -27,7 +24,7 @@ pub mod outcome;
 mod soak;
 pub mod status;
 pub mod summary;
-mod target;
+pub mod target;
 mod turn;
 
 pub use action::{Action, Call, Change, Hooks, Rest, Subject};

@@ -16,7 +16,7 @@ use crate::release::{
 };
 use crate::slot::Slot;
 use crate::source::Location;
-use crate::{small, text};
+use crate::text;
 
 /// The next image on the path.
 #[derive(Clone, PartialEq)]
@@ -56,7 +56,7 @@ pub fn labels(facts: &Facts) -> Next<Labels> {
     Ok(match &facts.setup.origin {
         Origin::Cluster => facts.node()?.labels.clone(),
         Origin::Document { host_name, .. } => {
-            small::collect([("kubernetes.io/hostname".into(), host_name.clone())])
+            [("kubernetes.io/hostname".into(), host_name.clone())].into()
         }
     })
 }

@@ -12,7 +12,6 @@ use crate::boot::Record;
 use crate::cluster::{Lock, LockSpec, Peer, Peers};
 use crate::fault::Reason;
 use crate::release::{Digest, Kubernetes, Spec};
-use crate::small;
 
 pub const CONTROL_PLANE: &str = "control-plane";
 
@@ -180,7 +179,7 @@ fn check_room(facts: &Facts, spec: &Spec, image: Option<Digest>) -> Next<()> {
         .iter()
         .filter(is_down)
         .chain(of_completed.iter().copied());
-    let down: BTreeSet<_> = small::collect(all.map(|peer| peer.name.clone()));
+    let down: BTreeSet<_> = all.map(|peer| peer.name.clone()).collect();
     let names = down
         .iter()
         .take(NAMED)

@@ -6,6 +6,7 @@ mod find;
 mod partitions;
 pub mod running;
 mod sysfs;
+mod table;
 
 use std::fmt;
 use std::ops::{Index, IndexMut};
@@ -15,6 +16,7 @@ pub use device::{ALIGNMENT, Device, is_read_only};
 pub use extent::Extent;
 pub use find::Layout;
 pub use sysfs::Block;
+pub use table::Table;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 #[serde(rename_all = "lowercase")]

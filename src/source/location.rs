@@ -55,6 +55,11 @@ impl fmt::Display for Location {
 }
 
 impl Location {
+    /// clap does not parse this argument, since its error would quote a URL's secrets.
+    pub fn from_argument(text: &str) -> Result<Self> {
+        text.parse().because(Reason::InvalidConfig)
+    }
+
     /// Refuses all but a URL.
     pub fn remote(text: &str) -> Result<Self> {
         if Reference::is_meant(text) {

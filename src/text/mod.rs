@@ -1,9 +1,8 @@
 //! Text from outside: reading it as people save it, and showing it safely.
 
-mod places;
 mod show;
 mod tree;
-mod untyped;
+mod typed;
 mod yaml;
 
 use std::fmt::Display;
@@ -17,9 +16,8 @@ use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::{self, Deserialize, Deserializer};
 
-pub use self::show::{excerpt, json, loggable, printable, redact};
-pub use self::tree::{Document, Tree};
-pub use self::yaml::{yaml, yaml_documents, yaml_value};
+pub use self::show::{COLUMNS, excerpt, json, loggable, paragraph, printable, redact, wrap};
+pub use self::tree::Tree;
 
 /// No configuration file, catalog or OSUpgrade comes near this.
 const MAX_DOCUMENT: u64 = 4 << 20;

@@ -2,6 +2,24 @@
 
 use serde_json::Value;
 
+/// This is the width of a serial console.
+pub const COLUMNS: usize = 80;
+
+/// Returns `text`, wrapped so that it stands in a column to the right of `label`.
+pub fn paragraph(label: &str, text: &str) -> String {
+    wrap(&loggable(text), label, &" ".repeat(label.len())) + "\n"
+}
+
+/// Breaks a line between words. A word longer than a line, such as a URL, stays whole.
+pub fn wrap(line: &str, first_indent: &str, indent: &str) -> String {
+    let options = textwrap::Options::new(COLUMNS)
+        .initial_indent(first_indent)
+        .subsequent_indent(indent)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation)
+        .break_words(false);
+    textwrap::fill(line, options)
+}
+
 /// One line of ASCII: everything else is escaped, so that it can neither
 /// steer a terminal nor forge a log line.
 pub fn printable(text: &str) -> String {
@@ -114,6 +132,21 @@ mod tests {
         assert_eq!(
             json(&"\u{9b}2J\u{202e}\u{e9}".into()),
             "\"\\u009b2J\\u202e\u{e9}\""
+        );
+    }
+
+    #[test]
+    fn wrapping_breaks_only_between_words() {
+        let url = format!("https://host/{}", "a-b/".repeat(30));
+        let line = "slot b was armed ".repeat(20) + &url;
+        let wrapped = paragraph("label ", &line);
+        let fits = |line: &str| line.len() <= COLUMNS || line.trim() == url;
+        assert!(wrapped.lines().all(fits));
+        assert!(
+            wrapped
+                .split_whitespace()
+                .skip(1)
+                .eq(line.split_whitespace())
         );
     }
 

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::config::check_variable_name;
-use crate::small;
 
 /// In a text file. Setting each one searches all the others.
 const MAX_ASSIGNMENTS: usize = 5000;
@@ -48,7 +47,7 @@ impl Env {
 
     /// Of duplicates the last counts, and an empty value deletes.
     pub fn variables(&self) -> BTreeMap<&[u8], &[u8]> {
-        let mut variables: BTreeMap<_, _> = small::collect(self.entries.iter().map(|e| split(e)));
+        let mut variables: BTreeMap<_, _> = self.entries.iter().map(|e| split(e)).collect();
         variables.retain(|name, value| !value.is_empty() && !name.starts_with(b"#"));
         variables
     }
@@ -60,7 +59,7 @@ impl Env {
             let equals = entry.iter().position(|&byte| byte == b'=')?;
             Some((&entry[..equals], &entry[..]))
         });
-        let mut lines: BTreeMap<_, _> = small::collect(named);
+        let mut lines: BTreeMap<_, _> = named.collect();
         lines.retain(|name, _| !matches!(*name, b"" | b".flags"));
         lines.into_values().collect()
     }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::text::{Document, Tree};
+use crate::text::Tree;
 
 pub const MAX_SIZE: usize = 4 << 20;
 
@@ -90,16 +90,16 @@ fn parse_line(columns: &[&str]) -> Result<Place> {
 }
 
 fn parse_yaml(text: &str, namespace: Option<&str>) -> Result<FwConfig> {
-    let document = Document::parse(text)?;
-    let name = namespace.map(String::from).or(document.first_key());
+    let document = Tree::parse(text)?;
+    let name = namespace.or(document.first_key());
     let name = name.context("it has no namespace, such as `uboot:`")?;
-    let chosen = document.root().get(&name).present();
+    let chosen = document.get(name).present();
     let chosen = chosen.with_context(|| format!("it has no namespace {name:?} with any keys"))?;
-    check_keys(&chosen, &["size", "lockfile", "devices", "writelist"])?;
+    chosen.check_keys(&["size", "lockfile", "devices", "writelist"])?;
     let Integer(size) = chosen.get("size").required()?;
     let place_of = |device: &Tree| {
-        let others = ["path", "offset", "sectorsize", "disablelock", "unlock"];
-        check_keys(device, &others)?;
+        // A misspelt `offset` would put the environment at the start of the device.
+        device.check_keys(&["path", "offset", "sectorsize", "disablelock", "unlock"])?;
         let offset = device.get("offset").optional()?.unwrap_or(Integer(0));
         let path: String = device.get("path").required()?;
         place(&path, offset.0, size.try_into().unwrap_or(0)).map_err(|it| device.mistake(it))
@@ -109,14 +109,6 @@ fn parse_yaml(text: &str, namespace: Option<&str>) -> Result<FwConfig> {
         places: devices.iter().map(place_of).collect::<Result<_>>()?,
         lock: chosen.get("lockfile").optional()?,
     })
-}
-
-/// A misspelt `offset` would put the environment at the start of the device.
-fn check_keys(mapping: &Tree, known: &[&str]) -> Result<()> {
-    match mapping.keys().find(|key| !known.contains(key)) {
-        Some(key) => Err(mapping.mistake(format!("unknown field `{key}`"))),
-        None => Ok(()),
-    }
 }
 
 fn place(device: &str, offset: i64, size: usize) -> Result<Place> {

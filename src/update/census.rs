@@ -8,7 +8,7 @@ use anyhow::Result;
 use crate::cluster::watch::watch;
 use crate::cluster::{Account, Client, Lock, Object, Peer, Upgrade};
 use crate::rollout::summary::{self, Census};
-use crate::wait::{Backoff, Latest};
+use crate::wait::Latest;
 
 /// All OSUpgrades share them.
 pub struct Lists {
@@ -71,10 +71,8 @@ fn refresh<T: Object>(
 ) -> Result<()> {
     let list = lists.entry(query.into()).or_insert_with(|| {
         let (client, query) = (client.clone(), query.to_owned());
-        let backoff = Backoff::between(Duration::from_millis(250), Duration::from_secs(60));
-        let follow = || {
-            Latest::spawn(move |feed| watch(&client, &query, backoff, feed, |all| Some(all.items)))
-        };
+        let follow =
+            || Latest::spawn(move |feed| watch(&client, &query, feed, |all| Some(all.items)));
         List {
             items: None,
             watch: is_watched.then(follow),

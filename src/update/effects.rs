@@ -98,8 +98,8 @@ pub fn stage(
         amend(&|status| {
             status.percent = progress.fraction.map(|part| (part.min(1.0) * 100.0) as u8);
             status.phase = match progress.activity {
-                Activity::Writing => Phase::Writing,
-                Activity::Verifying => Phase::Verifying,
+                Activity::WRITING => Phase::Writing,
+                Activity::VERIFYING => Phase::Verifying,
                 _ => Phase::Downloading,
             };
         });

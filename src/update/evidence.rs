@@ -16,7 +16,6 @@ use crate::cluster::{Baseline, Client, Lease, Node, Pod, Restart, pause_pod};
 use crate::fault::Reason;
 use crate::host::{clock, kubelet};
 use crate::release::Tag;
-use crate::small;
 use crate::wait::{self, Deadline, KeepGoing};
 
 /// How long one pause pod gets at least, and at most.
@@ -82,7 +81,8 @@ impl Evidence<'_> {
         Ok(())
     }
 
-    /// Unless it could not before the update. The first release took no baseline.
+    /// Checks that the node starts a pod, unless it could not before the update. An install by
+    /// hand takes no baseline.
     pub fn starts_pods(&self, limit: Duration, keep_going: KeepGoing) -> Result<()> {
         match (&self.node.baseline, static_pod_folder(self.board)) {
             (Some(baseline), _) if !baseline.starts_pods => Ok(()),
@@ -139,7 +139,7 @@ impl Evidence<'_> {
                 && !self.may_crash_again(pod)
         };
         let entry = |pod: &Pod| Some((pod.role.clone()?, Tag::of(&pod.run).to_string()));
-        small::collect(later.iter().filter(is_steady).filter_map(entry))
+        later.iter().filter(is_steady).filter_map(entry).collect()
     }
 
     /// A container that keeps crashing is Ready for a while each time. So one that has ended
@@ -207,12 +207,9 @@ pub fn remove_pause_pod(board: &Board) {
 /// It can be written to, or made: a worker may never have had a static pod.
 pub fn static_pod_folder(board: &Board) -> Result<PathBuf> {
     let kubelet = board.kubelet();
-    let config = kubelet.config()?;
-    let folder = config["staticPodPath"]
-        .as_str()
-        .filter(|path| !path.is_empty());
+    let folder: Option<String> = kubelet.config()?.get("staticPodPath").optional()?;
     let folder = match folder.context("the kubelet's configuration has no staticPodPath")? {
-        absolute if absolute.starts_with('/') => board.host.path(absolute),
+        absolute if absolute.starts_with('/') => board.host.path(&absolute),
         relative => kubelet.folder.join(relative),
     };
     let nearest = folder.ancestors().find(|path| path.exists());

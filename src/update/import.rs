@@ -10,7 +10,6 @@ use super::mistyped;
 use crate::boot::{RECORDS, check_way_back, counts_in_vain, is_state_variable, script};
 use crate::fault::fail;
 use crate::slot::Slot;
-use crate::small;
 use crate::uboot::{Env, EnvText};
 
 /// Sets the variables in one write, so that a power cut leaves no mixture of two
@@ -21,7 +20,7 @@ pub fn import(board: &Board, file: &EnvText) -> Result<String> {
         fail!(InvalidConfig, "the file has no NAME=VALUE line");
     }
     // Of two values the later counts, as when the board's file follows boot.env.
-    let mut variables: BTreeMap<_, _> = small::collect(file.assignments.clone());
+    let mut variables: BTreeMap<_, _> = file.assignments.iter().cloned().collect();
     variables.retain(|name, _| !is_state_variable(name, slot_variable));
 
     for (name, value) in &variables {

@@ -1,7 +1,7 @@
 //! The life of an update. `run` observes, asks [`rollout::decide`] for one action,
 //! takes it, and observes again, until the action is to rest.
 //!
-//! - `run`: the command; `preview`: its dry run; `plan`: that of a whole fleet
+//! - `run`: the command; `preview`: its dry run
 //! - `view`: keeps the facts current, by `watches`; it alone cancels an action
 //! - `calls`: requests to the apiserver, within `patience`; `report`, `metrics`: the status
 //! - `keeper`: the status of the OSUpgrades, from a `census` of their nodes
@@ -12,7 +12,7 @@
 //! - `console`, `inspect`, `import`, `recovery`: what a person does; `mistyped`: checks their boot scripts
 
 mod board;
-mod calls;
+pub mod calls;
 mod census;
 pub mod console;
 mod effects;
@@ -26,8 +26,6 @@ mod mistyped;
 mod next_update;
 mod overlap;
 mod patience;
-#[cfg(feature = "workstation")]
-pub mod plan;
 mod preview;
 pub mod recovery;
 mod refetch;

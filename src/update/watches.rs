@@ -8,7 +8,7 @@ use crate::cluster::{KubeadmConfig, Lock, Node, Object, ProgressObject, Upgrade}
 use crate::release::{Catalog, Tag};
 use crate::rollout::{Fact, Origin, Subject};
 use crate::source::Location;
-use crate::wait::{self, Backoff, Deadline, Latest, Throttle};
+use crate::wait::{self, Deadline, Latest, Throttle};
 
 /// How often a document is read again.
 const FILE_INTERVAL: Duration = Duration::from_secs(5);
@@ -70,13 +70,8 @@ impl Watches {
                 let (client, namespace) = (remote.client.clone(), &remote.config.cluster.namespace);
                 let node = client.node_name().unwrap_or_default();
                 let query = ProgressObject::only(namespace, &upgrade.name, &node);
-                // The first release's manifests do not allow this watch.
-                let backoff =
-                    Backoff::between(Duration::from_secs(1), Duration::from_secs(10 * 60));
                 let watch = Latest::spawn(move |feed| {
-                    watch(&client, &query, backoff, feed, |mut all| {
-                        Some(all.items.pop())
-                    })
+                    watch(&client, &query, feed, |mut all| Some(all.items.pop()))
                 });
                 self.progress = Some((upgrade.tag, watch, Deadline::after(Duration::ZERO)));
             }
@@ -132,7 +127,7 @@ fn follow<T: Object>(
 ) -> Latest<Dated> {
     let client = remote.client.clone();
     Latest::spawn(move |feed| {
-        watch(&client, &query, Backoff::new(), feed, |all| {
+        watch(&client, &query, feed, |all| {
             let (fact, date) = date(all, &fact);
             Some((fact?, date))
         })

@@ -164,7 +164,6 @@ spec:
                       description: Such as 2h.
                       type: string
                       pattern: '^(\d{1,6}(d|h|m|s) ?){1,4}$'
-                    # No default: the first release refuses a window with this key.
                     timeZone:
                       description: An IANA name, such as Europe/Berlin. Without it, UTC.
                       type: string

@@ -1,102 +1,82 @@
 //! What build tools write beside the image of a file system, and how to get from
 //! each to such an image. In a cure, FILE stands for the file's name.
 
+use infer::{app, archive};
+
 use super::{Misfit, has};
 
 const FOR_FLASH: &str =
     "it is for raw flash; make SquashFS of the same tree: `mksquashfs DIR rootfs.img`";
-const FROM_LZ4: &str = "unpack it with `lz4 -dc FILE >rootfs.img`";
 const FROM_VIRTUAL: &str = "convert it with `qemu-img convert -O raw FILE rootfs.img`";
 const NOT_THE_ROOT: &str =
     "take the image of the root file system, or make one with `mksquashfs DIR rootfs.img`";
 const FROM_CPIO: &str = "unpack it with `cpio -idm -F FILE`, and take the image inside or make one with `mksquashfs DIR rootfs.img`";
 const FROM_TAR: &str = "unpack it with `tar -xf FILE`, and take the image inside or make one with `mksquashfs DIR rootfs.img`";
 
-/// The name, the cure, and an offset and the bytes there.
-type Row = (&'static str, &'static str, usize, &'static [u8]);
+/// A kind's name, its cure, and a test of the first block.
+type Kind = (&'static str, &'static str, fn(&[u8]) -> bool);
 
-/// These begin with their mark, so they go before a superblock that may follow by chance.
+/// These begin with their mark, so they go before a superblock that may follow by chance. `infer`
+/// knows the common ones, but takes noise for .Z and for cpio by two bytes alone.
 #[rustfmt::skip]
-const LEADING: &[Row] = &[
-    ("lz4", FROM_LZ4, 0, b"\x04\x22\x4d\x18"),
-    ("lz4", FROM_LZ4, 0, b"\x02\x21\x4c\x18"),
-    ("lzo", "unpack it with `lzop -dc FILE >rootfs.img`", 0, b"\x89LZO\0"),
-    ("lzip", "unpack it with `lzip -dc FILE >rootfs.img`", 0, b"LZIP"),
-    ("zchunk", "unpack it with `unzck -c FILE >rootfs.img`", 0, b"\0ZCK1"),
-    ("a zip archive", "unpack it with `unzip -p FILE >rootfs.img`, if it holds just the image", 0, b"PK\x03\x04"),
-    ("a 7z archive", "unpack it with `7z x -so FILE >rootfs.img`, if it holds just the image", 0, b"7z\xbc\xaf\x27\x1c"),
-    ("a rar archive", "unpack it with `unrar x FILE`", 0, b"Rar!\x1a\x07"),
-    ("an ar archive, such as a .deb or .ipk", NOT_THE_ROOT, 0, b"!<arch>\n"),
-    ("an RPM package", NOT_THE_ROOT, 0, b"\xed\xab\xee\xdb"),
-    ("a cpio archive", FROM_CPIO, 0, b"07070"),
-    ("a tar archive", FROM_TAR, 257, b"ustar"),
-    ("an Android sparse image", "expand it with `simg2img FILE rootfs.img`", 0, b"\x3a\xff\x26\xed"),
-    ("a qcow2 disk", FROM_VIRTUAL, 0, b"QFI\xfb"),
-    ("a VMDK disk", FROM_VIRTUAL, 0, b"KDMV"),
-    ("a VDI disk", FROM_VIRTUAL, 64, b"\x7f\x10\xda\xbe"),
-    ("a VHD disk", FROM_VIRTUAL, 0, b"conectix"),
-    ("a VHDX disk", FROM_VIRTUAL, 0, b"vhdxfile"),
-    ("a uImage", "take off its header with `tail -c +65 FILE >rootfs.img`", 0, b"\x27\x05\x19\x56"),
-    ("a cloop image", "unpack it with `extract_compressed_fs FILE rootfs.img`", 0, b"#!/bin/sh\n#V2.0 Format"),
-    ("a UBI image", FOR_FLASH, 0, b"UBI#"),
-    ("a UBIFS image", FOR_FLASH, 0, b"\x31\x18\x10\x06"),
-    ("a JFFS2 image", FOR_FLASH, 0, b"\x85\x19\x03\x20"),
-    ("a JFFS2 image", FOR_FLASH, 0, b"\x85\x19\x01\xe0"),
-    ("a JFFS2 image", FOR_FLASH, 0, b"\x19\x85\x20\x03"),
-    ("a JFFS2 image", FOR_FLASH, 0, b"\x19\x85\xe0\x01"),
-    ("a YAFFS2 image", FOR_FLASH, 1, b"\0\0\0\x01\0\0\0\xff\xff"),
-    ("TRX firmware", FOR_FLASH, 0, b"HDR0"),
-    ("a Linux kernel", NOT_THE_ROOT, 56, b"ARM\x64"),
-    ("a Linux kernel", NOT_THE_ROOT, 36, b"\x18\x28\x6f\x01"),
-    ("a Linux kernel", NOT_THE_ROOT, 56, b"RSC\x05"),
-    ("a Linux kernel", NOT_THE_ROOT, 514, b"HdrS"),
-    ("a Linux kernel", NOT_THE_ROOT, 0, b"MZ\0\0zimg"),
-    ("an ELF program", NOT_THE_ROOT, 0, b"\x7fELF"),
-    ("a delta", "take the packed image; only a catalog entry can name its deltas", 0, b"slotup-delta "),
-    ("a zsync control file", "take the file that it describes", 0, b"zsync: "),
-    ("encrypted by OpenSSL", "decrypt it with `openssl enc -d -in FILE -out rootfs.img` and its cipher", 0, b"Salted__"),
-    ("encrypted by age", "decrypt it with `age -d -o rootfs.img FILE`", 0, b"age-encryption.org/"),
-    ("a Git LFS pointer", "fetch the file itself with `git lfs pull`", 0, b"version https://git-lfs"),
-];
-
-/// The name, the cure, and a test of the first block.
-type Tested = (&'static str, &'static str, fn(&[u8]) -> bool);
-
-/// These have no mark, or one so short that noise would have it too.
-#[rustfmt::skip]
-const FAINTLY_MARKED: &[Tested] = &[
-    ("bzip2", "unpack it with `bzip2 -dc FILE >rootfs.img`", |it| has(it, 0, b"BZh") && has(it, 4, b"1AY")),
-    ("compress (.Z)", "unpack it with `gzip -dc FILE >rootfs.img`", |it| matches!(it, [0x1f, 0x9d, 0x8c..=0x90, ..])),
-    ("a cpio archive", FROM_CPIO, is_binary_cpio),
-    ("a tar archive", FROM_TAR, is_old_tar),
+const LEADING: &[Kind] = &[
+    ("lz4", "unpack it with `lz4 -dc FILE >rootfs.img`", |it| archive::is_lz4(it) || has(it, 0, b"\x02\x21\x4c\x18")),
+    ("lzo", "unpack it with `lzop -dc FILE >rootfs.img`", |it| has(it, 0, b"\x89LZO\0")),
+    ("lzip", "unpack it with `lzip -dc FILE >rootfs.img`", archive::is_lz),
     ("lzma", "unpack it with `xz --format=lzma -dc FILE >rootfs.img`", is_lzma),
+    ("bzip2", "unpack it with `bzip2 -dc FILE >rootfs.img`", archive::is_bz2),
+    ("compress (.Z)", "unpack it with `gzip -dc FILE >rootfs.img`", |it| archive::is_z(it) && matches!(it, [_, _, 0x8c..=0x90, ..])),
+    ("zchunk", "unpack it with `unzck -c FILE >rootfs.img`", |it| has(it, 0, b"\0ZCK1")),
+    ("a zip archive", "unpack it with `unzip -p FILE >rootfs.img`, if it holds just the image", archive::is_zip),
+    ("a 7z archive", "unpack it with `7z x -so FILE >rootfs.img`, if it holds just the image", archive::is_7z),
+    ("a rar archive", "unpack it with `unrar x FILE`", archive::is_rar),
+    ("an ar archive, such as a .deb or .ipk", NOT_THE_ROOT, archive::is_ar),
+    ("an RPM package", NOT_THE_ROOT, archive::is_rpm),
+    ("a cpio archive", FROM_CPIO, |it| has(it, 0, b"07070") || is_binary_cpio(it)),
+    ("a tar archive", FROM_TAR, |it| archive::is_tar(it) || is_old_tar(it)),
+    ("an Android sparse image", "expand it with `simg2img FILE rootfs.img`", |it| has(it, 0, b"\x3a\xff\x26\xed")),
+    ("a qcow2 disk", FROM_VIRTUAL, app::is_qcow2),
+    ("a VMDK disk", FROM_VIRTUAL, |it| has(it, 0, b"KDMV")),
+    ("a VDI disk", FROM_VIRTUAL, |it| has(it, 64, b"\x7f\x10\xda\xbe")),
+    ("a VHD disk", FROM_VIRTUAL, |it| has(it, 0, b"conectix")),
+    ("a VHDX disk", FROM_VIRTUAL, |it| has(it, 0, b"vhdxfile")),
+    ("a uImage", "take off its header with `tail -c +65 FILE >rootfs.img`", |it| has(it, 0, b"\x27\x05\x19\x56")),
+    ("a cloop image", "unpack it with `extract_compressed_fs FILE rootfs.img`", |it| has(it, 0, b"#!/bin/sh\n#V2.0 Format")),
+    ("a UBI image", FOR_FLASH, |it| has(it, 0, b"UBI#")),
+    ("a UBIFS image", FOR_FLASH, |it| has(it, 0, b"\x31\x18\x10\x06")),
+    ("a JFFS2 image", FOR_FLASH, |it| has(it, 0, b"\x85\x19\x03\x20") || has(it, 0, b"\x85\x19\x01\xe0")),
+    ("a JFFS2 image", FOR_FLASH, |it| has(it, 0, b"\x19\x85\x20\x03") || has(it, 0, b"\x19\x85\xe0\x01")),
+    ("a YAFFS2 image", FOR_FLASH, |it| has(it, 1, b"\0\0\0\x01\0\0\0\xff\xff")),
+    ("TRX firmware", FOR_FLASH, |it| has(it, 0, b"HDR0")),
+    ("a Linux kernel", NOT_THE_ROOT, |it| has(it, 56, b"ARM\x64") || has(it, 36, b"\x18\x28\x6f\x01")),
+    ("a Linux kernel", NOT_THE_ROOT, |it| has(it, 56, b"RSC\x05") || has(it, 514, b"HdrS") || has(it, 0, b"MZ\0\0zimg")),
+    ("an ELF program", NOT_THE_ROOT, app::is_elf),
+    ("a delta", "take the packed image; only a catalog entry can name its deltas", |it| has(it, 0, b"slotup-delta ")),
+    ("a zsync control file", "take the file that it describes", |it| has(it, 0, b"zsync: ")),
+    ("encrypted by OpenSSL", "decrypt it with `openssl enc -d -in FILE -out rootfs.img` and its cipher", |it| has(it, 0, b"Salted__")),
+    ("encrypted by age", "decrypt it with `age -d -o rootfs.img FILE`", |it| has(it, 0, b"age-encryption.org/")),
+    ("a Git LFS pointer", "fetch the file itself with `git lfs pull`", |it| has(it, 0, b"version https://git-lfs")),
 ];
-
-const ISO: &[Row] = &[("an ISO 9660 image", NOT_THE_ROOT, 0x8001, b"CD001")];
 
 /// Some boards boot these from a slot.
 #[rustfmt::skip]
-const BOOT_IMAGES: &[Row] = &[
-    ("a FIT image or a device tree", NOT_THE_ROOT, 0, b"\xd0\x0d\xfe\xed"),
-    ("an Android boot image", NOT_THE_ROOT, 0, b"ANDROID!"),
-    ("a FAT file system", NOT_THE_ROOT, 54, b"FAT1"),
-    ("a FAT file system", NOT_THE_ROOT, 82, b"FAT32"),
+const BOOT_IMAGES: &[Kind] = &[
+    ("a FIT image or a device tree", NOT_THE_ROOT, |it| has(it, 0, b"\xd0\x0d\xfe\xed")),
+    ("an Android boot image", NOT_THE_ROOT, |it| has(it, 0, b"ANDROID!")),
+    ("a FAT file system", NOT_THE_ROOT, |it| has(it, 54, b"FAT1") || has(it, 82, b"FAT32")),
 ];
 
-fn find(rows: &[Row], start: &[u8]) -> Option<Misfit> {
-    let &(name, cure, ..) = rows.iter().find(|row| has(start, row.2, row.3))?;
+fn find(kinds: &[Kind], start: &[u8]) -> Option<Misfit> {
+    let &(name, cure, _) = kinds.iter().find(|(.., is_it)| is_it(start))?;
     Some(Misfit::new(name, cure))
 }
 
 pub fn by_leading_mark(start: &[u8]) -> Option<Misfit> {
-    find(LEADING, start).or_else(|| {
-        let &(name, cure, _) = FAINTLY_MARKED.iter().find(|row| row.2(start))?;
-        Some(Misfit::new(name, cure))
-    })
+    find(LEADING, start)
 }
 
 pub fn iso(start: &[u8]) -> Option<Misfit> {
-    find(ISO, start)
+    has(start, 0x8001, b"CD001").then(|| Misfit::new("an ISO 9660 image", NOT_THE_ROOT))
 }
 
 pub fn boot_image(start: &[u8]) -> Option<Misfit> {

@@ -1,8 +1,10 @@
 //! Telling by its first block that an image cannot boot from a slot.
 
-mod disk;
 mod filesystem;
 mod kinds;
+
+use std::cmp::Reverse;
+use std::io::Cursor;
 
 use anyhow::Result;
 
@@ -10,6 +12,7 @@ pub use self::filesystem::Filesystem;
 use super::blocks::BLOCK_SIZE;
 use super::decode::Compression;
 use crate::fault::fail;
+use crate::slot::Table;
 use crate::text;
 
 /// Something other than the image of a root file system.
@@ -81,19 +84,36 @@ fn misfit(start: &[u8]) -> Option<Misfit> {
 }
 
 fn whole_disk(start: &[u8]) -> Option<Misfit> {
-    let tables = [("GPT", disk::gpt(start)), ("MBR", disk::mbr(start))];
-    tables.iter().find_map(|(table, partitions)| {
-        let root = disk::likely_root(partitions)?;
-        Some(Misfit {
-            name: format!("a whole disk with a partition table ({table})"),
-            cure: format!(
-                "cut out partition {}, if that is the root, with \
-                 `dd if=FILE of=rootfs.img bs=1M iflag=skip_bytes,count_bytes skip={} count={}`",
-                root.number,
-                root.first * 512,
-                root.count * 512
-            ),
-        })
+    let read = |sector| Some((sector, Table::read(&mut Cursor::new(start), sector)?));
+    let (sector, table) = [512, 4096].into_iter().find_map(read)?;
+    // The root is probably the first partition that is named so, and else the largest.
+    let (kind, number, first, count) = match table {
+        Table::Gpt(entries) => {
+            let used = (1..).zip(entries).filter(|(_, it)| it.is_used());
+            let (number, root) = used.min_by_key(|(_, it)| {
+                let is_named = it.partition_name.as_str().to_lowercase().contains("root");
+                (!is_named).then(|| Reverse(it.size().unwrap_or(0)))
+            })?;
+            ("GPT", number, root.starting_lba, root.size().ok()?)
+        }
+        Table::Mbr(mbr) => {
+            // A file system's boot sector has the same signature, but no such entries.
+            let used = mbr
+                .iter()
+                .filter(|(_, it)| it.is_used() && it.starting_lba > 0 && it.sectors > 0);
+            let (number, root) =
+                used.min_by_key(|(_, it)| (it.is_extended(), Reverse(it.sectors)))?;
+            ("MBR", number, root.starting_lba.into(), root.sectors.into())
+        }
+    };
+    Some(Misfit {
+        name: format!("a whole disk with a partition table ({kind})"),
+        cure: format!(
+            "cut out partition {number}, if that is the root, with \
+             `dd if=FILE of=rootfs.img bs=1M iflag=skip_bytes,count_bytes skip={} count={}`",
+            first.saturating_mul(sector),
+            count.saturating_mul(sector)
+        ),
     })
 }
 
@@ -157,12 +177,13 @@ mod tests {
     #[test]
     fn no_partition_table_however_damaged_panics() {
         let mut noise = fastrand::Rng::with_seed(2);
+        let mut disks = 0;
         for _ in 0..20_000 {
             let mut start = vec![0; noise.usize(520..2000)];
-            start.fill_with(|| [0, 0, 0, 1, 2, 0xff][noise.usize(..6)]);
-            start[512..520].copy_from_slice(b"EFI PART");
-            let is_named = whole_disk(&start).is_some();
-            assert_eq!(is_named, !disk::gpt(&start).is_empty());
+            start.fill_with(|| [0, 0, 0, 0x80, 0xee, 0xff][noise.usize(..6)]);
+            start[510..520].copy_from_slice(b"\x55\xaaEFI PART");
+            disks += usize::from(whole_disk(&start).is_some());
         }
+        assert!((1..20_000).contains(&disks));
     }
 }

@@ -196,7 +196,7 @@ fn search(spare: &Device, segments: &mut [Segment], observer: Observer) -> Resul
     // Zeros cost nothing to fetch.
     for segment in segments.iter_mut().filter(|it| !it.place.is_empty()) {
         observer(Progress {
-            activity: Activity::Searching,
+            activity: Activity::SEARCHING,
             bytes: segment.raw.start,
             fraction: None,
         })?;

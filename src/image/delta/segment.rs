@@ -7,97 +7,21 @@
 
 use std::io;
 
-use zstd::bulk::{Compressor, Decompressor};
+use zstd::bulk::Decompressor;
 
 use super::SEGMENT;
 
 /// Enough for a segment that is one literal.
-const LONGEST_DECODED: usize = SEGMENT + 64;
+pub const LONGEST_DECODED: usize = SEGMENT + 64;
 /// zstd adds under 1% to what it cannot compress.
 pub const LONGEST_ENCODED: usize = LONGEST_DECODED + SEGMENT / 100;
-const MOST_COPIES: usize = 1 << 16;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Origin {
-    /// The delta holds the bytes.
-    Literal,
-    Zeros,
-    /// The old image's bytes, so far after the piece's own place.
-    Old(i64),
-}
-
-#[derive(Clone, Copy)]
-pub struct Piece {
-    pub origin: Origin,
-    pub length: usize,
-}
+pub const MOST_COPIES: usize = 1 << 16;
 
 /// Bytes of the old image that belong in the segment.
 pub struct Excerpt {
     pub from: u64,
     pub to: u32,
     pub length: u32,
-}
-
-/// The segment `new`, which lies at `start` in its image, as these `pieces`.
-pub fn encode(
-    pieces: &[Piece],
-    old: &[u8],
-    new: &[u8],
-    start: u64,
-    compressor: &mut Compressor,
-) -> io::Result<Vec<u8>> {
-    if pieces.iter().all(|piece| piece.origin == Origin::Zeros) {
-        return Ok(Vec::new());
-    }
-    let mut decoded = streams(pieces, old, new, start);
-    if decoded.len() > LONGEST_DECODED || pieces.len() > MOST_COPIES {
-        let (origin, length) = (Origin::Literal, new.len());
-        decoded = streams(&[Piece { origin, length }], old, new, start);
-    }
-    compressor.compress(&decoded)
-}
-
-fn streams(pieces: &[Piece], old: &[u8], new: &[u8], start: u64) -> Vec<u8> {
-    let mut streams = [const { Vec::new() }; 5];
-    let [controls, shifts, gaps, differences, literals] = &mut streams;
-    let (mut draft, mut last_shift) = (Vec::with_capacity(new.len()), 0);
-    for &Piece { origin, length } in pieces {
-        let own = &new[draft.len()..][..length];
-        let (kind, bytes) = match origin {
-            Origin::Literal => {
-                literals.extend_from_slice(own);
-                (0, own)
-            }
-            Origin::Zeros => (1, own),
-            Origin::Old(shift) => {
-                put_signed(shifts, shift - last_shift);
-                last_shift = shift;
-                let from = (start + draft.len() as u64).wrapping_add_signed(shift);
-                (2, &old[from as usize..][..length])
-            }
-        };
-        put(controls, (length as u64) << 2 | kind);
-        draft.extend_from_slice(bytes);
-    }
-    let (mut at, mut corrected) = (0, 0);
-    while at < new.len() {
-        if draft[at] == new[at] {
-            at += 1;
-            continue;
-        }
-        put(gaps, (at - corrected) as u64);
-        let difference = word(new, at).wrapping_sub(word(&draft, at));
-        put_signed(differences, difference.into());
-        at += 4;
-        corrected = at;
-    }
-    let mut all = Vec::new();
-    for stream in &streams {
-        put(&mut all, stream.len() as u64);
-        all.extend_from_slice(stream);
-    }
-    all
 }
 
 /// Keeps its buffers from one segment to the next.
@@ -193,19 +117,7 @@ pub fn word(bytes: &[u8], at: usize) -> i32 {
     })
 }
 
-/// In LEB128.
-fn put(stream: &mut Vec<u8>, mut number: u64) {
-    while number >= 0x80 {
-        stream.push(number as u8 | 0x80);
-        number >>= 7;
-    }
-    stream.push(number as u8);
-}
-
-fn put_signed(stream: &mut Vec<u8>, number: i64) {
-    put(stream, (number << 1 ^ number >> 63) as u64);
-}
-
+/// Reads a number in LEB128.
 #[inline(always)]
 fn take(stream: &mut &[u8]) -> Option<u64> {
     let (mut number, mut bits) = (0, 0);

@@ -10,8 +10,8 @@ use super::SEGMENT;
 use super::segment::LONGEST_ENCODED;
 use crate::release::Label;
 
-const NAME: &str = "slotup-delta ";
-const FORMAT: &str = "1\n";
+pub const NAME: &str = "slotup-delta ";
+pub const FORMAT: &str = "1\n";
 
 pub const MOST_SAMPLES: usize = 64;
 
@@ -70,15 +70,6 @@ impl Header {
         Ok(Self { samples, table })
     }
 
-    pub fn encode(label: &Label, samples: &[Sample]) -> Vec<u8> {
-        let mut bytes = format!("{NAME}{FORMAT}{}", image_lines(label)).into_bytes();
-        bytes.push(samples.len() as u8);
-        for sample in samples {
-            bytes.extend(encode_entry(sample.block, sample.hash));
-        }
-        bytes
-    }
-
     /// Reads the table of an image of `size` bytes, from a file of `length` bytes.
     pub fn segments(&self, read_exact: ReadExact, size: u64, length: u64) -> Result<Vec<Segment>> {
         let (mut segments, mut end) = (Vec::new(), self.table.end);
@@ -101,11 +92,6 @@ impl Header {
 }
 
 impl Segment {
-    /// The entry for a segment that makes `raw` from `length` bytes.
-    pub fn entry(raw: &[u8], length: usize) -> Vec<u8> {
-        encode_entry(length as u32, xxh3_64(raw))
-    }
-
     pub fn is(&self, raw: &[u8]) -> bool {
         xxh3_64(raw) == self.hash
     }
@@ -115,7 +101,7 @@ impl Segment {
     }
 }
 
-fn image_lines(label: &Label) -> String {
+pub fn image_lines(label: &Label) -> String {
     format!("size={}\nsha256={}\n", label.size, label.digest)
 }
 
@@ -124,8 +110,4 @@ fn read_entry(read_exact: ReadExact) -> Result<(u32, u64)> {
     read_exact(&mut bytes)?;
     let [a, b, c, d, hash @ ..] = bytes;
     Ok((u32::from_le_bytes([a, b, c, d]), u64::from_le_bytes(hash)))
-}
-
-fn encode_entry(number: u32, hash: u64) -> Vec<u8> {
-    [&number.to_le_bytes()[..], &hash.to_le_bytes()].concat()
 }

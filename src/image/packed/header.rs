@@ -7,9 +7,9 @@ use log::warn;
 
 use crate::release::Label;
 
-const MAGIC: [u8; 4] = 0x184d_2a5b_u32.to_le_bytes();
-const NAME: &str = "slotup-packed ";
-const FORMAT: &str = "1";
+pub const MAGIC: [u8; 4] = 0x184d_2a5b_u32.to_le_bytes();
+pub const NAME: &str = "slotup-packed ";
+pub const FORMAT: &str = "1";
 
 pub struct Header {
     pub label: Label,
@@ -54,12 +54,6 @@ impl Header {
         let mut lines = text.split('\n').take_while(|line| !line.is_empty());
         let name = lines.find_map(|line| line.strip_prefix("compatible="))?;
         (!name.is_empty()).then(|| name.into())
-    }
-
-    pub fn encode(label: &Label, index_length: usize) -> Result<Vec<u8>> {
-        let text = format!("{NAME}{FORMAT}\n{label}\n");
-        let length = u32::try_from(text.len() + index_length).context("the image is too large")?;
-        Ok([&MAGIC, &length.to_le_bytes(), text.as_bytes()].concat())
     }
 }
 

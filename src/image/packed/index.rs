@@ -35,30 +35,15 @@ pub struct Frame {
     first_hash: usize,
 }
 
+/// This does not compare with a block of zeros, since musl's `memcmp` takes one byte at a time.
 pub fn is_zero(block: &[u8]) -> bool {
-    *block == [0; BLOCK][..block.len()]
+    let (words, rest) = block.as_chunks();
+    words.iter().all(|word| u128::from_ne_bytes(*word) == 0) && rest.iter().all(|&byte| byte == 0)
 }
 
 /// `None` if the block is all zeros.
 pub fn hash(block: &[u8]) -> Option<u64> {
     (!is_zero(block)).then(|| xxh3_64(block))
-}
-
-/// The entry for a frame that holds `raw` in `length` bytes.
-pub fn entry(raw: &[u8], length: usize) -> Vec<u8> {
-    let (mut filled, mut hashes) = (0_u64, Vec::new());
-    for (number, block) in raw.chunks(BLOCK).enumerate() {
-        if let Some(hash) = hash(block) {
-            filled |= 1 << number;
-            hashes.extend(hash.to_le_bytes());
-        }
-    }
-    [
-        &(length as u32).to_le_bytes()[..],
-        &filled.to_le_bytes(),
-        &hashes,
-    ]
-    .concat()
 }
 
 impl Index {

@@ -2,10 +2,9 @@
 //! frame with a label and an index. docs/packed-images.md has the format.
 
 mod assemble;
-mod header;
+pub mod header;
 pub mod index;
 mod mend;
-mod pack;
 pub mod search;
 
 use std::path::PathBuf;
@@ -19,7 +18,6 @@ use self::assemble::Assembler;
 pub use self::header::Header;
 use self::index::Index;
 pub(super) use self::mend::Mender;
-pub use self::pack::Packer;
 use self::search::Matches;
 use super::{Observer, Progress};
 use crate::fault::{Reason, fail};

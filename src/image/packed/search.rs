@@ -84,7 +84,7 @@ impl Matches {
                 .min(self.index.size.saturating_mul(2))
                 .min(1 << 42);
             let mut place = start;
-            Blocks::of_device(device, size, Activity::Searching, observer, |piece| {
+            Blocks::of_device(device, size, Activity::SEARCHING, observer, |piece| {
                 for block in piece.chunks(BLOCK) {
                     self.note(place, block);
                     place = place.after(1);

@@ -186,7 +186,11 @@ impl Cluster {
                 )
             }
             Subject::Peers(which) => {
-                let nodes = self.nodes.iter().filter(|node| which.includes(node));
+                let selector = which.selector();
+                let nodes = self
+                    .nodes
+                    .iter()
+                    .filter(|node| selector.matches(&node.labels));
                 Fact::Peers(
                     which.clone(),
                     nodes.map(|node| Peer::from(&**node)).collect(),

@@ -32,7 +32,8 @@ fn summarize(world: &World, offer: &Offer) -> Summary {
         })
     };
     let [selected, concerned] = summary::peers(&offer.upgrade).map(|which| {
-        let listed = nodes.iter().filter(|node| which.includes(node));
+        let selector = which.selector();
+        let listed = nodes.iter().filter(|node| selector.matches(&node.labels));
         listed.map(|node| Peer::from(&**node)).collect::<Vec<_>>()
     });
     let census = Census {

@@ -7,7 +7,6 @@ use crate::cluster::{Account, Lock, Peer, Phase, Upgrade, Verdict};
 use crate::fault::Reason;
 use crate::release::VersionRef;
 use crate::rollout::turn;
-use crate::small;
 
 pub struct Member<'a> {
     pub peer: &'a Peer,
@@ -47,7 +46,7 @@ pub fn members<'a>(upgrade: &Upgrade, census: &Census<'a>) -> Vec<Member<'a>> {
     let accounts: HashMap<_, _> = accounts.map(|one| (&one.node, one)).collect();
     let concerned = census.concerned.iter().map(|peer| (peer, false));
     let all = concerned.chain(census.selected.iter().map(|peer| (peer, true)));
-    let by_name: BTreeMap<_, _> = small::collect(all.map(|entry| (&entry.0.name, entry)));
+    let by_name: BTreeMap<_, _> = all.map(|entry| (&entry.0.name, entry)).collect();
 
     let member = |(peer, is_selected): (&'a Peer, bool)| {
         let last = accounts.get(&peer.name).copied();

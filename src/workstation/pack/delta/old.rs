@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 
-use super::segment::word;
+use crate::image::delta::segment::word;
 use crate::image::packed::index::{self, BLOCK};
 use crate::image::{Activity, Observer, Progress};
 
@@ -50,7 +50,7 @@ impl<'a> Old<'a> {
         };
         for (done, start) in distinct.into_iter().enumerate() {
             observer(Progress {
-                activity: Activity::Indexing,
+                activity: Activity("indexing the old image"),
                 bytes: (done * BLOCK) as u64,
                 fraction: Some((done * BLOCK) as f64 / filled as f64),
             })?;

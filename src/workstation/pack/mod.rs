@@ -1,24 +1,66 @@
 //! `slotup pack`: a packed image, its deltas, and its catalog entry.
 
+mod delta;
+mod encoded;
+mod entry;
+mod inputs;
+mod packer;
+mod signing;
+
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
+use clap::Args;
 use log::{info, warn};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use serde_json::json;
+use signal_hook::consts::SIGHUP;
 use tempfile::NamedTempFile;
 
-use super::pack_inputs::Inputs;
-use super::{args, output};
+use self::entry::{beside, delta_entry, entry};
+use self::inputs::Inputs;
+use self::packer::Packer;
+use self::signing::PrivateKey;
 use crate::config::{Config, Download};
 use crate::fault::{Because, Reason, fail};
-use crate::host::{signals, temporary_beside};
-use crate::image::packed::Packer;
-use crate::image::{Expected, Format, Observer, Opened, Progress, Stream, delta};
-use crate::release::{Label, PrivateKey, Version};
+use crate::host::{ConfigFile, Host, temporary_beside};
+use crate::image::delta::choose::pays;
+use crate::image::{Expected, Format, Observer, Opened, Progress, Stream};
+use crate::release::{Label, Signature, Version};
 use crate::source::{Attempt, Authenticity, Location, Reference};
-use crate::text;
+use crate::{text, wait};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The image; - is standard input
+    pub image: String,
+    /// Its version, such as v1.34.3
+    #[arg(long, value_name = "V")]
+    pub version: Version,
+    /// The file to write
+    #[arg(long, value_name = "FILE")]
+    pub output: PathBuf,
+    /// Where it will be served [default: its file name]
+    #[arg(long)]
+    pub url: Option<String>,
+    /// Also write a delta from this packed image; may be repeated
+    #[arg(long, value_name = "OLD")]
+    pub from: Vec<String>,
+    /// The only board that it is for
+    #[arg(long, value_name = "BOARD", value_parser = check_board_name)]
+    pub compatible: Option<String>,
+    /// Sign it with this Ed25519 key
+    #[arg(long, value_name = "FILE")]
+    pub key: Option<PathBuf>,
+    /// Or store a signature that was made elsewhere
+    #[arg(long, value_name = "S", conflicts_with = "key")]
+    pub signature: Option<Signature>,
+    /// Take the bytes as they are, whatever they look like
+    #[arg(long)]
+    pub raw: bool,
+    /// The zstd level, 1 to 19
+    #[arg(long, value_name = "N", default_value_t = 17, value_parser = clap::value_parser!(i32).range(1..=19))]
+    pub level: i32,
+}
 
 /// An image that `--from` names.
 struct Old {
@@ -29,21 +71,32 @@ struct Old {
     path: PathBuf,
 }
 
-/// Nothing gets its name before everything has been made.
+/// Returns the catalog entry. No file gets its name before all of them have been made.
 pub fn run(
-    arguments: args::Pack,
-    config: Result<Config>,
+    arguments: Arguments,
+    root: Option<PathBuf>,
     config_file: Option<PathBuf>,
     meter: &mut dyn FnMut(Progress),
-) -> Result<()> {
+) -> Result<String> {
     let observer: Observer = &mut |progress| {
         meter(progress);
         Ok(())
     };
-    // The drafts have to be removed also if the terminal goes away.
-    signals::catch_hangup()?;
-    let (source, path) = (args::location(&arguments.image)?, &arguments.output);
-    let mut olds = arguments.from.iter().flat_map(|text| args::location(text));
+    catch_hangup()?;
+    // It has no use for a board's configuration unless it is given one, and needs that only
+    // for a download.
+    let config = Host::new(root).and_then(|host| match &config_file {
+        None => Ok(host.complete(Config::default())),
+        path => ConfigFile::read(&host, path.clone())?.config,
+    });
+    let (source, path) = (
+        Location::from_argument(&arguments.image)?,
+        &arguments.output,
+    );
+    let mut olds = arguments
+        .from
+        .iter()
+        .flat_map(|text| Location::from_argument(text));
     let settings = &match config {
         Err(error) if source.is_remote() || olds.any(|old| old.is_remote()) => return Err(error),
         Err(error) => {
@@ -77,7 +130,7 @@ pub fn run(
         )
     };
     let olds = open_olds(&arguments, &|source| open(source, Format::Detected))?;
-    let opened = checkable(open(&source, args::format(arguments.raw))?, &source)?;
+    let opened = checkable(open(&source, Format::raw_if(arguments.raw))?, &source)?;
     let earlier = opened.label().cloned();
     // A packed image may be packed again in place, since the result holds the same image.
     if earlier.is_none() {
@@ -132,7 +185,7 @@ pub fn run(
         let [own, whole] = [&draft, &packed].map(|it| it.as_file().metadata().map(|it| it.len()));
         let (own, whole, version) = (ByteSize(own?), ByteSize(whole?), &old.label.version);
         info!("the delta from {version} has {own}, and the packed image {whole}");
-        if !is_useful || !delta::pays(own.0, whole.0) {
+        if !is_useful || !pays(own.0, whole.0) {
             warn!("it saves too little, so boards will not use it");
         }
         let name = name_of(&old.path);
@@ -146,13 +199,34 @@ pub fn run(
     for (draft, path) in drafts {
         draft.persist(&path).with_context(|| cannot_write(&path))?;
     }
-    output::raw(entry.as_bytes())
+    Ok(entry)
+}
+
+/// The drafts have to be removed also if the terminal goes away, unless `nohup` has that ignored.
+fn catch_hangup() -> Result<()> {
+    let status = text::read_file("/proc/self/status".as_ref()).unwrap_or_default();
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let ignored = ignored.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    if ignored.unwrap_or(0) & 1 << (SIGHUP - 1) == 0 {
+        signal_hook::flag::register(SIGHUP, &wait::SIGNALLED)?;
+    }
+    Ok(())
+}
+
+/// A name must not be able to add a line to the label.
+fn check_board_name(name: &str) -> Result<String> {
+    let is_plain = name.bytes().all(|byte| matches!(byte, b' '..=b'~'));
+    ensure!(
+        is_plain && (1..=128).contains(&name.len()),
+        "a board's name is 1 to 128 characters of printable ASCII"
+    );
+    Ok(name.into())
 }
 
 /// Refuses an image whose bytes cannot be known to be the right ones, since they are about to
 /// get a checksum and perhaps a signature.
 fn checkable(mut opened: Opened, source: &Location) -> Result<Opened> {
-    if opened.has_unreadable_header() {
+    if opened.is_meant_as_packed() && opened.label().is_none() {
         fail!(
             CorruptImage,
             "{source} is a packed image whose header cannot be read, so its bytes cannot be checked"
@@ -193,12 +267,12 @@ fn carry_over(earlier: &Label, label: &mut Label) -> Result<()> {
 
 /// Before the packing, which takes minutes.
 fn open_olds(
-    arguments: &args::Pack,
+    arguments: &Arguments,
     open: &dyn Fn(&Location) -> Result<Opened>,
 ) -> Result<Vec<Old>> {
     let mut olds: Vec<Old> = Vec::new();
     for text in &arguments.from {
-        let source = args::location(text)?;
+        let source = Location::from_argument(text)?;
         if source == Location::Stdin {
             fail!(InvalidConfig, "--from takes a file or a URL");
         }
@@ -241,71 +315,4 @@ fn name_of(path: &Path) -> String {
         .unwrap_or_default()
         .to_string_lossy()
         .into()
-}
-
-/// The URL of a file in the same folder, or in the same artifact of a registry.
-fn beside(url: &str, name: &str) -> String {
-    const UNFIT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
-    let (escaped, whole) = (utf8_percent_encode(name, UNFIT), url.split('#').next());
-    let whole = whole.unwrap_or_default();
-    if Reference::is_meant(url) {
-        return format!("{whole}#{escaped}");
-    }
-    if !url.contains("://") || url.starts_with("file://") {
-        return Path::new(url).with_file_name(name).display().to_string();
-    }
-    let (place, query) = whole.split_at(whole.find('?').unwrap_or(whole.len()));
-    let folder = place.rsplit_once('/').filter(|(it, _)| !it.ends_with('/'));
-    format!("{}/{escaped}{query}", folder.map_or(place, |(it, _)| it))
-}
-
-/// Free text is quoted as in JSON, which YAML reads alike.
-fn entry(label: &Label, url: &str) -> String {
-    let (version, size, digest) = (as_yaml(&label.version), label.size, label.digest);
-    let url = text::json(&json!(url));
-    let mut entry =
-        format!("version: {version}\nurl: {url}\nchecksum: sha256:{digest}\nsize: {size}\n");
-    if let Some(board) = &label.compatible {
-        entry += &format!("compatible: {}\n", text::json(&json!(board)));
-    }
-    if let Some(signature) = label.signature {
-        entry += &format!("signature: \"{signature}\"\n");
-    }
-    entry
-}
-
-fn delta_entry(old: &Label, url: &str) -> String {
-    let (version, digest, url) = (as_yaml(&old.version), old.digest, text::json(&json!(url)));
-    format!("  - from: {version}\n    fromChecksum: sha256:{digest}\n    url: {url}\n")
-}
-
-/// Unquoted, 2026.10 is a number to other readers of YAML.
-fn as_yaml(version: &Version) -> String {
-    match version.to_string() {
-        text if text.starts_with('v') => text,
-        text => json!(text).to_string(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_delta_lies_beside_any_kind_of_url() {
-        for (url, expected) in [
-            ("https://host/a/b.zst", "https://host/a/d%201.delta"),
-            (
-                "https://host/b?key=x/y#z",
-                "https://host/d%201.delta?key=x/y",
-            ),
-            ("https://host", "https://host/d%201.delta"),
-            ("oci://host/a/b:v1", "oci://host/a/b:v1#d%201.delta"),
-            ("oci://host/a:v1#b.zst", "oci://host/a:v1#d%201.delta"),
-            ("images/b.zst", "images/d 1.delta"),
-            ("file:///images/b.zst", "file:///images/d 1.delta"),
-        ] {
-            assert_eq!(beside(url, "d 1.delta"), expected);
-        }
-    }
 }

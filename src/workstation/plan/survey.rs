@@ -3,21 +3,23 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use log::warn;
 use ureq::http::StatusCode;
 
-use super::calls::{locate, read_catalog};
-use crate::cluster::{Budget, Client, KubeadmConfig, Lock, Node, Phase, Pod, Upgrade};
+use super::budget::Budget;
+use super::forecast::{Outlook, forecast};
+use super::snapshot::Snapshot;
+use crate::cluster::{Client, KubeadmConfig, Lock, Node, Phase, Pod, Upgrade};
 use crate::config::{self, Download};
 use crate::fault::{Cause, Reason, fail};
 use crate::host::Host;
 use crate::image::{Expected, Format, Observer, Opened, Stream};
-use crate::release::{Image, Spec, Version, Window};
-use crate::rollout::forecast::{Outlook, Snapshot, forecast};
+use crate::release::{Image, Spec, Version};
 use crate::rollout::{Origin, Rest};
 use crate::source::{Attempt, Location};
-use crate::text;
+use crate::text::Tree;
+use crate::update::calls::{locate, read_catalog};
 
 pub struct Plan {
     pub name: String,
@@ -36,7 +38,7 @@ pub struct Obstacle {
 /// `file` is the text of an OSUpgrade, which may stand among other objects.
 pub fn plan(file: &str, client: &Client, host: &Host, settings: &Download) -> Result<Plan> {
     let document = &upgrade_in(file)?;
-    let spec = Arc::new(Spec::from_document(document)?);
+    let spec = Arc::new(Spec::from_tree(document)?);
     let mut plan = Plan {
         name: name_in(document)?,
         spec: spec.clone(),
@@ -165,7 +167,11 @@ impl Plan {
         if spec.paused {
             self.stop(Reason::Paused.cause("the OSUpgrade is paused"), None);
         }
-        if spec.window.as_ref().is_some_and(Window::never_opens) {
+        if spec
+            .window
+            .as_ref()
+            .is_some_and(|window| window.duration.0.is_zero())
+        {
             self.stop(Reason::OutsideWindow.cause("window.duration is zero"), None);
         }
         if let Some(name) = spec.window.as_ref().and_then(|window| window.zone_name())
@@ -177,33 +183,27 @@ impl Plan {
     }
 }
 
-/// One that stands alone stays as it is, so that a mistake is named with its line.
-fn upgrade_in(file: &str) -> Result<String> {
-    let documents = text::yaml_documents(file)?;
-    if documents.len() < 2 && documents.iter().all(|one| one["kind"] != "List") {
-        return Ok(file.into());
+/// Returns the file's one OSUpgrade. A single object of another kind is left for its own error.
+fn upgrade_in(file: &str) -> Result<Tree> {
+    let mut objects = Vec::new();
+    for document in Tree::parse_all(file)? {
+        match document.get("kind").is("List")? {
+            true => objects.extend(document.get("items").items()?),
+            false => objects.push(document),
+        }
     }
-    let items = documents
-        .iter()
-        .flat_map(|one| one["items"].as_array())
-        .flatten();
-    let all = documents
-        .iter()
-        .chain(items)
-        .filter(|one| one["kind"] == "OSUpgrade");
-    match all.collect::<Vec<_>>()[..] {
-        [only] => Ok(only.to_string()),
-        ref all => bail!("it holds {} OSUpgrades, and not one", all.len()),
+    if objects.len() > 1 {
+        objects.retain(|object| object.get("kind").is("OSUpgrade").unwrap_or(false));
+        let count = objects.len();
+        ensure!(count == 1, "it holds {count} OSUpgrades, and not one");
     }
+    Ok(objects.pop().unwrap_or_default())
 }
 
-fn name_in(document: &str) -> Result<String> {
-    let document = text::yaml_value(document)?;
-    let name = document["metadata"]["name"]
-        .as_str()
-        .context("metadata.name is missing")?;
-    config::check_object_name(name).context("metadata.name")?;
-    Ok(name.into())
+fn name_in(document: &Tree) -> Result<String> {
+    let name: String = document.get("metadata").get("name").required()?;
+    config::check_object_name(&name).context("metadata.name")?;
+    Ok(name)
 }
 
 /// Fetches as much as a board would before it touches its slot.

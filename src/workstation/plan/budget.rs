@@ -2,8 +2,8 @@
 
 use serde::Deserialize;
 
-use super::Pod;
-use super::object::{Metadata, Object};
+use crate::cluster::Pod;
+use crate::cluster::object::{Metadata, Object};
 use crate::release::Selector;
 
 #[derive(Clone, PartialEq, Deserialize)]

@@ -1,13 +1,10 @@
 //! A rollout on paper: each node makes its real decisions, against a copy of the
 //! cluster in which every image works.
 
-mod member;
-mod snapshot;
-
-use self::member::Member;
-pub use self::snapshot::Snapshot;
-use super::Rest;
+use super::member::Member;
+use super::snapshot::Snapshot;
 use crate::release::{Image, Version};
+use crate::rollout::Rest;
 
 /// What would become of one selected node.
 pub struct Outlook {

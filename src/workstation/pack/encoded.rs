@@ -7,7 +7,7 @@ use std::thread;
 
 use anyhow::{Context, Result};
 
-use super::{Activity, Observer, Stream};
+use crate::image::{Activity, Observer, Stream};
 use crate::release::Digest;
 
 /// Each thread takes this much at a time: whole frames, and whole segments.

@@ -1,11 +1,12 @@
 //! One selected node, as far as its Node tells.
 
-use super::{Outlook, Snapshot};
+use super::forecast::Outlook;
+use super::snapshot::Snapshot;
 use crate::boot::{Boot, Record, SlotState, State};
-use crate::cluster::{Node, Phase, Profile, VERSION_LABEL};
+use crate::cluster::{Node, Phase, Profile};
 use crate::fault::Reason;
 use crate::host::OsRelease;
-use crate::release::{BoardNames, Plan, Tag, Window};
+use crate::release::{BoardNames, Plan, Tag};
 use crate::rollout::outcome::{self, Outcome};
 use crate::rollout::{Action, Call, Change, Facts, Origin, Rest, Setup, Subject, decide, target};
 use crate::slot::{PerSlot, Slot};
@@ -22,7 +23,7 @@ pub struct Member {
 impl Member {
     pub fn new(cluster: &Snapshot, index: usize) -> Self {
         let node = &cluster.nodes[index];
-        let profile = profile_of(node, cluster.kubeadm.is_some());
+        let profile = node.profile.as_deref().cloned().unwrap_or_default();
         let mut facts = facts_of(node, &profile);
         for subject in [
             Subject::Node,
@@ -38,22 +39,17 @@ impl Member {
         let counting = target::newest_selecting(&facts, &node.labels)
             .ok()
             .flatten();
-        let has_zone = cluster.spec.window.as_ref().is_some_and(Window::names_zone);
         let failed = |reason: Reason, why| Some(Rest::Failed(reason.cause(why)));
         let end = match counting.filter(|counting| counting.uid != cluster.upgrade.uid) {
             Some(newer) => {
                 let why = format!("OSUpgrade {} is newer", newer.name);
                 Some(Rest::Fine(Phase::Skipped, Some(Reason::Superseded), why))
             }
-            None if profile.version.is_none() && node.profile.is_none() => failed(
+            None if node.profile.is_none() => failed(
                 Reason::UnknownVersion,
-                "it has published no version, so `slotup run` has not run there, or is of the first release",
+                "it has published no version, so `slotup run` has not run there",
             ),
             None if !node.is_ready => failed(Reason::NodesNotReady, "it is NotReady"),
-            None if profile.boot.is_empty() && has_zone => failed(
-                Reason::InvalidSpec,
-                "it runs the first release of slotup, which refuses window.timeZone",
-            ),
             None => None,
         };
         let path = match (plan, &end) {
@@ -135,28 +131,6 @@ impl Member {
         };
         self.is_open = false;
         false
-    }
-}
-
-/// The first release publishes none, but labels a node that has finished an update.
-fn profile_of(node: &Node, is_kubeadms: bool) -> Profile {
-    let label = node.labels.get(VERSION_LABEL);
-    let labelled = label.and_then(|label| label.replace('_', "+").parse().ok());
-    match node.profile.as_deref() {
-        Some(its)
-            if labelled.is_none()
-                || labelled == its.version
-                || its.boot.parse().ok() == node.boot =>
-        {
-            its.clone()
-        }
-        old => Profile {
-            version: labelled,
-            compatible: old.and_then(|old| old.compatible.clone()),
-            device_tree: old.map(|old| old.device_tree.clone()).unwrap_or_default(),
-            kubeadm: old.map_or(is_kubeadms, |old| old.kubeadm),
-            ..Profile::default()
-        },
     }
 }
 

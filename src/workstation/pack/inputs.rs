@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::args;
+use super::Arguments;
 use crate::fault::fail;
 use crate::source::Location;
 use crate::text;
@@ -16,8 +16,8 @@ pub struct Inputs {
 }
 
 impl Inputs {
-    pub fn of(arguments: &args::Pack, settings: [Option<PathBuf>; 3]) -> Self {
-        let file_of = |text: &String| match args::location(text).ok()? {
+    pub fn of(arguments: &Arguments, settings: [Option<PathBuf>; 3]) -> Self {
+        let file_of = |text: &String| match Location::from_argument(text).ok()? {
             Location::File(path) => Some(path),
             Location::Stdin => Some("/dev/stdin".into()),
             Location::Url(_) | Location::Oci(_) => None,

@@ -6,7 +6,8 @@
 //! best one fits badly, seeds start new ones.
 
 use super::old::{Old, SEED, mix};
-use super::segment::{Origin, Piece, word};
+use super::segment::{Origin, Piece};
+use crate::image::delta::segment::word;
 use crate::image::packed::index::{self, BLOCK};
 
 // Costs, in about the bits that are left after compression.

@@ -1,27 +1,51 @@
 //! `slotup plan`, for people and for scripts.
 
+mod budget;
+mod forecast;
+mod member;
+mod snapshot;
+mod survey;
+
 use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use clap::Args;
 use serde_json::{Value, json};
 
-use super::{args, output, whole_config};
+use self::forecast::Outlook;
+use self::survey::{Obstacle, Plan, plan};
 use crate::cluster::{Client, Phase};
 use crate::fault::Reason;
-use crate::host::Host;
+use crate::host::{ConfigFile, Host};
 use crate::rollout::Rest;
-use crate::rollout::forecast::Outlook;
-use crate::text;
-use crate::update::plan::{Obstacle, Plan, plan};
+use crate::source::Location;
+use crate::text::{self, paragraph};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The OSUpgrade; - is standard input
+    pub file: String,
+    /// [default: $KUBECONFIG, or ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// Print JSON, for scripts
+    #[arg(long)]
+    pub json: bool,
+}
 
 /// How many nodes an obstacle names.
 const NAMED: usize = 5;
 
-pub fn run(arguments: args::Plan, root: Option<PathBuf>, config: Option<PathBuf>) -> Result<()> {
+pub fn run(
+    arguments: Arguments,
+    root: Option<PathBuf>,
+    config: Option<PathBuf>,
+    print: fn(&[u8]) -> Result<()>,
+) -> Result<()> {
     let host = &Host::new(root)?;
-    let config = whole_config(host, config)?;
-    let source = args::location(&arguments.file)?;
+    let config = ConfigFile::read(host, config)?.config?;
+    let source = Location::from_argument(&arguments.file)?;
     let document = source.read_text(&config.download)?;
     let kubeconfig = arguments
         .kubeconfig
@@ -38,7 +62,7 @@ pub fn run(arguments: args::Plan, root: Option<PathBuf>, config: Option<PathBuf>
         true => text::json(&as_json(&plan)) + "\n",
         false => as_text(&plan),
     };
-    output::raw(text.as_bytes())?;
+    print(text.as_bytes())?;
     ensure!(plan.obstacles.is_empty(), "the rollout could not finish");
     Ok(())
 }
@@ -117,7 +141,7 @@ fn as_text(plan: &Plan) -> String {
             .as_ref()
             .map(|window| format!("; in the window {window}")),
     );
-    let mut parts = vec![output::paragraph("OSUpgrade ", &about)];
+    let mut parts = vec![paragraph("OSUpgrade ", &about)];
     parts.extend((!plan.nodes.is_empty()).then(|| table(&plan.nodes)));
     for Obstacle { cause, nodes } in &plan.obstacles {
         let mut who = nodes[..nodes.len().min(NAMED)].join(", ");
@@ -125,7 +149,7 @@ fn as_text(plan: &Plan) -> String {
             who += &format!(" and {} more", nodes.len() - NAMED);
         }
         let at = if who.is_empty() { "" } else { " at " };
-        parts.push(output::paragraph(
+        parts.push(paragraph(
             "STOP ",
             &format!("{:?}{at}{who}: {cause}", cause.reason),
         ));

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::budget::Budget;
 use crate::boot::State;
-use crate::cluster::{Budget, KubeadmConfig, Lock, Node, Peer, Pod, Upgrade};
+use crate::cluster::{KubeadmConfig, Lock, Node, Peer, Pod, Upgrade};
 use crate::fault::{Cause, Reason};
 use crate::image::Verified;
 use crate::release::{Catalog, Spec};
@@ -123,7 +124,11 @@ impl Snapshot {
                 Fact::Catalog(source.clone(), self.catalog.clone())
             }
             Subject::Peers(which) => {
-                let nodes = self.nodes.iter().filter(|node| which.includes(node));
+                let selector = which.selector();
+                let nodes = self
+                    .nodes
+                    .iter()
+                    .filter(|node| selector.matches(&node.labels));
                 Fact::Peers(which.clone(), nodes.map(Peer::from).collect())
             }
             Subject::Pods => Fact::Pods(self.pods.get(&node.name).cloned().unwrap_or_default()),

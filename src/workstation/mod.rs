@@ -1,0 +1,49 @@
+//! The commands for a workstation. A board's build has `absent.rs` in place of this whole folder.
+
+mod pack;
+mod plan;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Subcommand;
+
+use crate::fault::Reason;
+use crate::image::Progress;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Say what an OSUpgrade would do to a cluster, and what would stop it
+    #[command(after_help = "\
+It changes nothing. Exit status: 0 if the rollout could finish, else 1.
+
+Example:
+  slotup plan upgrade.yaml && kubectl apply -f upgrade.yaml")]
+    Plan(plan::Arguments),
+    /// Make an image of which boards fetch only what they lack
+    #[command(after_help = "\
+The result is an ordinary .zst. Its catalog entry goes to standard output.
+Deltas are written beside it, and have to be served beside it too.
+
+Example:
+  slotup pack rootfs.ext4 --version v1.34.3 --output v1.34.3.img.zst \\
+    --from v1.34.0.img.zst")]
+    Pack(pack::Arguments),
+}
+
+/// `root` and `config` are the options that every command has. The result goes to `print`.
+pub fn run(
+    command: Command,
+    root: Option<PathBuf>,
+    config: Option<PathBuf>,
+    meter: &mut dyn FnMut(Progress),
+    print: fn(&[u8]) -> Result<()>,
+) -> Result<()> {
+    match command {
+        Command::Pack(arguments) => print(pack::run(arguments, root, config, meter)?.as_bytes()),
+        // Whatever goes wrong, the exit status of `plan` is 1.
+        Command::Plan(arguments) => {
+            plan::run(arguments, root, config, print).map_err(|error| Reason::Error.error(error))
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The catalog entry that `pack` prints.
+
+use std::path::Path;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::json;
+
+use crate::release::{Label, Version};
+use crate::source::Reference;
+use crate::text;
+
+/// The URL of a file in the same folder, or in the same artifact of a registry.
+pub fn beside(url: &str, name: &str) -> String {
+    const UNFIT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
+    let (escaped, whole) = (utf8_percent_encode(name, UNFIT), url.split('#').next());
+    let whole = whole.unwrap_or_default();
+    if Reference::is_meant(url) {
+        return format!("{whole}#{escaped}");
+    }
+    if !url.contains("://") || url.starts_with("file://") {
+        return Path::new(url).with_file_name(name).display().to_string();
+    }
+    let (place, query) = whole.split_at(whole.find('?').unwrap_or(whole.len()));
+    let folder = place.rsplit_once('/').filter(|(it, _)| !it.ends_with('/'));
+    format!("{}/{escaped}{query}", folder.map_or(place, |(it, _)| it))
+}
+
+/// Free text is quoted as in JSON, which YAML reads alike.
+pub fn entry(label: &Label, url: &str) -> String {
+    let (version, size, digest) = (as_yaml(&label.version), label.size, label.digest);
+    let url = text::json(&json!(url));
+    let mut entry =
+        format!("version: {version}\nurl: {url}\nchecksum: sha256:{digest}\nsize: {size}\n");
+    if let Some(board) = &label.compatible {
+        entry += &format!("compatible: {}\n", text::json(&json!(board)));
+    }
+    if let Some(signature) = label.signature {
+        entry += &format!("signature: \"{signature}\"\n");
+    }
+    entry
+}
+
+pub fn delta_entry(old: &Label, url: &str) -> String {
+    let (version, digest, url) = (as_yaml(&old.version), old.digest, text::json(&json!(url)));
+    format!("  - from: {version}\n    fromChecksum: sha256:{digest}\n    url: {url}\n")
+}
+
+/// Unquoted, 2026.10 is a number to other readers of YAML.
+fn as_yaml(version: &Version) -> String {
+    match version.to_string() {
+        text if text.starts_with('v') => text,
+        text => json!(text).to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_delta_lies_beside_any_kind_of_url() {
+        for (url, expected) in [
+            ("https://host/a/b.zst", "https://host/a/d%201.delta"),
+            (
+                "https://host/b?key=x/y#z",
+                "https://host/d%201.delta?key=x/y",
+            ),
+            ("https://host", "https://host/d%201.delta"),
+            ("oci://host/a/b:v1", "oci://host/a/b:v1#d%201.delta"),
+            ("oci://host/a:v1#b.zst", "oci://host/a:v1#d%201.delta"),
+            ("images/b.zst", "images/d 1.delta"),
+            ("file:///images/b.zst", "file:///images/d 1.delta"),
+        ] {
+            assert_eq!(beside(url, "d 1.delta"), expected);
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Making a packed image.
+
+use std::fs::File;
+
+use anyhow::{Context, Result};
+use zstd::bulk::Compressor;
+
+use super::encoded::Encoded;
+use crate::image::packed::header::{FORMAT, MAGIC, NAME};
+use crate::image::packed::index::{BLOCK, FRAME, hash};
+use crate::image::{Activity, Observer, Stream};
+use crate::release::{Digest, Label};
+
+/// An image's frames and index, which lack only the label.
+pub struct Packer(Encoded);
+
+impl Packer {
+    pub fn compress(image: Stream, level: i32, scratch: File, observer: Observer) -> Result<Self> {
+        let compress = |_, batch: &[u8], entries: &mut Vec<u8>| {
+            let (mut compressor, mut frames) = (Compressor::new(level)?, Vec::new());
+            compressor.include_checksum(true)?;
+            for raw in batch.chunks(FRAME) {
+                let frame = compressor.compress(raw)?;
+                entries.extend(index_entry(raw, frame.len()));
+                frames.extend(frame);
+            }
+            Ok(frames)
+        };
+        Encoded::new(image, &compress, scratch, Activity::WRITING, observer).map(Self)
+    }
+
+    /// Of the raw image.
+    pub fn digest_and_size(&self) -> (Digest, u64) {
+        (self.0.digest, self.0.size)
+    }
+
+    pub fn write(self, label: &Label, output: &mut File) -> Result<()> {
+        let text = format!("{NAME}{FORMAT}\n{label}\n");
+        let length =
+            u32::try_from(text.len() + self.0.table.len()).context("the image is too large")?;
+        let header = [&MAGIC, &length.to_le_bytes(), text.as_bytes()].concat();
+        self.0.write(&header, output)
+    }
+}
+
+/// Returns the index's entry for a frame that holds `raw` in `length` bytes.
+fn index_entry(raw: &[u8], length: usize) -> Vec<u8> {
+    let (mut filled, mut hashes) = (0_u64, Vec::new());
+    for (number, block) in raw.chunks(BLOCK).enumerate() {
+        if let Some(hash) = hash(block) {
+            filled |= 1 << number;
+            hashes.extend(hash.to_le_bytes());
+        }
+    }
+    [
+        &(length as u32).to_le_bytes()[..],
+        &filled.to_le_bytes(),
+        &hashes,
+    ]
+    .concat()
+}

@@ -1,0 +1,25 @@
+//! Signing a label with an Ed25519 key, as OpenSSL writes one.
+
+use anyhow::{Context, Result};
+use ring::signature::Ed25519KeyPair;
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use rustls::pki_types::pem::PemObject;
+
+use crate::release::{Label, Signature};
+
+pub struct PrivateKey(Ed25519KeyPair);
+
+impl PrivateKey {
+    /// The parsers' own messages could quote the key.
+    pub fn parse(pem: &str) -> Result<Self> {
+        let der = PrivatePkcs8KeyDer::from_pem_slice(pem.as_bytes()).ok();
+        der.and_then(|der| Ed25519KeyPair::from_pkcs8_maybe_unchecked(der.secret_pkcs8_der()).ok())
+            .map(Self)
+            .context("it is not an unencrypted Ed25519 private key in PEM")
+    }
+
+    pub fn sign(&self, label: &Label) -> Result<Signature> {
+        let signature = self.0.sign(label.statement().as_bytes());
+        Ok(Signature(signature.as_ref().try_into()?))
+    }
+}
