@@ -18,6 +18,9 @@ mod release;
 mod rollout;
 mod slot;
 mod source;
+#[cfg(test)]
+#[path = "../tests/scenarios/rig/sweep.rs"]
+mod sweep;
 mod text;
 mod uboot;
 mod update;

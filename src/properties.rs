@@ -157,7 +157,7 @@ mod tests {
         let seeds = std::fs::read_dir(path).unwrap().map(read);
         let seeds: Vec<_> = seeds.collect::<Result<_, _>>().unwrap();
         let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..20_000 {
+        for _ in crate::sweep::sample(0..20_000, 4000) {
             let mut bytes = random.choice(&seeds).unwrap().clone();
             for _ in 0..random.u8(..4) {
                 let (other, at) = (random.choice(&seeds).unwrap(), random.usize(..=bytes.len()));

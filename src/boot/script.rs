@@ -93,12 +93,12 @@ mod tests {
 
     #[test]
     fn the_shipped_script_is_current_and_whole_and_none_that_is_cut_short_is() {
-        let (released, shipped) = (
-            include_str!("../../tests/released/boot.env"),
+        let (outdated, shipped) = (
+            include_str!("../../tests/released/4840c94/boot.env"),
             include_str!("../../board/common/boot.env"),
         );
         for (end, _) in shipped.match_indices('\n') {
-            let env = Env::from_text(&format!("{released}{}", &shipped[..end])).unwrap();
+            let env = Env::from_text(&format!("{outdated}{}", &shipped[..end])).unwrap();
             let seems_current = version(&env) == Some(VERSION) && missing_parts(&env).is_empty();
             assert_eq!(seems_current, end + 1 == shipped.len(), "{end}");
         }

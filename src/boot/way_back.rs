@@ -50,7 +50,9 @@ mod tests {
         let gateway = include_str!("../../board/mono-gateway/state.env");
         assert!(has_way_back(SHIPPED));
         assert!(has_way_back(&format!("{SHIPPED}{gateway}")));
-        assert!(has_way_back(include_str!("../../tests/released/boot.env")));
+        assert!(has_way_back(include_str!(
+            "../../tests/released/4840c94/boot.env"
+        )));
     }
 
     #[test]

@@ -71,7 +71,7 @@ impl From<Stored> for Lock {
             boot: tag(BOOT),
             was_not_ready: metadata.annotations.contains_key(WAS_NOT_READY),
             is_still_down: has_node && metadata.annotations.contains_key(STILL_DOWN),
-            soak: soak.and_then(|text| serde_json::from_str(text).ok()),
+            soak: soak.and_then(|text| serde_json::from_slice(text.as_bytes()).ok()),
             name: metadata.name,
             uid: Some(metadata.uid),
             spec,

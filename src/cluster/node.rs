@@ -144,8 +144,9 @@ impl From<Stored> for Node {
                 ready.message
             },
             pause_image: images.find(|name| is_pause_image(name)),
-            baseline: baseline.and_then(|text| serde_json::from_str(text).ok()),
-            profile: profile.and_then(|text| serde_json::from_str(text).ok().map(Arc::new)),
+            baseline: baseline.and_then(|text| serde_json::from_slice(text.as_bytes()).ok()),
+            profile: profile
+                .and_then(|text| serde_json::from_slice(text.as_bytes()).ok().map(Arc::new)),
             boot: info.boot_id.as_deref().map(Tag::of),
             kubelet: info.kubelet_version.and_then(|text| text.parse().ok()),
             is_cordoned: node.spec.unschedulable,

@@ -1,6 +1,5 @@
 //! Following some objects by list and watch.
 
-use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read};
 use std::time::{Duration, Instant};
 
@@ -8,6 +7,7 @@ use anyhow::{Result, bail, ensure};
 use log::debug;
 use serde::Deserialize;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::Client;
 use super::object::{Listing, Object};
@@ -27,8 +27,8 @@ pub fn watch<T: Object, M>(
     feed: &Feed<M>,
     message: impl Fn(Listing<T>) -> Option<M>,
 ) {
-    let send = |items: &BTreeMap<String, T>, version: &str| {
-        let (items, version) = (items.values().cloned().collect(), version.into());
+    let send = |items: &[T], version: &str| {
+        let (items, version) = (items.to_vec(), version.into());
         if let Some(message) = message(Listing { items, version }) {
             feed.send(message);
         }
@@ -49,16 +49,16 @@ fn follow<T: Object>(
     client: &Client,
     path: &str,
     is_wanted: &dyn Fn() -> bool,
-    send: &impl Fn(&BTreeMap<String, T>, &str),
+    send: &impl Fn(&[T], &str),
 ) -> Result<std::convert::Infallible> {
     let Listing {
         items: listed,
         mut version,
     } = client.list::<T>(path)?;
-    let mut items = listed
-        .into_iter()
-        .map(|item| (item.name().to_owned(), item))
-        .collect();
+    let mut items = Vec::new();
+    for item in listed {
+        put(&mut items, item);
+    }
     send(&items, &version);
     loop {
         let start = Instant::now();
@@ -73,10 +73,25 @@ fn follow<T: Object>(
     }
 }
 
+/// The `items` are sorted by name.
+fn position<T: Object>(items: &[T], item: &T) -> Result<usize, usize> {
+    items.binary_search_by_key(&item.name(), T::name)
+}
+
+/// Adds or replaces an item, and returns whether that changed anything.
+fn put<T: Object>(items: &mut Vec<T>, item: T) -> bool {
+    match position(items, &item) {
+        Ok(index) if items[index] == item => return false,
+        Ok(index) => items[index] = item,
+        Err(index) => items.insert(index, item),
+    }
+    true
+}
+
 #[derive(Deserialize)]
 pub struct Event {
     r#type: String,
-    object: Value,
+    object: Box<RawValue>,
 }
 
 impl Event {
@@ -100,22 +115,25 @@ impl Event {
     }
 
     /// Returns whether it changed anything.
-    pub fn apply<T: Object>(&self, items: &mut BTreeMap<String, T>) -> Result<bool> {
+    pub fn apply<T: Object>(&self, items: &mut Vec<T>) -> Result<bool> {
         if self.r#type == "BOOKMARK" {
             return Ok(false);
         }
-        let item = T::deserialize(&self.object)?;
+        let item = serde_json::from_slice::<T>(self.object.get().as_bytes())?;
         Ok(match self.r#type.as_str() {
-            "DELETED" => items.remove(item.name()).is_some(),
-            _ => items.insert(item.name().into(), item.clone()) != Some(item),
+            "DELETED" => position(items, &item)
+                .map(|index| items.remove(index))
+                .is_ok(),
+            _ => put(items, item),
         })
     }
 
     /// An error arrives inside an answer that began with 200.
     pub fn version(&self) -> Result<String> {
-        match self.object["metadata"]["resourceVersion"].as_str() {
+        let object: Value = serde_json::from_slice(self.object.get().as_bytes())?;
+        match object["metadata"]["resourceVersion"].as_str() {
             Some(version) if self.r#type != "ERROR" => Ok(version.into()),
-            _ => bail!("the watch says {} {}", self.r#type, self.object["message"]),
+            _ => bail!("the watch says {} {}", self.r#type, object["message"]),
         }
     }
 }

@@ -11,7 +11,9 @@ use crate::slot::{ALIGNMENT, Device};
 use crate::wait::{self, TICK};
 
 pub const BLOCK_SIZE: usize = 512 << 10;
-const BLOCKS_IN_FLIGHT: usize = 3;
+
+/// Decoding, hashing and writing each hold one block, and the others even out their speeds.
+const BLOCKS_IN_FLIGHT: usize = 5;
 
 /// A slot is read by this many threads, so that its device is never idle. Each has two blocks.
 const READERS: usize = 3;

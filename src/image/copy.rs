@@ -36,7 +36,7 @@ pub fn copy(
     };
     let stop = &AtomicBool::new(false);
     let mut writer = Writer::new(device, limit);
-    let sums = thread::scope(|scope| {
+    let (mut sums, file_digest) = thread::scope(|scope| {
         let (sender, blocks) = mpsc::channel();
         let comparer = Comparer::spawn(scope, device, size.unwrap_or(device.size()));
         let writer = scope.spawn(|| writer.run(blocks, comparer, stop));
@@ -47,12 +47,12 @@ pub fn copy(
             Expected { size, ..expected },
             observer,
         );
-        let received = received.and_then(|sums| {
+        let received = received.and_then(|(sums, file_digest)| {
             while !writer.is_finished() {
                 observer(Progress::writing(sums.size, Some(1.0)))?;
                 wait::sleep(Duration::from_millis(2))?;
             }
-            Ok(sums)
+            Ok((sums, file_digest))
         });
         stop.store(received.is_err(), Relaxed);
         // A failed write cuts the stream short, so it is the real cause.
@@ -67,6 +67,8 @@ pub fn copy(
         info!("wrote {written} of {size}; the rest was there already");
     }
     let mut verified = sums.read_back(device, observer)?;
+    // The digest is finished during the read-back.
+    expected.check_checksum(sums.size, sums.digest(), file_digest)?;
     if verified.is_none() && !writer.cleared.is_empty() {
         warn!(
             "{} reads back wrong; writing the zeros that it was told to clear",
@@ -95,14 +97,15 @@ pub fn copy(
     }
 }
 
-/// Hashes each block on its way to the writer, and judges the whole.
+/// Hashes each block on its way to the writer, and checks all of the image but its checksum.
+/// Returns its sums, and the digest of the file that it came in.
 fn receive(
     mut stream: Stream,
     writer: Sender<Block>,
     device: &Device,
     expected: Expected,
     observer: Observer,
-) -> Result<Sums> {
+) -> Result<(Sums, Option<Digest>)> {
     let mut sums = Sums::default();
     loop {
         let declared = expected.size.map(|size| sums.size as f64 / size as f64);
@@ -117,22 +120,24 @@ fn receive(
         };
         let is_whole = add_up_to_match(&mut sums, &mut block, &stream, expected.digest);
         let fits = expected.check_size(SizeHint::AtLeast(sums.size), &stream, device);
-        fits.map_err(|error| with_digest(error, &sums))?;
+        fits.map_err(|error| with_digest(error, &mut sums))?;
         if writer.send(block).is_err() || is_whole {
             break;
         }
     }
 
     let fits = expected.check_size(SizeHint::Exactly(sums.size), &stream, device);
-    fits.map_err(|error| with_digest(error, &sums))?;
+    fits.map_err(|error| with_digest(error, &mut sums))?;
     stream.check_file_digest()?;
-    expected.check_checksum(sums.size, sums.digest(), &stream)?;
-    let holds = stream.check_holds_filesystem(sums.size);
-    holds.map_err(|error| with_digest(error, &sums))?;
-    Ok(sums)
+    let file_digest = stream.compressed().1;
+    if let Err(error) = stream.check_holds_filesystem(sums.size) {
+        expected.check_checksum(sums.size, sums.digest(), file_digest)?;
+        return Err(with_digest(error, &mut sums));
+    }
+    Ok((sums, file_digest))
 }
 
-/// If a compressed stream ends within the block, and the `wanted` image with it, this
+/// If a compressed stream ends before the block does, and the `wanted` image with it, this
 /// cuts the block there and returns true: what follows may be a stream too.
 fn add_up_to_match(
     sums: &mut Sums,
@@ -155,7 +160,7 @@ fn add_up_to_match(
 }
 
 /// Two faults of the network may give the same size, but not the same digest.
-fn with_digest(error: anyhow::Error, sums: &Sums) -> anyhow::Error {
+fn with_digest(error: anyhow::Error, sums: &mut Sums) -> anyhow::Error {
     let digest = sums.digest();
     Reason::of(&error).error(format!(
         "{error} (the raw bytes so far have the SHA-256 {digest})"

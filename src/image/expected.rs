@@ -64,8 +64,12 @@ impl Expected {
     }
 
     /// For a stream that has ended.
-    pub(super) fn check_checksum(self, size: u64, digest: Digest, stream: &Stream) -> Result<()> {
-        let compressed_digest = stream.compressed().1;
+    pub(super) fn check_checksum(
+        self,
+        size: u64,
+        digest: Digest,
+        compressed_digest: Option<Digest>,
+    ) -> Result<()> {
         match self.digest.filter(|&wanted| wanted != digest) {
             None => Ok(()),
             Some(wanted) if Some(wanted) == compressed_digest => fail!(

@@ -46,6 +46,8 @@ pub struct Input {
     chunks: Receiver<Result<Chunk>>,
     current: Vec<u8>,
     position: usize,
+    /// The chunks that have been used up. musl would map and unmap new ones again and again.
+    spent: Arc<Mutex<Vec<Vec<u8>>>>,
     pub counters: Arc<Counters>,
 }
 
@@ -63,11 +65,14 @@ impl Input {
         });
         let (sender, chunks) = mpsc::sync_channel(CHUNKS_IN_FLIGHT);
         let hasher = is_hashed.then(Sha256::new);
-        thread::spawn(move || read_ahead(head, source, ranges, hasher, sender));
+        let spent = Arc::default();
+        let reused = Arc::clone(&spent);
+        thread::spawn(move || read_ahead(head, source, ranges, hasher, sender, &reused));
         Self {
             chunks,
             current: Vec::new(),
             position: 0,
+            spent,
             counters,
         }
     }
@@ -86,8 +91,9 @@ impl Input {
             };
             let Chunk { mut bytes, hashed } = chunk.map_err(failed)?;
             *locked(&self.counters.hashed) = hashed;
-            bytes.splice(..0, self.current.drain(self.position..));
-            (self.current, self.position) = (bytes, 0);
+            bytes.splice(..0, self.current[self.position..].iter().copied());
+            locked(&self.spent).push(std::mem::replace(&mut self.current, bytes));
+            self.position = 0;
         }
         Ok(&self.current[self.position..])
     }
@@ -99,13 +105,15 @@ fn read_ahead(
     ranges: Vec<Range<u64>>,
     mut hasher: Option<Sha256>,
     sender: SyncSender<Result<Chunk>>,
+    spent: &Mutex<Vec<Vec<u8>>>,
 ) -> Result<(), SendError<Result<Chunk>>> {
     let mut total = 0;
     for mut range in ranges {
         let mut last = Ok(1);
         while matches!(last, Ok(1..)) {
-            // Optimised for size, `resize` would fill it byte by byte.
-            let (mut bytes, mut length) = (vec![0; CHUNK_SIZE], head.len());
+            let reused = locked(spent).pop().filter(|it| it.len() == CHUNK_SIZE);
+            let mut bytes = reused.unwrap_or_else(|| vec![0; CHUNK_SIZE]);
+            let mut length = head.len();
             bytes[..length].copy_from_slice(&std::mem::take(&mut head));
             while length < CHUNK_SIZE && matches!(last, Ok(1..)) {
                 last = source.advance(&mut range, &mut bytes[length..]);

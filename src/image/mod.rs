@@ -3,7 +3,7 @@
 //! ```text
 //! source --> decode, assemble or patch --> SHA-256, XXH3 --> write what differs
 //!                                           the slot's old hashes --^
-//! after the flush:  O_DIRECT read --> XXH3
+//! after the flush:  O_DIRECT read --> XXH3, while the SHA-256 catches up with the last zeros
 //! ```
 //!
 //! Each stage is a thread. They pass a fixed number of buffers round, so memory
@@ -16,6 +16,7 @@ mod copy;
 mod decode;
 pub mod delta;
 mod expected;
+mod hasher;
 mod input;
 mod opened;
 pub mod packed;

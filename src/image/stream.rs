@@ -242,10 +242,10 @@ impl Stream {
         (length, hashed.map(|(_, digest)| digest))
     }
 
-    /// Where compressed streams have ended, up to this raw offset.
+    /// Where compressed streams have ended, before this raw offset.
     pub(super) fn take_ends(&self, offset: u64) -> Vec<u64> {
         let mut ends = locked(&self.counters.ends);
-        let count = ends.partition_point(|&end| end <= offset);
+        let count = ends.partition_point(|&end| end < offset);
         ends.drain(..count).collect()
     }
 

@@ -1,6 +1,7 @@
 //! Reading a slot back from the medium.
 
 use std::cell::Cell;
+use std::thread;
 
 use anyhow::{Result, ensure};
 use sha2::{Digest as _, Sha256};
@@ -8,6 +9,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use super::blocks::{Aligned, Blocks};
 use super::content::Filesystem;
+use super::hasher::Hasher;
 use super::{Activity, Observer};
 use crate::release::Digest;
 use crate::slot::Device;
@@ -29,7 +31,7 @@ impl Verified {
         self.size
     }
 
-    /// For a board on paper.
+    /// This is for the models and for `plan`. A board's build has no way to make one up.
     #[cfg(any(test, feature = "workstation"))]
     pub fn assumed(digest: Digest, size: u64) -> Self {
         Self { digest, size }
@@ -41,27 +43,31 @@ impl Verified {
 /// the same CRC, so a stale one would pass.
 #[derive(Default)]
 pub(super) struct Sums {
-    sha256: Sha256,
+    sha256: Hasher,
     quick: Xxh3Default,
     pub size: u64,
 }
 
 impl Sums {
     pub fn add(&mut self, bytes: &[u8]) {
-        self.sha256.update(bytes);
+        self.sha256.add(bytes);
         self.quick.update(bytes);
         self.size += bytes.len() as u64;
     }
 
-    pub fn digest(&self) -> Digest {
-        self.sha256.clone().into()
+    pub fn digest(&mut self) -> Digest {
+        self.sha256.digest()
     }
 
     /// `None` if the slot does not begin with the bytes that were added.
-    pub fn read_back(&self, device: &Device, observer: Observer) -> Result<Option<Verified>> {
-        let (digest, size, mut found) = (self.digest(), self.size, Xxh3Default::new());
+    pub fn read_back(&mut self, device: &Device, observer: Observer) -> Result<Option<Verified>> {
+        let (size, mut found) = (self.size, Xxh3Default::new());
         let add = |bytes: &[u8]| found.update(bytes);
-        let read = Blocks::of_device(device, size, Activity::VERIFYING, observer, add)?;
+        let read = thread::scope(|scope| {
+            scope.spawn(|| self.sha256.digest());
+            Blocks::of_device(device, size, Activity::VERIFYING, observer, add)
+        })?;
+        let digest = self.digest();
         let is_same = read == size && found.digest128() == self.quick.digest128();
         Ok(is_same.then_some(Verified { digest, size }))
     }

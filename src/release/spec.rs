@@ -176,13 +176,18 @@ mod tests {
 
     #[test]
     fn a_document_may_have_every_key_of_the_crd() {
-        let crds = Tree::parse_all(include_str!("../cluster/manifests/crds.yaml")).unwrap();
-        let schema = crds[0].get("spec").get("versions").items().unwrap()[0].get("schema");
-        let keys_of = |part: Tree| part.get("properties");
-        let spec = keys_of(keys_of(schema.get("openAPIV3Schema")).get("spec"));
-        spec.check_keys(&KEYS).unwrap();
-        keys_of(spec.get("drain")).check_keys(&DRAIN_KEYS).unwrap();
-        assert_eq!(spec.keys().count(), KEYS.len());
+        let crds = include_str!("../cluster/manifests/crds.yaml");
+        let crd = Value::deserialize(serde_norway::Deserializer::from_str(crds).next().unwrap());
+        let spec = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties";
+        let spec = crd.unwrap().pointer(spec).unwrap().clone();
+        for (keys, known) in [
+            (&spec, &KEYS[..]),
+            (&spec["drain"]["properties"], &DRAIN_KEYS),
+        ] {
+            let mut known = known.to_vec();
+            known.sort();
+            assert!(keys.as_object().unwrap().keys().eq(known), "{keys}");
+        }
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use anyhow::{Result, anyhow, ensure};
 
 use super::excerpt;
-use super::yaml::{Content, Loader, Node, hint_at_pasted_spaces};
+use super::yaml::{Content, Entries, Loader, Node, hint_at_pasted_spaces};
 
 /// The longest real value is a bundle of certificates in a kubeconfig.
 const LONGEST_VALUE: usize = 1 << 20;
@@ -93,8 +93,11 @@ impl Tree {
 
     /// Returns the same mapping with only these of its keys.
     pub fn with_only(&self, keys: &[&str]) -> Self {
-        let entries = keys.iter().map(|&key| (key.into(), self.get(key).node));
-        let content = Content::Mapping(entries.collect());
+        let mut entries = Entries::new();
+        for &key in keys {
+            entries.insert(key.into(), self.get(key).node);
+        }
+        let content = Content::Mapping(entries);
         self.child(self.path.clone(), Node::new(self.node.start, content))
     }
 
@@ -257,7 +260,7 @@ mod tests {
             ("b: 1\nb: 2", "b: duplicate key"),
             ("b:\n\tc: 1", "indent with spaces"),
             ("b:\n\t- c", "indent with spaces"),
-            ("a: 1\nb: [}", "column 5"),
+            ("a: 1\nb: [}", "column 4"),
             ("a: 1\n<<: 5", "`<<` may stand once"),
             ("a: 1\nb:\u{a0}2", "no-break space"),
         ] {

@@ -47,7 +47,10 @@ impl Env {
 
     /// Of duplicates the last counts, and an empty value deletes.
     pub fn variables(&self) -> BTreeMap<&[u8], &[u8]> {
-        let mut variables: BTreeMap<_, _> = self.entries.iter().map(|e| split(e)).collect();
+        let mut variables = BTreeMap::new();
+        for (name, value) in self.entries.iter().map(|entry| split(entry)) {
+            variables.insert(name, value);
+        }
         variables.retain(|name, value| !value.is_empty() && !name.starts_with(b"#"));
         variables
     }
@@ -55,11 +58,12 @@ impl Env {
     /// The lines of libubootenv's `fw_printenv`. Unlike U-Boot, it keeps empty values and
     /// the blanks before a name, and hides `.flags`.
     pub fn listing(&self) -> Vec<&[u8]> {
-        let named = self.entries.iter().filter_map(|entry| {
-            let equals = entry.iter().position(|&byte| byte == b'=')?;
-            Some((&entry[..equals], &entry[..]))
-        });
-        let mut lines: BTreeMap<_, _> = named.collect();
+        let mut lines = BTreeMap::new();
+        for entry in &self.entries {
+            if let Some(equals) = entry.iter().position(|&byte| byte == b'=') {
+                lines.insert(&entry[..equals], &entry[..]);
+            }
+        }
         lines.retain(|name, _| !matches!(*name, b"" | b".flags"));
         lines.into_values().collect()
     }

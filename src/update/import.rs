@@ -20,8 +20,12 @@ pub fn import(board: &Board, file: &EnvText) -> Result<String> {
         fail!(InvalidConfig, "the file has no NAME=VALUE line");
     }
     // Of two values the later counts, as when the board's file follows boot.env.
-    let mut variables: BTreeMap<_, _> = file.assignments.iter().cloned().collect();
-    variables.retain(|name, _| !is_state_variable(name, slot_variable));
+    let mut variables = BTreeMap::new();
+    for (name, value) in file.assignments.clone() {
+        if !is_state_variable(&name, slot_variable) {
+            variables.insert(name, value);
+        }
+    }
 
     for (name, value) in &variables {
         mistyped::check_not_pasted(name, value)?;

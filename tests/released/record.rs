@@ -1,6 +1,6 @@
-//! Records the fixtures in this folder with the released binary:
-//! `cargo test --test record-released`. They stay as they are until the next
-//! release, and `scenarios/released.rs` reads them.
+//! Records what the released binary stores: `cargo test --test record-released`. Each release has
+//! a folder here, which never changes afterwards. `local::stored_by_releases` and
+//! `apiserver::compatibility` read them all.
 
 #[allow(dead_code, unused_imports)]
 #[path = "../scenarios/rig/mod.rs"]
@@ -11,7 +11,7 @@ use std::fs;
 use rig::{Board, Cluster, Image, LOCKS, PROGRESS, Server, tool, upgrade};
 use serde_json::{Map, Value, json};
 
-const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released");
+const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/0cba12c");
 
 /// A name, and the steps that lead there from a factory board.
 const LIVES: [(&str, &str); 16] = [
@@ -36,7 +36,11 @@ const LIVES: [(&str, &str); 16] = [
 fn released_board() -> Board {
     let board = Board::new().impatient();
     board.as_released();
-    board.make_environment(include_str!("boot.env"), 0x1000, 2);
+    board.make_environment(
+        &fs::read_to_string(format!("{HERE}/boot.env")).unwrap(),
+        0x1000,
+        2,
+    );
     board
 }
 
@@ -141,12 +145,19 @@ fn clusters() -> Map<String, Value> {
     [down, record("cluster-halted")].into_iter().collect()
 }
 
-/// Signed, for the board `gateway`, by a key of which only the public half is kept.
+/// Packs an image for the board `gateway`, with a delta. Of its key only the public half is kept.
 fn packed_image() {
     let board = released_board();
     let mut bytes = b"IMAGE_VERSION=v1.32.1\n".to_vec();
     bytes.extend((0..70_000_u32).flat_map(|number| (number / 100).to_le_bytes()));
     bytes.resize(600_001, 0);
+    // Noise keeps the packed image large enough for a delta to pay.
+    fastrand::Rng::with_seed(1).fill(&mut bytes[300_000..340_000]);
+    let old = [&b"IMAGE_VERSION=v1.32.0\n..."[..], &bytes[22..]].concat();
+    let (old, old_packed) = (board.write("old", old), format!("{HERE}/old.img.zst"));
+    board
+        .slotup(&["pack", &old, "--version=v1.32.0", "--output", &old_packed])
+        .ok();
     let (raw, key) = (board.write("raw", bytes), board.path("key"));
     tool(
         "openssl",
@@ -172,6 +183,8 @@ fn packed_image() {
         "--key",
         &key,
         &output,
+        "--from",
+        &old_packed,
     ]);
     fs::write(format!("{HERE}/packed.yaml"), entry.ok().text() + "\n").unwrap();
 }

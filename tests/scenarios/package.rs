@@ -1,8 +1,8 @@
 //! The Debian package, installed by dpkg in a root that has only systemd and BusyBox.
 //! `tests/run release` makes it, and asks for these by name.
 
-use crate::init_systems::Node;
 use crate::rig::{Image, eventually};
+use crate::root::init_systems::Node;
 
 /// `/once` is a script that runs at the end of the next boot.
 const SETUP: &str = r#"

@@ -1,4 +1,4 @@
-//! Explores every state that commands, reboots and crashes can reach, and
+//! Explores the states that commands, reboots and crashes can reach, and
 //! checks three things in each:
 //!
 //! - **It boots.** Power cut here, the board comes up in a whole image, also if
@@ -7,12 +7,12 @@
 //!   reboot makes it start again.
 //! - **It goes on.** A new, healthy image can still be installed.
 
-#[allow(dead_code, reason = "the scenarios use the rest")]
+#[expect(dead_code, reason = "the scenarios use the rest")]
 #[path = "../../../board/sim/bootloader/imitation.rs"]
 mod bootloader;
 mod world;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use self::world::Bootloader::LoadErrors;
 use self::world::Image::{Dead, Garbage, Healthy, Sick};
@@ -20,6 +20,10 @@ use self::world::{Bootloader, Image, Rest, Target, World, chosen};
 use super::record::SlotState;
 use super::state::Situation;
 use crate::slot::Slot;
+use crate::sweep;
+
+/// A sample checks this many states.
+const SAMPLE_STATES: usize = 1500;
 
 #[derive(Clone, Copy)]
 struct Rules {
@@ -244,7 +248,8 @@ impl Rules {
         Ok(())
     }
 
-    /// The situations met, or the shortest way to a broken promise.
+    /// Returns the situations met, or a way to a broken promise. A full sweep checks every state,
+    /// the nearest first. A sample mostly goes on from the states that it has just found.
     fn explore(self) -> Result<HashSet<Situation>, String> {
         let mut worlds = vec![
             World::new(Dead, self.env),
@@ -252,8 +257,17 @@ impl Rules {
         ];
         let mut came_from: HashMap<World, Option<(usize, String)>> =
             worlds.iter().map(|w| (w.clone(), None)).collect();
-        let mut index = 0;
-        while let Some(world) = worlds.get(index) {
+        let (mut open, mut random) = (VecDeque::from([0, 1]), sweep::random());
+        for _ in (0..).take_while(|&count| count < SAMPLE_STATES || sweep::is_full()) {
+            let reach = if random.u8(..20) == 0 { usize::MAX } else { 12 };
+            let next = match sweep::is_full() {
+                true => open.pop_front(),
+                false => open.remove(random.usize(open.len().saturating_sub(reach)..open.len())),
+            };
+            let Some(index) = next else {
+                break;
+            };
+            let world = &worlds[index];
             let moves = self
                 .successors(world)
                 .and_then(|moves| self.check(world).map(|()| moves));
@@ -271,13 +285,13 @@ impl Rules {
             })?;
             for (name, next) in moves {
                 came_from.entry(next).or_insert_with_key(|next| {
+                    open.push_back(worlds.len());
                     worlds.push(next.clone());
                     Some((index, name))
                 });
             }
-            index += 1;
         }
-        println!("explored {} states", worlds.len());
+        println!("found {} states", worlds.len());
         Ok(worlds
             .iter()
             .map(|world| world.state().situation())

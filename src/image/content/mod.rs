@@ -158,12 +158,18 @@ fn number(bytes: &[u8], offset: usize, length: usize) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sweep;
 
     #[test]
     fn noise_is_a_raw_image_whichever_two_bytes_it_starts_with() {
         let mut start = vec![0; 2048];
         let mut noise = fastrand::Rng::with_seed(1);
-        for first in 0..=u16::MAX {
+        // These begin the shortest marks: of .Z, cpio, gzip and UTF-16.
+        let short_marks = [0x1f9d, 0x1fa0, 0xc771, 0x71c7, 0x1f8b, 0xfffe, 0xfeff];
+        for first in sweep::sample(0..=u16::MAX, 500)
+            .into_iter()
+            .chain(short_marks)
+        {
             noise.fill(&mut start);
             start[..2].copy_from_slice(&first.to_be_bytes());
             start[510..512].copy_from_slice(b"\x55\xaa");
@@ -178,12 +184,13 @@ mod tests {
     fn no_partition_table_however_damaged_panics() {
         let mut noise = fastrand::Rng::with_seed(2);
         let mut disks = 0;
-        for _ in 0..20_000 {
+        let rounds = sweep::sample(0..20_000, 1000);
+        for _ in &rounds {
             let mut start = vec![0; noise.usize(520..2000)];
             start.fill_with(|| [0, 0, 0, 0x80, 0xee, 0xff][noise.usize(..6)]);
             start[510..520].copy_from_slice(b"\x55\xaaEFI PART");
             disks += usize::from(whole_disk(&start).is_some());
         }
-        assert!((1..20_000).contains(&disks));
+        assert!((1..rounds.len()).contains(&disks));
     }
 }

@@ -3,7 +3,7 @@
 //!
 //! Nodes take their actions in every order, each on reads that the others may have
 //! outdated since. A number of faults and edits may strike at any moment. With one,
-//! every state is explored; with more, seeded walks sample them.
+//! `tests/run full` explores every state. With more, and in other runs, seeded walks sample them.
 
 mod bugs;
 mod cluster;
@@ -30,6 +30,7 @@ use self::pods::Workload::{self, Pinned, Siblings, Single, Storage};
 use self::rest::settle;
 use self::world::World;
 use super::{Action, Call, Facts};
+use crate::sweep;
 
 const REQUESTS: [Fault; 8] = [
     Fault::SlowRead(1),
@@ -64,6 +65,12 @@ const EDITS: [Edit; 11] = [
     Edit::Hooks,
     Edit::Budget,
 ];
+
+/// A sample takes this many walks in place of exploring every state.
+const SAMPLE_WALKS: u64 = 10;
+
+/// A sample has to find a planted bug within this many walks.
+const WALKS_TO_A_BUG: u64 = 2000;
 
 /// More than any node needs to come to rest.
 const MOST_STEPS: usize = 400;
@@ -162,7 +169,36 @@ fn explore(start: World, faults: &[Fault], edits: &[Edit]) -> Result<usize, Stri
     Ok(came_from.len())
 }
 
-fn walk(seed: u64) -> Result<(), String> {
+/// Makes random moves, and then lets the fleet come to rest.
+fn walk(start: &World, moves: &[Move], random: &mut fastrand::Rng) -> Result<(), String> {
+    let (mut world, mut way, rarity) = (start.clone(), Vec::new(), random.u8(2..20));
+    for _ in 0..300 {
+        let which = match random.u8(..rarity) {
+            0 => *random.choice(moves).unwrap(),
+            _ => Move::Step(random.usize(..start.members.len())),
+        };
+        way.push(which);
+        let next =
+            moves::make(&world, which).map_err(|broken| retell(start.clone(), &way, &broken))?;
+        match next {
+            Some(next) => world = next,
+            None => _ = way.pop(),
+        }
+    }
+    settle(world, &mut HashSet::new()).map_err(|broken| retell(start.clone(), &way, &broken))
+}
+
+/// Explores every state in a full sweep, and otherwise takes so many seeded `walks`.
+fn check(start: World, faults: &[Fault], edits: &[Edit], walks: u64) -> Result<(), String> {
+    if sweep::is_full() {
+        return explore(start, faults, edits).map(|count| println!("explored {count} states"));
+    }
+    let (moves, mut random) = (all_moves(&start, faults, edits), sweep::random());
+    (0..walks).try_for_each(|_| walk(&start, &moves, &mut random))
+}
+
+/// Takes a walk through a random fleet, with many faults.
+fn walk_anywhere(seed: u64) -> Result<(), String> {
     let mut random = fastrand::Rng::with_seed(seed);
     let names = [
         ["a", "b", "c", "d", "e"],
@@ -188,27 +224,12 @@ fn walk(seed: u64) -> Result<(), String> {
     };
     let start = start.running(random.choice([Single, Storage, Siblings, Pinned]).unwrap());
     let moves = all_moves(&start, &[&REQUESTS[..], &BOARDS, &PEOPLE].concat(), &EDITS);
-    let (mut world, mut way, rarity) = (start.clone(), Vec::new(), random.u8(2..20));
-    for _ in 0..300 {
-        let which = match random.u8(..rarity) {
-            0 => *random.choice(&moves).unwrap(),
-            _ => Move::Step(random.usize(..start.members.len())),
-        };
-        way.push(which);
-        let next =
-            moves::make(&world, which).map_err(|broken| retell(start.clone(), &way, &broken))?;
-        match next {
-            Some(next) => world = next,
-            None => _ = way.pop(),
-        }
-    }
-    settle(world, &mut HashSet::new()).map_err(|broken| retell(start, &way, &broken))
+    walk(&start, &moves, &mut random)
 }
 
 #[track_caller]
 fn holds(world: World, faults: &[Fault], edits: &[Edit]) {
-    let count = explore(world, faults, edits).unwrap_or_else(|broken| panic!("{broken}"));
-    println!("explored {count} states");
+    check(world, faults, edits, SAMPLE_WALKS).unwrap_or_else(|broken| panic!("{broken}"));
 }
 
 #[test]
@@ -293,10 +314,10 @@ fn they_hold_whatever_pods_and_budgets_the_nodes_have() {
 
 #[test]
 fn a_planted_bug_of_the_drain_shows_with_the_workload_that_it_needs() {
-    let explore_with = |bug, workload: Workload| {
+    let check_with = |bug, workload: Workload, walks| {
         let mut world = fleet(&["a", "b"], Good, 1, 1).running(workload);
         world.bug = Some(bug);
-        explore(world, &[], &[Edit::Budget])
+        check(world, &[], &[Edit::Budget], walks)
     };
     for (promise, bug, workload) in [
         (5, Bug::CountsVolumes, Storage),
@@ -304,8 +325,9 @@ fn a_planted_bug_of_the_drain_shows_with_the_workload_that_it_needs() {
         (7, Bug::AsksEveryBudgetFirst, Storage),
         (7, Bug::WaitsForFinalizers, Siblings),
     ] {
-        assert!(explore_with(bug, Single).is_ok(), "{bug:?}");
-        let broken = explore_with(bug, workload).expect_err(&format!("{bug:?} went unseen"));
+        assert!(check_with(bug, Single, SAMPLE_WALKS).is_ok(), "{bug:?}");
+        let broken =
+            check_with(bug, workload, WALKS_TO_A_BUG).expect_err(&format!("{bug:?} went unseen"));
         assert!(
             broken.starts_with(&format!("promise {promise}:")),
             "{bug:?}: {broken}"
@@ -316,10 +338,17 @@ fn a_planted_bug_of_the_drain_shows_with_the_workload_that_it_needs() {
 /// `WALKS` asks for more, and `SEED` for another first one.
 #[test]
 fn they_hold_on_random_walks_with_many_faults() {
-    let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
-    let (first, count) = (setting("SEED", 0), setting("WALKS", 1500));
-    let tell = |seed| Some(format!("seed {seed}: {}", walk(seed).err()?));
-    let broken: Vec<_> = (first..first + count).filter_map(tell).collect();
+    let setting = |name| {
+        std::env::var(name)
+            .ok()
+            .map(|text| text.parse::<u64>().unwrap())
+    };
+    let seeds = match setting("WALKS") {
+        Some(count) => Vec::from_iter((setting("SEED").unwrap_or(0)..).take(count as usize)),
+        None => sweep::sample(0..1500, 40),
+    };
+    let tell = |seed| Some(format!("seed {seed}: {}", walk_anywhere(seed).err()?));
+    let broken: Vec<_> = seeds.into_iter().filter_map(tell).collect();
     assert!(broken.is_empty(), "{}", broken.concat());
 }
 
@@ -346,7 +375,8 @@ fn a_planted_bug_breaks_each_promise() {
             world = with_soak(world);
         }
         world.bug = Some(bug);
-        let broken = explore(world, faults, edits).expect_err(&format!("{bug:?} went unseen"));
+        let broken =
+            check(world, faults, edits, WALKS_TO_A_BUG).expect_err(&format!("{bug:?} went unseen"));
         assert!(
             broken.starts_with(&format!("promise {promise}:")),
             "{bug:?}: {broken}"

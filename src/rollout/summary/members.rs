@@ -44,9 +44,12 @@ pub fn members<'a>(upgrade: &Upgrade, census: &Census<'a>) -> Vec<Member<'a>> {
             .and_then(|one| one.target.clone()),
     };
     let accounts: HashMap<_, _> = accounts.map(|one| (&one.node, one)).collect();
-    let concerned = census.concerned.iter().map(|peer| (peer, false));
-    let all = concerned.chain(census.selected.iter().map(|peer| (peer, true)));
-    let by_name: BTreeMap<_, _> = all.map(|entry| (&entry.0.name, entry)).collect();
+    let mut by_name = BTreeMap::new();
+    for (peers, is_selected) in [(&census.concerned, false), (&census.selected, true)] {
+        for peer in peers.iter() {
+            by_name.insert(&peer.name, (peer, is_selected));
+        }
+    }
 
     let member = |(peer, is_selected): (&'a Peer, bool)| {
         let last = accounts.get(&peer.name).copied();

@@ -1,8 +1,8 @@
 //! What an operator sees of a rollout, from its plan to the way back.
 
 use super::site::{Site, wait_for};
+use crate::local::update::windows::window_by;
 use crate::rig::{Cluster, released_binary};
-use crate::windows::window_by;
 
 const ZONE: &str = "Asia/Kolkata";
 const WORKERS: [&str; 3] = ["w1", "w2", "w3"];
@@ -76,8 +76,8 @@ fn a_mixed_fleet_is_planned_halted_in_a_soak_finished_and_taken_back() {
     let text = plan(site, "v1.34.4", &spec(&[soak]));
     for words in [
         "1 w1 - v1.34.3 v1.34.4 updated 2 w2",
-        "UnknownVersion at w3",
-        "exit 1",
+        "w3 - v1.34.2 v1.34.4 updated",
+        "could finish.",
     ] {
         assert!(text.contains(words), "{text}");
     }

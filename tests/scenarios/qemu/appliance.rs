@@ -149,7 +149,7 @@ impl Member {
                 .rsplit_once("boot ID ")
                 .and_then(|(_, rest)| rest.split_once('.'));
             if let Some((boot, _)) = boot.filter(|(boot, _)| *boot != reported) {
-                self.cluster.script("ready", &["node-1", boot]);
+                self.cluster.report_ready("node-1", boot);
                 reported = boot.into();
             }
             let status = self.cluster.status();

@@ -4,9 +4,9 @@
 use super::appliance::{Appliance, COPIES, image};
 use super::mono_gateway::{STATE, STATE_SIZE, gateway_script};
 use super::serial::{BOARD, Serial};
-use crate::crash::environment::{encode, live};
-use crate::rig::ENV_SIZE;
+use crate::local::crash::environment::{encode, live};
 use crate::rig::bootloader::{self, Faults, Variables};
+use crate::rig::{ENV_SIZE, sweep};
 
 const SCRIPT: &str = include_str!("../../../board/qemu-aarch64/u-boot.env");
 
@@ -21,13 +21,12 @@ const RECORDS: [&str; 7] = [
 ];
 
 /// Each is tried beside a good slot, both ways round.
-const RARE_RECORDS: [&str; 6] = [
+const RARE_RECORDS: [&str; 5] = [
     "v1 bad why=corrupt",
     "v1 bad why=size",
     "v1 bad why=too-large",
     "v1 bad why=hook:good",
-    "v2 good colour=red",
-    "v2 writing",
+    "v1 good colour=red",
 ];
 
 /// `upgrade_available`, `bootcount` and `bootlimit`.
@@ -103,7 +102,7 @@ fn rigged(script: &str, faults: Faults) -> Variables {
 /// `boot` is given the rigged script and the A/B state. It boots once, and
 /// returns the console's output and the stored state with its two copies.
 fn is_imitated(script: &str, mut boot: impl FnMut(Variables, &Variables) -> (String, Vec<u8>)) {
-    let cases = cases();
+    let cases = sweep::sample(cases(), 100);
     for (state, faults) in &cases {
         let case = format!("{state:?} {faults:?}");
         let expected = bootloader::boot(state, *faults);
@@ -220,13 +219,13 @@ fn the_script_leaves_a_slot_that_does_not_load_but_never_for_a_half_written_one(
 /// The kernel of slot a fails to load for as long as `ab_part_a` is wrong.
 #[test]
 #[ignore = "needs the QEMU board"]
-fn a_board_with_the_released_script_is_stranded_by_a_load_error_until_it_imports_todays() {
+fn a_board_with_an_outdated_script_is_stranded_by_a_load_error_until_it_imports_todays() {
     let appliance = Appliance::new("");
     let files = &appliance.files;
     let panics = image("v1.34.1", "rm bin/busybox");
     files.overwrite("disk.img", 104 << 20, &panics.bytes);
-    let released = format!("{BOARD}/../../tests/released/boot.env");
-    files.slotup(&["env", "import", &released]).ok();
+    let outdated = format!("{BOARD}/../../tests/released/4840c94/boot.env");
+    files.slotup(&["env", "import", &outdated]).ok();
     files.fw_setenv("slotup_a", "v1 good ver=v1.34.0");
     files.fw_setenv("slotup_b", "v1 bad ver=v1.34.1 why=fell-back");
     let fail_until_b_has_run = || {

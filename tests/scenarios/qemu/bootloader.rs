@@ -2,7 +2,7 @@
 
 use super::appliance::{Appliance, COPIES};
 use super::serial::Serial;
-use crate::rig::{Board, ENV_SIZE};
+use crate::rig::{Board, ENV_SIZE, sweep};
 
 /// One stored copy, which names itself in `copy`, and may be torn.
 pub fn generate(random: &mut fastrand::Rng, name: usize, size: usize, entries: &[&str]) -> Vec<u8> {
@@ -61,7 +61,7 @@ fn as_slotup_sees_it(files: &Board) -> Option<Vec<String>> {
 
 #[test]
 #[ignore = "needs the QEMU board"]
-fn u_boot_and_slotup_agree_on_hundreds_of_environments() {
+fn u_boot_and_slotup_agree_on_random_environments() {
     let entries = [
         "x=1",
         "x=2",
@@ -82,7 +82,8 @@ fn u_boot_and_slotup_agree_on_hundreds_of_environments() {
     serial.stop_autoboot();
 
     let mut winners = [0; 3];
-    for seed in 0..300 {
+    let seeds = sweep::sample(0..300, 40);
+    for &seed in &seeds {
         let mut random = fastrand::Rng::with_seed(seed);
         for (name, offset) in COPIES.into_iter().enumerate() {
             files.overwrite(
@@ -112,7 +113,7 @@ fn u_boot_and_slotup_agree_on_hundreds_of_environments() {
         assert_eq!(as_slotup_sees_it(files), Some(expected), "seed {seed}");
     }
     assert!(
-        winners.iter().all(|&count| count > 15),
+        winners.iter().all(|&count| count > seeds.len() / 20),
         "first, second, neither: {winners:?}"
     );
 }

@@ -5,7 +5,7 @@ use super::appliance::{Appliance, image};
 use super::bootloader::generate;
 use super::media::WITH_NOR;
 use crate::rig::bootloader::parse;
-use crate::rig::tool;
+use crate::rig::{sweep, tool};
 
 const GATEWAY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/mono-gateway");
 pub const STATE: [usize; 2] = [0x500000, 0x580000];
@@ -150,7 +150,7 @@ fn the_script_chooses_and_writes_the_copies_as_slotup_does() {
     files.write("etc/fw_env.config", state_config(&files.path("disk.img")));
     let mut serial = appliance.power_on();
     serial.stop_autoboot();
-    for seed in 0..100 {
+    for seed in sweep::sample(0..100, 20) {
         let mut random = fastrand::Rng::with_seed(seed);
         let copies = [0, 1].map(|name| generate(&mut random, name, STATE_SIZE, &["x=1"]));
         STATE

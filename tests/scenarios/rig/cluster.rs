@@ -1,88 +1,106 @@
 //! A real kube-apiserver with etcd. Boards talk to it as kubelets that hold
 //! only the shipped RBAC; the test plays the admin and the kubelets.
 
+use std::fs;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::NamedTempFile;
 
-use super::{Api, Board, Outcome, Reply, Request, Running, Server, eventually, tool};
-
-const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/sim/cluster");
+use super::control_plane::ControlPlane;
+use super::{Api, Board, Outcome, Reply, Request, Running, Server, eventually};
 
 pub const UPGRADES: &str = "/apis/monok8s.io/v1alpha1/osupgrades";
 pub const LOCKS: &str = "/apis/monok8s.io/v1alpha1/osupgradelocks";
 pub const PROGRESS: &str = "/apis/monok8s.io/v1alpha1/namespaces/mono-system/osupgradeprogresses";
 
 pub struct Cluster {
-    directory: TempDir,
+    /// This is `None` only while it is being given back.
+    servers: Option<ControlPlane>,
     pub api: Api,
 }
 
 impl Cluster {
-    /// With the manifests applied, and `board` joined as `node-1`.
+    /// Has the manifests applied, and `board` joined as `node-1`.
     pub fn with(board: &Board) -> Self {
-        let cluster = Self::bare();
-        cluster.apply_manifests(board);
+        let cluster = Self::of(ControlPlane::borrow(false));
         cluster.join(board, "node-1");
         cluster
     }
 
-    pub fn bare() -> Self {
-        Self::start_in(TempDir::new().unwrap())
+    /// Has the manifests applied, and runs the garbage collector, the budgets and the ReplicaSets.
+    pub fn with_controllers() -> Self {
+        Self::of(ControlPlane::borrow(true))
     }
 
-    /// It logs what the nodes ask, for [`Self::requests`].
+    pub fn bare() -> Self {
+        Self::of(ControlPlane::start(None))
+    }
+
+    /// Is bare, and logs what the nodes ask, for [`Self::requests`].
     pub fn audited() -> Self {
-        let directory = TempDir::new().unwrap();
-        let policy = json!({
+        Self::of(ControlPlane::start(Some(json!({
             "apiVersion": "audit.k8s.io/v1", "kind": "Policy",
             "omitStages": ["ResponseStarted", "ResponseComplete"],
             "rules": [{"level": "Metadata", "userGroups": ["system:nodes"]}],
-        });
-        std::fs::write(directory.path().join("audit.yaml"), policy.to_string()).unwrap();
-        Self::start_in(directory)
+        }))))
     }
 
-    fn start_in(directory: TempDir) -> Self {
-        let path = directory.path().to_str().unwrap();
-        tool(SCRIPT, &["start", path]);
-        let api = Api::of(path);
-        Self { directory, api }
+    fn of(servers: ControlPlane) -> Self {
+        Self {
+            api: Api::of(&servers.directory),
+            servers: Some(servers),
+        }
+    }
+
+    pub(super) fn servers(&self) -> &ControlPlane {
+        self.servers.as_ref().unwrap()
     }
 
     pub fn apply_manifests(&self, board: &Board) {
-        self.apply_text(&board.slotup(&["manifests"]).ok().text())
-            .ok();
-        self.kubectl(&["wait", "--for=condition=Established", "crd", "--all"])
-            .ok();
+        self.servers().apply_manifests(board);
     }
 
     /// Such as `create osupgradelocks`, for each request of any node so far.
     pub fn requests(&self) -> Vec<String> {
-        let log = std::fs::read_to_string(self.path("audit.log")).unwrap_or_default();
+        let log = fs::read_to_string(self.path("audit.log")).unwrap_or_default();
         let entries = log.lines().flat_map(serde_json::from_str::<Value>);
         let words = |entry: Value| format!("{} {}", entry["verb"], entry["objectRef"]["resource"]);
         entries.map(|entry| words(entry).replace('"', "")).collect()
     }
 
     pub fn path(&self, name: &str) -> String {
-        format!("{}/{name}", self.directory.path().display())
+        format!("{}/{name}", self.servers().directory)
     }
 
     pub fn script(&self, action: &str, arguments: &[&str]) {
-        tool(SCRIPT, &[&[action, &self.path("")], arguments].concat());
+        self.servers().script(action, arguments);
     }
 
+    /// Gives the board a kubeconfig, and registers its Node as Ready.
     pub fn join(&self, board: &Board, node: &str) {
-        self.script("join", &[node, &board.path("etc/kubernetes/kubelet.conf")]);
-        self.script("ready", &[node, &board.boot_id()]);
+        let kubeconfig = self.path(&format!("{node}.conf"));
+        if !fs::exists(&kubeconfig).unwrap() {
+            self.script("enrol", &[node, &kubeconfig]);
+        }
+        board.write("etc/kubernetes/kubelet.conf", fs::read(kubeconfig).unwrap());
+        let object = json!({"metadata": {"name": node}});
+        self.api.send("POST", "/api/v1/nodes", &object).unwrap();
+        self.report_ready(node, &board.boot_id());
+    }
+
+    /// Does as the kubelet of this boot would.
+    pub fn report_ready(&self, node: &str, boot_id: &str) {
+        let ready = json!({"type": "Ready", "status": "True"});
+        let status = json!({"status": {"nodeInfo": {"bootID": boot_id}, "conditions": [ready]}});
+        let path = format!("/api/v1/nodes/{node}/status");
+        self.api.send("PATCH", &path, &status).unwrap();
     }
 
     /// Boots the board, whose kubelet then reports `node-1` Ready.
     pub fn boot(&self, board: &Board) -> String {
         let slot = board.boot();
-        self.script("ready", &["node-1", &board.boot_id()]);
+        self.report_ready("node-1", &board.boot_id());
         slot
     }
 
@@ -98,7 +116,7 @@ impl Cluster {
 
     pub fn apply_text(&self, text: &str) -> Outcome {
         let file = NamedTempFile::new().unwrap();
-        std::fs::write(&file, text).unwrap();
+        fs::write(&file, text).unwrap();
         self.kubectl(&["apply", "-f", file.path().to_str().unwrap()])
     }
 
@@ -107,16 +125,10 @@ impl Cluster {
     }
 
     pub fn edit_spec(&self, spec: Value) {
-        let patch = json!({"spec": spec}).to_string();
-        self.kubectl(&[
-            "patch",
-            "osupgrade",
-            "december",
-            "--type=merge",
-            "-p",
-            &patch,
-        ])
-        .ok();
+        let (path, patch) = (format!("{UPGRADES}/december"), json!({"spec": spec}));
+        self.api
+            .send("PATCH", &path, &patch)
+            .expect("the apiserver refuses the edit");
     }
 
     /// A `node`, or an `osup`; `null` if there is none.
@@ -232,10 +244,7 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        let _ = Command::new(SCRIPT)
-            .arg("stop")
-            .arg(self.directory.path())
-            .status();
+        self.servers.take().unwrap().give_back();
     }
 }
 

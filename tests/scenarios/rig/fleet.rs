@@ -33,12 +33,17 @@ impl Extremes {
 impl Fleet {
     /// The members have joined, and are not on yet.
     pub fn of(names: &[impl AsRef<str>]) -> Self {
-        Self::in_cluster(Cluster::bare(), names)
+        Self::join(Cluster::with_controllers(), names)
     }
 
+    /// Does the same in a cluster of the scenario's own, over whatever manifests that has.
     pub fn in_cluster(cluster: Cluster, names: &[impl AsRef<str>]) -> Self {
         cluster.apply_manifests(&Board::new());
-        cluster.script("start-controllers", &[]);
+        cluster.servers().start_controllers();
+        Self::join(cluster, names)
+    }
+
+    fn join(cluster: Cluster, names: &[impl AsRef<str>]) -> Self {
         fs::write(cluster.path("journal"), "").unwrap();
         let join = |name: &_| Arc::new(Member::join(&cluster, AsRef::as_ref(name)));
         let mut fleet = Self {
@@ -53,12 +58,6 @@ impl Fleet {
             fleet.threads.push(thread::spawn(life));
         }
         fleet.repeat(|api| _ = pods::tend(api));
-        fleet.until("pods can be made", |api| {
-            ["default", "kube-system"].iter().all(|namespace| {
-                let account = format!("/api/v1/namespaces/{namespace}/serviceaccounts/default");
-                !api.get(&account).is_null()
-            })
-        });
         fleet
     }
 

@@ -37,7 +37,7 @@ impl Member {
     /// It is a control plane if its name begins with `cp`.
     pub fn join(cluster: &Cluster, name: &str) -> Self {
         let board = Board::new();
-        cluster.script("join", &[name, &board.path("etc/kubernetes/kubelet.conf")]);
+        cluster.join(&board, name);
         board.write("name", name);
         std::os::unix::fs::symlink(cluster.path("journal"), board.path("journal")).unwrap();
         if name.starts_with("cp") {

@@ -6,6 +6,7 @@ mod board;
 #[path = "../../../board/sim/bootloader/imitation.rs"]
 pub mod bootloader;
 mod cluster;
+mod control_plane;
 mod fleet;
 mod image;
 pub mod kubelet;
@@ -16,6 +17,7 @@ mod process;
 pub mod registry;
 mod server;
 pub mod site;
+pub mod sweep;
 
 pub use api::Api;
 pub use board::{AT_ONCE, Board, ENV_SIZE, SLOT_SIZE, WAY_BACK, binary, released_binary};

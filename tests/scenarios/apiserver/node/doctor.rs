@@ -1,0 +1,37 @@
+//! What `doctor` says of a node's access to its cluster.
+
+use crate::local::console::doctor::{healthy, report};
+use crate::rig::Cluster;
+
+#[test]
+fn the_crds_and_each_right_are_tried_without_leaving_a_trace() {
+    let board = healthy();
+    let cluster = Cluster::with(&board);
+    let node = cluster.get("node", "node-1");
+    let fine = report(&board, 0);
+    assert!(
+        fine.contains("has the rights") && !fine.contains("warn"),
+        "{fine}"
+    );
+    assert_eq!(cluster.kubectl(&["get", "osup", "-A"]).ok().text(), "");
+    assert_eq!(cluster.get("node", "node-1"), node);
+
+    let without_status = r#"[{"op": "remove", "path": "/rules/1"}]"#;
+    cluster
+        .kubectl(&[
+            "patch",
+            "role",
+            "slotup",
+            "-n",
+            "mono-system",
+            "--type=json",
+            "-p",
+            without_status,
+        ])
+        .ok();
+    assert!(report(&board, 1).contains("the node cannot report its status: apiserver answers 403"));
+    cluster
+        .kubectl(&["delete", "crd", "osupgrades.monok8s.io"])
+        .ok();
+    assert!(report(&board, 1).contains("the node cannot list OSUpgrades, watch OSUpgrades"));
+}

@@ -1,0 +1,10 @@
+//! One node and its apiserver.
+
+pub mod api_faults;
+pub mod credentials;
+pub mod doctor;
+pub mod health_evidence;
+pub mod images;
+pub mod output;
+pub mod resident;
+pub mod update;

@@ -1,0 +1,30 @@
+//! Windows in local time, for a node in a cluster.
+
+use serde_json::json;
+
+use crate::apiserver::node::update::asked_for;
+use crate::local::update::windows::install_zone;
+use crate::rig::{AT_ONCE, Image};
+
+#[test]
+fn a_board_that_does_not_know_the_zone_stays_shut_and_says_why() {
+    let (board, cluster, _) = asked_for(&Image::new("v1.32.1"));
+    let always = |zone| json!({"window": {"start": "00:00", "duration": "48h", "timeZone": zone}});
+    board.write("usr/share/zoneinfo/Europe/Empty", "");
+    for (zone, words) in [
+        ("Europe/Berlin", "zoneinfo/Europe/Berlin: No such file"),
+        ("Europe", "Is a directory"),
+        ("Europe/Empty", "is not a time zone"),
+    ] {
+        cluster.edit_spec(always(zone));
+        board.slotup(&AT_ONCE).exits(75, words);
+        assert_eq!(
+            (cluster.phase(), cluster.holdings()),
+            ("Pending/OutsideWindow".into(), "".into())
+        );
+        assert!(cluster.verdict().contains("node-1") && cluster.verdict().contains(words));
+    }
+    install_zone(&board, "Europe/Berlin");
+    cluster.edit_spec(always("Europe/Berlin"));
+    board.slotup(&AT_ONCE).exits(0, "rebooting");
+}

@@ -1,0 +1,258 @@
+//! `slotup plan`, on a workstation that has an admin's kubeconfig.
+
+use std::io::Write;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::apiserver::kubeadm::cluster_config::made_by_kubeadm;
+use crate::rig::{
+    Fleet, Image, LOCKS, Outcome, PROGRESS, Running, Server, UPGRADES, pods, upgrade,
+};
+
+/// Each node makes one pass, with no OSUpgrade.
+pub fn introduce(fleet: &Fleet) {
+    for member in &fleet.members {
+        member
+            .board
+            .slotup(&["run"])
+            .exits(0, "no OSUpgrade selects");
+    }
+}
+
+pub fn run_plan(fleet: &Fleet, text: &str, more: &[&str]) -> Outcome {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(text.as_bytes()).unwrap();
+    let mut command = Command::new(crate::rig::binary());
+    command.env(
+        "KUBECONFIG",
+        format!("/absent:{}", fleet.cluster.path("admin.conf")),
+    );
+    Running::start(command.arg("plan").arg(file.path()).args(more)).finish()
+}
+
+/// The nodes as `TURNS NAME VERSION>PATH OUTCOME`, and the obstacles as `REASON NODES: MESSAGE`.
+fn plan(fleet: &Fleet, document: &Value) -> (Vec<String>, Vec<String>) {
+    let outcome = run_plan(fleet, &document.to_string(), &["--json"]);
+    let plan: Value = serde_json::from_slice(&outcome.stdout).expect(&outcome.stderr);
+    let each = |key: &str, line: fn(&Value) -> String| {
+        let all = plan[key].as_array().unwrap().iter();
+        all.map(|one| line(one).replace(['"', '[', ']'], ""))
+            .collect::<Vec<_>>()
+    };
+    let obstacles = each("obstacles", |one| {
+        format!("{} {}: {}", one["reason"], one["nodes"], one["message"])
+    });
+    assert_eq!(outcome.status, Some(i32::from(!obstacles.is_empty())));
+    assert_eq!(plan["couldFinish"], obstacles.is_empty());
+    let line = |one: &Value| {
+        format!(
+            "{} {} {}>{} {}",
+            one["turns"], one["name"], one["version"], one["path"], one["outcome"]
+        )
+    };
+    (each("nodes", line), obstacles)
+}
+
+#[track_caller]
+fn stops(fleet: &Fleet, document: &Value, start: &str, words: &str) {
+    let (_, obstacles) = plan(fleet, document);
+    assert!(
+        obstacles
+            .iter()
+            .any(|one| one.starts_with(start) && one.contains(words)),
+        "{obstacles:#?}"
+    );
+}
+
+#[test]
+fn it_shows_each_nodes_path_and_turn_and_changes_nothing() {
+    let fleet = made_by_kubeadm(&["a", "b", "c", "cp-1", "cp-2", "e"], "v1.32.0");
+    let (cluster, ahead) = (&fleet.cluster, fleet.member("e"));
+    ahead.board.settle_on(&Image::new("v1.35.0"));
+    ahead.report(&cluster.api, "True");
+    fleet
+        .member("a")
+        .board
+        .configure(json!({"compatible": "gateway"}));
+    introduce(&fleet);
+    fleet.run_pods(3, 2);
+    let document = Fleet::upgrade_to(
+        &["v1.33.4", "v1.34.3"].map(Image::new),
+        json!({"maxUnavailable": 3, "soak": {"canary": "1h"}}),
+    );
+
+    let objects = || {
+        [
+            "/api/v1/nodes",
+            "/api/v1/pods",
+            "/api/v1/events",
+            LOCKS,
+            PROGRESS,
+            UPGRADES,
+        ]
+        .map(|path| cluster.api.list(path))
+    };
+    let before = objects();
+    let (nodes, obstacles) = plan(&fleet, &document);
+    let path = "v1.32.0>v1.33.4,v1.34.3 updated";
+    let expected =
+        ["1,4 cp-1", "2,3 cp-2", "3,5 a", "3,5 b", "4,5 c"].map(|start| format!("{start} {path}"));
+    assert_eq!((&nodes[..5], &obstacles[..]), (&expected[..], &[][..]));
+    assert_eq!(nodes[5], " e v1.35.0> skipped");
+    let text = run_plan(&fleet, &document.to_string(), &[])
+        .exits(0, "could finish")
+        .text();
+    assert!(
+        text.contains("3,5   a     gateway  v1.32.0  v1.33.4 > v1.34.3  updated"),
+        "{text}"
+    );
+    assert!(text.contains("the first soaks for 1h"), "{text}");
+    assert!(objects() == before);
+
+    let mut workers = document.clone();
+    workers["spec"]["nodeSelector"] = json!({"matchExpressions": [{"key": "node-role.kubernetes.io/control-plane", "operator": "DoesNotExist"}]});
+    stops(&fleet, &workers, "VersionSkew a,b,c:", "cp-1");
+    let leap = Fleet::upgrade_to(&[Image::new("v1.34.3")], json!({}));
+    stops(
+        &fleet,
+        &leap,
+        "NoUpgradePath cp-1,cp-2,a,b,c:",
+        "Kubernetes 1.33",
+    );
+}
+
+#[test]
+fn it_names_what_would_stop_the_rollout() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let (cluster, api, image) = (&fleet.cluster, &fleet.cluster.api, [Image::new("v1.32.1")]);
+    let document = Fleet::upgrade_to(&image, json!({}));
+    stops(
+        &fleet,
+        &document,
+        "UnknownVersion node-1,node-2:",
+        "slotup run",
+    );
+    introduce(&fleet);
+
+    for (spec, start, words) in [
+        (
+            json!({"version": "v1.32.9"}),
+            "NotInCatalog node-1,node-2:",
+            "v1.32.9",
+        ),
+        (
+            json!({"window": {"start": "02:00", "duration": "0s"}}),
+            "OutsideWindow :",
+            "zero",
+        ),
+        (json!({"paused": true}), "Paused :", "paused"),
+        (
+            json!({"nodeSelector": {"matchLabels": {"rnig": "a"}}}),
+            "NotSelected :",
+            "no node",
+        ),
+        (
+            json!({"catalog": {"inline": "imgaes: []"}}),
+            "InvalidCatalog :",
+            "images",
+        ),
+        (
+            json!({"window": {"start": "02:00", "duration": "1h", "timeZone": "Europe/Berln"}}),
+            "OutsideWindow :",
+            "Berln",
+        ),
+    ] {
+        stops(&fleet, &Fleet::upgrade_to(&image, spec), start, words);
+    }
+    let (absent, portal) = (
+        Server::new(|_, reply| reply.whole(404, b"")),
+        Server::of(b"<!DOCTYPE html><html>".to_vec()),
+    );
+    for (server, words) in [(&absent, "404"), (&portal, "web page")] {
+        let document = upgrade(&[image[0].entry(&server.url("/image?token=secret"))]);
+        stops(&fleet, &document, "SourceUnavailable :", words);
+        assert!(!plan(&fleet, &document).1.concat().contains("secret"));
+    }
+
+    fleet.members[1].report(api, "Unknown");
+    stops(&fleet, &document, "NodesNotReady node-2:", "NotReady");
+    stops(
+        &fleet,
+        &document,
+        "NodesNotReady node-1:",
+        "waiting for node-2",
+    );
+    let current = Fleet::upgrade_to(&[Image::new("v1.32.0")], json!({}));
+    stops(&fleet, &current, "NodesNotReady node-2:", "NotReady");
+    fleet.members[1].report(api, "True");
+    let among_others = format!(
+        "kind: Namespace\n---\n{}",
+        json!({"kind": "List", "items": [current]})
+    );
+    run_plan(&fleet, &among_others, &[]).exits(0, "would update no node");
+    run_plan(&fleet, &format!("{document}\n---\n{current}"), &[]).exits(1, "2 OSUpgrades");
+    let mut entry = image[0].entry(&Server::of(image[0].zstd()).url("/"));
+    entry["size"] = 1000.into();
+    stops(&fleet, &upgrade(&[entry]), "SizeMismatch :", "1000");
+
+    fleet.run_pods(2, 2);
+    stops(
+        &fleet,
+        &document,
+        "DrainBlocked",
+        "the disruption budget web allows no eviction",
+    );
+    assert!(
+        plan(
+            &fleet,
+            &Fleet::upgrade_to(&image, json!({"drain": {"enabled": false}}))
+        )
+        .1
+        .is_empty()
+    );
+    cluster.admin("delete pdb web");
+    cluster.apply(&pods::pod("stray", "node-2"));
+    stops(
+        &fleet,
+        &document,
+        "DrainBlocked node-2:",
+        "default/stray has no controller",
+    );
+    cluster.admin("delete pod stray --force");
+
+    fleet.members[0].board.slotup(&["hold", "on"]).ok();
+    introduce(&fleet);
+    stops(&fleet, &document, "Held node-1:", "hold off");
+    run_plan(&fleet, "kind: Pod", &[]).exits(1, "not an OSUpgrade");
+    run_plan(&fleet, &document.to_string(), &["--kubeconfig", "/absent"]).exits(1, "--kubeconfig");
+    cluster.script("stop-apiserver", &[]);
+    run_plan(&fleet, &document.to_string(), &[]).exits(1, "apiserver");
+}
+
+#[test]
+fn it_knows_a_halt_and_that_a_retry_lifts_it() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let (cluster, first, second) = (&fleet.cluster, &fleet.members[0], &fleet.members[1]);
+    fleet.ask_for(&[Image::new("v1.32.0")], json!({}));
+    second.board.slotup(&["run"]).exits(0, "up to date");
+    let mut document = Fleet::upgrade_to(&[Image::sick("v1.32.1")], json!({}));
+    cluster.apply(&document);
+    first.board.configure(json!({"health": {"timeout": "0s"}}));
+    for (status, words) in [(0, "rebooting"), (1, "failed its trial"), (1, "is bad")] {
+        first.board.slotup(&["run"]).exits(status, words);
+        first.boot(&cluster.api);
+    }
+    stops(&fleet, &document, "RolledBack node-1:", "10-rig");
+    stops(&fleet, &document, "RolloutHalted node-2:", "node-1");
+
+    document["spec"]["retryNonce"] = "again".into();
+    let expected = [
+        "1 node-1 v1.32.0>v1.32.1 updated",
+        "2 node-2 v1.32.0>v1.32.1 updated",
+    ];
+    assert_eq!(
+        plan(&fleet, &document),
+        (expected.map(String::from).into(), vec![])
+    );
+}

@@ -1,0 +1,4 @@
+//! The files that people write.
+
+pub mod limits;
+pub mod saved_forms;

@@ -1,0 +1,5 @@
+//! The U-Boot environment.
+
+pub mod beside_fw_printenv;
+pub mod import;
+pub mod text_files;

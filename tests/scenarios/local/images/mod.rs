@@ -1,0 +1,9 @@
+//! Reading, packing and writing images.
+
+pub mod deltas;
+pub mod pack_inputs;
+pub mod packed;
+pub mod refused_kinds;
+pub mod signatures;
+pub mod sizes_and_encodings;
+pub mod writing;

@@ -1,0 +1,11 @@
+//! Scenarios that need no server and no root. `tests/run quick` runs them.
+
+pub mod console;
+pub mod crash;
+pub mod documents;
+pub mod downloads;
+pub mod environment;
+pub mod images;
+pub mod layers;
+pub mod stored_by_releases;
+pub mod update;

@@ -1,0 +1,11 @@
+//! The life of an update on one board, with no cluster.
+
+pub mod going_back;
+pub mod hooks;
+pub mod lifecycle;
+pub mod metrics;
+pub mod next_update;
+pub mod service_script;
+pub mod trial;
+pub mod versions;
+pub mod windows;

@@ -1,0 +1,8 @@
+//! Scenarios that need root, for loop devices and namespaces. `tests/run root` asks for them.
+
+pub mod block_devices;
+pub mod clearing;
+pub mod init_systems;
+pub mod other_partitions;
+pub mod proxies;
+pub mod rescue_system;
