@@ -11,7 +11,7 @@ use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 use x509_cert::der::Decode;
 use x509_cert::der::oid::db::rfc5280::ID_CE_SUBJECT_ALT_NAME;
-use x509_cert::ext::pkix::BasicConstraints;
+use x509_cert::ext::pkix::{BasicConstraints, KeyUsage};
 use x509_cert::{Certificate, TbsCertificate};
 
 use super::Manner;
@@ -124,7 +124,9 @@ fn may_issue(root: &CertificateDer, now: UnixTime) -> bool {
             // Version 1 has no extensions, and so cannot say that it is a CA.
             _ => fields.extensions().is_none() && fields.issuer() == fields.subject(),
         };
-        is_ca && check_dates(&fields, now).is_ok()
+        let usage = fields.get_extension::<KeyUsage>().ok().flatten();
+        let may_sign = usage.is_none_or(|(_, usage)| usage.key_cert_sign());
+        is_ca && may_sign && check_dates(&fields, now).is_ok()
     })
 }
 

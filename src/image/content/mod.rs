@@ -118,15 +118,21 @@ fn whole_disk(start: &[u8]) -> Option<Misfit> {
 }
 
 fn plain_text(start: &[u8]) -> Option<Misfit> {
-    let text = text::read(start).ok()?;
     // The private characters give away noise that starts like UTF-16.
     let is_control = |c: char| {
         c.is_ascii_control() && !"\t\n\x0c\x1b".contains(c) || ('\u{e000}'..'\u{f000}').contains(&c)
     };
+    // An image's first sector usually shows that it is no text, which spares decoding the rest.
+    let decode = |bytes| {
+        text::read(bytes)
+            .ok()
+            .filter(|text| !text.contains(is_control))
+    };
+    let text = decode(start.get(..512).unwrap_or(start)).and_then(|_| decode(start))?;
     let undecoded = text.matches(char::REPLACEMENT_CHARACTER).count();
     // One byte over and over is a test pattern.
     let is_pattern = start.iter().all(|&byte| byte == start[0]) && !text.trim().is_empty();
-    if is_pattern || text.contains(is_control) || 4 * undecoded > text.chars().count() {
+    if is_pattern || 4 * undecoded > text.chars().count() {
         return None;
     }
     let is_base64 = |c: char| c.is_ascii_alphanumeric() || "+/=\n".contains(c);

@@ -90,7 +90,7 @@ fn their_packed_image_installs_by_its_index_and_its_signature() {
         assert!(board.holds("b", &image));
 
         let (board, server) = (trusting(), Server::of(file));
-        entry["url"] = server.url("/").into();
+        (entry["url"], entry["deltas"]) = (server.url("/").into(), Value::Null);
         board.ask(&upgrade(&[entry]));
         let log = board.run().exits(0, "rebooting").log().to_owned();
         assert!(

@@ -57,7 +57,8 @@ impl Board {
             config: Mutex::new(json!({})),
             runs_released: false.into(),
         };
-        board.write("slot-a", Image::sized("v1.32.0", SLOT_SIZE).bytes);
+        static FACTORY: LazyLock<Image> = LazyLock::new(|| Image::sized("v1.32.0", SLOT_SIZE));
+        board.write("slot-a", &FACTORY.bytes);
         board.write("slot-b", vec![0xee; SLOT_SIZE]);
         board.make_environment(
             &format!("bootcmd=run boot_$slot\n{WAY_BACK}slot=a\n"),

@@ -46,7 +46,13 @@ impl Image {
     pub fn sized(version: &str, size: usize) -> Self {
         let mut bytes = format!("IMAGE_VERSION={version}\n").into_bytes();
         let mut noise = fastrand::Rng::with_seed(u64::from(crc32fast::hash(&bytes)) + size as u64);
-        bytes.resize_with(size, || noise.alphabetic() as u8);
+        // Each byte has six random bits, so the image compresses a little. None is a line break.
+        let each_byte = |byte| u128::from_ne_bytes([byte; 16]);
+        let (kept, added) = (each_byte(0x3f), each_byte(0x40));
+        while bytes.len() < size {
+            bytes.extend_from_slice(&(noise.u128(..) & kept | added).to_ne_bytes());
+        }
+        bytes.truncate(size);
         // Text alone is no image.
         if let Some(byte) = bytes.get_mut(100) {
             *byte = 0;

@@ -1,6 +1,8 @@
 //! How U-Boot reads and saves the bytes of an environment. It shares no code with
 //! slotup, and `qemu::crash_states` holds it to the real thing.
 
+use std::ffi::CStr;
+
 use super::medium::{Operation, Part};
 use crate::rig::ENV_SIZE;
 pub use crate::rig::bootloader::Variables;
@@ -12,14 +14,14 @@ pub fn copies(env: &[u8]) -> [Option<(u8, Variables)>; 2] {
     [0, 1].map(|index| {
         let (header, data) = env[index * size..][..size].split_at(5);
         (header[..4] == crc32fast::hash(data).to_le_bytes()).then(|| {
-            let text = String::from_utf8_lossy(data.split(|&byte| byte == 0xff).next().unwrap());
-            let pairs = text.split('\0').map_while(|entry| entry.split_once('='));
-            (
-                header[4],
-                pairs
-                    .map(|(name, value)| (name.into(), value.into()))
-                    .collect(),
-            )
+            let (mut variables, mut rest) = (Variables::new(), data);
+            while let Ok(entry) = CStr::from_bytes_until_nul(rest)
+                && let Some((name, value)) = entry.to_string_lossy().split_once('=')
+            {
+                variables.insert(name.into(), value.into());
+                rest = &rest[entry.count_bytes() + 1..];
+            }
+            (header[4], variables)
         })
     })
 }
@@ -42,7 +44,7 @@ pub fn encode(variables: &Variables, flag: u8, size: usize) -> Vec<u8> {
         .iter()
         .map(|(name, value)| format!("{name}={value}\0"));
     let mut data = entries.collect::<String>().into_bytes();
-    data.resize(size - 5, 0);
+    data.extend_from_slice(&vec![0; size - 5 - data.len()]);
     [&crc32fast::hash(&data).to_le_bytes()[..], &[flag], &data].concat()
 }
 

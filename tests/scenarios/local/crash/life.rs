@@ -199,7 +199,7 @@ impl Subject {
             let (.., variables) = environment::live(disk.env()).ok_or("no valid environment")?;
             let (slot, saves) = environment::boot(disk.env()).unwrap();
             let bytes = &disk.0[if slot == "a" { 1 } else { 2 }];
-            let image = self.images.iter().position(|image| image.bytes == *bytes);
+            let image = self.images.iter().position(|image| image.bytes == **bytes);
             let image = image.ok_or(format!("slot {slot} boots, and holds no whole image"))?;
             let record = variables
                 .get(&format!("slotup_{slot}"))

@@ -1,5 +1,7 @@
 //! What a disk may hold after a power cut.
 
+use std::rc::Rc;
+
 use crate::rig::Board;
 
 const SECTOR: usize = 512;
@@ -25,18 +27,19 @@ pub enum Operation {
     Flush(Part),
 }
 
+/// The copies of a disk share each part until it is written.
 #[derive(Clone, PartialEq)]
-pub struct Disk(pub [Vec<u8>; 3]);
+pub struct Disk(pub [Rc<Vec<u8>>; 3]);
 
 impl Disk {
     pub fn of(board: &Board) -> Self {
-        Self(Part::ALL.map(|part| board.read(part.file())))
+        Self(Part::ALL.map(|part| board.read(part.file()).into()))
     }
 
     pub fn put_into(&self, board: &Board) {
         for part in Part::ALL
             .into_iter()
-            .filter(|&part| board.read(part.file()) != self.0[part as usize])
+            .filter(|&part| board.read(part.file()) != *self.0[part as usize])
         {
             board.overwrite(part.file(), 0, &self.0[part as usize]);
         }
@@ -48,7 +51,8 @@ impl Disk {
 
     pub fn apply(&mut self, operation: &Operation) {
         if let Operation::Write(part, offset, bytes) = operation {
-            self.0[*part as usize][*offset..][..bytes.len()].copy_from_slice(bytes);
+            Rc::make_mut(&mut self.0[*part as usize])[*offset..][..bytes.len()]
+                .copy_from_slice(bytes);
         }
     }
 }

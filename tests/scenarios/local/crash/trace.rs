@@ -64,19 +64,18 @@ fn operation(line: &str) -> Option<Operation> {
     let part = Part::ALL
         .into_iter()
         .find(|part| start.ends_with(part.file()))?;
-    let length = result.parse().ok()?;
+    let length: usize = result.parse().ok()?;
     if !start.contains("pwrite64") {
         return Some(Operation::Flush(part));
     }
     let (text, numbers) = rest.split_once('"')?.1.rsplit_once('"')?;
     let offset = numbers.trim_end().strip_suffix(')')?.rsplit(' ').next()?;
-    let bytes = text
-        .split("\\x")
-        .skip(1)
-        .map(|hex| u8::from_str_radix(hex, 16).unwrap());
+    let digits = text.as_bytes();
+    let digit = |at: usize| (digits[at] & 15) + 9 * (digits[at] >> 6);
+    let bytes = (0..length).map(|number| digit(4 * number + 2) << 4 | digit(4 * number + 3));
     Some(Operation::Write(
         part,
         offset.parse().ok()?,
-        bytes.take(length).collect(),
+        bytes.collect(),
     ))
 }

@@ -13,16 +13,12 @@ fn saved_variously(text: &str) -> Vec<Vec<u8>> {
         text.into(),
         format!("\u{feff}{}", crlf.trim_end()).into(),
         utf16.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        text.replace("  ", "\t").into(),
-        text.replace("  ", "\t")
-            .replace(": ", ":\t")
-            .replace('\n', "\r\n")
-            .into(),
+        text.replace(": ", ":\t").into(),
     ]
 }
 
 #[test]
-fn every_file_gives_the_clean_ones_result_however_it_is_saved() {
+fn every_file_gives_the_clean_ones_result_however_it_is_saved_but_yaml_takes_no_tabs() {
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     board.write("image", &image.bytes);
     let server = Server::new(|_, reply| reply.whole(418, b"reached"));
@@ -89,6 +85,16 @@ fn every_file_gives_the_clean_ones_result_however_it_is_saved() {
             board.write(name, bytes);
             board.slotup(command).exits(status, words);
         }
+        board.write(name, text.replace("  ", "\t"));
+        let outcome = board.slotup(command);
+        if name.ends_with(".yaml") || name.ends_with(".conf") {
+            let said = outcome.stderr;
+            let is_named = said.contains(" at line ") && said.contains("indent with spaces");
+            assert!(outcome.status != Some(0) && is_named, "{name}: {said}");
+            board.write(name, text);
+        } else {
+            outcome.exits(status, words);
+        }
     }
     assert_eq!(
         [board.fw_printenv("bootcmd"), board.fw_printenv("bootlimit")],
@@ -126,6 +132,8 @@ fn a_broken_configuration_stops_no_rescue_that_is_sure_of_what_it_touches() {
         good.clone() + "download: {limit: [\n",
         good.clone() + "health: {}\n",
         good.clone() + "cluster: {kubeconfig: /root/.kube/config, namspace: x}\n",
+        good.clone() + "\tlimit: 1\n",
+        good.clone() + "@ : [ garbage",
         good.replace("slots:", "slost:"),
         json!({"env": {"config": board.path("moved")}, "writeLimit": "fast"}).to_string(),
     ] {
@@ -142,12 +150,26 @@ fn a_broken_configuration_stops_no_rescue_that_is_sure_of_what_it_touches() {
         assert_eq!(board.slotup(&["env", "get", "slot"]).ok().text(), "a");
     }
 
-    // The default place may hold another environment.
+    // With the environment in its usual place, even a file of which nothing can be read will do.
     board.write("etc/fw_env.config", board.read("moved"));
+    for broken in [
+        "{{{{",
+        "\0\0\0",
+        "health:\n\ttimeout: 1m\nslots: {a: x, b: y}",
+        "- a list",
+    ] {
+        board.write(CONFIG, broken);
+        for command in [&["status"][..], &["hold", "off"], &["env", "get", "slot"]] {
+            assert!(board.slotup(command).ok().log().contains("config.yaml"));
+        }
+    }
+
+    // But that place may hold another environment than the one that the file names.
     for broken in [
         good.replace("env:", "evn:"),
         good.replace("  config:", "config:"),
         good.clone() + "env: {}\n",
+        format!("health: [\n{good}"),
         r#"{"env": {"config": "/moved"}, "env": {}}"#.into(),
     ] {
         board.write(CONFIG, broken);

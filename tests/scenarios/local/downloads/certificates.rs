@@ -27,10 +27,11 @@ const CASES: &[(&str, bool)] = &[
     ("own server x -addext $ip; cp server ca", true),
     ("own server 127.0.0.1; cp server ca", true),
     ("openssl req -x509 -newkey rsa:2048 -nodes -keyout server.key -subj /CN=127.0.0.1 -out server; sed 's/$/\\r/' server >ca", true),
-    ("by ca server 127.0.0.1", true),
-    ("by ca server x \"$ip\\n$is_ca\"", true),
+    ("new server 127.0.0.1 | openssl x509 -req -key server.key -out server; cp server ca", true),
     ("by ca server x $ip; cp server ca", true),
-    ("by ca chain middle $is_ca; by chain server 127.0.0.1 keyUsage=digitalSignature", true),
+    ("by ca chain middle $is_ca; by chain server x $ip", true),
+    ("new ca ca | openssl x509 -req -key ca.key -out ca; cp ca chain; by ca server x $ip", true),
+    ("new server 127.0.0.1 | openssl x509 -req -key server.key -days -1 -out server; cp server ca", false),
     ("own server 127.0.0.1 -addext $ip", false),
     ("own server other; cp server ca", false),
     ("own server 127.0.0.1 -addext subjectAltName=DNS:other; cp server ca", false),
@@ -87,6 +88,35 @@ fn a_server_is_trusted_where_curl_trusts_it() {
             let got = fetch(&board, &image, &url, "", &["--cacert", &ca]);
             assert_eq!(got, [is_trusted; 2], "{recipe} {protocol}");
         }
+    }
+}
+
+#[test]
+fn a_certificate_that_only_curl_would_take_from_a_ca_is_refused_with_its_cures() {
+    let (board, image) = (Board::new(), Image::sized("v1.32.1", 5000));
+    board.write("image", &image.bytes);
+    let ca = board.path("ca");
+    board.configure(json!({"download": {"caFile": ca, "giveUpAfter": "0s"}}));
+    for (recipe, cause) in [
+        ("by ca server 127.0.0.1", "has no subjectAltName"),
+        (
+            "by ca server 127.0.0.1 keyUsage=digitalSignature",
+            "has no subjectAltName",
+        ),
+        ("by ca server x \"$ip\\n$is_ca\"", "calls itself a CA"),
+    ] {
+        let (_server, url) = serve(&board, recipe, "-tls1_3");
+        let install = [
+            "install",
+            &url,
+            "--version=1.32.1",
+            "--sha256",
+            &image.sha256(),
+        ];
+        let refused = board.slotup(&install).exits(75, cause);
+        assert!(refused.log().contains("list the certificate itself"));
+        board.write("ca", board.read("server"));
+        board.slotup(&install).ok();
     }
 }
 

@@ -14,6 +14,10 @@ use crate::rig::{Board, ENV_SIZE, Image, Running, busybox_path, eventually, full
 const SERVICE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/common/slotup-service");
 const REAL: &str = concat!("exec ", env!("CARGO_BIN_EXE_slotup"), " --root . \"$@\"");
 
+/// With this setting the service's polls take no time, and each adds a byte to `polls`.
+const NO_PAUSES: &str =
+    "sleep() { if [ $1 = 0.1 ]; then echo >>polls; else command sleep $1; fi; }";
+
 /// Its slotup is the shell code `script`, and it notes its reboots in `resets`.
 fn service(board: &Board, script: &str, settings: &str) -> Command {
     board.program("slotup", &format!("echo $1 >>calls; {script}"));
@@ -74,7 +78,11 @@ fn a_slotup_that_dies_hangs_or_does_nothing_in_a_trial_leads_to_a_reboot() {
         ("slotup.trial=1", "exit 0".into(), ""),
         ("slotup.trial=1", "exit 2".into(), "DEVICE_WAIT=1"),
         ("slotup.trial=1", "exit 75".into(), "TRIAL_LIMIT=1"),
-        ("slotup.trial=1", "exec sleep 60".into(), "TRIAL_LIMIT=1"),
+        (
+            "slotup.trial=1",
+            "exec sleep 60".into(),
+            &format!("TRIAL_LIMIT=1; {NO_PAUSES}"),
+        ),
         (
             "slotup.trial=1",
             format!("{is_lost}exit 1"),
@@ -171,11 +179,13 @@ fn a_stop_waits_for_a_slotup_that_does_not_end_only_while_kubeadm_runs() {
     let board = booted_with("slotup.slot=a");
     let deaf = "[ $1 = run ] || exit; trap '' TERM; echo $$ >pid; while :; do sleep 0.1; done";
     board.write("run/slotup/kubeadm-runs", "");
-    let service = serve(&board, deaf, "");
+    let service = serve(&board, deaf, NO_PAUSES);
     eventually("slotup runs", || board.text("pid").ends_with('\n'));
     let is_alive = || fs::exists(format!("/proc/{}/exe", board.text("pid").trim())).unwrap();
     tool("kill", &[&service.child.id().to_string()]);
-    sleep(Duration::from_secs(35));
+    eventually("a minute's polls have passed", || {
+        board.read("polls").len() > 600
+    });
     assert!(is_alive());
     fs::remove_file(board.path("run/slotup/kubeadm-runs")).unwrap();
     service.finish().exits(1, "");
@@ -197,7 +207,7 @@ fn the_default_that_fw_printenv_shows_for_an_unreadable_environment_is_not_belie
 #[test]
 fn a_status_that_hangs_is_asked_only_once() {
     let board = booted_with("slotup.trial=1");
-    let service = serve(&board, "[ $1 = run ] || exec sleep 60; exit 75", "");
+    let service = serve(&board, "[ $1 = run ] || exec sleep 60; exit 75", NO_PAUSES);
     stays_up(&board, service, 3);
     assert_eq!(board.text("calls").matches("status").count(), 1);
 }
