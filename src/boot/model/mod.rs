@@ -23,7 +23,7 @@ use crate::slot::Slot;
 use crate::sweep;
 
 /// A sample checks this many states.
-const SAMPLE_STATES: usize = 1500;
+const SAMPLE_STATES: usize = 2400;
 
 #[derive(Clone, Copy)]
 struct Rules {
@@ -258,7 +258,7 @@ impl Rules {
         let mut came_from: HashMap<World, Option<(usize, String)>> =
             worlds.iter().map(|w| (w.clone(), None)).collect();
         let (mut open, mut random) = (VecDeque::from([0, 1]), sweep::random());
-        for _ in (0..).take_while(|&count| count < SAMPLE_STATES || sweep::is_full()) {
+        for _ in 0..sweep::size(SAMPLE_STATES) {
             let reach = if random.u8(..20) == 0 { usize::MAX } else { 12 };
             let next = match sweep::is_full() {
                 true => open.pop_front(),

@@ -67,10 +67,10 @@ const EDITS: [Edit; 11] = [
 ];
 
 /// A sample takes this many walks in place of exploring every state.
-const SAMPLE_WALKS: u64 = 10;
+const SAMPLE_WALKS: usize = 24;
 
 /// A sample has to find a planted bug within this many walks.
-const WALKS_TO_A_BUG: u64 = 2000;
+const WALKS_TO_A_BUG: usize = 2000;
 
 /// More than any node needs to come to rest.
 const MOST_STEPS: usize = 400;
@@ -189,12 +189,12 @@ fn walk(start: &World, moves: &[Move], random: &mut fastrand::Rng) -> Result<(),
 }
 
 /// Explores every state in a full sweep, and otherwise takes so many seeded `walks`.
-fn check(start: World, faults: &[Fault], edits: &[Edit], walks: u64) -> Result<(), String> {
+fn check(start: World, faults: &[Fault], edits: &[Edit], walks: usize) -> Result<(), String> {
     if sweep::is_full() {
         return explore(start, faults, edits).map(|count| println!("explored {count} states"));
     }
     let (moves, mut random) = (all_moves(&start, faults, edits), sweep::random());
-    (0..walks).try_for_each(|_| walk(&start, &moves, &mut random))
+    (0..sweep::size(walks)).try_for_each(|_| walk(&start, &moves, &mut random))
 }
 
 /// Takes a walk through a random fleet, with many faults.
@@ -345,7 +345,7 @@ fn they_hold_on_random_walks_with_many_faults() {
     };
     let seeds = match setting("WALKS") {
         Some(count) => Vec::from_iter((setting("SEED").unwrap_or(0)..).take(count as usize)),
-        None => sweep::sample(0..1500, 40),
+        None => sweep::sample(0..1500, 90),
     };
     let tell = |seed| Some(format!("seed {seed}: {}", walk_anywhere(seed).err()?));
     let broken: Vec<_> = seeds.into_iter().filter_map(tell).collect();

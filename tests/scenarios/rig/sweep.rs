@@ -1,20 +1,31 @@
-//! How far the models and the scenarios take a long sweep. `SWEEP=full`, which `tests/run full`
-//! sets, asks for every case. Any other run takes a sample, and `SEED` chooses which.
+//! How far the models and the scenarios take a long sweep. `tests/run` takes a sample, and `SEED`
+//! chooses which. `tests/run quick` sets `SWEEP=short` for a smaller sample, and `tests/run full`
+//! sets `SWEEP=full` for every case.
+
+use std::env;
 
 pub fn is_full() -> bool {
-    std::env::var("SWEEP").is_ok_and(|sweep| sweep == "full")
+    env::var("SWEEP").is_ok_and(|sweep| sweep == "full")
+}
+
+/// Returns how many cases to take of a sweep whose usual sample has `count`.
+pub fn size(count: usize) -> usize {
+    match env::var("SWEEP").as_deref() {
+        Ok("full") => usize::MAX,
+        Ok("short") => count.div_ceil(3),
+        _ => count,
+    }
 }
 
 pub fn random() -> fastrand::Rng {
-    fastrand::Rng::with_seed(std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap()))
+    fastrand::Rng::with_seed(env::var("SEED").map_or(1, |seed| seed.parse().unwrap()))
 }
 
-/// Returns all of the `cases` in a full sweep, and otherwise `count` of them, in their order.
+/// Returns as many of the `cases` as [`size`] says, in their order.
 pub fn sample<T>(cases: impl IntoIterator<Item = T>, count: usize) -> Vec<T> {
-    let mut cases = Vec::from_iter(cases.into_iter().enumerate());
-    if !is_full() {
-        cases = random().choose_multiple(cases, count);
-        cases.sort_by_key(|&(index, _)| index);
-    }
-    cases.into_iter().map(|(_, case)| case).collect()
+    let cases = Vec::from_iter(cases.into_iter().enumerate());
+    let count = size(count).min(cases.len());
+    let mut chosen = random().choose_multiple(cases, count);
+    chosen.sort_by_key(|&(index, _)| index);
+    chosen.into_iter().map(|(_, case)| case).collect()
 }

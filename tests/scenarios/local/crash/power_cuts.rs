@@ -3,7 +3,7 @@
 use super::environment;
 use super::life::{LIVES, Life, Subject, record};
 use super::medium::{Disk, Operation, Part, every_crash};
-use crate::rig::ENV_SIZE;
+use crate::rig::{ENV_SIZE, sweep};
 
 /// Each disk boots, and with no state older than the last that was flushed.
 fn check_each(
@@ -42,7 +42,9 @@ fn survives(life: &Life) {
 
 #[test]
 fn every_life_survives_a_power_cut_at_every_point() {
-    LIVES.iter().for_each(survives);
+    sweep::sample(&LIVES, LIVES.len())
+        .into_iter()
+        .for_each(survives);
 }
 
 /// Every write goes to the copy that is live.
@@ -80,7 +82,7 @@ fn a_missing_flush_or_a_write_to_the_live_copy_is_caught() {
             "a flushed state is lost",
         ),
     ];
-    for (bug, life, words) in bugs {
+    for (bug, life, words) in sweep::sample(bugs, bugs.len()) {
         let (subject, start, mut operations) = record(&LIVES[life]);
         bug(&start, &mut operations);
         let mut faults = Vec::new();

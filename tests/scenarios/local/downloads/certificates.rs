@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::rig::site::with_only;
-use crate::rig::{Board, Image, Running, tool};
+use crate::rig::{Board, Image, Running, sweep, tool};
 
 /// `own NAME` signs for itself, and `by CA NAME` for another. Each leaves NAME and NAME.key.
 const FUNCTIONS: &str = r#"cd "$0"
@@ -82,8 +82,9 @@ fn a_server_is_trusted_where_curl_trusts_it() {
     board.write("image", &image.bytes);
     let ca = board.path("ca");
     board.configure(json!({"download": {"caFile": ca, "giveUpAfter": "0s"}}));
-    for &(recipe, is_trusted) in CASES {
-        for protocol in ["-tls1_2", "-tls1_3"] {
+    for (number, &(recipe, is_trusted)) in CASES.iter().enumerate() {
+        let protocols = ["-tls1_2", "-tls1_3"].into_iter().cycle().skip(number % 2);
+        for protocol in protocols.take(sweep::size(2).min(2)) {
             let (_server, url) = serve(&board, recipe, protocol);
             let got = fetch(&board, &image, &url, "", &["--cacert", &ca]);
             assert_eq!(got, [is_trusted; 2], "{recipe} {protocol}");

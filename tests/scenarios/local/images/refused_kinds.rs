@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::rig::{Board, Image, Outcome, Running, SLOT_SIZE, Server, tool, upgrade};
+use crate::rig::{Board, Image, Outcome, Running, SLOT_SIZE, Server, sweep, tool, upgrade};
 
 /// Makes `fs`, and `gpt` and `mbr` with that in their second partitions.
 const SETUP: &str = r#"
@@ -118,7 +118,7 @@ impl Workshop {
 #[test]
 fn a_wrapper_is_refused_by_name_with_the_command_that_takes_it_off() {
     let shop = Workshop::new();
-    for (recipe, name) in CURABLE {
+    for (recipe, name) in sweep::sample(CURABLE, CURABLE.len()) {
         shop.0.write("slot-b", vec![0; SLOT_SIZE]);
         shop.make(recipe);
         shop.is_refused(name);
@@ -211,7 +211,7 @@ fn what_follows_a_complete_stream_is_ignored_when_the_checksum_is_right() {
     let bytes = shop.0.read("work/fs");
     let version = "v1.32.1".into();
     let image = Image { version, bytes };
-    for compressor in ["gzip", "xz -0", "zstd"] {
+    for compressor in sweep::sample(["gzip", "xz -0", "zstd"], 3) {
         for (tail, needs_checksum) in [
             ("echo '{\"supported_devices\": []} FWx0'", false),
             ("head -c 1M /dev/zero | tr '\\0' '\\377'", false),
