@@ -1,4 +1,4 @@
-//! Real block devices. These need root, so `tests/run` asks for them by name.
+//! Real block devices.
 
 use std::fs;
 use std::os::unix::fs::{FileExt, symlink};
