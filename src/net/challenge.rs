@@ -29,7 +29,7 @@ impl Challenge {
             Err(_) if !header.split(' ').any(is_bearer) => return None,
             Err(_) => {
                 return Some(Err(anyhow!(
-                    "its WWW-Authenticate header is malformed; a URL there needs quotes"
+                    "the WWW-Authenticate header that names it is malformed; a URL there needs quotes"
                 )));
             }
         };

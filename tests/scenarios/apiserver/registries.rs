@@ -299,8 +299,9 @@ fn a_token_server_cannot_spend_another_hosts_login_and_an_unfit_challenge_is_nam
     let registry = Server::new(move |request, reply| {
         let challenge = match request.path.rsplit('/').next().unwrap() {
             "basic" => "Basic realm=x".into(),
-            "relative" => "Bearer realm=/token".into(),
-            _ => format!("Bearer realm={realm}"),
+            "relative" => r#"Bearer realm="/token""#.into(),
+            "unquoted" => format!("Bearer realm={realm}"),
+            _ => format!(r#"Bearer realm="{realm}""#),
         };
         reply.head(401, &format!("WWW-Authenticate: {challenge}\r\n"));
     });
@@ -317,4 +318,5 @@ fn a_token_server_cannot_spend_another_hosts_login_and_an_unfit_challenge_is_nam
     board.write(LOGINS, json!({"auths": logins}).to_string());
     install(&board, &url("basic")).exits(1, "which only a token server takes");
     install(&board, &url("relative")).exits(1, "\"/token\" is not an http");
+    install(&board, &url("unquoted")).exits(1, "needs quotes");
 }

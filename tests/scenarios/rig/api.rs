@@ -25,7 +25,9 @@ impl Api {
             .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
             .root_certs(RootCerts::new_with_certs(&chain("ca.crt")))
             .client_cert(Some(ClientCert::new_with_certs(&chain("admin.crt"), key)));
-        let config = ureq::Agent::config_builder().tls_config(tls.build());
+        let config = ureq::Agent::config_builder()
+            .tls_config(tls.build())
+            .http_status_as_error(false);
         let port = String::from_utf8(read("port")).unwrap();
         Self {
             agent: config.proxy(None).build().new_agent(),
@@ -79,7 +81,12 @@ impl Api {
             .uri(format!("{}{path}", self.server))
             .header("Content-Type", kind)
             .body(body.unwrap_or_default());
-        let response = self.agent.run(request.unwrap()).ok()?;
+        let mut response = self.agent.run(request.unwrap()).ok()?;
+        if !response.status().is_success() {
+            // A connection is used again only if its answer was read.
+            _ = response.body_mut().read_to_vec();
+            return None;
+        }
         Some(BufReader::new(response.into_body().into_reader()))
     }
 }

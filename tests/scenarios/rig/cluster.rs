@@ -14,6 +14,9 @@ pub const UPGRADES: &str = "/apis/monok8s.io/v1alpha1/osupgrades";
 pub const LOCKS: &str = "/apis/monok8s.io/v1alpha1/osupgradelocks";
 pub const PROGRESS: &str = "/apis/monok8s.io/v1alpha1/namespaces/mono-system/osupgradeprogresses";
 
+/// A later `kubectl apply` removes the keys that are in this annotation and not in its own file.
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
 pub struct Cluster {
     /// This is `None` only while it is being given back.
     servers: Option<ControlPlane>,
@@ -121,6 +124,14 @@ impl Cluster {
     }
 
     pub fn apply(&self, object: &Value) {
+        // This is what nearly every scenario begins with, and kubectl is slow to start.
+        let is_upgrade = object["kind"] == "OSUpgrade";
+        let mut annotated = object.clone();
+        annotated["metadata"]["annotations"][LAST_APPLIED] = object.to_string().into();
+        let path = format!("{UPGRADES}?fieldValidation=Strict");
+        if is_upgrade && self.api.send("POST", &path, &annotated).is_some() {
+            return;
+        }
         self.apply_text(&object.to_string()).ok();
     }
 

@@ -43,7 +43,7 @@ impl ControlPlane {
         let mut janitor = Command::new("sh");
         janitor.args([
             "-c",
-            r#"trap '' INT; read -r _; "$0" stop "$1"; rm -rf "$1""#,
+            r#"trap '' INT TERM; read -r _; "$0" stop "$1"; rm -rf "$1""#,
             SCRIPT,
             &directory,
         ]);

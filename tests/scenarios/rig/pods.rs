@@ -40,6 +40,10 @@ pub fn is_serving(pod: &Value) -> bool {
 /// not start.
 pub fn tend(api: &Api) -> Option<()> {
     let pods = api.list("/api/v1/pods")?;
+    // Most scenarios have no pods, and asking for them keeps the apiserver busy.
+    if pods.is_empty() {
+        std::thread::sleep(std::time::Duration::from_millis(400));
+    }
     for pod in &pods {
         let (namespace, name) = (pod["metadata"]["namespace"].as_str()?, name_of(pod));
         let path = format!("/api/v1/namespaces/{namespace}/pods/{name}");

@@ -21,7 +21,7 @@ pub fn eventually(what: &str, mut is_so: impl FnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE, "never happened: {what}");
         // Looking takes CPU time from what is waited for.
         let pause =
-            (start.elapsed() / 20).clamp(Duration::from_millis(5), Duration::from_millis(50));
+            (start.elapsed() / 20).clamp(Duration::from_millis(5), Duration::from_millis(150));
         std::thread::sleep(pause);
     }
 }

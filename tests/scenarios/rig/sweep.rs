@@ -11,7 +11,7 @@ pub fn is_full() -> bool {
 /// Returns how many cases to take of a sweep whose usual sample has `count`.
 pub fn size(count: usize) -> usize {
     match env::var("SWEEP").as_deref() {
-        Ok("full") => usize::MAX,
+        _ if is_full() => usize::MAX,
         Ok("short") => count.div_ceil(3),
         _ => count,
     }

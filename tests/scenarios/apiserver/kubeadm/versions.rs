@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::apiserver::kubeadm::order::fleet_with_kubeadm;
-use crate::rig::{Board, Cluster, Image, Server, upgrade};
+use crate::rig::{Board, Cluster, Image, Server, UPGRADES, upgrade};
 
 const INVALID: &str = "v latest 1..2 1.2. .1 1.2.x 3fa9c1 1.2.3- 1.2.3.4.5.6 1:2.3 1.2/3 -1";
 
@@ -16,6 +16,12 @@ const VALID: &str = "v1.34.3+rke2r10 v1.34.3+k3s1 v1.34.3-eks-5e0fdde v1.34.3-gk
 fn each_is_shown_as_written_passes_the_crd_and_makes_a_label() {
     let board = Board::new();
     let cluster = Cluster::with(&board);
+    cluster.apply(&upgrade(&[Image::new("v1.32.0").entry("x")]));
+    let is_taken = |image: &Image| {
+        let spec = upgrade(&[image.entry("http://127.0.0.1:9/")]);
+        let path = format!("{UPGRADES}/december");
+        cluster.api.send("PATCH", &path, &spec).is_some()
+    };
     for version in VALID.split_whitespace() {
         let image = Image::sized(version, 5000);
         board.settle_on(&image);
@@ -26,7 +32,7 @@ fn each_is_shown_as_written_passes_the_crd_and_makes_a_label() {
         let node = json!({"status": {"nodeInfo": {"bootID": board.boot_id()}}});
         let path = "/api/v1/nodes/node-1/status";
         cluster.api.send("PATCH", path, &node).unwrap();
-        cluster.apply(&upgrade(&[image.entry("http://127.0.0.1:9/")]));
+        assert!(is_taken(&image), "{version}");
         board.slotup(&["run"]).exits(0, "up to date");
         assert_eq!(cluster.status()["targetVersion"], version);
         let node = cluster.get("node", "node-1");
@@ -37,8 +43,7 @@ fn each_is_shown_as_written_passes_the_crd_and_makes_a_label() {
     for version in INVALID.split(' ') {
         let install = ["install", "x", &format!("--version={version}")];
         board.slotup(&install).exits(2, "--help");
-        let document = upgrade(&[Image::sized(version, 1).entry("x")]).to_string();
-        assert_eq!(cluster.apply_text(&document).status, Some(1), "{version}");
+        assert!(!is_taken(&Image::sized(version, 1)), "{version}");
     }
 }
 

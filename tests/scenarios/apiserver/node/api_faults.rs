@@ -8,7 +8,8 @@ use serde_json::json;
 
 use crate::apiserver::node::update::asked_for;
 use crate::rig::{
-    Board, Cluster, Fleet, Image, Proxy, Reply, Request, SLOT_SIZE, Server, UPGRADES, upgrade,
+    Board, Cluster, Fleet, Image, Proxy, Reply, Request, SLOT_SIZE, Server, UPGRADES, sweep,
+    upgrade,
 };
 
 fn pass_on(reply: &mut Reply, forward: &dyn Fn() -> (u16, Vec<u8>)) {
@@ -109,8 +110,11 @@ fn each_request_in_turn(is_carried_out: bool, image: fn(&str) -> Image, end: &st
         }
     });
     board.configure(json!({"health": {"timeout": if end == "Completed" { "60s" } else { "0s" }}}));
-    for number in 0.. {
-        let image = image(&format!("v1.32.{}", number + 1));
+    let mut patch_level = 0;
+    // This fails the request with that number, and returns how many there were.
+    let mut update = |number: isize| {
+        patch_level += 1;
+        let image = image(&format!("v1.32.{patch_level}"));
         let server = Server::of(image.zstd());
         let spec = upgrade(&[image.entry(&server.url("/"))]);
         cluster
@@ -149,10 +153,13 @@ fn each_request_in_turn(is_carried_out: bool, image: fn(&str) -> Image, end: &st
             (end.into(), left.into(), expected, 1),
             "request {number}"
         );
-        if countdown.load(Relaxed) >= 0 {
-            assert!(number > 10);
-            return println!("{end}, carried out: {is_carried_out}: {number} requests");
-        }
+        number - countdown.load(Relaxed)
+    };
+    let requests = update(-1);
+    assert!(requests > 10);
+    println!("{end}, carried out: {is_carried_out}: {requests} requests");
+    for number in sweep::sample(0..requests, 8) {
+        update(number);
     }
 }
 

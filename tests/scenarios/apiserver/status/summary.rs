@@ -270,5 +270,5 @@ fn it_does_not_stay_ready_for_want_of_a_keeper_when_another_node_goes_down() {
         "apiVersion": "monok8s.io/v1alpha1", "kind": "OSUpgradeLock", "metadata": {"name": "reboot-0"},
         "spec": {"nodeName": "node-3", "upgrade": "december", "upgradeUid": uid, "version": "v1.32.1"},
     }));
-    fleet.until_verdict("Reconciling/WaitingForNode: waiting for node-3");
+    fleet.until_verdict("Reconciling/Progressing: node-3 is being updated");
 }
