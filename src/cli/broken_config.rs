@@ -28,6 +28,7 @@ pub fn open_board(
         let is_unread = |key: &&str| has_key(text, key) && sound.get(section).get(key).is_missing();
         has_key(text, section) && !sections.contains(&section) || keys.iter().any(is_unread)
     };
+    let has_lost_env = is_lost("env", ["config", "slotVariable"]);
     let has_lost_slots = is_lost("slots", ["a", "b"]);
     if has_lost_slots {
         // These lead nowhere, so only `slotup.slot=` can say which slot runs.
@@ -39,28 +40,38 @@ pub fn open_board(
     let needs_running_slot = match command {
         OnBoard::Status { .. } | OnBoard::Rollback { .. } | OnBoard::Hold { .. } => true,
         OnBoard::Env(command) => matches!(command, Env::Init { .. }),
-        OnBoard::Run(run) if !run.dry_run => {
-            // Only the right environment can show this boot's trial, so it may be a lost one.
+        // Without its `env`, this could set another variable than the one that U-Boot reads.
+        // U-Boot's count of boots ends such a trial.
+        OnBoard::Run(run) if !run.dry_run && !has_lost_env => {
             console::fail_trial(&board, &mistake, !run.no_reboot)?;
             return Err(mistake);
         }
         _ => return Err(mistake),
     };
     let knows_running_slot = || !has_lost_slots || matches!(board.layout.running(), Ok(Some(_)));
-    if is_lost("env", ["config", "slotVariable"]) || needs_running_slot && !knows_running_slot() {
+    if has_lost_env || needs_running_slot && !knows_running_slot() {
         return Err(mistake.context(
             "the place of the environment or the slots cannot be read; correct the file, or name \
              another with --config",
         ));
     }
-    log::warn!("{mistake:#}; going on without that part");
+    let kept = match sections.is_empty() {
+        true => "the defaults".into(),
+        false => format!("only its sections {}", sections.join(", ")),
+    };
+    log::warn!("{mistake:#}; going on with {kept}");
     Ok(board)
 }
 
-/// Whether this word stands anywhere outside a comment. A path is one word.
+/// Whether this word begins a line or stands before a colon, outside a comment.
 fn has_key(text: &str, key: &str) -> bool {
-    let lines = text.lines().flat_map(|line| line.split('#').next());
-    let is_between_words = |c: char| !c.is_alphanumeric() && !"/_-.".contains(c);
-    let mut words = lines.flat_map(|line| line.split(is_between_words));
-    words.any(|word| word.eq_ignore_ascii_case(key))
+    // A path is one word, but `env.config` is two.
+    let is_between_words = |c: char| !c.is_alphanumeric() && !"/_-".contains(c);
+    let is_key = |word: &str| word.eq_ignore_ascii_case(key);
+    let words = |text| str::split(text, is_between_words).filter(|word| !word.is_empty());
+    let mut lines = text.lines().flat_map(|line| line.split('#').next());
+    lines.any(|line| {
+        let before_colons = line.rsplit(':').skip(1).flat_map(|it| words(it).last());
+        words(line).take(1).chain(before_colons).any(is_key)
+    })
 }

@@ -1,20 +1,29 @@
 //! Whether a server's certificate is trusted. rustls decides, unless that very certificate is listed.
 
-use std::env;
+use std::path::PathBuf;
+use std::{env, fs};
 
 use log::warn;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key};
+use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use x509_cert::certificate::{CertificateInner, Raw, TbsCertificateInner};
 use x509_cert::der::Decode;
-use x509_cert::der::oid::db::rfc5280::ID_CE_SUBJECT_ALT_NAME;
-use x509_cert::ext::pkix::{BasicConstraints, KeyUsage};
-use x509_cert::{Certificate, TbsCertificate};
+use x509_cert::der::oid::db::rfc4519::COMMON_NAME;
+use x509_cert::der::oid::db::rfc5280::{
+    ANY_EXTENDED_KEY_USAGE, ID_CE_SUBJECT_ALT_NAME, ID_KP_SERVER_AUTH,
+};
+use x509_cert::ext::pkix::name::DirectoryString;
+use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage};
 
 use super::Manner;
+use crate::text;
+
+type Fields = TbsCertificateInner<Raw>;
 
 #[derive(Clone, Debug)]
 pub enum Roots {
@@ -107,6 +116,9 @@ fn verify_listed(
 ) -> Result<ServerCertVerified, Error> {
     let fields = fields(server).ok_or(CertificateError::BadEncoding)?;
     check_dates(&fields, now)?;
+    if !is_for_servers(&fields) {
+        return Err(CertificateError::InvalidPurpose.into());
+    }
     let mut extensions = fields.extensions().into_iter().flatten();
     if extensions.any(|it| it.extn_id == ID_CE_SUBJECT_ALT_NAME) {
         verify_server_name(&ParsedCertificate::try_from(server)?, name)?;
@@ -126,11 +138,17 @@ fn may_issue(root: &CertificateDer, now: UnixTime) -> bool {
         };
         let usage = fields.get_extension::<KeyUsage>().ok().flatten();
         let may_sign = usage.is_none_or(|(_, usage)| usage.key_cert_sign());
-        is_ca && may_sign && check_dates(&fields, now).is_ok()
+        is_ca && may_sign && is_for_servers(&fields) && check_dates(&fields, now).is_ok()
     })
 }
 
-fn check_dates(fields: &TbsCertificate, now: UnixTime) -> Result<(), CertificateError> {
+fn is_for_servers(fields: &Fields) -> bool {
+    let purposes = fields.get_extension::<ExtendedKeyUsage>().ok().flatten();
+    let fitting = [ID_KP_SERVER_AUTH, ANY_EXTENDED_KEY_USAGE];
+    purposes.is_none_or(|(_, purposes)| purposes.0.iter().any(|it| fitting.contains(it)))
+}
+
+fn check_dates(fields: &Fields, now: UnixTime) -> Result<(), CertificateError> {
     let validity = fields.validity();
     match now.as_secs() {
         now if now < validity.not_before.to_unix_duration().as_secs() => {
@@ -143,12 +161,24 @@ fn check_dates(fields: &TbsCertificate, now: UnixTime) -> Result<(), Certificate
     }
 }
 
-fn fields(der: &CertificateDer) -> Option<TbsCertificate> {
-    Some(Certificate::from_der(der).ok()?.tbs_certificate().clone())
+fn fields(der: &CertificateDer) -> Option<Fields> {
+    Some(
+        CertificateInner::<Raw>::from_der(der)
+            .ok()?
+            .tbs_certificate()
+            .clone(),
+    )
 }
 
+/// Of several common names, Go and curl take the last.
 pub(super) fn common_name(der: &CertificateDer) -> Option<String> {
-    Some(fields(der)?.subject().common_name().ok()??.into())
+    let fields = fields(der)?;
+    let last = fields
+        .subject()
+        .iter()
+        .filter(|it| it.oid == COMMON_NAME)
+        .last()?;
+    Some(DirectoryString::try_from(&last.value).ok()?.into())
 }
 
 /// rustls's own functions would refuse a certificate of version 1, which `openssl x509 -req`
@@ -163,18 +193,31 @@ pub(super) fn public_key(der: &CertificateDer) -> Result<SubjectPublicKeyInfoDer
 /// if they cannot be read.
 fn system_roots(manner: Manner) -> Option<Vec<CertificateDer<'static>>> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
-    let curls_own = variable("CURL_CA_BUNDLE").filter(|_| manner == Manner::Curl);
-    let found = match &curls_own {
-        Some(bundle) => rustls_native_certs::load_certs_from_paths(Some(bundle.as_ref()), None),
-        None => rustls_native_certs::load_native_certs(),
+    let named = match variable("CURL_CA_BUNDLE").filter(|_| manner == Manner::Curl) {
+        Some(bundle) => vec![bundle.into()],
+        None => {
+            let folders = variable("SSL_CERT_DIR");
+            let folders = folders.iter().flat_map(env::split_paths);
+            let bundle = variable("SSL_CERT_FILE").map(PathBuf::from);
+            folders.flat_map(files_in).chain(bundle).collect()
+        }
     };
-    found
-        .errors
-        .iter()
-        .for_each(|error| warn!("a root certificate: {error}"));
-    let is_chosen = curls_own
-        .or(variable("SSL_CERT_FILE"))
-        .or(variable("SSL_CERT_DIR"))
-        .is_some();
-    (is_chosen || !found.certs.is_empty()).then_some(found.certs)
+    let is_chosen = !named.is_empty() || variable("SSL_CERT_DIR").is_some();
+    let files = match is_chosen {
+        true => named,
+        false => Vec::from_iter(openssl_probe::probe().cert_file),
+    };
+    let mut roots = Vec::new();
+    for file in files {
+        match text::read_file_bytes(&file) {
+            Ok(pem) => roots.extend(CertificateDer::pem_slice_iter(&pem).flatten()),
+            Err(error) => warn!("root certificates: {error:#}"),
+        }
+    }
+    (is_chosen || !roots.is_empty()).then_some(roots)
+}
+
+fn files_in(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.map(|entry| entry.path()).filter(|it| it.is_file())
 }

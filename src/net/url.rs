@@ -76,10 +76,20 @@ impl Url {
             .unwrap_or_default();
         let query_start = location.iter().position(|&byte| byte == b'?');
         let (target, query) = location.split_at(query_start.unwrap_or(location.len()));
-        let base = self.origin() + self.0.path();
-        let [base, target] =
-            [base.as_bytes(), target].map(|it| percent_encode(it, UNFIT_IN_PATH).to_string());
-        let joined = UriRef::parse(&*target)?.resolve_against(&fluent_uri::Uri::parse(&*base)?)?;
+        let target = percent_encode(target, UNFIT_IN_PATH).to_string();
+        let joined = match target.split_once("//") {
+            Some(("", _)) => format!("{}:{target}", self.0.scheme_str().unwrap_or_default()),
+            Some((scheme, _)) if scheme.ends_with(':') && !scheme.contains('/') => target,
+            _ => {
+                // Servers send paths that the standard forbids, so these are escaped meanwhile.
+                const FORBIDDEN: &AsciiSet = &UNFIT_IN_PATH.add(b'%').add(b'[').add(b']');
+                let escape = |path: &str| percent_encode(path.as_bytes(), FORBIDDEN).to_string();
+                let (base, target) = (self.origin() + &escape(self.0.path()), escape(&target));
+                let base = fluent_uri::Uri::parse(&*base)?;
+                let joined = UriRef::parse(&*target)?.resolve_against(&base)?;
+                percent_decode_str(joined.as_str()).decode_utf8()?.into()
+            }
+        };
         format!("{joined}{}", percent_encode(query, UNFIT)).parse()
     }
 }
@@ -138,11 +148,18 @@ mod tests {
             ("?y=http://z", "https://host:8443/a/b/c?y=http://z"),
             ("{d}?e[]=|", "https://host:8443/a/b/%7Bd%7D?e[]=|"),
             ("//other/d", "https://other/d"),
+            ("d[1]/100%/%41//e", "https://host:8443/a/b/d[1]/100%/%41//e"),
+            ("http://other/[1]/%2e%2e/d", "http://other/[1]/%2e%2e/d"),
             ("http://[::1]/\u{e9}", "http://[::1]/%C3%A9"),
         ] {
             let joined = base.join(location.as_bytes()).unwrap();
             assert_eq!(joined.uri().to_string(), expected);
         }
+        let odd: Url = "http://[::1]/a[1]/5%/b".parse().unwrap();
+        assert_eq!(
+            odd.join(b"c").unwrap().to_string(),
+            "http://[::1]:80/a[1]/5%/c"
+        );
         assert!(base.join(b"file:///etc/shadow").is_err());
     }
 

@@ -198,7 +198,8 @@ fn explain(error: &ScanError, text: &str) -> anyhow::Error {
     let (line, column) = (error.marker().line(), error.marker().col() + 1);
     let what = excerpt(&error.info(), 200);
     let is_indented_with_tab = |line: &str| line.trim_start_matches(' ').starts_with('\t');
-    let hint = match text.lines().any(is_indented_with_tab) {
+    let is_json = text.trim_start().starts_with('{');
+    let hint = match !is_json && text.lines().any(is_indented_with_tab) {
         true => "; indent with spaces, since YAML allows no tabs there",
         false => hint_at_pasted_spaces(text),
     };

@@ -75,6 +75,15 @@ pub fn by_leading_mark(start: &[u8]) -> Option<Misfit> {
     find(LEADING, start)
 }
 
+/// This also finds a GPT whose entries are damaged, or lie further into the disk.
+pub fn gpt(start: &[u8]) -> Option<Misfit> {
+    let has_header = [512, 4096].iter().any(|&at| has(start, at, b"EFI PART"));
+    let is_protective = has(start, 450, b"\xee") && has(start, 454, b"\x01\0\0\0");
+    let cure = "cut out the root partition with dd; `sfdisk -l FILE` shows where it lies";
+    (has_header || is_protective && has(start, 510, b"\x55\xaa"))
+        .then(|| Misfit::new("a whole disk with a partition table (GPT)", cure))
+}
+
 pub fn iso(start: &[u8]) -> Option<Misfit> {
     has(start, 0x8001, b"CD001").then(|| Misfit::new("an ISO 9660 image", NOT_THE_ROOT))
 }

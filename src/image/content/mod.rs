@@ -80,6 +80,7 @@ fn misfit(start: &[u8]) -> Option<Misfit> {
     }
     kinds::iso(start)
         .or_else(|| whole_disk(start))
+        .or_else(|| kinds::gpt(start))
         .or_else(|| plain_text(start))
 }
 

@@ -157,6 +157,7 @@ fn a_broken_configuration_stops_no_rescue_that_is_sure_of_what_it_touches() {
         "\0\0\0",
         "health:\n\ttimeout: 1m\nslots: {a: x, b: y}",
         "- a list",
+        "rebootCommand: [env, reboot]\nhelth: {}",
     ] {
         board.write(CONFIG, broken);
         for command in [&["status"][..], &["hold", "off"], &["env", "get", "slot"]] {
@@ -171,6 +172,8 @@ fn a_broken_configuration_stops_no_rescue_that_is_sure_of_what_it_touches() {
         good.clone() + "env: {}\n",
         format!("health: [\n{good}"),
         r#"{"env": {"config": "/moved"}, "env": {}}"#.into(),
+        "env.config: /moved".into(),
+        "{env.slotVariable: boot_part}".into(),
     ] {
         board.write(CONFIG, broken);
         board.untouched_by(|| {
@@ -185,4 +188,23 @@ fn a_broken_configuration_stops_no_rescue_that_is_sure_of_what_it_touches() {
     for command in [&["rollback"][..], &["env", "init", "--force", &text]] {
         board.untouched_by(|| board.slotup(command).exits(2, "slost"));
     }
+}
+
+#[test]
+fn a_trial_is_left_to_u_boot_if_the_name_of_its_slot_variable_cannot_be_read() {
+    let board = Board::new();
+    board.install(&Image::new("v1.32.1")).ok();
+    board.boot();
+    for broken in [
+        "env:\n\tslotVariable: boot_part",
+        "compatible: @BOARD@\nenv: {slotVariable: boot_part}",
+        "env: {slotVarible: boot_part}",
+    ] {
+        board.write(CONFIG, broken);
+        board.untouched_by(|| board.slotup(&["run"]).exits(2, "config.yaml"));
+    }
+    board.write(CONFIG, "health:\n\ttimeout: 1m");
+    board
+        .slotup(&["run", "--no-reboot"])
+        .exits(1, "failed its trial");
 }

@@ -31,6 +31,11 @@ const CASES: &[(&str, bool)] = &[
     ("by ca server x $ip; cp server ca", true),
     ("by ca chain middle $is_ca; by chain server x $ip", true),
     ("new ca ca | openssl x509 -req -key ca.key -out ca; cp ca chain; by ca server x $ip", true),
+    ("own ca ca -set_serial 0x$(printf %048d 0 | tr 0 1); cp ca chain; by ca server x $ip", true),
+    ("own server 127.0.0.1 -set_serial 0x$(printf %048d 0 | tr 0 1); cp server ca", true),
+    ("own server x/CN=127.0.0.1; cp server ca", true),
+    ("own server x -addext $ip -addext extendedKeyUsage=clientAuth; cp server ca", false),
+    ("own ca ca -addext extendedKeyUsage=clientAuth; cp ca chain; by ca server x $ip", false),
     ("new server 127.0.0.1 | openssl x509 -req -key server.key -days -1 -out server; cp server ca", false),
     ("own server 127.0.0.1 -addext $ip", false),
     ("own server other; cp server ca", false),
@@ -139,6 +144,9 @@ fn without_a_ca_file_the_systems_certificates_count() {
         let got = fetch(&board, &image, &url, &variables, &[]);
         assert_eq!(got, [is_trusted; 2], "{variables}");
     }
+    let as_notepad_saves = format!("\u{feff}{}", board.text("ca").replace('\n', "\r\n"));
+    let variables = format!("SSL_CERT_FILE={}", board.write("saved", as_notepad_saves));
+    assert!(fetch(&board, &image, &url, &variables, &[])[1]);
 }
 
 #[test]
