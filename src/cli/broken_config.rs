@@ -71,7 +71,10 @@ fn has_key(text: &str, key: &str) -> bool {
     let words = |text| str::split(text, is_between_words).filter(|word| !word.is_empty());
     let mut lines = text.lines().flat_map(|line| line.split('#').next());
     lines.any(|line| {
-        let before_colons = line.rsplit(':').skip(1).flat_map(|it| words(it).last());
+        let before_colons = line
+            .rsplit(':')
+            .skip(1)
+            .flat_map(|it| words(it).next_back());
         words(line).take(1).chain(before_colons).any(is_key)
     })
 }

@@ -12,8 +12,8 @@ use crate::wait::{self, TICK};
 
 pub const BLOCK_SIZE: usize = 512 << 10;
 
-/// Decoding, hashing and writing each hold one block, and the others even out their speeds.
-const BLOCKS_IN_FLIGHT: usize = 5;
+/// Decoding, hashing and writing each hold one block, and the fourth evens out their speeds.
+const BLOCKS_IN_FLIGHT: usize = 4;
 
 /// A slot is read by this many threads, so that its device is never idle. Each has two blocks.
 const READERS: usize = 3;

@@ -14,8 +14,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::blocks::{Aligned, BLOCK_SIZE};
 use crate::slot::Device;
 
-/// How many blocks the reading may be ahead: 512 MiB, for 1 MiB of hashes.
-const LEAD: u64 = 1024;
+/// How many blocks the reading may be ahead: 256 MiB, for 512 KiB of hashes.
+const LEAD: u64 = 512;
 
 /// A block is read in halves, so that half of the buffer never takes memory.
 const HALF: usize = BLOCK_SIZE / 2;

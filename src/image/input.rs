@@ -19,7 +19,7 @@ use crate::source::Source;
 use crate::wait::locked;
 
 const CHUNK_SIZE: usize = 64 << 10;
-const CHUNKS_IN_FLIGHT: usize = 6;
+const CHUNKS_IN_FLIGHT: usize = 3;
 
 /// Empty and skippable frames could go on for ever without filling the slot.
 const MAX_PADDING: u64 = 128 << 20;

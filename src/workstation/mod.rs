@@ -28,7 +28,7 @@ Deltas are written beside it, and have to be served beside it too.
 Example:
   slotup pack rootfs.ext4 --version v1.34.3 --output v1.34.3.img.zst \\
     --from v1.34.0.img.zst")]
-    Pack(pack::Arguments),
+    Pack(Box<pack::Arguments>),
 }
 
 /// `root` and `config` are the options that every command has. The result goes to `print`.
@@ -40,7 +40,7 @@ pub fn run(
     print: fn(&[u8]) -> Result<()>,
 ) -> Result<()> {
     match command {
-        Command::Pack(arguments) => print(pack::run(arguments, root, config, meter)?.as_bytes()),
+        Command::Pack(arguments) => print(pack::run(*arguments, root, config, meter)?.as_bytes()),
         // Whatever goes wrong, the exit status of `plan` is 1.
         Command::Plan(arguments) => {
             plan::run(arguments, root, config, print).map_err(|error| Reason::Error.error(error))

@@ -127,10 +127,10 @@ impl Member {
             "data/kubernetes/node-1.pem",
             fs::read(cluster.path("node-1.pem")).unwrap(),
         );
-        Self {
-            appliance: Appliance::with_factory_image(files, image("v1.34.0", "")),
-            cluster,
-        }
+        let appliance = Appliance::with_factory_image(files, image("v1.34.0", ""));
+        // Nobody presses a key, and U-Boot keeps the CPU busy while it waits for one.
+        appliance.files.fw_setenv("bootdelay", "0");
+        Self { appliance, cluster }
     }
 
     pub fn ask_for(&self, image: &Image, server: &Server) {
