@@ -40,9 +40,9 @@ pub fn open_board(
     let needs_running_slot = match command {
         OnBoard::Status { .. } | OnBoard::Rollback { .. } | OnBoard::Hold { .. } => true,
         OnBoard::Env(command) => matches!(command, Env::Init { .. }),
-        // Without its `env`, this could set another variable than the one that U-Boot reads.
-        // U-Boot's count of boots ends such a trial.
-        OnBoard::Run(run) if !run.dry_run && !has_lost_env => {
+        // Without its `env`, this could set another variable than the one that U-Boot reads, unless
+        // `altbootcmd` shows that the default is right. U-Boot's count of boots ends other trials.
+        OnBoard::Run(run) if !run.dry_run && (!has_lost_env || board.check_way_back().is_ok()) => {
             console::fail_trial(&board, &mistake, !run.no_reboot)?;
             return Err(mistake);
         }

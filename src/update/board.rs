@@ -175,9 +175,13 @@ impl Board {
 
     /// Checks that U-Boot would fall back, and that the update can be stored safely.
     pub fn check_environment(&self) -> Result<()> {
-        check_way_back(&self.store()?.read()?, &self.config.env.slot_variable)?;
+        self.check_way_back()?;
         self.check_redundant()?;
         self.check_room()
+    }
+
+    pub fn check_way_back(&self) -> Result<()> {
+        check_way_back(&self.store()?.read()?, &self.config.env.slot_variable)
     }
 
     pub fn check_redundant(&self) -> Result<()> {

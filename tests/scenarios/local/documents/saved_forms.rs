@@ -195,6 +195,11 @@ fn a_trial_is_left_to_u_boot_if_the_name_of_its_slot_variable_cannot_be_read() {
     let board = Board::new();
     board.install(&Image::new("v1.32.1")).ok();
     board.boot();
+    board.fw_setenv("boot_part", "b");
+    board.fw_setenv(
+        "altbootcmd",
+        "if test $boot_part = a; then setenv boot_part b; else setenv boot_part a; fi; boot",
+    );
     for broken in [
         "env:\n\tslotVariable: boot_part",
         "compatible: @BOARD@\nenv: {slotVariable: boot_part}",
@@ -203,8 +208,10 @@ fn a_trial_is_left_to_u_boot_if_the_name_of_its_slot_variable_cannot_be_read() {
         board.write(CONFIG, broken);
         board.untouched_by(|| board.slotup(&["run"]).exits(2, "config.yaml"));
     }
-    board.write(CONFIG, "health:\n\ttimeout: 1m");
+    board.write(CONFIG, "env: {slotVariable: boot_part}\nhelth: {}");
     board
         .slotup(&["run", "--no-reboot"])
         .exits(1, "failed its trial");
+    let chosen = board.slotup(&["env", "get", "boot_part"]).ok();
+    assert_eq!(chosen.text().trim(), "a");
 }

@@ -45,8 +45,8 @@ const CURABLE: &[(&str, &str)] = &[
 #[rustfmt::skip]
 const INCURABLE: &[(&str, &str)] = &[
     ("tar -cf in tree", "a tar archive; unpack it with `tar -xf in`"),
-    ("cp gpt in; echo damage | dd of=in bs=512 seek=2 conv=notrunc", "(GPT); cut out the root partition"),
-    ("cp gpt in; echo damage | dd of=in bs=512 seek=1 conv=notrunc", "(GPT); cut out the root partition"),
+    ("head -c 4M gpt >in; echo damage | dd of=in bs=512 seek=2 conv=notrunc", "(GPT); cut out the root partition"),
+    ("head -c 4M gpt >in; echo damage | dd of=in bs=512 seek=1 conv=notrunc", "(GPT); cut out the root partition"),
     ("tar --format=v7 -cf in fs", "a tar archive"),
     ("tar --format=pax -cJf in tree", "a tar archive inside xz"),
     ("find tree | cpio -o -H newc | gzip >in", "a cpio archive inside gzip"),
