@@ -26,6 +26,7 @@ SLOTUP_LICENSE = \
 	MIT (crates), \
 	MIT or Apache-2.0 (crates), \
 	MIT or Zlib or Apache-2.0 (crates), \
+	MIT-0 (crates), \
 	Unlicense or MIT (crates)
 SLOTUP_LICENSE_FILES = LICENSE-MIT LICENSE-APACHE NOTICES-crates
 
