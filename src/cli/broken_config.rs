@@ -40,8 +40,8 @@ pub fn open_board(
     let needs_running_slot = match command {
         OnBoard::Status { .. } | OnBoard::Rollback { .. } | OnBoard::Hold { .. } => true,
         OnBoard::Env(command) => matches!(command, Env::Init { .. }),
-        // Without its `env`, this could set another variable than the one that U-Boot reads, unless
-        // `altbootcmd` shows that the default is right. U-Boot's count of boots ends other trials.
+        // If `env` cannot be read, U-Boot's slot variable may not be the default one. `run` then ends
+        // the trial only if `altbootcmd` sets the default one, and otherwise leaves that to U-Boot.
         OnBoard::Run(run) if !run.dry_run && (!has_lost_env || board.check_way_back().is_ok()) => {
             console::fail_trial(&board, &mistake, !run.no_reboot)?;
             return Err(mistake);

@@ -131,6 +131,7 @@ fn receive(
     stream.check_file_digest()?;
     let file_digest = stream.compressed().1;
     if let Err(error) = stream.check_holds_filesystem(sums.size) {
+        // A wrong checksum is the better explanation, so it is reported first.
         expected.check_checksum(sums.size, sums.digest(), file_digest)?;
         return Err(with_digest(error, &mut sums));
     }

@@ -63,7 +63,7 @@ impl Expected {
         check_capacity(self.compare(size, stream.compressed().0)?, device)
     }
 
-    /// For a stream that has ended.
+    /// Checks the digest of an image that has been read to its end.
     pub(super) fn check_checksum(
         self,
         size: u64,

@@ -1,7 +1,8 @@
 //! The SHA-256 of an image that is on its way to a slot.
 //!
 //! The CPU limits the writing of an image, and is idle while the slot is read back. An image
-//! usually ends in free space, and zeros take no memory to remember. So they are hashed later.
+//! usually ends in free space, and a run of zeros can be remembered by its length alone. So the
+//! last zeros are hashed during the read-back.
 
 use sha2::{Digest as _, Sha256};
 
@@ -20,8 +21,6 @@ pub struct Hasher {
     state: Sha256,
     /// The bytes that have yet to be hashed, as runs of zeros with the bytes that follow each.
     backlog: Vec<(usize, Vec<u8>)>,
-    zeros_kept: usize,
-    bytes_kept: usize,
 }
 
 impl Hasher {
@@ -38,7 +37,7 @@ impl Hasher {
                 }
             }
         }
-        if self.bytes_kept > MOST_BYTES_KEPT || self.zeros_kept > MOST_ZEROS_KEPT {
+        if self.bytes_kept() > MOST_BYTES_KEPT || self.zeros_kept() > MOST_ZEROS_KEPT {
             self.catch_up();
         }
     }
@@ -54,8 +53,14 @@ impl Hasher {
             Some((run, after)) if after.is_empty() => (*run, *after) = (*run + zeros, bytes.into()),
             _ => self.backlog.push((zeros, bytes.into())),
         }
-        self.zeros_kept += zeros;
-        self.bytes_kept += bytes.len();
+    }
+
+    fn zeros_kept(&self) -> usize {
+        self.backlog.iter().map(|(zeros, _)| zeros).sum()
+    }
+
+    fn bytes_kept(&self) -> usize {
+        self.backlog.iter().map(|(_, bytes)| bytes.len()).sum()
     }
 
     fn catch_up(&mut self) {
@@ -65,7 +70,6 @@ impl Hasher {
             }
             self.state.update(bytes);
         }
-        (self.zeros_kept, self.bytes_kept) = (0, 0);
     }
 }
 
@@ -87,7 +91,7 @@ mod tests {
                 block[start..end].fill(7);
                 hasher.add(&block);
                 all.extend(block);
-                assert!(hasher.bytes_kept <= MOST_BYTES_KEPT);
+                assert!(hasher.bytes_kept() <= MOST_BYTES_KEPT);
             }
             assert_eq!(hasher.digest(), Digest::of(&all), "round {round}");
         }

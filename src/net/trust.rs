@@ -162,12 +162,8 @@ fn check_dates(fields: &Fields, now: UnixTime) -> Result<(), CertificateError> {
 }
 
 fn fields(der: &CertificateDer) -> Option<Fields> {
-    Some(
-        CertificateInner::<Raw>::from_der(der)
-            .ok()?
-            .tbs_certificate()
-            .clone(),
-    )
+    let certificate = CertificateInner::<Raw>::from_der(der).ok()?;
+    Some(certificate.tbs_certificate().clone())
 }
 
 /// Of several common names, Go and curl take the last.

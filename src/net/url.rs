@@ -81,7 +81,8 @@ impl Url {
             Some(("", _)) => format!("{}:{target}", self.0.scheme_str().unwrap_or_default()),
             Some((scheme, _)) if scheme.ends_with(':') && !scheme.contains('/') => target,
             _ => {
-                // Servers send paths that the standard forbids, so these are escaped meanwhile.
+                // Servers send paths with characters that the URI parser refuses. Those are
+                // escaped for the parser, and restored afterwards.
                 const FORBIDDEN: &AsciiSet = &UNFIT_IN_PATH.add(b'%').add(b'[').add(b']');
                 let escape = |path: &str| percent_encode(path.as_bytes(), FORBIDDEN).to_string();
                 let (base, target) = (self.origin() + &escape(self.0.path()), escape(&target));

@@ -75,7 +75,7 @@ pub fn by_leading_mark(start: &[u8]) -> Option<Misfit> {
     find(LEADING, start)
 }
 
-/// This also finds a GPT whose entries are damaged, or lie further into the disk.
+/// Recognises a GPT by its marks alone, for a disk whose partition entries cannot be read.
 pub fn gpt(start: &[u8]) -> Option<Misfit> {
     let has_header = [512, 4096].iter().any(|&at| has(start, at, b"EFI PART"));
     let is_protective = has(start, 450, b"\xee") && has(start, 454, b"\x01\0\0\0");

@@ -22,7 +22,7 @@ pub fn entries(name: &str) -> serde_json::Map<String, Value> {
     serde_json::from_slice(&fixture(name)).unwrap()
 }
 
-/// Today's may have more keys.
+/// Asserts that `today` has every value of `released`. It may have more keys.
 #[track_caller]
 pub fn assert_holds(today: &Value, released: &Value, place: &str) {
     match released.as_object() {

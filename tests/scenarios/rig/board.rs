@@ -255,6 +255,13 @@ impl Board {
         Running::start(&mut command).finish()
     }
 
+    /// Runs slotup so that each thread's second read of the file `name` fails.
+    pub fn with_a_read_error(&self, name: &str, arguments: &[&str]) -> Outcome {
+        let (file, fault) = (self.path(name), "inject=pread64:error=EIO:when=2");
+        let strace = ["strace", "-f", "-o/dev/null", "-P", &file, "-e", fault];
+        self.under(&strace, arguments)
+    }
+
     pub fn spawn(&self, arguments: &[&str]) -> Running {
         Running::start(&mut self.command(arguments))
     }

@@ -24,14 +24,14 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Has the manifests applied, and `board` joined as `node-1`.
+    /// Returns a cluster that has the manifests, and `board` as its `node-1`.
     pub fn with(board: &Board) -> Self {
         let cluster = Self::of(ControlPlane::borrow(false));
         cluster.join(board, "node-1");
         cluster
     }
 
-    /// Has the manifests applied, and runs the garbage collector, the budgets and the ReplicaSets.
+    /// Returns a cluster that has the manifests, and the controllers for garbage, budgets and ReplicaSets.
     pub fn with_controllers() -> Self {
         Self::of(ControlPlane::borrow(true))
     }
@@ -40,7 +40,7 @@ impl Cluster {
         Self::of(ControlPlane::start(None))
     }
 
-    /// Is bare, and logs what the nodes ask, for [`Self::requests`].
+    /// Returns a cluster without manifests that logs what the nodes ask, for [`Self::requests`].
     pub fn audited() -> Self {
         Self::of(ControlPlane::start(Some(json!({
             "apiVersion": "audit.k8s.io/v1", "kind": "Policy",
@@ -92,7 +92,7 @@ impl Cluster {
         self.report_ready(node, &board.boot_id());
     }
 
-    /// Does as the kubelet of this boot would.
+    /// Reports the Node as Ready, as its kubelet would in the boot with this ID.
     pub fn report_ready(&self, node: &str, boot_id: &str) {
         let ready = json!({"type": "Ready", "status": "True"});
         let status = json!({"status": {"nodeInfo": {"bootID": boot_id}, "conditions": [ready]}});

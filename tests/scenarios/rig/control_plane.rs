@@ -34,7 +34,8 @@ pub struct ControlPlane {
 type StoredKey = (String, String);
 
 impl ControlPlane {
-    /// Starts one that has no manifests and is not shared. It logs requests by an `audit_policy`.
+    /// Starts a control plane that has no manifests and is not shared.
+    /// It logs requests by an `audit_policy`.
     pub fn start(audit_policy: Option<Value>) -> Self {
         let directory = TempDir::new().unwrap().keep().display().to_string();
         if let Some(policy) = audit_policy {
@@ -62,7 +63,7 @@ impl ControlPlane {
         started
     }
 
-    /// Lends one that has the manifests and nothing else.
+    /// Lends a control plane that has the manifests and nothing else.
     pub fn borrow(needs_controllers: bool) -> Self {
         // A scenario with a network of its own could reach no other's apiserver.
         let network = |process| fs::read_link(format!("/proc/{process}/ns/net")).unwrap();

@@ -36,7 +36,7 @@ impl Fleet {
         Self::join(Cluster::with_controllers(), names)
     }
 
-    /// Does the same in a cluster of the scenario's own, over whatever manifests that has.
+    /// Makes a fleet in the scenario's own cluster, and applies today's manifests to that.
     pub fn in_cluster(cluster: Cluster, names: &[impl AsRef<str>]) -> Self {
         cluster.apply_manifests(&Board::new());
         cluster.servers().start_controllers();

@@ -21,7 +21,8 @@ pub fn random() -> fastrand::Rng {
     fastrand::Rng::with_seed(env::var("SEED").map_or(1, |seed| seed.parse().unwrap()))
 }
 
-/// Returns as many of the `cases` as [`size`] says, in their order.
+/// Returns as many of the `cases` as [`size`] says, in their order. If `count` is the number of
+/// cases, only `tests/run quick` leaves any out.
 pub fn sample<T>(cases: impl IntoIterator<Item = T>, count: usize) -> Vec<T> {
     let cases = Vec::from_iter(cases.into_iter().enumerate());
     let count = size(count).min(cases.len());

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::rig::{Board, Cluster, Fleet, Image};
 
-/// Only today's binary knows this key.
+/// Tells the binaries apart by a key of the configuration that only today's knows.
 fn runs_today(board: &Board) -> bool {
     let config = board.write("today.yaml", "env: {allowSingleCopy: true}");
     board.slotup(&["--config", &config, "manifests"]).status == Some(0)
@@ -37,7 +37,7 @@ fn the_release_falls_back_from_todays_binary_then_updates_to_it_and_can_be_retur
 fn the_release_shares_a_cluster_and_todays_manifests_with_todays_binary() {
     let (cluster, old) = (Cluster::bare(), Board::new());
     cluster.apply_manifests(old.as_released());
-    // This applies today's over them.
+    // This applies today's manifests over the release's.
     let fleet = Fleet::in_cluster(cluster, &["old-1", "old-2", "new-1", "new-2"]);
     for member in &fleet.members {
         member.board.configure(json!({"health": {"timeout": "0s"}}));
@@ -48,7 +48,7 @@ fn the_release_shares_a_cluster_and_todays_manifests_with_todays_binary() {
     let cordons = fleet.watch_cordons();
     fleet.switch_on();
 
-    // Each kind halts for the other.
+    // A failure under either binary halts the nodes that run the other.
     for (round, canary) in ["old-1", "new-1"].into_iter().enumerate() {
         let others = fleet.members.iter().filter(|member| member.name != canary);
         let hold = |switch| {

@@ -29,9 +29,7 @@ fn each_is_shown_as_written_passes_the_crd_and_makes_a_label() {
         let slot = &status["slots"][status["running"].as_str().unwrap()];
         assert_eq!(slot["version"], version);
 
-        let node = json!({"status": {"nodeInfo": {"bootID": board.boot_id()}}});
-        let path = "/api/v1/nodes/node-1/status";
-        cluster.api.send("PATCH", path, &node).unwrap();
+        cluster.report_ready("node-1", &board.boot_id());
         assert!(is_taken(&image), "{version}");
         board.slotup(&["run"]).exits(0, "up to date");
         assert_eq!(cluster.status()["targetVersion"], version);

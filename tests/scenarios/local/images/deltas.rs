@@ -304,19 +304,8 @@ fn a_running_slot_that_is_short_or_cannot_be_read_is_healed_too() {
 
     let release = Release::new();
     let _servers = release.serve(Server::of(release.delta.clone()));
-    let (slot, document) = (
-        release.board.path("slot-a"),
-        release.board.path("upgrade.yaml"),
-    );
-    let faulty = [
-        "strace",
-        "-f",
-        "-P",
-        &slot,
-        "-e",
-        "inject=pread64:error=EIO:when=2",
-    ];
-    let outcome = release.board.under(&faulty, &["run", "--from", &document]);
+    let run = ["run", "--from", &release.board.path("upgrade.yaml")];
+    let outcome = release.board.with_a_read_error("slot-a", &run);
     assert!(outcome.ok().log().contains("does not come out right"));
     assert!(release.board.holds("b", &release.image));
 }

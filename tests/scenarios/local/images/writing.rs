@@ -92,17 +92,9 @@ fn comparing_stops_where_it_does_not_pay_and_starts_again_where_it_does() {
 fn what_cannot_be_read_for_comparing_is_written() {
     let (board, image) = (Board::new(), Image::sized("v1.32.1", SLOT_SIZE));
     board.overwrite("slot-b", 0, &image.bytes);
-    let (file, slot) = (board.write("image", &image.bytes), board.path("slot-b"));
-    let faulty = [
-        "strace",
-        "-f",
-        "-P",
-        &slot,
-        "-e",
-        "inject=pread64:error=EIO:when=2",
-    ];
+    let file = board.write("image", &image.bytes);
     // strace counts for each thread, so the read-back meets the error too.
-    let outcome = board.under(&faulty, &["install", &file, "--version=1.32.1"]);
+    let outcome = board.with_a_read_error("slot-b", &["install", &file, "--version=1.32.1"]);
     let log = &outcome.stderr;
     assert!(
         log.contains("was there already") && !log.contains("wrote 0 B"),

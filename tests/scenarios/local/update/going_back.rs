@@ -59,9 +59,8 @@ fn a_slot_that_cannot_be_read_is_written_again() {
     let board = board_that_had(&image);
     let server = ask_to_go_back(&board, &image);
     // strace counts by thread: this is the second piece of each thread that reads the slot.
-    let (slot, fault) = (board.path("slot-b"), "inject=pread64:error=EIO:when=2");
-    let strace = ["strace", "-f", "-o/dev/null", "-P", &slot, "-e", fault];
-    let outcome = board.under(&strace, &["run", "--from", &board.path("upgrade.yaml")]);
+    let run = ["run", "--from", &board.path("upgrade.yaml")];
+    let outcome = board.with_a_read_error("slot-b", &run);
     assert!(
         outcome.stderr.contains("writing v1.32.1"),
         "{}",
