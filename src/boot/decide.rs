@@ -8,9 +8,9 @@ use crate::slot::Slot;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Due {
     /// Record what U-Boot or a person did.
-    Tidy,
+    Reconcile,
     /// Run the health gates, then confirm or roll back.
-    Judge,
+    RunGates,
     Reboot,
     /// It would reboot, but for the hold.
     Held,
@@ -20,7 +20,7 @@ pub enum Due {
 
 /// What brings a settled board nearer to an image, in its spare slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum SlotStep {
     /// Tie the bad image in the slot to the request, and so to its `retryNonce`.
     NoteNonce,
     Stage,
@@ -29,7 +29,7 @@ pub enum Step {
     Arm,
     Held,
     /// The image has failed before.
-    Condemned,
+    KnownBad,
 }
 
 /// `None` if the board is settled.
@@ -37,8 +37,8 @@ pub fn due(state: &State) -> Option<Due> {
     let asker = state.next.and_then(|next| state.requester_of(next));
     Some(match state.situation() {
         Situation::Settled => return None,
-        Situation::FellBack | Situation::BootloaderIgnored | Situation::StrayFlag => Due::Tidy,
-        Situation::Trial => Due::Judge,
+        Situation::FellBack | Situation::BootloaderIgnored | Situation::StrayFlag => Due::Reconcile,
+        Situation::Trial => Due::RunGates,
         Situation::RollingBack => Due::Reboot,
         Situation::Armed => match asker {
             Some(Requester::Cluster | Requester::File) if state.hold => Due::Held,
@@ -50,16 +50,16 @@ pub fn due(state: &State) -> Option<Due> {
 }
 
 /// `request` is the record that the slot would get.
-pub fn towards(request: &Record, state: &State, spare: Slot) -> Step {
+pub fn towards(request: &Record, state: &State, spare: Slot) -> SlotStep {
     let present = state.records[spare]
         .as_ref()
         .filter(|record| record.is_same_image(request));
     match present.map(|record| (record.state, record.nonce)) {
-        Some((SlotState::Bad, nonce)) if nonce == request.nonce => Step::Condemned,
-        Some((SlotState::Bad, None)) => Step::NoteNonce,
-        _ if state.hold => Step::Held,
-        Some((SlotState::Staged, _)) => Step::Arm,
-        _ if present.is_some_and(|record| !record.is_damaged()) => Step::Restage,
-        _ => Step::Stage,
+        Some((SlotState::Bad, nonce)) if nonce == request.nonce => SlotStep::KnownBad,
+        Some((SlotState::Bad, None)) => SlotStep::NoteNonce,
+        _ if state.hold => SlotStep::Held,
+        Some((SlotState::Staged, _)) => SlotStep::Arm,
+        _ if present.is_some_and(|record| !record.is_damaged()) => SlotStep::Restage,
+        _ => SlotStep::Stage,
     }
 }

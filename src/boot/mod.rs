@@ -5,7 +5,7 @@
 //!   (any) --------------> writing ----> staged ----> trial -----------> good
 //!                            |                         |                 |
 //!                            | condemn                 | fail_trial,     | rollback, once
-//!                            v                         v roll_back, tidy v the other is confirmed
+//!                            v                         v roll_back, reconcile v the other is confirmed
 //!                            +------------------------ bad --------------+
 //! ```
 //!
@@ -16,10 +16,11 @@
 //! - `transition`: every change, each of them one environment write
 //! - `decide`: the next step towards a wanted image
 //! - `script`: what the boot script in the environment does; `hush` reads its commands
-//! - `way_back`: whether that script would fall back; `rehearsal` plays it through
+//! - `fallback`: whether that script would fall back; `rehearsal` plays it through
 //! - `model`: explores all of it, state by state
 
 mod decide;
+mod fallback;
 mod hush;
 #[cfg(test)]
 mod model;
@@ -28,10 +29,9 @@ mod rehearsal;
 pub mod script;
 mod state;
 mod transition;
-mod way_back;
 
-pub use decide::{Due, Step, due, towards};
+pub use decide::{Due, SlotStep, due, towards};
+pub use fallback::check_fallback;
 pub use record::{Record, Requester, SlotState, Why};
 pub use state::{Boot, RECORDS, Situation, State, counts_in_vain, is_state_variable};
 pub use transition::Rollback;
-pub use way_back::check_way_back;

@@ -132,7 +132,7 @@ impl Why {
     }
 
     /// For the faults that show an image to have arrived complete but wrong.
-    pub fn condemning(reason: Reason) -> Option<Self> {
+    pub fn of_wrong_bytes(reason: Reason) -> Option<Self> {
         let wrong_bytes = [Self::Checksum, Self::Corrupt, Self::Size, Self::TooLarge];
         wrong_bytes.into_iter().find(|why| why.reason() == reason)
     }
@@ -203,9 +203,9 @@ pub struct Record {
     /// Only if the version does not say it.
     pub kubernetes: Option<Kubernetes>,
     /// `kubeadm upgrade` has yet to succeed for this image.
-    pub owes_kubeadm: bool,
+    pub is_kubeadm_due: bool,
     /// `kubeadm upgrade` has yet to run, but the node has to take a turn first. A record
-    /// never has both this and `owes_kubeadm`.
+    /// never has both this and `is_kubeadm_due`.
     pub is_kubeadm_deferred: bool,
     pub by: Option<Requester>,
     /// The boot that armed the slot, or that left it.
@@ -228,7 +228,7 @@ impl Record {
             digest: None,
             size: None,
             kubernetes: None,
-            owes_kubeadm: false,
+            is_kubeadm_due: false,
             is_kubeadm_deferred: false,
             by: None,
             boot: None,
@@ -250,7 +250,7 @@ impl Record {
             digest: Some(Digest::of("")),
             size: Some(999_999_999_999),
             kubernetes: Some(Kubernetes::LAST),
-            owes_kubeadm: true,
+            is_kubeadm_due: true,
             by: Some(Requester::Rollback),
             boot: tag,
             why: Some(Why::hook(&"x".repeat(MAX_HOOK_NAME))),
@@ -269,13 +269,13 @@ impl Record {
         let mut record = Self::new(value_of(&STATES, words.next()?)?);
         for word in words {
             match word {
-                OWED => record.owes_kubeadm = true,
+                OWED => record.is_kubeadm_due = true,
                 DEFERRED => record.is_kubeadm_deferred = true,
                 _ if record.absorb(word).is_none() => record.unknown.push(word.into()),
                 _ => {}
             }
         }
-        record.is_kubeadm_deferred &= !record.owes_kubeadm;
+        record.is_kubeadm_deferred &= !record.is_kubeadm_due;
         Some(record)
     }
 
@@ -299,7 +299,7 @@ impl Record {
 
     /// Whether the slot holds part of an image, or the wrong one.
     pub fn is_damaged(&self) -> bool {
-        let wrong_bytes = |why: &Why| Why::condemning(why.reason()).is_some();
+        let wrong_bytes = |why: &Why| Why::of_wrong_bytes(why.reason()).is_some();
         self.state == SlotState::Writing || self.why.as_ref().is_some_and(wrong_bytes)
     }
 
@@ -340,7 +340,7 @@ impl fmt::Display for Record {
             field("sha", self.digest),
             field("size", self.size),
             field("k8s", self.kubernetes.map(Kubernetes::bare)),
-            self.owes_kubeadm.then(|| OWED.into()),
+            self.is_kubeadm_due.then(|| OWED.into()),
             self.is_kubeadm_deferred.then(|| DEFERRED.into()),
             field("by", self.by.map(Requester::word)),
             field("boot", self.boot),

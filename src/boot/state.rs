@@ -239,9 +239,9 @@ impl State {
         self.records[self.boot.running?].as_ref()
     }
 
-    pub fn owes_kubeadm(&self) -> bool {
+    pub fn is_kubeadm_due(&self) -> bool {
         self.running_record()
-            .is_some_and(|record| record.owes_kubeadm)
+            .is_some_and(|record| record.is_kubeadm_due)
     }
 
     pub fn is_kubeadm_deferred(&self) -> bool {
@@ -251,7 +251,7 @@ impl State {
 
     /// Whether `kubeadm upgrade` has yet to succeed for the running image, now or after a turn.
     pub fn is_kubeadm_pending(&self) -> bool {
-        self.owes_kubeadm() || self.is_kubeadm_deferred()
+        self.is_kubeadm_due() || self.is_kubeadm_deferred()
     }
 
     /// Whether the node is between arming and the end of an update that the
@@ -264,7 +264,7 @@ impl State {
                 true
             }
             (Situation::Trial | Situation::RollingBack, _) => true,
-            _ => self.owes_kubeadm(),
+            _ => self.is_kubeadm_due(),
         }
     }
 

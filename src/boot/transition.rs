@@ -18,7 +18,7 @@ pub enum Rollback {
 
 impl State {
     /// Records what U-Boot or a person did behind slotup's back.
-    pub fn tidy(&mut self) {
+    pub fn reconcile(&mut self) {
         let Some(running) = self.boot.running else {
             return;
         };
@@ -31,7 +31,7 @@ impl State {
         }
         self.select(running);
         self.adopt_running();
-        self.tidy();
+        self.reconcile();
     }
 
     /// The slot that an install goes to, if one may start.
@@ -56,7 +56,7 @@ impl State {
 
     /// From here until [`Self::arm`], nothing leads U-Boot into `slot`.
     pub fn begin_write(&mut self, slot: Slot, request: &Record) -> Result<()> {
-        self.tidy();
+        self.reconcile();
         self.writable_slot(Some(slot))?;
         let other = slot.other();
         // Only a rescue system gets here with the other slot on trial.
@@ -88,7 +88,7 @@ impl State {
     }
 
     /// The image arrived complete, but wrong.
-    pub fn condemn(&mut self, slot: Slot, why: Why) -> Result<()> {
+    pub fn mark_wrong_bytes(&mut self, slot: Slot, why: Why) -> Result<()> {
         self.expect(slot, SlotState::Writing)?;
         self.mark_bad(slot, why);
         Ok(())
@@ -102,7 +102,7 @@ impl State {
     }
 
     pub fn arm(&mut self, slot: Slot, request: &Record, image: &Verified) -> Result<()> {
-        self.tidy();
+        self.reconcile();
         self.writable_slot(Some(slot))?;
         self.expect(slot, SlotState::Staged)?;
         self.records[slot] = Some(Record {
@@ -110,7 +110,7 @@ impl State {
             size: Some(image.size()),
             ..request.clone()
         });
-        if self.is_way_back(slot.other()) || self.has_booted(slot.other()) {
+        if self.is_fallback(slot.other()) || self.has_booted(slot.other()) {
             self.start_trial(slot);
         } else {
             // Seen from a rescue system: a fallback could only make it worse.
@@ -123,7 +123,7 @@ impl State {
     /// Whether there was anything to confirm. With `force` the running slot
     /// is kept whatever is pending.
     pub fn confirm(&mut self, force: bool) -> Result<bool> {
-        self.tidy();
+        self.reconcile();
         let running = self.boot.running.with_context(|| self.describe())?;
         match self.situation() {
             Situation::Settled => return Ok(false),
@@ -152,7 +152,7 @@ impl State {
             .running
             .filter(|_| self.situation() == Situation::Trial);
         let running = running.context("nothing is on trial")?;
-        let leaving = self.is_way_back(running.other());
+        let leaving = self.is_fallback(running.other());
         match leaving {
             true => self.leave(running, why),
             false => self.end_trial(running),
@@ -166,10 +166,10 @@ impl State {
         };
         let spare = running.other();
         if self.situation() == Situation::BootloaderIgnored {
-            self.tidy();
+            self.reconcile();
             return Ok(Rollback::Disarmed(spare));
         }
-        self.tidy();
+        self.reconcile();
         match self.situation() {
             Situation::Armed if self.requester_of(spare) != Some(Requester::Rollback) => {
                 self.mark_bad(spare, Why::Disarmed);
@@ -204,7 +204,7 @@ impl State {
         let mut view = self.clone();
         (view.boot.running, view.boot.os) = (Some(next), Default::default());
         view.adopt_running();
-        view.tidy();
+        view.reconcile();
         let back = next.other();
         let outcome = if view.situation() == Situation::Trial {
             // Nothing shows that this slot can boot, so it is no fallback.
@@ -224,28 +224,28 @@ impl State {
     }
 
     /// kubeadm has to run for the running slot, as `request` asks.
-    pub fn owe_kubeadm(&mut self, request: &Record) {
+    pub fn schedule_kubeadm(&mut self, request: &Record) {
         if let Some(running) = self.boot.running {
             let record = self.record_mut(running);
-            (record.owes_kubeadm, record.kubernetes) = (true, request.kubernetes);
+            (record.is_kubeadm_due, record.kubernetes) = (true, request.kubernetes);
             (record.upgrade, record.nonce) = (request.upgrade, request.nonce);
             (record.version, record.is_kubeadm_deferred) = (request.version.clone(), false);
         }
     }
 
     /// The running slot owes kubeadm, but the node holds no lock. It keeps serving, and
-    /// [`Self::owe_kubeadm`] follows once it has taken a turn.
+    /// [`Self::schedule_kubeadm`] follows once it has taken a turn.
     pub fn defer_kubeadm(&mut self) {
         if let Some(running) = self.boot.running {
             let record = self.record_mut(running);
-            (record.owes_kubeadm, record.is_kubeadm_deferred) = (false, true);
+            (record.is_kubeadm_due, record.is_kubeadm_deferred) = (false, true);
         }
     }
 
     /// `kubeadm upgrade` has succeeded on the running slot.
-    pub fn settle_kubeadm(&mut self) {
+    pub fn finish_kubeadm(&mut self) {
         if let Some(running) = self.boot.running {
-            self.record_mut(running).owes_kubeadm = false;
+            self.record_mut(running).is_kubeadm_due = false;
         }
     }
 
@@ -332,7 +332,7 @@ impl State {
     }
 
     /// A slot without a record may be a factory image.
-    fn is_way_back(&self, slot: Slot) -> bool {
+    fn is_fallback(&self, slot: Slot) -> bool {
         matches!(
             self.state_of(slot),
             None | Some(SlotState::Good | SlotState::Staged)

@@ -75,14 +75,14 @@ pub fn is_empty() -> bool {
 
 /// Waits until all is written, unless standard error is blocked or slow.
 pub fn drain() {
-    let [after_a_signal, patience] = [AFTER_A_SIGNAL, BLOCKED].map(Deadline::after);
+    let [after_a_signal, timeout] = [AFTER_A_SIGNAL, BLOCKED].map(Deadline::after);
     let mut backlog = backlog();
     while backlog
         .writing_since
         .is_some_and(|since| since.elapsed() < BLOCKED)
         && !(wait::check_signal().is_err() && after_a_signal.has_passed())
     {
-        if patience.has_passed() {
+        if timeout.has_passed() {
             backlog.shrink_to(LAST_BYTES);
         }
         let woken = EMPTIED.wait_timeout(backlog, TICK);

@@ -42,7 +42,7 @@ pub fn open_board(
         OnBoard::Env(command) => matches!(command, Env::Init { .. }),
         // If `env` cannot be read, U-Boot's slot variable may not be the default one. `run` then ends
         // the trial only if `altbootcmd` sets the default one, and otherwise leaves that to U-Boot.
-        OnBoard::Run(run) if !run.dry_run && (!has_lost_env || board.check_way_back().is_ok()) => {
+        OnBoard::Run(run) if !run.dry_run && (!has_lost_env || board.check_fallback().is_ok()) => {
             console::fail_trial(&board, &mistake, !run.no_reboot)?;
             return Err(mistake);
         }

@@ -9,7 +9,7 @@ use crate::config;
 use crate::fault::fail;
 use crate::image::{Activity, Expected, Format, Observer, Opened, Stream};
 use crate::source::{Authenticity, Location};
-use crate::update::Voucher;
+use crate::update::Provenance;
 use crate::update::console::{ATTEMPT, Install};
 
 /// A packed image's header has no checksum, so it is believed once it has come twice.
@@ -94,7 +94,7 @@ pub fn request(arguments: args::Install, settings: &config::Download) -> Result<
         opened,
         version,
         expected,
-        voucher: Voucher {
+        provenance: Provenance {
             signature: arguments.signature,
             unprotected,
             is_waived: arguments.allow_unsigned,

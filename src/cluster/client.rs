@@ -19,7 +19,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use ureq::http::{Method, StatusCode};
 
-use super::connection::{Answer, Call, Connection, REQUEST_TIMEOUT};
+use super::connection::{Answer, Connection, REQUEST_TIMEOUT, Request};
 use super::credentials::Credentials;
 use super::object::{Listing, Metadata, Object};
 use crate::fault::{Because, Reason, fail};
@@ -101,21 +101,21 @@ impl Client {
     }
 
     pub fn get(&self, path: &str) -> Result<Answer> {
-        self.request(&Call::new(Method::GET, path, None))
+        self.request(&Request::new(Method::GET, path, None))
     }
 
     pub fn create(&self, path: &str, object: &Value) -> Result<Answer> {
-        self.request(&Call::new(Method::POST, path, Some(object)))
+        self.request(&Request::new(Method::POST, path, Some(object)))
     }
 
     pub fn patch(&self, path: &str, merge_patch: &Value) -> Result<Answer> {
-        self.request(&Call::new(Method::PATCH, path, Some(merge_patch)))
+        self.request(&Request::new(Method::PATCH, path, Some(merge_patch)))
     }
 
     /// Deletes the object with this UID, and no successor of the same name.
     pub fn delete(&self, path: &str, uid: &str) -> Result<()> {
         let options = json!({"preconditions": {"uid": uid}, "gracePeriodSeconds": 0});
-        let answer = self.request(&Call::new(Method::DELETE, path, Some(&options)))?;
+        let answer = self.request(&Request::new(Method::DELETE, path, Some(&options)))?;
         match answer.status {
             StatusCode::NOT_FOUND => Ok(()),
             _ => answer.json::<Value>().map(drop),
@@ -124,7 +124,7 @@ impl Client {
 
     /// For a request whose 429 is an answer, not a sign of overload.
     pub fn create_once(&self, path: &str, object: &Value) -> Result<Answer> {
-        self.send(&Call::new(Method::POST, path, Some(object)))
+        self.send(&Request::new(Method::POST, path, Some(object)))
     }
 
     /// The events after `version`, a line each, for a few minutes.
@@ -135,10 +135,10 @@ impl Client {
             escape(version)
         );
         let path = with_query(path, &query);
-        let call = Call {
+        let call = Request {
             accept: T::ACCEPT,
             silence: Some(WATCH_SILENCE),
-            ..Call::new(Method::GET, &path, None)
+            ..Request::new(Method::GET, &path, None)
         };
         let limit = Duration::from_secs(seconds) + REQUEST_TIMEOUT;
         let open = || self.connect()?.call(&call, limit);
@@ -173,9 +173,9 @@ impl Client {
         let mut cursor = String::new();
         for _ in 0..MAX_PAGES {
             let path = with_query(path, &format!("limit={}{cursor}", T::PAGE_SIZE));
-            let call = Call {
+            let call = Request {
                 accept: T::ACCEPT,
-                ..Call::new(Method::GET, &path, None)
+                ..Request::new(Method::GET, &path, None)
             };
             let page: Page<T> = self.request(&call)?.json()?;
             items.extend(page.items);
@@ -191,7 +191,7 @@ impl Client {
         )
     }
 
-    fn request(&self, call: &Call) -> Result<Answer> {
+    fn request(&self, call: &Request) -> Result<Answer> {
         let answer = self.send(call)?;
         match answer.status {
             StatusCode::UNAUTHORIZED => {}
@@ -204,7 +204,7 @@ impl Client {
         self.send(call)
     }
 
-    fn send(&self, call: &Call) -> Result<Answer> {
+    fn send(&self, call: &Request) -> Result<Answer> {
         let limit = REQUEST_TIMEOUT.min(self.deadline.left());
         let answer = self.connect()?.send(call, limit);
         match &answer {

@@ -5,12 +5,12 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use ureq::http::{HeaderValue, Method, Request, Response, StatusCode};
+use ureq::http::{HeaderValue, Method, Response, StatusCode};
 use ureq::{Agent, Body};
 
 use super::credentials::Credentials;
 use crate::fault::Reason;
-use crate::net::{self, Dialer, Manner, Url};
+use crate::net::{self, Dialer, ProxyRules, Url};
 use crate::text;
 
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
@@ -24,7 +24,7 @@ pub struct Connection {
     pub node_name: Option<String>,
 }
 
-pub struct Call<'a> {
+pub struct Request<'a> {
     pub method: Method,
     pub path: &'a str,
     pub body: Option<&'a Value>,
@@ -32,7 +32,7 @@ pub struct Call<'a> {
     pub silence: Option<Duration>,
 }
 
-impl<'a> Call<'a> {
+impl<'a> Request<'a> {
     pub fn new(method: Method, path: &'a str, body: Option<&'a Value>) -> Self {
         Self {
             method,
@@ -56,7 +56,7 @@ pub struct Answer {
 
 impl Connection {
     pub fn new(credentials: Credentials) -> Self {
-        let dialer = Dialer::new(Manner::Kubectl, credentials.tls, credentials.proxy);
+        let dialer = Dialer::new(ProxyRules::Kubectl, credentials.tls, credentials.proxy);
         let config = Agent::config_builder()
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_recv_response(Some(REQUEST_TIMEOUT))
@@ -71,10 +71,10 @@ impl Connection {
         }
     }
 
-    pub fn call(&self, call: &Call, limit: Duration) -> Result<Response<Body>> {
+    pub fn call(&self, call: &Request, limit: Duration) -> Result<Response<Body>> {
         let base = self.server.uri().to_string();
         let uri = format!("{}{}", base.trim_end_matches('/'), call.path);
-        let mut request = Request::builder()
+        let mut request = ureq::http::Request::builder()
             .method(&call.method)
             .uri(uri)
             .header("Accept", call.accept);
@@ -101,7 +101,7 @@ impl Connection {
         net::unreachable(&self.server, error, Reason::ApiserverUnavailable).context("apiserver")
     }
 
-    pub fn send(&self, call: &Call, limit: Duration) -> Result<Answer> {
+    pub fn send(&self, call: &Request, limit: Duration) -> Result<Answer> {
         let mut response = self.call(call, limit)?;
         let seconds = net::header(&response, "Retry-After").and_then(|value| value.parse().ok());
         let date =

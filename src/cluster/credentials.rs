@@ -10,7 +10,7 @@ use ureq::http::HeaderValue;
 use super::kubeconfig::{Entry, Kubeconfig};
 use super::plugin;
 use crate::fault::{Because, Reason, fail};
-use crate::net::{self, Identity, Manner, Roots, Tls, Url};
+use crate::net::{self, Identity, ProxyRules, Roots, Tls, Url};
 use crate::text;
 
 pub struct Credentials {
@@ -52,7 +52,8 @@ impl Credentials {
         let (cluster, user) = kubeconfig.current()?;
         let server = server_url(&cluster).context("server")?;
         let proxy = cluster.text("proxy-url")?;
-        let proxy = proxy.map(|url| net::proxy::parse(&url, Manner::Kubectl).context("proxy-url"));
+        let proxy =
+            proxy.map(|url| net::proxy::parse(&url, ProxyRules::Kubectl).context("proxy-url"));
         let mut files = Files::default();
         let authority = files.load(&cluster, "certificate-authority")?;
 

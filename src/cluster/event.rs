@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use ureq::http::StatusCode;
 
-use super::{Client, Status};
+use super::{Client, ProgressStatus};
 use crate::fault::Reason;
 use crate::host::clock;
 use crate::release::Tag;
@@ -15,7 +15,7 @@ pub const COLLECTION: &str = "/api/v1/namespaces/default/events";
 
 /// The name follows from what is said, so that a repeat finds the Event and
 /// raises its count, even after a reboot.
-pub fn record(client: &Client, upgrade: Tag, status: &Status) -> Result<()> {
+pub fn record(client: &Client, upgrade: Tag, status: &ProgressStatus) -> Result<()> {
     let node = client.node_name()?;
     let reason = status
         .reason

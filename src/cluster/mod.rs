@@ -1,7 +1,6 @@
 //! The apiserver's objects, and the calls that read and write them. What to do
 //! with them is decided in `rollout`.
 
-mod account;
 mod client;
 mod connection;
 mod credentials;
@@ -14,6 +13,7 @@ mod node;
 pub mod object;
 pub mod pause_pod;
 mod peer;
+mod peer_status;
 mod plugin;
 mod pod;
 mod probe;
@@ -24,7 +24,6 @@ mod upgrade;
 mod volume;
 pub mod watch;
 
-pub use account::Account;
 pub use client::Client;
 pub use kubeadm_config::{KubeadmConfig, kubelet_config};
 pub use lease::Lease;
@@ -35,11 +34,12 @@ pub use node::{
 };
 pub use object::{Listing, Object};
 pub use peer::{Peer, Peers};
+pub use peer_status::PeerStatus;
 pub use pod::{Pod, Restart};
 pub use probe::{check_may_follow_upgrades, permissions};
-pub use progress::{Phase, PlanFields, ProgressObject, Status};
+pub use progress::{PlanFields, ProgressObject, ProgressPhase, ProgressStatus};
 pub use reporter::{Mode, Report, Reporter};
-pub use summary::{Absence, Condition, Counts, Summarized, Summary, Verdict};
+pub use summary::{Absence, Condition, Counts, RolloutState, Summary, UpgradeWithSummary};
 pub use upgrade::Upgrade;
 pub use volume::{Claim, Volume};
 

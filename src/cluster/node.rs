@@ -51,7 +51,7 @@ pub struct Node {
     pub boot: Option<Tag>,
     pub kubelet: Option<Kubernetes>,
     pub is_cordoned: bool,
-    pub has_our_mark: bool,
+    pub has_cordon_mark: bool,
     pub volumes_in_use: Vec<String>,
     /// One that the container runtime has.
     pub pause_image: Option<String>,
@@ -150,7 +150,7 @@ impl From<Stored> for Node {
             boot: info.boot_id.as_deref().map(Tag::of),
             kubelet: info.kubelet_version.and_then(|text| text.parse().ok()),
             is_cordoned: node.spec.unschedulable,
-            has_our_mark: metadata.annotations.contains_key(CORDON_MARK),
+            has_cordon_mark: metadata.annotations.contains_key(CORDON_MARK),
             volumes_in_use: node.status.volumes_in_use,
         }
     }

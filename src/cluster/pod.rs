@@ -36,14 +36,14 @@ pub struct Pod {
     /// Its controller is one of Kubernetes' own, and not an operator.
     pub has_built_in_controller: bool,
     /// A mirror pod, or one that its DaemonSet would start here again.
-    pub belongs_here: bool,
+    pub is_node_bound: bool,
     /// It runs, and nothing would replace it.
     pub is_unmanaged: bool,
     pub has_local_data: bool,
     /// Those of its volumes that may be attached to the node.
     pub volumes: Vec<Volume>,
     pub is_ready: bool,
-    pub is_leaving: bool,
+    pub is_terminating: bool,
     pub has_ended: bool,
     pub is_pending: bool,
     /// Of a DaemonSet's or a static pod: a name that its successor has too.
@@ -182,14 +182,14 @@ impl From<Stored> for Pod {
             controller: controller.map(|owner| owner.uid.clone()),
             has_built_in_controller: controller
                 .is_some_and(|owner| BUILT_IN_CONTROLLERS.contains(&owner.kind.as_str())),
-            belongs_here: mirror.is_some() || is_live && set.is_some(),
+            is_node_bound: mirror.is_some() || is_live && set.is_some(),
             is_unmanaged: is_live && controller.is_none() && !is_ours,
             has_local_data: is_live && volumes.clone().any(|item| item["emptyDir"].is_object()),
             volumes: volumes
                 .filter_map(|item| Volume::of(item, &metadata.namespace, &metadata.name))
                 .collect(),
             is_ready: ready.is_true(),
-            is_leaving: metadata.deletion_timestamp.is_some(),
+            is_terminating: metadata.deletion_timestamp.is_some(),
             namespace: metadata.namespace,
             name: metadata.name,
             uid: metadata.uid,

@@ -16,7 +16,7 @@ use crate::text;
 const MAX_MESSAGE: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash, Serialize, Deserialize)]
-pub enum Phase {
+pub enum ProgressPhase {
     Pending,
     Downloading,
     Writing,
@@ -31,9 +31,9 @@ pub enum Phase {
     Failed,
 }
 
-impl Phase {
+impl ProgressPhase {
     pub const ALL: [Self; 12] = {
-        use Phase::*;
+        use ProgressPhase::*;
         [
             Pending,
             Downloading,
@@ -58,8 +58,8 @@ impl Phase {
 /// Serializes as a merge patch: `None` clears a field.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Status {
-    pub phase: Phase,
+pub struct ProgressStatus {
+    pub phase: ProgressPhase,
     pub reason: Option<Reason>,
     pub message: String,
     pub current_version: Option<Version>,
@@ -70,7 +70,7 @@ pub struct Status {
     pub planned: Option<PlanFields>,
 }
 
-impl Status {
+impl ProgressStatus {
     /// Comparable with [`ProgressObject::stage`].
     pub fn stage(&self) -> Value {
         json!([self.phase, self.reason])
@@ -78,8 +78,8 @@ impl Status {
 
     /// Whether an attempt went wrong, and so is news even if the last did too.
     pub fn is_setback(&self) -> bool {
-        let is_fault = |reason: Reason| reason.is_passing() && !reason.is_waiting();
-        self.phase == Phase::Failed || self.reason.is_some_and(is_fault)
+        let is_fault = |reason: Reason| reason.is_transient() && !reason.is_waiting();
+        self.phase == ProgressPhase::Failed || self.reason.is_some_and(is_fault)
     }
 }
 
@@ -189,7 +189,7 @@ impl ProgressObject {
 
     /// Writes `status`, unless the object says so already. The patch is
     /// conditional, so it cannot land on an object that has been replaced.
-    pub fn update(mut self, client: &Client, status: &Status) -> Result<Self> {
+    pub fn update(mut self, client: &Client, status: &ProgressStatus) -> Result<Self> {
         let mut wanted = serde_json::to_value(status)?;
         wanted["message"] = text::excerpt(&status.message, MAX_MESSAGE).into();
         // What a trial saw is lost at the reboot, except from here.
@@ -203,7 +203,7 @@ impl ProgressObject {
         let now = clock::timestamp();
         let mut fields = wanted.clone();
         let stored = &self.status;
-        if status.phase != Phase::Completed {
+        if status.phase != ProgressPhase::Completed {
             fields["completedAt"] = Value::Null;
         } else if stored["completedAt"].is_null()
             || stored["currentVersion"] != wanted["currentVersion"]
@@ -234,11 +234,11 @@ impl ProgressObject {
     }
 
     pub fn has_ended(&self) -> bool {
-        Phase::deserialize(&self.status["phase"]).is_ok_and(Phase::is_final)
+        ProgressPhase::deserialize(&self.status["phase"]).is_ok_and(ProgressPhase::is_final)
     }
 
     /// By the fields that every CRD stores as they are sent.
-    pub fn says_in_short(&self, status: &Status) -> bool {
+    pub fn says_in_short(&self, status: &ProgressStatus) -> bool {
         self.stage() == status.stage()
             && self.status["currentVersion"] == json!(status.current_version)
     }

@@ -11,7 +11,7 @@ use anyhow::Result;
 use log::{debug, warn};
 use serde_json::Value;
 
-use super::{Client, Phase, ProgressObject, Status, Upgrade, event};
+use super::{Client, ProgressObject, ProgressPhase, ProgressStatus, Upgrade, event};
 use crate::fault::{Reason, fail};
 use crate::release::Tag;
 use crate::wait::{self, Backoff, Deadline, TICK, locked};
@@ -27,7 +27,7 @@ const MAX_UNSENT_EVENTS: usize = 50;
 pub struct Report {
     /// All that a slot record remembers across a reboot.
     pub upgrade: Tag,
-    pub status: Status,
+    pub status: ProgressStatus,
     pub mode: Mode,
 }
 
@@ -45,7 +45,7 @@ impl Report {
     pub fn outdates(&self, generation: Option<i64>) -> bool {
         match &self.mode {
             Mode::Always => true,
-            Mode::IfBegun(_) if self.status.phase != Phase::Completed => false,
+            Mode::IfBegun(_) if self.status.phase != ProgressPhase::Completed => false,
             Mode::UnlessEnded(upgrade) | Mode::IfBegun(upgrade) => {
                 generation != Some(upgrade.generation)
             }
@@ -116,7 +116,7 @@ impl Reporter {
                 false => last.percent,
             };
             if *status
-                == (Status {
+                == (ProgressStatus {
                     percent,
                     ..last.clone()
                 })
@@ -152,8 +152,8 @@ impl Reporter {
     }
 
     /// Waits until all that was posted has arrived or been refused for good.
-    pub fn flush(&self, patience: Duration) -> Result<()> {
-        let deadline = Deadline::after(patience);
+    pub fn flush(&self, timeout: Duration) -> Result<()> {
+        let deadline = Deadline::after(timeout);
         let grace = Deadline::after(Duration::from_secs(1));
         // Cuts a back-off short: the apiserver may just have come back.
         _ = self.bell.try_send(());
@@ -212,7 +212,7 @@ impl Sender {
     }
 
     /// An Event gets one try, and only if its OSUpgrade still exists.
-    fn announce(&mut self, upgrade: Tag, status: &Status) {
+    fn announce(&mut self, upgrade: Tag, status: &ProgressStatus) {
         if let Some(last) = self.announced.get_mut(&upgrade)
             && (std::mem::replace(last, status.stage()) != status.stage() || status.is_setback())
             && let Err(error) = event::record(&self.client, upgrade, status)
@@ -232,7 +232,7 @@ impl Sender {
                 mailbox.objects.extend(object.map(|object| (tag, object)));
                 mailbox.trouble = None;
             }
-            Err(error) if Reason::of(&error).is_passing() => {
+            Err(error) if Reason::of(&error).is_transient() => {
                 let trouble = format!("{error:#}");
                 if mailbox.trouble.replace(trouble.clone()).is_none() {
                     warn!("cannot report yet: {trouble}");

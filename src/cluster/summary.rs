@@ -49,40 +49,40 @@ pub struct Absence {
 
 /// Each is the one condition that is true.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Verdict {
+pub enum RolloutState {
     Ready,
     Reconciling,
     Stalled,
 }
 
-impl Verdict {
+impl RolloutState {
     pub const ALL: [Self; 3] = [Self::Ready, Self::Reconciling, Self::Stalled];
 }
 
 impl Summary {
-    pub fn condition(&self, which: Verdict) -> Option<&Condition> {
+    pub fn condition(&self, which: RolloutState) -> Option<&Condition> {
         let name = format!("{which:?}");
         self.conditions.iter().find(|one| one.r#type == name)
     }
 
-    pub fn verdict(&self) -> Option<Verdict> {
+    pub fn verdict(&self) -> Option<RolloutState> {
         let is_true =
-            |which: &Verdict| self.condition(*which).is_some_and(|it| it.status == "True");
-        Verdict::ALL.into_iter().find(is_true)
+            |which: &RolloutState| self.condition(*which).is_some_and(|it| it.status == "True");
+        RolloutState::ALL.into_iter().find(is_true)
     }
 }
 
 /// An OSUpgrade with its status, which is no part of any decision.
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(from = "upgrade::Stored")]
-pub struct Summarized {
+pub struct UpgradeWithSummary {
     pub upgrade: Upgrade,
     pub version: String,
     /// `None` under a CRD that has no status.
     pub summary: Option<Summary>,
 }
 
-impl From<upgrade::Stored> for Summarized {
+impl From<upgrade::Stored> for UpgradeWithSummary {
     fn from(stored: upgrade::Stored) -> Self {
         let read = |status: &Value| Summary::deserialize(status).unwrap_or_default();
         Self {
@@ -93,13 +93,13 @@ impl From<upgrade::Stored> for Summarized {
     }
 }
 
-impl Object for Summarized {
+impl Object for UpgradeWithSummary {
     fn name(&self) -> &str {
         &self.upgrade.name
     }
 }
 
-impl Summarized {
+impl UpgradeWithSummary {
     /// `None` if the object has gone or changed since it was read, so that an older view
     /// never overwrites a newer one.
     pub fn store(&self, client: &Client, summary: &Summary) -> Result<Option<Self>> {

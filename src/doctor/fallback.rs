@@ -4,7 +4,7 @@
 //! failure. Its other gaps are warnings, since the board still boots with each of them.
 
 use super::Notes;
-use crate::boot::{check_way_back, script};
+use crate::boot::{check_fallback, script};
 use crate::text;
 use crate::uboot::Env;
 use crate::update::Board;
@@ -23,7 +23,7 @@ pub fn check(board: &Board, notes: &mut Notes) {
     let slot_variable = &board.config.env.slot_variable;
     if let Ok(env) = board.store().and_then(|store| store.read())
         && notes
-            .require(check_way_back(&env, slot_variable), SCRIPT)
+            .require(check_fallback(&env, slot_variable), SCRIPT)
             .is_some()
     {
         let booted = argument("slotup.script=").and_then(|text| text.parse().ok());

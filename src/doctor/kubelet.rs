@@ -53,7 +53,7 @@ pub fn check(board: &Board, notes: &mut Notes) {
         );
     }
     if let Err(error) = Pod::warnings(&client, "kube-system", "none")
-        && Reason::of(&error).is_passing()
+        && Reason::of(&error).is_transient()
     {
         notes.warn(
             format!("a failed trial could not say why its pod did not start: {error:#}"),

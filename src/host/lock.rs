@@ -34,9 +34,9 @@ pub enum Access {
     Exclusive,
 }
 
-/// Whether the lock was had within `patience`.
-pub fn acquire(file: &File, access: Access, patience: Duration) -> Result<bool> {
-    let deadline = Deadline::after(patience);
+/// Whether the lock was had within `timeout`.
+pub fn acquire(file: &File, access: Access, timeout: Duration) -> Result<bool> {
+    let deadline = Deadline::after(timeout);
     let operation = match access {
         Access::Shared => FlockOperation::NonBlockingLockShared,
         Access::Exclusive => FlockOperation::NonBlockingLockExclusive,

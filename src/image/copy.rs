@@ -16,7 +16,7 @@ use super::verify::Sums;
 use super::writer::Writer;
 use super::{Expected, Observer, Progress, Stream, Verified};
 use crate::config::Rate;
-use crate::fault::{Reason, fail};
+use crate::fault::{Reason, Symptom, fail};
 use crate::release::Digest;
 use crate::slot::Device;
 use crate::wait;
@@ -163,9 +163,9 @@ fn add_up_to_match(
 /// Two faults of the network may give the same size, but not the same digest.
 fn with_digest(error: anyhow::Error, sums: &mut Sums) -> anyhow::Error {
     let digest = sums.digest();
-    Reason::of(&error).error(format!(
-        "{error} (the raw bytes so far have the SHA-256 {digest})"
-    ))
+    let message = format!("{error} (the raw bytes so far have the SHA-256 {digest})");
+    let cause = Reason::of(&error).cause(message);
+    cause.with_symptom((Symptom::of(&error), digest)).into()
 }
 
 /// As opposed to the slot's fault, or the observer's wish to stop.

@@ -9,6 +9,7 @@ use flate2::bufread::GzDecoder;
 use liblzma::bufread::XzDecoder;
 use log::info;
 use zstd::stream::raw::{self, DParameter, Operation};
+use zstd::zstd_safe::{self, zstd_sys::ZSTD_ErrorCode};
 
 use super::input::{Counters, Input, SourceError};
 use crate::fault::Reason;
@@ -199,25 +200,38 @@ fn skip_trailer(mut input: Input) -> io::Result<()> {
 
 /// The source's own error, or else what the decoder's error means for the image.
 pub fn explain(error: io::Error, name: &str, counters: &Counters) -> anyhow::Error {
-    // This tells one damage from another.
+    let error = match error.downcast() {
+        Ok(SourceError(error)) => return error,
+        Err(error) => error,
+    };
+    // The digest of the bytes that were read tells one damage from another.
     let hashed = *locked(&counters.hashed);
     let bytes = hashed.map_or(String::new(), |(length, digest)| {
         format!(" (its first {length} bytes have the SHA-256 {digest})")
     });
-    let of_source = error.downcast().map(|SourceError(error)| error);
-    of_source.unwrap_or_else(|error| match error.to_string() {
-        _ if error.kind() == ErrorKind::UnexpectedEof => Reason::CorruptImage.error(format!(
+    let cause = if error.kind() == ErrorKind::UnexpectedEof {
+        Reason::CorruptImage.cause(format!(
             "the image is truncated: its {name} data is incomplete{bytes}"
-        )),
-        cause if cause.contains("too much memory") || cause.contains("memory limit") => {
-            let wide = if name == "zstd" { " --long=31" } else { "" };
-            Reason::UnsupportedImage.error(format!(
-                "the image's {name} window is over 64 MiB; compress it with a smaller one: \
-                 `{name} -dc{wide} FILE | zstd -19 -o rootfs.img.zst`"
-            ))
-        }
-        cause => Reason::CorruptImage.error(format!(
-            "the image does not decode as {name}: {cause}{bytes}"
-        )),
-    })
+        ))
+    } else if is_window_too_large(&error) {
+        let wide = if name == "zstd" { " --long=31" } else { "" };
+        Reason::UnsupportedImage.cause(format!(
+            "the image's {name} window is over 64 MiB; compress it with a smaller one: \
+             `{name} -dc{wide} FILE | zstd -19 -o rootfs.img.zst`"
+        ))
+    } else {
+        Reason::CorruptImage.cause(format!(
+            "the image does not decode as {name}: {error}{bytes}"
+        ))
+    };
+    cause.with_symptom(hashed).into()
+}
+
+/// Whether the decoder has refused a stream that needs more memory than [`WINDOW_LOG`] allows.
+fn is_window_too_large(error: &io::Error) -> bool {
+    let of_xz = error.get_ref().and_then(|inner| inner.downcast_ref());
+    // The zstd crate turns an error's code into its name, so the names are compared.
+    let code = ZSTD_ErrorCode::ZSTD_error_frameParameter_windowTooLarge;
+    let of_zstd = zstd_safe::get_error_name((code as usize).wrapping_neg());
+    of_xz == Some(&liblzma::stream::Error::MemLimit) || error.to_string() == of_zstd
 }

@@ -36,6 +36,7 @@ impl Expected {
             } = label;
             fail!(
                 ChecksumMismatch,
+                symptom = (version, digest),
                 "checksum mismatch: the file says that it is {version} with the SHA-256 {digest}, not \
                  {wanted}; give that of the raw image, and not the compressed file's"
             );
@@ -74,11 +75,13 @@ impl Expected {
             None => Ok(()),
             Some(wanted) if Some(wanted) == compressed_digest => fail!(
                 ChecksumMismatch,
+                symptom = digest,
                 "checksum mismatch: {wanted} is the compressed file's SHA-256; give that of the \
                  raw image, which is {digest}"
             ),
             Some(wanted) => fail!(
                 ChecksumMismatch,
+                symptom = digest,
                 "checksum mismatch: the {size} raw bytes have the SHA-256 {digest}, not {wanted}"
             ),
         }
@@ -102,7 +105,16 @@ impl Expected {
             true => "; that is the compressed file's, so give the raw image's size and checksum",
             false => "",
         };
-        fail!(SizeMismatch, "the image is {complaint}{hint}")
+        // How far a stream had got when it passed the declared size is a matter of chance.
+        let size = match actual {
+            SizeHint::Exactly(size) => Some(size),
+            SizeHint::AtLeast(_) => None,
+        };
+        fail!(
+            SizeMismatch,
+            symptom = size,
+            "the image is {complaint}{hint}"
+        )
     }
 }
 
@@ -110,6 +122,7 @@ pub fn check_capacity(size: u64, device: &Device) -> Result<()> {
     if size > device.size() {
         fail!(
             ImageTooLarge,
+            symptom = size,
             "the image is too large: its size is at least {size} bytes, and the slot {} holds {}",
             device.path().display(),
             device.size()

@@ -1,7 +1,7 @@
 //! An image's bytes, still encoded, read ahead by a thread of their own.
 //!
 //! They are passed on in chunks that end at fixed offsets, however they arrive. So
-//! the same damage always makes a decoder fail in the same words.
+//! the same damage always makes a decoder fail after the same bytes.
 
 use std::io::{self, BufRead, Read};
 use std::ops::Range;
@@ -83,8 +83,9 @@ impl Input {
         while self.current.len() - self.position < count {
             let allowed = 2 * self.counters.decoded.load(Relaxed) + MAX_PADDING;
             if self.counters.consumed.load(Relaxed) > allowed {
-                let complaint = "over 128 MiB of the image decode to nothing";
-                return Err(failed(Reason::CorruptImage.error(complaint)));
+                let cause =
+                    Reason::CorruptImage.cause("over 128 MiB of the image decode to nothing");
+                return Err(failed(cause.with_symptom(()).into()));
             }
             let Ok(chunk) = self.chunks.recv() else {
                 break;

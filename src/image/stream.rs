@@ -119,7 +119,11 @@ impl Stream {
         let mut stream = stream(blocks, size, counters);
         let mut tick = || observer(Progress::WAITING);
         let Some(first) = stream.blocks.next(&mut tick)? else {
-            fail!(SizeMismatch, "the image in {location} is empty");
+            fail!(
+                SizeMismatch,
+                symptom = (),
+                "the image in {location} is empty"
+            );
         };
         if first.len() < BLOCK_SIZE {
             stream.early_error = stream.blocks.next(tick).err();
@@ -185,6 +189,7 @@ impl Stream {
         match (self.file_digest, self.compressed().1) {
             (Some(wanted), found) if found != Some(wanted) => fail!(
                 ChecksumMismatch,
+                symptom = found,
                 "checksum mismatch: the registry has sent another file than the blob {wanted}, \
                  which the manifest of {} names",
                 self.location
@@ -212,6 +217,7 @@ impl Stream {
                 ..
             }) if block < sector => fail!(
                 UnsupportedImage,
+                symptom = block,
                 "the image's {name} file system has blocks of {block} bytes, and Linux cannot \
                  mount it from {}, whose sectors have {sector}; make it with blocks of at least \
                  that size, as by `mke2fs -b {sector}`",
@@ -226,6 +232,7 @@ impl Stream {
         match &self.filesystem {
             Some(inside) if inside.size > size => fail!(
                 SizeMismatch,
+                symptom = (size, inside.size),
                 "the image is truncated: it has {size} bytes, and its {} file system {}; copy or \
                  build it again (--raw takes any bytes as they are)",
                 inside.name,

@@ -20,7 +20,7 @@ use ureq::{Agent, Error, Proxy, ProxyProtocol};
 
 use super::transport::{Encrypted, Forwarded};
 use super::trickle::TrickleGuard;
-use super::{Manner, Roots, Tls, USER_AGENT, Url, basic, proxy};
+use super::{ProxyRules, Roots, Tls, USER_AGENT, Url, basic, proxy};
 use crate::fault::Cause;
 
 type Connected = Result<Box<dyn Transport>, Error>;
@@ -29,7 +29,7 @@ type Connected = Result<Box<dyn Transport>, Error>;
 static PROXY_HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
 pub struct Dialer {
-    manner: Manner,
+    proxy_rules: ProxyRules,
     tls: Tls,
     /// Without one, the environment decides for each URL.
     proxy: Option<Proxy>,
@@ -42,9 +42,9 @@ pub struct Dialer {
 pub struct Through(pub String, pub Error);
 
 impl Dialer {
-    pub fn new(manner: Manner, tls: Tls, proxy: Option<Proxy>) -> Self {
+    pub fn new(proxy_rules: ProxyRules, tls: Tls, proxy: Option<Proxy>) -> Self {
         Self {
-            manner,
+            proxy_rules,
             tls,
             proxy,
             trickle_window: None,
@@ -63,7 +63,7 @@ impl Dialer {
 
     fn dial(&self, url: &Url, details: &ConnectionDetails) -> Connected {
         let secure = |plain, details: &ConnectionDetails| {
-            secured(plain, url.uri(), &self.tls, self.manner, details)
+            secured(plain, url.uri(), &self.tls, self.proxy_rules, details)
         };
         let direct = || {
             // The proxy may have used up the time.
@@ -74,16 +74,15 @@ impl Dialer {
             secure(tcp(url.uri(), self.trickle_window, details)?, details)
         };
         let chosen = match self.proxy.clone() {
-            None => {
-                proxy::from_environment(url, self.manner).map_err(|it| other(Cause::from(it)))?
-            }
+            None => proxy::from_environment(url, self.proxy_rules)
+                .map_err(|it| other(Cause::from(it)))?,
             given => given,
         };
         let Some(proxy) = chosen else {
             return direct();
         };
         // A proxy that was meant for downloads must not cut a board off from its cluster.
-        let may_go_round = self.manner == Manner::Kubectl && self.proxy.is_none();
+        let may_go_round = self.proxy_rules == ProxyRules::Kubectl && self.proxy.is_none();
         if may_go_round && PROXY_HAS_FAILED.load(Relaxed) {
             return direct().inspect_err(|_| PROXY_HAS_FAILED.store(false, Relaxed));
         }
@@ -103,13 +102,13 @@ impl Dialer {
 
     fn through(&self, proxy: Proxy, url: &Url, details: &ConnectionDetails) -> Connected {
         // curl's own CA file is for servers only. No proxy sees the client's certificate.
-        let (manner, window) = (self.manner, self.trickle_window);
-        let tls = Tls::trusting(match manner {
-            Manner::Curl => Roots::System,
-            Manner::Kubectl => self.tls.roots.clone(),
+        let (proxy_rules, window) = (self.proxy_rules, self.trickle_window);
+        let tls = Tls::trusting(match proxy_rules {
+            ProxyRules::Curl => Roots::System,
+            ProxyRules::Kubectl => self.tls.roots.clone(),
         });
         let to_proxy = move |uri: &Uri, details: &ConnectionDetails| {
-            secured(tcp(uri, window, details)?, uri, &tls, manner, details)
+            secured(tcp(uri, window, details)?, uri, &tls, proxy_rules, details)
         };
         let is_http = matches!(proxy.protocol(), ProxyProtocol::Http | ProxyProtocol::Https);
         if is_http && !url.is_https() {
@@ -176,7 +175,7 @@ fn secured(
     plain: Box<dyn Transport>,
     uri: &Uri,
     tls: &Tls,
-    manner: Manner,
+    proxy_rules: ProxyRules,
     details: &ConnectionDetails,
 ) -> Connected {
     if uri.scheme_str() != Some("https") {
@@ -187,7 +186,7 @@ fn secured(
         Some(name) => name,
         None => ServerName::try_from(host.to_owned()).map_err(io::Error::other)?,
     };
-    let config = tls.config(manner).map_err(io::Error::other)?;
+    let config = tls.config(proxy_rules).map_err(io::Error::other)?;
     Ok(Encrypted::handshake(plain, config, name, details)?.boxed())
 }
 

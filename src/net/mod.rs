@@ -30,7 +30,7 @@ const USER_AGENT: &str = concat!("slotup/", env!("CARGO_PKG_VERSION"));
 /// Whose rules apply where the two differ: curl's to downloads, and kubectl's to the
 /// apiserver.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Manner {
+pub enum ProxyRules {
     Curl,
     Kubectl,
 }

@@ -8,11 +8,11 @@ use ipnet::IpNet;
 use percent_encoding::percent_decode_str;
 use ureq::{Proxy, ProxyProtocol};
 
-use super::{Manner, Url};
+use super::{ProxyRules, Url};
 use crate::fault::{Because, Reason};
 
 /// Reads `[SCHEME://][USER:PASSWORD@]HOST[:PORT]`.
-pub fn parse(text: &str, manner: Manner) -> Result<Proxy> {
+pub fn parse(text: &str, proxy_rules: ProxyRules) -> Result<Proxy> {
     let text = text.trim();
     let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
     let protocol = ProxyProtocol::try_from(scheme).ok().context(
@@ -21,9 +21,9 @@ pub fn parse(text: &str, manner: Manner) -> Result<Proxy> {
     // A login such as DOMAIN\user need not be percent-encoded.
     let (login, place) = rest.rsplit_once('@').unwrap_or(("", rest));
     let url: Url = format!("http://{place}").parse()?;
-    let usual_port = match (protocol, manner) {
+    let usual_port = match (protocol, proxy_rules) {
         (ProxyProtocol::Https, _) => 443,
-        (ProxyProtocol::Http, Manner::Kubectl) => 80,
+        (ProxyProtocol::Http, ProxyRules::Kubectl) => 80,
         _ => 1080,
     };
     let mut proxy = Proxy::builder(protocol)
@@ -38,36 +38,36 @@ pub fn parse(text: &str, manner: Manner) -> Result<Proxy> {
             .context("the proxy's login is not UTF-8")?;
         proxy = proxy.username(&user).password(&password);
     }
-    if manner == Manner::Kubectl && protocol == ProxyProtocol::Socks5 {
+    if proxy_rules == ProxyRules::Kubectl && protocol == ProxyProtocol::Socks5 {
         proxy = proxy.resolve_target(false);
     }
     proxy.build().ok().context("the proxy's URL is malformed")
 }
 
-pub fn from_environment(url: &Url, manner: Manner) -> Result<Option<Proxy>> {
-    let names: &[_] = match (manner, url.is_https()) {
+pub fn from_environment(url: &Url, proxy_rules: ProxyRules) -> Result<Option<Proxy>> {
+    let names: &[_] = match (proxy_rules, url.is_https()) {
         // A CGI program gets HTTP_PROXY from its client, so curl ignores that one.
-        (Manner::Curl, false) => &["http_proxy", "all_proxy", "ALL_PROXY"],
-        (Manner::Curl, true) => &["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"],
-        (Manner::Kubectl, false) => &["HTTP_PROXY", "http_proxy"],
-        (Manner::Kubectl, true) => &["HTTPS_PROXY", "https_proxy"],
+        (ProxyRules::Curl, false) => &["http_proxy", "all_proxy", "ALL_PROXY"],
+        (ProxyRules::Curl, true) => &["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"],
+        (ProxyRules::Kubectl, false) => &["HTTP_PROXY", "http_proxy"],
+        (ProxyRules::Kubectl, true) => &["HTTPS_PROXY", "https_proxy"],
     };
     let list = |names| first_set(names).map(|(_, list)| list).unwrap_or_default();
-    let is_exempt = match manner {
-        Manner::Curl => curl_exempts(&list(&["no_proxy", "NO_PROXY"]), url),
-        Manner::Kubectl => kubectl_exempts(&list(&["NO_PROXY", "no_proxy"]), url),
+    let is_exempt = match proxy_rules {
+        ProxyRules::Curl => curl_exempts(&list(&["no_proxy", "NO_PROXY"]), url),
+        ProxyRules::Kubectl => kubectl_exempts(&list(&["NO_PROXY", "no_proxy"]), url),
     };
     let chosen = first_set(names).filter(|_| !is_exempt);
-    let proxy = chosen.map(|(name, text)| parse(&text, manner).context(name));
-    match manner {
-        Manner::Curl => proxy.transpose().because(Reason::InvalidConfig),
-        Manner::Kubectl => Ok(proxy.and_then(Result::ok)),
+    let proxy = chosen.map(|(name, text)| parse(&text, proxy_rules).context(name));
+    match proxy_rules {
+        ProxyRules::Curl => proxy.transpose().because(Reason::InvalidConfig),
+        ProxyRules::Kubectl => Ok(proxy.and_then(Result::ok)),
     }
 }
 
 /// Whether a download from this URL cannot leave the machine.
 pub fn stays_on_loopback(url: &Url) -> bool {
-    url.is_loopback() && matches!(from_environment(url, Manner::Curl), Ok(None))
+    url.is_loopback() && matches!(from_environment(url, ProxyRules::Curl), Ok(None))
 }
 
 /// Whether nobody on the way can change what a download from this URL brings.

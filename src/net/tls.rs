@@ -9,7 +9,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
-use super::Manner;
+use super::ProxyRules;
 use super::trust::{self, Roots, Verifier};
 
 #[derive(Clone, Debug)]
@@ -40,11 +40,11 @@ impl Tls {
         }
     }
 
-    pub(super) fn config(&self, manner: Manner) -> Result<ClientConfig, rustls::Error> {
+    pub(super) fn config(&self, proxy_rules: ProxyRules) -> Result<ClientConfig, rustls::Error> {
         let provider = provider();
         let verifier = Verifier {
             roots: self.roots.clone(),
-            manner,
+            proxy_rules,
             algorithms: provider.signature_verification_algorithms,
         };
         let builder = ClientConfig::builder_with_provider(provider)

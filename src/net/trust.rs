@@ -20,7 +20,7 @@ use x509_cert::der::oid::db::rfc5280::{
 use x509_cert::ext::pkix::name::DirectoryString;
 use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage};
 
-use super::Manner;
+use super::ProxyRules;
 use crate::text;
 
 type Fields = TbsCertificateInner<Raw>;
@@ -37,7 +37,7 @@ pub enum Roots {
 #[derive(Debug)]
 pub(super) struct Verifier {
     pub roots: Roots,
-    pub manner: Manner,
+    pub proxy_rules: ProxyRules,
     pub algorithms: WebPkiSupportedAlgorithms,
 }
 
@@ -53,7 +53,7 @@ impl ServerCertVerifier for Verifier {
         let listed = match &self.roots {
             Roots::Unchecked => return Ok(ServerCertVerified::assertion()),
             Roots::Only(listed) => Some(listed.clone()),
-            Roots::System => system_roots(self.manner),
+            Roots::System => system_roots(self.proxy_rules),
         };
         let mut store = RootCertStore::empty();
         match listed {
@@ -187,9 +187,9 @@ pub(super) fn public_key(der: &CertificateDer) -> Result<SubjectPublicKeyInfoDer
 /// These are read for each handshake, so that a resident process does not keep them in memory.
 /// Returns `None` if the system has none. Roots that a variable names are all that count, even
 /// if they cannot be read.
-fn system_roots(manner: Manner) -> Option<Vec<CertificateDer<'static>>> {
+fn system_roots(proxy_rules: ProxyRules) -> Option<Vec<CertificateDer<'static>>> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
-    let named = match variable("CURL_CA_BUNDLE").filter(|_| manner == Manner::Curl) {
+    let named = match variable("CURL_CA_BUNDLE").filter(|_| proxy_rules == ProxyRules::Curl) {
         Some(bundle) => vec![bundle.into()],
         None => {
             let folders = variable("SSL_CERT_DIR");

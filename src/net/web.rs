@@ -8,7 +8,7 @@ use ureq::http::{Response, StatusCode};
 use ureq::{Agent, Body};
 
 use super::authorization::Authorization;
-use super::{Dialer, Manner, Roots, Tls, Url, certificates, proxy, refusal, registry};
+use super::{Dialer, ProxyRules, Roots, Tls, Url, certificates, proxy, refusal, registry};
 use crate::fault::{Because, Reason, fail};
 use crate::wait::{Deadline, locked};
 use crate::{config, text};
@@ -76,7 +76,7 @@ impl Web {
             .timeout_connect(stall)
             .timeout_per_write(stall)
             .timeout_per_read(stall);
-        let mut dialer = Dialer::new(Manner::Curl, tls, None);
+        let mut dialer = Dialer::new(ProxyRules::Curl, tls, None);
         dialer.trickle_window = Some(super::trickle_window(settings));
         let document_timeout = DOCUMENT_TIMEOUT.min(settings.give_up_after.0);
         Ok(Self {
@@ -249,7 +249,7 @@ impl Web {
 pub fn check_settings(settings: &config::Download) -> Result<()> {
     for scheme in ["http", "https"] {
         let url: Url = format!("{scheme}://server.invalid").parse()?;
-        proxy::from_environment(&url, Manner::Curl)?;
+        proxy::from_environment(&url, ProxyRules::Curl)?;
         Web::new(url, settings)?;
     }
     Ok(())
@@ -262,8 +262,8 @@ pub fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
 
 /// A date counts by the server's clock, since the board's may be wrong.
 fn retry_after(response: &Response<Body>) -> Option<Duration> {
-    let is_passing = matches!(response.status().as_u16(), 408 | 429 | 500..);
-    let value = header(response, "Retry-After").filter(|_| is_passing)?;
+    let is_transient = matches!(response.status().as_u16(), 408 | 429 | 500..);
+    let value = header(response, "Retry-After").filter(|_| is_transient)?;
     let date = |text| httpdate::parse_http_date(text).ok();
     let now = header(response, "Date").and_then(date);
     let seconds = value.parse().ok().map(Duration::from_secs);

@@ -33,10 +33,12 @@ impl BoardNames {
         match &self.configured {
             Some(ours) => fail!(
                 IncompatibleImage,
+                symptom = its,
                 "the image is for the board {its:?}, and this one is {ours:?}"
             ),
             None => fail!(
                 IncompatibleImage,
+                symptom = its,
                 "the image is for the board {its:?}, and neither the configuration nor the device \
                  tree gives this board that name; if it is one, put `compatible: {its:?}` in \
                  /etc/slotup/config.yaml"

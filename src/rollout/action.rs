@@ -6,7 +6,9 @@ use anyhow::Result;
 
 use super::{Soak, Target};
 use crate::boot::{Record, State, Why};
-use crate::cluster::{Claim, LabelChanges, Lock, Node, Peers, Phase, Pod, Profile, Upgrade};
+use crate::cluster::{
+    Claim, LabelChanges, Lock, Node, Peers, Pod, Profile, ProgressPhase, Upgrade,
+};
 use crate::fault::{Cause, Reason};
 use crate::host::kubeadm;
 use crate::image::Verified;
@@ -91,16 +93,16 @@ pub enum Subject {
 /// One write to the environment.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {
-    Tidy,
+    Reconcile,
     NoteNonce(Box<Target>),
     Arm(Box<Target>, Verified),
     Confirm,
     /// With what the gate said.
     FailTrial(Why, String),
-    OweKubeadm(Box<Record>),
+    ScheduleKubeadm(Box<Record>),
     /// The pending kubeadm upgrade has to wait until the node has taken a turn.
     DeferKubeadm,
-    SettleKubeadm,
+    FinishKubeadm,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -116,7 +118,7 @@ pub enum Hooks {
 /// How a pass ends.
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub enum Rest {
-    Fine(Phase, Option<Reason>, String),
+    Fine(ProgressPhase, Option<Reason>, String),
     Failed(Cause),
 }
 
@@ -203,7 +205,7 @@ impl Call {
         match self {
             Self::Cordon | Self::Uncordon => {
                 let on = *self == Self::Cordon;
-                (node.is_cordoned, node.has_our_mark) = (on, on);
+                (node.is_cordoned, node.has_cordon_mark) = (on, on);
             }
             Self::Label(changes) => {
                 for &(key, ref value) in changes {
@@ -222,7 +224,7 @@ impl Call {
 impl Change {
     pub fn apply(&self, state: &mut State) -> Result<()> {
         match self {
-            Self::Tidy => state.tidy(),
+            Self::Reconcile => state.reconcile(),
             Self::NoteNonce(target) => state.note_nonce(target.slot, &target.request),
             Self::Arm(target, image) => state.arm(target.slot, &target.request, image)?,
             Self::Confirm => _ = state.confirm(false)?,
@@ -232,9 +234,9 @@ impl Change {
                     state.note_failure(running, said);
                 }
             }
-            Self::OweKubeadm(request) => state.owe_kubeadm(request),
+            Self::ScheduleKubeadm(request) => state.schedule_kubeadm(request),
             Self::DeferKubeadm => state.defer_kubeadm(),
-            Self::SettleKubeadm => state.settle_kubeadm(),
+            Self::FinishKubeadm => state.finish_kubeadm(),
         }
         Ok(())
     }
@@ -243,12 +245,12 @@ impl Change {
 impl Rest {
     pub(super) fn held() -> Self {
         let message = "on hold until `slotup hold off`".into();
-        Self::Fine(Phase::Pending, Some(Reason::Held), message)
+        Self::Fine(ProgressPhase::Pending, Some(Reason::Held), message)
     }
 
     pub(super) fn paused() -> Self {
         let message = "the OSUpgrade is paused".into();
-        Self::Fine(Phase::Pending, Some(Reason::Paused), message)
+        Self::Fine(ProgressPhase::Pending, Some(Reason::Paused), message)
     }
 
     pub fn into_result(self) -> Result<String> {

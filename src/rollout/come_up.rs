@@ -4,7 +4,7 @@
 use super::action::{Action, Change, Hooks, Next, Rest};
 use super::{Facts, go_down};
 use crate::boot::{Record, Situation, State, Why};
-use crate::cluster::Phase;
+use crate::cluster::ProgressPhase;
 use crate::fault::{Cause, Reason};
 use crate::slot::Slot;
 
@@ -12,7 +12,7 @@ use crate::slot::Slot;
 pub fn reboot(facts: &Facts) -> Next<Rest> {
     let (board, memory) = (&facts.board, &facts.memory);
     let name = board.name_of(facts.spare());
-    let fine = |message| Rest::Fine(Phase::Rebooting, None, message);
+    let fine = |message| Rest::Fine(ProgressPhase::Rebooting, None, message);
     let (hooks, rest) = match (board.situation(), memory.news.clone()) {
         (Situation::RollingBack, Some(news)) => (Hooks::GoingBack, news),
         (Situation::RollingBack, None) => (

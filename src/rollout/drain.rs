@@ -71,7 +71,7 @@ impl Progress {
     pub fn note_listing(&mut self, pods: &[Pod]) {
         for controller in take(&mut self.unrefused) {
             let serves = |pod: &Pod| {
-                pod.is_ready && !pod.is_leaving && pod.controller.as_ref() == Some(&controller)
+                pod.is_ready && !pod.is_terminating && pod.controller.as_ref() == Some(&controller)
             };
             if !pods.iter().any(serves) && !self.has_pinned(&controller) {
                 self.clearances.push(controller);
@@ -98,7 +98,7 @@ impl Progress {
             .controller
             .as_ref()
             .is_some_and(|it| self.has_pinned(it));
-        !pod.belongs_here && (!is_pinned || self.requested.contains(&pod.uid))
+        !pod.is_node_bound && (!is_pinned || self.requested.contains(&pod.uid))
     }
 }
 
@@ -123,7 +123,7 @@ pub fn foresee_drain(facts: &Facts) -> Next<()> {
         && let Ok(spec) = &upgrade.spec
         && needs_drain(facts, spec)?
     {
-        let mut going = facts.pods()?.iter().filter(|pod| !pod.belongs_here);
+        let mut going = facts.pods()?.iter().filter(|pod| !pod.is_node_bound);
         going.try_for_each(|pod| check_may_go(pod, &spec.drain))?;
     }
     Ok(())
@@ -139,7 +139,7 @@ pub fn empty_node(facts: &Facts, spec: &Spec) -> Next<()> {
     // volume. A node that has only now become NotReady may still be running them.
     let was_down = facts.own_locks()?.iter().any(|lock| lock.was_not_ready);
     // A finalizer can keep the object of a pod whose containers have all ended.
-    let is_gone = |pod: &Pod| pod.is_leaving && (pod.has_ended || was_down);
+    let is_gone = |pod: &Pod| pod.is_terminating && (pod.has_ended || was_down);
     let present = facts.pods()?.iter().filter(|pod| !is_gone(pod));
     let (going, staying): (Vec<_>, Vec<_>) = present.partition(|pod| progress.has_to_go(pod));
     going
@@ -153,7 +153,7 @@ pub fn empty_node(facts: &Facts, spec: &Spec) -> Next<()> {
         return Err(Action::Call(Call::Cordon));
     }
 
-    let to_evict: Vec<_> = going.iter().filter(|pod| !pod.is_leaving).collect();
+    let to_evict: Vec<_> = going.iter().filter(|pod| !pod.is_terminating).collect();
     let refusal = to_evict.iter().find_map(|pod| {
         let why = progress.refusals.get(&pod.uid)?;
         Some(format!("cannot evict pod {} yet: {why}", pod.full_name()))
@@ -199,7 +199,8 @@ fn unreleased_volumes(facts: &Facts, staying: &[&Pod]) -> Next<Vec<String>> {
 fn check_may_go(pod: &Pod, settings: &Drain) -> Next<()> {
     let objection = match pod {
         Pod {
-            is_leaving: true, ..
+            is_terminating: true,
+            ..
         } => return Ok(()),
         Pod {
             is_unmanaged: true, ..

@@ -3,13 +3,13 @@
 use super::action::{Action, Change, Hooks, Next, Rest, Subject};
 use super::target::{self, Planned};
 use super::{Facts, Target, come_up, drain, halt, holdings, kubeadm, soak, turn};
-use crate::boot::{self, Record, Step};
-use crate::cluster::Phase;
+use crate::boot::{self, Record, SlotStep};
+use crate::cluster::ProgressPhase;
 use crate::fault::Reason;
-use crate::release::{Image, Kubernetes, Plan, Tag, Version};
+use crate::release::{Image, Kubernetes, Tag, UpgradePath, Version};
 
 pub fn towards_target(facts: &Facts) -> Next<Rest> {
-    let skipped = |reason, message| Ok(Rest::Fine(Phase::Skipped, reason, message));
+    let skipped = |reason, message| Ok(Rest::Fine(ProgressPhase::Skipped, reason, message));
     let Some(upgrade) = target::newest_selecting(facts, &target::labels(facts)?)? else {
         holdings::label_kubernetes(facts, None)?;
         // The last word to an OSUpgrade that the node has left by finishing rests on this.
@@ -25,7 +25,7 @@ pub fn towards_target(facts: &Facts) -> Next<Rest> {
     // Only another OSUpgrade's image takes the node past a soak that has failed.
     if let Some((lock, failure)) = soak::failure(facts)?
         && !lock.is_still_down
-        && (planned.plan == Plan::Reached || lock.spec.upgrade_uid == upgrade.uid)
+        && (planned.plan == UpgradePath::Reached || lock.spec.upgrade_uid == upgrade.uid)
     {
         return Ok(Rest::Failed(failure));
     }
@@ -35,11 +35,11 @@ pub fn towards_target(facts: &Facts) -> Next<Rest> {
             .is_some_and(|next| next.minor > inside.minor)
     };
     let is_due = match (&planned.plan, planned.kubernetes) {
-        (Plan::Path(path), Some(inside)) if leaves(&inside, &path[0]) => {
+        (UpgradePath::Images(path), Some(inside)) if leaves(&inside, &path[0]) => {
             kubeadm::is_deferred(facts)
                 || kubeadm::mismatch(facts, inside)?.is_some_and(|runs| runs.minor < inside.minor)
         }
-        (plan, _) => *plan == Plan::Reached,
+        (plan, _) => *plan == UpgradePath::Reached,
     };
     if is_due && let Some(rest) = kubeadm::catch_up(facts, &planned)? {
         return Ok(rest);
@@ -49,15 +49,15 @@ pub fn towards_target(facts: &Facts) -> Next<Rest> {
     let running = facts.board.running_version().map(|v| v.to_string());
     let (running, version) = (running.unwrap_or_default(), &planned.version);
     let path = match &planned.plan {
-        Plan::Path(path) => path,
-        Plan::Reached => {
+        UpgradePath::Images(path) => path,
+        UpgradePath::Reached => {
             return Ok(Rest::Fine(
-                Phase::Completed,
+                ProgressPhase::Completed,
                 None,
                 format!("up to date: running {running}"),
             ));
         }
-        Plan::AlreadyNewer => return Ok(already_newer(facts, &running, version)),
+        UpgradePath::AlreadyNewer => return Ok(already_newer(facts, &running, version)),
     };
     if let Some(rival) = target::rival(facts, &planned, path)? {
         let message = format!(
@@ -89,7 +89,7 @@ fn already_newer(facts: &Facts, running: &str, wanted: &Version) -> Rest {
             return Rest::Failed(Reason::UnknownVersion.cause(message));
         }
     }
-    Rest::Fine(Phase::Skipped, Some(Reason::AlreadyNewer), message)
+    Rest::Fine(ProgressPhase::Skipped, Some(Reason::AlreadyNewer), message)
 }
 
 fn install(facts: &Facts, planned: &Planned, mut target: Box<Target>) -> Next<Rest> {
@@ -102,17 +102,19 @@ fn install(facts: &Facts, planned: &Planned, mut target: Box<Target>) -> Next<Re
         return Err(Action::Fail(failure.clone()));
     }
     match step {
-        Step::NoteNonce => return Err(Action::Record(Change::NoteNonce(target))),
-        Step::Condemned => return Ok(Rest::Failed(come_up::condemned(&facts.board, target.slot))),
+        SlotStep::NoteNonce => return Err(Action::Record(Change::NoteNonce(target))),
+        SlotStep::KnownBad => {
+            return Ok(Rest::Failed(come_up::condemned(&facts.board, target.slot)));
+        }
         _ if planned.spec.paused => return Ok(Rest::paused()),
-        Step::Held => return Ok(Rest::held()),
-        Step::Stage | Step::Restage | Step::Arm => {}
+        SlotStep::Held => return Ok(Rest::held()),
+        SlotStep::Stage | SlotStep::Restage | SlotStep::Arm => {}
     }
     give_way(facts)?;
     halt::obey(facts, &target.request)?;
     Err(match step {
-        Step::Stage | Step::Restage => {
-            target.may_be_there = step == Step::Restage;
+        SlotStep::Stage | SlotStep::Restage => {
+            target.may_be_there = step == SlotStep::Restage;
             Action::Stage(target)
         }
         _ => arm(facts, planned, target).unwrap_or_else(|action| action),
@@ -122,7 +124,7 @@ fn install(facts: &Facts, planned: &Planned, mut target: Box<Target>) -> Next<Re
 /// All of this is asked again after each step, so it all holds when the slot is armed.
 fn arm(facts: &Facts, planned: &Planned, target: Box<Target>) -> Next<Action> {
     let (memory, request) = (&facts.memory, &target.request);
-    if let Some(version) = request.kubernetes_inside().filter(|_| request.owes_kubeadm)
+    if let Some(version) = request.kubernetes_inside().filter(|_| request.is_kubeadm_due)
         && memory.pulled != Some(version)
         // A worker needs only kube-proxy, which its DaemonSet has brought by now.
         && facts.node()?.is_control_plane()

@@ -6,7 +6,7 @@ use super::{Facts, come_up, holdings, soak, target, turn};
 use crate::boot::{Record, Requester, SlotState, State};
 use crate::cluster::{IMAGE_LABEL, Lock, LockSpec, Node, SOAKED_LABEL, Upgrade};
 use crate::fault::Reason;
-use crate::release::{Plan, Selector};
+use crate::release::{Selector, UpgradePath};
 use crate::slot::Slot;
 use crate::text;
 
@@ -124,7 +124,7 @@ fn halt_completed(facts: &Facts, record: &Record) -> Next<()> {
 }
 
 fn fail(facts: &Facts, mut lock: Lock, why: &str) -> Next<Action> {
-    lock.is_still_down = facts.node()?.has_our_mark || holdings::is_down(facts);
+    lock.is_still_down = facts.node()?.has_cordon_mark || holdings::is_down(facts);
     (lock.spec.failed, lock.spec.message) = (true, Some(text::excerpt(why, MAX_MESSAGE)));
     Ok(Action::store(lock))
 }
@@ -188,7 +188,7 @@ fn failure_under(facts: &Facts, lock: &Lock) -> Option<String> {
         _ => {
             let is_by_hand = |slot| board.requester_of(slot) == Some(Requester::Console);
             let has_rebooted = lock.boot.is_some_and(|boot| boot != board.boot.id);
-            (has_rebooted && Slot::BOTH.into_iter().any(is_by_hand) && !board.owes_kubeadm())
+            (has_rebooted && Slot::BOTH.into_iter().any(is_by_hand) && !board.is_kubeadm_due())
                 .then(|| format!("{version} was replaced by hand before it was seen to work"))
         }
     }
@@ -258,7 +258,7 @@ fn asks_for(facts: &Facts, upgrade: &Upgrade, checksum: &str) -> Next<bool> {
     let answer = version.and_then(|version| catalog.leads_through(checksum, &version));
     Ok(
         match target::plan(facts, upgrade).map(|planned| planned.plan) {
-            Ok(Plan::Path(path))
+            Ok(UpgradePath::Images(path))
                 if path
                     .iter()
                     .any(|image| image.checksum.to_string() == checksum) =>
@@ -266,7 +266,7 @@ fn asks_for(facts: &Facts, upgrade: &Upgrade, checksum: &str) -> Next<bool> {
                 true
             }
             // A factory's version is in no catalog.
-            Ok(Plan::Reached) => answer.unwrap_or(false),
+            Ok(UpgradePath::Reached) => answer.unwrap_or(false),
             _ => answer.unwrap_or(true),
         },
     )

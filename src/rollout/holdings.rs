@@ -7,7 +7,7 @@ use super::action::{Action, Call, Next, Rest};
 use super::{Facts, halt, kubeadm, soak, turn};
 use crate::boot::{Record, Requester, Situation, SlotState};
 use crate::cluster::{
-    IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Lock, Node, Phase, Profile, SOAKED_LABEL,
+    IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Lock, Node, Profile, ProgressPhase, SOAKED_LABEL,
     VERSION_LABEL,
 };
 use crate::release::Kubernetes;
@@ -44,7 +44,7 @@ pub fn give_back(facts: &Facts) -> Next<()> {
         labels.push((KUBERNETES_LABEL, kubernetes_label(facts, Some(version))));
     }
     label(facts, labels)?;
-    if me.has_our_mark {
+    if me.has_cordon_mark {
         // A person is leaving an image that has never shown that it works.
         if running.is_none() && facts.board.situation() == Situation::Armed {
             return Ok(());
@@ -117,8 +117,8 @@ pub fn label_version(facts: &Facts, rest: Rest) -> Next<Rest> {
             .is_ok_and(|me| me.labels.contains_key(VERSION_LABEL))
     };
     let is_due = match rest {
-        Rest::Fine(Phase::Completed, ..) => true,
-        Rest::Fine(Phase::Pending, ..) => false,
+        Rest::Fine(ProgressPhase::Completed, ..) => true,
+        Rest::Fine(ProgressPhase::Pending, ..) => false,
         _ => is_labelled(),
     };
     if let Some(version) = facts.board.running_version().filter(|_| is_due) {
@@ -179,7 +179,7 @@ pub fn installed_by_cluster(facts: &Facts) -> Option<Kubernetes> {
 /// What the node holds, in words, if it knows.
 pub fn held(facts: &Facts) -> Option<Vec<String>> {
     let (me, own) = (facts.node().ok()?, facts.own_locks().ok()?);
-    let cordon = (me.has_our_mark && me.is_cordoned).then(|| "the cordon".into());
+    let cordon = (me.has_cordon_mark && me.is_cordoned).then(|| "the cordon".into());
     let is_due = |lock: &&Lock| turn::takes_room(lock) && !soak::is_under_way(facts);
     let locks = own.into_iter().filter(is_due);
     let locks = locks.map(|lock| format!("the lock {}", lock.name));

@@ -5,7 +5,7 @@ use super::action::{Action, Change, Next, Rest};
 use super::target::{self, Planned};
 use super::{Facts, go_down, halt, holdings, turn};
 use crate::boot::Record;
-use crate::cluster::{KubeadmConfig, Lock, Node, Peer, Peers, Phase, Pod};
+use crate::cluster::{KubeadmConfig, Lock, Node, Peer, Peers, Pod, ProgressPhase};
 use crate::fault::Reason;
 use crate::host::kubeadm::Upgrade;
 use crate::release::Kubernetes;
@@ -16,12 +16,12 @@ pub fn run_if_owed(facts: &Facts) -> Next<()> {
     let Some(record) = facts
         .board
         .running_record()
-        .filter(|record| record.owes_kubeadm && facts.takes_turns())
+        .filter(|record| record.is_kubeadm_due && facts.takes_turns())
     else {
         return Ok(());
     };
     match facts.memory.kubeadm {
-        Some(Ok(())) => return Err(Action::Record(Change::SettleKubeadm)),
+        Some(Ok(())) => return Err(Action::Record(Change::FinishKubeadm)),
         Some(Err(_)) => return Ok(()),
         None => {}
     }
@@ -129,7 +129,7 @@ pub fn mismatch(facts: &Facts, version: Kubernetes) -> Next<Option<Kubernetes>> 
 /// For a node that runs the image which `planned` asks for, or is to leave its minor.
 /// Returns once the control plane runs that image's Kubernetes, or with why it never will.
 pub fn catch_up(facts: &Facts, planned: &Planned) -> Next<Option<Rest>> {
-    let Some(version) = planned.kubernetes.filter(|_| !facts.board.owes_kubeadm()) else {
+    let Some(version) = planned.kubernetes.filter(|_| !facts.board.is_kubeadm_due()) else {
         return Ok(None);
     };
     if config(facts)?.is_none() && !is_deferred(facts) {
@@ -155,7 +155,7 @@ pub fn catch_up(facts: &Facts, planned: &Planned) -> Next<Option<Rest>> {
     if runs > version && !(planned.spec.allow_downgrade && runs.minor == version.minor) {
         let message = message + "; it goes back only within a minor, and with allowDowngrade";
         let reason = Some(Reason::AlreadyNewer);
-        return Ok(Some(Rest::Fine(Phase::Skipped, reason, message)));
+        return Ok(Some(Rest::Fine(ProgressPhase::Skipped, reason, message)));
     }
     if !facts.setup.has_kubeadm {
         let message = message + ", and this node has no kubeadm (cluster.kubeadm)";
@@ -192,7 +192,7 @@ fn upgrade_in_place(
     turn::take(facts, planned, &request)?;
     go_down::take_baseline(facts)?;
     Err(match facts.memory.is_rechecked {
-        true => Action::Record(Change::OweKubeadm(request.into())),
+        true => Action::Record(Change::ScheduleKubeadm(request.into())),
         false => Action::Recheck,
     })
 }

@@ -36,7 +36,7 @@ pub use target::Target;
 
 use self::action::Next;
 use crate::boot::{self, Due, Situation, SlotState};
-use crate::cluster::Phase;
+use crate::cluster::ProgressPhase;
 use crate::fault::Reason;
 
 pub fn decide(facts: &Facts) -> Action {
@@ -68,8 +68,8 @@ fn rules(facts: &Facts) -> Next<Rest> {
     }
     match boot::due(&facts.board) {
         None => settled(facts),
-        Some(Due::Tidy) => Err(Action::Record(Change::Tidy)),
-        Some(Due::Judge) => {
+        Some(Due::Reconcile) => Err(Action::Record(Change::Reconcile)),
+        Some(Due::RunGates) => {
             if_reachable(facts, halt::raise_if_rejected)?;
             Err(come_up::judge(facts))
         }
@@ -89,7 +89,7 @@ fn rules(facts: &Facts) -> Next<Rest> {
                     Ok(Rest::Failed(Reason::Error.cause(situation)))
                 }
                 _ => Ok(Rest::Fine(
-                    Phase::Pending,
+                    ProgressPhase::Pending,
                     None,
                     format!("changing nothing: {situation}"),
                 )),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::facts::Memory;
 use super::{Action, Call, Change, Fact, Facts, Hooks, Rest, Subject, come_up, go_down, holdings};
 use crate::boot::{self, Requester, Situation, State, Why};
-use crate::cluster::Phase;
+use crate::cluster::ProgressPhase;
 use crate::fault::{Cause, Reason};
 use crate::image::Verified;
 
@@ -38,7 +38,7 @@ pub fn begin(facts: &mut Facts, action: &Action) {
     let memory = &mut facts.memory;
     match action {
         Action::Call(Call::Read(_)) | Action::TryCall(Call::Read(_) | Call::Publish(_)) => {}
-        Action::Record(Change::Arm(..) | Change::OweKubeadm(_)) => {}
+        Action::Record(Change::Arm(..) | Change::ScheduleKubeadm(_)) => {}
         _ => memory.is_rechecked = false,
     }
     // Once the board has no business of its own, the apiserver gets its full time again.
@@ -196,17 +196,17 @@ fn recorded(facts: &mut Facts, change: &Change, after: State) {
     let (running, spare) = (facts.running(), facts.spare());
     let (name, memory) = (facts.board.name_of(running), &mut facts.memory);
     match (change, memory.verdict.take()) {
-        (Change::Tidy, _) if before.situation() != Situation::StrayFlag => {
+        (Change::Reconcile, _) if before.situation() != Situation::StrayFlag => {
             memory.news = Some(Rest::Failed(come_up::condemned(&facts.board, spare)));
         }
         (Change::Confirm, _) => {
             memory.news = Some(Rest::Fine(
-                Phase::Completed,
+                ProgressPhase::Completed,
                 None,
                 format!("confirmed {name}"),
             ));
             memory.evidence = Some(Ok(()));
-            memory.owes_hooks = !facts.board.owes_kubeadm();
+            memory.owes_hooks = !facts.board.is_kubeadm_due();
             // What the last boot took is now due back.
             memory.may_hold = facts.board.requester_of(running) == Some(Requester::Cluster);
         }
@@ -216,7 +216,7 @@ fn recorded(facts: &mut Facts, change: &Change, after: State) {
         }
         (Change::Arm(..), _) => memory.verified = None,
         (Change::DeferKubeadm, _) => memory.owes_hooks = true,
-        (Change::OweKubeadm(_), _) => {
+        (Change::ScheduleKubeadm(_), _) => {
             (memory.is_preflighted, memory.kubeadm, memory.evidence) = (false, None, None);
             memory.has_soaked = false;
         }

@@ -70,7 +70,7 @@ pub fn begin(facts: &Facts) -> Next<Option<Soak>> {
         return Err(Action::store(wanted));
     }
     holdings::label(facts, vec![(IMAGE_LABEL, None), (SOAKED_LABEL, None)])?;
-    if facts.node()?.has_our_mark {
+    if facts.node()?.has_cordon_mark {
         return Err(Action::Call(Call::Uncordon));
     }
     Ok(Some(Soak { start, length }))

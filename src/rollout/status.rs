@@ -3,30 +3,44 @@
 use super::action::{Action, Call, Rest};
 use super::{Facts, come_up, holdings, kubeadm, soak, target};
 use crate::boot::{self, Record, Requester, Situation, SlotState};
-use crate::cluster::{Mode, OWN_LABELS, Phase, PlanFields, Report, Status, Upgrade};
+use crate::cluster::{
+    Mode, OWN_LABELS, PlanFields, ProgressPhase, ProgressStatus, Report, Upgrade,
+};
 use crate::fault::{Cause, Reason};
-use crate::release::{Kubernetes, Labels, Plan, Tag, Version, VersionRef};
+use crate::release::{Kubernetes, Labels, Tag, UpgradePath, Version, VersionRef};
 
 /// `None` for an action that is too brief to mention.
-pub fn of(facts: &Facts, action: &Action) -> Option<Status> {
+pub fn of(facts: &Facts, action: &Action) -> Option<ProgressStatus> {
     let running = || facts.board.name_of(facts.running());
     let draining = || {
         let image = facts.board.records[facts.spare()].as_ref()?.name();
         Some(format!("draining {} for {image}", facts.node().ok()?.name))
     };
     let (phase, reason, message) = match action {
-        Action::Stage(target) => (Phase::Downloading, None, format!("installing {target:?}")),
-        Action::Verify(target) => (Phase::Verifying, None, format!("reading {target:?} again")),
+        Action::Stage(target) => (
+            ProgressPhase::Downloading,
+            None,
+            format!("installing {target:?}"),
+        ),
+        Action::Verify(target) => (
+            ProgressPhase::Verifying,
+            None,
+            format!("reading {target:?} again"),
+        ),
         Action::Wait { cause, .. } => explain(cause),
-        Action::Call(Call::Cordon) => (Phase::Draining, None, draining()?),
-        Action::AwaitPods(left) => (Phase::Draining, None, format!("{}: {left}", draining()?)),
+        Action::Call(Call::Cordon) => (ProgressPhase::Draining, None, draining()?),
+        Action::AwaitPods(left) => (
+            ProgressPhase::Draining,
+            None,
+            format!("{}: {left}", draining()?),
+        ),
         Action::Judge => (
-            Phase::Confirming,
+            ProgressPhase::Confirming,
             None,
             format!("checking the health of {}", running()),
         ),
         Action::Check => (
-            Phase::Confirming,
+            ProgressPhase::Confirming,
             None,
             format!("checking that {} works", running()),
         ),
@@ -37,13 +51,13 @@ pub fn of(facts: &Facts, action: &Action) -> Option<Status> {
                 ""
             };
             (
-                Phase::Soaking,
+                ProgressPhase::Soaking,
                 None,
                 format!("soaking {} for {}{role}", running(), soak.length),
             )
         }
         Action::Preflight(upgrade) => (
-            Phase::Pending,
+            ProgressPhase::Pending,
             None,
             format!(
                 "asking kubeadm whether it can upgrade to {}",
@@ -51,7 +65,7 @@ pub fn of(facts: &Facts, action: &Action) -> Option<Status> {
             ),
         ),
         Action::Kubeadm(upgrade) => (
-            Phase::Upgrading,
+            ProgressPhase::Upgrading,
             None,
             format!("upgrading Kubernetes to {}", (*upgrade)?.version),
         ),
@@ -63,7 +77,7 @@ pub fn of(facts: &Facts, action: &Action) -> Option<Status> {
                 if message != cause.message && facts.board.failure_of(facts.running()).is_none() {
                     message = format!("{message}. {cause}");
                 }
-                (Phase::Failed, Some(Reason::RolledBack), message)
+                (ProgressPhase::Failed, Some(Reason::RolledBack), message)
             }
             Rest::Failed(cause) => explain(cause),
         },
@@ -73,28 +87,33 @@ pub fn of(facts: &Facts, action: &Action) -> Option<Status> {
 }
 
 /// A passing fault leaves the update pending; any other fails it.
-fn explain(cause: &Cause) -> (Phase, Option<Reason>, String) {
+fn explain(cause: &Cause) -> (ProgressPhase, Option<Reason>, String) {
     let phase = match cause.reason {
-        Reason::Soaking => return (Phase::Soaking, None, cause.message.clone()),
-        reason if reason.is_passing() => Phase::Pending,
-        _ => Phase::Failed,
+        Reason::Soaking => return (ProgressPhase::Soaking, None, cause.message.clone()),
+        reason if reason.is_transient() => ProgressPhase::Pending,
+        _ => ProgressPhase::Failed,
     };
     (phase, Some(cause.reason), cause.message.clone())
 }
 
-fn status(facts: &Facts, phase: Phase, reason: Option<Reason>, message: String) -> Status {
-    Status {
+fn status(
+    facts: &Facts,
+    phase: ProgressPhase,
+    reason: Option<Reason>,
+    message: String,
+) -> ProgressStatus {
+    ProgressStatus {
         phase,
         reason,
         message,
         current_version: facts.board.running_version(),
-        percent: (phase == Phase::Completed).then_some(100),
+        percent: (phase == ProgressPhase::Completed).then_some(100),
         planned: None,
     }
 }
 
 /// The reports that `status` makes. The one that says `status` itself comes last.
-pub fn reports(facts: &Facts, action: &Action, mut status: Status) -> Vec<Report> {
+pub fn reports(facts: &Facts, action: &Action, mut status: ProgressStatus) -> Vec<Report> {
     if !facts.takes_turns() {
         return Vec::new();
     }
@@ -115,16 +134,18 @@ pub fn reports(facts: &Facts, action: &Action, mut status: Status) -> Vec<Report
         reports.extend(others.map(|other| last_word(facts, &labels, other, counting)));
     }
 
-    let is_passing = facts
+    let is_transient = facts
         .memory
         .failure
         .as_ref()
-        .is_some_and(|f| f.reason.is_passing());
+        .is_some_and(|f| f.reason.is_transient());
     let upgrade = match counting {
         Some(Some(upgrade)) => {
             let planned = target::plan(facts, upgrade).ok();
             let path = planned.as_ref().map(|planned| match &planned.plan {
-                Plan::Path(path) => Some(path.iter().map(|image| image.version.clone()).collect()),
+                UpgradePath::Images(path) => {
+                    Some(path.iter().map(|image| image.version.clone()).collect())
+                }
                 _ => None,
             });
             // A passing fault does not undo that the node has finished.
@@ -139,11 +160,11 @@ pub fn reports(facts: &Facts, action: &Action, mut status: Status) -> Vec<Report
                 planned_path: path.flatten(),
                 source_generation: upgrade.generation,
             });
-            Some(upgrade.tag).filter(|_| !(is_passing && has_finished))
+            Some(upgrade.tag).filter(|_| !(is_transient && has_finished))
         }
         Some(None) if !holdings::is_down(facts) => None,
         // A trial that is merely waiting is still `Confirming`.
-        _ if is_passing => facts
+        _ if is_transient => facts
             .memory
             .progress
             .filter(|_| facts.memory.may_hold && !is_coming_up),
@@ -211,19 +232,19 @@ fn last_word(
         });
     let (phase, reason, message) = match (record.and_then(|record| record.why.as_ref()), counting) {
         _ if has_finished => (
-            Phase::Completed,
+            ProgressPhase::Completed,
             None,
             format!("installed {}", facts.board.name_of(facts.running())),
         ),
-        (Some(why), _) => (Phase::Failed, Some(why.reason()), why.explain()),
+        (Some(why), _) => (ProgressPhase::Failed, Some(why.reason()), why.explain()),
         (None, Some(newer)) if is_selected => (
-            Phase::Skipped,
+            ProgressPhase::Skipped,
             Some(Reason::Superseded),
             format!("OSUpgrade {} is newer", newer.name),
         ),
         (None, _) => {
             let message = "the OSUpgrade no longer selects this node".into();
-            (Phase::Skipped, Some(Reason::NotSelected), message)
+            (ProgressPhase::Skipped, Some(Reason::NotSelected), message)
         }
     };
     let mut status = status(facts, phase, reason, message);

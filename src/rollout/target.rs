@@ -12,7 +12,8 @@ use crate::cluster::{IMAGE_LABEL, KUBERNETES_LABEL, Node, Upgrade, VERSION_LABEL
 use crate::fault::{Because, Reason, fail};
 use crate::image::delta::{Offer, Offers};
 use crate::release::{
-    Digest, Image, Installed, Kubernetes, Labels, ListedDelta, Plan, Spec, Version, VersionRef,
+    Digest, Image, Installed, Kubernetes, Labels, ListedDelta, Spec, UpgradePath, Version,
+    VersionRef,
 };
 use crate::slot::Slot;
 use crate::source::Location;
@@ -45,7 +46,7 @@ pub struct Planned<'a> {
     pub upgrade: &'a Upgrade,
     pub spec: &'a Spec,
     pub version: Version,
-    pub plan: Plan,
+    pub plan: UpgradePath,
     /// Of the running image, if anything says it.
     pub kubernetes: Option<Kubernetes>,
     /// By its record or, for a factory image, by the catalog.
@@ -85,7 +86,7 @@ pub fn plan<'a>(facts: &'a Facts, upgrade: &'a Upgrade) -> Next<Planned<'a>> {
     };
     let version = catalog.resolve(&spec.version).map_err(name_catalog)?;
     let installed = installed(facts).map_err(Action::fail)?;
-    let plan = catalog.plan(&installed, &version, spec.allow_downgrade);
+    let plan = catalog.path_to(&installed, &version, spec.allow_downgrade);
     Ok(Planned {
         upgrade,
         spec,
@@ -154,7 +155,7 @@ pub fn first_of(facts: &Facts, planned: &Planned, path: &[Image]) -> Result<Targ
         digest: Some(image.checksum),
         size: image.size,
         kubernetes: inside.filter(|_| inside != image.version.kubernetes()),
-        owes_kubeadm: uses_kubeadm && inside != planned.kubernetes
+        is_kubeadm_due: uses_kubeadm && inside != planned.kubernetes
             || is_cluster && facts.board.is_kubeadm_pending(),
         by: Some(if is_cluster {
             Requester::Cluster
@@ -196,7 +197,7 @@ pub fn of_running(facts: &Facts, planned: &Planned) -> Record {
         kubernetes: planned.kubernetes.filter(|inside| !is_implied(inside)),
         version,
         digest: planned.digest,
-        owes_kubeadm: facts.board.is_kubeadm_deferred(),
+        is_kubeadm_due: facts.board.is_kubeadm_deferred(),
         upgrade: Some(planned.upgrade.tag),
         nonce: Some(planned.spec.nonce()),
         ..Record::new(SlotState::Good)

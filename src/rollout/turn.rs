@@ -44,7 +44,10 @@ pub fn selected(spec: &Spec) -> Peers {
 pub fn take(facts: &Facts, planned: &Planned, request: &Record) -> Next<()> {
     let (me, spec) = (facts.node()?, planned.spec);
     await_ready_quorum(facts)?;
-    if let Some(to) = request.kubernetes_inside().filter(|_| request.owes_kubeadm) {
+    if let Some(to) = request
+        .kubernetes_inside()
+        .filter(|_| request.is_kubeadm_due)
+    {
         check_skew(facts, planned, to)?;
     }
     let mut live = facts.own_locks()?;

@@ -38,9 +38,9 @@ impl Device {
     }
 
     /// Opens the slot for writing. Nothing can mount it while it is open.
-    pub fn claim(path: &Path, patience: Duration) -> Result<Self> {
+    pub fn claim(path: &Path, timeout: Duration) -> Result<Self> {
         let lock = Self::open(path)?.file;
-        if !lock::acquire(&lock, lock::Access::Exclusive, patience)? {
+        if !lock::acquire(&lock, lock::Access::Exclusive, timeout)? {
             fail!(Busy, "another process is writing {}", path.display());
         }
         Self::open_exclusive(path)

@@ -1,10 +1,10 @@
 //! From the configured names of the slots to their devices.
 
-use std::cell::OnceCell;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -59,7 +59,7 @@ impl Layout {
         let cmdline = Cmdline::parse(cmdline);
         let finder = Finder {
             simulated,
-            partitions: OnceCell::new(),
+            partitions: OnceLock::new(),
         };
         let mounted = Block::holding(Path::new("/")).filter(|_| !simulated);
         let named = cmdline.root.as_deref();
@@ -134,7 +134,7 @@ fn check_same_disk(a: &Path, b: &Path) -> Result<()> {
 
 struct Finder {
     simulated: bool,
-    partitions: OnceCell<Vec<Partition>>,
+    partitions: OnceLock<Vec<Partition>>,
 }
 
 impl Finder {

@@ -20,10 +20,10 @@ use crate::release::Digest;
 use crate::wait::{self, Backoff};
 
 /// How long a 404 or 403 in mid-download may be a restarting server's.
-const REFUSAL_PATIENCE: Duration = Duration::from_secs(20);
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// How long to try to learn whether a body of unknown length really ended.
-const PROBE_PATIENCE: Duration = Duration::from_secs(3);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Download {
     web: Web,
@@ -93,15 +93,15 @@ impl Download {
         }
     }
 
-    fn patience(&self, error: &anyhow::Error) -> Duration {
+    fn timeout(&self, error: &anyhow::Error) -> Duration {
         self.give_up_after
-            .min(match (self.offset, Reason::of(error).is_passing()) {
-                (0, _) if self.web.busy().is_some() => self.attempt.patience_if_asked,
-                (0, true) => self.attempt.patience,
+            .min(match (self.offset, Reason::of(error).is_transient()) {
+                (0, _) if self.web.busy().is_some() => self.attempt.timeout_if_busy,
+                (0, true) => self.attempt.timeout,
                 (0, false) => Duration::ZERO,
-                (offset, _) if self.unconfirmed_end == Some(offset) => PROBE_PATIENCE,
+                (offset, _) if self.unconfirmed_end == Some(offset) => PROBE_TIMEOUT,
                 (_, true) => Duration::MAX,
-                (_, false) => REFUSAL_PATIENCE,
+                (_, false) => REFUSAL_TIMEOUT,
             })
     }
 
@@ -267,10 +267,10 @@ impl Source for Download {
                     return Ok(count);
                 }
             };
-            let patience = self
-                .patience(&error)
+            let timeout = self
+                .timeout(&error)
                 .min(self.trickle_window.saturating_sub(self.starved.0));
-            let left = patience.saturating_sub(since.elapsed());
+            let left = timeout.saturating_sub(since.elapsed());
             let (error, asked) = match self.web.busy() {
                 Some((asked, _)) => {
                     let seconds = asked.as_secs_f32().ceil();

@@ -24,18 +24,18 @@ pub const END: u64 = u64::MAX;
 #[derive(Clone, Copy, Default)]
 pub struct Attempt {
     /// How long to wait for a server that is down from the start.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// The same, for one that says when to come back.
-    pub patience_if_asked: Duration,
+    pub timeout_if_busy: Duration,
     /// An earlier one brought wrong bytes, which a cache may have kept.
     pub is_repeat: bool,
 }
 
 impl Attempt {
-    pub fn waiting(patience: Duration) -> Self {
+    pub fn waiting(timeout: Duration) -> Self {
         Self {
-            patience,
-            patience_if_asked: patience,
+            timeout,
+            timeout_if_busy: timeout,
             is_repeat: false,
         }
     }

@@ -21,7 +21,7 @@ use crate::slot::Extent;
 use crate::text;
 
 /// The other tools hold their lock for milliseconds.
-const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Those of `fw_printenv`, new and old.
 const TOOL_LOCKS: [&str; 2] = ["/run/fw_printenv.lock", "/var/lock/fw_printenv.lock"];
@@ -300,7 +300,7 @@ impl Store {
             // `/var/lock` is often a link into `/run`.
             let identity = file.metadata().map(|m| (m.dev(), m.ino()))?;
             if !seen.contains(&identity) {
-                if !lock::acquire(&file, access, LOCK_PATIENCE)? {
+                if !lock::acquire(&file, access, LOCK_TIMEOUT)? {
                     fail!(Busy, "another program keeps the environment locked");
                 }
                 seen.push(identity);

@@ -8,7 +8,7 @@ use anyhow::Result;
 use log::warn;
 
 use super::{kubelet_flags, overlap};
-use crate::boot::{Boot, Record, Requester, Situation, State, check_way_back};
+use crate::boot::{Boot, Record, Requester, Situation, State, check_fallback};
 use crate::cluster::{Client, KubeadmConfig};
 use crate::config::Config;
 use crate::fault::{Reason, fail};
@@ -149,7 +149,7 @@ impl Board {
             let may_go_back =
                 state.next.is_some_and(is_rollback) && env.get("altbootcmd").is_some();
             if state.counting && state.next != before.next && !may_go_back {
-                check_way_back(env, slot_variable)?;
+                check_fallback(env, slot_variable)?;
             }
             Ok((outcome, before.situation(), state))
         })?;
@@ -175,13 +175,13 @@ impl Board {
 
     /// Checks that U-Boot would fall back, and that the update can be stored safely.
     pub fn check_environment(&self) -> Result<()> {
-        self.check_way_back()?;
+        self.check_fallback()?;
         self.check_redundant()?;
         self.check_room()
     }
 
-    pub fn check_way_back(&self) -> Result<()> {
-        check_way_back(&self.store()?.read()?, &self.config.env.slot_variable)
+    pub fn check_fallback(&self) -> Result<()> {
+        check_fallback(&self.store()?.read()?, &self.config.env.slot_variable)
     }
 
     pub fn check_redundant(&self) -> Result<()> {
@@ -254,7 +254,7 @@ impl Board {
                     // The gates would judge a kubelet that has not read what kubeadm wrote.
                     Err(error)
                         if hook.restarts_kubelet()
-                            && image.is_some_and(|image| image.owes_kubeadm)
+                            && image.is_some_and(|image| image.is_kubeadm_due)
                             && Reason::of(&error) == Reason::HookFailed =>
                     {
                         fail!(

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::cluster::watch::watch;
-use crate::cluster::{Account, Client, Lock, Object, Peer, Upgrade};
+use crate::cluster::{Client, Lock, Object, Peer, PeerStatus, Upgrade};
 use crate::rollout::summary::{self, Census};
 use crate::wait::Latest;
 
@@ -15,7 +15,7 @@ pub struct Lists {
     client: Client,
     namespace: String,
     is_watched: bool,
-    accounts: ByQuery<Account>,
+    accounts: ByQuery<PeerStatus>,
     locks: ByQuery<Lock>,
     peers: ByQuery<Peer>,
 }
@@ -40,9 +40,9 @@ impl Lists {
     }
 
     /// `None` until each watch has had its first answer.
-    pub fn census(&mut self, upgrade: &Upgrade, patience: Duration) -> Result<Option<Census<'_>>> {
+    pub fn census(&mut self, upgrade: &Upgrade, timeout: Duration) -> Result<Option<Census<'_>>> {
         let (client, is_watched) = (&self.client, self.is_watched);
-        let (accounts, locks) = (Account::all_in(&self.namespace), Lock::COLLECTION);
+        let (accounts, locks) = (PeerStatus::all_in(&self.namespace), Lock::COLLECTION);
         let [selected, concerned] = summary::peers(upgrade).map(|peers| peers.query());
         // A node changes its locks before it reports, so they are read afterwards.
         refresh(&mut self.accounts, client, &accounts, is_watched)?;
@@ -56,7 +56,7 @@ impl Lists {
                 locks: self.locks[locks].items.as_deref()?,
                 accounts: self.accounts[&accounts].items.as_deref()?,
                 now: client.now(),
-                patience,
+                timeout,
             })
         };
         Ok(census())

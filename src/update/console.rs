@@ -7,7 +7,7 @@ use log::{info, warn};
 
 use super::board::Board;
 use super::stage::Job;
-use super::{Voucher, next_update, recovery, run, trial};
+use super::{Provenance, next_update, recovery, run, trial};
 use crate::boot::{Record, Requester, Rollback, Situation, SlotState, Why};
 use crate::fault::{Reason, fail};
 use crate::host::hooks::Point;
@@ -22,8 +22,8 @@ pub(super) const INSTALL_LOCK: &str = "install.lock";
 
 /// A person would rather hear that the server is down than wait for it.
 pub const ATTEMPT: Attempt = Attempt {
-    patience: Duration::from_secs(3),
-    patience_if_asked: Duration::from_secs(2 * 60),
+    timeout: Duration::from_secs(3),
+    timeout_if_busy: Duration::from_secs(2 * 60),
     is_repeat: false,
 };
 
@@ -34,7 +34,7 @@ pub struct Install {
     pub opened: Option<Opened>,
     pub version: Version,
     pub expected: Expected,
-    pub voucher: Voucher,
+    pub provenance: Provenance,
     pub file_digest: Option<Digest>,
     pub slot: Option<Slot>,
     pub reboot: bool,
@@ -44,17 +44,17 @@ pub struct Install {
 pub fn install(board: &Board, install: Install, meter: &mut dyn FnMut(Progress)) -> Result<String> {
     let is_rescue = board.layout.running()?.is_none();
     let observed = board.observe().map(|mut state| {
-        state.tidy();
+        state.reconcile();
         state
     });
     // Installing another image of the same Kubernetes minor does not cancel a pending upgrade.
-    let owes_kubeadm = observed.as_ref().is_ok_and(|state| {
+    let is_kubeadm_due = observed.as_ref().is_ok_and(|state| {
         let owed = state.running_record().and_then(Record::kubernetes_inside);
         let both = owed.zip(install.version.kubernetes());
         state.is_kubeadm_pending() && both.is_some_and(|(owed, new)| owed.minor == new.minor)
     });
     let (slot, trouble) = match (observed, install.slot) {
-        (Err(error), Some(slot)) if is_rescue && !Reason::of(&error).is_passing() => {
+        (Err(error), Some(slot)) if is_rescue && !Reason::of(&error).is_transient() => {
             (slot, Some(error))
         }
         (state, asked) => (state?.writable_slot(asked)?, None),
@@ -63,7 +63,7 @@ pub fn install(board: &Board, install: Install, meter: &mut dyn FnMut(Progress))
         version: Some(install.version),
         digest: install.expected.digest,
         size: install.expected.size,
-        owes_kubeadm,
+        is_kubeadm_due,
         by: Some(Requester::Console),
         ..Record::new(SlotState::Writing)
     };
@@ -75,7 +75,7 @@ pub fn install(board: &Board, install: Install, meter: &mut dyn FnMut(Progress))
         source: install.source,
         deltas: Vec::new(),
         request,
-        voucher: install.voucher,
+        provenance: install.provenance,
         file_digest: install.file_digest,
         format: install.format,
         attempt: ATTEMPT,
@@ -115,7 +115,7 @@ pub fn confirm(board: &Board, force: bool) -> Result<String> {
     if !confirmed {
         return Ok(format!("nothing to confirm: {}", before.describe()));
     }
-    if after.owes_kubeadm() {
+    if after.is_kubeadm_due() {
         return Ok(format!(
             "confirmed {}; `slotup run` has yet to run `kubeadm upgrade`",
             after.name_of(slot)

@@ -13,9 +13,9 @@ use super::evidence::Evidence;
 use super::stage::Job;
 use super::trial::Gates;
 use super::view::View;
-use super::{Voucher, next_update, trial};
+use super::{Provenance, next_update, trial};
 use crate::boot::{Situation, State};
-use crate::cluster::{Node, Phase, Pod};
+use crate::cluster::{Node, Pod, ProgressPhase};
 use crate::fault::{Cause, Reason, fail};
 use crate::host::hooks::{self, Point};
 use crate::host::kubeadm::Upgrade;
@@ -40,7 +40,7 @@ pub fn check_target(view: &View, target: &Target) -> Result<()> {
     if view.facts.setup.may_reboot {
         hooks::check_can_run(&board.host, Point::PreReboot)?;
     }
-    if let Some(kubeadm) = board.kubeadm().filter(|_| target.request.owes_kubeadm) {
+    if let Some(kubeadm) = board.kubeadm().filter(|_| target.request.is_kubeadm_due) {
         let is_control_plane = view.facts.node().is_ok_and(Node::is_control_plane);
         let cluster = view.facts.kubeadm_config().ok().flatten();
         let is_first = cluster.and_then(|it| it.version) != target.request.kubernetes_inside();
@@ -59,7 +59,7 @@ pub fn job(view: &View, target: &Target) -> Job {
         source: target.source.clone(),
         deltas: target.deltas.clone(),
         request: target.request.clone(),
-        voucher: Voucher {
+        provenance: Provenance {
             signature: target.path[0].signature.clone(),
             unprotected: documents
                 .into_iter()
@@ -70,7 +70,7 @@ pub fn job(view: &View, target: &Target) -> Job {
         },
         file_digest: None,
         format: Format::Detected,
-        attempt: Attempt::waiting(view.patience.for_server()),
+        attempt: Attempt::waiting(view.timeout.for_server()),
         opened: None.into(),
         may_be_there: target.may_be_there,
     }
@@ -98,9 +98,9 @@ pub fn stage(
         amend(&|status| {
             status.percent = progress.fraction.map(|part| (part.min(1.0) * 100.0) as u8);
             status.phase = match progress.activity {
-                Activity::WRITING => Phase::Writing,
-                Activity::VERIFYING => Phase::Verifying,
-                _ => Phase::Downloading,
+                Activity::WRITING => ProgressPhase::Writing,
+                Activity::VERIFYING => ProgressPhase::Verifying,
+                _ => ProgressPhase::Downloading,
             };
         });
         view.keep_going(action)
@@ -139,12 +139,12 @@ pub fn pull_images(
 }
 
 pub fn wait_for_turn(view: &mut View, action: &Action, cause: &Cause) -> Result<Outcome> {
-    let patience = view.patience.for_turn();
-    if patience.is_zero() {
+    let timeout = view.timeout.for_turn();
+    if timeout.is_zero() {
         return Err(cause.clone().into());
     }
     Ok(
-        match view.idle(action, Deadline::after(patience.min(LONGEST_WAIT)))? {
+        match view.idle(action, Deadline::after(timeout.min(LONGEST_WAIT)))? {
             true => Outcome::Done,
             false if view.board.has_rebooted() => fail!(Interrupted, "the board has rebooted"),
             false => Outcome::Cancelled,
@@ -243,7 +243,7 @@ pub fn record(view: &mut View, action: &Action, change: &Change) -> Result<Outco
     };
     let (running, spare) = (after.name_of(facts.running()), after.name_of(facts.spare()));
     match change {
-        Change::Tidy if before.situation() != Situation::StrayFlag => {
+        Change::Reconcile if before.situation() != Situation::StrayFlag => {
             warn!("{}", before.describe())
         }
         Change::Arm(..) => info!("armed {spare}"),
@@ -277,7 +277,7 @@ pub fn reboot(view: &View) -> Result<Outcome> {
 pub fn run_gates(view: &mut View, action: &Action) -> Result<Outcome> {
     let (gates, amend) = (Gates::of(view), view.links.reports.amender(&view.board));
     let tell = &|message: &str| amend(&|status| status.message = message.into());
-    let verdict = gates.judge(view.patience.for_gates(), tell, &mut || {
+    let verdict = gates.judge(view.timeout.for_gates(), tell, &mut || {
         view.keep_going(action)
     });
     verdict.map(Outcome::Judged)
@@ -291,7 +291,7 @@ pub fn soak(view: &mut View, action: &Action, soak: Soak) -> Result<Outcome> {
             status.message.extend(trouble.map(|why| format!("; {why}")));
         })
     };
-    let wait = Deadline::after(view.patience.for_turn());
+    let wait = Deadline::after(view.timeout.for_turn());
     let verdict = super::soak::watch(&gates, soak, wait, tell, &mut || view.keep_going(action));
     verdict.map(Outcome::Judged)
 }

@@ -50,7 +50,7 @@ impl Evidence<'_> {
         };
         keep_going()?;
         let starts_pods = match started {
-            Err(error) if Reason::of(&error).is_passing() => return Err(error),
+            Err(error) if Reason::of(&error).is_transient() => return Err(error),
             Err(error) => {
                 warn!("{error:#}; so the new image is not asked to start a pod either");
                 false
@@ -134,7 +134,7 @@ impl Evidence<'_> {
         let is_steady = |pod: &&Pod| {
             let is_same = |old: &Pod| old.is_ready && (&old.uid, &old.run) == (&pod.uid, &pod.run);
             pod.is_ready
-                && !pod.is_leaving
+                && !pod.is_terminating
                 && earlier.iter().any(is_same)
                 && !self.may_crash_again(pod)
         };

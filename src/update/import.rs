@@ -7,7 +7,7 @@ use log::warn;
 
 use super::board::Board;
 use super::mistyped;
-use crate::boot::{RECORDS, check_way_back, counts_in_vain, is_state_variable, script};
+use crate::boot::{RECORDS, check_fallback, counts_in_vain, is_state_variable, script};
 use crate::fault::fail;
 use crate::slot::Slot;
 use crate::uboot::{Env, EnvText};
@@ -139,8 +139,8 @@ fn check_still_boots(before: &Env, after: &Env, slot_variable: &str) -> Result<(
         script::reads(after, slot_variable) || !script::reads(before, slot_variable),
         "with this file `bootcmd` would no longer look at `{slot_variable}`, which says what boots"
     );
-    if check_way_back(before, slot_variable).is_ok() {
-        check_way_back(after, slot_variable)
+    if check_fallback(before, slot_variable).is_ok() {
+        check_fallback(after, slot_variable)
             .context("with this file the board could not fall back")?;
     }
     Ok(())

@@ -13,7 +13,7 @@ use anyhow::Result;
 use log::{debug, warn};
 
 use super::census::Lists;
-use crate::cluster::{Client, Lock, Summarized, Summary, Upgrade, Verdict};
+use crate::cluster::{Client, Lock, RolloutState, Summary, Upgrade, UpgradeWithSummary};
 use crate::config::Config;
 use crate::fault::fail;
 use crate::release::Tag;
@@ -36,7 +36,7 @@ const ONCE_READY: Duration = Duration::from_secs(10 * 60);
 pub struct Keeper(Sender<News>);
 
 enum News {
-    Seen(Vec<Summarized>),
+    Seen(Vec<UpgradeWithSummary>),
     Reported(Tag),
     /// The OSUpgrade that counts for this node.
     Counting(Option<Tag>),
@@ -52,7 +52,7 @@ impl Keeper {
         let worker = Worker {
             client: client.clone(),
             namespace: config.cluster.namespace.clone(),
-            patience: config.health.timeout.0,
+            timeout: config.health.timeout.0,
             is_resident,
             is_leaving: false,
             duties: HashMap::new(),
@@ -71,7 +71,7 @@ impl Keeper {
     }
 
     /// Takes note of the statuses, and returns the rest.
-    pub fn see(&self, all: Vec<Summarized>) -> Vec<Upgrade> {
+    pub fn see(&self, all: Vec<UpgradeWithSummary>) -> Vec<Upgrade> {
         let upgrades = all.iter().map(|one| one.upgrade.clone()).collect();
         _ = self.0.send(News::Seen(all));
         upgrades
@@ -106,7 +106,7 @@ impl Keeper {
 
 /// What this node has to do about one OSUpgrade.
 struct Duty {
-    object: Summarized,
+    object: UpgradeWithSummary,
     summary: Summary,
     /// This node is its keeper, or stands in while it has none.
     is_kept: bool,
@@ -115,7 +115,7 @@ struct Duty {
     /// This node has reported since it last checked the status.
     has_news: bool,
     /// What the watches made of it one step ago.
-    last_verdict: Option<Verdict>,
+    last_verdict: Option<RolloutState>,
     next_write: Deadline,
 }
 
@@ -125,7 +125,7 @@ impl Duty {
     }
 
     fn is_ready(&self) -> bool {
-        self.summary.verdict() == Some(Verdict::Ready) && !self.is_outdated()
+        self.summary.verdict() == Some(RolloutState::Ready) && !self.is_outdated()
     }
 
     /// A pause after which, in a fleet of any size, about one node acts in each `interval`.
@@ -144,7 +144,7 @@ impl Duty {
 struct Worker {
     client: Client,
     namespace: String,
-    patience: Duration,
+    timeout: Duration,
     /// `--watch`. A single pass is nobody's keeper.
     is_resident: bool,
     /// It is about to reboot or exit, and has handed over.
@@ -212,12 +212,12 @@ impl Worker {
     }
 
     /// A watch may lag behind this node's own write, but a fresh list does not.
-    fn see(&mut self, all: Vec<Summarized>, is_fresh: bool) {
+    fn see(&mut self, all: Vec<UpgradeWithSummary>, is_fresh: bool) {
         let is_there = |tag: &Tag| {
             all.iter()
                 .any(|one| one.upgrade.tag == *tag && !one.upgrade.is_deleted)
         };
-        let (me, date) = (self.client.node_name().ok(), |one: &Summarized| {
+        let (me, date) = (self.client.node_name().ok(), |one: &UpgradeWithSummary| {
             one.version.parse::<u64>().ok()
         });
         self.duties.retain(|tag, _| is_there(tag));
@@ -355,7 +355,7 @@ impl Worker {
         let Some(duty) = self.duties.get_mut(&tag) else {
             return Ok(true);
         };
-        let Some(census) = lists.census(&duty.object.upgrade, self.patience)? else {
+        let Some(census) = lists.census(&duty.object.upgrade, self.timeout)? else {
             return Ok(true);
         };
         let mut summary = summary::of(&duty.object.upgrade, &census, &duty.summary);

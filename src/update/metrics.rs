@@ -14,7 +14,7 @@ use serde_json::json;
 
 use super::Board;
 use crate::boot::State;
-use crate::cluster::{Phase, Status};
+use crate::cluster::{ProgressPhase, ProgressStatus};
 use crate::fault::Reason;
 use crate::host::traffic::{FETCHED, WRITTEN};
 use crate::host::{clock, lock, temporary_beside};
@@ -26,12 +26,12 @@ use crate::wait::Deadline;
 const FILE: &str = "activity";
 /// How often the counters and the time in the phase are brought up to date.
 const INTERVAL: Duration = Duration::from_secs(15);
-const LOCK_PATIENCE: Duration = Duration::from_millis(200);
+const LOCK_TIMEOUT: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Activity {
     boot: String,
-    phase: Option<Phase>,
+    phase: Option<ProgressPhase>,
     reason: Option<String>,
     target: Option<String>,
     /// The uptime at which the phase began.
@@ -44,7 +44,7 @@ struct Activity {
 #[derive(Default)]
 pub struct Recorder {
     /// Only `run` has these.
-    stage: Option<(Phase, Option<Reason>)>,
+    stage: Option<(ProgressPhase, Option<Reason>)>,
     pub target: Option<Version>,
     last: Activity,
     next: Option<Deadline>,
@@ -52,7 +52,7 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn note(&mut self, board: &Board, status: &Status) {
+    pub fn note(&mut self, board: &Board, status: &ProgressStatus) {
         let stage = (status.phase, status.reason);
         if self.stage.replace(stage) != Some(stage) {
             self.record(board);
@@ -108,7 +108,7 @@ pub fn current(board: &Board) -> Result<String> {
 
 /// The file stays locked until it is closed.
 fn read(board: &Board, file: &File) -> Option<Activity> {
-    _ = lock::acquire(file, lock::Access::Exclusive, LOCK_PATIENCE);
+    _ = lock::acquire(file, lock::Access::Exclusive, LOCK_TIMEOUT);
     let activity: Activity = serde_json::from_slice(&text::read_saved(file).ok()?).ok()?;
     (activity.boot == board.boot.id.to_string()).then_some(activity)
 }
@@ -185,7 +185,7 @@ fn render(board: &Board, state: &State, activity: &Activity) -> String {
     });
     family("slot_info", "What each slot holds.", &slots);
     family("hold", "Whether the hold is on.", &plain(state.hold.into()));
-    let phases = Phase::ALL.map(|phase| {
+    let phases = ProgressPhase::ALL.map(|phase| {
         (
             labels(&[("phase", format!("{phase:?}"))]),
             (activity.phase == Some(phase)).into(),

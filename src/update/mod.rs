@@ -3,7 +3,7 @@
 //!
 //! - `run`: the command; `preview`: its dry run
 //! - `view`: keeps the facts current, by `watches`; it alone cancels an action
-//! - `calls`: requests to the apiserver, within `patience`; `report`, `metrics`: the status
+//! - `calls`: requests to the apiserver, within `timeout`; `report`, `metrics`: the status
 //! - `keeper`: the status of the OSUpgrades, from a `census` of their nodes
 //! - `effects`: the longer actions; `board`: the environment, hooks and reboot
 //! - `stage`: writes a slot, after `trust` has checked the image and `overlap` the disk
@@ -25,7 +25,6 @@ pub mod metrics;
 mod mistyped;
 mod next_update;
 mod overlap;
-mod patience;
 mod preview;
 pub mod recovery;
 mod refetch;
@@ -33,6 +32,7 @@ mod report;
 pub mod run;
 mod soak;
 mod stage;
+mod timeout;
 mod trial;
 mod trust;
 mod view;
@@ -42,7 +42,7 @@ use anyhow::Result;
 
 pub use self::board::Board;
 pub use self::evidence::static_pod_folder;
-pub use self::trust::{Keys, Voucher};
+pub use self::trust::{Keys, Provenance};
 use self::view::View;
 use crate::image::Progress;
 use crate::rollout::outcome::Outcome;

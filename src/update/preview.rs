@@ -27,7 +27,9 @@ pub fn preview(view: &mut View) -> Result<String> {
         outcome::begin(&mut view.facts, &action);
         let outcome = match &action {
             Action::Call(call) | Action::TryCall(call) => copies.call(view, &action, call),
-            Action::Record(Change::OweKubeadm(_)) | Action::Kubeadm(_) | Action::Preflight(_) => {
+            Action::Record(Change::ScheduleKubeadm(_))
+            | Action::Kubeadm(_)
+            | Action::Preflight(_) => {
                 return Ok("would run `kubeadm upgrade`".into());
             }
             Action::Record(change) => change

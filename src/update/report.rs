@@ -9,7 +9,7 @@ use log::info;
 
 use super::Board;
 use super::metrics::Recorder;
-use crate::cluster::{Mode, Report, Reporter, Status, Upgrade};
+use crate::cluster::{Mode, ProgressStatus, Report, Reporter, Upgrade};
 use crate::host::lock::Presence;
 use crate::rollout::{Action, Facts, status};
 
@@ -19,7 +19,7 @@ pub struct Reports {
     last_message: String,
     /// Of the action that is under way.
     current: Option<Report>,
-    status: Option<Status>,
+    status: Option<ProgressStatus>,
     pub metrics: Rc<RefCell<Recorder>>,
 }
 
@@ -73,7 +73,7 @@ impl Reports {
     }
 
     /// For use during an action: reports its status again, with a change.
-    pub fn amender(&self, board: &Rc<Board>) -> impl Fn(&dyn Fn(&mut Status)) + use<> {
+    pub fn amender(&self, board: &Rc<Board>) -> impl Fn(&dyn Fn(&mut ProgressStatus)) + use<> {
         let (reporter, current) = (self.reporter.clone(), self.current.clone());
         let (board, metrics, status) = (board.clone(), self.metrics.clone(), self.status.clone());
         move |change| {

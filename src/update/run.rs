@@ -9,8 +9,8 @@ use log::{error, info, warn};
 
 use super::calls::Remote;
 use super::keeper::Keeper;
-use super::patience::{BRIEFLY, Patience};
 use super::report::Reports;
+use super::timeout::{BRIEFLY, Timeouts};
 use super::view::{Links, View};
 use super::{Board, pass, preview};
 use crate::boot::{self, Situation};
@@ -52,11 +52,11 @@ pub fn run(board: &Board, options: Options, meter: &mut dyn FnMut(Progress)) -> 
     let rest = pass(view, meter);
     // Nothing else would send the last status of a node that has finished.
     if !view.facts.has_failed() && boot::due(&view.facts.board).is_none() {
-        let (remote, patience) = (&view.links.remote, view.patience.for_server().max(BRIEFLY));
-        remote.reporter.flush(patience)?;
+        let (remote, timeout) = (&view.links.remote, view.timeout.for_server().max(BRIEFLY));
+        remote.reporter.flush(timeout)?;
         remote
             .keeper
-            .leave(Deadline::after(patience.min(LAST_SUMMARY)));
+            .leave(Deadline::after(timeout.min(LAST_SUMMARY)));
     } else if !view.facts.has_rebooted() {
         view.deliver_briefly();
     }
@@ -117,7 +117,7 @@ fn open<'a>(board: &Board, links: &'a mut Links, options: &Options) -> Result<Vi
         board,
         links,
         setup,
-        Patience::new(options.wait, options.watch),
+        Timeouts::new(options.wait, options.watch),
     )
 }
 
@@ -133,7 +133,7 @@ fn stay(
     let mut last_rest = None;
     while wait::check_signal().is_ok() {
         let view = &mut match open(board, links, options) {
-            Err(error) if Reason::of(&error).is_passing() => {
+            Err(error) if Reason::of(&error).is_transient() => {
                 warn!("{error:#}");
                 _ = wait::sleep(pauses.after(Some(Reason::Busy)));
                 continue;
@@ -148,7 +148,7 @@ fn stay(
         let reason = reason.filter(|_| !view.facts.has_rebooted());
         let is_stopping = wait::check_signal().is_err();
         let is_stuck =
-            reason.is_some_and(|reason| !reason.is_passing()) && cannot_go_on(&view.board);
+            reason.is_some_and(|reason| !reason.is_transient()) && cannot_go_on(&view.board);
         if (is_stuck || is_stopping) && !view.facts.has_rebooted() {
             view.deliver_briefly();
         }
@@ -158,7 +158,7 @@ fn stay(
         match &rest {
             _ if last_rest.as_ref() == Some(&rest) => {}
             Rest::Fine(..) => info!("{said}"),
-            Rest::Failed(cause) if cause.reason.is_passing() => warn!("{said}"),
+            Rest::Failed(cause) if cause.reason.is_transient() => warn!("{said}"),
             Rest::Failed(_) => error!("{said}"),
         }
         view.links.reports.describe(&format!("watching; {said}"));
@@ -203,7 +203,7 @@ impl Pauses {
             Some(ApiserverUnavailable | Busy | ClockWrong | Interrupted | InvalidConfig) => {
                 self.short.next_pause()
             }
-            Some(reason) if !reason.condemns() => self.long.next_pause(),
+            Some(reason) if !reason.marks_image_bad() => self.long.next_pause(),
             _ => {
                 *self = Self::new();
                 wait::jittered(LONGEST_REST)

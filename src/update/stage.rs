@@ -10,7 +10,7 @@ use log::{info, warn};
 
 use super::board::Board;
 use super::refetch::until_certain;
-use super::trust::Voucher;
+use super::trust::Provenance;
 use crate::boot::{Record, Requester, State, Why};
 use crate::fault::Reason;
 use crate::host::hooks::Point;
@@ -30,7 +30,7 @@ pub struct Job {
     pub source: Location,
     pub deltas: Offers,
     pub request: Record,
-    pub voucher: Voucher,
+    pub provenance: Provenance,
     /// If only a registry's digest protects the header, the file is fetched whole and checked against it.
     pub file_digest: Option<Digest>,
     pub format: Format,
@@ -75,7 +75,7 @@ impl Job {
         board.check_apart(self.slot)?;
         let device = Device::open(board.layout.device(self.slot)?)?;
         self.expected().check_fits(&device)?;
-        self.voucher.check(board, &self.request, || {
+        self.provenance.check(board, &self.request, || {
             let opened = self.take_source(board, false, observer)?;
             let label = opened.label().cloned();
             self.opened.set(Some(opened));
@@ -188,7 +188,7 @@ impl Job {
         });
         stream.map_err(|error| match Reason::of(&error) {
             Reason::CorruptImage => error,
-            reason if reason.condemns() => Reason::DownloadFailed.error(error),
+            reason if reason.marks_image_bad() => Reason::DownloadFailed.error(error),
             _ => error,
         })
     }
@@ -227,9 +227,9 @@ impl Job {
         board.change(|state| admit(state).and_then(|()| state.begin_write(slot, &self.request)))?;
         let copied = self.write(board, &device, stream, observer);
         if let Err(error) = &copied
-            && let Some(why) = Why::condemning(Reason::of(error))
+            && let Some(why) = Why::of_wrong_bytes(Reason::of(error))
         {
-            board.change(|state| state.condemn(slot, why))?;
+            board.change(|state| state.mark_wrong_bytes(slot, why))?;
         }
         let image = copied?;
         board.change(|state| state.stage(slot, &image))?;
@@ -265,7 +265,7 @@ impl Job {
                 self.request.name()
             ),
             Err(error)
-                if !Reason::of(&error).is_passing() && observer(Progress::WAITING).is_ok() =>
+                if !Reason::of(&error).is_transient() && observer(Progress::WAITING).is_ok() =>
             {
                 warn!("{error:#}")
             }

@@ -155,7 +155,7 @@ impl Gates {
         let evidence = self.evidence(node);
         let record = self.state.running_record();
         let owed = record
-            .filter(|record| record.owes_kubeadm)
+            .filter(|record| record.is_kubeadm_due)
             .and_then(Record::kubernetes_inside);
         if owed.is_some() && board.kubeadm().is_none() && board.kubelet().was_joined_by_kubeadm() {
             return Err((Why::Preflight, NO_KUBEADM.into()));
@@ -258,7 +258,7 @@ impl Gates {
 
 /// A gate that could not reach the apiserver has not failed for its own reason.
 fn blame(why: Why) -> impl FnOnce(anyhow::Error) -> Failure {
-    |error| match Reason::of(&error).is_passing() {
+    |error| match Reason::of(&error).is_transient() {
         true => (Why::Apiserver, format!("{error:#}")),
         false => (why, format!("{error:#}")),
     }

@@ -15,7 +15,7 @@ const DEFAULT_FOLDER: &str = "/etc/slotup/keys";
 
 /// What the catalog or the command line adds to an image's own header.
 #[derive(Clone, Default)]
-pub struct Voucher {
+pub struct Provenance {
     pub signature: Option<String>,
     /// The document or header that gave the checksum, if it came by an unprotected path.
     pub unprotected: Option<String>,
@@ -79,7 +79,7 @@ fn read_keys(folder: &Path, may_be_absent: bool) -> Result<Vec<PublicKey>> {
     Ok(keys)
 }
 
-impl Voucher {
+impl Provenance {
     /// The signature is checked against what is asked for, and the request's
     /// digest then decides about the bytes. `packed` gives the label and the
     /// signature in the image, and is asked only for what is missing.

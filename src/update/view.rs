@@ -12,9 +12,9 @@ use log::warn;
 use super::Board;
 use super::calls::Remote;
 use super::console::INSTALL_LOCK;
-use super::patience::{BRIEFLY, Patience};
 use super::report::Reports;
 use super::stage::Staged;
+use super::timeout::{BRIEFLY, Timeouts};
 use super::watches::Watches;
 use crate::fault::fail;
 use crate::host::lock::Presence;
@@ -43,7 +43,7 @@ pub struct View<'a> {
     pub board: Rc<Board>,
     pub links: &'a mut Links,
     pub facts: Facts,
-    pub patience: Patience,
+    pub timeout: Timeouts,
     /// Keeps other writers off the verified slot.
     pub claim: Option<Staged>,
     next_look: Deadline,
@@ -55,7 +55,7 @@ impl<'a> View<'a> {
         board: Rc<Board>,
         links: &'a mut Links,
         setup: Setup,
-        patience: Patience,
+        timeout: Timeouts,
     ) -> Result<Self> {
         let mut facts = Facts::new(setup, board.observe()?);
         let refused = fs::read_to_string(board.runtime_file(REFUSED_FILE));
@@ -66,7 +66,7 @@ impl<'a> View<'a> {
             board,
             links,
             facts,
-            patience,
+            timeout,
             claim: None,
             next_look,
             is_cancelled: false,
@@ -103,7 +103,7 @@ impl<'a> View<'a> {
             _ => true,
         };
         if !matches!(outcome, Outcome::Unknown) {
-            self.patience.note_success(action);
+            self.timeout.note_success(action);
         }
         let refused = self.facts.refused;
         outcome::finish(&mut self.facts, action, outcome);
@@ -124,7 +124,7 @@ impl<'a> View<'a> {
     }
 
     pub fn call(&mut self, action: &Action, call: &Call) -> Result<Outcome> {
-        let limit = self.patience.for_action(&self.facts, action);
+        let limit = self.timeout.for_action(&self.facts, action);
         let Some(dated) = self.links.remote.call(call, &self.facts, limit)? else {
             return Ok(Outcome::Done);
         };
@@ -134,7 +134,7 @@ impl<'a> View<'a> {
 
     pub fn call_patiently(&mut self, action: &Action, call: &Call) -> Result<Outcome> {
         self.call(action, call).or_else(|error| {
-            self.patience.outlast(&self.facts, call, error)?;
+            self.timeout.outlast(&self.facts, call, error)?;
             Ok(Outcome::Unknown)
         })
     }
@@ -152,7 +152,7 @@ impl<'a> View<'a> {
     /// `action` is no longer the one to take.
     pub fn keep_going(&mut self, action: &Action) -> Result<()> {
         wait::check_signal()?;
-        if self.patience.for_action(&self.facts, action).has_passed() {
+        if self.timeout.for_action(&self.facts, action).has_passed() {
             fail!(Interrupted, "there is no time left");
         }
         if !self.is_cancelled && self.refresh(action, BUSY_INTERVAL) {

@@ -35,7 +35,7 @@ struct Rules {
     /// What may go wrong in any one reboot.
     faults: &'static [Bootloader],
     /// Adds `--force`, `fw_setenv`, a rescue stick and a bootloader that
-    /// sometimes ignores the environment. A person may then have to tidy up.
+    /// sometimes ignores the environment. A person may then have to clean up.
     meddling: bool,
     /// A deliberate bug, to show that the checks can fail.
     sabotage: fn(World) -> World,

@@ -10,7 +10,7 @@ use anyhow::Result;
 use foldhash::quality::FixedState;
 
 use super::bootloader::{self, Faults, Variables};
-use crate::boot::{Boot, Due, Record, Requester, SlotState, State, Step, Why, due, towards};
+use crate::boot::{Boot, Due, Record, Requester, SlotState, SlotStep, State, Why, due, towards};
 use crate::host::OsRelease;
 use crate::image::Verified;
 use crate::release::{Digest, Tag};
@@ -57,7 +57,7 @@ impl Target {
             version: format!("1.0.{}", self.0 as u8).parse().ok(),
             by: Some(self.1.map_or(Requester::Console, |_| Requester::Cluster)),
             nonce: self.1.map(Tag::of),
-            owes_kubeadm: self.0 == Image::Healthy && self.1.is_some(),
+            is_kubeadm_due: self.0 == Image::Healthy && self.1.is_some(),
             ..Record::new(SlotState::Writing)
         }
     }
@@ -68,7 +68,7 @@ impl Target {
 pub enum Rest {
     Done,
     Held,
-    Condemned,
+    KnownBad,
     Console,
 }
 
@@ -244,7 +244,7 @@ impl World {
     pub fn advance(&self, writer: Writer) -> Self {
         let (changed, next) = match writer {
             Writer::Writing(slot, Target(Image::Garbage, _)) => (
-                self.change(|state| state.condemn(slot, Why::Checksum)),
+                self.change(|state| state.mark_wrong_bytes(slot, Why::Checksum)),
                 None,
             ),
             Writer::Writing(slot, target) => {
@@ -257,7 +257,7 @@ impl World {
                 Some(Writer::Staged(slot, target)),
             ),
             Writer::Staged(_, target)
-                if target.1.is_some() && self.step(target) != Some(Step::Arm) =>
+                if target.1.is_some() && self.step(target) != Some(SlotStep::Arm) =>
             {
                 (None, None)
             }
@@ -273,7 +273,7 @@ impl World {
     }
 
     /// `None` unless the board is settled.
-    fn step(&self, target: Target) -> Option<Step> {
+    fn step(&self, target: Target) -> Option<SlotStep> {
         let (state, spare) = (self.state(), self.running?.other());
         due(&state)
             .is_none()
@@ -299,34 +299,34 @@ impl World {
             (Some(Due::Console), _) => return Ok(Err(Rest::Console)),
             (Some(Due::Held), _) => return Ok(Err(Rest::Held)),
             (Some(Due::Reboot), _) => Some(self.reboot(bootloader)?),
-            (Some(Due::Tidy), _) => self.change(|state| {
-                state.tidy();
+            (Some(Due::Reconcile), _) => self.change(|state| {
+                state.reconcile();
                 Ok(())
             }),
-            (Some(Due::Judge), _) => match self.slots[slot.other()] {
+            (Some(Due::RunGates), _) => match self.slots[slot.other()] {
                 Image::Sick => self.change(|state| state.fail_trial(Why::hook("h"))),
                 _ => self.change(|state| state.confirm(false)),
             },
-            _ if state.owes_kubeadm() => self.change(|state| {
-                state.settle_kubeadm();
+            _ if state.is_kubeadm_due() => self.change(|state| {
+                state.finish_kubeadm();
                 Ok(())
             }),
             _ if is_reached => return Ok(Err(Rest::Done)),
-            (_, Step::Held) => return Ok(Err(Rest::Held)),
-            (_, Step::Condemned) => return Ok(Err(Rest::Condemned)),
-            (_, Step::NoteNonce) => self.change(|state| {
+            (_, SlotStep::Held) => return Ok(Err(Rest::Held)),
+            (_, SlotStep::KnownBad) => return Ok(Err(Rest::KnownBad)),
+            (_, SlotStep::NoteNonce) => self.change(|state| {
                 state.note_nonce(slot, &target.request());
                 Ok(())
             }),
-            (_, Step::Restage) if self.slots[slot] == target.0 => {
+            (_, SlotStep::Restage) if self.slots[slot] == target.0 => {
                 self.change(|state| state.restage(slot, &target.request(), &target.0.proof()))
             }
-            (_, Step::Stage | Step::Restage) => self.begin_write(slot, target),
-            (_, Step::Arm) if self.slots[slot] == target.0 => Some(Self {
+            (_, SlotStep::Stage | SlotStep::Restage) => self.begin_write(slot, target),
+            (_, SlotStep::Arm) if self.slots[slot] == target.0 => Some(Self {
                 writer: Some(Writer::Staged(slot, target)),
                 ..self.clone()
             }),
-            (_, Step::Arm) => self.change(|state| state.unstage(slot)),
+            (_, SlotStep::Arm) => self.change(|state| state.unstage(slot)),
         };
         next.map(Ok)
             .ok_or(format!("{step:?} was decided, and then refused"))

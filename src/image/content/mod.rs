@@ -63,6 +63,7 @@ pub fn check(
     };
     fail!(
         UnsupportedImage,
+        symptom = what,
         "the image is {what}; {cure} (--raw takes any bytes as they are)"
     )
 }

@@ -102,7 +102,7 @@ fn best(offers: &Offers, image: &Opened, slots: &Slots, observer: Observer) -> R
             Err(error) => {
                 observer(Progress::WAITING)?;
                 warn!("passing over the delta from {}: {error:#}", offer.from);
-                if Reason::of(&error).is_passing() {
+                if Reason::of(&error).is_transient() {
                     down.push(offer.source.origin());
                 }
             }

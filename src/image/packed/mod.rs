@@ -21,6 +21,7 @@ pub(super) use self::mend::Mender;
 use self::search::Matches;
 use super::{Observer, Progress};
 use crate::fault::{Reason, fail};
+use crate::release::Digest;
 use crate::source::Source;
 use crate::wait;
 
@@ -81,7 +82,11 @@ pub(super) fn choose_fetch(
 /// Fills `raw` with the frame of this `number`.
 fn decompress(zstd: &mut Decompressor, number: usize, frame: &[u8], raw: &mut [u8]) -> Result<()> {
     if zstd.decompress_to_buffer(frame, raw).ok() != Some(raw.len()) {
-        fail!(CorruptImage, "frame {number} is not what the index says");
+        fail!(
+            CorruptImage,
+            symptom = (number, Digest::of(frame)),
+            "frame {number} is not what the index says"
+        );
     }
     Ok(())
 }

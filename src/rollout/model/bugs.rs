@@ -46,7 +46,7 @@ pub fn as_read(world: &World, mut fact: Fact) -> Fact {
             .for_each(|upgrade| upgrade.soak = Default::default()),
         (Some(Bug::OverlooksVolumes), Fact::Pods(pods)) => {
             pods.push(Pod {
-                belongs_here: true,
+                is_node_bound: true,
                 volumes: vec![Volume::Named("disk".into())],
                 ..Default::default()
             });
@@ -96,7 +96,7 @@ pub fn plant(world: &mut World, node: usize, action: &Action, before: &Facts) {
             Action::Call(Call::Read(Subject::Node) | Call::Label(_)),
         ) => {
             let node = Node {
-                has_our_mark: false,
+                has_cordon_mark: false,
                 ..facts.node().unwrap().clone()
             };
             if !facts.is_verified() {

@@ -198,7 +198,7 @@ impl Cluster {
             }
             Subject::Pods => {
                 let apiserver = self.control_planes[node].map(|version| Pod {
-                    belongs_here: true,
+                    is_node_bound: true,
                     control_plane_version: Some(version),
                     ..Pod::default()
                 });
@@ -217,7 +217,7 @@ impl Cluster {
 
     /// `seen` is the Node as the caller has read it.
     pub fn call(&mut self, node: usize, call: &Call, seen: Option<&Node>) -> Option<Fact> {
-        let cordon = |node: &Node| (node.is_cordoned, node.has_our_mark);
+        let cordon = |node: &Node| (node.is_cordoned, node.has_cordon_mark);
         let is_stale = seen.map(cordon) != Some(cordon(&self.nodes[node]));
         match call {
             Call::Read(subject) => return self.read(node, subject),

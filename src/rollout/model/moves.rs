@@ -224,7 +224,7 @@ fn at_the_board(world: &mut World, node: usize, fault: Fault) -> Option<()> {
             let image = Verified::assumed(Image::Custom.digest(), 1);
             let request = Record {
                 version: Image::Custom.version().parse().ok(),
-                owes_kubeadm: board.is_kubeadm_pending(),
+                is_kubeadm_due: board.is_kubeadm_pending(),
                 by: Some(Requester::Console),
                 ..Record::new(SlotState::Writing)
             };

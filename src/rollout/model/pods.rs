@@ -63,7 +63,7 @@ impl Pods {
             Workload::Single => vec![application],
             Workload::Storage => {
                 let agent = Pod {
-                    belongs_here: true,
+                    is_node_bound: true,
                     volumes: vec![claim(NFS), claim(LOGS)],
                     ..pod("agent", 0, true)
                 };
@@ -97,7 +97,7 @@ impl Pods {
     /// Whether the pod's eviction is refused. With `is_budget_spent`, no replica elsewhere is
     /// to spare, so the last Ready pod of each controller has to stay.
     fn refuses(&self, pod: &Pod, is_budget_spent: bool) -> bool {
-        let serves = |other: &&Pod| other.is_ready && !other.is_leaving;
+        let serves = |other: &&Pod| other.is_ready && !other.is_terminating;
         let siblings = || {
             self.0
                 .iter()
@@ -107,7 +107,7 @@ impl Pods {
             belongs_to(pod, STORAGE) && self.0.iter().any(|it| belongs_to(it, APPLICATION));
         // Of the unready siblings, one is let go in each round.
         let has_to_queue =
-            !pod.is_ready && siblings().any(|other| !other.is_ready && other.is_leaving);
+            !pod.is_ready && siblings().any(|other| !other.is_ready && other.is_terminating);
         is_needed
             || has_to_queue
             || pod.is_ready && is_budget_spent && siblings().filter(serves).count() < 2
@@ -124,7 +124,7 @@ impl Pods {
         for Pod { uid, .. } in asked {
             match self.0.iter().position(|pod| pod.uid == *uid) {
                 Some(at) if !self.refuses(&self.0[at], is_budget_spent) => {
-                    self.0[at].is_leaving = true
+                    self.0[at].is_terminating = true
                 }
                 _ => _ = refusals.insert(uid.clone(), String::new()),
             }
@@ -142,7 +142,7 @@ impl Pods {
     /// The kubelet ends the evicted pods, and the pinned ones are started again. Returns
     /// whether any has ended.
     pub fn end_evicted(&mut self) -> bool {
-        let is_ending = |pod: &Pod| pod.is_leaving && !pod.has_ended;
+        let is_ending = |pod: &Pod| pod.is_terminating && !pod.has_ended;
         let has_any = self.0.iter().any(is_ending);
         for pod in self
             .0
@@ -168,7 +168,7 @@ impl Pods {
     /// back, so they count only until the budget has let all of them go.
     pub fn has_tenant(&self, were_pinned_let_go: bool) -> bool {
         let may_stay = |pod: &Pod| {
-            pod.belongs_here || pod.has_ended || belongs_to(pod, PINNED) && were_pinned_let_go
+            pod.is_node_bound || pod.has_ended || belongs_to(pod, PINNED) && were_pinned_let_go
         };
         !self.0.iter().all(may_stay)
     }
@@ -176,6 +176,6 @@ impl Pods {
     pub fn are_pinned_leaving(&self) -> bool {
         self.0
             .iter()
-            .all(|pod| pod.is_leaving && belongs_to(pod, PINNED))
+            .all(|pod| pod.is_terminating && belongs_to(pod, PINNED))
     }
 }

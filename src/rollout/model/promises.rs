@@ -9,7 +9,7 @@ use super::cluster::{Image, Offer};
 use super::summary;
 use super::world::World;
 use crate::boot::{self, Requester, SlotState, State};
-use crate::cluster::{IMAGE_LABEL, Lock, Node, Phase};
+use crate::cluster::{IMAGE_LABEL, Lock, Node, ProgressPhase};
 use crate::release::Tag;
 use crate::rollout::{Action, Call, Change, Hooks, Rest};
 use crate::slot::Slot;
@@ -245,7 +245,7 @@ fn check_room(world: &World, node: usize, stood: Objections) -> Result<(), Strin
     let down = (stood.not_ready | stood.holders).count_ones() as usize;
     let is_up = stood.others & WAS_READY != 0
         && !world.witness.nodes[node].is_down
-        && !world.members[node].board.owes_kubeadm()
+        && !world.members[node].board.is_kubeadm_due()
         && works(world, node);
     let lacks_peer = |other: usize| {
         stood.not_ready & 1 << other != 0 && world.cluster.nodes[other].is_control_plane()
@@ -285,7 +285,10 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
     let is_done = match action {
         Action::Call(Call::Label(changes)) => changes.iter().any(claims_image),
         Action::Call(Call::ReleaseLock(lock)) => !lock.spec.failed && lock.name != "control-plane",
-        action => matches!(action, Action::Rest(Rest::Fine(Phase::Completed, ..))),
+        action => matches!(
+            action,
+            Action::Rest(Rest::Fine(ProgressPhase::Completed, ..))
+        ),
     };
     broken_if(
         owes_soak && is_done,
@@ -302,7 +305,8 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
             history.is_down = true;
         }
         Action::Soak(_) if is_current => {
-            let is_serving = !world.cluster.nodes[node].has_our_mark && has_live_lock(world, node);
+            let is_serving =
+                !world.cluster.nodes[node].has_cordon_mark && has_live_lock(world, node);
             broken_if(!is_serving, "6: a node soaks cordoned, or with no lock")?;
             match works(world, node) && running != Some(Image::Fading) {
                 true => {
@@ -360,7 +364,7 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
         Action::Record(Change::FailTrial(..)) if is_current => {
             note_failure(world, node, member.running())
         }
-        Action::Record(Change::OweKubeadm(_)) if is_current => {
+        Action::Record(Change::ScheduleKubeadm(_)) if is_current => {
             check_room(world, node, history.since_step)?;
             broken_if(
                 history.since_step.others & PAUSED != 0,
@@ -416,7 +420,7 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
                 "6: a lock is freed with no fresh evidence",
             )?;
         }
-        Action::Rest(Rest::Fine(Phase::Completed, ..)) if is_current => {
+        Action::Rest(Rest::Fine(ProgressPhase::Completed, ..)) if is_current => {
             broken_if(
                 history.is_unchecked && is_by_cluster(&member.board),
                 "6: Completed, with no fresh evidence",
@@ -493,9 +497,9 @@ pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result
             Some(_) => history.since_step = now,
         }
         history.is_down &= has_lock
-            || me.has_our_mark
+            || me.has_cordon_mark
             || boot::due(&member.board).is_some()
-            || member.board.owes_kubeadm();
+            || member.board.is_kubeadm_due();
         history
             .was_ready_at_lock
             .take_if(|was_ready| !has_lock || !*was_ready && me.is_ready);
@@ -519,7 +523,7 @@ pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result
     let (witness, nodes) = (&world.witness, &world.cluster.nodes);
     let is_away = |&node: &usize| {
         let board = &world.members[node].board;
-        nodes[node].has_our_mark
+        nodes[node].has_cordon_mark
             || witness.nodes[node].is_down
                 && board.is_down_for_update()
                 && world.cluster.locks_of(node).count() > 0

@@ -7,7 +7,7 @@ use super::promises::{broken_if, holds, works};
 use super::world::World;
 use super::{MOST_STEPS, fingerprint, moves, summary};
 use crate::boot::SlotState;
-use crate::cluster::{IMAGE_LABEL, Lock, Node, Phase, VERSION_LABEL};
+use crate::cluster::{IMAGE_LABEL, Lock, Node, ProgressPhase, VERSION_LABEL};
 use crate::fault::Reason;
 
 const MOST_BOOTS: u8 = 6;
@@ -76,11 +76,10 @@ fn check_rest(world: &World) -> Result<(), String> {
     };
     let is_halted = world.cluster.locks.iter().any(|lock| lock.spec.failed)
         || (0..world.members.len()).any(is_stuck);
-    for (node, member) in world
-        .members
-        .iter()
-        .enumerate()
-        .filter(|&(node, member)| !(is_stuck(node) || is_halted && member.board.owes_kubeadm()))
+    for (node, member) in
+        world.members.iter().enumerate().filter(|&(node, member)| {
+            !(is_stuck(node) || is_halted && member.board.is_kubeadm_due())
+        })
     {
         let (me, offer) = (&world.cluster.nodes[node], world.cluster.offer_for(node));
         let is_restless = !member.facts.has_failed()
@@ -94,7 +93,7 @@ fn check_rest(world: &World) -> Result<(), String> {
                 .iter()
                 .any(|offer| offer.image.digest().to_string() == lock.spec.checksum)
         };
-        let is_left = me.has_our_mark
+        let is_left = me.has_cordon_mark
             || me.baseline.is_some()
             || world
                 .cluster
@@ -144,7 +143,7 @@ fn check_rest(world: &World) -> Result<(), String> {
             let is_led =
                 cluster.version.is_none() || cluster.version >= other.image.version().parse().ok();
             let is_true = match status {
-                Some((Phase::Completed, _)) => {
+                Some((ProgressPhase::Completed, _)) => {
                     has_arrived && !is_ahead && is_true(VERSION_LABEL, Some(version.to_string()))
                 }
                 Some((_, Some(Reason::Held))) => member.board.hold,
@@ -161,7 +160,7 @@ fn check_rest(world: &World) -> Result<(), String> {
                     member.board.state_of(member.running().other()) == Some(SlotState::Bad)
                 }
                 Some((_, Some(Reason::SoakFailed))) => has_failed_soak,
-                Some((Phase::Pending, Some(reason))) => reason.is_waiting() && is_halted,
+                Some((ProgressPhase::Pending, Some(reason))) => reason.is_waiting() && is_halted,
                 _ => false,
             };
             broken_if(!is_true, &format!("7: {} rests as {status:?}", me.name))?;

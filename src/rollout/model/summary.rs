@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use super::cluster::Offer;
 use super::promises::broken_if;
 use super::world::{Said, World};
-use crate::cluster::{Account, Peer, Phase, Summary, Verdict};
+use crate::cluster::{Peer, PeerStatus, ProgressPhase, RolloutState, Summary};
 use crate::rollout::summary::{self, Census};
 
 fn said<'a>(world: &'a World, node: usize, offer: &Offer) -> Option<&'a Said> {
@@ -17,7 +17,7 @@ fn summarize(world: &World, offer: &Offer) -> Summary {
     let nodes = &world.cluster.nodes;
     let account = |node: usize| {
         let said = said(world, node, offer)?;
-        Some(Account {
+        Some(PeerStatus {
             node: nodes[node].name.clone(),
             upgrade_uid: offer.upgrade.uid.clone(),
             generation: said.generation?,
@@ -28,7 +28,7 @@ fn summarize(world: &World, offer: &Offer) -> Summary {
                 .unwrap_or_default(),
             message: said.message.clone(),
             target: said.target.clone(),
-            ..Account::default()
+            ..PeerStatus::default()
         })
     };
     let [selected, concerned] = summary::peers(&offer.upgrade).map(|which| {
@@ -42,7 +42,7 @@ fn summarize(world: &World, offer: &Offer) -> Summary {
         locks: &world.cluster.locks,
         accounts: &(0..nodes.len()).filter_map(account).collect::<Vec<_>>(),
         now: SystemTime::UNIX_EPOCH,
-        patience: Duration::ZERO,
+        timeout: Duration::ZERO,
     };
     summary::of(&offer.upgrade, &census, &Summary::default())
 }
@@ -78,14 +78,15 @@ pub fn check_ready(world: &World) -> Result<(), String> {
             || locks.any(|lock| !lock.spec.failed && lock.spec.upgrade_uid == offer.upgrade.uid)
     };
     broken_if(
-        nodes.clone().any(is_behind) && summarize(world, offer).verdict() == Some(Verdict::Ready),
+        nodes.clone().any(is_behind)
+            && summarize(world, offer).verdict() == Some(RolloutState::Ready),
         "6: the OSUpgrade is Ready before its nodes have finished",
     )
 }
 
 /// At rest: it is `Ready` if all have finished, and `Stalled` by a node that has failed.
 pub fn check_rest(world: &World) -> Result<(), String> {
-    use Phase::{Completed, Failed, Skipped};
+    use ProgressPhase::{Completed, Failed, Skipped};
     for offer in &world.cluster.offers {
         let (nodes, selector) = (
             &world.cluster.nodes,
@@ -97,7 +98,7 @@ pub fn check_rest(world: &World) -> Result<(), String> {
             |node| said(world, node, offer).is_some_and(|said| !said.message.is_empty());
         let expected = match () {
             _ if selected().any(|node| phase(node) == Some(Failed) || is_halted(node)) => {
-                Verdict::Stalled
+                RolloutState::Stalled
             }
             _ if selected().count() == 0
                 || world.cluster.locks.iter().any(|lock| lock.spec.failed) =>
@@ -105,9 +106,9 @@ pub fn check_rest(world: &World) -> Result<(), String> {
                 continue;
             }
             _ if selected().all(|node| matches!(phase(node), Some(Completed | Skipped))) => {
-                Verdict::Ready
+                RolloutState::Ready
             }
-            _ => Verdict::Reconciling,
+            _ => RolloutState::Reconciling,
         };
         let summary = summarize(world, offer);
         let condition = summary.condition(expected).unwrap();
@@ -115,7 +116,7 @@ pub fn check_rest(world: &World) -> Result<(), String> {
             .iter()
             .any(|node| condition.message.contains(&format!("{}:", node.name)));
         broken_if(
-            condition.status != "True" || expected == Verdict::Stalled && !names_a_node,
+            condition.status != "True" || expected == RolloutState::Stalled && !names_a_node,
             &format!("7: {} rests as {condition:?}", offer.upgrade.name),
         )?;
     }

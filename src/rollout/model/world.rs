@@ -12,7 +12,7 @@ use super::pods::Workload;
 use super::promises::Witness;
 use super::{decide, promises};
 use crate::boot::{Boot, Record, SlotState, State, Why};
-use crate::cluster::{Mode, Node, Phase};
+use crate::cluster::{Mode, Node, ProgressPhase};
 use crate::fault::Reason;
 use crate::host::OsRelease;
 use crate::image::Verified;
@@ -70,7 +70,7 @@ impl Hash for Member {
 pub struct Said {
     pub upgrade: Tag,
     pub generation: Option<i64>,
-    pub phase: Phase,
+    pub phase: ProgressPhase,
     pub reason: Option<Reason>,
     pub target: Option<Version>,
     /// Only that of a halt, since the others would multiply the states.

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use super::members::{Member, Standing};
 use super::{Census, Finding, word};
-use crate::cluster::{Absence, Counts, Lock, Phase, Summary, Upgrade, Verdict};
+use crate::cluster::{Absence, Counts, Lock, ProgressPhase, RolloutState, Summary, Upgrade};
 use crate::config::Span;
 use crate::fault::Reason;
 
 /// A reboot gets this long, however short `health.timeout` is.
-const LEAST_PATIENCE: Duration = Duration::from_secs(30);
+const LEAST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Only the nodes read the catalog, so a failed lock counts once one of them has
 /// shown that it still halts the present spec.
@@ -24,9 +24,14 @@ pub fn halt<'a>(upgrade: &Upgrade, census: &Census<'a>, members: &[Member]) -> O
         lock.spec.upgrade_uid == upgrade.uid
             && lock.nonce.zip(nonce).is_none_or(|(a, b)| a == b)
             && match account.and_then(|one| one.account?.phase) {
-                Some(Phase::Failed | Phase::Rebooting | Phase::Confirming | Phase::Soaking) => true,
+                Some(
+                    ProgressPhase::Failed
+                    | ProgressPhase::Rebooting
+                    | ProgressPhase::Confirming
+                    | ProgressPhase::Soaking,
+                ) => true,
                 // It names no boot if a person has left an image that was completed.
-                Some(Phase::Completed) => lock.boot.is_none(),
+                Some(ProgressPhase::Completed) => lock.boot.is_none(),
                 _ => false,
             }
     };
@@ -46,7 +51,7 @@ pub fn explain_halt(lock: &Lock, members: &[Member]) -> Finding {
         .iter()
         .find(|one| one.peer.name == *node && one.standing == Standing::Failed);
     let reason = holder
-        .and_then(|one| one.quote(Verdict::Stalled))
+        .and_then(|one| one.quote(RolloutState::Stalled))
         .map(|(_, reason, _)| reason);
     let why = lock
         .spec
@@ -54,12 +59,16 @@ pub fn explain_halt(lock: &Lock, members: &[Member]) -> Finding {
         .as_deref()
         .unwrap_or("the image has failed");
     let reason = reason.unwrap_or(word(Reason::RolloutHalted));
-    (Verdict::Stalled, reason, format!("halted by {node}: {why}"))
+    (
+        RolloutState::Stalled,
+        reason,
+        format!("halted by {node}: {why}"),
+    )
 }
 
 pub fn explain_failure(members: &[Member]) -> Option<Finding> {
     let failed = members.iter().find(|one| one.standing == Standing::Failed);
-    failed?.quote(Verdict::Stalled)
+    failed?.quote(RolloutState::Stalled)
 }
 
 /// A node that has a turn and is not there, or the only kind that anyone still waits
@@ -72,7 +81,7 @@ pub fn absent<'a>(members: &'a [Member<'a>], last: &Summary) -> Option<&'a Membe
         .all(|one| is_away(one) || one.says(&[NodesNotReady, ControlPlaneNotReady, VersionSkew]));
     let is_any_in_the_way = open().any(|one| one.says(&[NodesNotReady, ControlPlaneNotReady]));
     let is_absent = |one: &&Member| match one.standing {
-        Standing::HasTurn => !one.peer.is_ready || one.phase == Some(Phase::Rebooting),
+        Standing::HasTurn => !one.peer.is_ready || one.phase == Some(ProgressPhase::Rebooting),
         _ if one.is_finished() => {
             let counts = !one.peer.is_cordoned || one.peer.is_in_quorum;
             nobody_moves && is_any_in_the_way && is_away(one) && counts
@@ -96,7 +105,7 @@ pub fn absent<'a>(members: &'a [Member<'a>], last: &Summary) -> Option<&'a Membe
 }
 
 pub fn explain_absence(one: &Member, absence: &Absence, census: &Census) -> Finding {
-    let (node, patience) = (&absence.node, census.patience.max(LEAST_PATIENCE));
+    let (node, timeout) = (&absence.node, census.timeout.max(LEAST_TIMEOUT));
     let version = one.lock.map_or("", |lock| &lock.spec.version);
     let what = match one.lock {
         Some(_) if one.is_soaking() => format!("has stopped being Ready in its soak of {version}"),
@@ -107,19 +116,19 @@ pub fn explain_absence(one: &Member, absence: &Absence, census: &Census) -> Find
     let message = format!("waiting for {node}, which {what}");
     let since = humantime::parse_rfc3339(&absence.since).ok();
     let waited = since.and_then(|since| census.now.duration_since(since).ok());
-    match waited.is_some_and(|waited| waited >= patience) {
-        _ if one.is_soaking() => (Verdict::Stalled, "NodeLost".into(), message),
+    match waited.is_some_and(|waited| waited >= timeout) {
+        _ if one.is_soaking() => (RolloutState::Stalled, "NodeLost".into(), message),
         true => (
-            Verdict::Stalled,
+            RolloutState::Stalled,
             "NodeLost".into(),
-            format!("{message}, for over {}", Span(patience)),
+            format!("{message}, for over {}", Span(timeout)),
         ),
-        false => (Verdict::Reconciling, "WaitingForNode".into(), message),
+        false => (RolloutState::Reconciling, "WaitingForNode".into(), message),
     }
 }
 
 pub fn explain_progress(members: &[Member], nodes: Counts) -> Finding {
-    let going = |reason: &str, message| (Verdict::Reconciling, reason.into(), message);
+    let going = |reason: &str, message| (RolloutState::Reconciling, reason.into(), message);
     // The most telling comes first. That a node waits for another's lock says least.
     let rank = |one: &&Member| match one.standing {
         Standing::HasTurn => 0,
@@ -134,14 +143,14 @@ pub fn explain_progress(members: &[Member], nodes: Counts) -> Finding {
         .min_by_key(rank)
     else {
         let skipped = members.iter().find(|one| one.standing == Standing::Skipped);
-        let why = skipped.and_then(|one| one.quote(Verdict::Ready));
+        let why = skipped.and_then(|one| one.quote(RolloutState::Ready));
         let why = why.map(|(.., why)| format!("; the rest skipped, such as {why}"));
         let message = format!("{} of {} nodes updated", nodes.updated, nodes.selected);
         // A misspelt selector must not pass for success.
         return match members.is_empty() {
             true => going("NoNodes", "the nodeSelector matches no node".into()),
             false => (
-                Verdict::Ready,
+                RolloutState::Ready,
                 "Finished".into(),
                 message + &why.unwrap_or_default(),
             ),
@@ -157,11 +166,11 @@ pub fn explain_progress(members: &[Member], nodes: Counts) -> Finding {
             "Progressing",
             format!("{node} is being updated to {}", lock.spec.version),
         ),
-        (_, Some(Phase::Completed)) => going(
+        (_, Some(ProgressPhase::Completed)) => going(
             "Progressing",
             format!("{node} has yet to read the catalog again"),
         ),
-        _ => (next.quote(Verdict::Reconciling)).unwrap_or_else(|| {
+        _ => (next.quote(RolloutState::Reconciling)).unwrap_or_else(|| {
             going(
                 "Progressing",
                 format!("{node} has not reported on this spec"),

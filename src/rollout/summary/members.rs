@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::{Census, Finding, word};
-use crate::cluster::{Account, Lock, Peer, Phase, Upgrade, Verdict};
+use crate::cluster::{Lock, Peer, PeerStatus, ProgressPhase, RolloutState, Upgrade};
 use crate::fault::Reason;
 use crate::release::VersionRef;
 use crate::rollout::turn;
@@ -11,9 +11,9 @@ use crate::rollout::turn;
 pub struct Member<'a> {
     pub peer: &'a Peer,
     /// If it is about the present spec.
-    pub account: Option<&'a Account>,
+    pub account: Option<&'a PeerStatus>,
     /// Its last, which in a trial is about the spec that it went down for.
-    pub phase: Option<Phase>,
+    pub phase: Option<ProgressPhase>,
     pub lock: Option<&'a Lock>,
     pub standing: Standing,
 }
@@ -34,7 +34,7 @@ pub fn members<'a>(upgrade: &Upgrade, census: &Census<'a>) -> Vec<Member<'a>> {
         .accounts
         .iter()
         .filter(|one| one.upgrade_uid == upgrade.uid);
-    let is_current = |one: &&Account| one.generation == upgrade.generation;
+    let is_current = |one: &&PeerStatus| one.generation == upgrade.generation;
     // What `stable` means may change with no new generation.
     let target = match upgrade.spec.as_ref().map(|spec| &spec.version) {
         Ok(VersionRef::Exactly(version)) => Some(version.clone()),
@@ -53,19 +53,19 @@ pub fn members<'a>(upgrade: &Upgrade, census: &Census<'a>) -> Vec<Member<'a>> {
 
     let member = |(peer, is_selected): (&'a Peer, bool)| {
         let last = accounts.get(&peer.name).copied();
-        let has_left = |one: &&Account| one.reason == word(Reason::NotSelected);
+        let has_left = |one: &&PeerStatus| one.reason == word(Reason::NotSelected);
         let account = last.filter(is_current).filter(|one| !has_left(one));
         let lock = turn_of(&peer.name, census);
         let is_for_this = lock.is_some_and(|lock| lock.spec.upgrade_uid == upgrade.uid);
         let standing = match account.and_then(|one| one.phase) {
-            Some(Phase::Failed) => Standing::Failed,
+            Some(ProgressPhase::Failed) => Standing::Failed,
             _ if is_for_this => Standing::HasTurn,
-            Some(Phase::Completed)
+            Some(ProgressPhase::Completed)
                 if target.is_some() && account.map(|one| &one.target) == Some(&target) =>
             {
                 Standing::Updated
             }
-            Some(Phase::Skipped) => Standing::Skipped,
+            Some(ProgressPhase::Skipped) => Standing::Skipped,
             _ if lock.is_some() => Standing::HasTurn,
             _ if account.is_some() => Standing::Waiting,
             _ => Standing::Unheard,
@@ -103,7 +103,7 @@ impl Member<'_> {
         self.lock.is_some_and(|lock| lock.soak.is_some())
     }
 
-    pub fn quote(&self, verdict: Verdict) -> Option<Finding> {
+    pub fn quote(&self, verdict: RolloutState) -> Option<Finding> {
         let account = self.account?;
         let reason = Some(account.reason.as_str()).filter(|reason| !reason.is_empty());
         let message = format!("{}: {}", account.node, account.message);

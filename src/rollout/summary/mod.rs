@@ -13,7 +13,8 @@ use self::causes::{
 use self::members::{Member, Standing, members};
 use super::turn;
 use crate::cluster::{
-    Absence, Account, Condition, Counts, Lock, OWN_LABELS, Peer, Peers, Summary, Upgrade, Verdict,
+    Absence, Condition, Counts, Lock, OWN_LABELS, Peer, PeerStatus, Peers, RolloutState, Summary,
+    Upgrade,
 };
 use crate::fault::Reason;
 use crate::text;
@@ -26,11 +27,11 @@ pub struct Census<'a> {
     pub selected: &'a [Peer],
     pub concerned: &'a [Peer],
     pub locks: &'a [Lock],
-    pub accounts: &'a [Account],
+    pub accounts: &'a [PeerStatus],
     /// By the apiserver's clock.
     pub now: SystemTime,
     /// How long a node may be absent before the rollout has stalled.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 /// The nodes that `upgrade` selects, and those that it would but for slotup's own
@@ -41,7 +42,7 @@ pub fn peers(upgrade: &Upgrade) -> [Peers; 2] {
 }
 
 /// A verdict, its reason and its message.
-type Finding = (Verdict, String, String);
+type Finding = (RolloutState, String, String);
 
 /// `last` gives the times of what has not changed. The keeper stays as it is.
 pub fn of(upgrade: &Upgrade, census: &Census, last: &Summary) -> Summary {
@@ -65,14 +66,18 @@ pub fn of(upgrade: &Upgrade, census: &Census, last: &Summary) -> Summary {
     let missing = missing.map(|(one, absence)| explain_absence(one, absence, census));
 
     let (verdict, reason, message) = match (&upgrade.selector, halt, missing) {
-        (Err(flaw), ..) => (Verdict::Stalled, word(Reason::InvalidSpec), flaw.clone()),
+        (Err(flaw), ..) => (
+            RolloutState::Stalled,
+            word(Reason::InvalidSpec),
+            flaw.clone(),
+        ),
         (_, Some(lock), _) => explain_halt(lock, &members),
-        (.., Some(lost @ (Verdict::Stalled, ..))) => lost,
+        (.., Some(lost @ (RolloutState::Stalled, ..))) => lost,
         (.., missing) => explain_failure(&members)
             .or(missing)
             .unwrap_or_else(|| explain_progress(&members, nodes)),
     };
-    let condition = |which: Verdict| {
+    let condition = |which: RolloutState| {
         let status = if which == verdict { "True" } else { "False" };
         let old = last.condition(which).filter(|old| old.status == status);
         let since = old.map(|old| old.last_transition_time.clone());
@@ -88,7 +93,7 @@ pub fn of(upgrade: &Upgrade, census: &Census, last: &Summary) -> Summary {
     Summary {
         observed_generation: upgrade.generation,
         nodes,
-        conditions: Verdict::ALL.map(condition).into(),
+        conditions: RolloutState::ALL.map(condition).into(),
         keeper: last.keeper.clone(),
         absent: absence,
     }

@@ -69,7 +69,7 @@ impl Budget {
     fn first_refusal(covering: Vec<&Self>, pod: &Pod) -> Option<String> {
         let name = pod.full_name();
         match covering[..] {
-            _ if pod.is_pending || pod.has_ended || pod.is_leaving => None,
+            _ if pod.is_pending || pod.has_ended || pod.is_terminating => None,
             [budget] if !budget.allows(pod) => Some(format!(
                 "the disruption budget {} allows no eviction of pod {name}: it has to keep {} healthy, and has {}",
                 budget.name(),

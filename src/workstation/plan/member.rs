@@ -3,10 +3,10 @@
 use super::forecast::Outlook;
 use super::snapshot::Snapshot;
 use crate::boot::{Boot, Record, SlotState, State};
-use crate::cluster::{Node, Phase, Profile};
+use crate::cluster::{Node, Profile, ProgressPhase};
 use crate::fault::Reason;
 use crate::host::OsRelease;
-use crate::release::{BoardNames, Plan, Tag};
+use crate::release::{BoardNames, Tag, UpgradePath};
 use crate::rollout::outcome::{self, Outcome};
 use crate::rollout::{Action, Call, Change, Facts, Origin, Rest, Setup, Subject, decide, target};
 use crate::slot::{PerSlot, Slot};
@@ -43,7 +43,11 @@ impl Member {
         let end = match counting.filter(|counting| counting.uid != cluster.upgrade.uid) {
             Some(newer) => {
                 let why = format!("OSUpgrade {} is newer", newer.name);
-                Some(Rest::Fine(Phase::Skipped, Some(Reason::Superseded), why))
+                Some(Rest::Fine(
+                    ProgressPhase::Skipped,
+                    Some(Reason::Superseded),
+                    why,
+                ))
             }
             None if node.profile.is_none() => failed(
                 Reason::UnknownVersion,
@@ -53,7 +57,7 @@ impl Member {
             None => None,
         };
         let path = match (plan, &end) {
-            (Ok(Plan::Path(path)), None | Some(Rest::Failed(_))) => path,
+            (Ok(UpgradePath::Images(path)), None | Some(Rest::Failed(_))) => path,
             _ => Vec::new(),
         };
         Self {
@@ -66,7 +70,7 @@ impl Member {
                 board: profile.compatible,
                 path,
                 turns: Vec::new(),
-                end: end.unwrap_or(Rest::Fine(Phase::Pending, None, String::new())),
+                end: end.unwrap_or(Rest::Fine(ProgressPhase::Pending, None, String::new())),
             },
         }
     }
@@ -94,7 +98,7 @@ impl Member {
                 .running_record()
                 .and_then(Record::kubernetes_inside);
         }
-        let finished = || Rest::Fine(Phase::Completed, None, "would be updated".into());
+        let finished = || Rest::Fine(ProgressPhase::Completed, None, "would be updated".into());
         outlook.end = loop {
             let action = decide(facts);
             outcome::begin(facts, &action);
@@ -104,9 +108,11 @@ impl Member {
                     outlook.end = Rest::Failed(cause.clone());
                     return false;
                 }
-                Action::Rest(Rest::Fine(Phase::Completed | Phase::Skipped, None, _))
-                    if !outlook.turns.is_empty() =>
-                {
+                Action::Rest(Rest::Fine(
+                    ProgressPhase::Completed | ProgressPhase::Skipped,
+                    None,
+                    _,
+                )) if !outlook.turns.is_empty() => {
                     break finished();
                 }
                 Action::Rest(rest) => break rest.clone(),
@@ -125,7 +131,7 @@ impl Member {
             };
             outcome::finish(facts, &action, outcome.unwrap_or_else(Outcome::Failed));
             facts.board = board;
-            if let Action::Record(Change::OweKubeadm(_)) = action {
+            if let Action::Record(Change::ScheduleKubeadm(_)) = action {
                 return true;
             }
         };

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use self::forecast::Outlook;
 use self::survey::{Obstacle, Plan, plan};
-use crate::cluster::{Client, Phase};
+use crate::cluster::{Client, ProgressPhase};
 use crate::fault::Reason;
 use crate::host::{ConfigFile, Host};
 use crate::rollout::Rest;
@@ -81,9 +81,11 @@ fn default_kubeconfig() -> Vec<PathBuf> {
 
 fn end_of(outlook: &Outlook) -> (&'static str, Option<Reason>, &str) {
     match &outlook.end {
-        Rest::Fine(Phase::Completed, _, why) if outlook.turns.is_empty() => ("current", None, why),
-        Rest::Fine(Phase::Completed, _, why) => ("updated", None, why),
-        Rest::Fine(Phase::Skipped, reason, why) => ("skipped", *reason, why),
+        Rest::Fine(ProgressPhase::Completed, _, why) if outlook.turns.is_empty() => {
+            ("current", None, why)
+        }
+        Rest::Fine(ProgressPhase::Completed, _, why) => ("updated", None, why),
+        Rest::Fine(ProgressPhase::Skipped, reason, why) => ("skipped", *reason, why),
         Rest::Fine(_, reason, why) => ("stopped", *reason, why),
         Rest::Failed(cause) => ("stopped", Some(cause.reason), &cause.message),
     }

@@ -72,7 +72,7 @@ impl Snapshot {
                 Outcome::Evicted(Default::default(), Default::default())
             }
             Action::AwaitPods(_) => {
-                pods.retain(|pod| pod.belongs_here);
+                pods.retain(|pod| pod.is_node_bound);
                 self.nodes[index].volumes_in_use.clear();
                 Outcome::Slept(Default::default())
             }

@@ -10,7 +10,7 @@ use ureq::http::StatusCode;
 use super::budget::Budget;
 use super::forecast::{Outlook, forecast};
 use super::snapshot::Snapshot;
-use crate::cluster::{Client, KubeadmConfig, Lock, Node, Phase, Pod, Upgrade};
+use crate::cluster::{Client, KubeadmConfig, Lock, Node, Pod, ProgressPhase, Upgrade};
 use crate::config::{self, Download};
 use crate::fault::{Cause, Reason, fail};
 use crate::host::Host;
@@ -102,7 +102,7 @@ pub fn plan(file: &str, client: &Client, host: &Host, settings: &Download) -> Re
     let upgrade = same.map_or_else(new, |at| others.remove(at));
     let budgets = client.list(Budget::COLLECTION)?.items;
     let all_pods = pods.values().flatten().filter(|_| spec.drain.enabled);
-    for pod in all_pods.filter(|pod| !pod.belongs_here) {
+    for pod in all_pods.filter(|pod| !pod.is_node_bound) {
         if let Some(why) = Budget::refusal(&budgets, pod)
             && Budget::lasting_refusal(&budgets, pod).is_none()
         {
@@ -137,7 +137,7 @@ pub fn plan(file: &str, client: &Client, host: &Host, settings: &Download) -> Re
         }
         match &outlook.end {
             Rest::Failed(cause) => plan.stop(cause.clone(), Some(&outlook.node)),
-            Rest::Fine(Phase::Pending, reason, why) => plan.stop(
+            Rest::Fine(ProgressPhase::Pending, reason, why) => plan.stop(
                 reason.unwrap_or(Reason::Error).cause(why),
                 Some(&outlook.node),
             ),

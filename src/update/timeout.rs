@@ -17,7 +17,7 @@ const GIVING_BACK: Duration = Duration::from_secs(8);
 
 /// Each deadline starts when it is first needed.
 #[derive(Default)]
-pub struct Patience {
+pub struct Timeouts {
     /// `--wait`
     wait: Option<Duration>,
     /// `--watch`
@@ -35,7 +35,7 @@ struct Retry {
     last_error: String,
 }
 
-impl Patience {
+impl Timeouts {
     pub fn new(wait: Option<Duration>, is_resident: bool) -> Self {
         Self {
             wait,
@@ -97,7 +97,7 @@ impl Patience {
             last_error: String::new(),
         });
         let (left, message) = (retry.deadline.left().min(length), format!("{error:#}"));
-        if left.is_zero() || !Reason::of(&error).is_passing() {
+        if left.is_zero() || !Reason::of(&error).is_transient() {
             return Err(error);
         }
         if message != retry.last_error && wait::check_signal().is_ok() {

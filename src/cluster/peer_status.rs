@@ -4,19 +4,19 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::object::{Metadata, Object};
-use super::{Phase, progress};
+use super::{ProgressPhase, progress};
 use crate::release::Version;
 
 /// A later release may use words that this one does not know, so they stay text.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Stored")]
-pub struct Account {
+pub struct PeerStatus {
     pub name: String,
     pub node: String,
     /// By its owner, since an earlier OSUpgrade may have had the same name.
     pub upgrade_uid: String,
     pub generation: i64,
-    pub phase: Option<Phase>,
+    pub phase: Option<ProgressPhase>,
     pub reason: String,
     pub message: String,
     pub target: Option<Version>,
@@ -32,7 +32,7 @@ struct Stored {
     status: Value,
 }
 
-impl From<Stored> for Account {
+impl From<Stored> for PeerStatus {
     fn from(
         Stored {
             metadata,
@@ -48,7 +48,7 @@ impl From<Stored> for Account {
             node: text(&spec["nodeName"]),
             upgrade_uid: owner.map(|owner| owner.uid).unwrap_or_default(),
             generation: status["sourceGeneration"].as_i64().unwrap_or(-1),
-            phase: Phase::deserialize(&status["phase"]).ok(),
+            phase: ProgressPhase::deserialize(&status["phase"]).ok(),
             reason: text(&status["reason"]),
             message: text(&status["message"]),
             target: text(&status["targetVersion"]).parse().ok(),
@@ -57,7 +57,7 @@ impl From<Stored> for Account {
     }
 }
 
-impl Object for Account {
+impl Object for PeerStatus {
     const PAGE_SIZE: usize = 100;
 
     fn name(&self) -> &str {
@@ -65,7 +65,7 @@ impl Object for Account {
     }
 }
 
-impl Account {
+impl PeerStatus {
     pub fn all_in(namespace: &str) -> String {
         progress::collection(namespace)
     }

@@ -9,7 +9,7 @@ use crate::uboot::Env;
 
 /// Fails unless `altbootcmd` can be seen to boot the other slot, whichever one has failed. What a script
 /// in another file would do cannot be seen, and so does not count.
-pub fn check_way_back(env: &Env, slot_variable: &str) -> Result<()> {
+pub fn check_fallback(env: &Env, slot_variable: &str) -> Result<()> {
     const CURE: &str = "`slotup env import` a file with boot.env and the board's variables";
     if env.get("altbootcmd").is_none() {
         fail!(
@@ -42,7 +42,7 @@ mod tests {
     const SHIPPED: &str = include_str!("../../board/common/boot.env");
 
     fn has_way_back(text: &str) -> bool {
-        check_way_back(&Env::from_text(text).unwrap(), "slot").is_ok()
+        check_fallback(&Env::from_text(text).unwrap(), "slot").is_ok()
     }
 
     #[test]

@@ -18,11 +18,11 @@ pub struct Installed {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Plan {
+pub enum UpgradePath {
     Reached,
     AlreadyNewer,
     /// One reboot a step; never empty, and the target comes last.
-    Path(Vec<Image>),
+    Images(Vec<Image>),
 }
 
 impl Catalog {
@@ -39,16 +39,21 @@ impl Catalog {
         }
     }
 
-    pub fn plan(&self, from: &Installed, to: &Version, allow_downgrade: bool) -> Result<Plan> {
+    pub fn path_to(
+        &self,
+        from: &Installed,
+        to: &Version,
+        allow_downgrade: bool,
+    ) -> Result<UpgradePath> {
         if from.version > *to && !allow_downgrade {
-            return Ok(Plan::AlreadyNewer);
+            return Ok(UpgradePath::AlreadyNewer);
         }
         let board = &from.board;
         let last = self.image(to, board);
         if from.version == *to {
             let listed = last.as_ref().ok().map(|image| image.checksum);
             if listed.zip(from.digest).is_none_or(|(a, b)| a == b) {
-                return Ok(Plan::Reached);
+                return Ok(UpgradePath::Reached);
             }
         }
         if self.blocked.contains(to) {
@@ -64,7 +69,7 @@ impl Catalog {
             Stepping::Direct => Vec::new(),
         };
         path.push(last.clone());
-        Ok(Plan::Path(path))
+        Ok(UpgradePath::Images(path))
     }
 
     /// Whether a node that goes up to `to` may be given this image, at the end
@@ -229,8 +234,8 @@ mod tests {
 
     fn outcome(catalog: &Catalog, from: &Installed, to: &str, downgrade: bool) -> String {
         let to = catalog.resolve(&to.parse().unwrap());
-        match to.and_then(|to| catalog.plan(from, &to, downgrade)) {
-            Ok(Plan::Path(path)) => {
+        match to.and_then(|to| catalog.path_to(from, &to, downgrade)) {
+            Ok(UpgradePath::Images(path)) => {
                 let versions: Vec<_> = path.iter().map(|i| i.version.to_string()).collect();
                 versions.join(" ")
             }
