@@ -96,7 +96,7 @@ pub fn packed_index(file: &[u8]) {
         other: None,
     };
     let mut end = header.index.end;
-    for range in Matches::search(index, &slots, &mut |_| Ok(()))
+    for range in Matches::search(index, &slots, &mut |_| {})
         .unwrap()
         .ranges_to_fetch()
     {
@@ -137,7 +137,7 @@ pub fn watch_stream(mut lines: &[u8]) {
             assert!(!event.apply(&mut items).unwrap());
         }
     }
-    while let Ok(Some(event)) = watch::Event::read(&mut lines, &|| true) {
+    while let Ok(Some(event)) = watch::Event::read(&mut lines) {
         _ = event.version();
         twice::<Lock>(&event);
         twice::<Node>(&event);

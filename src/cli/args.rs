@@ -5,11 +5,11 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use crate::agent;
 use crate::config::Span;
 use crate::release::{Digest, Version};
 use crate::slot::Slot;
 use crate::source::Location;
-use crate::update::run;
 use crate::workstation;
 
 /// A/B updater for Kubernetes appliances that boot with U-Boot
@@ -62,6 +62,9 @@ Examples:
         /// Print metrics in Prometheus's text format
         #[arg(long, conflicts_with = "json")]
         prometheus: bool,
+        /// Exit with 10 during a trial, and with 11 outside one
+        #[arg(long, conflicts_with_all = ["json", "prometheus"])]
+        check_trial: bool,
     },
     /// Write an image to the spare slot, verify it and arm it
     #[command(after_help = "\
@@ -142,7 +145,7 @@ pub struct Run {
     pub dry_run: bool,
 }
 
-impl TryFrom<Run> for run::Options {
+impl TryFrom<Run> for agent::Options {
     type Error = anyhow::Error;
 
     fn try_from(run: Run) -> anyhow::Result<Self> {

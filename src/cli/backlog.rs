@@ -80,7 +80,7 @@ pub fn drain() {
     while backlog
         .writing_since
         .is_some_and(|since| since.elapsed() < BLOCKED)
-        && !(wait::check_signal().is_err() && after_a_signal.has_passed())
+        && !(wait::is_cancelled() && after_a_signal.has_passed())
     {
         if timeout.has_passed() {
             backlog.shrink_to(LAST_BYTES);

@@ -4,10 +4,14 @@
 use anyhow::Result;
 
 use super::args::{Env, OnBoard};
+use crate::board::Board;
 use crate::config::{Config, Locator};
+use crate::fault::fail;
+use crate::health::next_update;
 use crate::host::Host;
+use crate::host::reboot::reboot;
+use crate::rollout::Change;
 use crate::text::Tree;
-use crate::update::{Board, console};
 
 /// Opens the board with the sections of `text` that are right by themselves, or returns the
 /// `mistake` if the `command` needs more than those.
@@ -42,8 +46,10 @@ pub fn open_board(
         OnBoard::Env(command) => matches!(command, Env::Init { .. }),
         // If `env` cannot be read, U-Boot's slot variable may not be the default one. `run` then ends
         // the trial only if `altbootcmd` sets the default one, and otherwise leaves that to U-Boot.
-        OnBoard::Run(run) if !run.dry_run && (!has_lost_env || board.check_fallback().is_ok()) => {
-            console::fail_trial(&board, &mistake, !run.no_reboot)?;
+        OnBoard::Run(run)
+            if !run.dry_run && (!has_lost_env || board.store.check_fallback().is_ok()) =>
+        {
+            fail_trial(&board, &mistake, !run.no_reboot)?;
             return Err(mistake);
         }
         _ => return Err(mistake),
@@ -61,6 +67,29 @@ pub fn open_board(
     };
     log::warn!("{mistake:#}; going on with {kept}");
     Ok(board)
+}
+
+/// Ends a trial with the configuration's `mistake` as the cause, so that the old image reports it.
+/// Outside a trial this changes nothing.
+fn fail_trial(board: &Board, mistake: &anyhow::Error, should_reboot: bool) -> Result<()> {
+    let failure = next_update::failure(mistake);
+    // This is tried on a copy first, since with no fallback it would confirm the image.
+    let state = board.store.read();
+    let would_roll_back = state.and_then(|mut state| state.fail_trial(failure.why.clone()));
+    if !would_roll_back.unwrap_or(false) {
+        return Ok(());
+    }
+    board
+        .store
+        .change(|state| Change::FailTrial(failure.clone()).apply(state))?;
+    if should_reboot {
+        reboot(&board.host, &board.config)?;
+    }
+    fail!(
+        RolledBack,
+        "the running image failed its trial: {}",
+        failure.message
+    )
 }
 
 /// Whether this word begins a line or stands before a colon, outside a comment.

@@ -3,9 +3,9 @@
 use anyhow::{Result, ensure};
 
 use super::output;
+use crate::board::Board;
 use crate::doctor::{Level, examine};
 use crate::text::paragraph;
-use crate::update::Board;
 
 pub fn run(board: &Board) -> Result<()> {
     let mut failures = 0;

@@ -1,16 +1,118 @@
-//! `slotup install`: from its arguments to a request.
+//! `slotup install` writes an image to the spare slot, reads it back and arms it.
 
 use std::os::unix::fs::FileTypeExt;
+use std::time::Duration;
 
 use anyhow::Result;
+use log::warn;
 
 use super::args;
+use super::transitions::reboot_if;
+use crate::board::Board;
+use crate::boot::{RECORDS, Record, Requester, SlotState};
 use crate::config;
-use crate::fault::fail;
+use crate::fault::{Reason, fail};
+use crate::host::hooks::Point;
+use crate::host::lock::Presence;
 use crate::image::{Activity, Expected, Format, Observer, Opened, Stream};
-use crate::source::{Authenticity, Location};
-use crate::update::Provenance;
-use crate::update::console::{ATTEMPT, Install};
+use crate::install::{INSTALL_LOCK, Job, Provenance};
+use crate::release::{Digest, Version};
+use crate::slot::Slot;
+use crate::source::{Attempt, Authenticity, Location};
+
+/// A person would rather hear that the server is down than wait for it.
+const ATTEMPT: Attempt = Attempt {
+    timeout: Duration::from_secs(3),
+    timeout_if_busy: Duration::from_secs(2 * 60),
+    is_repeat: false,
+};
+
+/// What the arguments and the image's header together ask for.
+struct InstallRequest {
+    source: Location,
+    format: Format,
+    /// The source, if it is open already.
+    opened: Option<Opened>,
+    version: Version,
+    expected: Expected,
+    provenance: Provenance,
+    file_digest: Option<Digest>,
+    slot: Option<Slot>,
+    reboot: bool,
+}
+
+/// Runs the command, and returns its result in words. It does not wait for `run`, which gives way.
+pub fn run(board: &Board, arguments: args::Install, observer: Observer) -> Result<String> {
+    let install = request(arguments, &board.config.download)?;
+    let is_rescue = board.layout.running()?.is_none();
+    let observed = board.store.read().map(|mut state| {
+        state.reconcile();
+        state
+    });
+    // Installing another image of the same Kubernetes minor does not cancel a pending upgrade.
+    let is_kubeadm_due = observed.as_ref().is_ok_and(|state| {
+        let pending = state.running_record().and_then(Record::kubernetes_inside);
+        let both = pending.zip(install.version.kubernetes());
+        state.is_kubeadm_pending() && both.is_some_and(|(pending, new)| pending.minor == new.minor)
+    });
+    let (slot, unusable) = match (observed, install.slot) {
+        (Err(error), Some(slot)) if is_rescue && !Reason::of(&error).is_transient() => {
+            (slot, Some(error))
+        }
+        (state, asked) => (state?.writable_slot(asked)?, None),
+    };
+    let request = Record {
+        version: Some(install.version),
+        digest: install.expected.digest,
+        size: install.expected.size,
+        is_kubeadm_due,
+        by: Some(Requester::Console),
+        ..Record::new(SlotState::Writing)
+    };
+    let presence = Presence::announce(&board.host.runtime_file(INSTALL_LOCK), "install")?;
+    presence.describe(&format!("installing {} in slot {slot}", request.name()));
+
+    let job = Job {
+        slot,
+        source: install.source,
+        deltas: Vec::new(),
+        request,
+        provenance: install.provenance,
+        file_digest: install.file_digest,
+        format: install.format,
+        attempt: ATTEMPT,
+        opened: install.opened.into(),
+        may_be_there: false,
+    };
+    if let Some(error) = unusable {
+        warn!("{error:#}");
+        return write_without_environment(board, &job, observer);
+    }
+    let staged = job.stage(board, |_| Ok(()), observer)?;
+    if install.reboot {
+        let record = board.store.read()?.records[slot].clone();
+        board.hooks.run(Point::PreReboot, slot, record.as_ref())?;
+    }
+    let name = board.store.change(|state| {
+        state.arm(slot, &job.request, &staged.image)?;
+        Ok(state.name_of(slot))
+    })?;
+    drop((staged, presence));
+    reboot_if(install.reboot, board, format!("armed {name}"))
+}
+
+/// From a rescue system: writes and verifies a slot that cannot be armed.
+fn write_without_environment(board: &Board, job: &Job, observer: Observer) -> Result<String> {
+    let (slot, config) = (job.slot, &board.config);
+    job.check_slot_and_signature(board, observer)?;
+    let (device, stream) = job.start(board, observer)?;
+    job.write(board, &device, stream, observer)?;
+    Ok(format!(
+        "slot {slot} is written and verified, but NOT armed. At the U-Boot prompt:\n  \
+         setenv {} {slot}; setenv {}; setenv upgrade_available 0; boot",
+        config.env.slot_variable, RECORDS[slot]
+    ))
+}
 
 /// A packed image's header has no checksum, so it is believed once it has come twice.
 /// A server without ranges would send the whole file for that.
@@ -29,10 +131,10 @@ fn open_for_label(source: &Location, open: impl Fn() -> Result<Opened>) -> Resul
 }
 
 /// A packed image says what the arguments leave out.
-pub fn request(arguments: args::Install, settings: &config::Download) -> Result<Install> {
+fn request(arguments: args::Install, settings: &config::Download) -> Result<InstallRequest> {
     let source = Location::from_argument(&arguments.source)?;
     let format = Format::raw_if(arguments.raw);
-    let open = || Opened::new(&source, format, settings, ATTEMPT, &mut |_| Ok(()));
+    let open = || Opened::new(&source, format, settings, ATTEMPT, &mut |_| {});
     let needs_label = arguments.version.is_none() || arguments.sha256.is_none();
     let mut opened = needs_label
         .then(|| open_for_label(&source, open))
@@ -82,13 +184,13 @@ pub fn request(arguments: args::Install, settings: &config::Download) -> Result<
         && digest.zip(expected.size).is_none()
     {
         let image = opened.take().map_or_else(open, Ok)?;
-        let quiet: Observer = &mut |_| Ok(());
+        let quiet: Observer = &mut |_| {};
         let stream = Stream::new(image, None, quiet)?;
         let (digest, size) = stream.measure(Activity::VERIFYING, quiet, |_| Ok(()))?;
         expected.digest.get_or_insert(digest);
         expected.size.get_or_insert(size);
     }
-    Ok(Install {
+    Ok(InstallRequest {
         source,
         format,
         opened,

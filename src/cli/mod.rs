@@ -9,6 +9,7 @@ mod install;
 mod meter;
 mod output;
 mod status;
+mod transitions;
 mod verify;
 
 use std::io::{self, Write};
@@ -20,11 +21,12 @@ use clap::{CommandFactory, Parser};
 
 use self::args::{Arguments, Command, OnBoard, Switch};
 use self::meter::Meter;
+use crate::board::Board;
 use crate::fault::Reason;
 use crate::host::{ConfigFile, Host, memory, signals};
 use crate::image::Progress;
-use crate::update::{Board, console, metrics, run};
-use crate::{text, workstation};
+use crate::status::metrics;
+use crate::{agent, text, workstation};
 
 /// For the manual pages and the completions.
 pub fn command() -> clap::Command {
@@ -87,19 +89,18 @@ fn on_board(board: &Board, command: OnBoard, meter: &mut dyn FnMut(Progress)) ->
         OnBoard::Status {
             prometheus: true, ..
         } => return output::raw(metrics::current(board)?.as_bytes()),
+        OnBoard::Status {
+            check_trial: true, ..
+        } => return status::exit_by_trial(board),
         OnBoard::Status { json, .. } => return status::run(board, json),
         OnBoard::Verify { slot } => return verify::run(board, slot, meter),
         OnBoard::Run(arguments) => {
-            return output::result(&run::run(board, arguments.try_into()?, meter)?);
+            return output::result(&agent::run(board, arguments.try_into()?, meter)?);
         }
-        OnBoard::Install(arguments) => console::install(
-            board,
-            install::request(arguments, &board.config.download)?,
-            meter,
-        ),
-        OnBoard::Confirm { force } => console::confirm(board, force),
-        OnBoard::Rollback { reboot, force } => console::rollback(board, force, reboot),
-        OnBoard::Hold { switch } => console::hold(board, switch == Switch::On),
+        OnBoard::Install(arguments) => install::run(board, arguments, meter),
+        OnBoard::Confirm { force } => transitions::confirm(board, force),
+        OnBoard::Rollback { reboot, force } => transitions::rollback(board, force, reboot),
+        OnBoard::Hold { switch } => transitions::hold(board, switch == Switch::On),
     };
     metrics::Recorder::default().record(board);
     output::result(&result?)

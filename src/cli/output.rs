@@ -63,7 +63,7 @@ pub fn raw(bytes: &[u8]) -> Result<()> {
         match outcome.recv_timeout(backlog::AFTER_A_SIGNAL) {
             Ok(Err(error)) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
             Ok(written) => return written.context("cannot write to standard output"),
-            Err(_) if wait::check_signal().is_ok() => {}
+            Err(_) if !wait::is_cancelled() => {}
             Err(_) => fail!(
                 Interrupted,
                 "stopped by a signal while the output was blocked"

@@ -1,17 +1,17 @@
 //! `slotup status`, for people and for scripts.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use log::warn;
 use serde_json::{Value, json};
 
-use super::output;
+use super::{backlog, output};
+use crate::board::Board;
 use crate::boot::{Record, Situation, State};
 use crate::slot::Slot;
 use crate::text;
-use crate::update::Board;
 
 pub fn run(board: &Board, json: bool) -> Result<()> {
-    let state = board.observe()?;
+    let state = board.store.read()?;
     let devices = Slot::BOTH.map(|slot| Ok(board.layout.device(slot)?.display().to_string()));
     let running = board.layout.running();
     let errors = devices
@@ -29,6 +29,19 @@ pub fn run(board: &Board, json: bool) -> Result<()> {
         Err(_) => "cannot tell which slot is running".into(),
     };
     output::result(&as_text(&summary, &state, devices))
+}
+
+/// Exits with a status that tells slotup-service whether the running slot is on trial. Neither status
+/// is one that a crash, or a program that does nothing, could give.
+pub fn exit_by_trial(board: &Board) -> Result<()> {
+    let state = board.store.read()?;
+    let status = match state.situation() {
+        Situation::Rescue => bail!("{}", state.describe()),
+        Situation::Trial => 10,
+        _ => 11,
+    };
+    backlog::drain();
+    std::process::exit(status)
 }
 
 fn state_word(record: Option<&Record>) -> &'static str {

@@ -3,24 +3,69 @@
 use anyhow::{Result, ensure};
 
 use super::output;
-use crate::image::Progress;
-use crate::slot::Slot;
-use crate::update::Board;
-use crate::update::inspect::{Finding, inspect};
+use crate::board::Board;
+use crate::boot::{Record, Requester, SlotState, Why};
+use crate::image::{self, Observer};
+use crate::slot::{Device, Slot};
 
-pub fn run(board: &Board, asked: Option<Slot>, meter: &mut dyn FnMut(Progress)) -> Result<()> {
+pub fn run(board: &Board, asked: Option<Slot>, meter: Observer) -> Result<()> {
     let mut failed = Vec::new();
     for slot in asked.map_or(Slot::BOTH.into(), |slot| vec![slot]) {
         let (is_fine, words) = match inspect(board, slot, meter)? {
-            Finding::Intact => (true, "intact"),
-            Finding::Changed => (true, "changed by running, as a writable file system is"),
-            Finding::Corrupt => (false, "corrupt: it differs from what was installed"),
-            Finding::Incomplete => (false, "incomplete: its last install did not succeed"),
-            Finding::Unrecorded => (asked.is_none(), "not checked: no digest is recorded"),
+            Integrity::Intact => (true, "intact"),
+            Integrity::Changed => (true, "changed by running, as a writable file system is"),
+            Integrity::Corrupt => (false, "corrupt: it differs from what was installed"),
+            Integrity::Incomplete => (false, "incomplete: its last install did not succeed"),
+            Integrity::Unrecorded => (asked.is_none(), "not checked: no digest is recorded"),
         };
         output::result(&format!("slot {slot}: {words}"))?;
         failed.extend((!is_fine).then(|| format!("slot {slot}")));
     }
     ensure!(failed.is_empty(), "{} did not verify", failed.join(" and "));
     Ok(())
+}
+
+/// Whether a slot still holds what was installed.
+#[derive(Clone, Copy, PartialEq)]
+enum Integrity {
+    Intact,
+    /// It differs, but it has run, and a writable file system changes then.
+    Changed,
+    /// It differs, and nothing should have written to it.
+    Corrupt,
+    Incomplete,
+    /// No install by slotup recorded a digest.
+    Unrecorded,
+}
+
+fn inspect(board: &Board, slot: Slot, meter: Observer) -> Result<Integrity> {
+    let state = board.store.read()?;
+    let Some(record) = &state.records[slot] else {
+        return Ok(Integrity::Unrecorded);
+    };
+    if record.is_damaged() {
+        return Ok(Integrity::Incomplete);
+    }
+    let Some((digest, size)) = record.digest.zip(record.size) else {
+        return Ok(Integrity::Unrecorded);
+    };
+    let device = Device::open(board.layout.device(slot)?)?;
+    let verified = image::verify(&device, digest, size, meter)?;
+    let unbooted = state.changed_in_this_boot(slot) || state.next == Some(slot);
+    let has_run = state.boot.running == Some(slot) || may_have_run(record, unbooted);
+    Ok(match verified {
+        Some(_) => Integrity::Intact,
+        None if has_run && !image::is_immutable(&device)? => Integrity::Changed,
+        None => Integrity::Corrupt,
+    })
+}
+
+fn may_have_run(record: &Record, awaits_its_trial: bool) -> bool {
+    record.by == Some(Requester::Rollback)
+        || match record.state {
+            SlotState::Writing | SlotState::Staged => false,
+            SlotState::Trial => !awaits_its_trial,
+            SlotState::Good => true,
+            SlotState::Bad => !matches!(record.why, Some(Why::Disarmed | Why::Ignored)),
+        }
 }

@@ -88,6 +88,24 @@ impl Object for Lock {
 impl Lock {
     pub const COLLECTION: &str = "/apis/monok8s.io/v1alpha1/osupgradelocks";
 
+    /// The name of the lock that a control plane needs besides its `reboot-N`.
+    pub const CONTROL_PLANE: &str = "control-plane";
+
+    /// Returns the names of the reboot locks, from `reboot-0` on.
+    pub fn reboot_names() -> impl Iterator<Item = String> {
+        (0..).map(|number: u32| format!("reboot-{number}"))
+    }
+
+    /// Whether this is one of the `reboot-N` locks, which give a node its turn.
+    pub fn is_reboot_lock(&self) -> bool {
+        self.name != Self::CONTROL_PLANE
+    }
+
+    /// Whether the holder is down or may go down, and so counts against `maxUnavailable`.
+    pub fn counts_as_down(&self) -> bool {
+        !self.spec.failed || self.is_still_down
+    }
+
     /// Creates or rewrites it. Returns `false` if someone else was first.
     ///
     /// It is owned by the Node, so that it is collected with it. A failed one is

@@ -5,7 +5,6 @@ mod client;
 mod connection;
 mod credentials;
 mod event;
-mod kubeadm_config;
 mod kubeconfig;
 mod lease;
 mod lock;
@@ -25,12 +24,11 @@ mod volume;
 pub mod watch;
 
 pub use client::Client;
-pub use kubeadm_config::{KubeadmConfig, kubelet_config};
 pub use lease::Lease;
 pub use lock::{Lock, LockSpec, SoakStart};
 pub use node::{
     Baseline, IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Node, OWN_LABELS, Profile, SOAKED_LABEL,
-    VERSION_LABEL,
+    VERSION_LABEL, is_pause_image,
 };
 pub use object::{Listing, Object};
 pub use peer::{Peer, Peers};

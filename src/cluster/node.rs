@@ -9,7 +9,6 @@ use serde_json::{Value, json};
 
 use super::Client;
 use super::object::{Condition, Metadata, Object};
-use crate::host::kubeadm::is_pause_image;
 use crate::release::{Digest, Kubernetes, Labels, Tag, Version};
 
 /// The version at which the node has come to rest.
@@ -40,13 +39,13 @@ pub type LabelChanges = Vec<(&'static str, Option<String>)>;
 pub struct Node {
     pub name: String,
     pub uid: String,
-    pub version: String,
+    pub resource_version: String,
     pub labels: Labels,
     pub is_ready: bool,
     /// Of the date at which that last changed.
     pub ready_since: Tag,
     /// Why it is not.
-    pub complaint: String,
+    pub not_ready_message: String,
     /// The boot whose kubelet last reported.
     pub boot: Option<Tag>,
     pub kubelet: Option<Kubernetes>,
@@ -134,11 +133,11 @@ impl From<Stored> for Node {
         Self {
             name: metadata.name,
             uid: metadata.uid,
-            version: metadata.resource_version,
+            resource_version: metadata.resource_version,
             labels: metadata.labels,
             is_ready: ready.is_true(),
             ready_since: Tag::of(ready.last_transition_time.as_deref().unwrap_or_default()),
-            complaint: if ready.is_true() {
+            not_ready_message: if ready.is_true() {
                 String::new()
             } else {
                 ready.message
@@ -154,6 +153,12 @@ impl From<Stored> for Node {
             volumes_in_use: node.status.volumes_in_use,
         }
     }
+}
+
+/// Whether the name is that of the pause image, such as `registry.k8s.io/pause:3.10`.
+pub fn is_pause_image(image: &str) -> bool {
+    let name = image.rsplit('/').next().unwrap_or_default();
+    name.starts_with("pause:") && !image.contains(' ')
 }
 
 impl Object for Node {
@@ -227,7 +232,7 @@ impl Node {
     pub fn set_cordon(&self, client: &Client, on: bool) -> Result<Option<Self>> {
         let mark: Value = on.then_some("slotup").into();
         let patch = json!({
-            "metadata": {"resourceVersion": self.version, "annotations": {CORDON_MARK: mark}},
+            "metadata": {"resourceVersion": self.resource_version, "annotations": {CORDON_MARK: mark}},
             "spec": {"unschedulable": on.then_some(true)},
         });
         client.patch(&self.path(), &patch)?.unless_conflict()

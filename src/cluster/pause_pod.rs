@@ -6,12 +6,10 @@ use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
 use super::object::Owner;
-use super::pod::MIRROR;
+use super::pod::{MANAGER_LABEL, MIRROR};
 use super::{Client, Node, Pod};
-use crate::wait::{self, Deadline, KeepGoing};
+use crate::wait::{self, Deadline};
 
-/// By this a drain and a baseline know a pod that a crash has left.
-pub(super) const MANAGER_LABEL: &str = "app.kubernetes.io/managed-by";
 const COLLECTION: &str = "/api/v1/namespaces/kube-system/pods";
 const INTERVAL: Duration = Duration::from_millis(500);
 
@@ -63,13 +61,7 @@ pub fn remove(admin: &Client, node: &str) -> Result<()> {
 }
 
 /// The kubelet adds the node's name to that of a static pod.
-pub fn await_ready(
-    client: &Client,
-    node: &str,
-    name: &str,
-    deadline: Deadline,
-    keep_going: KeepGoing,
-) -> Result<()> {
+pub fn await_ready(client: &Client, node: &str, name: &str, deadline: Deadline) -> Result<()> {
     loop {
         let mut all = all_on(client, node)?.into_iter();
         match all.find(|pod| pod.name.starts_with(name)) {
@@ -84,7 +76,7 @@ pub fn await_ready(
                 "the kubelet did not report the pause pod; it is stuck, or an admission \
                  policy refuses pod kube-system/{name}"
             ),
-            _ => wait::sleep_while(INTERVAL, keep_going)?,
+            _ => wait::sleep(INTERVAL)?,
         }
     }
 }

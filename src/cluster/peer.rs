@@ -51,6 +51,17 @@ impl Peers {
         }
     }
 
+    /// Returns those of these `nodes` that are in the set, as the apiserver would list them.
+    #[cfg(any(test, feature = "workstation"))]
+    pub fn among<'a>(&self, nodes: impl IntoIterator<Item = &'a Node>) -> Vec<Peer> {
+        let selector = self.selector();
+        let nodes = nodes.into_iter();
+        nodes
+            .filter(|node| selector.matches(&node.labels))
+            .map(Peer::from)
+            .collect()
+    }
+
     pub fn query(&self) -> String {
         let labels = self.selector().query();
         let include = if *self == Self::ControlPlanes {
@@ -104,6 +115,14 @@ impl From<Stored> for Peer {
             kubelet: cell(4).parse().ok(),
             labelled: labels.and_then(|labels| labels.get(KUBERNETES_LABEL)?.parse().ok()),
         }
+    }
+}
+
+impl Peer {
+    /// Returns the last Kubernetes version to which the node has been fully upgraded. A kubelet
+    /// reports its new version before kubeadm has run, so slotup's label counts if there is one.
+    pub fn finished_version(&self) -> Option<Kubernetes> {
+        self.labelled.or(self.kubelet)
     }
 }
 

@@ -5,23 +5,33 @@ use serde_json::Value;
 
 use super::object::{Metadata, Object};
 use super::{ProgressPhase, progress};
+use crate::fault::Reason;
 use crate::release::Version;
 
-/// A later release may use words that this one does not know, so they stay text.
+/// What one node has reported in its progress object.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Stored")]
 pub struct PeerStatus {
+    /// The name of the progress object.
     pub name: String,
     pub node: String,
-    /// By its owner, since an earlier OSUpgrade may have had the same name.
+    /// The UID of the OSUpgrade that owns the object. An earlier one may have had the same name.
     pub upgrade_uid: String,
+    /// The generation of the OSUpgrade's spec that the status is about, or -1 if it names none.
     pub generation: i64,
+    /// The phase is `None` if this release does not know it.
     pub phase: Option<ProgressPhase>,
+    /// The reason's name, or nothing. It stays text, since a later release may have more reasons.
     pub reason: String,
     pub message: String,
+    /// The version that the OSUpgrade asks for, as the node has resolved it.
     pub target: Option<Version>,
-    /// Greater for one that was written later.
-    pub date: u64,
+    /// The version that the node runs now.
+    pub current: Option<Version>,
+    /// The version of the next image on the node's upgrade path.
+    pub next: Option<Version>,
+    /// The object's `resourceVersion`, which is greater for one that was written later.
+    pub resource_version: u64,
 }
 
 #[derive(Deserialize)]
@@ -52,7 +62,9 @@ impl From<Stored> for PeerStatus {
             reason: text(&status["reason"]),
             message: text(&status["message"]),
             target: text(&status["targetVersion"]).parse().ok(),
-            date: metadata.resource_version.parse().unwrap_or_default(),
+            current: text(&status["currentVersion"]).parse().ok(),
+            next: text(&status["plannedPath"][0]).parse().ok(),
+            resource_version: metadata.resource_version.parse().unwrap_or_default(),
         }
     }
 }
@@ -66,6 +78,12 @@ impl Object for PeerStatus {
 }
 
 impl PeerStatus {
+    /// Returns the node's reason, if it gives one that this release knows.
+    pub fn known_reason(&self) -> Option<Reason> {
+        Reason::deserialize(Value::from(self.reason.as_str())).ok()
+    }
+
+    /// Returns the path of all progress objects in `namespace`.
     pub fn all_in(namespace: &str) -> String {
         progress::collection(namespace)
     }

@@ -9,10 +9,11 @@ use ureq::http::StatusCode;
 
 use super::client::escape;
 use super::object::{Condition, Metadata, Object};
-use super::pause_pod::MANAGER_LABEL;
 use super::{Client, Volume};
 use crate::release::{Kubernetes, Labels};
 
+/// This label marks slotup's pause pods, so that one which a crash has left is known as such.
+pub(super) const MANAGER_LABEL: &str = "app.kubernetes.io/managed-by";
 /// Holds the UID by which the kubelet knows a static pod.
 pub(super) const MIRROR: &str = "kubernetes.io/config.mirror";
 /// Those whose images are tagged with the version of Kubernetes.
@@ -211,8 +212,13 @@ impl Object for Pod {
 }
 
 impl Pod {
-    /// How the role of a static pod begins.
-    pub const STATIC: &str = "static pod";
+    /// The role of a static pod begins with this. A baseline stores roles, so it must not change.
+    const STATIC: &str = "static pod";
+
+    /// Whether `role` is that of a static pod, and not that of a DaemonSet's pod.
+    pub fn is_static_role(role: &str) -> bool {
+        role.starts_with(Self::STATIC)
+    }
 
     pub fn on(node: &str) -> String {
         format!("/api/v1/pods?fieldSelector=spec.nodeName={node}")

@@ -158,8 +158,7 @@ impl Reporter {
         // Cuts a back-off short: the apiserver may just have come back.
         _ = self.bell.try_send(());
         loop {
-            let is_late =
-                deadline.has_passed() || wait::check_signal().is_err() && grace.has_passed();
+            let is_late = deadline.has_passed() || wait::is_cancelled() && grace.has_passed();
             let mailbox = locked(&self.mailbox);
             if mailbox.unsent.is_empty() && (is_late || mailbox.transitions.is_empty()) {
                 return Ok(());

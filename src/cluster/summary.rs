@@ -15,8 +15,9 @@ pub struct Summary {
     pub observed_generation: i64,
     pub nodes: Counts,
     pub conditions: Vec<Condition>,
-    /// The node that watches the others, and keeps this current.
-    pub keeper: Option<String>,
+    /// The node that watches the others, and keeps this summary current.
+    #[serde(rename = "keeper")]
+    pub leader: Option<String>,
     pub absent: Option<Absence>,
 }
 
@@ -65,7 +66,7 @@ impl Summary {
         self.conditions.iter().find(|one| one.r#type == name)
     }
 
-    pub fn verdict(&self) -> Option<RolloutState> {
+    pub fn state(&self) -> Option<RolloutState> {
         let is_true =
             |which: &RolloutState| self.condition(*which).is_some_and(|it| it.status == "True");
         RolloutState::ALL.into_iter().find(is_true)
@@ -77,7 +78,7 @@ impl Summary {
 #[serde(from = "upgrade::Stored")]
 pub struct UpgradeWithSummary {
     pub upgrade: Upgrade,
-    pub version: String,
+    pub resource_version: String,
     /// `None` under a CRD that has no status.
     pub summary: Option<Summary>,
 }
@@ -86,7 +87,7 @@ impl From<upgrade::Stored> for UpgradeWithSummary {
     fn from(stored: upgrade::Stored) -> Self {
         let read = |status: &Value| Summary::deserialize(status).unwrap_or_default();
         Self {
-            version: stored.metadata.resource_version.clone(),
+            resource_version: stored.metadata.resource_version.clone(),
             summary: stored.status.as_ref().map(read),
             upgrade: stored.into(),
         }
@@ -104,7 +105,8 @@ impl UpgradeWithSummary {
     /// never overwrites a newer one.
     pub fn store(&self, client: &Client, summary: &Summary) -> Result<Option<Self>> {
         let path = format!("{}/{}/status", Upgrade::COLLECTION, self.upgrade.name);
-        let patch = json!({"metadata": {"resourceVersion": self.version}, "status": summary});
+        let patch =
+            json!({"metadata": {"resourceVersion": self.resource_version}, "status": summary});
         let stored: Option<Self> = match client.patch(&path, &patch)? {
             answer if answer.status == StatusCode::NOT_FOUND => None,
             answer => answer.unless_conflict()?,

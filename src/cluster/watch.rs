@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 
 use super::Client;
 use super::object::{Listing, Object};
-use crate::wait::{Backoff, Feed};
+use crate::wait::{self, Backoff};
 
 /// etcd stores no object of even half this size.
 const MAX_LINE: u64 = 4 << 20;
@@ -19,36 +19,28 @@ const MAX_LINE: u64 = 4 << 20;
 /// A watch that has lasted this long was no failure.
 const HEALTHY: Duration = Duration::from_secs(30);
 
-/// Sends the objects at `path` whenever what is kept of them changes, until
-/// nobody listens. After any failure, a 410 among them, it lists them again.
-pub fn watch<T: Object, M>(
-    client: &Client,
-    path: &str,
-    feed: &Feed<M>,
-    message: impl Fn(Listing<T>) -> Option<M>,
-) {
+/// Passes the objects at `path` to `on_change` whenever the fields that are kept of them change,
+/// until it is cancelled. After any failure, a 410 among them, it lists the objects again.
+pub fn watch<T: Object>(client: &Client, path: &str, on_change: impl Fn(Listing<T>)) {
     let send = |items: &[T], version: &str| {
         let (items, version) = (items.to_vec(), version.into());
-        if let Some(message) = message(Listing { items, version }) {
-            feed.send(message);
-        }
+        on_change(Listing { items, version })
     };
     let mut backoff = Backoff::new();
-    while feed.is_wanted() {
+    while !wait::is_cancelled() {
         let start = Instant::now();
-        let Err(error) = follow(client, path, &|| feed.is_wanted(), &send);
+        let Err(error) = follow(client, path, &send);
         debug!("watching {path}: {error:#}");
         if start.elapsed() > HEALTHY {
             backoff.reset();
         }
-        feed.sleep(backoff.next_pause());
+        _ = wait::sleep(backoff.next_pause());
     }
 }
 
 fn follow<T: Object>(
     client: &Client,
     path: &str,
-    is_wanted: &dyn Fn() -> bool,
     send: &impl Fn(&[T], &str),
 ) -> Result<std::convert::Infallible> {
     let Listing {
@@ -63,7 +55,7 @@ fn follow<T: Object>(
     loop {
         let start = Instant::now();
         let mut lines = BufReader::new(client.watch::<T>(path, &version)?);
-        while let Some(event) = Event::read(&mut lines, is_wanted)? {
+        while let Some(event) = Event::read(&mut lines)? {
             version = event.version()?;
             if event.apply(&mut items)? {
                 send(&items, &version);
@@ -96,11 +88,11 @@ pub struct Event {
 
 impl Event {
     /// `None` at the end of the stream.
-    pub fn read(lines: &mut impl BufRead, is_wanted: &dyn Fn() -> bool) -> Result<Option<Self>> {
+    pub fn read(lines: &mut impl BufRead) -> Result<Option<Self>> {
         let mut line = Vec::new();
         let mut lines = lines.take(MAX_LINE);
         loop {
-            ensure!(is_wanted(), "it is no longer needed");
+            wait::check_cancelled()?;
             match lines
                 .read_until(b'\n', &mut line)
                 .map_err(ureq::Error::from)

@@ -3,15 +3,15 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use super::Notes;
+use super::notes::Notes;
+use crate::board::Board;
 use crate::cluster::{Node, permissions};
 use crate::fault::Reason;
-use crate::update::Board;
 
 const STATE: [&str; 3] = ["/var/lib/kubelet", "/var/lib/etcd", "/var/lib/containerd"];
 
 pub fn node_data(board: &Board, notes: &mut Notes) {
-    let mut paths = board.client().credential_files();
+    let mut paths = board.clients.apiserver().credential_files();
     paths.extend(STATE.map(|path| board.host.path(path)));
     paths.retain(|path| path.exists());
     let lost: Vec<_> = paths
@@ -42,7 +42,7 @@ fn is_lost_by_updating(board: &Board, path: &Path) -> bool {
 }
 
 pub fn access(board: &Board, notes: &mut Notes) {
-    let client = board.client();
+    let client = board.clients.apiserver();
     if !client.has_kubeconfig() {
         let fix =
             "join a cluster, or set cluster.kubeconfig; `run --from` and `install` need neither";

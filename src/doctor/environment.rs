@@ -2,12 +2,16 @@
 
 use std::path::PathBuf;
 
-use super::Notes;
+use super::notes::Notes;
+use crate::board::Board;
 use crate::uboot::{self, Store};
-use crate::update::Board;
 
 pub fn check(board: &Board, notes: &mut Notes) {
-    let store = match board.store().and_then(|store| store.read().map(|_| store)) {
+    let store = match board
+        .store
+        .environment()
+        .and_then(|store| store.read().map(|_| store))
+    {
         Ok(store) => store,
         Err(error) => return notes.fail(format!("{error:#}"), &suggest_place(board)),
     };
@@ -21,13 +25,13 @@ pub fn check(board: &Board, notes: &mut Notes) {
         }
     }
     let fix = "give U-Boot two copies, in erase blocks of their own";
-    if notes.require(board.check_redundant(), fix).is_some()
+    if notes.require(board.store.check_redundant(), fix).is_some()
         && let Some(weakness) = store.weakness()
     {
         notes.warn(weakness, fix);
     }
     let fix = "set it to the running slot with `slotup env set`";
-    if let Some(state) = notes.require(board.observe(), fix) {
+    if let Some(state) = notes.require(board.store.read(), fix) {
         if state.next.is_none() {
             let variable = &board.config.env.slot_variable;
             notes.fail(
@@ -36,12 +40,16 @@ pub fn check(board: &Board, notes: &mut Notes) {
             );
         }
         let fix = "free some space, or make the device writable";
-        notes.require(board.check_room(), fix);
+        notes.require(board.store.check_room(), fix);
     }
 }
 
 fn suggest_place(board: &Board) -> String {
-    let mut devices = board.store().map(Store::devices).unwrap_or_default();
+    let mut devices = board
+        .store
+        .environment()
+        .map(Store::devices)
+        .unwrap_or_default();
     devices.dedup();
     devices.extend(board.layout.disk().filter(|disk| !devices.contains(disk)));
     let search = |device: &PathBuf| uboot::search(device);

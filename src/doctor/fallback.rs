@@ -3,11 +3,11 @@
 //! U-Boot's script is only read here, not run. A script that does not switch slots is a
 //! failure. Its other gaps are warnings, since the board still boots with each of them.
 
-use super::Notes;
+use super::notes::Notes;
+use crate::board::Board;
 use crate::boot::{check_fallback, script};
 use crate::text;
 use crate::uboot::Env;
-use crate::update::Board;
 
 const SCRIPT: &str = "take the boot script from board/common/boot.env";
 
@@ -21,7 +21,7 @@ pub fn check(board: &Board, notes: &mut Notes) {
         words.find_map(|word| word.strip_prefix(key))
     };
     let slot_variable = &board.config.env.slot_variable;
-    if let Ok(env) = board.store().and_then(|store| store.read())
+    if let Ok(env) = board.store.environment().and_then(|store| store.read())
         && notes
             .require(check_fallback(&env, slot_variable), SCRIPT)
             .is_some()

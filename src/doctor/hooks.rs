@@ -1,9 +1,9 @@
 //! Whether each hook can run, and whether anything would judge a trial.
 
-use super::Notes;
+use super::notes::Notes;
+use crate::board::Board;
 use crate::host::hooks::{self, Point};
 use crate::host::program;
-use crate::update::Board;
 
 pub fn check(board: &Board, notes: &mut Notes) {
     let lists = Point::ALL.map(|point| hooks::list(&board.host, point));
@@ -21,7 +21,7 @@ pub fn check(board: &Board, notes: &mut Notes) {
         }
     }
 
-    match (has_gate, board.client().has_kubeconfig()) {
+    match (has_gate, board.clients.apiserver().has_kubeconfig()) {
         (true, _) => notes.fine(format!("hooks that can run: {count}")),
         (false, true) => notes.fine(
             "the cluster judges its own updates; with no health hook, nothing would judge the \

@@ -1,16 +1,16 @@
 //! What would make `kubeadm upgrade` fail here, or lose something.
 
-use super::Notes;
+use super::notes::Notes;
+use crate::board::Board;
 use crate::cluster::Node;
-use crate::host::kubeadm::Kubeadm;
+use crate::kubeadm::Kubeadm;
 use crate::release::Kubernetes;
-use crate::update::Board;
 
 const ARGUMENTS: &str = "correct cluster.kubeadmArgs";
 
 pub fn check(board: &Board, notes: &mut Notes) {
-    let (Some(kubeadm), client) = (board.kubeadm(), board.client()) else {
-        if board.kubelet().was_joined_by_kubeadm() {
+    let (Some(kubeadm), client) = (board.clients.kubeadm(), board.clients.apiserver()) else {
+        if board.clients.kubelet().was_joined_by_kubeadm() {
             notes.warn(
                 "kubeadm has joined this node and is not on it, so slotup cannot upgrade Kubernetes",
                 "set cluster.kubeadm, or add kubeadm to the image",
@@ -23,7 +23,7 @@ pub fn check(board: &Board, notes: &mut Notes) {
         return;
     };
     let fix = "as an admin: slotup manifests | kubectl apply -f -";
-    let Some(Some(config)) = notes.require(board.kubeadm_config(&client), fix) else {
+    let Some(Some(config)) = notes.require(board.clients.kubeadm_config(&client), fix) else {
         return;
     };
     let (Some(version), Some(repository)) = (config.version, config.image_repository) else {

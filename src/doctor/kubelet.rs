@@ -1,20 +1,21 @@
 //! Whether a trial could show that the node works, and whether the next kubelet would start.
 
-use crate::text::Tree;
+use std::fs;
 
-use super::Notes;
-use crate::cluster::{Node, Pod, kubelet_config, pause_pod};
+use super::notes::Notes;
+use crate::board::Board;
+use crate::cluster::{Node, Pod, pause_pod};
 use crate::fault::Reason;
 use crate::host::hooks::{self, Hook, Point};
-use crate::host::kubelet::{Kubelet, OBSOLETE_FLAG};
-use crate::update::{Board, static_pod_folder};
+use crate::kubeadm::{Kubelet, OBSOLETE_FLAG, kubelet_config};
+use crate::text::Tree;
 
 pub fn check(board: &Board, notes: &mut Notes) {
-    let kubelet = board.kubelet();
+    let kubelet = board.clients.kubelet();
     if !kubelet.config_file().exists() {
         return;
     }
-    match static_pod_folder(board) {
+    match kubelet.static_pod_folder() {
         Ok(folder) => notes.fine(format!(
             "a trial starts its pause pod from {}",
             folder.display()
@@ -25,22 +26,22 @@ pub fn check(board: &Board, notes: &mut Notes) {
         ),
     }
     let hooks = hooks::list(&board.host, Point::PostConfirm).unwrap_or_default();
-    if board.kubeadm().is_some() && !hooks.iter().any(Hook::restarts_kubelet) {
+    if board.clients.kubeadm().is_some() && !hooks.iter().any(mentions_kubelet) {
         notes.warn(
             "no post-confirm hook restarts the kubelet, so a configuration from kubeadm that \
              stops it would show only at the next boot, on every node",
-            "put board/common/restart-kubelet, or your own with `kubelet` in its name, into \
+            "put board/common/restart-kubelet, or a hook of your own that does so, into \
              /etc/slotup/hooks/post-confirm.d",
         );
     }
     flags(&kubelet, notes);
 
     // The cluster's own check has said what is wrong with it.
-    let client = board.client();
+    let client = board.clients.apiserver();
     let Ok(node) = Node::get(&client) else {
         return;
     };
-    if node.pause_image.is_none() && board.kubeadm().is_none() {
+    if node.pause_image.is_none() && board.clients.kubeadm().is_none() {
         notes.warn(
             "the Node lists no pause image, and there is no kubeadm to name one for a trial",
             "raise the kubelet's nodeStatusMaxImages",
@@ -63,6 +64,12 @@ pub fn check(board: &Board, notes: &mut Notes) {
     if let Ok(config) = kubelet_config(&client) {
         feature_gates(&kubelet, &config, notes);
     }
+}
+
+/// `doctor` runs no hook, so it can only guess from a hook's contents that it restarts the kubelet.
+fn mentions_kubelet(hook: &Hook) -> bool {
+    let bytes = fs::read(&hook.path).unwrap_or_default();
+    String::from_utf8_lossy(&bytes).contains("kubelet")
 }
 
 fn flags(kubelet: &Kubelet, notes: &mut Notes) {

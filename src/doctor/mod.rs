@@ -6,27 +6,12 @@ mod fallback;
 mod hooks;
 mod kubeadm;
 mod kubelet;
+mod notes;
 mod system;
 
-use anyhow::Result;
-
-use crate::update::Board;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Level {
-    Fine,
-    /// Updates work, but not as safely as they could.
-    Warning,
-    Failure,
-}
-
-pub struct Finding {
-    pub level: Level,
-    pub topic: &'static str,
-    pub text: String,
-    /// Empty if all is fine.
-    pub fix: String,
-}
+use self::notes::Notes;
+pub use self::notes::{Finding, Level};
+use crate::board::Board;
 
 /// Hands on each finding as it is made, since the network's may take a while.
 pub fn examine(board: &Board, found: &mut dyn FnMut(Finding)) {
@@ -48,40 +33,5 @@ pub fn examine(board: &Board, found: &mut dyn FnMut(Finding)) {
     ];
     for (topic, check) in checks {
         check(board, &mut Notes { topic, found });
-    }
-}
-
-struct Notes<'a> {
-    topic: &'static str,
-    found: &'a mut dyn FnMut(Finding),
-}
-
-impl Notes<'_> {
-    fn fine(&mut self, text: impl Into<String>) {
-        self.note(Level::Fine, text, "");
-    }
-
-    fn warn(&mut self, text: impl Into<String>, fix: &str) {
-        self.note(Level::Warning, text, fix);
-    }
-
-    fn fail(&mut self, text: impl Into<String>, fix: &str) {
-        self.note(Level::Failure, text, fix);
-    }
-
-    /// Notes an error as a failure, and passes anything else through.
-    fn require<T>(&mut self, result: Result<T>, fix: &str) -> Option<T> {
-        result
-            .inspect_err(|error| self.fail(format!("{error:#}"), fix))
-            .ok()
-    }
-
-    fn note(&mut self, level: Level, text: impl Into<String>, fix: &str) {
-        (self.found)(Finding {
-            level,
-            topic: self.topic,
-            text: text.into(),
-            fix: fix.into(),
-        });
     }
 }

@@ -4,12 +4,13 @@ use std::os::unix::fs::MetadataExt;
 
 use bytesize::ByteSize;
 
-use super::Notes;
+use super::notes::Notes;
+use crate::board::Board;
 use crate::boot::Situation;
 use crate::host::{clock, program};
+use crate::install::Keys;
 use crate::net;
 use crate::slot::{Device, Slot};
-use crate::update::{Board, Keys};
 
 pub fn slots(board: &Board, notes: &mut Notes) {
     let running = notes
@@ -20,7 +21,7 @@ pub fn slots(board: &Board, notes: &mut Notes) {
         .flatten();
     for slot in Slot::BOTH {
         let device = board
-            .check_apart(slot)
+            .check_no_overlap(slot)
             .and_then(|()| Device::open(board.layout.device(slot)?));
         let Some(device) = notes.require(device, "correct `slots` in /etc/slotup/config.yaml")
         else {
@@ -44,7 +45,9 @@ pub fn slots(board: &Board, notes: &mut Notes) {
 
 pub fn state(board: &Board, notes: &mut Notes) {
     // An unreadable environment has been noted already.
-    let Ok(state) = board.observe() else { return };
+    let Ok(state) = board.store.read() else {
+        return;
+    };
     match state.situation() {
         Situation::Rescue => {
             let fix = "on a rescue system use `slotup install --slot`; otherwise put slotup.slot=a or b \

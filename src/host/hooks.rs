@@ -10,7 +10,6 @@ use anyhow::{Context, Result};
 use super::program::{self, StartProblem};
 use super::{Host, check_no_misspelling_of, files_if_present, process};
 use crate::fault::{Because, Reason};
-use crate::wait::KeepGoing;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Point {
@@ -42,13 +41,6 @@ pub struct Hook {
     pub name: String,
     pub point: Point,
     pub path: PathBuf,
-}
-
-impl Hook {
-    /// Without it the gates would judge a kubelet that has not read what kubeadm wrote.
-    pub fn restarts_kubelet(&self) -> bool {
-        matches!(self.point, Point::PostConfirm) && self.name.contains("kubelet")
-    }
 }
 
 /// Returns the hooks in name order. A folder that cannot be read, or whose name is mistyped,
@@ -88,28 +80,17 @@ impl Hook {
     }
 
     /// Each of the `facts` becomes a `SLOTUP_` variable.
-    pub fn run(
-        &self,
-        facts: &[(&str, String)],
-        limit: Duration,
-        keep_going: KeepGoing,
-    ) -> Result<()> {
+    pub fn run(&self, facts: &[(&str, String)], limit: Duration) -> Result<()> {
         let mut command = Command::new(&self.path);
         command.env("SLOTUP_HOOK", self.point.name());
         for (name, value) in facts {
             command.env(format!("SLOTUP_{name}"), value);
         }
-        process::run(
-            &self.title(),
-            command,
-            limit,
-            keep_going,
-            process::last_line,
-        )
-        .map_err(|error| match Reason::of(&error) {
-            Reason::Error => self.start_error().unwrap_or(error),
-            _ => error,
-        })
-        .because(Reason::HookFailed)
+        process::run(&self.title(), command, limit, process::last_line)
+            .map_err(|error| match Reason::of(&error) {
+                Reason::Error => self.start_error().unwrap_or(error),
+                _ => error,
+            })
+            .because(Reason::HookFailed)
     }
 }

@@ -3,9 +3,6 @@
 pub mod clock;
 mod config_file;
 pub mod hooks;
-pub mod kubeadm;
-mod kubeadm_backups;
-pub mod kubelet;
 pub mod lock;
 pub mod memory;
 mod os_release;
@@ -62,6 +59,11 @@ impl Host {
     /// A configured path is used as written.
     pub fn path_or(&self, configured: Option<&Path>, default: &str) -> PathBuf {
         configured.map_or_else(|| self.path(default), Path::to_owned)
+    }
+
+    /// Returns the path of a file that lasts until the next boot.
+    pub fn runtime_file(&self, name: &str) -> PathBuf {
+        self.path("/run/slotup").join(name)
     }
 
     /// With the default of `download.auth`, for code that does not know the root.

@@ -12,23 +12,22 @@ use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::text;
-use crate::wait::{self, Deadline, KeepGoing};
+use crate::wait::{self, Deadline, Task};
 
 /// So many of the first lines are logged, and of the last are kept.
 const MAX_LINES: usize = 1000;
 const MAX_LINE_LENGTH: u64 = 1000;
 
 /// Logs the program's output, and fails unless it exits with 0 in time. The error
-/// then ends with the `complaint` that is found in that output. `keep_going` is
-/// asked every few milliseconds.
+/// then ends with the `complaint` that is found in that output. The program is
+/// killed if the caller's work is cancelled.
 pub fn run(
     name: &str,
     command: Command,
     limit: Duration,
-    keep_going: KeepGoing,
     complaint: fn(&[String]) -> String,
 ) -> Result<()> {
-    let (status, lines) = finish(name, command, limit, keep_going, log::Level::Info)?;
+    let (status, lines) = finish(name, command, limit, log::Level::Info)?;
     match complaint(&lines) {
         _ if status.success() => Ok(()),
         complaint if complaint.is_empty() => bail!("{name} failed ({status})"),
@@ -43,13 +42,7 @@ pub fn last_line(lines: &[String]) -> String {
 /// For a program that is only asked something: how it ended, and what it printed.
 pub fn ask(name: &str, command: Command) -> Result<(ExitStatus, Vec<String>)> {
     let limit = Duration::from_secs(60);
-    finish(
-        name,
-        command,
-        limit,
-        &mut wait::check_signal,
-        log::Level::Debug,
-    )
+    finish(name, command, limit, log::Level::Debug)
 }
 
 /// For a program that prints a secret: its standard output, which is not logged.
@@ -59,12 +52,12 @@ pub fn secret_output(name: &str, mut command: Command, limit: Duration) -> Resul
     let (output, deadline) = (child.stdout.take(), Deadline::after(limit));
     let late = || format!("{name} did not finish within {}s", limit.as_secs());
     let whose = format!("the output of {name}");
-    let text = wait::on_thread(
-        move || text::read(output.context("it has no output")?).context(whose),
-        || (!deadline.has_passed()).then_some(()).with_context(late),
-    );
+    let read = move || text::read(output.context("it has no output")?).context(whose);
+    let text = Task::spawn(read)
+        .wait(limit)
+        .and_then(|text| text.with_context(late)?);
     let status = text.and_then(|text| {
-        let status = wait_for(&mut child, deadline, &mut wait::check_signal)?;
+        let status = wait_for(&mut child, deadline)?;
         Ok((status.with_context(late)?, text))
     });
     let _ = child.kill();
@@ -79,7 +72,6 @@ fn finish(
     name: &str,
     mut command: Command,
     limit: Duration,
-    keep_going: KeepGoing,
     level: log::Level,
 ) -> Result<(ExitStatus, Vec<String>)> {
     let (output, input) = io::pipe()?;
@@ -99,7 +91,7 @@ fn finish(
         drop(open);
     });
 
-    let status = wait_for(&mut child, Deadline::after(limit), keep_going);
+    let status = wait_for(&mut child, Deadline::after(limit));
     if !matches!(status, Ok(Some(_))) {
         let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
         // One that is stuck in the kernel must not hold up a rollback.
@@ -112,17 +104,13 @@ fn finish(
     Ok((status?.with_context(late)?, lines.into()))
 }
 
-fn wait_for(
-    child: &mut Child,
-    deadline: Deadline,
-    keep_going: KeepGoing,
-) -> Result<Option<ExitStatus>> {
+fn wait_for(child: &mut Child, deadline: Deadline) -> Result<Option<ExitStatus>> {
     loop {
         let status = child.try_wait()?;
         if status.is_some() || deadline.has_passed() {
             return Ok(status);
         }
-        keep_going()?;
+        wait::check_cancelled()?;
         thread::sleep(Duration::from_millis(10));
     }
 }

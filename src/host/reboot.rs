@@ -31,7 +31,7 @@ pub fn reboot(host: &Host, config: &Config) -> Result<()> {
         return asked;
     }
     match asked.and_then(|()| wait::sleep(deadline.left())) {
-        _ if wait::check_signal().is_err() => return Ok(()),
+        _ if wait::is_cancelled() => return Ok(()),
         Ok(()) => warn!("still running after rebootCommand; rebooting by force"),
         Err(error) => warn!("{error:#}; rebooting by force"),
     }
@@ -42,13 +42,7 @@ fn ask(words: &[String], limit: Duration) -> Result<()> {
     let (program, arguments) = words.split_first().context("rebootCommand is empty")?;
     let mut command = Command::new(program);
     command.args(arguments);
-    process::run(
-        "rebootCommand",
-        command,
-        limit,
-        &mut wait::check_signal,
-        process::last_line,
-    )
+    process::run("rebootCommand", command, limit, process::last_line)
 }
 
 fn force() -> Result<()> {

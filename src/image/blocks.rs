@@ -1,14 +1,14 @@
 //! Aligned buffers, filled by one thread and used by the next.
 
-use std::ops::{Deref, DerefMut};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::ops::{ControlFlow, Deref, DerefMut};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
 use anyhow::Result;
 
 use super::{Activity, Observer, Progress};
 use crate::slot::{ALIGNMENT, Device};
-use crate::wait::{self, TICK};
+use crate::wait::{self, Task};
 
 pub const BLOCK_SIZE: usize = 512 << 10;
 
@@ -85,7 +85,11 @@ impl Drop for Block {
 }
 
 /// A sequence of blocks, all full but the last.
-pub struct Blocks(Receiver<Result<Block>>);
+pub struct Blocks {
+    filled: Receiver<Result<Block>>,
+    /// The thread that fills the blocks, unless it is a scoped one. It ends when this is dropped.
+    _task: Option<Task>,
+}
 
 impl Blocks {
     /// Returns the receiving end, and the job that fills blocks by `read`
@@ -116,25 +120,31 @@ impl Blocks {
                 }
             }
         };
-        (Self(receiver), job)
+        let blocks = Self {
+            filled: receiver,
+            _task: None,
+        };
+        (blocks, job)
     }
 
     /// Like [`Self::filled_by`], on a thread that nobody waits for: a read
     /// from a silent network cannot be interrupted.
     pub fn spawn(read: impl FnMut(&mut [u8]) -> Result<usize> + Send + 'static) -> Self {
         let (blocks, job) = Self::filled_by(BLOCKS_IN_FLIGHT, read);
-        thread::spawn(job);
-        blocks
+        Self {
+            _task: Some(Task::spawn(job)),
+            ..blocks
+        }
     }
 
-    /// Shows `consume` the first `size` bytes of a slot, and returns how many
-    /// there were.
+    /// Shows `consume` the first `size` bytes of a slot, or as many as it wants. Returns how many
+    /// bytes it has been shown.
     pub fn of_device(
         device: &Device,
         size: u64,
         activity: Activity,
         observer: Observer,
-        mut consume: impl FnMut(&[u8]),
+        mut consume: impl FnMut(&[u8]) -> ControlFlow<()>,
     ) -> Result<u64> {
         let end = size.min(device.size());
         thread::scope(move |scope| {
@@ -163,22 +173,16 @@ impl Blocks {
                 let Some(block) = blocks.next(|| observer(progress))? else {
                     return Ok(bytes);
                 };
-                consume(&block);
                 bytes += block.len() as u64;
+                if consume(&block).is_break() {
+                    return Ok(bytes);
+                }
             }
         })
     }
 
-    /// Calls `tick` at least once, and every [`TICK`] while it waits.
-    pub fn next(&self, mut tick: impl FnMut() -> Result<()>) -> Result<Option<Block>> {
-        loop {
-            wait::check_signal()?;
-            tick()?;
-            match self.0.recv_timeout(TICK) {
-                Ok(block) => return block.map(Some),
-                Err(RecvTimeoutError::Disconnected) => return Ok(None),
-                Err(RecvTimeoutError::Timeout) => {}
-            }
-        }
+    /// Returns the next block. It calls `tick` at least once, and again and again while it waits.
+    pub fn next(&self, tick: impl FnMut()) -> Result<Option<Block>> {
+        wait::receive(&self.filled, tick)?.transpose()
     }
 }

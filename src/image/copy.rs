@@ -1,6 +1,5 @@
 //! Writing a stream to a slot.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 use std::time::Duration;
@@ -19,7 +18,7 @@ use crate::config::Rate;
 use crate::fault::{Reason, Symptom, fail};
 use crate::release::Digest;
 use crate::slot::Device;
-use crate::wait;
+use crate::wait::{self, CancelToken};
 
 /// Makes the slot hold the image, flushes it, and reads all of the image back
 /// from the medium.
@@ -34,12 +33,12 @@ pub fn copy(
         SizeHint::Exactly(size) => Some(size),
         SizeHint::AtLeast(_) => expected.size,
     };
-    let stop = &AtomicBool::new(false);
+    let writing = &CancelToken::new();
     let mut writer = Writer::new(device, limit);
     let (mut sums, file_digest) = thread::scope(|scope| {
         let (sender, blocks) = mpsc::channel();
         let comparer = Comparer::spawn(scope, device, size.unwrap_or(device.size()));
-        let writer = scope.spawn(|| writer.run(blocks, comparer, stop));
+        let writer = scope.spawn(|| writing.run(|| writer.run(blocks, comparer)));
         let received = receive(
             stream,
             sender,
@@ -49,12 +48,14 @@ pub fn copy(
         );
         let received = received.and_then(|(sums, file_digest)| {
             while !writer.is_finished() {
-                observer(Progress::writing(sums.size, Some(1.0)))?;
+                observer(Progress::writing(sums.size, Some(1.0)));
                 wait::sleep(Duration::from_millis(2))?;
             }
             Ok((sums, file_digest))
         });
-        stop.store(received.is_err(), Relaxed);
+        if received.is_err() {
+            writing.cancel();
+        }
         // A failed write cuts the stream short, so it is the real cause.
         let written = writer
             .join()
@@ -76,11 +77,11 @@ pub fn copy(
         );
         let zeros = Aligned::new();
         for offset in writer.cleared {
-            wait::check_signal()?;
+            wait::check_cancelled()?;
             observer(Progress::writing(
                 offset,
                 Some(offset as f64 / sums.size as f64),
-            ))?;
+            ));
             device.write_at(&zeros, offset)?;
         }
         device.flush()?;
@@ -168,7 +169,7 @@ fn with_digest(error: anyhow::Error, sums: &mut Sums) -> anyhow::Error {
     cause.with_symptom((Symptom::of(&error), digest)).into()
 }
 
-/// As opposed to the slot's fault, or the observer's wish to stop.
+/// Whether the error lies with the source, and not with the slot or a cancellation.
 pub fn is_of_source(error: &anyhow::Error) -> bool {
     use Reason::*;
     matches!(

@@ -3,12 +3,12 @@
 //! They are passed on in chunks that end at fixed offsets, however they arrive. So
 //! the same damage always makes a decoder fail after the same bytes.
 
+use std::fmt;
 use std::io::{self, BufRead, Read};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, SendError, SyncSender};
 use std::sync::{Arc, Mutex};
-use std::{fmt, thread};
 
 use anyhow::Result;
 use sha2::{Digest as _, Sha256};
@@ -16,7 +16,7 @@ use sha2::{Digest as _, Sha256};
 use crate::fault::Reason;
 use crate::release::Digest;
 use crate::source::Source;
-use crate::wait::locked;
+use crate::wait::{self, Task, locked};
 
 const CHUNK_SIZE: usize = 64 << 10;
 const CHUNKS_IN_FLIGHT: usize = 3;
@@ -49,6 +49,8 @@ pub struct Input {
     /// The chunks that have been used up. musl would map and unmap new ones again and again.
     spent: Arc<Mutex<Vec<Vec<u8>>>>,
     pub counters: Arc<Counters>,
+    /// The thread that reads ahead. It ends when this is dropped.
+    _reader: Task,
 }
 
 impl Input {
@@ -67,13 +69,14 @@ impl Input {
         let hasher = is_hashed.then(Sha256::new);
         let spent = Arc::default();
         let reused = Arc::clone(&spent);
-        thread::spawn(move || read_ahead(head, source, ranges, hasher, sender, &reused));
+        let read = move || _ = read_ahead(head, source, ranges, hasher, sender, &reused);
         Self {
             chunks,
             current: Vec::new(),
             position: 0,
             spent,
             counters,
+            _reader: Task::spawn(read),
         }
     }
 
@@ -87,7 +90,7 @@ impl Input {
                     Reason::CorruptImage.cause("over 128 MiB of the image decode to nothing");
                 return Err(failed(cause.with_symptom(()).into()));
             }
-            let Ok(chunk) = self.chunks.recv() else {
+            let Some(chunk) = wait::receive(&self.chunks, || {}).map_err(failed)? else {
                 break;
             };
             let Chunk { mut bytes, hashed } = chunk.map_err(failed)?;

@@ -67,6 +67,6 @@ impl Progress {
     }
 }
 
-/// Called on the caller's thread many times a second, also while the source
-/// is silent. An error stops the work.
-pub type Observer<'a> = &'a mut dyn FnMut(Progress) -> anyhow::Result<()>;
+/// A function that is told of the progress. It is called on the caller's thread many times a
+/// second, also while the source is silent.
+pub type Observer<'a> = &'a mut dyn FnMut(Progress);

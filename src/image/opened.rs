@@ -7,7 +7,7 @@ use super::packed::Header;
 use super::{Observer, Progress};
 use crate::fault::fail;
 use crate::release::{Digest, Label};
-use crate::source::{Attempt, Authenticity, CancelOnDrop, Location, Source};
+use crate::source::{Attempt, Authenticity, Location, Source};
 use crate::wait::{self, Backoff};
 use crate::{config, text};
 
@@ -41,7 +41,6 @@ pub struct Opened {
     pub(super) header: Option<Header>,
     /// The whole file is fetched, and has to have this digest.
     pub file_digest: Option<Digest>,
-    pub(super) cancel: CancelOnDrop,
     settings: config::Download,
     attempt: Attempt,
 }
@@ -54,13 +53,12 @@ impl Opened {
         attempt: Attempt,
         observer: Observer,
     ) -> Result<Self> {
-        let cancel = CancelOnDrop::default();
-        let (place, copy, cancelled) = (location.clone(), settings.clone(), cancel.0.clone());
+        let (place, copy) = (location.clone(), settings.clone());
         let open = move || {
             let (mut attempt, mut backoff) = (attempt, Backoff::new());
             let mut tries = TRIES_AFTER_A_PAGE * usize::from(place.is_remote());
             loop {
-                let mut source = place.open(&copy, attempt, cancelled.clone())?;
+                let mut source = place.open(&copy, attempt)?;
                 let head = read_head(&mut *source)?;
                 match tries {
                     _ if format == Format::Raw || !text::is_web_page(&head) => {
@@ -82,20 +80,18 @@ impl Opened {
             source,
             head,
             file_digest: None,
-            cancel,
             settings: settings.clone(),
             attempt,
         })
     }
 
-    /// For a thread: opens another file as this one was opened, to be cancelled with it.
+    /// Returns a function that opens another file as this one was opened, on any thread.
     pub(super) fn opener_for(
         &self,
         location: Location,
     ) -> impl FnOnce() -> Result<Box<dyn Source>> + use<> {
-        let settings = self.settings.clone();
-        let (attempt, cancelled) = (self.attempt, self.cancel.0.clone());
-        move || location.open(&settings, attempt, cancelled)
+        let (settings, attempt) = (self.settings.clone(), self.attempt);
+        move || location.open(&settings, attempt)
     }
 
     pub fn has_ranges(&self) -> bool {

@@ -17,7 +17,7 @@ use super::{Activity, Format, Observer, Opened, Progress};
 use crate::fault::fail;
 use crate::release::Digest;
 use crate::slot::Device;
-use crate::source::{CancelOnDrop, END, Location};
+use crate::source::{END, Location};
 use crate::wait::locked;
 
 /// What the first bytes tell of the raw size.
@@ -44,7 +44,6 @@ pub struct Stream {
     /// What the encoded file has to hash to.
     file_digest: Option<Digest>,
     counters: Arc<Counters>,
-    _cancel: CancelOnDrop,
 }
 
 impl Stream {
@@ -65,7 +64,6 @@ impl Stream {
             filesystem: None,
             file_digest: None,
             counters: Arc::default(),
-            _cancel: opened.cancel,
         })
     }
 
@@ -87,7 +85,6 @@ impl Stream {
             filesystem: None,
             file_digest,
             counters,
-            _cancel: opened.cancel,
         };
         let fetch = match opened.header.zip(slots) {
             Some((header, slots)) if location.is_remote() && file_digest.is_none() => {
@@ -261,7 +258,7 @@ impl Stream {
         Some(self.counters.consumed.load(Relaxed) as f64 / self.counters.length? as f64)
     }
 
-    pub(super) fn next(&mut self, tick: impl FnMut() -> Result<()>) -> Result<Option<Block>> {
+    pub(super) fn next(&mut self, tick: impl FnMut()) -> Result<Option<Block>> {
         match self.first.take() {
             None => self
                 .early_error

@@ -1,9 +1,9 @@
 //! Reading a slot back from the medium.
 
-use std::cell::Cell;
+use std::ops::ControlFlow;
 use std::thread;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use sha2::{Digest as _, Sha256};
 use xxhash_rust::xxh3::Xxh3Default;
 
@@ -62,7 +62,10 @@ impl Sums {
     /// `None` if the slot does not begin with the bytes that were added.
     pub fn read_back(&mut self, device: &Device, observer: Observer) -> Result<Option<Verified>> {
         let (size, mut found) = (self.size, Xxh3Default::new());
-        let add = |bytes: &[u8]| found.update(bytes);
+        let add = |bytes: &[u8]| {
+            found.update(bytes);
+            ControlFlow::Continue(())
+        };
         let read = thread::scope(|scope| {
             scope.spawn(|| self.sha256.digest());
             Blocks::of_device(device, size, Activity::VERIFYING, observer, add)
@@ -81,7 +84,10 @@ pub fn verify(
     observer: Observer,
 ) -> Result<Option<Verified>> {
     let mut hasher = Sha256::new();
-    let add = |bytes: &[u8]| hasher.update(bytes);
+    let add = |bytes: &[u8]| {
+        hasher.update(bytes);
+        ControlFlow::Continue(())
+    };
     let read = Blocks::of_device(device, size, Activity::VERIFYING, observer, add)?;
     Ok((read == size && Digest::from(hasher) == digest).then_some(Verified { digest, size }))
 }
@@ -92,27 +98,20 @@ pub fn verify_unsized(
     digest: Digest,
     observer: Observer,
 ) -> Result<Option<Verified>> {
-    let (mut hasher, mut size, found) = (Sha256::new(), 0, Cell::new(None));
+    let (mut hasher, mut size, mut found) = (Sha256::new(), 0, None);
     let add = |bytes: &[u8]| {
         for sector in bytes.chunks(512) {
             hasher.update(sector);
             size += sector.len() as u64;
             if Digest::from(hasher.clone()) == digest {
-                found.set(Some(Verified { digest, size }));
+                found = Some(Verified { digest, size });
+                return ControlFlow::Break(());
             }
         }
+        ControlFlow::Continue(())
     };
-    let until_found: Observer = &mut |progress| {
-        ensure!(
-            found.get().is_none(),
-            "the rest of the slot does not matter"
-        );
-        observer(progress)
-    };
-    let read = Blocks::of_device(device, device.size(), Activity::VERIFYING, until_found, add);
-    found
-        .get()
-        .map_or(read.map(|_| None), |image| Ok(Some(image)))
+    Blocks::of_device(device, device.size(), Activity::VERIFYING, observer, add)?;
+    Ok(found)
 }
 
 /// Whether the slot holds SquashFS or EROFS, which running does not change.

@@ -1,8 +1,6 @@
 //! The thread that writes the blocks to the slot.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::Receiver;
-use std::thread;
 
 use anyhow::Result;
 use log::debug;
@@ -14,7 +12,7 @@ use crate::config::Rate;
 use crate::host::pace::Pace;
 use crate::host::traffic::WRITTEN;
 use crate::slot::Device;
-use crate::wait::{Deadline, TICK};
+use crate::wait;
 
 pub struct Writer<'a> {
     device: &'a Device,
@@ -38,13 +36,8 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Ends with the `blocks`, or soon after `stop`.
-    pub fn run(
-        &mut self,
-        blocks: Receiver<Block>,
-        mut comparer: Comparer,
-        stop: &AtomicBool,
-    ) -> Result<()> {
+    /// Writes all of the `blocks`. If it is cancelled, it stops at its next pause, with no error.
+    pub fn run(&mut self, blocks: Receiver<Block>, mut comparer: Comparer) -> Result<()> {
         let step = self.pace.step(BLOCK_SIZE);
         let step = step.next_multiple_of(self.device.unit());
         for (number, block) in (0..).zip(blocks) {
@@ -58,12 +51,9 @@ impl<'a> Writer<'a> {
                     self.device.write_at(piece, offset)?;
                     offset += piece.len() as u64;
                     self.count(piece.len());
-                    let pause = Deadline::after(self.pace.pause_after(piece.len()));
-                    while !pause.has_passed() {
-                        if stop.load(Relaxed) {
-                            return Ok(());
-                        }
-                        thread::sleep(pause.left().min(TICK));
+                    let pause = self.pace.pause_after(piece.len());
+                    if !pause.is_zero() && wait::sleep(pause).is_err() {
+                        return Ok(());
                     }
                 }
             }

@@ -1,125 +1,157 @@
 //! All that a node can do, one small effect at a time.
 
+use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{Soak, Target};
-use crate::boot::{Record, State, Why};
-use crate::cluster::{
-    Claim, LabelChanges, Lock, Node, Peers, Pod, Profile, ProgressPhase, Upgrade,
-};
+use super::fact::Subject;
+use crate::boot::{Record, State};
+use crate::cluster::{LabelChanges, Lock, Node, Peers, Pod, Profile, ProgressPhase, SoakStart};
+use crate::config::Span;
 use crate::fault::{Cause, Reason};
-use crate::host::kubeadm;
+use crate::health::GateFailure;
 use crate::image::Verified;
-use crate::release::{CatalogSource, Kubernetes};
+use crate::image::delta::Offers;
+use crate::kubeadm::KubeadmUpgrade;
+use crate::release::{Image, Kubernetes};
+use crate::slot::Slot;
+use crate::source::Location;
 
-/// A rule's answer: nothing is left to do for it, or this is to be done first.
-pub type Next<T> = Result<T, Action>;
-
+/// One thing that the node does. The variants are in the order in which an update meets them.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
+    /// Make a request, and repeat it for a while if it fails.
     Call(Call),
-    /// The same, but it is dropped unless it succeeds within seconds.
+    /// Make a request once, and go on without it unless it succeeds within seconds.
     TryCall(Call),
+    /// Make one write to the environment.
     Record(Change),
+    /// Write the image to its slot, and read it back.
     Stage(Box<Target>),
-    /// From the repository that the cluster names, if it names one.
+    /// Pull this version's container images, from the cluster's repository if it names one.
     PullImages(Kubernetes, Option<String>),
-    /// Holds nothing meanwhile. `on` are the nodes that may end it.
+    /// Wait, with no cordon and no lock. A change of the nodes in `on` may end the wait.
     Wait {
         cause: Cause,
         on: Vec<Peers>,
     },
-    /// Reads a staged slot again.
+    /// Ask kubeadm whether it could upgrade a node that needs no new image for that.
+    Preflight(KubeadmUpgrade),
+    /// Read a staged slot again, to see that it still holds the image.
     Verify(Box<Target>),
-    /// Requests the eviction of all of these pods at once.
+    /// Request the eviction of all of these pods at once.
     Evict(Vec<Pod>),
-    /// Gives the pods a moment; the text says what is still there.
-    AwaitPods(String),
-    /// Notes on the Node what works now, and so has to work afterwards.
+    /// Give the evicted pods this `pause` to end. The message `left` says what is still there.
+    AwaitPods {
+        pause: Duration,
+        left: String,
+    },
+    /// Note on the Node what works now, and so has to work after the update.
     TakeBaseline,
     RunHooks(Hooks),
-    /// Forgets all that was read, so that it is read again.
-    Recheck,
-    /// Gives the last status before a reboot a moment to arrive.
-    Announce(Rest),
+    /// Forget all facts, so that each is read again before it counts.
+    Reread,
+    /// Report this ending before a reboot, and give the report a moment to arrive.
+    Announce(Ending),
     Reboot,
-    /// Runs the health gates of a trial.
-    Judge,
-    /// Runs them again, after the last change to the node.
-    Check,
-    /// Keeps running them, while the node serves.
+    /// Run the gates of the image that is on trial.
+    RunTrial,
+    /// Run kubeadm. With `None` the node does not use kubeadm, and only the log is told so.
+    Kubeadm(Option<KubeadmUpgrade>),
+    /// Run the gates again, after the last change to the node.
+    FinalCheck,
+    /// Run the gates again and again, while the node runs pods.
     Soak(Soak),
-    /// Finds out whether kubeadm could upgrade a node that needs no reboot for it.
-    Preflight(kubeadm::Upgrade),
-    /// With `None` the node has nothing to do with kubeadm, and the pending upgrade is dropped.
-    Kubeadm(Option<kubeadm::Upgrade>),
-    /// Ends the pass, once the node has given back what it holds.
+    /// Fail the pass. It ends once the node has released what it holds.
     Fail(Cause),
-    Rest(Rest),
+    /// End the pass.
+    End(Ending),
 }
 
-/// A request to the apiserver, or for a document.
+/// A request to the apiserver, or the read of a document.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Call {
     Read(Subject),
+    /// Create the lock, or rewrite it if it has a UID.
     StoreLock(Box<Lock>),
     ReleaseLock(Box<Lock>),
     Cordon,
     Uncordon,
     Label(LabelChanges),
     DropBaseline,
+    /// Put the board's profile on the Node, for `slotup plan`.
     Publish(Arc<Profile>),
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum Subject {
-    Node,
-    Locks,
-    Upgrades,
-    Catalog(CatalogSource),
-    Peers(Peers),
-    Pods,
-    /// The volume that a claim is bound to.
-    Volume(Claim),
-    KubeadmConfig,
-    /// A time zone, by its name.
-    Zone(String),
-    /// This node's progress object, which is made if it is missing.
-    Progress(Box<Upgrade>),
-}
-
-/// One write to the environment.
+/// A transition of the slot records, which is one write to the environment.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {
+    /// Record what U-Boot or a person has done since slotup last looked, such as a fallback.
     Reconcile,
+    /// Record the present `retryNonce` for a bad image, so that a change of it can be noticed.
     NoteNonce(Box<Target>),
+    /// Make U-Boot boot the verified slot next, and count its boots.
     Arm(Box<Target>, Verified),
+    /// End the trial, and keep the running slot.
     Confirm,
-    /// With what the gate said.
-    FailTrial(Why, String),
+    /// End the trial, mark the running slot bad, and choose the other slot for the next boot.
+    FailTrial(GateFailure),
+    /// Record that kubeadm is to run now, for the running image.
     ScheduleKubeadm(Box<Record>),
-    /// The pending kubeadm upgrade has to wait until the node has taken a turn.
+    /// Record that the pending kubeadm upgrade has to wait until the node has its turn.
     DeferKubeadm,
+    /// Record that the kubeadm upgrade has succeeded.
     FinishKubeadm,
 }
 
+/// An occasion for running hooks.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hooks {
-    /// The `pre-reboot` hooks, which have refused before, are asked first.
+    /// The `pre-reboot` hooks have refused this image before, so they are asked before the drain.
     BeforeDrain,
     PreReboot,
-    /// The `pre-reboot` hooks, which cannot refuse a rollback.
-    GoingBack,
+    /// The `pre-reboot` hooks run before a rollback too, but cannot refuse it.
+    BeforeRollback,
     PostConfirm,
 }
 
 /// How a pass ends.
 #[derive(Clone, Debug, PartialEq, Hash)]
-pub enum Rest {
+pub enum Ending {
+    /// Nothing has gone wrong. The node reports this phase, reason and message.
     Fine(ProgressPhase, Option<Reason>, String),
     Failed(Cause),
+}
+
+/// The next image on the upgrade path, and where it comes from.
+#[derive(Clone, PartialEq)]
+pub struct Target {
+    pub slot: Slot,
+    /// The record that the slot gets.
+    pub request: Record,
+    pub source: Location,
+    /// The location of the catalog that lists the image, unless the catalog is inline.
+    pub catalog: Option<Location>,
+    pub deltas: Offers,
+    /// This image's entry in the catalog, and the entries of the images that follow it.
+    pub path: Vec<Image>,
+    /// The slot has held this image before. It is read first, and nothing is fetched if it still does.
+    pub may_be_there: bool,
+}
+
+/// A soak that is under way.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Soak {
+    pub start: SoakStart,
+    pub length: Span,
+}
+
+impl fmt::Debug for Target {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} in slot {}", self.request.name(), self.slot)
+    }
 }
 
 impl Action {
@@ -127,49 +159,34 @@ impl Action {
         Self::Call(Call::Read(subject))
     }
 
-    pub(super) fn store(lock: Lock) -> Self {
-        Self::Call(Call::StoreLock(lock.into()))
-    }
-
-    pub(super) fn fail(error: impl Into<Cause>) -> Self {
-        Self::Fail(error.into())
-    }
-
-    /// Whether the node may keep its cordon and its locks for this.
-    pub(super) fn needs_turn(&self) -> bool {
+    /// Whether the node may keep its cordon and its locks while it takes this action.
+    pub(super) fn may_keep_turn(&self) -> bool {
         !matches!(
             self,
             Self::Stage(_)
                 | Self::Preflight(_)
                 | Self::Wait { .. }
                 | Self::Record(Change::NoteNonce(_))
+                | Self::End(_)
         )
     }
 
-    /// What must have changed if this is needed again and again in one pass, and
-    /// how often is too often.
-    pub(super) fn repetition(&self) -> Option<(&'static str, u8)> {
-        match self {
-            Self::Stage(_) => Some(("the image that the catalog names", 3)),
-            Self::Recheck => Some(("the cluster", 24)),
-            Self::Call(call) | Self::TryCall(call) => match call {
-                Call::Cordon => Some(("the node's cordon", 4)),
-                Call::Uncordon | Call::DropBaseline => Some(("the Node", 8)),
-                Call::Label(_) => Some(("a label of the node", 8)),
-                Call::StoreLock(_) | Call::ReleaseLock(_) => Some(("the set of locks", 24)),
-                Call::Read(_) | Call::Publish(_) => None,
-            },
-            _ => None,
-        }
+    /// Whether the node starts its way to the arming anew after this action. What it has verified
+    /// and drained until then does not count any more.
+    pub(super) fn restarts_the_way_down(&self) -> bool {
+        matches!(
+            self,
+            Self::Stage(_) | Self::Wait { .. } | Self::Verify(_) | Self::End(_)
+        )
     }
 
-    /// Whether to go on with one is to do the other.
-    pub(super) fn is_like(&self, other: &Self) -> bool {
+    /// Whether going on with this action is the same as taking the `other`.
+    pub fn is_like(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Stage(a), Self::Stage(b)) | (Self::Verify(a), Self::Verify(b)) => {
                 (a.request.digest, &a.source) == (b.request.digest, &b.source)
             }
-            // That one holder follows another is no news.
+            // A lock that passes from one node to another does not end a third node's wait.
             (Self::Wait { cause: a, .. }, Self::Wait { cause: b, .. })
                 if matches!(a.reason, Reason::WaitingForLock | Reason::WaitingForCanary) =>
             {
@@ -178,10 +195,39 @@ impl Action {
             _ => self == other,
         }
     }
+
+    /// Whether the action is cancelled once it is no longer the decision. The others are short, or
+    /// would do harm if they were cut short.
+    pub fn is_cancellable(&self) -> bool {
+        match self {
+            Self::Stage(_)
+            | Self::PullImages(..)
+            | Self::Wait { .. }
+            | Self::Preflight(_)
+            | Self::Verify(_)
+            | Self::Evict(_)
+            | Self::AwaitPods { .. }
+            | Self::TakeBaseline
+            | Self::RunHooks(Hooks::BeforeDrain | Hooks::PreReboot)
+            | Self::RunTrial
+            | Self::FinalCheck
+            | Self::Soak(_)
+            | Self::End(_) => true,
+            Self::Call(_)
+            | Self::TryCall(_)
+            | Self::Record(_)
+            | Self::RunHooks(Hooks::BeforeRollback | Hooks::PostConfirm)
+            | Self::Reread
+            | Self::Announce(_)
+            | Self::Reboot
+            | Self::Kubeadm(_)
+            | Self::Fail(_) => false,
+        }
+    }
 }
 
 impl Call {
-    /// What the apiserver would make of the locks, which are in the order of their names.
+    /// Changes a copy of the `locks`, which are sorted by name, as the apiserver would change them.
     pub fn apply_to_locks(&self, locks: &mut Vec<Lock>) {
         let (Self::StoreLock(lock) | Self::ReleaseLock(lock)) = self else {
             return;
@@ -189,18 +235,12 @@ impl Call {
         locks.retain(|old| old.name != lock.name);
         if let Self::StoreLock(_) = self {
             let at = locks.partition_point(|old| old.name < lock.name);
-            let uid = Some(lock.name.clone());
-            locks.insert(
-                at,
-                Lock {
-                    uid,
-                    ..Lock::clone(lock)
-                },
-            );
+            locks.insert(at, Lock::clone(lock));
+            locks[at].uid = Some(lock.name.clone());
         }
     }
 
-    /// What the apiserver would make of the caller's Node.
+    /// Changes a copy of the caller's Node as the apiserver would change it.
     pub fn apply_to(&self, node: &mut Node) {
         match self {
             Self::Cordon | Self::Uncordon => {
@@ -222,16 +262,18 @@ impl Call {
 }
 
 impl Change {
+    /// Makes the transition in `state`. This writes nothing, and fails if the transition is not
+    /// safe in that state.
     pub fn apply(&self, state: &mut State) -> Result<()> {
         match self {
             Self::Reconcile => state.reconcile(),
             Self::NoteNonce(target) => state.note_nonce(target.slot, &target.request),
             Self::Arm(target, image) => state.arm(target.slot, &target.request, image)?,
             Self::Confirm => _ = state.confirm(false)?,
-            Self::FailTrial(why, said) => {
-                state.fail_trial(why.clone())?;
+            Self::FailTrial(failure) => {
+                state.fail_trial(failure.why.clone())?;
                 if let Some(running) = state.boot.running {
-                    state.note_failure(running, said);
+                    state.note_failure(running, &failure.message);
                 }
             }
             Self::ScheduleKubeadm(request) => state.schedule_kubeadm(request),
@@ -242,17 +284,14 @@ impl Change {
     }
 }
 
-impl Rest {
+impl Ending {
+    /// Returns the ending of a pass on a board whose hold is on.
     pub(super) fn held() -> Self {
         let message = "on hold until `slotup hold off`".into();
         Self::Fine(ProgressPhase::Pending, Some(Reason::Held), message)
     }
 
-    pub(super) fn paused() -> Self {
-        let message = "the OSUpgrade is paused".into();
-        Self::Fine(ProgressPhase::Pending, Some(Reason::Paused), message)
-    }
-
+    /// Returns the message for the console, or the error that `run` exits with.
     pub fn into_result(self) -> Result<String> {
         match self {
             Self::Fine(.., message) => Ok(message),

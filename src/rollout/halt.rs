@@ -1,107 +1,108 @@
-//! A failed lock halts its image. It is the only record of the halt, so nothing
-//! that happens to the failed board can lift it.
+//! Halts. A lock that is marked as failed keeps all nodes from booting its image. That lock is the
+//! only record of the halt, so nothing that happens to the failed board can lift it.
 
-use super::action::{Action, Call, Next, Subject};
-use super::{Facts, come_up, holdings, soak, target, turn};
-use crate::boot::{Record, Requester, SlotState, State};
-use crate::cluster::{IMAGE_LABEL, Lock, LockSpec, Node, SOAKED_LABEL, Upgrade};
-use crate::fault::Reason;
-use crate::release::{Selector, UpgradePath};
+use super::action::Call;
+use super::fact::{Known, Subject, Unknown};
+use super::facts::Facts;
+use super::records::{bad_image, checksum_of, has_rebooted_in_soak, is_rejected, slot_of};
+use super::step::{Step, first_unfinished, need};
+use super::{labels, selection};
+use crate::boot::{Record, Requester, SlotState};
+use crate::cluster::{IMAGE_LABEL, Lock, LockSpec, Node, Upgrade};
+use crate::release::{Image, Selector, UpgradePath};
 use crate::slot::Slot;
 use crate::text;
 
-/// The length that the CRD allows.
+/// The CRD allows a lock's message to be this long.
 const MAX_MESSAGE: usize = 1024;
 
-/// Waits while the image is halted, on whichever node it failed.
-pub fn obey(facts: &Facts, request: &Record) -> Next<()> {
-    if !facts.takes_turns() {
-        return Ok(());
-    }
-    let checksum = checksum_of(request).unwrap_or_default();
-    for lock in facts.locks()? {
-        if halts(facts, lock, &checksum)? {
-            // `summary` finds the holder by these first words.
-            let message = format!(
-                "waiting for {}, which rolled back from {} or does not work with it, and holds the \
-                 failed lock {}; correct the image or change retryNonce",
-                lock.spec.node_name, lock.spec.version, lock.name
-            );
-            return Err(Action::Wait {
-                cause: Reason::RolloutHalted.cause(message),
-                on: Vec::new(),
-            });
-        }
-    }
-    Ok(())
-}
-
-fn halts(facts: &Facts, lock: &Lock, checksum: &str) -> Next<bool> {
-    Ok(lock.spec.failed && lock.spec.checksum == checksum && same_attempt(facts, lock)?.is_some())
-}
-
-/// The same as [`raise`], but a board that shows no failure asks nothing.
-pub fn raise_if_rejected(facts: &Facts) -> Next<()> {
-    match Slot::BOTH.into_iter().any(|slot| is_rejected(facts, slot)) {
-        true => raise(facts),
-        false => Ok(()),
-    }
-}
-
-/// Returns once each image that has failed here is halted.
-pub fn raise(facts: &Facts) -> Next<()> {
-    if !facts.takes_turns() {
-        return Ok(());
-    }
-    for lock in facts.own_locks()? {
-        // The failure of a node that was down already says nothing about the image.
-        if !(lock.spec.failed || lock.was_not_ready || lock.name == turn::CONTROL_PLANE)
-            && let Some(why) = failure_under(facts, lock)
+/// Returns the first of these `locks` that halts the image of `record`.
+pub fn halting_lock<'a>(
+    facts: &Facts,
+    locks: impl IntoIterator<Item = &'a Lock>,
+    record: &Record,
+) -> Known<Option<&'a Lock>> {
+    let checksum = checksum_of(record).unwrap_or_default();
+    for lock in locks {
+        if lock.spec.failed
+            && lock.spec.checksum == checksum
             && same_attempt(facts, lock)?.is_some()
         {
-            return Err(fail(facts, lock.clone(), &why)?);
+            return Ok(Some(lock));
         }
     }
-    // A node that had completed the image holds no lock. Its label goes once it has
-    // made one, so that a halt which an admin deletes does not come back.
-    let label = facts.node()?.labels.get(IMAGE_LABEL);
-    for slot in Slot::BOTH
-        .into_iter()
-        .filter(|&slot| is_rejected(facts, slot))
-    {
-        if let Some(record) = &facts.board.records[slot]
-            && record
-                .digest
-                .is_some_and(|digest| label == Some(&Node::image_label(digest)))
-        {
-            halt_completed(facts, record)?;
-            holdings::label(facts, vec![(IMAGE_LABEL, None), (SOAKED_LABEL, None)])?;
-        }
-    }
-    Ok(())
+    Ok(None)
 }
 
-fn halt_completed(facts: &Facts, record: &Record) -> Next<()> {
-    let checksum = checksum_of(record).unwrap_or_default();
-    for lock in facts.own_locks()? {
-        if halts(facts, lock, &checksum)? {
-            return Ok(());
+/// Halts each image that has failed on this node.
+pub fn raise(facts: &Facts) -> Step {
+    if !facts.follows_cluster() {
+        return Step::Finished(());
+    }
+    for lock in need!(facts.own_locks()) {
+        // The failure of a node that was down already says nothing about the image.
+        if lock.is_reboot_lock()
+            && !lock.spec.failed
+            && !lock.was_not_ready
+            && let Some(why) = failure_under(facts, lock)
+            && need!(same_attempt(facts, lock)).is_some()
+        {
+            return store_as_failed(facts, lock.clone(), &why);
         }
     }
-    let labels = target::labels(facts)?;
-    let is_concerned = |upgrade: &&Upgrade| {
-        record.upgrade == Some(upgrade.tag)
-            || upgrade
-                .selector
-                .as_ref()
-                .is_ok_and(|selector| selector.matches(&labels))
+    let slots = Slot::BOTH.into_iter();
+    first_unfinished(slots.map(|slot| raise_for_completed_image(facts, slot)))
+}
+
+/// Does what [`raise`] does, but makes no request unless the slot records show a failure.
+pub fn raise_if_rejected(facts: &Facts) -> Step {
+    match Slot::BOTH
+        .iter()
+        .any(|&slot| is_rejected(&facts.board, slot))
+    {
+        true => raise(facts),
+        false => Step::Finished(()),
+    }
+}
+
+/// A node that had completed an image holds no lock when a person rolls it back, so it makes a
+/// failed one. It then removes the image's label, so that a halt which an admin deletes stays away.
+fn raise_for_completed_image(facts: &Facts, slot: Slot) -> Step {
+    let label = need!(facts.node()).labels.get(IMAGE_LABEL);
+    let was_completed = |record: &&Record| {
+        let digest = record.digest;
+        digest.is_some_and(|digest| label == Some(&Node::image_label(digest)))
     };
-    for upgrade in facts.upgrades()?.iter().rev().filter(is_concerned) {
-        if record.upgrade == Some(upgrade.tag) || asks_for(facts, upgrade, &checksum)? {
+    let record = facts.board.records[slot].as_ref().filter(was_completed);
+    let Some(record) = record.filter(|_| is_rejected(&facts.board, slot)) else {
+        return Step::Finished(());
+    };
+    match need!(missing_halt(facts, record)) {
+        Some(lock) => {
+            let why = format!("{} was rolled back by hand", record.name());
+            store_as_failed(facts, lock, &why)
+        }
+        None => labels::withdraw_image(facts),
+    }
+}
+
+/// Returns a new lock for the image of `record`, unless this node has halted that image already or
+/// no OSUpgrade asks for it.
+fn missing_halt(facts: &Facts, record: &Record) -> Known<Option<Lock>> {
+    if halting_lock(facts, facts.own_locks()?, record)?.is_some() {
+        return Ok(None);
+    }
+    let (labels, checksum) = (facts.labels()?, checksum_of(record).unwrap_or_default());
+    for upgrade in facts.upgrades()?.iter().rev() {
+        let selector = upgrade.selector.as_ref();
+        let selects_node = selector.is_ok_and(|selector| selector.matches(&labels));
+        if record.upgrade == Some(upgrade.tag)
+            || selects_node && asks_for(facts, upgrade, &checksum)?
+        {
             let locks = facts.locks()?;
             let is_free = |name: &String| locks.iter().all(|lock| lock.name != *name);
-            let lock = Lock {
-                name: turn::reboot_locks().find(is_free).unwrap_or_default(),
+            return Ok(Some(Lock {
+                name: Lock::reboot_names().find(is_free).unwrap_or_default(),
                 spec: LockSpec {
                     node_name: facts.node()?.name.clone(),
                     upgrade: upgrade.name.clone(),
@@ -112,79 +113,31 @@ fn halt_completed(facts: &Facts, record: &Record) -> Next<()> {
                 },
                 nonce: upgrade.spec.as_ref().ok().map(|spec| spec.nonce()),
                 ..Lock::default()
-            };
-            return Err(fail(
-                facts,
-                lock,
-                &format!("{} was rolled back by hand", record.name()),
-            )?);
+            }));
         }
     }
-    Ok(())
+    Ok(None)
 }
 
-fn fail(facts: &Facts, mut lock: Lock, why: &str) -> Next<Action> {
-    lock.is_still_down = facts.node()?.has_cordon_mark || holdings::is_down(facts);
+fn store_as_failed(facts: &Facts, mut lock: Lock, why: &str) -> Step {
+    lock.is_still_down = need!(facts.node()).has_cordon_mark || facts.is_down();
     (lock.spec.failed, lock.spec.message) = (true, Some(text::excerpt(why, MAX_MESSAGE)));
-    Ok(Action::store(lock))
+    Step::call(Call::StoreLock(lock.into()))
 }
 
-/// Whether the image in `slot` has failed, or a person is leaving it.
-pub fn is_rejected(facts: &Facts, slot: Slot) -> bool {
-    let (board, other) = (&facts.board, slot.other());
-    let is_left = board.state_of(other) == Some(SlotState::Trial)
-        && board.requester_of(other) == Some(Requester::Rollback);
-    // A person may have put the same image in both slots.
-    (is_left || board.state_of(slot) == Some(SlotState::Bad))
-        && checksum_in(board, slot) != checksum_in(board, other)
-}
-
-fn checksum_in(board: &State, slot: Slot) -> Option<String> {
-    checksum_of(board.records[slot].as_ref()?)
-}
-
-pub fn checksum_of(record: &Record) -> Option<String> {
-    Some(record.digest?.to_string())
-}
-
-fn slot_of(board: &State, lock: &Lock) -> Option<Slot> {
-    let holds_it = |&slot: &Slot| checksum_in(board, slot).as_ref() == Some(&lock.spec.checksum);
-    let is_running = board
-        .running_record()
-        .is_some_and(|record| is_for_factory_image(lock, record));
-    Slot::BOTH
-        .into_iter()
-        .find(holds_it)
-        .or(board.boot.running.filter(|_| is_running))
-}
-
-pub fn is_for(lock: &Lock, record: &Record) -> bool {
-    checksum_of(record).as_ref() == Some(&lock.spec.checksum) || is_for_factory_image(lock, record)
-}
-
-/// Such an image has no digest on record, and takes a lock only to run kubeadm.
-pub fn is_for_factory_image(lock: &Lock, record: &Record) -> bool {
-    record.digest.is_none() && lock.spec.version == record.name()
-}
-
-/// How the image that `lock` was taken for has failed, if it has.
+/// Returns a message that says how the image for which `lock` was taken has failed, if it has.
 fn failure_under(facts: &Facts, lock: &Lock) -> Option<String> {
     let (board, version) = (&facts.board, &lock.spec.version);
-    match (slot_of(board, lock), &facts.memory.evidence) {
-        (Some(slot), _) if board.state_of(slot) == Some(SlotState::Bad) => {
-            Some(come_up::condemned(board, slot).message)
+    match slot_of(board, lock) {
+        Some(slot) if board.state_of(slot) == Some(SlotState::Bad) => {
+            Some(bad_image(board, slot).message)
         }
-        (Some(slot), _) if is_rejected(facts, slot) => {
+        Some(slot) if is_rejected(board, slot) => {
             Some(format!("{version} was rolled back by hand"))
         }
-        (Some(slot), _) if slot == facts.running() && soak::has_rebooted(facts, lock) => {
-            Some(format!("the node rebooted unasked while {version} soaked"))
-        }
-        // kubeadm is about to run again, so what the gates have said is about the last attempt.
-        (Some(slot), _) if slot == facts.running() && facts.memory.is_preflighted => None,
-        (Some(slot), evidence) if slot == facts.running() => Some(evidence.clone()?.err()?.message),
-        (Some(slot), _) if board.state_of(slot) != Some(SlotState::Good) => None,
-        // The node has rebooted since, and nothing says any more how that ended.
+        Some(slot) if slot == facts.running() => failure_of_running_image(facts, lock),
+        Some(slot) if board.state_of(slot) != Some(SlotState::Good) => None,
+        // The image is in no slot, or in the one that a person's install has left.
         _ => {
             let is_by_hand = |slot| board.requester_of(slot) == Some(Requester::Console);
             let has_rebooted = lock.boot.is_some_and(|boot| boot != board.boot.id);
@@ -194,32 +147,45 @@ fn failure_under(facts: &Facts, lock: &Lock) -> Option<String> {
     }
 }
 
-/// Releases each of this node's failed locks whose image is no longer asked for.
-pub fn lift(facts: &Facts) -> Next<()> {
-    if !facts.takes_turns() {
-        return Ok(());
+fn failure_of_running_image(facts: &Facts, lock: &Lock) -> Option<String> {
+    if has_rebooted_in_soak(&facts.board, lock) {
+        let version = &lock.spec.version;
+        return Some(format!("the node rebooted unasked while {version} soaked"));
     }
-    for lock in facts
-        .own_locks()?
-        .into_iter()
-        .filter(|lock| !turn::takes_room(lock))
-    {
-        match same_attempt(facts, lock)? {
-            Some(upgrade) if is_wanted(facts, upgrade, lock)? => {}
-            _ => return Err(Action::Call(Call::ReleaseLock(lock.clone().into()))),
+    // If kubeadm is about to run again, the verdict of the gates is about the attempt before.
+    let verdict = facts.findings.health.clone();
+    let verdict = verdict.filter(|_| !facts.findings.has_passed_preflight);
+    Some(verdict?.err()?.message)
+}
+
+/// Releases each of this node's failed locks whose image is no longer asked for.
+pub fn lift(facts: &Facts) -> Step {
+    if !facts.follows_cluster() {
+        return Step::Finished(());
+    }
+    let own = need!(facts.own_locks()).into_iter();
+    for lock in own.filter(|lock| !lock.counts_as_down()) {
+        match need!(same_attempt(facts, lock)) {
+            Some(upgrade) if need!(is_still_wanted(facts, upgrade, lock)) => {}
+            _ => return Step::call(Call::ReleaseLock(lock.clone().into())),
         }
     }
-    Ok(())
+    Step::Finished(())
 }
 
-/// Whether the image that `lock` was taken for under `upgrade` is still asked for.
-pub fn is_wanted(facts: &Facts, upgrade: &Upgrade, lock: &Lock) -> Next<bool> {
-    asks_for(facts, successor(facts, upgrade)?, &lock.spec.checksum)
+/// Whether the image for which `lock` was taken under `upgrade` is still asked for. A newer
+/// OSUpgrade decides that if it selects all nodes of `upgrade`.
+pub fn is_still_wanted(facts: &Facts, upgrade: &Upgrade, lock: &Lock) -> Known<bool> {
+    let everyone = Ok(Selector::default());
+    let covers =
+        |other: &&Upgrade| other.selector == upgrade.selector || other.selector == everyone;
+    let successor = facts.upgrades()?.iter().rfind(covers).unwrap_or(upgrade);
+    asks_for(facts, successor, &lock.spec.checksum)
 }
 
-/// The OSUpgrade of `lock`, unless it is gone or has another `retryNonce`.
-fn same_attempt<'a>(facts: &'a Facts, lock: &Lock) -> Next<Option<&'a Upgrade>> {
-    // A stored lock may lack the annotation. The nonce is then in its holder's record alone.
+/// Returns the OSUpgrade of `lock`, unless that is gone or has another `retryNonce` by now.
+fn same_attempt<'a>(facts: &'a Facts, lock: &Lock) -> Known<Option<&'a Upgrade>> {
+    // A stored lock may lack the annotation. The nonce is then only in its holder's slot record.
     let is_own = facts.node()?.name == lock.spec.node_name;
     let slot = slot_of(&facts.board, lock).filter(|_| is_own);
     let record = slot.and_then(|slot| facts.board.records[slot].as_ref());
@@ -230,44 +196,28 @@ fn same_attempt<'a>(facts: &'a Facts, lock: &Lock) -> Next<Option<&'a Upgrade>> 
     }))
 }
 
-/// The OSUpgrade that decides for the nodes of `upgrade`: itself, or a newer one that
-/// selects all of them.
-fn successor<'a>(facts: &'a Facts, upgrade: &'a Upgrade) -> Next<&'a Upgrade> {
-    let everyone = Ok(Selector::default());
-    let covers =
-        |other: &&Upgrade| other.selector == upgrade.selector || other.selector == everyone;
-    Ok(facts.upgrades()?.iter().rfind(covers).unwrap_or(upgrade))
-}
-
-/// Of any node, whatever this one runs by now. Only a plain no counts: with a spec or
-/// a catalog that cannot be read, or that names no image, it still does.
-fn asks_for(facts: &Facts, upgrade: &Upgrade, checksum: &str) -> Next<bool> {
+/// Whether `upgrade` would send any node through the image with this `checksum`, whatever this node
+/// runs by now. A spec or a catalog that cannot be read, or that names no image, counts as a yes.
+fn asks_for(facts: &Facts, upgrade: &Upgrade, checksum: &str) -> Known<bool> {
     let Ok(spec) = &upgrade.spec else {
         return Ok(true);
     };
     let catalog = match facts.catalog(&spec.catalog) {
         Ok(catalog) => catalog,
-        Err(_) if facts.memory.unreadable.contains(&spec.catalog) => return Ok(true),
+        Err(_) if facts.setbacks.unreadable.contains(&spec.catalog) => return Ok(true),
         Err(_) => {
-            return Err(Action::TryCall(Call::Read(Subject::Catalog(
+            return Err(Unknown::UnreadOptional(Subject::Catalog(
                 spec.catalog.clone(),
-            ))));
+            )));
         }
     };
     let version = catalog.resolve(&spec.version).ok();
     let answer = version.and_then(|version| catalog.leads_through(checksum, &version));
-    Ok(
-        match target::plan(facts, upgrade).map(|planned| planned.plan) {
-            Ok(UpgradePath::Images(path))
-                if path
-                    .iter()
-                    .any(|image| image.checksum.to_string() == checksum) =>
-            {
-                true
-            }
-            // A factory's version is in no catalog.
-            Ok(UpgradePath::Reached) => answer.unwrap_or(false),
-            _ => answer.unwrap_or(true),
-        },
-    )
+    let is_it = |image: &Image| image.checksum.to_string() == checksum;
+    Ok(match selection::resolve(facts, upgrade).map(|it| it.path) {
+        Ok(UpgradePath::Images(path)) if path.iter().any(is_it) => true,
+        // The OSUpgrade may ask for the factory's version, which is in no catalog.
+        Ok(UpgradePath::Reached) => answer.unwrap_or(false),
+        _ => answer.unwrap_or(true),
+    })
 }

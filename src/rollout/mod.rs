@@ -1,188 +1,180 @@
-//! What one node does next, as a pure function of what it knows. Nothing here
-//! does I/O: a fact that is missing is asked for by an [`Action`] like any other.
-//! docs/rollouts.md has the promises that this keeps, and `model` checks them.
+//! What one node does next, as a pure function of what it knows.
 //!
-//! - `facts`: what is known; `action`: what can be done; `outcome`: what that teaches
-//! - `target`: which OSUpgrade counts, and which image is next
-//! - `go_down`: from there to an armed slot, by way of `turn` and `drain`
-//! - `come_up`: the reboot, the trial; `kubeadm`: its upgrades, with or without a reboot
-//! - `soak`: the time until a finished node frees its lock
-//! - `holdings`: giving back the cordon and the locks; `halt`: failed locks
-//! - `status`: what to report; `summary`: what all reports amount to
+//! A node is always in one of nine [`Phase`]s. The phase is derived from the facts and never stored,
+//! so a crash loses nothing. Each phase has a file in `phases/`, and those files, read in the order
+//! of the table below, tell the life of an update. docs/design.md has a diagram.
+//!
+//! Nothing here does I/O. A phase answers with a [`Step`]: it needs a fact to be read, it needs an
+//! [`Action`] to be taken, or it is finished. `agent` takes the action, tells the [`Pass`] its
+//! [`Outcome`], and asks again. docs/rollouts.md has the promises that these rules keep, and
+//! `model` checks them.
 
 mod action;
-mod come_up;
-mod drain;
-mod facts;
-mod go_down;
-mod halt;
-mod holdings;
-mod kubeadm;
+mod changes;
+pub mod control_plane;
+mod duties;
+mod evictions;
 #[cfg(test)]
-mod model;
-pub mod outcome;
-mod soak;
-pub mod status;
-pub mod summary;
-pub mod target;
-mod turn;
+mod examples;
+mod fact;
+mod facts;
+mod findings;
+mod halt;
+mod labels;
+mod outcome;
+mod pass;
+mod phases;
+pub mod records;
+mod room;
+pub mod selection;
+mod setbacks;
+mod step;
+mod update;
 
-pub use action::{Action, Call, Change, Hooks, Rest, Subject};
-pub use drain::{foresee_drain, pause as drain_pause};
-pub use facts::{Fact, Facts, Origin, Setup};
-pub use kubeadm::choose as choose_upgrade;
-pub use soak::Soak;
-pub use target::Target;
+pub use action::{Action, Call, Change, Ending, Hooks, Target};
+pub use changes::{Revision, revise, still_holds, watched};
+pub use duties::halt_call;
+pub use fact::{Fact, Subject};
+pub use facts::{Facts, Setup};
+pub use outcome::Outcome;
+pub use pass::Pass;
+pub use phases::draining::foresee_drain;
+pub use phases::soaking::is_soaking;
 
-use self::action::Next;
-use crate::boot::{self, Due, Situation, SlotState};
-use crate::cluster::ProgressPhase;
-use crate::fault::Reason;
+use self::phases::{armed, draining, idle, releasing, soaking, staging, trial, upgrading, waiting};
+use self::step::Step;
+use self::update::Update;
+use crate::boot::{self, Due};
 
-pub fn decide(facts: &Facts) -> Action {
-    let action = rules(facts).map_or_else(|action| action, Action::Rest);
-    match repeated_too_often(facts, &action) {
-        Some(what) => Action::Fail(Reason::KeepsChanging.cause(format!("{what} keeps changing"))),
-        None => action,
-    }
+/// The part of an update that a node is in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Phase {
+    /// The node looks for an update to make, and has none under way.
+    Idle,
+    /// The node writes the image to its spare slot, while it still runs pods.
+    Staging,
+    /// The node waits for its turn, and then takes a lock.
+    Waiting,
+    /// The node evicts its pods, and makes its last checks before the slot is armed.
+    Draining,
+    /// The node arms the spare slot, and reboots into it.
+    Armed,
+    /// The node runs the gates in the new image, and confirms it or rolls back.
+    Trial,
+    /// The node runs `kubeadm upgrade`.
+    Upgrading,
+    /// The node runs pods again but keeps its lock, to show that the image goes on working.
+    Soaking,
+    /// The node lifts its cordon and releases its locks.
+    Releasing,
 }
 
-fn repeated_too_often(facts: &Facts, action: &Action) -> Option<&'static str> {
-    let (what, limit) = action.repetition()?;
-    (facts.memory.repeats.get(what) >= Some(&limit)).then_some(what)
+/// The phases between [`Phase::Idle`] and the arming, in order. They work towards the [`Update`]
+/// that `idle` has chosen.
+#[rustfmt::skip]
+const GOING_DOWN: [(Phase, StepTowards); 3] = [
+    (Phase::Staging,  |pass, update| staging::step(&pass.facts, &pass.staging, update)),
+    (Phase::Waiting,  |pass, update| waiting::step(&pass.facts, &pass.waiting, update)),
+    (Phase::Draining, |pass, update| draining::step(&pass.facts, &pass.draining, update)),
+];
+
+/// The phases after the arming, in order. They follow from the slot records and the node's locks,
+/// so the node gets through them whatever has become of the OSUpgrade.
+#[rustfmt::skip]
+const COMING_UP: [(Phase, StepOnward); 5] = [
+    (Phase::Armed,     |pass| armed::step(&pass.facts, &pass.armed)),
+    (Phase::Trial,     |pass| trial::step(&pass.facts, &pass.trial)),
+    (Phase::Upgrading, |pass| upgrading::step(&pass.facts, &pass.upgrading)),
+    (Phase::Soaking,   |pass| soaking::step(&pass.facts, &pass.soaking)),
+    (Phase::Releasing, |pass| releasing::step(&pass.facts, &pass.soaking)),
+];
+
+type StepTowards = fn(&Pass, &Update) -> Step;
+type StepOnward = fn(&Pass) -> Step;
+
+/// The next action, and the phase that needs it.
+#[derive(Debug, PartialEq)]
+pub struct Decision {
+    /// While the action is a read, the node's phase is not known yet, and this is the phase that asks.
+    pub phase: Phase,
+    pub action: Action,
 }
 
-/// The first rule that has something to do ends this, by its `?`.
-fn rules(facts: &Facts) -> Next<Rest> {
-    if let Some(failure) = &facts.memory.failure {
-        if facts.may_hold_something() && !facts.memory.has_given_up {
-            halt::raise(facts)?;
-            holdings::give_back(facts)?;
-        }
-        let mut failure = failure.clone();
-        if facts.has_left_something() {
-            let held = facts.memory.held.join(" and ");
-            failure.message += &format!("; could not give back {held}; the next pass will");
-        }
-        return Ok(Rest::Failed(failure));
-    }
-    match boot::due(&facts.board) {
-        None => settled(facts),
-        Some(Due::Reconcile) => Err(Action::Record(Change::Reconcile)),
-        Some(Due::RunGates) => {
-            if_reachable(facts, halt::raise_if_rejected)?;
-            Err(come_up::judge(facts))
-        }
-        Some(Due::Reboot) => {
-            if facts.board.situation() == Situation::RollingBack {
-                if_reachable(facts, halt::raise_if_rejected)?;
-            }
-            come_up::reboot(facts)
-        }
-        Some(Due::Held) => Ok(Rest::held()),
-        Some(Due::Console) => {
-            if_reachable(facts, halt::raise)?;
-            if_reachable(facts, holdings::give_back)?;
-            let situation = facts.board.describe();
-            match facts.board.situation() {
-                Situation::Rescue | Situation::Unconfirmed => {
-                    Ok(Rest::Failed(Reason::Error.cause(situation)))
-                }
-                _ => Ok(Rest::Fine(
-                    ProgressPhase::Pending,
-                    None,
-                    format!("changing nothing: {situation}"),
-                )),
-            }
-        }
-    }
+/// Decides what the node does next.
+pub fn decide(pass: &Pass) -> Decision {
+    let (phase, action) = by_phase(pass);
+    let action = duties::before(action, &pass.facts, &pass.duties);
+    let action = pass.facts.setbacks.unless_repeated_too_often(action);
+    Decision { phase, action }
 }
 
-/// The board runs a good slot, and has no reboot ahead of it.
-fn settled(facts: &Facts) -> Next<Rest> {
-    come_up::run_hooks(facts)?;
-    // A board that has no cluster has nobody to wait for.
-    if let (Some(news), true) = (&facts.memory.news, facts.awaits_kubeconfig()) {
-        return Ok(news.clone());
+/// The node is in the first phase that is not finished. It finishes the update that it has begun
+/// before it looks for the next, so the search starts at [`Phase::Armed`].
+fn by_phase(pass: &Pass) -> (Phase, Action) {
+    let facts = &pass.facts;
+    let release = || releasing::release(facts, &pass.soaking);
+
+    // A pass that has failed only releases what the node holds, and ends.
+    if let Some(failure) = &facts.setbacks.failure {
+        let action = releasing::after_failure(facts, &pass.releasing, &pass.soaking, failure);
+        return (Phase::Releasing, action);
     }
-    holdings::publish(facts)?;
-    halt::raise(facts)?;
-    kubeadm::run_if_owed(facts)?;
-    if let Some(soak) = soak::begin(facts)? {
-        return Err(Action::Soak(soak));
+    // So does a pass on a board whose next boot a person has chosen.
+    if boot::due(&facts.board) == Some(Due::Console) {
+        return match release().if_reachable(facts).action() {
+            Some(action) => (Phase::Releasing, action),
+            None => (Phase::Idle, idle::leave_to_the_console(facts)),
+        };
     }
-    // Only a node with a staged image can be on its way down, or one that kubeadm has admitted.
-    if facts.board.state_of(facts.spare()) != Some(SlotState::Staged)
-        && !facts.memory.is_preflighted
+
+    let coming_up = |&(phase, step): &(_, StepOnward)| Some((phase, step(pass).action()?));
+    if let Some(next) = COMING_UP.iter().find_map(coming_up) {
+        return next;
+    }
+    let (phase, action) = going_down(pass);
+    // A node that has to wait, to stage another image or to end its pass first releases its turn.
+    if !action.may_keep_turn()
+        && let Some(action) = release().action()
     {
-        holdings::give_back(facts)?;
+        return (Phase::Releasing, action);
     }
-    halt::lift(facts)?;
-
-    let next = go_down::towards_target(facts);
-    if !next.as_ref().is_err_and(Action::needs_turn) {
-        holdings::give_back(facts)?;
-    }
-    match (next, facts.memory.trouble()) {
-        // No corrected image is on offer.
-        (Ok(_) | Err(Action::Fail(_)), Some(trouble)) => Err(Action::Fail(trouble.clone())),
-        (next, _) => holdings::label_version(facts, next?),
-    }
+    (phase, idle::conclude(facts, action))
 }
 
-/// Makes the calls of `rule`, as far as the apiserver answers at once. The board
-/// has business of its own, which must not wait for the cluster.
-fn if_reachable(facts: &Facts, rule: fn(&Facts) -> Next<()>) -> Next<()> {
-    match rule(facts) {
-        _ if !facts.has_kubeconfig || facts.memory.has_given_up => Ok(()),
-        Err(action) if repeated_too_often(facts, &action).is_some() => Ok(()),
-        Err(Action::Call(call) | Action::TryCall(call)) => Err(Action::TryCall(call)),
-        _ => Ok(()),
-    }
-}
-
-/// The next call that halts an image which the board has just left, if any.
-pub fn halt_call(facts: &Facts) -> Option<Call> {
-    match if_reachable(facts, halt::raise_if_rejected) {
-        Err(Action::TryCall(call)) => Some(call),
-        _ => None,
-    }
-}
-
-/// Whether an `action` that takes long is still the one to take.
-pub fn still_holds(facts: &Facts, action: &Action) -> bool {
-    match action {
-        // These change the board, and are not cut short for news from the cluster.
-        Action::RunHooks(Hooks::BeforeDrain | Hooks::PreReboot) => !facts.is_installing,
-        Action::RunHooks(_) | Action::Kubeadm(_) => true,
-        _ => !facts.memory.is_outdated && action.is_like(&decide(facts)),
-    }
-}
-
-/// What has to be watched to notice that `action` no longer holds.
-pub fn watched(facts: &Facts, action: &Action) -> Vec<Subject> {
-    let mut subjects = vec![Subject::Node, Subject::Locks, Subject::Upgrades];
-    subjects.retain(|subject| facts.knows(subject));
-    if facts.memory.failure.is_some() && !facts.knows(&Subject::Upgrades) {
-        subjects.push(Subject::Upgrades);
-    }
-    let hangs_on_catalog = match action {
-        Action::Wait { cause, on } => {
-            subjects.extend(on.iter().cloned().map(Subject::Peers));
-            if cause.reason == Reason::VersionSkew
-                && facts.kubeadm_config().is_ok_and(|c| c.is_some())
-            {
-                subjects.push(Subject::KubeadmConfig);
-            }
-            cause.reason == Reason::RolloutHalted
-        }
-        Action::Rest(_) => facts.own_locks().is_ok_and(|own| !own.is_empty()),
-        Action::Soak(_) => true,
-        _ => false,
+/// Goes through `Idle` and the phases of [`GOING_DOWN`]. Once all are finished, the slot is armed.
+fn going_down(pass: &Pass) -> (Phase, Action) {
+    let update = match idle::step(&pass.facts, &pass.idle) {
+        Step::Finished(update) => update,
+        Step::Read(subject) => return (Phase::Idle, Action::read(subject)),
+        Step::Do(action) => return (Phase::Idle, action),
     };
-    // A correction may come through a catalog's URL.
-    if hangs_on_catalog {
-        subjects.extend(facts.catalog_urls());
+    let unfinished =
+        |&(phase, step): &(_, StepTowards)| Some((phase, step(pass, &update).action()?));
+    let next = GOING_DOWN.iter().find_map(unfinished);
+    next.unwrap_or_else(|| (Phase::Armed, armed::arm(&pass.facts, &update)))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::Action;
+    use super::Phase::*;
+    use super::examples::Example;
+
+    #[test]
+    fn an_update_goes_through_the_phases_in_order() {
+        let mut example = Example::control_plane().with_spec(json!({"soak": {"canary": "1h"}}));
+        let mut phases = Vec::new();
+        while !matches!(example.next().action, Action::End(_)) {
+            phases.push(example.take().phase);
+        }
+        phases.dedup();
+        let (going_down, coming_up) = phases.split_at(4);
+        assert_eq!(going_down, [Idle, Staging, Waiting, Draining]);
+        assert_eq!(
+            coming_up,
+            [Armed, Trial, Upgrading, Soaking, Releasing, Idle]
+        );
     }
-    subjects
 }

@@ -1,256 +1,101 @@
-//! What an action teaches, and which facts it makes stale. The order of the
-//! reads follows from this: whatever is forgotten is read again before it counts.
+//! How an action has gone, and which facts it has made stale.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::facts::Memory;
-use super::{Action, Call, Change, Fact, Facts, Hooks, Rest, Subject, come_up, go_down, holdings};
-use crate::boot::{self, Requester, Situation, State, Why};
-use crate::cluster::ProgressPhase;
+use super::action::{Action, Call, Hooks};
+use super::fact::Fact;
+use crate::boot::State;
 use crate::fault::{Cause, Reason};
+use crate::health::GateFailure;
 use crate::image::Verified;
 
+/// The result of an [`Action`].
 pub enum Outcome {
+    /// The action has succeeded, and there is no more to say.
     Done,
-    /// It was cut short, since another action had become the right one.
+    /// The action was cut short, because it was no longer the decision.
     Cancelled,
-    /// A call failed, and will be made again if it is still needed.
-    Unknown,
+    /// A call has failed and may or may not have taken effect. It is made again if it is still needed.
+    Uncertain,
     Failed(Cause),
+    /// The answer to a call is this fact.
     Learnt(Fact),
-    /// `None` if the slot no longer holds the image.
+    /// The slot has been read. The proof is `None` if it no longer holds the image.
     Verified(Option<Verified>),
+    /// The environment has been written, and this is the board's new state.
     Recorded(Box<State>),
-    /// How long the requests took, and why each refused pod was refused, by its UID.
-    Evicted(Duration, BTreeMap<String, String>),
+    /// The evictions have been requested, which took this `time`.
+    Evicted {
+        time: Duration,
+        /// The apiserver's message for each pod whose eviction was refused, by the pod's UID.
+        refusals: BTreeMap<String, String>,
+    },
+    /// The node has given its pods this long to end.
     Slept(Duration),
-    /// There were no hooks to run.
+    /// There were no `post-confirm` hooks, so nothing has changed the node.
     NoHooks,
-    Judged(Result<(), (Why, String)>),
+    /// The gates have passed, or one of them has failed.
+    Verdict(Result<(), GateFailure>),
 }
 
-/// Called before `action` is taken.
-pub fn begin(facts: &mut Facts, action: &Action) {
-    if let Some(held) = holdings::held(facts) {
-        facts.memory.held = held;
+impl Outcome {
+    /// Whether the action has been seen to run to its end.
+    pub(super) fn is_success(&self) -> bool {
+        !matches!(self, Self::Cancelled | Self::Uncertain | Self::Failed(_))
     }
-    let memory = &mut facts.memory;
-    match action {
-        Action::Call(Call::Read(_)) | Action::TryCall(Call::Read(_) | Call::Publish(_)) => {}
-        Action::Record(Change::Arm(..) | Change::ScheduleKubeadm(_)) => {}
-        _ => memory.is_rechecked = false,
-    }
-    // Once the board has no business of its own, the apiserver gets its full time again.
-    memory.has_given_up &= memory.failure.is_some() || boot::due(&facts.board).is_some();
-    match action {
-        Action::Call(Call::StoreLock(_) | Call::Cordon) => memory.may_hold = true,
-        // What has lain waiting is read again, and `install` may want the slot.
-        Action::Wait { .. } | Action::Stage(_) | Action::Verify(_) | Action::Rest(_) => {
-            memory.verified = None;
-            memory.drain = Default::default();
-            memory.has_baseline = false;
-            memory.have_hooks_passed &= matches!(action, Action::Rest(_));
-        }
-        _ => {}
-    }
-}
 
-pub fn finish(facts: &mut Facts, action: &Action, outcome: Outcome) {
-    if let Some((what, _)) = action.repetition()
-        && !matches!(outcome, Outcome::Cancelled | Outcome::Unknown)
-    {
-        *facts.memory.repeats.entry(what).or_default() += 1;
-    }
-    let memory = &mut facts.memory;
-    match (action, outcome) {
-        (_, Outcome::Failed(cause)) => fail(facts, action, cause),
-        (Action::Fail(cause), _) => fail(facts, action, cause.clone()),
-        (Action::Call(call) | Action::TryCall(call), outcome) => called(facts, call, outcome),
-        (Action::Wait { .. }, Outcome::Cancelled) => {
-            memory.repeats.clear();
-            facts.forget(|fact| {
-                matches!(
-                    fact,
-                    Fact::Catalog(..) | Fact::Pods(_) | Fact::KubeadmConfig(_)
-                )
-            });
-        }
-        // It has waited so long that it starts afresh.
-        (Action::Wait { .. }, _) => {
-            *memory = Memory {
-                pulled: memory.pulled,
-                ..Memory::default()
-            };
-            facts.forget(|_| true);
-        }
-        // A file may have been seen while it was being saved.
-        (_, Outcome::Cancelled) => facts.forget(|fact| matches!(fact, Fact::Upgrades(_))),
-        (Action::Record(change), Outcome::Recorded(after)) => recorded(facts, change, *after),
-        (Action::Stage(_) | Action::Verify(_), Outcome::Verified(image)) => {
-            memory.verified = image;
-            facts.forget(|_| true);
-        }
-        (Action::PullImages(version, _), _) => memory.pulled = Some(*version),
-        (Action::Preflight(_), _) => {
-            memory.is_preflighted = true;
-            facts.forget(|_| true);
-        }
-        (Action::TakeBaseline, outcome) => {
-            memory.has_baseline = true;
-            if let Outcome::Learnt(node) = outcome {
-                facts.learn(node);
+    /// Returns the cause if `action` was a part of a kubeadm upgrade, and that upgrade has failed.
+    /// The pass goes on after that, since a corrected image may be on offer.
+    pub(super) fn kubeadm_failure(&self, action: &Action) -> Option<&Cause> {
+        match (action, self) {
+            (Action::Kubeadm(_) | Action::RunHooks(Hooks::PostConfirm), Self::Failed(cause)) => {
+                Some(cause).filter(|cause| cause.reason == Reason::KubeadmFailed)
             }
+            _ => None,
         }
-        (Action::Evict(pods), Outcome::Evicted(time, refusals)) => {
-            memory.drain.note_evictions(pods, time, refusals);
-            facts.forget(|fact| matches!(fact, Fact::Pods(_)));
-        }
-        (Action::AwaitPods(_), Outcome::Slept(time)) => {
-            memory.drain.note_pause(time);
-            // A pause has to end a drain even if the watch has silently died.
-            facts.forget(|fact| {
-                use Fact::{Node, Pods, Upgrades, Volume};
+    }
+
+    /// Whether `fact` has to be read again after `action` has had this outcome. The order of all
+    /// reads follows from this table, and the model checks that order.
+    pub(super) fn makes_stale(&self, action: &Action, fact: &Fact, has_pass_failed: bool) -> bool {
+        use Fact::{Catalog, KubeadmConfig, Locks, Node, Pods, Upgrades, Volume};
+        match (action, self) {
+            (Action::TryCall(Call::Publish(_)), Self::Failed(_)) => false,
+            (Action::Call(call) | Action::TryCall(call), _) => match (call, self) {
+                (Call::Read(_), _) => false,
+                (Call::Cordon, Self::Learnt(_)) => matches!(fact, Pods(_)),
+                (_, Self::Learnt(_)) => false,
+                // Only what is read while the lock is held can say that it is this node's turn.
+                (Call::StoreLock(lock), _) if !lock.spec.failed && !has_pass_failed => true,
+                (Call::StoreLock(_) | Call::ReleaseLock(_), _) => matches!(fact, Locks(_)),
+                _ => matches!(fact, Node(_) | Pods(_)),
+            },
+            (_, Self::Failed(_)) => self.kubeadm_failure(action).is_some(),
+            // The other facts were watched during the wait.
+            (Action::Wait { .. }, Self::Cancelled) => {
+                matches!(fact, Catalog(..) | Pods(_) | KubeadmConfig(_))
+            }
+            // The document of `--from` may have been seen while it was being saved.
+            (_, Self::Cancelled) => matches!(fact, Upgrades(_)),
+            (Action::Evict(_), _) => matches!(fact, Pods(_)),
+            // A pause of the OSUpgrade has to end a drain even if a watch has silently died.
+            (Action::AwaitPods { .. }, _) => {
                 matches!(fact, Pods(_) | Volume(..) | Node(_) | Upgrades(_))
-            });
-        }
-        (Action::RunHooks(Hooks::PostConfirm), outcome) => {
-            memory.owes_hooks = false;
-            memory
-                .evidence
-                .take_if(|_| !matches!(outcome, Outcome::NoHooks));
-        }
-        (Action::RunHooks(hooks), _) => {
-            memory.have_hooks_passed = *hooks != Hooks::BeforeDrain;
-            facts.refused = None;
-            // The hooks may have taken minutes.
-            if *hooks == Hooks::BeforeDrain {
-                facts.forget(|_| true);
             }
+            // These may take minutes, or exist to have everything read again.
+            _ => matches!(
+                action,
+                Action::Stage(_)
+                    | Action::Wait { .. }
+                    | Action::Preflight(_)
+                    | Action::Verify(_)
+                    | Action::RunHooks(Hooks::BeforeDrain)
+                    | Action::Reread
+                    | Action::Kubeadm(_)
+                    | Action::FinalCheck
+                    | Action::Soak(_)
+            ),
         }
-        (Action::Recheck, _) => {
-            memory.is_rechecked = true;
-            facts.forget(|_| true);
-        }
-        (Action::Announce(_), _) => memory.is_announced = true,
-        (Action::Reboot, _) => memory.has_rebooted = true,
-        (Action::Judge, Outcome::Judged(verdict)) => memory.verdict = Some(verdict),
-        (Action::Check | Action::Soak(_), Outcome::Judged(verdict)) => {
-            let name = facts.board.name_of(facts.running());
-            let (reason, what) = match action {
-                Action::Check => (Reason::Unhealthy, "is confirmed, but does not work"),
-                _ => (Reason::SoakFailed, "has failed in its soak"),
-            };
-            let failure = |(_, why)| reason.cause(format!("{name} {what}: {why}"));
-            facts.memory.has_soaked |= verdict.is_ok() && *action != Action::Check;
-            facts.memory.evidence = Some(verdict.map_err(failure));
-            facts.forget(|_| true);
-        }
-        (Action::Kubeadm(_), _) => {
-            (memory.kubeadm, memory.owes_hooks, memory.evidence) = (Some(Ok(())), true, None);
-            facts.forget(|_| true);
-        }
-        _ => {}
-    }
-}
-
-/// The board cannot be read. It may be armed, so nothing is given back.
-pub fn lose_board(facts: &mut Facts, cause: Cause) {
-    facts.memory.failure.get_or_insert(cause);
-    facts.memory.has_given_up = true;
-}
-
-fn called(facts: &mut Facts, call: &Call, outcome: Outcome) {
-    let memory = &mut facts.memory;
-    match (call, outcome) {
-        (Call::Read(_), Outcome::Unknown) => memory.is_rechecked = false,
-        (Call::Read(Subject::Progress(upgrade)), _) => memory.progress = Some(upgrade.tag),
-        (Call::Publish(sent), Outcome::Learnt(Fact::Node(node))) => {
-            memory.cannot_publish = node.profile.as_ref() != Some(sent);
-            facts.learn(Fact::Node(node));
-        }
-        (Call::Cordon, Outcome::Learnt(node)) => {
-            memory.drain.note_cordon();
-            facts.forget(|fact| matches!(fact, Fact::Pods(_)));
-            facts.learn(node);
-        }
-        (_, Outcome::Learnt(fact)) => {
-            if let Fact::Pods(pods) = &fact {
-                memory.drain.note_listing(pods);
-            }
-            facts.learn(fact);
-        }
-        // Only what is read while the lock is held says that it is this node's turn.
-        (Call::StoreLock(lock), _) if !lock.spec.failed && memory.failure.is_none() => {
-            facts.forget(|_| true);
-        }
-        (Call::StoreLock(_) | Call::ReleaseLock(_), _) => {
-            facts.forget(|fact| matches!(fact, Fact::Locks(_)));
-        }
-        _ => facts.forget(|fact| matches!(fact, Fact::Node(_) | Fact::Pods(_))),
-    }
-}
-
-fn recorded(facts: &mut Facts, change: &Change, after: State) {
-    let before = std::mem::replace(&mut facts.board, after);
-    let (running, spare) = (facts.running(), facts.spare());
-    let (name, memory) = (facts.board.name_of(running), &mut facts.memory);
-    match (change, memory.verdict.take()) {
-        (Change::Reconcile, _) if before.situation() != Situation::StrayFlag => {
-            memory.news = Some(Rest::Failed(come_up::condemned(&facts.board, spare)));
-        }
-        (Change::Confirm, _) => {
-            memory.news = Some(Rest::Fine(
-                ProgressPhase::Completed,
-                None,
-                format!("confirmed {name}"),
-            ));
-            memory.evidence = Some(Ok(()));
-            memory.owes_hooks = !facts.board.is_kubeadm_due();
-            // What the last boot took is now due back.
-            memory.may_hold = facts.board.requester_of(running) == Some(Requester::Cluster);
-        }
-        (Change::FailTrial(..), Some(Err((_, why)))) if facts.board.next == Some(spare) => {
-            let message = format!("{name} failed its trial: {why}");
-            memory.news = Some(Rest::Failed(Reason::RolledBack.cause(message)));
-        }
-        (Change::Arm(..), _) => memory.verified = None,
-        (Change::DeferKubeadm, _) => memory.owes_hooks = true,
-        (Change::ScheduleKubeadm(_), _) => {
-            (memory.is_preflighted, memory.kubeadm, memory.evidence) = (false, None, None);
-            memory.has_soaked = false;
-        }
-        _ => {}
-    }
-}
-
-fn fail(facts: &mut Facts, action: &Action, mut cause: Cause) {
-    match action {
-        Action::Kubeadm(_) | Action::RunHooks(Hooks::PostConfirm)
-            if cause.reason == Reason::KubeadmFailed =>
-        {
-            // The pass goes on, since a corrected image may be on offer.
-            (facts.memory.kubeadm, facts.memory.owes_hooks) = (Some(Err(cause)), false);
-            return facts.forget(|_| true);
-        }
-        Action::TryCall(Call::Read(Subject::Catalog(source))) => {
-            return facts.memory.unreadable.push(source.clone());
-        }
-        Action::TryCall(Call::Publish(_)) => return facts.memory.cannot_publish = true,
-        Action::RunHooks(_) if cause.reason == Reason::HookFailed => {
-            facts.refused = go_down::attempt(facts);
-        }
-        Action::Call(call) | Action::TryCall(call) => {
-            called(facts, call, Outcome::Unknown);
-            cause = facts.memory.trouble().cloned().unwrap_or(cause);
-        }
-        _ => {}
-    }
-    let memory = &mut facts.memory;
-    memory.verified = None;
-    memory.has_given_up |=
-        memory.failure.is_some() || matches!(action, Action::TryCall(_) | Action::Check);
-    if !matches!(action, Action::TryCall(_)) {
-        memory.failure.get_or_insert(cause);
     }
 }

@@ -2,11 +2,9 @@
 
 use std::io::Read;
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use log::warn;
 use ureq::BodyReader;
 
@@ -36,7 +34,6 @@ pub struct Download {
     trickle_window: Duration,
     /// The time spent reading since the download last made real progress, and the bytes since.
     starved: (Duration, u64),
-    cancelled: Arc<AtomicBool>,
     pace: Pace,
     connection: Option<Connection>,
     /// The range that is being read.
@@ -68,7 +65,6 @@ impl Download {
         reference: Option<Reference>,
         settings: &config::Download,
         attempt: Attempt,
-        cancelled: Arc<AtomicBool>,
     ) -> Self {
         web.bypasses_caches = attempt.is_repeat;
         Self {
@@ -79,7 +75,6 @@ impl Download {
             attempt,
             give_up_after: settings.give_up_after.0,
             trickle_window: net::trickle_window(settings),
-            cancelled,
             pace: Pace::new(settings.limit),
             connection: None,
             offset: 0,
@@ -117,9 +112,8 @@ impl Download {
     }
 
     fn try_read(&mut self, buffer: &mut [u8]) -> Result<usize> {
-        while ![self.length, Some(self.until)].contains(&Some(self.offset))
-            && !self.cancelled.load(Relaxed)
-        {
+        while ![self.length, Some(self.until)].contains(&Some(self.offset)) {
+            wait::check_cancelled()?;
             let Some(mut connection) = self.connection.take() else {
                 self.connect()?;
                 continue;
@@ -281,7 +275,7 @@ impl Source for Download {
                 }
                 None => (error, Duration::ZERO),
             };
-            if left <= asked || self.cancelled.load(Relaxed) {
+            if left <= asked || wait::is_cancelled() {
                 return Err(match self.offset {
                     0 => error,
                     offset => error.context(format!("gave up the download at byte {offset}")),
@@ -291,10 +285,7 @@ impl Source for Download {
                 0 => warn!("{error:#}; trying again"),
                 offset => warn!("{error:#}; resuming at byte {offset}"),
             }
-            wait::sleep_while(backoff.next_pause().min(left).max(asked), &mut || {
-                ensure!(!self.cancelled.load(Relaxed), "the download was cancelled");
-                wait::check_signal()
-            })?;
+            wait::sleep(backoff.next_pause().min(left).max(asked))?;
         }
     }
 
@@ -318,7 +309,6 @@ impl Source for Download {
         let another = Self {
             web: self.web.clone(),
             reference: self.reference.clone(),
-            cancelled: self.cancelled.clone(),
             pace: self.pace.clone(),
             connection: None,
             ..*self

@@ -3,8 +3,6 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, ensure};
 
@@ -76,20 +74,13 @@ impl Location {
         text.parse().map(Self::Url)
     }
 
-    pub fn open(
-        &self,
-        settings: &config::Download,
-        attempt: Attempt,
-        cancelled: Arc<AtomicBool>,
-    ) -> Result<Box<dyn Source>> {
+    pub fn open(&self, settings: &config::Download, attempt: Attempt) -> Result<Box<dyn Source>> {
         let (web, reference) = match self {
             Self::Url(url) => (Web::new(url.clone(), settings)?, None),
             Self::Oci(it) => (it.client(settings)?, Some(it.clone())),
             Self::File(_) | Self::Stdin => return Ok(Box::new(Local::open(self)?)),
         };
-        Ok(Box::new(Download::new(
-            web, reference, settings, attempt, cancelled,
-        )))
+        Ok(Box::new(Download::new(web, reference, settings, attempt)))
     }
 
     /// The scheme, host and port of its server.
@@ -108,6 +99,14 @@ impl Location {
             Self::Url(url) => proxy::is_protected(url),
             Self::Oci(reference) => reference.is_trusted(),
             Self::File(_) | Self::Stdin => true,
+        }
+    }
+
+    /// Whether this can be read only once, as standard input or a named pipe can.
+    pub fn is_pipe(&self) -> bool {
+        match self {
+            Self::File(path) => path.exists() && !path.is_file(),
+            _ => *self == Self::Stdin,
         }
     }
 

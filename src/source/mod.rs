@@ -1,19 +1,21 @@
 //! Where the bytes of an image or a document come from.
 
+mod documents;
 mod file;
 mod http;
 mod location;
 mod oci;
+mod origin;
 
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
 
+pub use self::documents::{read_catalog, read_spec};
 pub use self::location::Location;
 pub use self::oci::Reference;
+pub use self::origin::Origin;
 use crate::fault::fail;
 use crate::release::Digest;
 
@@ -92,16 +94,5 @@ impl dyn Source + '_ {
             }
         }
         Ok(())
-    }
-}
-
-/// Dropping it stops the retries of the sources that were opened with its flag,
-/// on whichever threads they are read.
-#[derive(Default)]
-pub struct CancelOnDrop(pub Arc<AtomicBool>);
-
-impl Drop for CancelOnDrop {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
     }
 }

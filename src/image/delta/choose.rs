@@ -53,7 +53,8 @@ struct Candidate<'a> {
     cost: u64,
 }
 
-/// Fails only if the `observer` does: whatever else goes wrong means that no delta fits.
+/// Returns the delta that fits best. It fails only if it is cancelled: whatever else goes wrong
+/// means that no delta fits.
 pub fn choose(
     offers: &Offers,
     image: &Opened,
@@ -63,16 +64,8 @@ pub fn choose(
     if offers.is_empty() || !image.location.is_remote() {
         return Ok(None);
     }
-    // The observer's own error is kept aside, since all others are only logged.
-    let mut stop = None;
-    let chosen = best(offers, image, slots, &mut |progress| {
-        if stop.is_none() {
-            stop = wait::check_signal().and_then(|()| observer(progress)).err();
-        }
-        ensure!(stop.is_none(), "stopped");
-        Ok(())
-    });
-    stop.map_or_else(wait::check_signal, Err)?;
+    let chosen = best(offers, image, slots, observer);
+    wait::check_cancelled()?;
     Ok(chosen
         .inspect_err(|error| info!("using no delta: {error:#}"))
         .ok())
@@ -100,7 +93,7 @@ fn best(offers: &Offers, image: &Opened, slots: &Slots, observer: Observer) -> R
             Ok(it) if best.as_ref().is_none_or(|best| it.cost < best.cost) => best = Some(it),
             Ok(_) => {}
             Err(error) => {
-                observer(Progress::WAITING)?;
+                wait::check_cancelled()?;
                 warn!("passing over the delta from {}: {error:#}", offer.from);
                 if Reason::of(&error).is_transient() {
                     down.push(offer.source.origin());
@@ -195,11 +188,12 @@ fn search(spare: &Device, segments: &mut [Segment], observer: Observer) -> Resul
     let (mut gatherer, mut bytes, mut missing) = (Gatherer::new(), vec![0; SEGMENT], 0);
     // Zeros cost nothing to fetch.
     for segment in segments.iter_mut().filter(|it| !it.place.is_empty()) {
+        wait::check_cancelled()?;
         observer(Progress {
             activity: Activity::SEARCHING,
             bytes: segment.raw.start,
             fraction: None,
-        })?;
+        });
         if missing < PROBE_INTERVAL || missing % PROBE_INTERVAL == 0 {
             let bytes = &mut bytes[..segment.raw_length()];
             gatherer.read(spare, segment.raw.start, bytes);

@@ -1,6 +1,6 @@
 //! Finding the blocks of a packed image in the two slots.
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::path::Path;
 
 use anyhow::Result;
@@ -89,6 +89,7 @@ impl Matches {
                     self.note(place, block);
                     place = place.after(1);
                 }
+                ControlFlow::Continue(())
             })
         });
         match scanned {

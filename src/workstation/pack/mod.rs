@@ -24,7 +24,7 @@ use crate::config::{Config, Download};
 use crate::fault::{Because, Reason, fail};
 use crate::host::{ConfigFile, Host, temporary_beside};
 use crate::image::delta::choose::pays;
-use crate::image::{Expected, Format, Observer, Opened, Progress, Stream};
+use crate::image::{Expected, Format, Observer, Opened, Stream};
 use crate::release::{Label, Signature, Version};
 use crate::source::{Attempt, Authenticity, Location, Reference};
 use crate::{text, wait};
@@ -76,12 +76,8 @@ pub fn run(
     arguments: Arguments,
     root: Option<PathBuf>,
     config_file: Option<PathBuf>,
-    meter: &mut dyn FnMut(Progress),
+    observer: Observer,
 ) -> Result<String> {
-    let observer: Observer = &mut |progress| {
-        meter(progress);
-        Ok(())
-    };
     catch_hangup()?;
     // It has no use for a board's configuration unless it is given one, and needs that only
     // for a download.
@@ -121,13 +117,7 @@ pub fn run(
         refused.because(Reason::InvalidConfig)?;
     }
     let open = |source: &Location, format| {
-        Opened::new(
-            source,
-            format,
-            settings,
-            Attempt::default(),
-            &mut |_| Ok(()),
-        )
+        Opened::new(source, format, settings, Attempt::default(), &mut |_| {})
     };
     let olds = open_olds(&arguments, &|source| open(source, Format::Detected))?;
     let opened = checkable(open(&source, Format::raw_if(arguments.raw))?, &source)?;

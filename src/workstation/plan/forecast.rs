@@ -1,21 +1,8 @@
 //! A rollout on paper: each node makes its real decisions, against a copy of the
 //! cluster in which every image works.
 
-use super::member::Member;
+use super::member::{Member, Outlook};
 use super::snapshot::Snapshot;
-use crate::release::{Image, Version};
-use crate::rollout::Rest;
-
-/// What would become of one selected node.
-pub struct Outlook {
-    pub node: String,
-    pub version: Option<Version>,
-    pub board: Option<String>,
-    pub path: Vec<Image>,
-    /// One for each time that it would go down. Nodes may share a turn.
-    pub turns: Vec<usize>,
-    pub end: Rest,
-}
 
 /// In the order in which they would go.
 pub fn forecast(mut cluster: Snapshot) -> Vec<Outlook> {

@@ -1,21 +1,33 @@
 //! One selected node, as far as its Node tells.
 
-use super::forecast::Outlook;
 use super::snapshot::Snapshot;
 use crate::boot::{Boot, Record, SlotState, State};
 use crate::cluster::{Node, Profile, ProgressPhase};
 use crate::fault::Reason;
 use crate::host::OsRelease;
-use crate::release::{BoardNames, Tag, UpgradePath};
-use crate::rollout::outcome::{self, Outcome};
-use crate::rollout::{Action, Call, Change, Facts, Origin, Rest, Setup, Subject, decide, target};
+use crate::release::{BoardNames, Image, Tag, UpgradePath, Version};
+use crate::rollout::{
+    Action, Call, Change, Ending, Outcome, Pass, Setup, Subject, decide, selection,
+};
 use crate::slot::{PerSlot, Slot};
+use crate::source::Origin;
+
+/// What would become of one selected node.
+pub struct Outlook {
+    pub node: String,
+    pub version: Option<Version>,
+    pub board: Option<String>,
+    pub path: Vec<Image>,
+    /// One for each time that it would go down. Nodes may share a turn.
+    pub turns: Vec<usize>,
+    pub end: Ending,
+}
 
 pub struct Member {
     /// Its place in the snapshot's nodes.
     pub index: usize,
     pub outlook: Outlook,
-    facts: Facts,
+    pass: Pass,
     /// It may yet go down.
     is_open: bool,
 }
@@ -24,7 +36,8 @@ impl Member {
     pub fn new(cluster: &Snapshot, index: usize) -> Self {
         let node = &cluster.nodes[index];
         let profile = node.profile.as_deref().cloned().unwrap_or_default();
-        let mut facts = facts_of(node, &profile);
+        let mut pass = pass_of(node, &profile);
+        let facts = &mut pass.facts;
         for subject in [
             Subject::Node,
             Subject::Upgrades,
@@ -35,15 +48,13 @@ impl Member {
                 .into_iter()
                 .for_each(|fact| facts.learn(fact));
         }
-        let plan = target::plan(&facts, &cluster.upgrade).map(|planned| planned.plan);
-        let counting = target::newest_selecting(&facts, &node.labels)
-            .ok()
-            .flatten();
-        let failed = |reason: Reason, why| Some(Rest::Failed(reason.cause(why)));
+        let plan = selection::resolve(facts, &cluster.upgrade).map(|resolved| resolved.path);
+        let counting = selection::current(facts).ok().flatten();
+        let failed = |reason: Reason, why| Some(Ending::Failed(reason.cause(why)));
         let end = match counting.filter(|counting| counting.uid != cluster.upgrade.uid) {
             Some(newer) => {
                 let why = format!("OSUpgrade {} is newer", newer.name);
-                Some(Rest::Fine(
+                Some(Ending::Fine(
                     ProgressPhase::Skipped,
                     Some(Reason::Superseded),
                     why,
@@ -57,12 +68,12 @@ impl Member {
             None => None,
         };
         let path = match (plan, &end) {
-            (Ok(UpgradePath::Images(path)), None | Some(Rest::Failed(_))) => path,
+            (Ok(UpgradePath::Images(path)), None | Some(Ending::Failed(_))) => path,
             _ => Vec::new(),
         };
         Self {
             index,
-            facts,
+            pass,
             is_open: end.is_none(),
             outlook: Outlook {
                 node: node.name.clone(),
@@ -70,14 +81,14 @@ impl Member {
                 board: profile.compatible,
                 path,
                 turns: Vec::new(),
-                end: end.unwrap_or(Rest::Fine(ProgressPhase::Pending, None, String::new())),
+                end: end.unwrap_or(Ending::Fine(ProgressPhase::Pending, None, String::new())),
             },
         }
     }
 
     /// A control plane may wait for its own kind of lock while there is room.
     pub fn finds_no_room(&self, cluster: &Snapshot) -> bool {
-        matches!(&self.outlook.end, Rest::Failed(cause) if cause.reason == Reason::WaitingForLock)
+        matches!(&self.outlook.end, Ending::Failed(cause) if cause.reason == Reason::WaitingForLock)
             && !cluster.nodes[self.index].is_in_quorum()
     }
 
@@ -87,8 +98,9 @@ impl Member {
             return false;
         }
         let (index, outlook) = (self.index, &mut self.outlook);
-        let facts = &mut self.facts;
-        *facts = Facts::new(Setup::clone(&facts.setup), facts.board.clone());
+        let pass = &mut self.pass;
+        *pass = Pass::new(Setup::clone(&pass.facts.setup), pass.facts.board.clone());
+        let facts = &mut pass.facts;
         facts.has_kubeconfig = true;
         let node = &mut cluster.nodes[index];
         node.boot = Some(facts.board.boot.id);
@@ -98,24 +110,24 @@ impl Member {
                 .running_record()
                 .and_then(Record::kubernetes_inside);
         }
-        let finished = || Rest::Fine(ProgressPhase::Completed, None, "would be updated".into());
+        let finished = || Ending::Fine(ProgressPhase::Completed, None, "would be updated".into());
         outlook.end = loop {
-            let action = decide(facts);
-            outcome::begin(facts, &action);
-            let mut board = facts.board.clone();
+            let action = decide(pass).action;
+            pass.begin(&action);
+            let mut board = pass.facts.board.clone();
             let outcome = match &action {
                 Action::Wait { cause, .. } => {
-                    outlook.end = Rest::Failed(cause.clone());
+                    outlook.end = Ending::Failed(cause.clone());
                     return false;
                 }
-                Action::Rest(Rest::Fine(
+                Action::End(Ending::Fine(
                     ProgressPhase::Completed | ProgressPhase::Skipped,
                     None,
                     _,
                 )) if !outlook.turns.is_empty() => {
                     break finished();
                 }
-                Action::Rest(rest) => break rest.clone(),
+                Action::End(rest) => break rest.clone(),
                 // Its new labels have handed the node to another OSUpgrade.
                 Action::Call(Call::Read(Subject::Progress(other)))
                     if other.uid != cluster.upgrade.uid =>
@@ -123,14 +135,14 @@ impl Member {
                     break finished();
                 }
                 Action::Reboot => {
-                    let boot = &mut facts.board.boot;
-                    (boot.running, boot.id) = (facts.board.next, Tag::of(&boot.id.to_string()));
+                    let boot = &mut pass.facts.board.boot;
+                    (boot.running, boot.id) = (board.next, Tag::of(&boot.id.to_string()));
                     return true;
                 }
                 _ => cluster.take(index, &mut board, &action),
             };
-            outcome::finish(facts, &action, outcome.unwrap_or_else(Outcome::Failed));
-            facts.board = board;
+            pass.finish(&action, outcome.unwrap_or_else(Outcome::Failed));
+            pass.facts.board = board;
             if let Action::Record(Change::ScheduleKubeadm(_)) = action {
                 return true;
             }
@@ -140,7 +152,7 @@ impl Member {
     }
 }
 
-fn facts_of(node: &Node, profile: &Profile) -> Facts {
+fn pass_of(node: &Node, profile: &Profile) -> Pass {
     let parse = |line: &Option<String>| Record::parse(line.as_ref()?.as_bytes());
     let running = parse(&profile.running).unwrap_or(Record::new(SlotState::Good));
     let running = Record {
@@ -173,5 +185,5 @@ fn facts_of(node: &Node, profile: &Profile) -> Facts {
         was_joined_by_kubeadm: false,
         may_reboot: true,
     };
-    Facts::new(setup, board)
+    Pass::new(setup, board)
 }

@@ -13,12 +13,12 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde_json::{Value, json};
 
-use self::forecast::Outlook;
+use self::member::Outlook;
 use self::survey::{Obstacle, Plan, plan};
 use crate::cluster::{Client, ProgressPhase};
 use crate::fault::Reason;
 use crate::host::{ConfigFile, Host};
-use crate::rollout::Rest;
+use crate::rollout::Ending;
 use crate::source::Location;
 use crate::text::{self, paragraph};
 
@@ -81,13 +81,13 @@ fn default_kubeconfig() -> Vec<PathBuf> {
 
 fn end_of(outlook: &Outlook) -> (&'static str, Option<Reason>, &str) {
     match &outlook.end {
-        Rest::Fine(ProgressPhase::Completed, _, why) if outlook.turns.is_empty() => {
+        Ending::Fine(ProgressPhase::Completed, _, why) if outlook.turns.is_empty() => {
             ("current", None, why)
         }
-        Rest::Fine(ProgressPhase::Completed, _, why) => ("updated", None, why),
-        Rest::Fine(ProgressPhase::Skipped, reason, why) => ("skipped", *reason, why),
-        Rest::Fine(_, reason, why) => ("stopped", *reason, why),
-        Rest::Failed(cause) => ("stopped", Some(cause.reason), &cause.message),
+        Ending::Fine(ProgressPhase::Completed, _, why) => ("updated", None, why),
+        Ending::Fine(ProgressPhase::Skipped, reason, why) => ("skipped", *reason, why),
+        Ending::Fine(_, reason, why) => ("stopped", *reason, why),
+        Ending::Failed(cause) => ("stopped", Some(cause.reason), &cause.message),
     }
 }
 

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use super::budget::Budget;
 use crate::boot::State;
-use crate::cluster::{KubeadmConfig, Lock, Node, Peer, Pod, Upgrade};
+use crate::cluster::{Lock, Node, Pod, Upgrade};
 use crate::fault::{Cause, Reason};
 use crate::image::Verified;
+use crate::kubeadm::KubeadmConfig;
 use crate::release::{Catalog, Spec};
-use crate::rollout::outcome::Outcome;
-use crate::rollout::{Action, Call, Fact, Subject};
+use crate::rollout::{Action, Call, Fact, Outcome, Subject};
 
 /// The cluster as it would be with `upgrade` applied.
 pub struct Snapshot {
@@ -69,14 +69,17 @@ impl Snapshot {
                 {
                     return Err(Reason::DrainBlocked.cause(why));
                 }
-                Outcome::Evicted(Default::default(), Default::default())
+                Outcome::Evicted {
+                    time: Default::default(),
+                    refusals: Default::default(),
+                }
             }
-            Action::AwaitPods(_) => {
+            Action::AwaitPods { .. } => {
                 pods.retain(|pod| pod.is_node_bound);
                 self.nodes[index].volumes_in_use.clear();
                 Outcome::Slept(Default::default())
             }
-            Action::Judge | Action::Check | Action::Soak(_) => Outcome::Judged(Ok(())),
+            Action::RunTrial | Action::FinalCheck | Action::Soak(_) => Outcome::Verdict(Ok(())),
             Action::Kubeadm(Some(upgrade)) => {
                 if let Some(config) = &mut self.kubeadm {
                     config.version = upgrade
@@ -123,14 +126,7 @@ impl Snapshot {
             Subject::Catalog(source) if *source == self.spec.catalog => {
                 Fact::Catalog(source.clone(), self.catalog.clone())
             }
-            Subject::Peers(which) => {
-                let selector = which.selector();
-                let nodes = self
-                    .nodes
-                    .iter()
-                    .filter(|node| selector.matches(&node.labels));
-                Fact::Peers(which.clone(), nodes.map(Peer::from).collect())
-            }
+            Subject::Peers(which) => Fact::Peers(which.clone(), which.among(&self.nodes)),
             Subject::Pods => Fact::Pods(self.pods.get(&node.name).cloned().unwrap_or_default()),
             Subject::Volume(claim) => Fact::Volume(claim.clone(), None),
             Subject::KubeadmConfig => Fact::KubeadmConfig(self.kubeadm.clone()),

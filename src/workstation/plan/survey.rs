@@ -8,18 +8,19 @@ use log::warn;
 use ureq::http::StatusCode;
 
 use super::budget::Budget;
-use super::forecast::{Outlook, forecast};
+use super::forecast::forecast;
+use super::member::Outlook;
 use super::snapshot::Snapshot;
-use crate::cluster::{Client, KubeadmConfig, Lock, Node, Pod, ProgressPhase, Upgrade};
+use crate::cluster::{Client, Lock, Node, Pod, ProgressPhase, Upgrade};
 use crate::config::{self, Download};
 use crate::fault::{Cause, Reason, fail};
 use crate::host::Host;
 use crate::image::{Expected, Format, Observer, Opened, Stream};
+use crate::kubeadm::KubeadmConfig;
 use crate::release::{Image, Spec, Version};
-use crate::rollout::{Origin, Rest};
-use crate::source::{Attempt, Location};
+use crate::rollout::Ending;
+use crate::source::{Attempt, Location, Origin, read_catalog};
 use crate::text::Tree;
-use crate::update::calls::{locate, read_catalog};
 
 pub struct Plan {
     pub name: String,
@@ -120,7 +121,10 @@ pub fn plan(file: &str, client: &Client, host: &Host, settings: &Download) -> Re
         budgets,
         kubeadm: KubeadmConfig::get(client, false)?,
     });
-    let (mut asked, listed_in) = (Vec::new(), locate(&Origin::Cluster, &plan.spec.catalog)?);
+    let (mut asked, listed_in) = (
+        Vec::new(),
+        Origin::Cluster.locate_catalog(&plan.spec.catalog)?,
+    );
     for outlook in &outlooks {
         for image in &outlook.path {
             if !asked.contains(&image)
@@ -136,12 +140,12 @@ pub fn plan(file: &str, client: &Client, host: &Host, settings: &Download) -> Re
             asked.extend(Some(image).filter(|image| !asked.contains(image)));
         }
         match &outlook.end {
-            Rest::Failed(cause) => plan.stop(cause.clone(), Some(&outlook.node)),
-            Rest::Fine(ProgressPhase::Pending, reason, why) => plan.stop(
+            Ending::Failed(cause) => plan.stop(cause.clone(), Some(&outlook.node)),
+            Ending::Fine(ProgressPhase::Pending, reason, why) => plan.stop(
                 reason.unwrap_or(Reason::Error).cause(why),
                 Some(&outlook.node),
             ),
-            Rest::Fine(..) => {}
+            Ending::Fine(..) => {}
         }
     }
     plan.nodes = outlooks;
@@ -212,7 +216,7 @@ fn ask_for(image: &Image, catalog: Option<&Location>, settings: &Download) -> Re
     let Ok(location) = Origin::Cluster.locate(&image.url) else {
         return Ok(());
     };
-    let observer: Observer = &mut |_| Ok(());
+    let observer: Observer = &mut |_| {};
     let opened = Opened::new(
         &location,
         Format::Detected,

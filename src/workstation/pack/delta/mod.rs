@@ -207,7 +207,7 @@ mod tests {
             }
             new.truncate(SEGMENT);
             let (indexed, start) = (
-                Old::index(&old, &mut |_| Ok(())).unwrap(),
+                Old::index(&old, &mut |_| {}).unwrap(),
                 random.usize(..3) * SEGMENT,
             );
             let length = round_trip(&old, &new, start, &Matcher::pieces(&indexed, &new, start));

@@ -7,6 +7,7 @@ use anyhow::Result;
 use crate::image::delta::segment::word;
 use crate::image::packed::index::{self, BLOCK};
 use crate::image::{Activity, Observer, Progress};
+use crate::wait;
 
 /// A match is found by this many equal bytes.
 pub const SEED: usize = 12;
@@ -49,11 +50,12 @@ impl<'a> Old<'a> {
             stride,
         };
         for (done, start) in distinct.into_iter().enumerate() {
+            wait::check_cancelled()?;
             observer(Progress {
                 activity: Activity("indexing the old image"),
                 bytes: (done * BLOCK) as u64,
                 fraction: Some((done * BLOCK) as f64 / filled as f64),
-            })?;
+            });
             old.add_seeds(start);
         }
         Ok(old)

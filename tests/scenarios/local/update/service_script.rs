@@ -68,11 +68,8 @@ fn stays_up(board: &Board, service: Running, runs: usize) {
 
 #[test]
 fn a_slotup_that_dies_hangs_or_does_nothing_in_a_trial_leads_to_a_reboot() {
-    let says = |json| format!("[ $1 = run ] || exec echo '{json}'; ");
-    let (says_trial, is_lost) = (
-        says(r#""trial": true"#),
-        says(r#""running": null, "trial": false"#),
-    );
+    let answers = |status| format!("[ $1 = run ] || exit {status}; ");
+    let (says_trial, is_lost) = (answers(10), answers(1));
     for (cmdline, script, settings) in [
         ("slotup.trial=1", "exit 127".into(), ""),
         ("slotup.trial=1", "exit 0".into(), ""),

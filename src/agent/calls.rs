@@ -1,0 +1,210 @@
+//! Makes the requests that `rollout` asks for.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use log::info;
+
+use crate::board::Board;
+use crate::cluster::{Client, Listing, Lock, Node, Pod, ProgressObject, Reporter, Upgrade};
+use crate::config::{Config, Download};
+use crate::fault::{Reason, fail};
+use crate::host::{Host, clock};
+use crate::kubeadm::KubeadmConfig;
+use crate::rollout::{Call, Fact, Facts, Subject};
+use crate::source::{Location, read_catalog, read_spec};
+use crate::status::SummaryWriter;
+use crate::status::election::Observation;
+use crate::wait::{Deadline, Task};
+
+/// A fact with a number that is greater for each later fact about the same subject. The number tells
+/// whether a watch is behind a direct read.
+#[derive(Clone)]
+pub struct Versioned {
+    pub fact: Fact,
+    pub version: u64,
+}
+
+impl Versioned {
+    /// The number of objects from the apiserver is their `resourceVersion`, which grows with each write.
+    pub fn of_listing<T>(all: Listing<T>, fact: impl FnOnce(Vec<T>) -> Fact) -> Self {
+        let (fact, version) = (fact(all.items), all.version.parse().unwrap_or_default());
+        Self { fact, version }
+    }
+
+    pub fn of_node(node: Node) -> Self {
+        let version = node.resource_version.parse().unwrap_or_default();
+        let fact = Fact::Node(node);
+        Self { fact, version }
+    }
+
+    /// The number of any other fact is the uptime at which its read began.
+    pub fn read_at(uptime: Duration, fact: Fact) -> Self {
+        let version = uptime.as_micros() as u64;
+        Self { fact, version }
+    }
+}
+
+/// Where facts come from and requests go to, for as long as `run` lasts.
+pub struct Remote {
+    pub client: Client,
+    pub reporter: Arc<Reporter>,
+    pub writer: SummaryWriter,
+    pub config: Config,
+    host: Host,
+    /// The document that `run --from` names, if it names one.
+    pub from: Option<Location>,
+    /// The settings for fetching a catalog or an OSUpgrade.
+    documents: Download,
+    /// The text that has come through each pipe, since a pipe can be read only once.
+    pipes: RefCell<Vec<(Location, String)>>,
+}
+
+impl Remote {
+    /// `wait` is the value of `--wait`, which also limits the download of a document.
+    pub fn new(
+        client: Client,
+        board: &Board,
+        writer: SummaryWriter,
+        from: Option<Location>,
+        wait: Option<Duration>,
+    ) -> Self {
+        let (config, listener) = (&board.config, writer.clone());
+        let mut documents = config.download.clone();
+        documents.give_up_after.0 = documents.give_up_after.0.min(wait.unwrap_or(Duration::MAX));
+        let on_change = move |upgrade| listener.observe(Observation::Reported(upgrade));
+        let reporter = Reporter::spawn(client.clone(), config.cluster.namespace.clone(), on_change);
+        Self {
+            reporter: reporter.into(),
+            writer,
+            client,
+            config: config.clone(),
+            host: board.host.clone(),
+            from,
+            documents,
+            pipes: RefCell::default(),
+        }
+    }
+
+    /// Makes one call, and returns the fact that its answer holds, if it holds one.
+    pub fn call(
+        &self,
+        call: &Call,
+        facts: &Facts,
+        deadline: Deadline,
+    ) -> Result<Option<Versioned>> {
+        let client = &self.client.until(deadline);
+        let node = || facts.node().ok().context("the Node has not been read");
+        let changed_node = match call {
+            Call::Read(subject) => return self.read(subject, facts, deadline),
+            Call::StoreLock(lock) => {
+                let mut upgrades = facts.upgrades().unwrap_or_default().iter();
+                let upgrade = upgrades.find(|upgrade| upgrade.uid == lock.spec.upgrade_uid);
+                if !lock.store(client, node()?, upgrade)? {
+                    // Another node was first, so the locks are not what this node has read.
+                    return self.read(&Subject::Locks, facts, deadline);
+                } else if lock.spec.failed {
+                    info!("the lock {} halts {}", lock.name, lock.spec.version);
+                } else if lock.uid.is_none() {
+                    info!("took the lock {}", lock.name);
+                }
+                None
+            }
+            Call::ReleaseLock(lock) => {
+                lock.release(client)?;
+                info!("released the lock {}", lock.name);
+                None
+            }
+            Call::Cordon => node()?.set_cordon(client, true)?,
+            Call::Uncordon => {
+                let node = node()?.set_cordon(client, false)?;
+                node.inspect(|node| info!("uncordoned {}", node.name))
+            }
+            Call::Label(changes) => Some(node()?.label(client, changes)?),
+            Call::Publish(profile) => Some(node()?.publish(client, profile)?),
+            Call::DropBaseline => Some(node()?.set_baseline(client, None)?),
+        };
+        Ok(changed_node.map(Versioned::of_node))
+    }
+
+    fn read(
+        &self,
+        subject: &Subject,
+        facts: &Facts,
+        deadline: Deadline,
+    ) -> Result<Option<Versioned>> {
+        let (client, began) = (&self.client.until(deadline), clock::uptime());
+        let read_text = |location: &Location| self.read_text(location, deadline);
+        let read_now = |fact| Versioned::read_at(began, fact);
+        Ok(Some(match (subject, &self.from) {
+            (Subject::Node, _) => Versioned::of_node(Node::get(client)?),
+            (Subject::Locks, _) => {
+                Versioned::of_listing(client.list(Lock::COLLECTION)?, Fact::Locks)
+            }
+            (Subject::Upgrades, None) => {
+                Versioned::of_listing(client.list(Upgrade::COLLECTION)?, |all| {
+                    Fact::Upgrades(self.writer.observe_upgrades(all))
+                })
+            }
+            (Subject::Upgrades, Some(from)) => read_now(upgrades_in(from, &read_text(from)?)),
+            (Subject::Catalog(source), _) => {
+                let catalog = read_catalog(&facts.setup.origin, source, read_text)?;
+                read_now(Fact::Catalog(source.clone(), catalog.into()))
+            }
+            (Subject::Peers(which), _) => {
+                Versioned::of_listing(client.list(&which.query())?, |peers| {
+                    Fact::Peers(which.clone(), peers)
+                })
+            }
+            (Subject::Pods, _) => {
+                Versioned::of_listing(client.list(&Pod::on(&client.node_name()?))?, Fact::Pods)
+            }
+            (Subject::Volume(claim), _) => {
+                read_now(Fact::Volume(claim.clone(), claim.name_in_use(client)?))
+            }
+            (Subject::KubeadmConfig, _) => {
+                let config = KubeadmConfig::get(client, facts.setup.was_joined_by_kubeadm)?;
+                // This read yields no `resourceVersion`, so whatever a watch sends counts as later.
+                Versioned::read_at(Duration::ZERO, Fact::KubeadmConfig(config))
+            }
+            (Subject::Zone(name), _) => read_now(Fact::Zone(name.clone(), self.host.zone(name))),
+            (Subject::Progress(upgrade), _) => {
+                return self.open_progress(client, upgrade).map(|()| None);
+            }
+        }))
+    }
+
+    /// Fails only if the object belongs to another node or OSUpgrade. After any other error the
+    /// reporter tries again, and logs what it meets.
+    fn open_progress(&self, client: &Client, upgrade: &Upgrade) -> Result<()> {
+        match ProgressObject::open(client, &self.config.cluster.namespace, upgrade) {
+            Ok(object) => self.reporter.adopt(upgrade.tag, object),
+            Err(error) if Reason::of(&error) == Reason::ProgressConflict => return Err(error),
+            Err(_) => {}
+        }
+        Ok(())
+    }
+
+    fn read_text(&self, location: &Location, deadline: Deadline) -> Result<String> {
+        let mut pipes = self.pipes.borrow_mut();
+        if let Some((_, text)) = pipes.iter().find(|(its, _)| its == location) {
+            return Ok(text.clone());
+        }
+        let (from, settings) = (location.clone(), self.documents.clone());
+        let download = Task::spawn(move || from.read_text(&settings));
+        let Some(text) = download.wait(deadline.left())?.transpose()? else {
+            fail!(DownloadFailed, "{location} does not answer");
+        };
+        if location.is_pipe() {
+            pipes.push((location.clone(), text.clone()));
+        }
+        Ok(text)
+    }
+}
+
+/// Returns the one OSUpgrade in the `text` of the document at `from`.
+pub fn upgrades_in(from: &Location, text: &str) -> Fact {
+    Fact::Upgrades(vec![Upgrade::of(read_spec(from, text))])
+}

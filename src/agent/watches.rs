@@ -1,0 +1,187 @@
+//! The threads that follow a pass's facts, one for each subject.
+
+use std::time::Duration;
+
+use super::calls::{Remote, Versioned, upgrades_in};
+use crate::cluster::watch::watch;
+use crate::cluster::{Listing, Lock, Node, Object, ProgressObject, Upgrade};
+use crate::host::clock;
+use crate::kubeadm::KubeadmConfig;
+use crate::release::{Catalog, Tag};
+use crate::rollout::{Fact, Subject};
+use crate::source::{Location, Origin};
+use crate::wait::{self, Deadline, Latest, Throttle};
+
+/// A document in a file is read again this often.
+const FILE_INTERVAL: Duration = Duration::from_secs(5);
+/// A document behind a URL is read again this often.
+const URL_INTERVAL: Duration = Duration::from_secs(60);
+/// This long after a direct read, a watch is believed even if it seems to be older. The versions
+/// start again from a lower number if etcd is restored.
+const LONGEST_LAG: Duration = Duration::from_secs(60);
+
+/// The watches that are running. Dropping one ends its thread.
+#[derive(Default)]
+pub struct Watches {
+    running: Vec<(Subject, Latest<Versioned>)>,
+    /// The version of each recent direct read, so that a slow watch cannot undo that read.
+    reads: Vec<(Subject, u64, Deadline)>,
+    progress: Option<ProgressWatch>,
+    corrections: Throttle,
+}
+
+/// The watch of this node's own progress object.
+struct ProgressWatch {
+    upgrade: Tag,
+    /// The watch sends `None` if the object has been deleted.
+    object: Latest<Option<ProgressObject>>,
+    next_correction: Deadline,
+}
+
+impl Watches {
+    /// Notes the `answer` to a direct read or write.
+    pub fn note_read(&mut self, answer: &Versioned) {
+        let subject = answer.fact.subject();
+        self.reads
+            .retain(|(its, _, end)| *its != subject && !end.has_passed());
+        self.reads
+            .push((subject, answer.version, Deadline::after(LONGEST_LAG)));
+    }
+
+    /// Watches these `subjects` and no others, and returns the facts that have arrived since the
+    /// last call.
+    pub fn changes(
+        &mut self,
+        subjects: Vec<Subject>,
+        remote: &Remote,
+        origin: &Origin,
+    ) -> Vec<Fact> {
+        self.running
+            .retain(|(subject, _)| subjects.contains(subject));
+        for subject in subjects {
+            if self.running.iter().all(|(its, _)| *its != subject)
+                && let Some(watch) = start(&subject, remote, origin)
+            {
+                self.running.push((subject, watch));
+            }
+        }
+        let newer = |(subject, watch): &(Subject, Latest<Versioned>)| {
+            let Versioned { fact, version } = watch.take()?;
+            let mut reads = self.reads.iter();
+            let is_behind = reads
+                .any(|(its, read, end)| its == subject && *read > version && !end.has_passed());
+            (!is_behind).then_some(fact)
+        };
+        self.running.iter().filter_map(newer).collect()
+    }
+
+    /// Watches this node's progress object for `upgrade`, and has the reporter write it again if
+    /// someone else has changed or deleted it.
+    pub fn guard_progress(&mut self, upgrade: Option<&Upgrade>, remote: &Remote) {
+        self.progress
+            .take_if(|it| upgrade.is_none_or(|upgrade| upgrade.tag != it.upgrade));
+        match (&mut self.progress, upgrade) {
+            (Some(watch), _) if watch.next_correction.has_passed() => {
+                let seen = watch.object.take();
+                if seen.is_some_and(|seen| remote.reporter.correct(watch.upgrade, seen.as_ref())) {
+                    watch.next_correction = Deadline::after(self.corrections.next_pause());
+                }
+            }
+            (None, Some(upgrade)) => {
+                let (client, namespace) = (remote.client.clone(), &remote.config.cluster.namespace);
+                let node = client.node_name().unwrap_or_default();
+                let query = ProgressObject::only(namespace, &upgrade.name, &node);
+                self.progress = Some(ProgressWatch {
+                    upgrade: upgrade.tag,
+                    object: Latest::spawn(move |send| {
+                        watch(&client, &query, |mut all| send(all.items.pop()))
+                    }),
+                    next_correction: Deadline::after(Duration::ZERO),
+                });
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Starts a watch of `subject`, or returns `None` if that is not a subject which is watched.
+fn start(subject: &Subject, remote: &Remote, origin: &Origin) -> Option<Latest<Versioned>> {
+    let writer = remote.writer.clone();
+    Some(match (subject.clone(), remote.from.clone()) {
+        (Subject::Node, _) => {
+            let query = Node::only(&remote.client.node_name().ok()?);
+            // If the Node is deleted, that shows at the next request.
+            follow(remote, query, |mut nodes| nodes.pop().map(Fact::Node))
+        }
+        (Subject::Locks, _) => follow(remote, Lock::COLLECTION.into(), move |all| {
+            writer.observe_locks(&all);
+            Some(Fact::Locks(all))
+        }),
+        (Subject::Upgrades, None) => follow(remote, Upgrade::COLLECTION.into(), move |all| {
+            Some(Fact::Upgrades(writer.observe_upgrades(all)))
+        }),
+        (Subject::Upgrades, Some(from)) => poll(remote, from.clone(), move |text| {
+            Some(upgrades_in(&from, text))
+        })?,
+        (Subject::Peers(which), _) => follow(remote, which.query(), move |peers| {
+            Some(Fact::Peers(which.clone(), peers))
+        }),
+        (Subject::KubeadmConfig, _) => follow(remote, KubeadmConfig::only(), |mut all| {
+            Some(Fact::KubeadmConfig(Some(all.pop()?)))
+        }),
+        (Subject::Catalog(source), _) => {
+            let location = origin.locate_catalog(&source).ok()??;
+            poll(remote, location, move |text| {
+                let catalog = Catalog::parse(text).ok()?;
+                Some(Fact::Catalog(source.clone(), catalog.into()))
+            })?
+        }
+        (Subject::Pods | Subject::Volume(_) | Subject::Progress(_) | Subject::Zone(_), _) => {
+            return None;
+        }
+    })
+}
+
+/// Watches the objects at `query`, and sends the `fact` that they amount to whenever they change.
+fn follow<T: Object>(
+    remote: &Remote,
+    query: String,
+    fact: impl Fn(Vec<T>) -> Option<Fact> + Send + 'static,
+) -> Latest<Versioned> {
+    let client = remote.client.clone();
+    Latest::spawn(move |send| {
+        watch(&client, &query, |Listing { items, version }| {
+            let version = version.parse().unwrap_or_default();
+            fact(items)
+                .into_iter()
+                .for_each(|fact| send(Versioned { fact, version }));
+        })
+    })
+}
+
+/// Reads the document at `location` again and again, and sends what it says whenever that changes.
+fn poll(
+    remote: &Remote,
+    location: Location,
+    parse: impl Fn(&str) -> Option<Fact> + Send + 'static,
+) -> Option<Latest<Versioned>> {
+    let settings = remote.config.download.clone();
+    let interval = match location {
+        _ if location.is_pipe() => return None,
+        Location::Url(_) | Location::Oci(_) => URL_INTERVAL,
+        _ => FILE_INTERVAL,
+    };
+    Some(Latest::spawn(move |send| {
+        let mut last = None;
+        while !wait::is_cancelled() {
+            let began = clock::uptime();
+            if let Ok(text) = location.read_text(&settings)
+                && last.as_ref() != Some(&text)
+                && let Some(fact) = parse(last.insert(text))
+            {
+                send(Versioned::read_at(began, fact));
+            }
+            _ = wait::sleep(wait::jittered(interval));
+        }
+    }))
+}

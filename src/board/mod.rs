@@ -1,0 +1,104 @@
+//! The board that slotup runs on. Each of its jobs has a type of its own:
+//!
+//! - [`BootStore`] reads the slot records from the environment, and stores transitions.
+//! - [`HookRunner`] runs the integrator's hooks.
+//! - [`Clients`] makes the handles for the apiserver, the kubelet and kubeadm.
+//! - [`Board`] holds those three, the configuration and the slots' devices.
+
+mod boot_store;
+mod clients;
+mod hook_runner;
+pub mod overlap;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+pub use self::boot_store::{BootStore, fw_env_config};
+pub use self::clients::Clients;
+pub use self::hook_runner::HookRunner;
+use crate::boot::Boot;
+use crate::config::Config;
+use crate::host::Host;
+use crate::release::{BoardNames, Tag};
+use crate::slot::{Block, Extent, Layout, Slot};
+
+/// A board, as it is in this boot.
+pub struct Board {
+    pub host: Host,
+    pub config: Config,
+    /// The layout says which devices the slots are, and which slot runs.
+    pub layout: Arc<Layout>,
+    pub boot: Boot,
+    pub store: Arc<BootStore>,
+    pub hooks: HookRunner,
+    pub clients: Clients,
+}
+
+impl Board {
+    /// Opens the board. This cannot fail: what is wrong with the slots or the environment shows
+    /// when they are used, so that every command gets as far as it can.
+    pub fn open(host: Host, config: Config) -> Self {
+        let config = host.complete(config);
+        let layout = Layout::find(&config.slots, &host.cmdline(), host.is_simulated());
+        let layout = Arc::new(layout);
+        let boot = Boot {
+            running: layout.running().unwrap_or(None),
+            // A rescue system may have no /proc. `run` checks for itself that there is a boot ID.
+            id: Tag::of(&host.boot_id().unwrap_or_default()),
+            os: host.os_release(),
+        };
+        let store = Arc::new(BootStore::open(
+            &host,
+            &config,
+            layout.clone(),
+            boot.clone(),
+        ));
+        Self {
+            hooks: HookRunner::new(&host, &config, layout.clone(), store.clone()),
+            clients: Clients::new(&host, &config),
+            host,
+            config,
+            layout,
+            boot,
+            store,
+        }
+    }
+
+    /// Opens the board again, to find the devices that have appeared since.
+    pub fn reopen(&self) -> Self {
+        Self::open(self.host.clone(), self.config.clone())
+    }
+
+    /// Whether the board has rebooted since it was opened. Only a simulated board can do that
+    /// while its processes go on running.
+    pub fn has_rebooted(&self) -> bool {
+        let is_another = |id: String| !id.is_empty() && Tag::of(&id) != self.boot.id;
+        self.host.is_simulated() && self.host.boot_id().is_ok_and(is_another)
+    }
+
+    /// Checks that writing `slot` would overwrite nothing else on the disk.
+    pub fn check_no_overlap(&self, slot: Slot) -> Result<()> {
+        overlap::check_slot(&self.layout, self.store.environment().ok(), slot)
+    }
+
+    /// Whether `path` lies in a file system on one of the slots, and so is lost by an update.
+    pub fn is_inside_a_slot(&self, path: &Path) -> bool {
+        let beneath = Block::holding(path).map(|block| block.foundations());
+        let extents = beneath
+            .iter()
+            .flatten()
+            .flat_map(|it| Extent::of(&it.node()));
+        let slots = Slot::BOTH.map(|slot| self.layout.device(slot).and_then(Extent::of).ok());
+        extents.map(Some).any(|extent| slots.contains(&extent))
+    }
+
+    /// Returns the names by which an image can say that it is for this board.
+    pub fn names(&self) -> BoardNames {
+        BoardNames {
+            configured: self.config.compatible.clone(),
+            device_tree: self.host.device_tree_names(),
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! `slotup env init` rebuilds an environment that is lost.
+
+use anyhow::{Result, ensure};
+
+use super::{import, mistyped};
+use crate::board::{Board, fw_env_config, overlap};
+use crate::boot::{RECORDS, script};
+use crate::uboot::{Assignment, Env, EnvText, Store};
+
+/// Stores the `file` as the whole environment. The text may be an old backup, so
+/// what it says of the slots is not believed.
+pub fn init_environment(board: &Board, file: &EnvText, replace: bool) -> Result<String> {
+    let mut env = file.to_env();
+    check_would_boot(board, file, &env)?;
+    for name in RECORDS.0 {
+        env.set(name, "")?;
+    }
+    if env.get("upgrade_available").is_some() {
+        env.set("upgrade_available", "0")?;
+    }
+    let variable = &board.config.env.slot_variable;
+    if let Ok(Some(running)) = board.layout.running() {
+        env.set(variable, running.to_string())?;
+    }
+    match board.store.environment() {
+        Ok(store) => store.init(&env, replace)?,
+        Err(_) => {
+            let store = Store::create(&fw_env_config(&board.host, &board.config), &board.host)?;
+            overlap::check_environment(&store)?;
+            store.init(&env, replace)?;
+        }
+    }
+    let slot = env
+        .get(variable)
+        .map_or("not set".into(), String::from_utf8_lossy);
+    Ok(format!(
+        "wrote the environment: {} variables; `{variable}` is {slot}",
+        env.variables().len()
+    ))
+}
+
+/// A stored environment replaces U-Boot's built-in one, which may be booting the board now.
+fn check_would_boot(board: &Board, file: &EnvText, env: &Env) -> Result<()> {
+    ensure!(
+        env.get("bootcmd").is_some(),
+        "the file has no `bootcmd`: a stored environment replaces U-Boot's own, so the board \
+         would not boot"
+    );
+    mistyped::check_boot_values(file, env)?;
+    import::check_script_is_whole(env)?;
+    let is_for_booting =
+        |(name, _): &Assignment| name.ends_with("bootcmd") || script::reads(env, name);
+    if file.assignments.last().is_some_and(is_for_booting) {
+        import::check_last_line_is_whole(file)?;
+    }
+    // A vendor's script may run variables that it sets only at boot, and a simulated board loads
+    // no kernel. In those two cases a variable is demanded only if the stored environment has it.
+    let stored = board
+        .store
+        .environment()
+        .and_then(Store::read)
+        .unwrap_or_default();
+    let is_shipped = !board.host.is_simulated() && !script::is_elsewhere(env);
+    let mut unset = script::undefined(env);
+    // Without `altbootcmd` the board still boots, and only an install is refused.
+    unset.remove("altbootcmd");
+    unset.extend(
+        script::missing_from_the_board(env)
+            .into_iter()
+            .map(String::from),
+    );
+    let is_needed = |name: &String| {
+        name != script::WATCHDOG
+            && (stored.get(name).is_some() || is_shipped && name.starts_with("ab_"))
+    };
+    let unset: Vec<_> = unset.into_iter().filter(is_needed).collect();
+    ensure!(
+        unset.is_empty(),
+        "the board would not boot without {}; the file has to hold all of the boot script, and \
+         the board's own variables",
+        unset.join(", ")
+    );
+    Ok(())
+}

@@ -1,0 +1,87 @@
+//! `slotup env`: the U-Boot environment, as `fw_printenv` shows it.
+
+mod import;
+mod init;
+mod mistyped;
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::args::Env;
+use super::output;
+use crate::board::Board;
+use crate::config::check_variable_name;
+use crate::fault::{Because, Reason};
+use crate::text;
+use crate::uboot::{self, Assignment, EnvText, Store};
+
+pub fn run(board: &Board, command: Env) -> Result<()> {
+    match command {
+        Env::Init { file, force } => {
+            output::result(&init::init_environment(board, &read(&file)?, force)?)
+        }
+        Env::Import { file } => output::result(&import::import(board, &read(&file)?)?),
+        Env::List => print(
+            board
+                .store
+                .environment()?
+                .read()?
+                .listing()
+                .into_iter()
+                .map(Vec::from),
+        ),
+        Env::Get { name } => {
+            let value = board
+                .store
+                .environment()?
+                .read()?
+                .get(&name)
+                .map(<[u8]>::to_vec);
+            print([value.with_context(|| format!("{name:?} is not set"))?])
+        }
+        Env::Set { assignments } => {
+            let parse = |text: &OsString| {
+                uboot::assignment(text.as_bytes()).with_context(|| format!("{text:?}"))
+            };
+            change(
+                board.store.environment()?,
+                assignments.iter().map(parse).collect(),
+            )
+        }
+        Env::Unset { names } => {
+            let removal = |name: String| check_variable_name(&name).map(|()| (name, Vec::new()));
+            change(
+                board.store.environment()?,
+                names.into_iter().map(removal).collect(),
+            )
+        }
+    }
+}
+
+fn read(file: &Path) -> Result<EnvText> {
+    text::read_file_bytes(file)
+        .and_then(|text| EnvText::parse(&text).with_context(|| file.display().to_string()))
+        .because(Reason::InvalidConfig)
+}
+
+fn change(store: &Store, arguments: Result<Vec<Assignment>>) -> Result<()> {
+    let mut changes = arguments.because(Reason::InvalidConfig)?.into_iter();
+    store.update(|env| changes.try_for_each(|(name, value)| env.set(&name, value)))
+}
+
+/// A script gets the very bytes, and a terminal nothing that could steer it.
+fn print(lines: impl IntoIterator<Item = Vec<u8>>) -> Result<()> {
+    let (mut bytes, is_terminal) = (Vec::new(), io::stdout().is_terminal());
+    for line in lines {
+        bytes.extend(match is_terminal {
+            true => text::printable(&String::from_utf8_lossy(&line)).into(),
+            false => line,
+        });
+        bytes.push(b'\n');
+    }
+    output::raw(&bytes)
+}

@@ -1,0 +1,164 @@
+//! Whether an image is signed by a key that this board trusts or, on a board without a key,
+//! whether its checksum has come by a trusted path.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::board::Board;
+use crate::boot::Record;
+use crate::fault::{Because, Reason, fail};
+use crate::release::{Label, PublicKey, Signature, Version};
+use crate::{host, text};
+
+const DEFAULT_FOLDER: &str = "/etc/slotup/keys";
+
+/// What the catalog or the command line adds to an image's own header.
+#[derive(Clone, Default)]
+pub struct Provenance {
+    pub signature: Option<String>,
+    /// The document or header that gave the checksum, if it came by an unprotected path.
+    pub unprotected: Option<String>,
+    /// A person at the console, with `--allow-unsigned`.
+    pub is_waived: bool,
+}
+
+pub struct Keys {
+    pub folder: PathBuf,
+    pub keys: Vec<PublicKey>,
+}
+
+impl Keys {
+    /// Fails closed: each file that is not hidden has to hold keys.
+    pub fn of(board: &Board) -> Result<Self> {
+        let folder = Self::folder_of(board);
+        // Only the default folder may be missing. One that is configured may be on a partition
+        // that is not mounted.
+        let configured = board.config.keys.as_deref();
+        let may_be_absent = configured.is_none_or(|path| path == Path::new(DEFAULT_FOLDER));
+        let keys = read_keys(&folder, may_be_absent).context("no signature can be checked");
+        let keys = keys.because(Reason::InvalidConfig)?;
+        Ok(Self { folder, keys })
+    }
+
+    fn folder_of(board: &Board) -> PathBuf {
+        board
+            .host
+            .path_or(board.config.keys.as_deref(), DEFAULT_FOLDER)
+    }
+
+    /// Fails if the checksum has come by an `unprotected` path, and no key makes up for that.
+    pub fn check_protects(&self, unprotected: Option<&str>) -> Result<()> {
+        match unprotected.filter(|_| self.keys.is_empty()) {
+            Some(place) => fail!(
+                UntrustedChecksum,
+                "the image's checksum comes from {place} without TLS, so anyone on the way could \
+                 choose the image; use https, an inline catalog, a URL with @sha256: or `install \
+                 --sha256`, or sign the images and put the key in {}",
+                self.folder.display()
+            ),
+            None => Ok(()),
+        }
+    }
+}
+
+fn read_keys(folder: &Path, may_be_absent: bool) -> Result<Vec<PublicKey>> {
+    let files = match may_be_absent {
+        true => host::files_if_present(folder),
+        false => host::visible_files(folder),
+    };
+    let files = files.with_context(|| format!("cannot list {}", folder.display()))?;
+    if files.is_empty() {
+        host::check_no_misspelling_of(folder)?;
+    }
+    let mut keys = Vec::new();
+    for path in files {
+        let found = PublicKey::all_in(&text::read_file(&path)?);
+        keys.extend(found.with_context(|| path.display().to_string())?);
+    }
+    Ok(keys)
+}
+
+impl Provenance {
+    /// The signature is checked against what is asked for, and the request's
+    /// digest then decides about the bytes. `packed` gives the label and the
+    /// signature in the image, and is asked only for what is missing.
+    pub fn check(
+        &self,
+        board: &Board,
+        request: &Record,
+        packed: impl FnOnce() -> Result<Option<Label>>,
+    ) -> Result<()> {
+        let trusted = match self.is_waived {
+            true => Keys {
+                folder: Keys::folder_of(board),
+                keys: Vec::new(),
+            },
+            false => Keys::of(board)?,
+        };
+        trusted.check_protects(self.unprotected.as_deref())?;
+        let Keys { folder, keys } = trusted;
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let (name, folder, names) = (request.name(), folder.display(), board.names());
+        let is_complete = self.signature.is_some() && request.size.is_some();
+        let packed = if is_complete { None } else { packed()? };
+        let given = self.signature.as_deref().map(str::parse::<Signature>);
+        let given = given.transpose().with_context(|| name.clone());
+        let given = given.because(Reason::SignatureInvalid)?;
+        let Some(signature) = given.or(packed.as_ref().and_then(|label| label.signature)) else {
+            fail!(
+                SignatureMissing,
+                "{name} is not signed, and {folder} holds a key"
+            );
+        };
+        let size = request.size.or(packed.as_ref().map(|label| label.size));
+        let (Some(version), Some(digest), Some(size)) = (&request.version, request.digest, size)
+        else {
+            fail!(
+                SignatureInvalid,
+                "the signature of {name} cannot be checked without the image's size and SHA-256"
+            );
+        };
+
+        let spelling = packed.as_ref().map(|label| label.version.clone());
+        names.check(
+            packed
+                .as_ref()
+                .and_then(|label| label.compatible.as_deref()),
+        )?;
+        let boards: Vec<_> = names
+            .all()
+            .iter()
+            .cloned()
+            .map(Some)
+            .chain([None])
+            .collect();
+        // The catalog may spell the version otherwise than the signer did.
+        let spelling = spelling.filter(|its| its == version);
+        let is_signed_as = |version: &Version, compatible: &Option<String>| {
+            let label = Label {
+                version: version.clone(),
+                compatible: compatible.clone(),
+                size,
+                digest,
+                signature: None,
+            };
+            keys.iter().any(|key| key.has_signed(&label, &signature))
+        };
+        let is_signed_for = |board| {
+            spelling
+                .iter()
+                .chain([version])
+                .any(|it| is_signed_as(it, board))
+        };
+        if !boards.iter().any(is_signed_for) {
+            fail!(
+                SignatureInvalid,
+                "no key in {folder} has signed {name} with this size and SHA-256 for this board"
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,218 @@
+//! The kubelet's own files: its configuration, and the flags that kubeadm gave it.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use log::info;
+use rustix::fs::{Access, access};
+
+use crate::config::Config;
+use crate::host::{Host, process, visible_files};
+use crate::text::{self, Tree};
+
+/// kubeadm writes it up to 1.34, and kubelet 1.35 exits on it. It has done nothing since 1.29.
+pub const OBSOLETE_FLAG: &str = "--pod-infra-container-image";
+/// Changes nothing. `kubeadm upgrade` fails, up to 1.35.0, if no flag at all is left.
+const FILLER: &str = "--version=false";
+
+const FLAGS: &str = "kubeadm-flags.env";
+const VARIABLE: &str = "KUBELET_KUBEADM_ARGS=";
+
+/// The kubelet of the running image, and the files that both slots share for it.
+#[derive(Clone)]
+pub struct Kubelet {
+    pub program: PathBuf,
+    /// The kubelet's folder, which is `/var/lib/kubelet`.
+    folder: PathBuf,
+    host: Host,
+}
+
+impl Kubelet {
+    /// Returns the board's kubelet. Neither its program nor its files need to exist.
+    pub fn of(host: &Host, config: &Config) -> Self {
+        Self {
+            program: host.path_or(config.cluster.kubelet.as_deref(), "/usr/bin/kubelet"),
+            folder: host.path("/var/lib/kubelet"),
+            host: host.clone(),
+        }
+    }
+
+    /// Returns the folder of static pods, if slotup could write a manifest there. The folder need
+    /// not exist yet, since a worker may never have had a static pod.
+    pub fn static_pod_folder(&self) -> Result<PathBuf> {
+        let folder: Option<String> = self.config()?.get("staticPodPath").optional()?;
+        let folder = match folder.context("the kubelet's configuration has no staticPodPath")? {
+            absolute if absolute.starts_with('/') => self.host.path(&absolute),
+            relative => self.folder.join(relative),
+        };
+        let nearest = folder.ancestors().find(|path| path.exists());
+        access(nearest.unwrap_or(&folder).join("."), Access::WRITE_OK)
+            .with_context(|| format!("cannot write a static pod to {}", folder.display()))?;
+        Ok(folder)
+    }
+
+    /// Returns the folder in `/proc` of each process that runs the kubelet's program.
+    pub fn processes(&self) -> Vec<PathBuf> {
+        let program = self.program.canonicalize().ok();
+        let is_kubelet = |process: &PathBuf| {
+            fs::read_link(process.join("exe")).is_ok_and(|it| Some(it) == program)
+        };
+        let mut all = visible_files(&self.host.path("/proc")).unwrap_or_default();
+        all.retain(is_kubelet);
+        all
+    }
+
+    pub fn config_file(&self) -> PathBuf {
+        self.folder.join("config.yaml")
+    }
+
+    pub fn config(&self) -> Result<Tree> {
+        let path = self.config_file();
+        Tree::parse(&text::read_file(&path)?).with_context(|| path.display().to_string())
+    }
+
+    pub fn was_joined_by_kubeadm(&self) -> bool {
+        self.folder.join(FLAGS).exists()
+    }
+
+    /// The names of the flags in kubeadm's file.
+    pub fn flags(&self) -> Vec<String> {
+        let text = text::read_file(&self.folder.join(FLAGS)).unwrap_or_default();
+        let words = values(&text).flat_map(|value| words(&text[value]));
+        words.filter_map(flag_name).map(Into::into).collect()
+    }
+
+    /// Whether this image's kubelet would exit on the flag.
+    pub fn refuses(&self, flag: &str) -> bool {
+        let mut command = Command::new(&self.program);
+        command.args(["--help", &format!("{flag}=")]);
+        let is_refusal = |line: &String| line.contains(&format!("unknown flag: {flag}"));
+        process::ask("kubelet", command).is_ok_and(|(_, said)| said.iter().any(is_refusal))
+    }
+
+    pub fn help(&self) -> Result<Vec<String>> {
+        let mut command = Command::new(&self.program);
+        command.arg("--help");
+        Ok(process::ask("kubelet", command)?.1)
+    }
+
+    /// With a `backup`, the file as it was first is kept under that name.
+    pub fn drop_flags(&self, flags: &[String], backup: Option<&str>) -> Result<()> {
+        let path = self.folder.join(FLAGS);
+        let before = text::read_file(&path)?;
+        if let Some(backup) = backup.map(|name| self.backup(name))
+            && !backup.exists()
+        {
+            replace_file(&backup, &before)?;
+        }
+        replace_file(&path, &without(&before, flags))?;
+        info!("removed {} from {}", flags.join(" and "), path.display());
+        Ok(())
+    }
+
+    pub fn backup(&self, name: &str) -> PathBuf {
+        self.folder.join(format!("{FLAGS}.{name}"))
+    }
+
+    pub fn restore_flags(&self, backup: &Path) -> Result<()> {
+        fs::rename(backup, self.folder.join(FLAGS))?;
+        Ok(File::open(&self.folder)?.sync_all()?)
+    }
+}
+
+/// Whoever reads the file, after a power cut too, gets all of the old text or of the new.
+pub fn replace_file(path: &Path, text: &str) -> Result<()> {
+    let write = || -> Result<()> {
+        let folder = path.parent().context("it is in no folder")?;
+        // The kubelet passes over names that start with a dot.
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(text.as_bytes())?;
+        file.as_file().sync_all()?;
+        file.persist(path).map_err(|failure| failure.error)?;
+        Ok(File::open(folder)?.sync_all()?)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Where each value of the variable is, inside its quotes. It may span lines.
+fn values(text: &str) -> impl Iterator<Item = Range<usize>> {
+    text.match_indices(VARIABLE).filter_map(|(at, _)| {
+        let before = text[..at].rsplit('\n').next()?.trim();
+        let start = matches!(before, "" | "export").then_some(at + VARIABLE.len())?;
+        let (start, end) = match text[start..].chars().next()? {
+            quote @ ('"' | '\'') => (start + 1, quote),
+            _ => (start, '\n'),
+        };
+        let mut ends = text[start..].match_indices(end).map(|(at, _)| start + at);
+        match ends.find(|&at| !text[..at].ends_with('\\')) {
+            None if end != '\n' => None,
+            end => Some(start..end.unwrap_or(text.len())),
+        }
+    })
+}
+
+fn words(value: &str) -> impl Iterator<Item = &str> {
+    let lines = value.lines().map(|line| line.trim_end_matches('\\'));
+    let words = lines.flat_map(str::split_ascii_whitespace);
+    words.take_while(|word| !word.starts_with('#'))
+}
+
+fn flag_name(word: &str) -> Option<&str> {
+    word.split('=').next().filter(|name| name.starts_with("--"))
+}
+
+/// A flag goes with the words of its value. A variable after that may hold more flags.
+fn without(text: &str, flags: &[String]) -> String {
+    let (mut edited, mut done) = (String::new(), 0);
+    for value in values(text) {
+        // Inside the value before it, where a quote was left open.
+        if value.start < done {
+            return text.into();
+        }
+        let (mut is_dropped, mut has_value) = (false, false);
+        let mut kept: Vec<_> = words(&text[value.clone()]).collect();
+        kept.retain(|word| {
+            if word.starts_with('-') || has_value && word.starts_with('$') {
+                is_dropped = flags.iter().any(|flag| flag_name(word) == Some(flag));
+            }
+            has_value = word.contains('=') || !word.starts_with('-');
+            !is_dropped
+        });
+        if kept.is_empty() {
+            kept.push(FILLER);
+        }
+        edited += &(text[done..value.start].to_owned() + &kept.join(" "));
+        done = value.end;
+    }
+    edited + &text[done..]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flag_goes_with_its_value_and_all_else_stays() {
+        for (before, after) in [
+            (r#""--a=1 --old=x --b""#, r#""--a=1 --b""#),
+            (r#""--old x --older=y -v 2""#, r#""--older=y -v 2""#),
+            (r#"'--b=$x --old'"#, r#"'--b=$x'"#),
+            (r#""--old=1 --old=2""#, r#""--version=false""#),
+            (r#""--old=1 --a" # "ours""#, r#""--a" # "ours""#),
+            (r#""--old=\"x y\" --a=\"z\"""#, r#""--a=\"z\"""#),
+            ("\"--a \\\n  --old=1\\\n  --b\n\"", r#""--a --b""#),
+            (r#""--old $x $more --old=1 $rest""#, r#""$more $rest""#),
+            ("--old=1 --a # --b", "--a"),
+            ("\"--a --old=1", "\"--a --old=1"),
+        ] {
+            for start in ["", "  export "] {
+                let file = |value| format!("{start}{VARIABLE}{value}\n# {VARIABLE}--old=1\n");
+                assert_eq!(without(&file(before), &["--old".into()]), file(after));
+            }
+        }
+    }
+}

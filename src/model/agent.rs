@@ -1,0 +1,276 @@
+//! Plays the agent of each node, its U-Boot and its kubeadm: it takes the actions that the node decides on.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::bugs::{self, Bug};
+use super::cluster::Image;
+use super::common::{MOST_STEPS, fingerprint};
+use super::pods::Workload;
+use super::world::{Generations, Idle, Said, World, boot_id, decide};
+use super::{gates, promises};
+use crate::cluster::Mode;
+use crate::fault::Reason;
+use crate::image::Verified;
+use crate::rollout::{Action, Call, Facts, Hooks, Outcome, Subject, watched};
+use crate::status::progress;
+
+fn generations(facts: &Facts) -> Option<Generations> {
+    let all = facts.upgrades().ok()?.iter();
+    Some(all.map(|one| (one.tag, one.generation)).collect())
+}
+
+/// Also a power cut. A kernel that panics uses up its boots, and U-Boot falls back.
+pub fn reboot(world: &mut World, node: usize) {
+    let member = world.member(node);
+    let next = member.board.next.unwrap();
+    if member.image_in(next) == Some(Image::Dead) {
+        (member.board.next, member.board.counting) = (Some(next.other()), false);
+        promises::note_failure(world, node, next);
+    }
+    promises::note_reboot(world, node);
+    let member = world.member(node);
+    member.boots += 1;
+    member.board.boot.running = member.board.next;
+    member.board.boot.id = boot_id(member.boots);
+    member.is_broken &= member.image_in(member.running()) == Some(Image::Brittle);
+    member.pass.facts.refused = None;
+    world.cluster.node_mut(node).is_ready = false;
+    Rc::make_mut(&mut world.cluster.pods[node]).end_evicted();
+    world.restart(node);
+}
+
+/// Ends the wait or the rest of a node whose watches have news. Returns whether
+/// they have.
+pub fn wake(world: &mut World, node: usize) -> bool {
+    let Some(Idle(action, subjects, seen)) = world.members[node].idle.clone() else {
+        return false;
+    };
+    let mut pass = world.members[node].pass.clone();
+    for subject in &subjects {
+        pass.facts
+            .learn(world.as_read(world.cluster.read(node, subject).unwrap()));
+    }
+    pass.observe(&action, Some(world.members[node].board.clone()), Vec::new());
+    // In time a node that has failed, or waits and does not work, starts a new pass.
+    if pass.facts.findings.problem().is_some() {
+        world.restart(node);
+        return true;
+    }
+    let is_edited = seen.is_some() && seen != generations(&pass.facts);
+    let is_due = is_edited
+        || pass.facts.has_failed()
+        || pass.facts.setbacks.has_given_up
+        || !action.is_like(&decide(&pass));
+    match &*action {
+        _ if !is_due => {}
+        Action::End(_) => world.restart(node),
+        _ => {
+            pass.finish(&action, Outcome::Cancelled);
+            let member = world.member(node);
+            (member.pass, member.idle) = (pass, None);
+        }
+    }
+    is_due
+}
+
+/// An idle node reads a catalog's URL again within the hour.
+pub fn reread_catalog(world: &mut World, node: usize) {
+    let facts = &world.members[node].pass.facts;
+    let mut fresh = facts.clone();
+    for catalog in facts.remote_catalogs() {
+        fresh.learn(world.cluster.read(node, &catalog.subject()).unwrap());
+    }
+    if fingerprint(&fresh) != fingerprint(facts) {
+        world.restart(node);
+    }
+}
+
+/// Makes up to so many reads. The action that they lead to is taken in a later
+/// move, when they may be stale.
+pub fn read(world: &mut World, node: usize, mut limit: usize) -> Result<(), String> {
+    for _ in 0..MOST_STEPS {
+        let Some(action) = world.pending(node).filter(|_| limit > 0) else {
+            return Ok(());
+        };
+        match &*action {
+            Action::Call(Call::Read(_)) | Action::TryCall(Call::Read(_)) => limit -= 1,
+            // No other node can tell when these happen.
+            Action::Reread
+            | Action::TryCall(Call::Publish(_))
+            | Action::Announce(_)
+            | Action::PullImages(..)
+            | Action::Fail(_) => {}
+            Action::TakeBaseline if world.cluster.version.is_none() => {}
+            Action::Wait { .. } | Action::End(_) => {}
+            _ => return Ok(()),
+        }
+        act(world, node, &action, None)?;
+    }
+    Err("7: a node reads for ever".into())
+}
+
+/// With an `instead`, that is all that the node learns of how it went.
+pub fn act(
+    world: &mut World,
+    node: usize,
+    action: &Rc<Action>,
+    instead: Option<Outcome>,
+) -> Result<(), String> {
+    world.member(node).pass.begin(action);
+    report(world, node, action);
+    promises::check_action(world, node, action)?;
+    if let Action::Wait { .. } | Action::End(_) = **action {
+        let member = world.member(node);
+        let (subjects, seen) = (
+            watched(&member.pass.facts, action),
+            generations(&member.pass.facts),
+        );
+        member
+            .pass
+            .facts
+            .forget(|fact| subjects.contains(&fact.subject()));
+        member.pass.clear_counters();
+        member.idle = Some(Idle(action.clone(), subjects, seen));
+        return Ok(());
+    }
+    let outcome = take(world, node, action);
+    if **action == Action::Reboot {
+        reboot(world, node);
+    } else {
+        let (bug, remembered) = (world.bug, world.members[node].pass.facts.clone());
+        let member = world.member(node);
+        member.pass.finish(action, instead.unwrap_or(outcome));
+        member.pass.facts.board = member.board.clone();
+        member.pass.clear_counters();
+        bugs::plant(bug, &mut member.pass, action, &remembered);
+    }
+    promises::check_state(world, Some((node, action)))
+}
+
+fn take(world: &mut World, node: usize, action: &Action) -> Outcome {
+    let member = world.members[node].clone();
+    let running = member.image_in(member.running());
+    match action {
+        Action::Call(call) | Action::TryCall(call) => {
+            let answer = world
+                .cluster
+                .call(node, call, member.pass.facts.node().ok());
+            answer.map_or(Outcome::Done, |fact| Outcome::Learnt(world.as_read(fact)))
+        }
+        _ if world.is_overtaken(node, action) => Outcome::Cancelled,
+        Action::Record(change) => {
+            let board = &mut world.member(node).board;
+            change.apply(board).unwrap();
+            Outcome::Recorded(board.clone().into())
+        }
+        Action::Stage(target) | Action::Verify(target) => {
+            // The node forgets all pods here.
+            Rc::make_mut(&mut world.cluster.pods[node]).renumber();
+            let image = Verified::assumed(target.path[0].checksum, 1);
+            let board = &mut world.member(node).board;
+            if let Action::Stage(_) = action {
+                board.restage(target.slot, &target.request, &image).unwrap();
+            }
+            Outcome::Verified(Some(image))
+        }
+        Action::Evict(asked) => {
+            let (cluster, is_all_or_none) = (
+                &mut world.cluster,
+                world.bug == Some(Bug::AsksEveryBudgetFirst),
+            );
+            let pods = Rc::make_mut(&mut cluster.pods[node]);
+            let refusals = pods.evict(asked, cluster.is_budget_spent, is_all_or_none);
+            cluster.were_pinned_let_go[node] |=
+                cluster.workload == Workload::Pinned && pods.are_pinned_leaving();
+            // Pinned pods come back for ever, and each round takes its time.
+            let is_endless = cluster.workload == Workload::Pinned && !refusals.is_empty();
+            Outcome::Evicted {
+                time: Duration::from_secs(150 * u64::from(is_endless)),
+                refusals: bugs::as_refused(world.bug, refusals),
+            }
+        }
+        // Time passes, and so the drain's timeout comes, only while nothing else happens.
+        Action::AwaitPods { .. } => {
+            let is_in_vain = !world.cluster.tend_pods(node);
+            Outcome::Slept(Duration::from_secs(3600 * u64::from(is_in_vain)))
+        }
+        Action::RunHooks(Hooks::BeforeDrain | Hooks::PreReboot) if world.do_hooks_refuse => {
+            Outcome::Failed(Reason::HookFailed.cause("no"))
+        }
+        Action::TakeBaseline if world.cluster.version.is_some() => {
+            world.cluster.node_mut(node).baseline = Some(Box::default());
+            Outcome::Learnt(world.cluster.read(node, &Subject::Node).unwrap())
+        }
+        Action::Preflight(_) | Action::Kubeadm(_) if world.is_kubeadm_broken => {
+            Outcome::Failed(Reason::KubeadmFailed.cause("no"))
+        }
+        Action::RunHooks(Hooks::PostConfirm) | Action::Kubeadm(_) => {
+            if let Action::Kubeadm(Some(upgrade)) = action {
+                world.cluster.upgrade(node, *upgrade);
+            }
+            world.member(node).is_broken = running == Some(Image::Brittle);
+            Outcome::Done
+        }
+        Action::RunTrial | Action::FinalCheck | Action::Soak(_) => {
+            world.report_kubelet(node);
+            let outcome = gates::run(world, node, action, false);
+            let is_faded = matches!(action, Action::Soak(_)) && running == Some(Image::Fading);
+            world.member(node).is_broken |= is_faded;
+            outcome
+        }
+        _ => Outcome::Done,
+    }
+}
+
+fn report(world: &mut World, node: usize, action: &Action) {
+    let member = world.member(node);
+    // Only a status at rest is checked, and the others take time.
+    let is_lasting = matches!(
+        action,
+        Action::Wait { .. } | Action::End(_) | Action::Stage(_)
+    );
+    let Some(status) = is_lasting
+        .then(|| progress::of(&member.pass.facts, action))
+        .flatten()
+    else {
+        return;
+    };
+    for report in progress::reports(&member.pass, action, status) {
+        let at = member
+            .statuses
+            .partition_point(|said| said.upgrade < report.upgrade);
+        let old = member
+            .statuses
+            .get(at)
+            .filter(|said| said.upgrade == report.upgrade);
+        let is_written = match old {
+            Some(old) => !old.phase.is_final() || report.outdates(old.generation),
+            None => !matches!(report.mode, Mode::IfBegun(_)),
+        };
+        let path = report
+            .status
+            .planned
+            .as_ref()
+            .and_then(|plan| plan.planned_path.as_ref());
+        let next = path.and_then(|path| path.first().cloned());
+        let (generation, target) = match report.status.planned {
+            Some(plan) => (Some(plan.source_generation), plan.target_version),
+            None => old.map_or((None, None), |old| (old.generation, old.target.clone())),
+        };
+        let is_halted = report.status.reason == Some(Reason::RolloutHalted);
+        let said = Said {
+            upgrade: report.upgrade,
+            generation,
+            phase: report.status.phase,
+            reason: report.status.reason,
+            target,
+            halted: is_halted.then_some((next, report.status.current_version)),
+        };
+        if is_written {
+            member
+                .statuses
+                .splice(at..at + usize::from(old.is_some()), [said]);
+        }
+    }
+}

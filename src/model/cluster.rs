@@ -1,0 +1,250 @@
+//! The apiserver, the catalogs and the images, in miniature.
+
+use std::rc::Rc;
+use std::sync::{Arc, LazyLock};
+
+use serde_json::{Value, json};
+
+use super::pods::{self, Pods, Workload};
+use crate::cluster::{Lock, Node, Pod, Upgrade};
+use crate::kubeadm::{KubeadmConfig, KubeadmUpgrade};
+use crate::release::{Catalog, Digest, Kubernetes, VersionRef};
+use crate::rollout::{Call, Fact, Subject};
+
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+pub enum Image {
+    /// The factory's version, rebuilt.
+    Old,
+    Good,
+    /// Fails its health gates.
+    Sick,
+    /// Its kernel panics.
+    Dead,
+    /// Passes its trial, and breaks with kubeadm or the `post-confirm` hooks.
+    Brittle,
+    /// Passes every check, and breaks in its soak.
+    Fading,
+    /// What a person installs, which is in no catalog.
+    Custom,
+    /// The image passes its gates just after its boot, and fails them before `health.minUptime`.
+    ShortLived,
+}
+
+impl Image {
+    const ALL: [Self; 8] = [
+        Self::Old,
+        Self::Good,
+        Self::Sick,
+        Self::Dead,
+        Self::Brittle,
+        Self::Fading,
+        Self::Custom,
+        Self::ShortLived,
+    ];
+
+    pub fn digest(self) -> Digest {
+        static DIGESTS: LazyLock<[Digest; 8]> =
+            LazyLock::new(|| Image::ALL.map(|image| Digest::of([image as u8])));
+        DIGESTS[self as usize]
+    }
+
+    pub fn of(digest: Digest) -> Option<Self> {
+        Self::ALL.into_iter().find(|image| image.digest() == digest)
+    }
+
+    /// Whether the image cannot pass a trial, although it boots.
+    pub fn fails_its_gates(self) -> bool {
+        matches!(self, Self::Sick | Self::ShortLived)
+    }
+
+    pub fn version(self) -> &'static str {
+        match self {
+            Self::Old => "v1.32.0",
+            Self::Custom => "v1.32.7",
+            _ => "v1.32.1",
+        }
+    }
+
+    /// One in which this is the stable image.
+    fn catalog(self) -> Arc<Catalog> {
+        static CATALOGS: LazyLock<[Arc<Catalog>; 8]> = LazyLock::new(|| {
+            Image::ALL.map(|image| {
+                let (version, checksum) = (image.version(), image.digest().to_string());
+                let entry =
+                    json!({"version": version, "url": "http://images/", "checksum": checksum});
+                let text = json!({"stable": version, "images": [entry]}).to_string();
+                Catalog::parse(&text).unwrap().into()
+            })
+        });
+        CATALOGS[self as usize].clone()
+    }
+}
+
+/// An OSUpgrade, and the image that the catalog behind its URL names.
+#[derive(Clone, Hash)]
+pub struct Offer {
+    pub upgrade: Rc<Upgrade>,
+    pub image: Image,
+}
+
+impl Offer {
+    /// Later names are newer.
+    pub fn new(name: &str, image: Image, mut spec: Value) -> Self {
+        spec["version"] = "stable".into();
+        spec["catalog"] = json!({"url": format!("http://catalogs/{name}")});
+        let object =
+            json!({"metadata": {"name": name, "uid": name, "generation": 1}, "spec": spec});
+        let upgrade = Rc::new(serde_json::from_value(object).unwrap());
+        Self { upgrade, image }
+    }
+
+    pub fn has_typo(&self) -> bool {
+        self.upgrade.spec.as_ref().unwrap().version != VersionRef::Stable
+    }
+}
+
+#[derive(Clone, Hash)]
+pub struct Cluster {
+    pub nodes: Vec<Rc<Node>>,
+    pub workload: Workload,
+    pub pods: Vec<Rc<Pods>>,
+    /// For each node, whether the budget has let all of its pinned pods go since they landed.
+    pub were_pinned_let_go: Vec<bool>,
+    pub locks: Rc<Vec<Lock>>,
+    pub offers: Vec<Offer>,
+    pub is_budget_spent: bool,
+    /// In kubeadm-config. Only with one do the nodes have real kubelets.
+    pub version: Option<Kubernetes>,
+    /// What the static pods of each control plane run.
+    pub control_planes: Vec<Option<Kubernetes>>,
+}
+
+impl Cluster {
+    /// Of those that select the node, the newest.
+    pub fn offer_for(&self, node: usize) -> Option<&Offer> {
+        let selects = |offer: &&Offer| {
+            offer
+                .upgrade
+                .selector
+                .as_ref()
+                .unwrap()
+                .matches(&self.nodes[node].labels)
+        };
+        self.offers.iter().rfind(selects)
+    }
+
+    pub fn node_mut(&mut self, node: usize) -> &mut Node {
+        Rc::make_mut(&mut self.nodes[node])
+    }
+
+    pub fn locks_of(&self, node: usize) -> impl Iterator<Item = &Lock> {
+        self.locks
+            .iter()
+            .filter(move |lock| lock.spec.node_name == self.nodes[node].name)
+    }
+
+    pub fn upgrade(&mut self, node: usize, upgrade: KubeadmUpgrade) {
+        if upgrade.is_apply {
+            self.version = Some(upgrade.version);
+        }
+        self.control_planes[node] = self.control_planes[node].and(self.version);
+    }
+
+    pub fn start_pods(&mut self, node: usize) {
+        self.pods[node] = Pods::of(self.workload).into();
+        self.node_mut(node).volumes_in_use = self.pods[node].volumes();
+        self.were_pinned_let_go[node] = false;
+    }
+
+    /// The kubelet ends the evicted pods and, a moment later, releases their volumes. Returns
+    /// whether it has done either.
+    pub fn tend_pods(&mut self, node: usize) -> bool {
+        if !self.nodes[node].is_ready {
+            return false;
+        }
+        let needed = self.pods[node].volumes();
+        Rc::make_mut(&mut self.pods[node]).end_evicted()
+            || std::mem::replace(&mut self.node_mut(node).volumes_in_use, needed.clone()) != needed
+    }
+
+    /// Whether the node could reboot without ending a pod, or the use of an evicted pod's volume.
+    pub fn is_empty(&self, node: usize) -> bool {
+        let pods = &self.pods[node];
+        !pods.has_tenant(self.were_pinned_let_go[node])
+            && self.nodes[node].volumes_in_use == pods.volumes()
+    }
+
+    pub fn read(&self, node: usize, subject: &Subject) -> Option<Fact> {
+        Some(match subject {
+            Subject::Node => Fact::Node(Node::clone(&self.nodes[node])),
+            Subject::Locks => Fact::Locks(self.locks.to_vec()),
+            Subject::Upgrades => Fact::Upgrades(
+                self.offers
+                    .iter()
+                    .map(|offer| Upgrade::clone(&offer.upgrade))
+                    .collect(),
+            ),
+            Subject::Catalog(source) => {
+                let mut offers = self.offers.iter();
+                let offer =
+                    offers.find(|offer| offer.upgrade.spec.as_ref().unwrap().catalog == *source);
+                Fact::Catalog(
+                    source.clone(),
+                    offer.map_or(Image::Old, |offer| offer.image).catalog(),
+                )
+            }
+            Subject::Peers(which) => Fact::Peers(
+                which.clone(),
+                which.among(self.nodes.iter().map(|node| &**node)),
+            ),
+            Subject::Pods => {
+                let apiserver = self.control_planes[node].map(|version| Pod {
+                    is_node_bound: true,
+                    control_plane_version: Some(version),
+                    ..Pod::default()
+                });
+                Fact::Pods(self.pods[node].0.iter().cloned().chain(apiserver).collect())
+            }
+            Subject::Volume(claim) => Fact::Volume(claim.clone(), pods::attached_name(claim)),
+            Subject::KubeadmConfig => {
+                Fact::KubeadmConfig(self.version.map(|version| KubeadmConfig {
+                    version: Some(version),
+                    image_repository: None,
+                }))
+            }
+            Subject::Progress(_) | Subject::Zone(_) => return None,
+        })
+    }
+
+    /// `seen` is the Node as the caller has read it.
+    pub fn call(&mut self, node: usize, call: &Call, seen: Option<&Node>) -> Option<Fact> {
+        let cordon = |node: &Node| (node.is_cordoned, node.has_cordon_mark);
+        let is_stale = seen.map(cordon) != Some(cordon(&self.nodes[node]));
+        match call {
+            Call::Read(subject) => return self.read(node, subject),
+            Call::StoreLock(lock) => {
+                let locks = Rc::make_mut(&mut self.locks);
+                let uid = Some(format!("{} {}", lock.spec.node_name, lock.name));
+                match locks.binary_search_by(|other| other.name.cmp(&lock.name)) {
+                    Ok(at) if locks[at].uid == lock.uid => locks[at] = Lock::clone(lock),
+                    Err(at) if lock.uid.is_none() => locks.insert(
+                        at,
+                        Lock {
+                            uid,
+                            ..Lock::clone(lock)
+                        },
+                    ),
+                    _ => return self.read(node, &Subject::Locks),
+                }
+                return None;
+            }
+            Call::ReleaseLock(lock) => {
+                Rc::make_mut(&mut self.locks).retain(|other| other.uid != lock.uid);
+                return None;
+            }
+            Call::Cordon | Call::Uncordon if is_stale => return None,
+            _ => call.apply_to(self.node_mut(node)),
+        }
+        self.read(node, &Subject::Node)
+    }
+}

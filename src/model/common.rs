@@ -1,0 +1,21 @@
+//! What all parts of the model share.
+
+use std::hash::{BuildHasher, Hash};
+
+use foldhash::quality::FixedState;
+
+/// No node needs this many steps to become idle.
+pub const MOST_STEPS: usize = 400;
+
+/// Returns the hash by which the model tells one state from another.
+pub fn fingerprint(value: &impl Hash) -> u64 {
+    FixedState::default().hash_one(value)
+}
+
+/// Fails with the text of a `promise`, which begins with its number, if that promise `is_broken`.
+pub fn broken_if(is_broken: bool, promise: &str) -> Result<(), String> {
+    match is_broken {
+        true => Err(promise.into()),
+        false => Ok(()),
+    }
+}

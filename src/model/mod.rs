@@ -1,0 +1,450 @@
+//! The model of a rollout. It drives the real `rollout::decide`, the real verdicts of `health` and
+//! the real summary and election of `status` over a fleet in miniature. In every state it checks the
+//! promises of docs/rollouts.md.
+//!
+//! The nodes take their actions in every order, each on reads that the others may have outdated
+//! since. A number of faults and edits may strike at any moment. With one fault, `tests/run full`
+//! explores every state. With more, and in other runs, seeded walks take a sample of the states.
+//!
+//! - `world`, `cluster` and `pods` hold the state, and `moves` says what can happen next.
+//! - `agent` takes a node's actions, and `gates` plays its probes.
+//! - `promises`, `summary`, `settling` and `leaders` are the checks, which rely on the `witness`.
+//! - `bugs` has the planted bugs, which show that each check can fail.
+
+mod agent;
+mod bugs;
+mod cluster;
+mod common;
+mod gates;
+mod leaders;
+mod moves;
+mod pods;
+mod promises;
+mod settling;
+mod summary;
+mod witness;
+mod world;
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::rc::Rc;
+
+use serde_json::json;
+
+use self::bugs::Bug;
+use self::cluster::Image::{Brittle, Dead, Fading, Good, ShortLived, Sick};
+use self::cluster::{Image, Offer};
+use self::common::fingerprint;
+use self::leaders::Leaders;
+use self::moves::{Edit, Fault, Move};
+use self::pods::Workload::{self, Pinned, Siblings, Single, Storage};
+use self::settling::settle;
+use self::world::World;
+use crate::rollout::{Action, Call};
+use crate::sweep;
+
+const REQUESTS: [Fault; 8] = [
+    Fault::SlowRead(1),
+    Fault::SlowRead(2),
+    Fault::SlowRead(3),
+    Fault::SlowRead(4),
+    Fault::SlowRead(5),
+    Fault::LostAnswer,
+    Fault::Unreachable,
+    Fault::Crash,
+];
+const BOARDS: [Fault; 3] = [Fault::PowerCut, Fault::LoadErrors, Fault::Dies];
+const PEOPLE: [Fault; 7] = [
+    Fault::Hold,
+    Fault::Confirm,
+    Fault::Rollback,
+    Fault::Install,
+    Fault::Cordon,
+    Fault::LabelsRemoved,
+    Fault::FailedLockDeleted,
+];
+const EDITS: [Edit; 11] = [
+    Edit::Catalog(Good),
+    Edit::Catalog(Sick),
+    Edit::Nonce,
+    Edit::Pause,
+    Edit::Typo,
+    Edit::Delete,
+    Edit::Rival,
+    Edit::Circle,
+    Edit::Kubeadm,
+    Edit::Hooks,
+    Edit::Budget,
+];
+
+/// A sample takes this many walks in place of exploring every state.
+const SAMPLE_WALKS: usize = 24;
+
+/// A sample has to find a planted bug within this many walks.
+const WALKS_TO_A_BUG: usize = 2000;
+
+/// The control planes among them have kubeadm run.
+fn fleet(names: &[&str], image: Image, max_unavailable: usize, faults: u8) -> World {
+    let offer = Offer::new("first", image, json!({"maxUnavailable": max_unavailable}));
+    let mut world = World::new(names, offer, names[0].starts_with("cp"));
+    (world.faults_left, world.takes_strides) = (faults, faults == 1);
+    world
+}
+
+/// The OSUpgrade asks every node to soak.
+fn with_soak(mut world: World) -> World {
+    let soak = json!({"canary": "1h", "others": "1m"});
+    Rc::make_mut(&mut world.cluster.offers[0].upgrade).soak = serde_json::from_value(soak).unwrap();
+    world
+}
+
+fn all_moves(world: &World, faults: &[Fault], edits: &[Edit]) -> Vec<Move> {
+    let of_node = |node| {
+        faults
+            .iter()
+            .map(move |&fault| Move::Fault(node, fault))
+            .chain([Move::Step(node)])
+    };
+    let edits = edits.iter().map(|&edit| Move::Edit(edit));
+    (0..world.members.len())
+        .flat_map(of_node)
+        .chain(edits)
+        .collect()
+}
+
+/// What each move on the way to a broken promise did.
+fn retell(mut world: World, way: &[Move], broken: &str) -> String {
+    let mut story = format!("promise {broken}, after:\n");
+    for &which in way {
+        let action = match which {
+            Move::Step(node) | Move::Fault(node, _) => world.pending(node),
+            Move::Edit(_) => None,
+        };
+        let action = action.map_or("its watches".into(), |action| match &*action {
+            Action::Call(Call::StoreLock(lock)) | Action::TryCall(Call::StoreLock(lock)) => {
+                format!("store {}, failed: {}", lock.name, lock.spec.failed)
+            }
+            action => format!("{:.60}", format!("{action:?}")),
+        });
+        story += &format!("{which:?} at {action}\n");
+        if let Ok(Some(next)) = moves::make(&world, which) {
+            world = next;
+        }
+    }
+    story
+}
+
+/// Returns how many states there are, or the shortest way to a broken promise.
+fn explore(start: World, faults: &[Fault], edits: &[Edit]) -> Result<usize, String> {
+    let moves = all_moves(&start, faults, edits);
+    let mut came_from: HashMap<u64, Option<(u64, Move)>> = [(fingerprint(&start), None)].into();
+    let mut open = VecDeque::from([(fingerprint(&start), start.clone())]);
+    let mut settled = HashSet::new();
+    while let Some((here, world)) = open.pop_front() {
+        for &which in &moves {
+            let next = moves::make(&world, which).and_then(|next| {
+                let new = next.map(|next| (fingerprint(&next), next));
+                let new = new.filter(|(there, _)| !came_from.contains_key(there));
+                new.iter()
+                    .try_for_each(|(_, next)| settle(next.clone(), &mut settled).map(drop))?;
+                Ok(new)
+            });
+            let next = next.map_err(|broken| {
+                let back = std::iter::successors(Some((here, which)), |(from, _)| came_from[from]);
+                let mut way: Vec<_> = back.map(|(_, which)| which).collect();
+                way.reverse();
+                retell(start.clone(), &way, &broken)
+            })?;
+            if let Some((there, next)) = next {
+                came_from.insert(there, Some((here, which)));
+                open.push_back((there, next));
+            }
+        }
+    }
+    Ok(came_from.len())
+}
+
+/// Makes random moves, and then lets the fleet come to rest.
+fn walk(start: &World, moves: &[Move], random: &mut fastrand::Rng) -> Result<(), String> {
+    let (mut world, mut way, rarity) = (start.clone(), Vec::new(), random.u8(2..20));
+    for _ in 0..300 {
+        let which = match random.u8(..rarity) {
+            0 => *random.choice(moves).unwrap(),
+            _ => Move::Step(random.usize(..start.members.len())),
+        };
+        way.push(which);
+        let next =
+            moves::make(&world, which).map_err(|broken| retell(start.clone(), &way, &broken))?;
+        match next {
+            Some(next) => world = next,
+            None => _ = way.pop(),
+        }
+    }
+    settle(world, &mut HashSet::new())
+        .map(drop)
+        .map_err(|broken| retell(start.clone(), &way, &broken))
+}
+
+/// Explores every state in a full sweep, and otherwise takes so many seeded `walks`.
+fn check(start: World, faults: &[Fault], edits: &[Edit], walks: usize) -> Result<(), String> {
+    if sweep::is_full() {
+        return explore(start, faults, edits).map(|count| println!("explored {count} states"));
+    }
+    let (moves, mut random) = (all_moves(&start, faults, edits), sweep::random());
+    (0..sweep::size(walks)).try_for_each(|_| walk(&start, &moves, &mut random))
+}
+
+/// Takes a walk through a random fleet, with many faults.
+fn walk_anywhere(seed: u64) -> Result<(), String> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let names = [
+        ["a", "b", "c", "d", "e"],
+        ["cp-1", "cp-2", "cp-3", "d", "e"],
+    ][random.usize(..2)];
+    let image = random
+        .choice([Good, Good, Good, Sick, ShortLived, Dead, Brittle, Fading])
+        .unwrap();
+    let start = fleet(
+        &names[..random.usize(3..=5)],
+        image,
+        random.usize(1..=3),
+        12,
+    );
+    let start = match names[0] == "cp-1" && random.u8(..3) == 0 {
+        true => start.joined_from(random.usize(..3), Good),
+        false => start,
+    };
+    let start = if image == Fading || random.bool() {
+        with_soak(start)
+    } else {
+        start
+    };
+    let start = start.running(random.choice([Single, Storage, Siblings, Pinned]).unwrap());
+    let moves = all_moves(&start, &[&REQUESTS[..], &BOARDS, &PEOPLE].concat(), &EDITS);
+    walk(&start, &moves, &mut random)
+}
+
+#[track_caller]
+fn holds(world: World, faults: &[Fault], edits: &[Edit]) {
+    check(world, faults, edits, SAMPLE_WALKS).unwrap_or_else(|broken| panic!("{broken}"));
+}
+
+#[test]
+fn the_promises_hold_in_whatever_order_the_nodes_act() {
+    holds(fleet(&["a", "b", "c"], Good, 2, 0), &[], &[]);
+}
+
+#[test]
+fn they_hold_whichever_request_is_slow_lost_or_cut_short() {
+    holds(fleet(&["a", "b", "c"], Good, 2, 1), &REQUESTS, &[]);
+}
+
+#[test]
+fn they_hold_whatever_befalls_a_board() {
+    holds(
+        fleet(&["a", "b", "c"], Good, 2, 1),
+        &[&BOARDS[..], &PEOPLE].concat(),
+        &[],
+    );
+}
+
+#[test]
+fn they_hold_among_control_planes_whatever_is_edited() {
+    holds(fleet(&["cp-1", "cp-2", "c"], Good, 1, 1), &BOARDS, &EDITS);
+}
+
+#[test]
+fn they_hold_where_the_control_planes_have_joined_from_a_newer_image() {
+    let world = fleet(&["cp-1", "cp-2", "c"], Good, 1, 1);
+    let world = world.joined_from(0, Good).joined_from(1, Good);
+    holds(world, &[&REQUESTS[5..], &BOARDS].concat(), &EDITS[2..]);
+}
+
+#[test]
+fn they_hold_with_an_image_that_fails_its_trial() {
+    holds(
+        fleet(&["a", "b", "c"], Sick, 2, 1),
+        &[&REQUESTS[..], &BOARDS, &PEOPLE].concat(),
+        &EDITS,
+    );
+}
+
+#[test]
+fn they_hold_with_one_that_never_boots_or_breaks_after_its_trial() {
+    for image in [Dead, Brittle] {
+        let faults = [&REQUESTS[5..], &BOARDS, &PEOPLE].concat();
+        holds(
+            fleet(&["a", "b", "c"], image, 2, 1),
+            &faults,
+            &[Edit::Nonce, Edit::Delete],
+        );
+    }
+}
+
+#[test]
+fn they_hold_with_one_that_passes_its_gates_only_just_after_its_boot() {
+    let faults = [&REQUESTS[5..], &BOARDS].concat();
+    holds(
+        fleet(&["a", "b"], ShortLived, 2, 1),
+        &faults,
+        &[Edit::Nonce],
+    );
+}
+
+#[test]
+fn they_hold_while_nodes_soak() {
+    for image in [Good, Fading] {
+        let faults = [&REQUESTS[5..], &BOARDS, &PEOPLE].concat();
+        holds(with_soak(fleet(&["a", "b"], image, 3, 1)), &faults, &EDITS);
+    }
+    holds(
+        with_soak(fleet(&["cp-1", "b", "c"], Good, 3, 1)),
+        &BOARDS,
+        &[Edit::Replace],
+    );
+}
+
+#[test]
+fn they_hold_whatever_pods_and_budgets_the_nodes_have() {
+    let faults = [&REQUESTS[5..], &BOARDS, &[Fault::Cordon]].concat();
+    for workload in [Storage, Siblings, Pinned] {
+        let mut world = fleet(&["a", "b"], Good, 2, 1).running(workload);
+        holds(
+            world.clone(),
+            &faults,
+            &[Edit::Budget, Edit::Pause, Edit::Hooks],
+        );
+        world.cluster.is_budget_spent = true;
+        holds(world, &faults, &[Edit::Budget]);
+    }
+}
+
+#[test]
+fn a_planted_bug_of_the_drain_shows_with_the_workload_that_it_needs() {
+    let check_with = |bug, workload: Workload, walks| {
+        let mut world = fleet(&["a", "b"], Good, 1, 1).running(workload);
+        world.bug = Some(bug);
+        check(world, &[], &[Edit::Budget], walks)
+    };
+    for (promise, bug, workload) in [
+        (5, Bug::CountsVolumes, Storage),
+        (5, Bug::OverlooksRefusals, Pinned),
+        (7, Bug::AsksEveryBudgetFirst, Storage),
+        (7, Bug::WaitsForFinalizers, Siblings),
+    ] {
+        assert!(check_with(bug, Single, SAMPLE_WALKS).is_ok(), "{bug:?}");
+        let broken =
+            check_with(bug, workload, WALKS_TO_A_BUG).expect_err(&format!("{bug:?} went unseen"));
+        assert!(
+            broken.starts_with(&format!("promise {promise}:")),
+            "{bug:?}: {broken}"
+        );
+    }
+}
+
+/// `WALKS` asks for more, and `SEED` for another first one.
+#[test]
+fn they_hold_on_random_walks_with_many_faults() {
+    let setting = |name| {
+        std::env::var(name)
+            .ok()
+            .map(|text| text.parse::<u64>().unwrap())
+    };
+    let seeds = match setting("WALKS") {
+        Some(count) => Vec::from_iter((setting("SEED").unwrap_or(0)..).take(count as usize)),
+        None => sweep::sample(0..1500, 90),
+    };
+    let tell = |seed| Some(format!("seed {seed}: {}", walk_anywhere(seed).err()?));
+    let broken: Vec<_> = seeds.into_iter().filter_map(tell).collect();
+    assert!(broken.is_empty(), "{}", broken.concat());
+}
+
+#[test]
+fn a_planted_bug_breaks_each_promise() {
+    for (promise, bug, image, faults, edits) in [
+        (1, Bug::TakesAllForReady, Good, &[Fault::Dies][..], &[][..]),
+        (2, Bug::ForgetsThatItWasDown, Good, &[Fault::Dies], &[]),
+        (3, Bug::OverlooksFailedLocks, Sick, &[], &[]),
+        (
+            4,
+            Bug::ReadsTheCatalogOnce,
+            Good,
+            &[],
+            &[Edit::Catalog(Sick)],
+        ),
+        (5, Bug::OverlooksVolumes, Good, &[], &[]),
+        (6, Bug::TrustsWithoutProof, Brittle, &[], &[]),
+        (6, Bug::OverlooksTheSoak, Good, &[], &[]),
+        (6, Bug::SkipsTheMinimumUptime, ShortLived, &[], &[]),
+        (6, Bug::EndsTheSoakEarly, Fading, &[], &[]),
+        (7, Bug::GivesUpAtTheFirstRound, Good, &[], &[]),
+        (7, Bug::OverlooksItsCordon, Good, &[], &[]),
+    ] {
+        let mut world = fleet(&["a", "b", "c"], image, if promise == 7 { 3 } else { 1 }, 1);
+        if matches!(bug, Bug::OverlooksTheSoak | Bug::EndsTheSoakEarly) {
+            world = with_soak(world);
+        }
+        world.bug = Some(bug);
+        let broken =
+            check(world, faults, edits, WALKS_TO_A_BUG).expect_err(&format!("{bug:?} went unseen"));
+        assert!(
+            broken.starts_with(&format!("promise {promise}:")),
+            "{bug:?}: {broken}"
+        );
+    }
+}
+
+/// Takes a walk with an election on each node. Half of the walks end with the leader's death.
+fn walk_with_leaders(seed: u64, bug: Option<Bug>) -> Result<(), String> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let image = random.choice([Good, Good, Sick]).unwrap();
+    let mut world = fleet(&["a", "b", "c"], image, random.usize(1..=2), 4);
+    world.bug = bug;
+    let faults = [&REQUESTS[5..], &BOARDS].concat();
+    let moves = all_moves(
+        &world,
+        &faults,
+        &[Edit::Nonce, Edit::Pause, Edit::Catalog(Good)],
+    );
+    let mut leaders = Leaders::new(&world, random.fork());
+    for _ in 0..random.usize(20..150) {
+        let which = match random.u8(..10) {
+            0 => *random.choice(&moves).unwrap(),
+            _ => Move::Step(random.usize(..3)),
+        };
+        if let Some(next) = moves::make(&world, which)? {
+            leaders.follow(&world, &next, matches!(which, Move::Step(_)))?;
+            world = next;
+        }
+    }
+    if random.bool() {
+        leaders.kill_leader();
+    }
+    leaders.check_end(&settle(world, &mut HashSet::new())?)
+}
+
+#[test]
+fn some_node_keeps_the_status_true_whichever_leader_reboots_or_dies() {
+    for seed in sweep::sample(0..1000, 30) {
+        assert_eq!(walk_with_leaders(seed, None), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_planted_bug_of_the_election_shows() {
+    for (bug, broken) in [
+        (
+            Bug::NeverChecksTheLeader,
+            "7: the stored status stays false",
+        ),
+        (
+            Bug::LeadsWithItsLock,
+            "7: a node that may never come back takes the lead",
+        ),
+    ] {
+        let mut results = (0..100).map(|seed| walk_with_leaders(seed, Some(bug)));
+        assert!(
+            results.any(|result| result == Err(broken.into())),
+            "{bug:?} went unseen"
+        );
+    }
+}

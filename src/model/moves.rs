@@ -1,0 +1,312 @@
+//! All that can happen next: a node's own step, or a fault.
+
+use std::rc::Rc;
+
+use serde_json::json;
+
+use super::cluster::{Image, Offer};
+use super::common::MOST_STEPS;
+use super::world::World;
+use super::{agent, gates, promises};
+use crate::boot::{Record, Requester, Rollback, Situation, SlotState, Why};
+use crate::cluster::VERSION_LABEL;
+use crate::fault::Reason;
+use crate::image::Verified;
+use crate::release::{Spec, Tag, VersionRef};
+use crate::rollout::{Action, Call, Outcome};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Move {
+    Step(usize),
+    Fault(usize, Fault),
+    Edit(Edit),
+}
+
+/// What befalls one node.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    /// The others act between two of its reads, after so many.
+    SlowRead(usize),
+    /// A request takes effect, and its answer is lost.
+    LostAnswer,
+    /// The apiserver is away for as long as the node tries.
+    Unreachable,
+    Crash,
+    PowerCut,
+    /// U-Boot cannot load the good slot, and tries the other.
+    LoadErrors,
+    /// Its kubelet stops, or starts again.
+    Dies,
+    Hold,
+    Confirm,
+    Rollback,
+    Install,
+    /// An admin cordons it, or uncordons it and pods land.
+    Cordon,
+    LabelsRemoved,
+    FailedLockDeleted,
+}
+
+/// What befalls the cluster.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Edit {
+    Catalog(Image),
+    Nonce,
+    Pause,
+    /// The version is one that the catalog does not have, or is corrected.
+    Typo,
+    Delete,
+    /// It is deleted, and applied again.
+    Replace,
+    /// A newer OSUpgrade gives the first node another image.
+    Rival,
+    /// A newer one sends nodes that have finished back.
+    Circle,
+    Kubeadm,
+    Hooks,
+    Budget,
+}
+
+/// `None` if the move is not possible now.
+pub fn make(world: &World, which: Move) -> Result<Option<World>, String> {
+    match which {
+        Move::Step(node) if world.in_stride.is_some_and(|other| other != node) => return Ok(None),
+        Move::Fault(..) | Move::Edit(_) if world.faults_left == 0 => return Ok(None),
+        Move::Fault(node, Fault::SlowRead(_))
+            if world.in_stride.is_some_and(|other| other != node) =>
+        {
+            return Ok(None);
+        }
+        _ => {}
+    }
+    let mut next = world.clone();
+    let is_possible = match which {
+        Move::Step(node) => stride(&mut next, node)?,
+        Move::Fault(node, fault) => {
+            next.in_stride.take_if(|&mut busy| busy == node);
+            befall(&mut next, node, fault)?
+        }
+        Move::Edit(edit) => change(&mut next, edit).is_some(),
+    };
+    if !is_possible {
+        return Ok(None);
+    }
+    next.witness.is_changed_unseen |= matches!(
+        which,
+        Move::Fault(_, Fault::Install | Fault::Rollback | Fault::LoadErrors)
+            | Move::Edit(Edit::Catalog(_) | Edit::Delete)
+    );
+    next.faults_left -= u8::from(!matches!(which, Move::Step(_)));
+    promises::check_state(&mut next, None)?;
+    Ok(Some(next))
+}
+
+/// One step or, once no fault can come between them, all of a stride.
+fn stride(world: &mut World, node: usize) -> Result<bool, String> {
+    for _ in 0..MOST_STEPS {
+        let boots = world.members[node].boots;
+        let is_possible = step(world, node, usize::MAX)?;
+        let goes_on = world.pending(node).is_some_and(|next| match &*next {
+            Action::Call(Call::StoreLock(lock)) => lock.uid.is_some(),
+            Action::Soak(_) => false,
+            _ => world.members[node].boots == boots,
+        });
+        world.in_stride = (world.takes_strides && goes_on).then_some(node);
+        if world.in_stride.is_none() || world.faults_left > 0 {
+            return Ok(is_possible);
+        }
+    }
+    Err("7: a node never waits".into())
+}
+
+/// Takes the action that was decided, and makes the reads for the next one.
+pub fn step(world: &mut World, node: usize, reads: usize) -> Result<bool, String> {
+    match world.pending(node) {
+        Some(action) if !is_read(&action) => agent::act(world, node, &action, None)?,
+        Some(_) => {}
+        None if agent::wake(world, node) => {}
+        None => {
+            // A node that has no trial to wait for is Ready some time after it boots.
+            let before = world.cluster.nodes[node].clone();
+            world.report_kubelet(node);
+            return Ok(before != world.cluster.nodes[node]);
+        }
+    }
+    agent::read(world, node, reads).map(|()| true)
+}
+
+fn is_read(action: &Action) -> bool {
+    matches!(
+        action,
+        Action::Call(Call::Read(_)) | Action::TryCall(Call::Read(_))
+    )
+}
+
+fn befall(world: &mut World, node: usize, fault: Fault) -> Result<bool, String> {
+    let call = world
+        .pending(node)
+        .filter(|action| matches!(**action, Action::Call(_) | Action::TryCall(_)));
+    let cut_off_gates = world
+        .pending(node)
+        .filter(|it| gates::ask_the_cluster(world, node, it));
+    let gone = || Some(Outcome::Failed(Reason::ApiserverUnavailable.cause("gone")));
+    match (fault, call) {
+        (Fault::SlowRead(count), _) => {
+            return Ok(
+                step(world, node, count)? && world.pending(node).is_some_and(|next| is_read(&next))
+            );
+        }
+        (Fault::LostAnswer, Some(call)) if matches!(*call, Action::Call(_)) => {
+            agent::act(world, node, &call, Some(Outcome::Uncertain))?
+        }
+        (Fault::LostAnswer, Some(call)) => agent::act(world, node, &call, gone())?,
+        (Fault::Unreachable, Some(call)) => {
+            let (cluster, witness) = (world.cluster.clone(), world.witness.clone());
+            agent::act(world, node, &call, gone())?;
+            (world.cluster, world.witness) = (cluster, witness);
+        }
+        (Fault::Unreachable, None) if cut_off_gates.is_some() => {
+            let (action, witness) = (cut_off_gates.unwrap(), world.witness.clone());
+            let outcome = gates::run(world, node, &action, true);
+            let is_by_hook =
+                matches!(&outcome, Outcome::Verdict(Err(it)) if it.why != Why::Apiserver);
+            // A hook that fails comes before the apiserver, so the fault would change nothing.
+            if is_by_hook || world.is_overtaken(node, &action) {
+                return Ok(false);
+            }
+            agent::act(world, node, &action, Some(outcome))?;
+            world.witness = witness;
+        }
+        (Fault::Crash, _) => world.restart(node),
+        (Fault::PowerCut, _) => agent::reboot(world, node),
+        (Fault::Dies, _) => {
+            world.member(node).is_dead ^= true;
+            world.report_kubelet(node);
+        }
+        (Fault::Cordon, _) => {
+            world.cluster.node_mut(node).is_cordoned ^= true;
+            if !world.cluster.nodes[node].is_cordoned {
+                world.cluster.start_pods(node);
+            }
+        }
+        (Fault::LabelsRemoved, _) => {
+            world
+                .cluster
+                .node_mut(node)
+                .labels
+                .retain(|key, _| !key.starts_with("monok8s"));
+            promises::note_evidence_lost(world, node);
+        }
+        (Fault::FailedLockDeleted, _) => {
+            let failed = world
+                .cluster
+                .locks_of(node)
+                .find(|lock| lock.spec.failed && !lock.is_still_down);
+            let Some(lock) = failed.cloned() else {
+                return Ok(false);
+            };
+            Rc::make_mut(&mut world.cluster.locks).retain(|other| *other != lock);
+            world
+                .witness
+                .lift(|image| image.digest().to_string() == lock.spec.checksum);
+        }
+        (Fault::LostAnswer | Fault::Unreachable, None) => return Ok(false),
+        _ => return Ok(at_the_board(world, node, fault).is_some()),
+    }
+    Ok(true)
+}
+
+fn at_the_board(world: &mut World, node: usize, fault: Fault) -> Option<()> {
+    let member = world.member(node);
+    let (running, spare) = (member.running(), member.running().other());
+    let board = &mut member.board;
+    match fault {
+        Fault::Hold => board.hold ^= true,
+        Fault::Confirm => {
+            board.confirm(false).ok().filter(|&confirmed| confirmed)?;
+            promises::note_change(world, node);
+        }
+        Fault::Rollback => match board.roll_back(false).ok()? {
+            Rollback::Begun(_) => {
+                promises::note_return(world, node, spare);
+                promises::note_failure(world, node, running);
+                agent::reboot(world, node);
+            }
+            Rollback::Disarmed(_) => promises::note_failure(world, node, spare),
+            Rollback::AlreadyPending(_) => return None,
+        },
+        Fault::Install => {
+            let image = Verified::assumed(Image::Custom.digest(), 1);
+            let request = Record {
+                version: Image::Custom.version().parse().ok(),
+                is_kubeadm_due: board.is_kubeadm_pending(),
+                by: Some(Requester::Console),
+                ..Record::new(SlotState::Writing)
+            };
+            board.begin_write(spare, &request).ok()?;
+            board.stage(spare, &image).ok()?;
+            board.arm(spare, &request, &image).ok()?;
+            promises::note_evidence_lost(world, node);
+            agent::reboot(world, node);
+        }
+        _ => {
+            let is_whole = matches!(
+                board.state_of(spare),
+                Some(SlotState::Staged | SlotState::Bad)
+            );
+            (is_whole && board.situation() == Situation::Settled).then_some(())?;
+            (member.image_in(spare) != Some(Image::Dead)).then_some(())?;
+            (member.board.next, member.board.counting) = (Some(spare), true);
+            agent::reboot(world, node);
+        }
+    }
+    Some(())
+}
+
+pub fn change(world: &mut World, edit: Edit) -> Option<()> {
+    let (offers, first_node) = (&mut world.cluster.offers, &world.cluster.nodes[0].name);
+    let is_alone = offers.len() == 1 && offers[0].upgrade.name == "first";
+    let mut edit_spec = |edit: fn(&mut Spec)| {
+        let upgrade = Rc::make_mut(&mut offers.first_mut()?.upgrade);
+        upgrade.generation += 1;
+        edit(std::sync::Arc::make_mut(upgrade.spec.as_mut().ok()?));
+        Some(())
+    };
+    match edit {
+        Edit::Nonce => edit_spec(|spec| spec.retry_nonce += "+")?,
+        Edit::Typo => edit_spec(|spec| {
+            let is_right = spec.version == VersionRef::Stable;
+            spec.version = if is_right { "v9.9.9" } else { "stable" }.parse().unwrap();
+        })?,
+        Edit::Pause => edit_spec(|spec| spec.paused ^= true)?,
+        Edit::Catalog(image) => {
+            offers
+                .first_mut()
+                .filter(|offer| offer.image != image)?
+                .image = image
+        }
+        Edit::Delete => _ = offers.first().cloned().map(|_| offers.remove(0))?,
+        Edit::Replace => {
+            let upgrade = Rc::make_mut(&mut offers.first_mut()?.upgrade);
+            upgrade.uid += "+";
+            upgrade.tag = Tag::of(&upgrade.uid);
+        }
+        Edit::Rival if is_alone => {
+            let spec = json!({"nodeSelector": {"matchLabels": {"name": first_node}}});
+            offers.push(Offer::new("second", Image::Good, spec));
+        }
+        Edit::Circle if is_alone => {
+            let selector = json!({"matchLabels": {VERSION_LABEL: Image::Good.version()}});
+            offers.push(Offer::new(
+                "second",
+                Image::Old,
+                json!({"nodeSelector": selector, "allowDowngrade": true}),
+            ));
+        }
+        Edit::Rival | Edit::Circle => return None,
+        Edit::Kubeadm => world.is_kubeadm_broken ^= true,
+        Edit::Hooks => world.do_hooks_refuse ^= true,
+        Edit::Budget => world.cluster.is_budget_spent ^= true,
+    }
+    Some(())
+}

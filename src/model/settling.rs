@@ -1,0 +1,171 @@
+//! The seventh promise: when faults stop, the fleet comes to rest in a true state.
+
+use std::collections::HashSet;
+
+use super::cluster::{Image, Offer};
+use super::common::{MOST_STEPS, broken_if, fingerprint};
+use super::promises::{holds, works};
+use super::world::World;
+use super::{agent, moves, summary};
+use crate::boot::SlotState;
+use crate::cluster::{IMAGE_LABEL, Lock, Node, ProgressPhase, VERSION_LABEL};
+use crate::fault::Reason;
+
+const MOST_BOOTS: u8 = 6;
+
+/// Ends every fault, lets the nodes take turns, and checks where they come to rest.
+/// `settled` are the states from which they are known to.
+pub fn settle(mut world: World, settled: &mut HashSet<u64>) -> Result<World, String> {
+    (
+        world.is_kubeadm_broken,
+        world.do_hooks_refuse,
+        world.cluster.is_budget_spent,
+    ) = (false, false, false);
+    (world.faults_left, world.in_stride) = (0, None);
+    if world.cluster.offers.first().is_some_and(Offer::has_typo) {
+        moves::change(&mut world, moves::Edit::Typo);
+    }
+    let nodes = 0..world.members.len();
+    let boots: Vec<_> = world.members.iter().map(|member| member.boots).collect();
+    for node in nodes.clone() {
+        if world.members[node].is_dead {
+            world.member(node).is_dead = false;
+            world.report_kubelet(node);
+        }
+    }
+    let (mut passed, mut last_idle) = (Vec::new(), None);
+    for _ in 0..MOST_STEPS {
+        let here = fingerprint(&world);
+        passed.push(here);
+        match nodes
+            .clone()
+            .find(|&node| world.members[node].idle.is_none())
+        {
+            _ if settled.contains(&here) => {
+                settled.extend(passed);
+                return Ok(world);
+            }
+            Some(node) => _ = moves::step(&mut world, node, usize::MAX)?,
+            None if last_idle.replace(here) == Some(here) => {
+                check_rest(&world)?;
+                summary::check_rest(&world)?;
+                settled.insert(here);
+            }
+            None => {
+                for node in nodes.clone() {
+                    world.report_kubelet(node);
+                    agent::reread_catalog(&mut world, node);
+                    agent::wake(&mut world, node);
+                }
+            }
+        }
+        if nodes
+            .clone()
+            .any(|node| world.members[node].boots > boots[node] + MOST_BOOTS)
+        {
+            return Err("7: a node reboots again and again".into());
+        }
+    }
+    Err("7: the nodes never come to rest".into())
+}
+
+/// Called when no fault is left, and no node has anything to do.
+fn check_rest(world: &World) -> Result<(), String> {
+    let is_stuck = |node: usize| {
+        let member = &world.members[node];
+        !works(world, node) || member.board.hold && member.board.is_down_for_update()
+    };
+    let is_halted = world.cluster.locks.iter().any(|lock| lock.spec.failed)
+        || (0..world.members.len()).any(is_stuck);
+    for (node, member) in
+        world.members.iter().enumerate().filter(|&(node, member)| {
+            !(is_stuck(node) || is_halted && member.board.is_kubeadm_due())
+        })
+    {
+        let (me, offer) = (&world.cluster.nodes[node], world.cluster.offer_for(node));
+        let is_restless = !member.pass.facts.has_failed()
+            && member.pass.facts.findings.problem().is_none()
+            && agent::wake(&mut world.clone(), node);
+        broken_if(is_restless, "7: a node makes one pass after another")?;
+        let is_asked = |lock: &Lock| {
+            world
+                .cluster
+                .offers
+                .iter()
+                .any(|offer| offer.image.digest().to_string() == lock.spec.checksum)
+        };
+        let is_left = me.has_cordon_mark
+            || me.baseline.is_some()
+            || world
+                .cluster
+                .locks_of(node)
+                .any(|lock| holds(&lock) || !is_asked(lock));
+        broken_if(is_left, "7: a cordon, a lock or a baseline is left")?;
+
+        let (running, version) = (
+            member.image_in(member.running()),
+            member.board.running_version().unwrap(),
+        );
+        let is_true = |key, value: Option<String>| me.labels.get(key) == value.as_ref();
+        let has_failed_soak = world.cluster.locks_of(node).any(|lock| {
+            let is_running =
+                running.is_none_or(|image| image.digest().to_string() == lock.spec.checksum);
+            is_running
+                && world
+                    .cluster
+                    .offers
+                    .iter()
+                    .any(|offer| offer.upgrade.soak.is_asked())
+        });
+        let completed = running.map(|image| Node::image_label(image.digest()));
+        broken_if(
+            !(is_true(IMAGE_LABEL, completed) || has_failed_soak && is_true(IMAGE_LABEL, None)),
+            "7: the image's label is false",
+        )?;
+        for other in &world.cluster.offers {
+            let status = member
+                .statuses
+                .iter()
+                .find(|said| said.upgrade == other.upgrade.tag);
+            let status = status.map(|said| (said.phase, said.reason));
+            if offer.is_none_or(|offer| offer.upgrade != other.upgrade) {
+                broken_if(
+                    status.is_some_and(|(phase, _)| !phase.is_final()),
+                    "7: a status has no end",
+                )?;
+                continue;
+            }
+            let has_arrived = running
+                .map_or(other.image.version() == version.to_string(), |image| {
+                    image == other.image
+                });
+            let (cluster, inside) = (&world.cluster, version.kubernetes());
+            let is_ahead = cluster.version.is_some() && cluster.version < inside;
+            let is_led =
+                cluster.version.is_none() || cluster.version >= other.image.version().parse().ok();
+            let is_true = match status {
+                Some((ProgressPhase::Completed, _)) => {
+                    has_arrived && !is_ahead && is_true(VERSION_LABEL, Some(version.to_string()))
+                }
+                Some((_, Some(Reason::Held))) => member.board.hold,
+                Some((_, Some(Reason::Paused))) => other.upgrade.spec.as_ref().unwrap().paused,
+                Some((_, Some(Reason::AlreadyNewer))) => {
+                    running == Some(Image::Custom) || cluster.control_planes[node] > inside
+                }
+                // Each control plane has to give its own reason for not going first.
+                Some((_, Some(Reason::VersionSkew))) if is_ahead || !is_led => {
+                    !me.is_control_plane()
+                }
+                Some((_, Some(Reason::Superseded))) => world.cluster.offers.len() > 1,
+                Some((_, Some(Reason::RolledBack))) => {
+                    member.board.state_of(member.running().other()) == Some(SlotState::Bad)
+                }
+                Some((_, Some(Reason::SoakFailed))) => has_failed_soak,
+                Some((ProgressPhase::Pending, Some(reason))) => reason.is_waiting() && is_halted,
+                _ => false,
+            };
+            broken_if(!is_true, &format!("7: {} rests as {status:?}", me.name))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,131 @@
+//! The status of each OSUpgrade, as the real function makes it of the model's objects.
+
+use std::time::{Duration, SystemTime};
+
+use super::cluster::Offer;
+use super::common::broken_if;
+use super::world::{Said, World};
+use crate::cluster::{PeerStatus, Peers, ProgressPhase, RolloutState, Summary};
+use crate::status::summary::{self, Census};
+
+/// Returns what the node has last reported to the OSUpgrade of `offer`.
+pub fn said<'a>(world: &'a World, node: usize, offer: &Offer) -> Option<&'a Said> {
+    let mut statuses = world.members[node].statuses.iter();
+    statuses.find(|said| said.upgrade == offer.upgrade.tag)
+}
+
+/// Calls `read` with the census that a node would take for `offer` at the time `now`.
+pub fn with_census<T>(
+    world: &World,
+    offer: &Offer,
+    now: Duration,
+    read: impl FnOnce(&Census) -> T,
+) -> T {
+    let nodes = &world.cluster.nodes;
+    let status = |node: usize| {
+        let said = said(world, node, offer)?;
+        let (next, current) = said.halted.clone().unwrap_or_default();
+        Some(PeerStatus {
+            node: nodes[node].name.clone(),
+            upgrade_uid: offer.upgrade.uid.clone(),
+            generation: said.generation?,
+            phase: Some(said.phase),
+            reason: said.reason.map(|it| format!("{it:?}")).unwrap_or_default(),
+            target: said.target.clone(),
+            next,
+            current,
+            ..PeerStatus::default()
+        })
+    };
+    let list = |which: Peers| which.among(nodes.iter().map(|node| &**node));
+    let [selected, concerned] = Census::peers_of(&offer.upgrade).map(list);
+    read(&Census {
+        selected: &selected,
+        concerned: &concerned,
+        locks: &world.cluster.locks,
+        statuses: &Vec::from_iter((0..nodes.len()).filter_map(status)),
+        now: SystemTime::UNIX_EPOCH + now,
+        timeout: Duration::ZERO,
+    })
+}
+
+fn summarize(world: &World, offer: &Offer) -> Summary {
+    with_census(world, offer, Duration::ZERO, |census| {
+        summary::of(&offer.upgrade, census, &Summary::default())
+    })
+}
+
+/// In every state: `Ready` is never early.
+pub fn check_ready(world: &World) -> Result<(), String> {
+    let nodes = 0..world.members.len();
+    let Some(offer) = world
+        .cluster
+        .offers
+        .first()
+        .filter(|_| !world.witness.is_changed_unseen)
+    else {
+        return Ok(());
+    };
+    // Most states are far from it, and a summary takes time.
+    let has_ended = |node| said(world, node, offer).is_some_and(|said| said.phase.is_final());
+    if nodes.clone().filter(|&node| !has_ended(node)).count() > 1 {
+        return Ok(());
+    }
+    let is_behind = |node: usize| {
+        let version = world.members[node]
+            .board
+            .running_version()
+            .unwrap()
+            .to_string();
+        let is_its = world
+            .cluster
+            .offer_for(node)
+            .is_some_and(|its| its.upgrade == offer.upgrade);
+        let mut locks = world.cluster.locks_of(node);
+        is_its && (offer.has_typo() || *version < *offer.image.version())
+            || locks.any(|lock| !lock.spec.failed && lock.spec.upgrade_uid == offer.upgrade.uid)
+    };
+    broken_if(
+        nodes.clone().any(is_behind)
+            && summarize(world, offer).state() == Some(RolloutState::Ready),
+        "6: the OSUpgrade is Ready before its nodes have finished",
+    )
+}
+
+/// At rest: it is `Ready` if all have finished, and `Stalled` by a node that has failed.
+pub fn check_rest(world: &World) -> Result<(), String> {
+    use ProgressPhase::{Completed, Failed, Skipped};
+    for offer in &world.cluster.offers {
+        let (nodes, selector) = (
+            &world.cluster.nodes,
+            offer.upgrade.selector.as_ref().unwrap(),
+        );
+        let selected = || (0..nodes.len()).filter(|&node| selector.matches(&nodes[node].labels));
+        let phase = |node| said(world, node, offer).map(|said| said.phase);
+        let is_halted = |node| said(world, node, offer).is_some_and(|said| said.halted.is_some());
+        let expected = match () {
+            _ if selected().any(|node| phase(node) == Some(Failed) || is_halted(node)) => {
+                RolloutState::Stalled
+            }
+            _ if selected().count() == 0
+                || world.cluster.locks.iter().any(|lock| lock.spec.failed) =>
+            {
+                continue;
+            }
+            _ if selected().all(|node| matches!(phase(node), Some(Completed | Skipped))) => {
+                RolloutState::Ready
+            }
+            _ => RolloutState::Reconciling,
+        };
+        let summary = summarize(world, offer);
+        let condition = summary.condition(expected).unwrap();
+        let names_a_node = nodes
+            .iter()
+            .any(|node| condition.message.contains(&format!("{}:", node.name)));
+        broken_if(
+            condition.status != "True" || expected == RolloutState::Stalled && !names_a_node,
+            &format!("7: {} rests as {condition:?}", offer.upgrade.name),
+        )?;
+    }
+    Ok(())
+}

@@ -1,0 +1,196 @@
+//! Waiting: the node waits for its turn, and then takes its locks.
+//!
+//! These rules are asked before the node takes a lock, and again before every later action up to the
+//! arming. So of two nodes that both saw room for one, the later sees the other's lock. If a rule
+//! then makes the node wait, the node first lifts its cordon and releases its locks.
+//!
+//! The phase is finished once the node holds its locks and nothing stands in the way. `draining`
+//! is next.
+
+use crate::cluster::{Lock, LockSpec};
+use crate::fault::Reason;
+use crate::rollout::action::{Action, Call};
+use crate::rollout::facts::Facts;
+use crate::rollout::outcome::Outcome;
+use crate::rollout::step::{Step, first_unfinished, need};
+use crate::rollout::update::{Update, Work};
+use crate::rollout::{control_plane, records, room};
+
+/// What has to be true before a node in a cluster goes down, in the order in which it is asked. The
+/// first rule that waits gives the node's status. A new condition belongs before [`take_locks`].
+const RULES: &[fn(&Facts, &Update) -> Step] = &[
+    |facts, _| control_plane::wait_for_quorum(facts),
+    control_plane::wait_for_version_skew,
+    wait_until_ready_after_boot,
+    |facts, _| control_plane::wait_for_lock(facts),
+    room::wait_for_lock_holders,
+    room::wait_for_not_ready_nodes,
+    take_locks,
+];
+
+/// What this phase remembers in a pass.
+#[derive(Clone, Default, Hash)]
+pub struct State {
+    /// The node has cordoned itself or evicted a pod, so the end of the window no longer stops it.
+    has_begun_drain: bool,
+}
+
+impl State {
+    pub fn begin(&mut self, action: &Action) {
+        self.has_begun_drain &= !action.restarts_the_way_down();
+    }
+
+    pub fn note(&mut self, action: &Action, outcome: &Outcome) {
+        self.has_begun_drain |= matches!(
+            (action, outcome),
+            (Action::Call(Call::Cordon), Outcome::Learnt(_)) | (_, Outcome::Evicted { .. })
+        );
+    }
+}
+
+pub fn step(facts: &Facts, state: &State, update: &Update) -> Step {
+    wait_for_window(facts, state, update)
+        .then(|()| run_preflight(facts, update))
+        .then(|()| verify_slot(facts, update))
+        .then(|()| match facts.follows_cluster() {
+            true => first_unfinished(RULES.iter().map(|rule| rule(facts, update))),
+            false => Step::Finished(()),
+        })
+}
+
+/// Waits for the maintenance window. What has begun inside the window is seen through.
+fn wait_for_window(facts: &Facts, state: &State, update: &Update) -> Step {
+    let has_begun = state.has_begun_drain || facts.findings.have_pre_reboot_hooks_passed;
+    let Some(window) = update.resolved.spec.window.as_ref().filter(|_| !has_begun) else {
+        return Step::Finished(());
+    };
+    let zone = need!(window.zone_name().map(|name| facts.zone(name)).transpose());
+    match window.check(facts.now, zone) {
+        Ok(()) => Step::Finished(()),
+        Err(cause) => Step::wait(cause.reason, cause.message),
+    }
+}
+
+/// An update that only runs kubeadm has no trial, so kubeadm's preflight runs here. The preflight
+/// fails while another control plane is down or being updated, so the node waits for those first.
+fn run_preflight(facts: &Facts, update: &Update) -> Step {
+    match update.work {
+        Work::Kubeadm { version, .. } if !facts.findings.has_passed_preflight => {
+            control_plane::wait_for_quorum(facts)
+                .then(|()| control_plane::wait_for_lock(facts))
+                .then(|()| {
+                    let command = need!(control_plane::kubeadm_command(facts, version));
+                    Step::Do(Action::Preflight(command))
+                })
+        }
+        _ => Step::Finished(()),
+    }
+}
+
+/// A slot that was staged before a wait, or by another process, is read again once the node has its
+/// lock. Something may have written to it meanwhile.
+fn verify_slot(facts: &Facts, update: &Update) -> Step {
+    if let Some(target) = update.target()
+        && facts.findings.verified.map(|it| it.digest()) != target.request.digest
+        && (!facts.follows_cluster() || need!(room::has_live_lock(facts)))
+    {
+        return Step::Do(Action::Verify(target.clone().into()));
+    }
+    Step::Finished(())
+}
+
+/// A node that has just booted is NotReady for a while. It waits, or it would count as a node that
+/// was down already, whose failure halts nobody.
+fn wait_until_ready_after_boot(facts: &Facts, _: &Update) -> Step {
+    let node = need!(facts.node());
+    let has_lock = need!(facts.own_locks())
+        .iter()
+        .any(|lock| !lock.spec.failed);
+    if facts.is_starting && !node.is_ready && !has_lock && !facts.is_down() {
+        let name = &node.name;
+        let message = format!("waiting for {name} itself to be Ready, since it has just booted");
+        return Step::wait(Reason::NodesNotReady, message);
+    }
+    Step::Finished(())
+}
+
+/// Takes the `control-plane` lock if the node needs it, and then a reboot lock.
+fn take_locks(facts: &Facts, update: &Update) -> Step {
+    room::choose_reboot_lock(facts, update).then(|reboot_lock| {
+        let mut held = need!(facts.own_locks());
+        held.retain(|lock| !lock.spec.failed);
+        let (node, upgrade) = (need!(facts.node()), update.resolved.upgrade);
+        let lock = |name: &str, uid: Option<&String>| Lock {
+            name: name.into(),
+            uid: uid.cloned(),
+            spec: LockSpec {
+                node_name: node.name.clone(),
+                upgrade: upgrade.name.clone(),
+                upgrade_uid: upgrade.uid.clone(),
+                version: update.request().name(),
+                checksum: records::checksum_of(update.request()).unwrap_or_default(),
+                ..LockSpec::default()
+            },
+            nonce: update.request().nonce,
+            boot: Some(facts.board.boot.id),
+            // What the node does on its way down may itself make it NotReady.
+            was_not_ready: !node.is_ready && held.iter().all(|lock| lock.was_not_ready),
+            ..Lock::default()
+        };
+        // A lock that the node holds already has to say what the node goes down for now.
+        let outdated = held.iter().find_map(|&old| {
+            Some(lock(&old.name, old.uid.as_ref())).filter(|wanted| wanted != old)
+        });
+        let control_plane_lock =
+            need!(control_plane::can_take_lock(facts)).then_some(Lock::CONTROL_PLANE);
+        let missing = control_plane_lock.or(reboot_lock.as_deref());
+        match outdated.or(missing.map(|name| lock(name, None))) {
+            Some(lock) => Step::call(Call::StoreLock(lock.into())),
+            None => Step::Finished(()),
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::rollout::Phase;
+    use crate::rollout::examples::Example;
+
+    #[test]
+    fn a_control_plane_takes_two_locks_and_then_drains() {
+        let mut example = Example::control_plane().at(Phase::Waiting);
+        example.run_to(Phase::Draining);
+        let names = Vec::from_iter(example.locks.iter().map(|lock| &lock.name));
+        assert_eq!(names, ["control-plane", "reboot-0"]);
+    }
+
+    #[test]
+    fn a_node_waits_while_another_holds_the_only_lock_or_is_not_ready() {
+        let mut example = Example::worker().at(Phase::Waiting);
+        example.other.is_ready = false;
+        assert_eq!(example.waits_for(), Some(Reason::NodesNotReady));
+        example.lock_for_the_other_node();
+        assert_eq!(example.waits_for(), Some(Reason::WaitingForLock));
+    }
+
+    #[test]
+    fn only_one_node_tries_a_new_image_whatever_room_there_is() {
+        let mut example = Example::worker().with_spec(json!({"maxUnavailable": 2}));
+        example.run_to(Phase::Waiting);
+        example.lock_for_the_other_node();
+        assert_eq!(example.waits_for(), Some(Reason::WaitingForCanary));
+    }
+
+    #[test]
+    fn a_node_that_has_to_wait_in_mid_drain_first_releases_its_cordon_and_its_lock() {
+        let mut example = Example::worker().at(Phase::Draining);
+        assert_eq!(example.take().action, Action::Call(Call::Cordon));
+        example.other.is_ready = false;
+        example.run_to(Phase::Waiting);
+        assert_eq!(example.waits_for(), Some(Reason::NodesNotReady));
+        assert!(!example.node.is_cordoned && example.locks.is_empty());
+    }
+}

@@ -1,0 +1,134 @@
+//! The update that the phases up to the arming work towards.
+
+use anyhow::{Context, Result};
+
+use super::action::Target;
+use super::facts::Facts;
+use super::selection::Resolved;
+use crate::boot::{Record, Requester, SlotState};
+use crate::fault::{Because, Reason};
+use crate::image::delta::Offer;
+use crate::kubeadm::versions;
+use crate::release::{Image, Kubernetes, ListedDelta, Version};
+use crate::source::Origin;
+
+/// One change to the node that an OSUpgrade asks for, and for which the node needs its turn.
+pub struct Update<'a> {
+    /// The OSUpgrade that asks for the change, with its spec.
+    pub resolved: Resolved<'a>,
+    pub work: Work,
+}
+
+/// The two kinds of [`Update`].
+pub enum Work {
+    /// Install this image, and reboot into it.
+    Install(Box<Target>),
+    /// Run kubeadm for the image that is running already. This needs no drain and no reboot.
+    Kubeadm {
+        /// The record that the running slot gets.
+        request: Box<Record>,
+        version: Kubernetes,
+    },
+}
+
+impl Update<'_> {
+    /// Returns the record of the image that the update is about.
+    pub fn request(&self) -> &Record {
+        match &self.work {
+            Work::Install(target) => &target.request,
+            Work::Kubeadm { request, .. } => request,
+        }
+    }
+
+    /// Returns the image to install, unless the update only runs kubeadm.
+    pub fn target(&self) -> Option<&Target> {
+        match &self.work {
+            Work::Install(target) => Some(target),
+            Work::Kubeadm { .. } => None,
+        }
+    }
+
+    /// Returns the Kubernetes version of the image, if its record is to say that kubeadm is due.
+    pub fn kubeadm_version(&self) -> Option<Kubernetes> {
+        let request = self.request();
+        let version = request.kubernetes_inside();
+        version.filter(|_| request.is_kubeadm_due)
+    }
+}
+
+/// Returns the first image of `path`, which is never empty, as a target for the spare slot. Fails
+/// if any later step of the path is sure to fail, so that this is found before the first reboot.
+pub fn first_image(facts: &Facts, resolved: &Resolved, path: &[Image]) -> Result<Target> {
+    let origin = &facts.setup.origin;
+    if facts.setup.has_kubeadm && facts.follows_cluster() {
+        versions::check_steps(resolved.kubernetes, path)?;
+    }
+    let catalog = resolved.spec.catalog.url.as_ref();
+    let catalog = catalog.map(|url| origin.locate(url));
+    // A catalog that came over the network may name no file on the board.
+    let locate = |url: &str| match &catalog {
+        Some(Ok(catalog)) if catalog.is_remote() => Origin::Cluster.locate(url),
+        _ => origin.locate(url),
+    };
+    let source_of = |image: &Image| {
+        locate(&image.url)
+            .with_context(|| format!("the url of {}", image.version))
+            .because(Reason::InvalidCatalog)
+    };
+    let mut sources = path.iter().map(source_of).collect::<Result<Vec<_>>>()?;
+    let offer = |delta: &Result<ListedDelta, String>| {
+        let delta = delta.as_ref()?;
+        Ok(Offer {
+            from: delta.from.clone(),
+            source: locate(&delta.url).map_err(|error| format!("{error:#}"))?,
+            is_likely: match resolved.digest.zip(delta.from_checksum) {
+                Some((running, its)) => running == its,
+                None => facts.board.running_version().as_ref() == Some(&delta.from),
+            },
+        })
+    };
+    Ok(Target {
+        slot: facts.spare(),
+        request: record_of_new_image(facts, resolved, &path[0]),
+        source: sources.swap_remove(0),
+        deltas: path[0].deltas.iter().map(offer).collect(),
+        catalog: catalog.transpose()?,
+        path: path.into(),
+        may_be_there: false,
+    })
+}
+
+fn record_of_new_image(facts: &Facts, resolved: &Resolved, image: &Image) -> Record {
+    let (inside, is_by_cluster) = (image.kubernetes(), facts.follows_cluster());
+    let changes_kubernetes = facts.setup.has_kubeadm && inside != resolved.kubernetes;
+    Record {
+        version: Some(image.version.clone()),
+        digest: Some(image.checksum),
+        size: image.size,
+        kubernetes: inside.filter(|_| inside != image.version.kubernetes()),
+        is_kubeadm_due: is_by_cluster && (changes_kubernetes || facts.board.is_kubeadm_pending()),
+        by: Some(match is_by_cluster {
+            true => Requester::Cluster,
+            false => Requester::File,
+        }),
+        upgrade: is_by_cluster.then_some(resolved.upgrade.tag),
+        nonce: Some(resolved.spec.nonce()),
+        ..Record::new(SlotState::Writing)
+    }
+}
+
+/// Returns the request to run kubeadm for the running image.
+pub fn record_of_running_image(facts: &Facts, resolved: &Resolved) -> Record {
+    let version = facts.board.running_version();
+    let is_implied =
+        |inside: &Kubernetes| version.as_ref().and_then(Version::kubernetes) == Some(*inside);
+    Record {
+        kubernetes: resolved.kubernetes.filter(|inside| !is_implied(inside)),
+        version,
+        digest: resolved.digest,
+        is_kubeadm_due: facts.board.is_kubeadm_deferred(),
+        upgrade: Some(resolved.upgrade.tag),
+        nonce: Some(resolved.spec.nonce()),
+        ..Record::new(SlotState::Good)
+    }
+}

@@ -1,0 +1,42 @@
+//! Reads the two documents that say what to install: the OSUpgrade and its catalog.
+
+use std::sync::Mutex;
+
+use anyhow::{Context, Result};
+
+use super::location::Location;
+use super::origin::Origin;
+use crate::fault::fail;
+use crate::release::{Catalog, CatalogSource, Spec};
+use crate::wait::locked;
+
+/// Returns the spec in the `text` of the document at `from`, or a message that says what is wrong.
+pub fn read_spec(from: &Location, text: &str) -> Result<Spec, String> {
+    Spec::from_document(text).map_err(|error| format!("{from}: {error:#}"))
+}
+
+/// Parses an inline catalog, or else the text that `read` fetches from the catalog's URL.
+pub fn read_catalog(
+    origin: &Origin,
+    source: &CatalogSource,
+    read: impl FnOnce(&Location) -> Result<String>,
+) -> Result<Catalog> {
+    let catalog = match (&source.inline, origin.locate_catalog(source)?) {
+        (Some(text), None) => Catalog::parse(text).context("catalog.inline"),
+        (None, Some(location)) => {
+            Catalog::parse(&read(&location)?).with_context(|| location.to_string())
+        }
+        _ => fail!(InvalidSpec, "the catalog needs either `inline` or `url`"),
+    };
+    catalog.inspect(warn_of_skipped_entries)
+}
+
+/// A catalog is read again and again, so this warns only of what was not wrong the last time.
+fn warn_of_skipped_entries(catalog: &Catalog) {
+    static LAST: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    let problems: Vec<_> = catalog.flaws().take(10).map(String::from).collect();
+    let last = std::mem::replace(&mut *locked(&LAST), problems.clone());
+    for problem in problems.iter().filter(|problem| !last.contains(problem)) {
+        log::warn!("passing over an entry of the catalog: {problem}");
+    }
+}

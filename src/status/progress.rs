@@ -1,0 +1,249 @@
+//! What a node reports while it takes an action. This does no I/O.
+
+use crate::boot::{self, Record, Requester, Situation, SlotState};
+use crate::cluster::{
+    Mode, OWN_LABELS, PlanFields, ProgressPhase, ProgressStatus, Report, Upgrade,
+};
+use crate::fault::{Cause, Reason};
+use crate::release::{Kubernetes, Labels, Tag, UpgradePath, Version, VersionRef};
+use crate::rollout::{
+    Action, Call, Ending, Facts, Pass, control_plane, is_soaking, records, selection,
+};
+
+/// Returns the node's status during `action`, or `None` if the action is too brief to mention.
+pub fn of(facts: &Facts, action: &Action) -> Option<ProgressStatus> {
+    use ProgressPhase::{
+        Confirming, Downloading, Draining, Pending, Soaking, Upgrading, Verifying,
+    };
+    let running = || facts.board.name_of(facts.running());
+    let draining = || {
+        let image = facts.board.records[facts.spare()].as_ref()?.name();
+        Some(format!("draining {} for {image}", facts.node().ok()?.name))
+    };
+    let (phase, message) = match action {
+        Action::Stage(target) => (Downloading, format!("installing {target:?}")),
+        Action::Wait { cause, .. } => return Some(of_cause(facts, cause)),
+        Action::Preflight(upgrade) => {
+            let version = upgrade.version;
+            (
+                Pending,
+                format!("asking kubeadm whether it can upgrade to {version}"),
+            )
+        }
+        Action::Verify(target) => (Verifying, format!("reading {target:?} again")),
+        Action::Call(Call::Cordon) => (Draining, draining()?),
+        Action::AwaitPods { left, .. } => (Draining, format!("{}: {left}", draining()?)),
+        Action::RunTrial => (Confirming, format!("checking the health of {}", running())),
+        Action::Kubeadm(Some(upgrade)) => (
+            Upgrading,
+            format!("upgrading Kubernetes to {}", upgrade.version),
+        ),
+        Action::FinalCheck => (Confirming, format!("checking that {} works", running())),
+        Action::Soak(soak) => {
+            let mut message = format!("soaking {} for {}", running(), soak.length);
+            message.extend(soak.start.is_canary.then_some(" as the canary"));
+            (Soaking, message)
+        }
+        Action::Announce(ending) | Action::End(ending) => return Some(of_ending(facts, ending)),
+        _ => return None,
+    };
+    Some(status(facts, phase, None, message))
+}
+
+fn of_ending(facts: &Facts, ending: &Ending) -> ProgressStatus {
+    match ending {
+        Ending::Fine(phase, reason, message) => status(facts, *phase, *reason, message.clone()),
+        // The next boot reports the first part of this message again. The progress object then keeps
+        // the whole, and with it what the environment had no room for.
+        Ending::Failed(cause) if facts.board.situation() == Situation::RollingBack => {
+            let mut message = records::bad_image(&facts.board, facts.running()).message;
+            if message != cause.message && facts.board.failure_of(facts.running()).is_none() {
+                message = format!("{message}. {cause}");
+            }
+            status(
+                facts,
+                ProgressPhase::Failed,
+                Some(Reason::RolledBack),
+                message,
+            )
+        }
+        Ending::Failed(cause) => of_cause(facts, cause),
+    }
+}
+
+/// A transient cause leaves the update pending, and any other fails it.
+fn of_cause(facts: &Facts, cause: &Cause) -> ProgressStatus {
+    let (phase, reason) = match cause.reason {
+        Reason::Soaking => (ProgressPhase::Soaking, None),
+        reason if reason.is_transient() => (ProgressPhase::Pending, Some(reason)),
+        reason => (ProgressPhase::Failed, Some(reason)),
+    };
+    status(facts, phase, reason, cause.message.clone())
+}
+
+fn status(
+    facts: &Facts,
+    phase: ProgressPhase,
+    reason: Option<Reason>,
+    message: String,
+) -> ProgressStatus {
+    ProgressStatus {
+        phase,
+        reason,
+        message,
+        current_version: facts.board.running_version(),
+        percent: (phase == ProgressPhase::Completed).then_some(100),
+        planned: None,
+    }
+}
+
+/// Returns the reports that the node sends with this `status`. Each OSUpgrade that does not apply to
+/// the node gets a final report, and the report that carries `status` itself comes last.
+pub fn reports(pass: &Pass, action: &Action, mut status: ProgressStatus) -> Vec<Report> {
+    let facts = &pass.facts;
+    if !facts.follows_cluster() {
+        return Vec::new();
+    }
+    // From the arming on, the node reports to the OSUpgrade that it went down for.
+    let is_coming_up = boot::due(&facts.board).is_some()
+        || matches!(action, Action::Kubeadm(_) | Action::FinalCheck)
+        || is_soaking(facts);
+    let current = selection::current(facts).ok().filter(|_| !is_coming_up);
+    let mut reports = Vec::new();
+    if let (Some(current), Ok(labels), false) = (current, facts.labels(), facts.is_down()) {
+        let all = facts.upgrades().unwrap_or_default().iter();
+        let others = all.filter(|&upgrade| Some(upgrade) != current);
+        reports.extend(others.map(|other| final_report(facts, &labels, other, current)));
+    }
+
+    let failure = facts.setbacks.failure.as_ref();
+    let has_transient_fault = failure.is_some_and(|cause| cause.reason.is_transient());
+    let recipient = match current {
+        Some(Some(upgrade)) => {
+            let (plan, has_finished) = plan_fields(facts, upgrade);
+            status.planned = Some(plan);
+            // A transient fault does not undo that the node has finished.
+            Some(upgrade.tag).filter(|_| !(has_transient_fault && has_finished))
+        }
+        Some(None) if !facts.is_down() => None,
+        // A trial that only waits for the apiserver is still `Confirming`.
+        _ if has_transient_fault => {
+            let was_going_down = pass.may_hold_something() && !is_coming_up;
+            pass.opened_progress().filter(|_| was_going_down)
+        }
+        _ if is_coming_up || facts.is_down() => upgrade_on_record(facts),
+        _ => pass.opened_progress(),
+    };
+    let mode = Mode::Always;
+    reports.extend(recipient.map(|upgrade| Report {
+        upgrade,
+        status,
+        mode,
+    }));
+    reports
+}
+
+/// Returns the status fields about the node's upgrade path, and whether the node is at its end.
+fn plan_fields(facts: &Facts, upgrade: &Upgrade) -> (PlanFields, bool) {
+    let mut fields = PlanFields {
+        source_generation: upgrade.generation,
+        ..PlanFields::default()
+    };
+    let Ok(resolved) = selection::resolve(facts, upgrade) else {
+        return (fields, false);
+    };
+    if let UpgradePath::Images(path) = &resolved.path {
+        fields.planned_path = Some(path.iter().map(|image| image.version.clone()).collect());
+    }
+    let has_finished = fields.planned_path.is_none()
+        && !facts.is_down()
+        && !resolved
+            .kubernetes
+            .is_some_and(|it| awaits_kubeadm(facts, it));
+    fields.target_version = Some(resolved.version);
+    (fields, has_finished)
+}
+
+/// Returns the version that the node is asked to run, as far as it knows.
+pub fn target_version(facts: &Facts) -> Option<Version> {
+    let upgrade = selection::current(facts).ok()??;
+    Some(selection::resolve(facts, upgrade).ok()?.version)
+}
+
+/// Whether kubeadm has yet to run, here or on the control plane, for an image of this `version`.
+fn awaits_kubeadm(facts: &Facts, version: Kubernetes) -> bool {
+    control_plane::is_kubeadm_deferred(facts)
+        || matches!(control_plane::mismatch(facts, version), Ok(Some(_)))
+}
+
+/// Returns the OSUpgrade whose image the board is busy with, as the slot records name it.
+fn upgrade_on_record(facts: &Facts) -> Option<Tag> {
+    let board = &facts.board;
+    let is_busy_with_running = |record: &&Record| {
+        record.why.is_some() || matches!(board.situation(), Situation::Settled | Situation::Trial)
+    };
+    let spare = board.records[facts.spare()].as_ref();
+    let armed = spare.filter(|record| record.state == SlotState::Trial);
+    let record = armed.or(board.running_record().filter(is_busy_with_running))?;
+    record
+        .upgrade
+        .filter(|_| record.by != Some(Requester::Rollback))
+}
+
+/// Returns the final report to an `upgrade` that does not apply to this node, or no longer does.
+fn final_report(
+    facts: &Facts,
+    labels: &Labels,
+    upgrade: &Upgrade,
+    current: Option<&Upgrade>,
+) -> Report {
+    use ProgressPhase::{Completed, Failed, Skipped};
+    let selector = upgrade.selector.as_ref().ok();
+    let is_selected = selector.is_some_and(|selector| selector.matches(labels));
+    let is_from_upgrade = |record: &&Record| record.upgrade == Some(upgrade.tag);
+    let is_the_wanted_version = |record: &Record| {
+        upgrade.spec.as_ref().is_ok_and(|spec| match &spec.version {
+            VersionRef::Exactly(version) => record.version.as_ref() == Some(version),
+            VersionRef::Stable => !is_selected,
+        })
+    };
+    // Finishing the update may be what took the node out of the selector, through slotup's labels.
+    let running = facts.board.running_record().filter(is_from_upgrade);
+    let has_finished = running.is_some_and(|record| {
+        selector.is_some_and(|selector| selector.without(&OWN_LABELS).matches(labels))
+            && !record
+                .kubernetes_inside()
+                .is_some_and(|it| awaits_kubeadm(facts, it))
+            && is_the_wanted_version(record)
+    });
+    let record = facts.board.records.0.iter().flatten().find(is_from_upgrade);
+    let (phase, reason, message) = match (record.and_then(|record| record.why.as_ref()), current) {
+        _ if has_finished => {
+            let name = facts.board.name_of(facts.running());
+            (Completed, None, format!("installed {name}"))
+        }
+        (Some(why), _) => (Failed, Some(why.reason()), why.explain()),
+        (None, Some(newer)) if is_selected => {
+            let message = format!("OSUpgrade {} is newer", newer.name);
+            (Skipped, Some(Reason::Superseded), message)
+        }
+        (None, _) => {
+            let message = "the OSUpgrade no longer selects this node".into();
+            (Skipped, Some(Reason::NotSelected), message)
+        }
+    };
+    let mut status = status(facts, phase, reason, message);
+    status.planned = Some(PlanFields {
+        target_version: status.current_version.clone().filter(|_| has_finished),
+        planned_path: None,
+        source_generation: upgrade.generation,
+    });
+    Report {
+        upgrade: upgrade.tag,
+        status,
+        mode: match is_selected {
+            true => Mode::UnlessEnded(upgrade.clone()),
+            false => Mode::IfBegun(upgrade.clone()),
+        },
+    }
+}
