@@ -1,46 +1,53 @@
-//! The next step for the slots, as a pure function of their state.
+//! Chooses the next step for the slots, as a pure function of their state.
 
 use super::record::{Record, Requester, SlotState};
 use super::state::{Situation, State};
 use crate::slot::Slot;
 
-/// What the board has to do first, whatever image is wanted.
+/// The step that a board which is not settled has to take first, whatever image is wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Due {
-    /// Record what U-Boot or a person did.
+    /// The slot records have to be brought up to date with what U-Boot or a person has done.
     Reconcile,
-    /// Run the health gates, then confirm or roll back.
+    /// The running slot is on trial. Its health gates have to run, and then it is confirmed or
+    /// rolled back.
     RunGates,
+    /// The board has to reboot, into a slot that `run` has armed or away from one that has failed.
     Reboot,
-    /// It would reboot, but for the hold.
+    /// `run` has armed a slot, but the hold keeps it from rebooting.
     Held,
-    /// The next move is a person's.
+    /// `run` leaves the board alone, because the next step is up to a person.
     Console,
 }
 
-/// What brings a settled board nearer to an image, in its spare slot.
+/// The next step towards having a wanted image armed in the spare slot of a settled board.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SlotStep {
-    /// Tie the bad image in the slot to the request, and so to its `retryNonce`.
+    /// The slot holds the image, marked `bad` with no `retryNonce`. The request's nonce has to be
+    /// recorded, so that a later change of it can be noticed.
     NoteNonce,
+    /// The image has to be written to the slot.
     Stage,
-    /// The slot has held the image. It is staged as it is, if it still does.
+    /// The record says that the slot holds the image. If reading the slot confirms that, the image
+    /// is staged without being written again.
     Restage,
+    /// The image is staged, so the slot can be armed.
     Arm,
+    /// The hold keeps the update from going on.
     Held,
-    /// The image has failed before.
+    /// The image has already failed under the same `retryNonce`, so it is not tried again.
     KnownBad,
 }
 
-/// `None` if the board is settled.
+/// Returns the step that the board has to take first, or `None` if the board is settled.
 pub fn due(state: &State) -> Option<Due> {
-    let asker = state.next.and_then(|next| state.requester_of(next));
+    let requester = state.next.and_then(|next| state.requester_of(next));
     Some(match state.situation() {
         Situation::Settled => return None,
         Situation::FellBack | Situation::BootloaderIgnored | Situation::StrayFlag => Due::Reconcile,
         Situation::Trial => Due::RunGates,
         Situation::RollingBack => Due::Reboot,
-        Situation::Armed => match asker {
+        Situation::Armed => match requester {
             Some(Requester::Cluster | Requester::File) if state.hold => Due::Held,
             Some(Requester::Cluster | Requester::File) => Due::Reboot,
             _ => Due::Console,
@@ -49,7 +56,8 @@ pub fn due(state: &State) -> Option<Due> {
     })
 }
 
-/// `request` is the record that the slot would get.
+/// Returns the next step towards the wanted image in the `spare` slot. `request` describes that
+/// image, as the record that the slot would get.
 pub fn towards(request: &Record, state: &State, spare: Slot) -> SlotStep {
     let present = state.records[spare]
         .as_ref()

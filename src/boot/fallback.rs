@@ -1,27 +1,29 @@
-//! Whether `altbootcmd`, which U-Boot runs past the boot limit, leads to the other slot.
+//! Checks that the boot script can fall back. Past the boot limit U-Boot runs `altbootcmd`, which
+//! has to boot the other slot.
 
 use anyhow::Result;
 
-use super::rehearsal::can_switch;
+use super::interpreter::can_switch;
 use super::script;
 use crate::fault::fail;
 use crate::uboot::Env;
 
-/// Fails unless `altbootcmd` can be seen to boot the other slot, whichever one has failed. What a script
-/// in another file would do cannot be seen, and so does not count.
+/// Checks that `altbootcmd` boots the other slot, whichever slot has failed. Only the environment
+/// is inspected, so a fallback that relies on a script in another file does not pass.
 pub fn check_fallback(env: &Env, slot_variable: &str) -> Result<()> {
-    const CURE: &str = "`slotup env import` a file with boot.env and the board's variables";
+    const ADVICE: &str = "`slotup env import` can install the boot script, from a file that \
+                          holds boot.env followed by the board's own variables";
     if env.get("altbootcmd").is_none() {
         fail!(
             NoFallback,
             "the environment has no `altbootcmd`, so U-Boot would stop at its prompt rather \
-             than fall back; {CURE}"
+             than fall back; {ADVICE}"
         );
     }
     if let missing @ [_, ..] = &script::missing_parts(env)[..] {
         fail!(
             NoFallback,
-            "the boot script lacks {}; {CURE}",
+            "the boot script lacks {}; {ADVICE}",
             missing.join(", ")
         );
     }
@@ -29,7 +31,7 @@ pub fn check_fallback(env: &Env, slot_variable: &str) -> Result<()> {
         fail!(
             NoFallback,
             "`altbootcmd` does not set `{slot_variable}` to the other slot and boot that, so an \
-             image that does not start would be tried for ever; {CURE}"
+             image that does not start would be tried for ever; {ADVICE}"
         );
     }
     Ok(())
@@ -41,22 +43,22 @@ mod tests {
 
     const SHIPPED: &str = include_str!("../../board/common/boot.env");
 
-    fn has_way_back(text: &str) -> bool {
+    fn can_fall_back(text: &str) -> bool {
         check_fallback(&Env::from_text(text).unwrap(), "slot").is_ok()
     }
 
     #[test]
-    fn the_shipped_scripts_have_a_way_back() {
+    fn the_shipped_scripts_can_fall_back() {
         let gateway = include_str!("../../board/mono-gateway/state.env");
-        assert!(has_way_back(SHIPPED));
-        assert!(has_way_back(&format!("{SHIPPED}{gateway}")));
-        assert!(has_way_back(include_str!(
+        assert!(can_fall_back(SHIPPED));
+        assert!(can_fall_back(&format!("{SHIPPED}{gateway}")));
+        assert!(can_fall_back(include_str!(
             "../../tests/released/4840c94/boot.env"
         )));
     }
 
     #[test]
-    fn a_way_back_has_to_choose_either_slot_before_it_boots() {
+    fn a_fallback_has_to_choose_the_other_slot_before_it_boots() {
         let swap = "swap=if test ${slot} = a; then setenv slot b; else env set slot 'a'; fi";
         for (fallback, expected) in [
             ("run swap; saveenv; run bootcmd", true),
@@ -90,7 +92,8 @@ mod tests {
                 false,
             ),
             (
-                "if test $slot = a; then setenv slot b; fi; if test $slot = b; then setenv slot a; fi; boot",
+                "if test $slot = a; then setenv slot b; fi; \
+                 if test $slot = b; then setenv slot a; fi; boot",
                 false,
             ),
             ("run twice\ntwice=x=$x$x; y && run twice twice", false),
@@ -106,7 +109,7 @@ mod tests {
             ("load mmc 0 0 other.scr && source 0", false),
         ] {
             let text = format!("{SHIPPED}{swap}\naltbootcmd={fallback}\n");
-            assert_eq!(has_way_back(&text), expected, "{fallback}");
+            assert_eq!(can_fall_back(&text), expected, "{fallback}");
         }
     }
 }

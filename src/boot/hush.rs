@@ -1,11 +1,11 @@
-//! Reading U-Boot's shell commands, as far as that tells what a variable would run.
+//! Parses commands of hush, U-Boot's shell, far enough to tell what a variable would run.
 
 use std::collections::BTreeSet;
 
 use crate::uboot::Env;
 
-/// Splits a variable's value into its commands, and those into their words, without quotes.
-/// A command keeps the keyword or the operator before it, such as `then` or `&&`.
+/// Splits the value of the variable `name` into commands, and each command into words without
+/// quotes. A command keeps the keyword or the operator before it, such as `then` or `&&`.
 pub fn commands(env: &Env, name: &str) -> Vec<Vec<String>> {
     let value = String::from_utf8_lossy(env.get(name).unwrap_or_default());
     let words = |command: &str| {
@@ -18,7 +18,7 @@ pub fn commands(env: &Env, name: &str) -> Vec<Vec<String>> {
     value.split([';', '\n']).map(words).collect()
 }
 
-/// Returns the words of a command from the program's name on.
+/// Returns the words of a command without the keywords and operators before the program's name.
 pub fn without_keywords(command: &[String]) -> Vec<&str> {
     const KEYWORDS: &str = "if then elif else fi for while until do done ! && ||";
     let is_keyword = |word: &&str| KEYWORDS.split(' ').any(|keyword| keyword == *word);
@@ -30,8 +30,8 @@ pub fn without_keywords(command: &[String]) -> Vec<&str> {
 }
 
 /// Returns `start` and all variables that it would `run`, directly or through others, but not
-/// through `except`. A name that is only put together at boot is left out.
-pub fn reached(env: &Env, start: &str, except: &str) -> BTreeSet<String> {
+/// through `except`. A name that contains a `$` is only known at boot, and so is left out.
+pub fn reachable(env: &Env, start: &str, except: &str) -> BTreeSet<String> {
     let (mut names, mut unread) = (BTreeSet::new(), vec![start.to_owned()]);
     while let Some(name) = unread.pop() {
         if name == except || name.contains('$') || !names.insert(name.clone()) {

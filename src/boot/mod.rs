@@ -1,31 +1,35 @@
-//! The slots of one board, as a pure machine. Nothing here does I/O.
+//! The state machine for the two slots of one board. Nothing in this module does I/O.
+//!
+//! The diagram shows the states of a slot record, and the main transitions between them:
 //!
 //! ```text
-//!            begin_write        stage          arm           confirm
-//!   (any) --------------> writing ----> staged ----> trial -----------> good
-//!                            |                         |                 |
-//!                            | condemn                 | fail_trial,     | rollback, once
-//!                            v                         v roll_back, reconcile v the other is confirmed
-//!                            +------------------------ bad --------------+
+//!         begin_write            stage            arm           confirm
+//! (any) --------------> writing -------> staged -------> trial ---------> good
+//!                          |                               |               |
+//!                          | mark_wrong_bytes              | fail_trial,   | roll_back, once
+//!                          |                               | roll_back,    | the other slot
+//!                          |                               v reconcile     | is confirmed
+//!                          +----------------------------> bad <------------+
 //! ```
 //!
-//! `restage` takes a slot that still holds its image straight to `staged`.
+//! `restage` takes a slot that still holds its image straight to `staged`, and `unstage` takes a
+//! staged slot back to `writing`.
 //!
-//! - `record`: what is remembered of one slot
-//! - `state`: all that is observed, and the situation that it amounts to
-//! - `transition`: every change, each of them one environment write
-//! - `decide`: the next step towards a wanted image
-//! - `script`: what the boot script in the environment does; `hush` reads its commands
-//! - `fallback`: whether that script would fall back; `rehearsal` plays it through
-//! - `model`: explores all of it, state by state
+//! - `record` defines the slot record, which says what one slot holds.
+//! - `state` holds all that is known of the slots, and derives the situation from it.
+//! - `transition` has the changes of that state. Each is stored by one write to the environment.
+//! - `decide` chooses the next step towards a wanted image.
+//! - `script` inspects the boot script in the environment, and `hush` parses its commands.
+//! - `fallback` checks that the boot script can fall back, by running it in `interpreter`.
+//! - `model` is a test that explores the states which a board can reach.
 
 mod decide;
 mod fallback;
 mod hush;
+mod interpreter;
 #[cfg(test)]
 mod model;
 mod record;
-mod rehearsal;
 pub mod script;
 mod state;
 mod transition;

@@ -1,7 +1,7 @@
-//! `slotup_a` and `slotup_b`: one readable line about each slot.
+//! The slot records `slotup_a` and `slotup_b`, each of which is one readable line about a slot.
 //!
-//! After a fallback an older binary reads what a newer one wrote. So a word that means
-//! nothing here is kept as it is. docs/design.md has the format.
+//! After a fallback, an older slotup reads what a newer one has written. A word that this release
+//! does not know is therefore kept as it is. docs/design.md describes the format.
 
 use std::fmt;
 
@@ -9,54 +9,80 @@ use crate::fault::Reason;
 use crate::release::{Digest, Kubernetes, Tag, Version};
 
 const FORMAT: &str = "v1";
-const OWED: &str = "owed";
-const DEFERRED: &str = "wait";
+const KUBEADM_DUE: &str = "owed";
+const KUBEADM_DEFERRED: &str = "wait";
 const MAX_HOOK_NAME: usize = 12;
 
+/// The state of the image in a slot, as the slot record gives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum SlotState {
+    /// The slot is being written, or holds only part of an image.
     Writing,
+    /// The slot holds a verified image that is not armed.
     Staged,
+    /// The slot is armed, or it runs and is not confirmed yet.
     Trial,
+    /// The slot holds a confirmed image.
     Good,
+    /// The slot holds an image that has failed or was rejected. [`Record::why`] has the reason.
     Bad,
 }
 
-/// Who asked for an image, and so who owes the reboot.
+/// Who asked for the image in a slot. That decides who reboots the board once the slot is armed:
+/// `run` for `Cluster` and `File`, and otherwise a person.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Requester {
+    /// `run` installed the image for an OSUpgrade in the cluster.
     Cluster,
-    /// `run --from`.
+    /// `run --from` installed the image for an OSUpgrade in a file.
     File,
+    /// A person installed the image with `slotup install`.
     Console,
+    /// A rollback has chosen the image that was already in the slot.
     Rollback,
 }
 
-/// Why a slot is bad.
+/// The reason for which a slot is marked `bad`. A slot record stores it as `why=`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Why {
-    // It never held the right bytes.
+    // For the following reasons, the slot never held the right bytes.
+    /// The image's checksum was not the expected one.
     Checksum,
+    /// The image could not be decoded.
     Corrupt,
+    /// The image's size was not the declared one.
     Size,
+    /// The image does not fit into the slot.
     TooLarge,
-    // It never ran.
+
+    // For the following reasons, the image never ran.
+    /// A person disarmed the slot before it booted.
     Disarmed,
+    /// The slot was armed, but the bootloader started the other one.
     Ignored,
-    // It failed its trial.
+
+    // For the following reasons, the image failed its trial or was rolled back.
+    /// The apiserver did not answer during the trial.
     Apiserver,
     /// The image could not have installed the next one.
     CannotUpdate,
+    /// The board went back to the other slot before the image was confirmed.
     FellBack,
+    /// The health hook of this name failed.
     Hook(String),
+    /// A person rolled the image back.
     Manual,
+    /// The Node did not become Ready during the trial.
     NodeNotReady,
+    /// The pause pod did not become ready during the trial.
     PausePod,
+    /// The node's own pods did not come back during the trial.
     Pods,
+    /// kubeadm's preflight check failed during the trial, or kubeadm was missing.
     Preflight,
 }
 
-const STATES: [(SlotState, &str); 5] = [
+const STATE_WORDS: [(SlotState, &str); 5] = [
     (SlotState::Writing, "writing"),
     (SlotState::Staged, "staged"),
     (SlotState::Trial, "trial"),
@@ -64,14 +90,14 @@ const STATES: [(SlotState, &str); 5] = [
     (SlotState::Bad, "bad"),
 ];
 
-const REQUESTERS: [(Requester, &str); 4] = [
+const REQUESTER_WORDS: [(Requester, &str); 4] = [
     (Requester::Cluster, "cluster"),
     (Requester::File, "file"),
     (Requester::Console, "console"),
     (Requester::Rollback, "rollback"),
 ];
 
-const WHYS: [(Why, &str); 14] = [
+const WHY_WORDS: [(Why, &str); 14] = [
     (Why::Checksum, "checksum"),
     (Why::Corrupt, "corrupt"),
     (Why::Size, "size"),
@@ -79,8 +105,9 @@ const WHYS: [(Why, &str); 14] = [
     (Why::Disarmed, "disarmed"),
     (Why::Ignored, "ignored"),
     (Why::Apiserver, "apiserver"),
-    // After a fallback any release may read this word, and a release shows a gate's message only
-    // for a word that it knows. Every release knows `hook:NAME`.
+    // This reason is stored as if it were a hook. After a fallback any release may read the word,
+    // and a release shows a gate's message only for a word that it knows. Every release knows
+    // `hook:NAME`.
     (Why::CannotUpdate, "hook:slotup"),
     (Why::FellBack, "fell-back"),
     (Why::Manual, "manual"),
@@ -105,19 +132,22 @@ fn value_of<T: Clone>(table: &[(T, &str)], word: &str) -> Option<T> {
 }
 
 impl SlotState {
+    /// Returns the word that stands for this state in a slot record.
     pub fn word(self) -> &'static str {
-        word_for(&STATES, &self)
+        word_for(&STATE_WORDS, &self)
     }
 }
 
 impl Requester {
+    /// Returns the word that stands for this requester in a slot record.
     pub fn word(self) -> &'static str {
-        word_for(&REQUESTERS, &self)
+        word_for(&REQUESTER_WORDS, &self)
     }
 }
 
 impl Why {
-    /// Keeps as much of the name as is safe in the environment and fits.
+    /// Returns the reason for a failure of the health hook `name`. The name is shortened to fit the
+    /// record, and characters that are unsafe in the environment are replaced.
     pub fn hook(name: &str) -> Self {
         let safe = |c: char| {
             if c.is_ascii_alphanumeric() || "-.".contains(c) {
@@ -126,17 +156,19 @@ impl Why {
                 '_'
             }
         };
-        // `hook:slotup` stands for `CannotUpdate`, so a real hook of that name is stored otherwise.
+        // `hook:slotup` stands for `CannotUpdate`, so a real hook of that name gets a dot appended.
         let name = if name == "slotup" { "slotup." } else { name };
         Self::Hook(name.chars().map(safe).take(MAX_HOOK_NAME).collect())
     }
 
-    /// For the faults that show an image to have arrived complete but wrong.
+    /// Returns the `Why` for a `reason` which shows that an image arrived complete but wrong.
+    /// Returns `None` for any other reason.
     pub fn of_wrong_bytes(reason: Reason) -> Option<Self> {
         let wrong_bytes = [Self::Checksum, Self::Corrupt, Self::Size, Self::TooLarge];
         wrong_bytes.into_iter().find(|why| why.reason() == reason)
     }
 
+    /// Returns the [`Reason`] that is reported for an image which was marked `bad` in this way.
     pub fn reason(&self) -> Reason {
         match self {
             Self::Checksum => Reason::ChecksumMismatch,
@@ -148,6 +180,7 @@ impl Why {
         }
     }
 
+    /// Whether the image booted and then failed one of the health gates.
     pub fn is_failed_gate(&self) -> bool {
         matches!(
             self,
@@ -161,10 +194,11 @@ impl Why {
         )
     }
 
+    /// Explains the reason as a clause for a message, in which "it" is the image.
     pub fn explain(&self) -> String {
         match self {
             Self::Checksum => "its checksum did not match",
-            Self::Corrupt => "it did not decode",
+            Self::Corrupt => "it could not be decoded",
             Self::Size => "its size was not the declared one",
             Self::TooLarge => "it is too large for the slot",
             Self::Disarmed => "it was disarmed by hand",
@@ -175,48 +209,60 @@ impl Why {
             Self::Hook(name) => return format!("the health hook {name} failed"),
             Self::Manual => "it was rolled back by hand",
             Self::NodeNotReady => "the Node did not become Ready during its trial",
-            Self::PausePod => "a test pod did not become ready during its trial",
+            Self::PausePod => "the pause pod did not become ready during its trial",
             Self::Pods => "the node's own pods did not come back during its trial",
             Self::Preflight => "kubeadm's preflight failed during its trial",
         }
         .into()
     }
 
+    /// Returns the word that follows `why=` in a slot record.
     pub(super) fn word(&self) -> String {
         match self {
             Self::Hook(name) => format!("hook:{name}"),
-            _ => word_for(&WHYS, self).into(),
+            _ => word_for(&WHY_WORDS, self).into(),
         }
     }
 
     fn parse(word: &str) -> Option<Self> {
-        value_of(&WHYS, word).or(word.strip_prefix("hook:").map(Self::hook))
+        value_of(&WHY_WORDS, word).or(word.strip_prefix("hook:").map(Self::hook))
     }
 }
 
+/// A slot record: what one slot holds, and what state that image is in. A record also serves as a
+/// *request*, which describes an image that a slot is to get.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Record {
     pub state: SlotState,
+    /// The version of the image.
     pub version: Option<Version>,
+    /// The checksum of the raw image.
     pub digest: Option<Digest>,
+    /// The size of the raw image, in bytes.
     pub size: Option<u64>,
-    /// Only if the version does not say it.
+    /// The Kubernetes version in the image. It is set only if `version` does not imply it.
     pub kubernetes: Option<Kubernetes>,
-    /// `kubeadm upgrade` has yet to succeed for this image.
+    /// Whether `kubeadm upgrade` has yet to succeed for this image, and may run in the node's
+    /// current turn. It is stored as `owed`.
     pub is_kubeadm_due: bool,
-    /// `kubeadm upgrade` has yet to run, but the node has to take a turn first. A record
-    /// never has both this and `is_kubeadm_due`.
+    /// Whether `kubeadm upgrade` has yet to run for this image, but the node has to get a turn
+    /// first. It is stored as `wait`. A record never has both this and `is_kubeadm_due`.
     pub is_kubeadm_deferred: bool,
+    /// Who asked for the image.
     pub by: Option<Requester>,
-    /// The boot that armed the slot, or that left it.
+    /// A tag of the boot in which the slot was armed, or was rolled back from.
     pub boot: Option<Tag>,
+    /// The reason for which the slot is `bad`.
     pub why: Option<Why>,
-    /// Of os-release's version, when the slot was confirmed.
+    /// A tag of the version in the image's os-release when the slot was confirmed. If the running
+    /// slot has another version later, it was flashed without slotup.
     pub os: Option<Tag>,
-    /// Of the OSUpgrade's UID.
+    /// A tag of the UID of the OSUpgrade that asked for the image.
     pub upgrade: Option<Tag>,
-    /// Of the `retryNonce` under which the image was tried.
+    /// A tag of the `retryNonce` under which the image was tried.
     pub nonce: Option<Tag>,
+    /// The words of the stored line that this release does not understand. They are written back,
+    /// unless a known field with the same key has been set.
     pub unknown: Vec<String>,
 }
 
@@ -240,7 +286,7 @@ impl Record {
         }
     }
 
-    /// The longest line that a transition can write.
+    /// Returns a record whose line is as long as any that a transition can write.
     pub fn longest() -> Self {
         let tag = Some(Tag::of(""));
         Self {
@@ -261,17 +307,17 @@ impl Record {
         }
     }
 
-    /// Returns `None` unless the line starts with the format and a known state.
+    /// Parses a stored line. Returns `None` unless it starts with `v1` and a known state.
     pub fn parse(line: &[u8]) -> Option<Self> {
         let line = String::from_utf8_lossy(line);
         let mut words = line.split_ascii_whitespace();
         words.next().filter(|&format| format == FORMAT)?;
-        let mut record = Self::new(value_of(&STATES, words.next()?)?);
+        let mut record = Self::new(value_of(&STATE_WORDS, words.next()?)?);
         for word in words {
             match word {
-                OWED => record.is_kubeadm_due = true,
-                DEFERRED => record.is_kubeadm_deferred = true,
-                _ if record.absorb(word).is_none() => record.unknown.push(word.into()),
+                KUBEADM_DUE => record.is_kubeadm_due = true,
+                KUBEADM_DEFERRED => record.is_kubeadm_deferred = true,
+                _ if record.parse_field(word).is_none() => record.unknown.push(word.into()),
                 _ => {}
             }
         }
@@ -279,14 +325,15 @@ impl Record {
         Some(record)
     }
 
-    fn absorb(&mut self, word: &str) -> Option<()> {
+    /// Sets the field that a `key=value` word gives. Returns `None` if the word is not understood.
+    fn parse_field(&mut self, word: &str) -> Option<()> {
         let (key, value) = word.split_once('=')?;
         match key {
             "ver" => self.version = Some(value.parse().ok()?),
             "sha" => self.digest = Some(value.parse().ok()?),
             "size" => self.size = Some(value.parse().ok()?),
             "k8s" => self.kubernetes = Some(value.parse().ok()?),
-            "by" => self.by = Some(value_of(&REQUESTERS, value)?),
+            "by" => self.by = Some(value_of(&REQUESTER_WORDS, value)?),
             "boot" => self.boot = Some(value.parse().ok()?),
             "why" => self.why = Some(Why::parse(value)?),
             "os" => self.os = Some(value.parse().ok()?),
@@ -303,7 +350,8 @@ impl Record {
         self.state == SlotState::Writing || self.why.as_ref().is_some_and(wrong_bytes)
     }
 
-    /// A factory image has no digest, and is known by its version.
+    /// Whether this record and `other` describe the same image. The checksums decide, unless this
+    /// record has none, as with a factory image. Then the versions decide.
     pub fn is_same_image(&self, other: &Self) -> bool {
         match self.digest {
             Some(digest) => other.digest == Some(digest),
@@ -311,18 +359,20 @@ impl Record {
         }
     }
 
+    /// Returns the Kubernetes version in the image, as recorded or as implied by its version.
     pub fn kubernetes_inside(&self) -> Option<Kubernetes> {
         self.kubernetes
             .or(self.version.as_ref().and_then(Version::kubernetes))
     }
 
-    /// The version, for a message.
+    /// Returns the image's version for a message, or "an unknown version".
     pub fn name(&self) -> String {
         self.version
             .as_ref()
             .map_or("an unknown version".into(), Version::to_string)
     }
 
+    /// Explains why the slot is `bad`, as a clause for a message.
     pub fn explain_why(&self) -> String {
         self.why
             .as_ref()
@@ -340,8 +390,8 @@ impl fmt::Display for Record {
             field("sha", self.digest),
             field("size", self.size),
             field("k8s", self.kubernetes.map(Kubernetes::bare)),
-            self.is_kubeadm_due.then(|| OWED.into()),
-            self.is_kubeadm_deferred.then(|| DEFERRED.into()),
+            self.is_kubeadm_due.then(|| KUBEADM_DUE.into()),
+            self.is_kubeadm_deferred.then(|| KUBEADM_DEFERRED.into()),
             field("by", self.by.map(Requester::word)),
             field("boot", self.boot),
             field("why", self.why.as_ref().map(Why::word)),
@@ -406,7 +456,7 @@ mod tests {
     }
 
     #[test]
-    fn what_cannot_be_read_is_no_record() {
+    fn a_line_that_cannot_be_parsed_gives_no_record() {
         for line in [&b""[..], b"v2 good", b"v1", b"v1 splendid"] {
             assert_eq!(Record::parse(line), None);
         }

@@ -1,61 +1,68 @@
-//! What can be told of the stored boot script by reading it.
+//! Inspects the boot script that is stored in the environment, without running it.
+//!
+//! The *shipped script* is the one in board/common/boot.env. A board may have its own instead.
 
 use std::collections::BTreeSet;
 
 use super::hush;
 use crate::uboot::Env;
 
-/// `ab_version` in board/common/boot.env. The first script had none.
+/// The current version of the shipped script, which that script assigns to `ab_version`.
 pub const VERSION: u32 = 2;
 
-/// What board/common/boot.env leaves to the board's own file, and cannot boot without.
+/// The variables that the shipped script cannot boot without, and that the board's own file has to
+/// set.
 pub const FROM_THE_BOARD: [&str; 5] = ["ab_disk", "ab_part_a", "ab_part_b", "ab_load", "ab_start"];
 
-/// It runs this only if the board has set it.
-const OPTIONAL: &str = "ab_root";
+/// The variable that the shipped script runs only if the board has set it.
+const OPTIONAL_ROOT: &str = "ab_root";
 
-/// The script boots without this, after U-Boot has printed an error.
+/// The variable that starts the watchdog. If it is not set, U-Boot prints an error, but the shipped
+/// script still boots.
 pub const WATCHDOG: &str = "ab_watchdog";
 
-/// Whether `altbootcmd` is that of board/common/boot.env, in any version.
+/// Whether `altbootcmd` is that of the shipped script, in any version.
 pub fn is_ours(env: &Env) -> bool {
     words(env, "altbootcmd")
         .iter()
         .any(|word| word == "ab_other")
 }
 
-/// On a Mono Gateway this environment has the A/B state, and the firmware's has
-/// the script.
+/// Whether this environment calls the shipped script without holding it. On a Mono Gateway, for
+/// example, this environment has the A/B state, and the firmware's environment has the script.
 pub fn is_elsewhere(env: &Env) -> bool {
     is_ours(env) && env.get("ab_other").is_none() && env.get("ab_boot").is_none()
 }
 
+/// Returns the version of the shipped script in `env`. Returns `None` if that script is not there,
+/// or is the first one, which had no version.
 pub fn version(env: &Env) -> Option<u32> {
     let script = str::from_utf8(env.get("ab_boot")?).ok()?;
     let rest = script.split_once("ab_version=")?.1;
     rest.split(';').next()?.parse().ok()
 }
 
-/// The variables that a boot or a fallback would `run`, and that are not set.
+/// Returns the variables that a boot or a fallback would `run`, but that are not set.
 pub fn undefined(env: &Env) -> BTreeSet<String> {
-    let mut names = hush::reached(env, "bootcmd", "");
-    names.extend(hush::reached(env, "altbootcmd", ""));
-    names.retain(|name| env.get(name).is_none() && name != OPTIONAL);
+    let mut names = hush::reachable(env, "bootcmd", "");
+    names.extend(hush::reachable(env, "altbootcmd", ""));
+    names.retain(|name| env.get(name).is_none() && name != OPTIONAL_ROOT);
     names
 }
 
-/// The variables of [`FROM_THE_BOARD`] that our own script would need here, and does not have.
+/// Returns the variables of [`FROM_THE_BOARD`] that are not set, if `env` holds the shipped script.
 pub fn missing_from_the_board(env: &Env) -> Vec<&'static str> {
     let is_missing = |name: &&str| env.get("ab_boot").is_some() && env.get(name).is_none();
     FROM_THE_BOARD.into_iter().filter(is_missing).collect()
 }
 
-/// Whether a boot looks at this variable.
+/// Whether `bootcmd` mentions `variable`, directly or through other variables.
 pub fn reads(env: &Env, variable: &str) -> bool {
     words(env, "bootcmd").iter().any(|word| word == variable)
 }
 
-/// The parts of our own script that are missing, as from a file that was cut short.
+/// Returns the shipped script's own variables that are missing from `env`, as they are after the
+/// import of a truncated file.
 pub fn missing_parts(env: &Env) -> Vec<String> {
     let is_part = |name: &String| {
         name.starts_with("ab_") && name != WATCHDOG && !FROM_THE_BOARD.contains(&&**name)
@@ -66,7 +73,8 @@ pub fn missing_parts(env: &Env) -> Vec<String> {
     }
 }
 
-/// The words of a variable, and of all that it names.
+/// Returns the words in the variable `name`, and in all variables that it mentions, directly or
+/// through others.
 pub fn words(env: &Env, name: &str) -> Vec<String> {
     let mut names = vec![name.to_owned()];
     let mut words = Vec::new();
@@ -92,7 +100,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_shipped_script_is_current_and_whole_and_none_that_is_cut_short_is() {
+    fn the_shipped_script_counts_as_current_and_complete_unless_it_is_truncated() {
         let (outdated, shipped) = (
             include_str!("../../tests/released/4840c94/boot.env"),
             include_str!("../../board/common/boot.env"),

@@ -1,4 +1,4 @@
-//! Everything that a decision rests on, and its form in the environment.
+//! The state of the slots, on which every decision rests, and how the environment stores it.
 
 use anyhow::{Context, Result};
 
@@ -10,63 +10,82 @@ use crate::slot::{PerSlot, Slot};
 use crate::text;
 use crate::uboot::Env;
 
+/// The names of the variables that hold the slot records.
 pub const RECORDS: PerSlot<&str> = PerSlot(["slotup_a", "slotup_b"]);
 const HOLD: &str = "slotup_hold";
 const FAILURE: &str = "slotup_failure";
+/// A failed gate's message is shortened to this length before it is stored.
 const MAX_FAILURE: usize = 600;
 const DEFAULT_BOOTLIMIT: &str = "3";
 
-/// What the kernel and the running image say. It holds until the next boot.
+/// What the kernel and the running image say about the current boot. None of it changes until the
+/// board reboots.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Boot {
-    /// `None` on a rescue system.
+    /// The slot that the board has booted, or `None` on a rescue system.
     pub running: Option<Slot>,
+    /// A tag of the kernel's boot ID, which tells this boot from all others.
     pub id: Tag,
+    /// The version that the running image declares in its os-release file.
     pub os: OsRelease,
 }
 
+/// The state of a board's slots: what the environment says about them, and which one is running.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct State {
     pub boot: Boot,
-    /// What U-Boot boots.
+    /// The slot that U-Boot boots next, or `None` if the slot variable is not set.
     pub next: Option<Slot>,
-    /// `upgrade_available`: U-Boot counts boots, and falls back at the limit.
+    /// Whether U-Boot counts boots and falls back at the limit. This is `upgrade_available`.
     pub counting: bool,
+    /// Whether the hold is on, which keeps `run` from starting updates.
     pub hold: bool,
+    /// The slot records. A slot has `None` if its record is missing or cannot be parsed.
     pub records: PerSlot<Option<Record>>,
-    /// What the last failed gate said, after a tag of the record that it is about.
+    /// The message of the last gate that failed, after a tag that identifies the failed attempt.
+    /// [`Self::failure_of`] returns the message alone.
     pub failure: Option<String>,
 }
 
+/// What the slot records, U-Boot's variables and the running slot amount to. The situation decides
+/// which transitions are allowed, and what `run` does next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Situation {
-    /// Neither slot runs.
+    /// The board runs a rescue system, which is in neither slot.
     Rescue,
 
-    // The running slot also boots next.
+    // In the following situations, the running slot also boots next.
+    /// The running slot is `good`, and no trial or reboot is pending.
     Settled,
+    /// The running slot is not confirmed yet, and U-Boot counts its boots.
     Trial,
-    /// The spare slot was on trial; U-Boot or a person went back.
+    /// The spare slot's record says `trial`, but U-Boot or a person has gone back to the running
+    /// slot.
     FellBack,
-    /// Someone set or cleared `upgrade_available` by hand.
+    /// `upgrade_available` contradicts the running slot's record. A person has set or cleared it,
+    /// or the boot script has set it after a load error.
     StrayFlag,
-    /// Someone booted a slot that is not `good`.
+    /// A slot that is not `good` has been booted, and U-Boot does not count its boots.
     Unconfirmed,
 
-    // The spare slot boots next.
+    // In the following situations, the spare slot boots next.
+    /// The spare slot was armed in this boot, and its trial starts with the next reboot.
     Armed,
-    /// It was armed in an earlier boot, and still the other one runs.
+    /// The spare slot was armed in an earlier boot, but the bootloader did not start it.
     BootloaderIgnored,
-    /// The running slot failed its health gates in this boot.
+    /// The running slot has failed a health gate in this boot, and the board has yet to reboot.
     RollingBack,
-    /// A person chose that, by `rollback` or in the environment.
+    /// A person has chosen the spare slot, with `rollback` or by editing the environment.
     Diverted,
 }
 
 impl State {
+    /// Reads the state from `env`. Fails if the variable `slot_variable` holds anything other than
+    /// `a` or `b`.
     pub fn read(env: &Env, slot_variable: &str, boot: Boot) -> Result<Self> {
-        // Another value means another boot script, which `a` or `b` might break.
+        // Any other value belongs to a boot script that slotup does not know, and writing `a` or
+        // `b` might break that script.
         let next = env
             .get(slot_variable)
             .map(|value| String::from_utf8_lossy(value).parse());
@@ -88,8 +107,8 @@ impl State {
         Ok(state)
     }
 
-    /// Sets what differs from `env`. A record that has not changed, or could
-    /// not be read, keeps its bytes.
+    /// Sets those variables of `env` that differ from this state. A record that has not changed, or
+    /// that could not be parsed, keeps its bytes.
     pub fn write(&self, env: &mut Env, slot_variable: &str) -> Result<()> {
         let next = self.next.map(|slot| slot.to_string()).unwrap_or_default();
         let was_counting = is_nonzero(env, "upgrade_available");
@@ -115,8 +134,9 @@ impl State {
         Ok(())
     }
 
-    /// A factory image has no record, and one flashed from outside has a void
-    /// one. Either counts as good, unless U-Boot is counting its boots.
+    /// Gives the running slot a record if it has no valid one. A factory image has no record, and a
+    /// slot that was flashed without slotup has the record of an earlier image. Either slot counts
+    /// as `good`, unless U-Boot is counting its boots.
     pub(super) fn adopt_running(&mut self) {
         let Some(running) = self.boot.running else {
             return;
@@ -138,7 +158,7 @@ impl State {
         };
     }
 
-    /// All that can be said of the running slot without a record.
+    /// Returns a `good` record for the running slot, made only from what its os-release says.
     pub(super) fn fresh_record(&self) -> Record {
         Record {
             version: self.boot.os.version.clone(),
@@ -178,13 +198,15 @@ impl State {
         }
     }
 
-    /// The situation in a sentence, with what to do about it.
+    /// Describes the situation for a person, and says what to do if anything has to be done.
     pub fn describe(&self) -> String {
         let running = self.boot.running.unwrap_or(Slot::A);
         let spare = running.other();
         match self.situation() {
             Situation::Rescue => {
-                "neither slot is running, by slotup.slot=, root= or the mounted root".into()
+                "neither slot is running, according to the kernel command line (slotup.slot= and \
+                 root=) and the device mounted at /"
+                    .into()
             }
             Situation::Settled | Situation::StrayFlag => format!("settled on slot {running}"),
             Situation::Trial => format!("slot {running} is on trial until `confirm` or `rollback`"),
@@ -203,19 +225,22 @@ impl State {
         }
     }
 
-    /// Keeps what a gate said of `slot` for the next boot. U-Boot would double a backslash.
+    /// Keeps the `message` of the gate that `slot` has failed, so that it can be shown after the
+    /// reboot. Backslashes are removed, because U-Boot would double them.
     pub fn note_failure(&mut self, slot: Slot, message: &str) {
         let message = text::excerpt(message, MAX_FAILURE).replace('\\', "");
         let tag = self.failure_tag(slot).filter(|_| !message.is_empty());
         self.failure = tag.map(|tag| format!("{tag} {message}"));
     }
 
-    /// Returns what a gate said of the image in `slot`, unless that was about another attempt.
+    /// Returns the message of the gate that the image in `slot` has failed. Returns `None` if no
+    /// message is stored, or if the stored one is about another attempt.
     pub fn failure_of(&self, slot: Slot) -> Option<String> {
         let (tag, message) = self.failure.as_ref()?.split_once(' ')?;
         (tag.parse().ok() == Some(self.failure_tag(slot)?)).then(|| text::printable(message))
     }
 
+    /// Returns a tag of the slot, its image and the failed gate, or `None` if no gate has failed.
     fn failure_tag(&self, slot: Slot) -> Option<Tag> {
         let record = self.records[slot].as_ref()?;
         let why = record.why.as_ref().filter(|why| why.is_failed_gate())?;
@@ -231,6 +256,7 @@ impl State {
         self.records[slot].as_ref().map(|record| record.state)
     }
 
+    /// Returns who asked for the image in `slot`, if its record says so.
     pub fn requester_of(&self, slot: Slot) -> Option<Requester> {
         self.records[slot].as_ref()?.by
     }
@@ -239,23 +265,26 @@ impl State {
         self.records[self.boot.running?].as_ref()
     }
 
+    /// Whether `kubeadm upgrade` is pending for the running image, and may run in this turn.
     pub fn is_kubeadm_due(&self) -> bool {
         self.running_record()
             .is_some_and(|record| record.is_kubeadm_due)
     }
 
+    /// Whether `kubeadm upgrade` is pending for the running image, but has to wait for a turn.
     pub fn is_kubeadm_deferred(&self) -> bool {
         self.running_record()
             .is_some_and(|record| record.is_kubeadm_deferred)
     }
 
-    /// Whether `kubeadm upgrade` has yet to succeed for the running image, now or after a turn.
+    /// Whether `kubeadm upgrade` has yet to succeed for the running image, be it due or deferred.
     pub fn is_kubeadm_pending(&self) -> bool {
         self.is_kubeadm_due() || self.is_kubeadm_deferred()
     }
 
-    /// Whether the node is between arming and the end of an update that the
-    /// cluster asked for, and so has to keep its cordon and its locks.
+    /// Whether the node is in the middle of an update, and so has to keep its cordon and its locks.
+    /// That is the case while a slot is armed at the cluster's request, during any trial or the
+    /// rollback that ends it, and while `kubeadm upgrade` is due.
     pub fn is_down_for_update(&self) -> bool {
         match (self.situation(), self.next) {
             (Situation::Armed, Some(slot))
@@ -268,6 +297,7 @@ impl State {
         }
     }
 
+    /// Returns the version of the running image, from its record or else from its os-release.
     pub fn running_version(&self) -> Option<Version> {
         let recorded = self
             .running_record()
@@ -275,7 +305,7 @@ impl State {
         recorded.or(self.boot.os.version.clone())
     }
 
-    /// `v1.34.3 in slot b`, for a message.
+    /// Names the slot and its image for a message, as in `v1.34.3 in slot b`.
     pub fn name_of(&self, slot: Slot) -> String {
         match self.records[slot]
             .as_ref()
@@ -286,6 +316,7 @@ impl State {
         }
     }
 
+    /// Whether `slot` was armed, or was rolled back from, since the board last booted.
     pub fn changed_in_this_boot(&self, slot: Slot) -> bool {
         self.records[slot]
             .as_ref()
@@ -293,7 +324,7 @@ impl State {
     }
 }
 
-/// Whether a variable is part of the A/B state, which only transitions change.
+/// Whether the variable `name` is part of the A/B state, which only transitions may change.
 pub fn is_state_variable(name: &str, slot_variable: &str) -> bool {
     [
         slot_variable,
@@ -306,12 +337,13 @@ pub fn is_state_variable(name: &str, slot_variable: &str) -> bool {
         || RECORDS.0.contains(&name)
 }
 
-/// Whether U-Boot counts boots, but would never act on the count.
+/// Whether U-Boot counts boots but has no `bootlimit`, so that it would never fall back.
 pub fn counts_in_vain(env: &Env) -> bool {
     is_nonzero(env, "upgrade_available") && !is_nonzero(env, "bootlimit")
 }
 
-/// As U-Boot reads a number: up to the first character that is no digit.
+/// Whether the variable `name` holds a number other than 0. Like U-Boot, this reads up to the first
+/// character that is not a digit.
 fn is_nonzero(env: &Env, name: &str) -> bool {
     let value = env.get(name).unwrap_or_default();
     let hex = value.strip_prefix(b"0x").map(|digits| (digits, 16));

@@ -1,5 +1,8 @@
-//! Every change of state. Each is made in memory, checks for itself that it is
-//! safe, and is then stored by one environment write.
+//! The transitions of the slots' state.
+//!
+//! A transition checks for itself that it is safe, and changes only the [`State`] in memory. The
+//! caller then stores that state with one write to the environment. A transition that fails may
+//! have changed the state in part, so the caller has to discard it.
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -8,16 +11,26 @@ use super::state::{Situation, State};
 use crate::image::Verified;
 use crate::slot::Slot;
 
+/// What [`State::roll_back`] has done.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rollback {
+    /// This slot was armed but has not run. It is now marked `bad`, and the running slot stays.
     Disarmed(Slot),
-    /// This slot boots next.
+    /// This slot has been chosen to boot next. A reboot completes the rollback.
     Begun(Slot),
+    /// This slot was chosen to boot next already, so only the reboot is left to do.
     AlreadyPending(Slot),
 }
 
 impl State {
-    /// Records what U-Boot or a person did behind slotup's back.
+    /// Brings the state up to date with what U-Boot or a person has done without slotup.
+    ///
+    /// A spare slot that the board has fallen back from, or that the bootloader did not start, is
+    /// marked `bad`. A running slot whose `trial` was ended by clearing `upgrade_available` is
+    /// marked `good`. In these cases, and if U-Boot counts the boots of a `good` slot, the running
+    /// slot is chosen to boot next and the counting stops. Other situations stay as they are.
+    ///
+    /// This writes nothing to the environment, and cannot fail.
     pub fn reconcile(&mut self) {
         let Some(running) = self.boot.running else {
             return;
@@ -34,7 +47,12 @@ impl State {
         self.reconcile();
     }
 
-    /// The slot that an install goes to, if one may start.
+    /// Returns the slot that an install may write: the spare slot, or on a rescue system the slot
+    /// that was `asked` for. This changes nothing.
+    ///
+    /// Fails if the running slot was asked for, or on a rescue system if no slot was. Also fails if
+    /// the board may still need the spare slot, which is in every situation except `Settled` and
+    /// `Armed`, and when a rollback has armed it.
     pub fn writable_slot(&self, asked: Option<Slot>) -> Result<Slot> {
         let Some(running) = self.boot.running else {
             return asked.with_context(|| format!("{}; choose one with --slot", self.describe()));
@@ -42,24 +60,31 @@ impl State {
         let spare = running.other();
         ensure!(
             asked != Some(running),
-            "slot {running} is running, and is never written"
+            "slot {running} is running, and slotup never writes to the running slot; \
+             install to slot {spare} instead"
         );
         match self.situation() {
             Situation::Settled => Ok(spare),
             Situation::Armed if self.requester_of(spare) != Some(Requester::Rollback) => Ok(spare),
             _ => bail!(
-                "slot {spare} is the way back, and is not written now: {}",
+                "slot {spare} cannot be overwritten now, because it is the way back: {}",
                 self.describe()
             ),
         }
     }
 
-    /// From here until [`Self::arm`], nothing leads U-Boot into `slot`.
+    /// Marks `slot` as `writing` the image of `request`, and drops the message of the last failed
+    /// gate. The other slot is chosen to boot next, so that nothing leads U-Boot into `slot` until
+    /// [`Self::arm`]. Only if the other slot is itself damaged is `slot` chosen instead.
+    ///
+    /// This reconciles first, and writes nothing to the environment or the slot. It fails if
+    /// [`Self::writable_slot`] refuses the slot.
     pub fn begin_write(&mut self, slot: Slot, request: &Record) -> Result<()> {
         self.reconcile();
         self.writable_slot(Some(slot))?;
         let other = slot.other();
-        // Only a rescue system gets here with the other slot on trial.
+        // Only on a rescue system can the other slot be on trial here. Its trial ends: it goes back
+        // to `staged` if it is still armed, and is `bad` if U-Boot has fallen back from it.
         if self.state_of(other) == Some(SlotState::Trial) {
             match self.next == Some(other) {
                 true => self.record_mut(other).state = SlotState::Staged,
@@ -73,61 +98,84 @@ impl State {
         Ok(())
     }
 
+    /// Marks `slot` as `staged`, and records the checksum and size of the verified `image` in it.
+    ///
+    /// This writes nothing to the environment. It fails unless the slot's record says `writing`.
     pub fn stage(&mut self, slot: Slot, image: &Verified) -> Result<()> {
-        self.expect(slot, SlotState::Writing)?;
+        self.check_state(slot, SlotState::Writing)?;
         let record = self.record_mut(slot);
         record.state = SlotState::Staged;
         (record.digest, record.size) = (Some(image.digest()), Some(image.size()));
         Ok(())
     }
 
-    /// The slot has been read, and holds the image of `request` already.
+    /// Marks `slot` as `staged` when reading it has shown that it already holds the image of
+    /// `request`. This is [`Self::begin_write`] and [`Self::stage`] in one transition.
+    ///
+    /// This writes nothing to the environment. It fails if [`Self::writable_slot`] refuses the
+    /// slot.
     pub fn restage(&mut self, slot: Slot, request: &Record, image: &Verified) -> Result<()> {
         self.begin_write(slot, request)?;
         self.stage(slot, image)
     }
 
-    /// The image arrived complete, but wrong.
+    /// Marks `slot` as `bad`, because its image arrived complete but was wrong in the way that
+    /// `why` says.
+    ///
+    /// This writes nothing to the environment. It fails unless the slot's record says `writing`.
     pub fn mark_wrong_bytes(&mut self, slot: Slot, why: Why) -> Result<()> {
-        self.expect(slot, SlotState::Writing)?;
+        self.check_state(slot, SlotState::Writing)?;
         self.mark_bad(slot, why);
         Ok(())
     }
 
-    /// A staged slot no longer reads back right.
+    /// Takes `slot` back to `writing`, because it no longer holds the image that was staged.
+    ///
+    /// This writes nothing to the environment. It fails unless the slot's record says `staged`.
     pub fn unstage(&mut self, slot: Slot) -> Result<()> {
-        self.expect(slot, SlotState::Staged)?;
+        self.check_state(slot, SlotState::Staged)?;
         self.record_mut(slot).state = SlotState::Writing;
         Ok(())
     }
 
+    /// Puts `slot` on `trial`: U-Boot boots it next, and counts its boots. The slot's record is
+    /// replaced by `request`, with the checksum and size of the verified `image`. If the other slot
+    /// is of no use as a fallback, `slot` is instead marked `good` and boots with no trial.
+    ///
+    /// This reconciles first, and writes nothing to the environment. It fails if
+    /// [`Self::writable_slot`] refuses the slot, or unless the slot's record says `staged`.
     pub fn arm(&mut self, slot: Slot, request: &Record, image: &Verified) -> Result<()> {
         self.reconcile();
         self.writable_slot(Some(slot))?;
-        self.expect(slot, SlotState::Staged)?;
+        self.check_state(slot, SlotState::Staged)?;
         self.records[slot] = Some(Record {
             digest: Some(image.digest()),
             size: Some(image.size()),
             ..request.clone()
         });
-        if self.is_fallback(slot.other()) || self.has_booted(slot.other()) {
+        if self.can_be_fallback(slot.other()) || self.has_booted(slot.other()) {
             self.start_trial(slot);
         } else {
-            // Seen from a rescue system: a fallback could only make it worse.
+            // A rescue system has found the other slot unusable, so a fallback to it could only
+            // make things worse.
             self.record_mut(slot).state = SlotState::Good;
             self.select(slot);
         }
         Ok(())
     }
 
-    /// Whether there was anything to confirm. With `force` the running slot
-    /// is kept whatever is pending.
+    /// Ends the trial of the running slot: the slot is marked `good`, and U-Boot stops counting its
+    /// boots. With `force`, the running slot is confirmed even if it is not on trial, and an armed
+    /// spare slot is marked `bad`. Returns `false` if the board was settled already.
+    ///
+    /// This reconciles first, and writes nothing to the environment. It fails on a rescue system.
+    /// Without `force`, it also fails if the board is neither on trial nor settled.
     pub fn confirm(&mut self, force: bool) -> Result<bool> {
         self.reconcile();
         let running = self.boot.running.with_context(|| self.describe())?;
         match self.situation() {
             Situation::Settled => return Ok(false),
-            Situation::Trial => self.end_trial(running),
+            Situation::Trial => self.confirm_trial(running),
             _ if force => {
                 if self.state_of(running.other()) == Some(SlotState::Trial) {
                     self.mark_bad(running.other(), Why::Disarmed);
@@ -144,22 +192,38 @@ impl State {
         Ok(true)
     }
 
-    /// The running slot failed a health gate. Returns whether it is left: with
-    /// no way back it is kept, so that the board can still be updated.
+    /// Ends the trial of the running slot after it has failed a health gate. The slot is marked
+    /// `bad`, the other slot is chosen to boot next, and the result is `true`. If the other slot
+    /// cannot be a fallback, the running slot is confirmed instead, so that the board can still be
+    /// updated, and the result is `false`.
+    ///
+    /// This writes nothing to the environment. It fails unless the running slot is on trial.
     pub fn fail_trial(&mut self, why: Why) -> Result<bool> {
         let running = self
             .boot
             .running
             .filter(|_| self.situation() == Situation::Trial);
         let running = running.context("nothing is on trial")?;
-        let leaving = self.is_fallback(running.other());
-        match leaving {
-            true => self.leave(running, why),
-            false => self.end_trial(running),
+        let has_fallback = self.can_be_fallback(running.other());
+        match has_fallback {
+            true => self.roll_back_trial(running, why),
+            false => self.confirm_trial(running),
         }
-        Ok(leaving)
+        Ok(has_fallback)
     }
 
+    /// Goes back to the previous slot at a person's request. What changes depends on the situation:
+    ///
+    /// - If an install has armed the spare slot, that slot is marked `bad`, and the running slot
+    ///   stays.
+    /// - If the spare slot boots next for another reason, nothing changes.
+    /// - If the running slot is on trial, it is marked `bad`, and the spare slot boots next.
+    /// - Otherwise the spare slot is put on trial. A `good` running slot stays `good` until that
+    ///   trial is confirmed.
+    ///
+    /// This reconciles first, and writes nothing to the environment. The last two cases fail if the
+    /// spare slot is damaged, and without `force` also if it is not `good`. On a rescue system,
+    /// [`Self::roll_back_from_rescue`] applies.
     pub fn roll_back(&mut self, force: bool) -> Result<Rollback> {
         let Some(running) = self.boot.running else {
             return self.roll_back_from_rescue(force);
@@ -178,52 +242,61 @@ impl State {
             }
             _ if self.next == Some(spare) => return Ok(Rollback::AlreadyPending(spare)),
             _ if self.is_damaged(spare) => {
-                bail!("slot {spare} holds no complete image; `slotup install` one instead")
+                bail!("slot {spare} holds no complete image; install one with `slotup install`")
             }
             _ if self.state_of(spare) != Some(SlotState::Good) && !force => bail!(
-                "slot {spare} is {}, not good; --force tries it all the same",
+                "slot {spare} is {}, not good; --force rolls back to it anyway",
                 self.state_of(spare).map_or("unknown", SlotState::word)
             ),
-            Situation::Trial => self.leave(running, Why::Manual),
+            Situation::Trial => self.roll_back_trial(running, Why::Manual),
             _ => self.start_rollback_trial(spare),
         }
         Ok(Rollback::Begun(spare))
     }
 
-    /// Acts as the slot that boots next would.
+    /// Rolls back on a rescue system, as if the slot that boots next were running.
+    ///
+    /// This writes nothing to the environment. It fails if no slot is chosen to boot next, or if
+    /// that slot is on trial and the other one is not known to boot. It also fails where
+    /// [`Self::roll_back`] would on that slot.
     fn roll_back_from_rescue(&mut self, force: bool) -> Result<Rollback> {
         let next = self
             .next
-            .context("the environment names no slot to roll back from")?;
+            .context("cannot roll back, because the environment does not say which slot boots")?;
         if self.counting
             && self.requester_of(next) == Some(Requester::Rollback)
             && self.changed_in_this_boot(next)
         {
             return Ok(Rollback::AlreadyPending(next));
         }
-        let mut view = self.clone();
-        (view.boot.running, view.boot.os) = (Some(next), Default::default());
-        view.adopt_running();
-        view.reconcile();
-        let back = next.other();
-        let outcome = if view.situation() == Situation::Trial {
-            // Nothing shows that this slot can boot, so it is no fallback.
+        let mut as_if_booted = self.clone();
+        (as_if_booted.boot.running, as_if_booted.boot.os) = (Some(next), Default::default());
+        as_if_booted.adopt_running();
+        as_if_booted.reconcile();
+        let previous = next.other();
+        let outcome = if as_if_booted.situation() == Situation::Trial {
+            // Nothing shows that the slot on trial can boot, so it cannot be the fallback for a
+            // trial of the previous slot. That slot has to be known to boot.
             ensure!(
-                view.has_booted(back),
-                "slot {back} is not known to boot; `slotup install --slot` an image instead"
+                as_if_booted.has_booted(previous),
+                "slot {previous} is not known to boot; install an image with \
+                 `slotup install --slot` instead"
             );
-            view.mark_bad(next, Why::FellBack);
-            view.select(back);
-            Rollback::Begun(back)
+            as_if_booted.mark_bad(next, Why::FellBack);
+            as_if_booted.select(previous);
+            Rollback::Begun(previous)
         } else {
-            view.roll_back(force)?
+            as_if_booted.roll_back(force)?
         };
-        view.boot = self.boot.clone();
-        *self = view;
+        as_if_booted.boot = self.boot.clone();
+        *self = as_if_booted;
         Ok(outcome)
     }
 
-    /// kubeadm has to run for the running slot, as `request` asks.
+    /// Marks `kubeadm upgrade` as due for the running slot. The slot's record takes the versions,
+    /// the OSUpgrade and the `retryNonce` of `request`.
+    ///
+    /// This writes nothing to the environment, and cannot fail. On a rescue system it does nothing.
     pub fn schedule_kubeadm(&mut self, request: &Record) {
         if let Some(running) = self.boot.running {
             let record = self.record_mut(running);
@@ -233,8 +306,10 @@ impl State {
         }
     }
 
-    /// The running slot owes kubeadm, but the node holds no lock. It keeps serving, and
-    /// [`Self::schedule_kubeadm`] follows once it has taken a turn.
+    /// Marks the running slot's `kubeadm upgrade` as deferred, because the node holds no lock. The
+    /// node keeps running its pods, and [`Self::schedule_kubeadm`] follows once it has its turn.
+    ///
+    /// This writes nothing to the environment, and cannot fail. On a rescue system it does nothing.
     pub fn defer_kubeadm(&mut self) {
         if let Some(running) = self.boot.running {
             let record = self.record_mut(running);
@@ -242,34 +317,43 @@ impl State {
         }
     }
 
-    /// `kubeadm upgrade` has succeeded on the running slot.
+    /// Records that `kubeadm upgrade` has succeeded for the running slot, and so is no longer due.
+    ///
+    /// This writes nothing to the environment, and cannot fail. On a rescue system it does nothing.
     pub fn finish_kubeadm(&mut self) {
         if let Some(running) = self.boot.running {
             self.record_mut(running).is_kubeadm_due = false;
         }
     }
 
-    /// Ties a bad image to the `request` under which `run` first saw it.
+    /// Records the `retryNonce` of `request` for the bad image in `slot`, whose record has none.
+    /// `run` tries the image again only when the nonce differs from this one.
+    ///
+    /// This writes nothing to the environment, and cannot fail.
     pub fn note_nonce(&mut self, slot: Slot, request: &Record) {
         self.record_mut(slot).nonce = request.nonce;
     }
 
-    fn end_trial(&mut self, running: Slot) {
-        // The slot that a person left stayed good until this one proved itself.
-        let left = running.other();
+    /// Marks the running slot `good`, and stops the counting of its boots.
+    fn confirm_trial(&mut self, running: Slot) {
+        // If a rollback began this trial, the slot that was rolled back from has stayed `good` to
+        // be the fallback. Only now is it marked `bad`.
+        let previous = running.other();
         if self.requester_of(running) == Some(Requester::Rollback)
-            && self.state_of(left) == Some(SlotState::Good)
+            && self.state_of(previous) == Some(SlotState::Good)
         {
-            self.mark_bad(left, Why::Manual);
-            // The nonce may have changed since the install, which is no call
-            // to undo this rollback.
-            self.record_mut(left).nonce = None;
+            self.mark_bad(previous, Why::Manual);
+            // `retryNonce` may have changed since that image was installed. Such a change must not
+            // count as a request to try the image again, which would undo this rollback.
+            self.record_mut(previous).nonce = None;
         }
         self.mark_good(running);
         self.select(running);
     }
 
-    fn leave(&mut self, running: Slot, why: Why) {
+    /// Marks the running slot `bad`, and chooses the other slot to boot next. The other slot gets a
+    /// trial unless it is `good`.
+    fn roll_back_trial(&mut self, running: Slot, why: Why) {
         match self.state_of(running.other()) {
             Some(SlotState::Good) => self.select(running.other()),
             _ => self.start_rollback_trial(running.other()),
@@ -280,11 +364,13 @@ impl State {
         self.record_mut(running).boot = Some(self.boot.id);
     }
 
+    /// Puts `slot` on trial, and records that a rollback has asked for it.
     fn start_rollback_trial(&mut self, slot: Slot) {
         self.record_mut(slot).by = Some(Requester::Rollback);
         self.start_trial(slot);
     }
 
+    /// Marks `slot` as `trial`, and has U-Boot boot it next and count its boots.
     fn start_trial(&mut self, slot: Slot) {
         let boot = Some(self.boot.id);
         let record = self.record_mut(slot);
@@ -292,10 +378,13 @@ impl State {
         (self.next, self.counting) = (Some(slot), true);
     }
 
+    /// Has U-Boot boot `slot` next, without counting its boots.
     fn select(&mut self, slot: Slot) {
         (self.next, self.counting) = (Some(slot), false);
     }
 
+    /// Marks the running slot `good`. A record that calls the slot damaged does not describe the
+    /// image that is running, so it is replaced.
     fn mark_good(&mut self, running: Slot) {
         let fresh = self.fresh_record();
         self.records[running] = Some(match self.records[running].take() {
@@ -315,6 +404,7 @@ impl State {
         (record.state, record.boot, record.why) = (SlotState::Bad, None, Some(why));
     }
 
+    /// Returns the record of `slot`, after giving it an empty `bad` one if it has none.
     fn record_mut(&mut self, slot: Slot) -> &mut Record {
         self.records[slot].get_or_insert(Record::new(SlotState::Bad))
     }
@@ -323,6 +413,8 @@ impl State {
         self.records[slot].as_ref().is_some_and(Record::is_damaged)
     }
 
+    /// Whether the image in `slot` counts as known to boot: it is `good`, or it has failed a gate,
+    /// or it was rolled back by hand.
     fn has_booted(&self, slot: Slot) -> bool {
         let why = self.records[slot]
             .as_ref()
@@ -331,18 +423,21 @@ impl State {
             || why.is_some_and(|why| why.is_failed_gate() || *why == Why::Manual)
     }
 
-    /// A slot without a record may be a factory image.
-    fn is_fallback(&self, slot: Slot) -> bool {
+    /// Whether the board may fall back to `slot`. A slot without a record qualifies, because it may
+    /// hold a factory image.
+    fn can_be_fallback(&self, slot: Slot) -> bool {
         matches!(
             self.state_of(slot),
             None | Some(SlotState::Good | SlotState::Staged)
         )
     }
 
-    fn expect(&self, slot: Slot, state: SlotState) -> Result<()> {
+    /// Checks that the record of `slot` is in the `state` that an earlier step has left it in.
+    fn check_state(&self, slot: Slot, state: SlotState) -> Result<()> {
         ensure!(
             self.state_of(slot) == Some(state),
-            "the record of slot {slot} was changed meanwhile; it no longer says {}",
+            "another command has changed the record of slot {slot}, which no longer says `{}`; \
+             see `slotup status`",
             state.word()
         );
         Ok(())

@@ -1,4 +1,4 @@
-//! An open slot, read and written past the page cache.
+//! Reads and writes a slot with direct I/O, which bypasses the page cache.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
@@ -18,26 +18,29 @@ use super::sysfs::Block;
 use crate::fault::{Because, Reason, fail};
 use crate::host::lock;
 
-/// Direct I/O needs buffers, offsets and lengths in whole sectors. This is a
-/// multiple of every sector size that Linux supports.
+/// An alignment that suits direct I/O on any device. Direct I/O needs buffers, offsets and lengths
+/// in whole sectors, and this is a multiple of every sector size that Linux supports.
 pub const ALIGNMENT: usize = 64 << 10;
 
+/// The open block device or file of a slot.
 pub struct Device {
     file: File,
     path: PathBuf,
     size: u64,
     unit: usize,
-    /// Keeps other slotup processes from writing.
+    /// The lock that keeps other slotup processes from writing, if the slot was opened for writing.
     _lock: Option<File>,
 }
 
 impl Device {
+    /// Opens the slot for reading.
     pub fn open(path: &Path) -> Result<Self> {
         let device = Extent::of(path).and_then(|_| Self::new(File::open(path)?, path, None));
         device.because(Reason::SlotUnusable)
     }
 
-    /// Opens the slot for writing. Nothing can mount it while it is open.
+    /// Opens the slot for writing, and waits up to `timeout` for another slotup process to release
+    /// it. Fails if the slot is mounted or read-only. Nothing can mount it while it is open.
     pub fn claim(path: &Path, timeout: Duration) -> Result<Self> {
         let lock = Self::open(path)?.file;
         if !lock::acquire(&lock, lock::Access::Exclusive, timeout)? {
@@ -49,7 +52,8 @@ impl Device {
             .because(Reason::SlotUnusable)
     }
 
-    /// Fails if the slot could not be claimed, unless another slotup is writing it now.
+    /// Checks that the slot could be opened for writing. A slot that another slotup process is
+    /// writing now passes the check.
     pub fn check_writable(path: &Path) -> Result<()> {
         match Self::claim(path, Duration::ZERO) {
             Err(error) if Reason::of(&error) != Reason::Busy => Err(error),
@@ -106,22 +110,24 @@ impl Device {
         &self.path
     }
 
+    /// Returns the size of the slot, in bytes.
     pub fn size(&self) -> u64 {
         self.size
     }
 
-    /// The size of the disk's sectors. A slot that is a file has none.
+    /// Returns the size of the disk's sectors, or `None` if the slot is a file.
     pub fn sector_size(&self) -> Option<u64> {
         ioctl_blksszget(&self.file).ok().map(u64::from)
     }
 
-    /// The least that is written at a time: a page, or a sector if that is more.
+    /// Returns the smallest number of bytes that is written at a time: 4 KiB, or a sector if that
+    /// is larger.
     pub fn unit(&self) -> usize {
         self.unit
     }
 
-    /// `bytes` and `offset` are aligned to the unit, and so is the length of all
-    /// but an image's last piece.
+    /// Writes `bytes` at `offset`. The buffer and the offset have to be aligned to [`Self::unit`],
+    /// and so does the length, except in the last piece of an image.
     pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
         let end = offset + bytes.len() as u64;
         ensure!(end <= self.size, "refusing to write past the slot's end");
@@ -133,8 +139,8 @@ impl Device {
             .because(Reason::SlotUnusable)
     }
 
-    /// The page cache merges the last few bytes into their sector, so that
-    /// whatever follows the image stays as it was.
+    /// Writes the last bytes of an image, which do not fill a unit, through the page cache. The
+    /// cache merges them into their sector, so that whatever follows the image stays as it was.
     fn write_tail(&self, tail: &[u8], offset: u64) -> io::Result<()> {
         if tail.is_empty() {
             return Ok(());
@@ -146,8 +152,8 @@ impl Device {
         written
     }
 
-    /// Makes a range of whole units read as zeros, which many devices do without a
-    /// transfer. It stays allocated.
+    /// Makes a range of whole units read as zeros, which many devices do without a transfer. The
+    /// range stays allocated.
     pub fn clear(&self, offset: u64, length: u64) -> io::Result<()> {
         let mode = FallocateFlags::ZERO_RANGE | FallocateFlags::KEEP_SIZE;
         Ok(fallocate(&self.file, mode, offset, length)?)
@@ -163,7 +169,8 @@ impl Device {
             .because(Reason::SlotUnusable)
     }
 
-    /// Fills an aligned buffer, short only at the slot's end.
+    /// Reads from `offset` into an aligned `buffer`, and returns the number of bytes read. That is
+    /// less than the buffer holds only at the end of the slot.
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
         let wanted = self.size.saturating_sub(offset).min(buffer.len() as u64) as usize;
         let mut filled = 0;
@@ -183,7 +190,8 @@ impl Device {
     }
 }
 
-/// A read-only block device opens for writing, and fails only at the write.
+/// Whether `file` is a read-only block device. Such a device can be opened for writing, and only
+/// the write itself fails.
 #[allow(unsafe_code)]
 pub fn is_read_only(file: &File) -> io::Result<bool> {
     nix::ioctl_read_bad!(blkroget, nix::request_code_none!(0x12, 94), libc::c_int);

@@ -1,4 +1,4 @@
-//! Whether two names lead to the same bytes.
+//! Tells whether two paths lead to the same bytes, in whole or in part.
 
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom};
@@ -9,7 +9,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::sysfs::Block;
 
-/// A range of a disk or file, seen through links, partitions and loop devices.
+/// A range of bytes on a disk or in a file. Links, partitions and loop devices are resolved, so the
+/// same bytes have the same extent under any name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Extent {
     base: Base,
@@ -17,20 +18,21 @@ pub struct Extent {
     length: u64,
 }
 
+/// The device or file that the offsets of an extent refer to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Base {
+    /// A whole disk that sysfs describes.
     Disk(Block),
-    /// A device that sysfs does not describe, by its number.
+    /// A block device that sysfs does not describe, identified by its device number.
     Device(u64),
-    /// An MTD device, by its number.
+    /// An MTD device, identified by its device number.
     Flash(u64),
-    File {
-        device: u64,
-        inode: u64,
-    },
+    /// A regular file, identified by the device of its file system and by its inode.
+    File { device: u64, inode: u64 },
 }
 
 impl Extent {
+    /// Returns the extent of the whole block device or file at `path`.
     pub fn of(path: &Path) -> Result<Self> {
         let cannot_open = || format!("cannot open {}", path.display());
         let metadata = fs::metadata(path).with_context(cannot_open)?;
@@ -44,7 +46,8 @@ impl Extent {
         let (base, start) = match Block::at(path) {
             Some(block) => {
                 let disk = block.disk();
-                // A loop device whose file was deleted is a disk of its own.
+                // A loop device resolves to its file. If that was deleted, the loop device counts
+                // as a disk of its own.
                 if let Some((file, offset)) = disk.backing_file()
                     && let Ok(file) = Self::of(&file)
                 {
@@ -65,6 +68,7 @@ impl Extent {
         })
     }
 
+    /// Returns the extent of the whole MTD device that has the number `device`.
     pub fn of_flash(device: u64) -> Self {
         Self {
             base: Base::Flash(device),
@@ -73,6 +77,7 @@ impl Extent {
         }
     }
 
+    /// Returns the `length` bytes that start at `offset` within this extent.
     pub fn part(self, offset: u64, length: u64) -> Self {
         Self {
             start: self.start + offset,

@@ -1,4 +1,4 @@
-//! From the configured names of the slots to their devices.
+//! Finds the devices of the slots from their names in the configuration.
 
 use std::fs::File;
 use std::io;
@@ -18,30 +18,33 @@ use crate::fault::Reason;
 use crate::host::lock::{self, Access};
 use crate::wait::Deadline;
 
-/// How long udev may take to have a partition table read again.
-const UDEV_TIME: Duration = Duration::from_secs(5);
+/// How long slotup waits for udev to finish having a partition table read again.
+const UDEV_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Where the slots are and which one runs. Each part fails on its own, so
-/// that a missing device does not stop `status` or `rollback`.
+/// The devices of the two slots, and which slot is running. Each of these answers can fail on its
+/// own, so that a missing device does not stop `status` or `rollback`.
 pub struct Layout {
     devices: PerSlot<Result<PathBuf>>,
     running: Result<Option<Slot>>,
-    /// The kernel does not read a disk's table again while one of its partitions is open.
-    open: Vec<File>,
+    /// The slots' devices are held open, because the kernel does not read a disk's partition table
+    /// again while one of its partitions is open.
+    held_open: Vec<File>,
 }
 
 impl Layout {
-    /// A `simulated` board has no mounted root, and its partitions are looked
+    /// Finds the configured `slots`, and works out which one is running from the kernel's `cmdline`
+    /// and the mounted root. A `simulated` board has no mounted root, and its partitions are looked
     /// for on loop devices only, never on the host's own disks.
     pub fn find(slots: &config::Slots, cmdline: &str, simulated: bool) -> Self {
-        let layout = Self::look(slots, cmdline, simulated);
-        if layout.open.len() == Slot::BOTH.len() {
+        let layout = Self::find_once(slots, cmdline, simulated);
+        if layout.held_open.len() == Slot::BOTH.len() {
             return layout;
         }
-        // After any write to a whole disk, udev has the kernel read its table again, and the
-        // partitions are gone for that moment. udev holds the disk's exclusive lock meanwhile.
+        // A slot may be missing only for a moment. After any write to a whole disk, udev has the
+        // kernel read its table again, and the partitions vanish meanwhile. udev holds the disk's
+        // exclusive lock for that time, so the search is repeated under a shared lock.
         let is_disk = |block: &Block| block.partition_of().is_none() && block.size() > 0;
-        let (limit, mut locked) = (Deadline::after(UDEV_TIME), Vec::new());
+        let (limit, mut locked) = (Deadline::after(UDEV_TIMEOUT), Vec::new());
         for disk in Block::all() {
             if is_disk(&disk)
                 && is_searched(&disk, simulated)
@@ -51,13 +54,13 @@ impl Layout {
                 locked.push(file);
             }
         }
-        Self::look(slots, cmdline, simulated)
+        Self::find_once(slots, cmdline, simulated)
     }
 
-    fn look(slots: &config::Slots, cmdline: &str, simulated: bool) -> Self {
+    fn find_once(slots: &config::Slots, cmdline: &str, simulated: bool) -> Self {
         let locators = PerSlot([&slots.a, &slots.b]);
         let cmdline = Cmdline::parse(cmdline);
-        let finder = Finder {
+        let finder = DeviceFinder {
             simulated,
             partitions: OnceLock::new(),
         };
@@ -73,7 +76,7 @@ impl Layout {
         {
             devices = PerSlot::from_fn(|_| Err(anyhow!("{error}")));
         }
-        let open = devices
+        let held_open = devices
             .0
             .iter()
             .flatten()
@@ -83,27 +86,30 @@ impl Layout {
         Self {
             devices,
             running,
-            open,
+            held_open,
         }
     }
 
+    /// Returns the device of `slot`, or the error that kept it from being found.
     pub fn device(&self, slot: Slot) -> Result<&Path> {
         let device = self.devices[slot].as_deref();
         device.map_err(|error| Reason::SlotUnusable.error(format!("slot {slot}: {error:#}")))
     }
 
-    /// The disk that the slots are partitions of.
+    /// Returns the disk that slot a is a partition of, or `None` if it is not a partition.
     pub fn disk(&self) -> Option<PathBuf> {
         Some(disk_of(&Block::at(self.device(Slot::A).ok()?)?)?.node())
     }
 
-    /// `None` on a rescue system.
+    /// Returns the running slot, or `None` on a rescue system. Fails if the kernel's answers are
+    /// invalid or contradict each other.
     pub fn running(&self) -> Result<Option<Slot>> {
         let running = self.running.as_ref().copied();
         running.map_err(|error| Reason::SlotUnusable.error(error))
     }
 }
 
+/// Whether slots are looked for on `disk`. A simulated board only searches loop devices.
 fn is_searched(disk: &Block, simulated: bool) -> bool {
     !simulated || disk.backing_file().is_some()
 }
@@ -132,12 +138,13 @@ fn check_same_disk(a: &Path, b: &Path) -> Result<()> {
     Ok(())
 }
 
-struct Finder {
+/// Resolves labels and UUIDs to devices. It reads the partition tables once, when first needed.
+struct DeviceFinder {
     simulated: bool,
     partitions: OnceLock<Vec<Partition>>,
 }
 
-impl Finder {
+impl DeviceFinder {
     fn partitions(&self) -> &[Partition] {
         let wanted = |disk: &Block| is_searched(disk, self.simulated);
         self.partitions.get_or_init(|| Partition::scan(wanted))
@@ -150,8 +157,8 @@ impl Finder {
         }
     }
 
-    /// Of several matches, as with a cloned USB stick, the one on the disk
-    /// that the `system` runs from.
+    /// Returns the partition that `locator` names. If several match, as with a cloned USB stick, it
+    /// chooses the one on the same disk as `system`, the device that the system runs from.
     fn partition(&self, locator: &Locator, system: Option<&Block>) -> Result<&Partition> {
         let matches = |partition: &&Partition| match locator {
             Locator::Label(label) => partition.label.as_ref() == Some(label),
@@ -166,15 +173,15 @@ impl Finder {
             ([only], _) | (_, &[only]) => Ok(only),
             ([], _) => bail!("no partition has {locator}; check `slots` in the configuration"),
             ([first, second, ..], _) => bail!(
-                "{locator} is on both {} and {}, and the running system's disk does not decide \
-                 between them; unplug one, or name the slots by device",
+                "{locator} is on both {} and {}, and slotup cannot tell from the running \
+                 system's disk which is meant; unplug one, or name the slots by device",
                 first.block.node().display(),
                 second.block.node().display()
             ),
         }
     }
 
-    /// The device that `root=` names, if that can be told.
+    /// Returns the device that the value of `root=` names, or `None` if that cannot be determined.
     fn root(&self, root: &str, mounted: Option<&Block>) -> Option<PathBuf> {
         if let Some((major, minor)) = root.split_once(':')
             && let (Ok(major), Ok(minor)) = (major.parse(), minor.parse())

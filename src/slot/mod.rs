@@ -1,4 +1,4 @@
-//! The two slots: where they are, which one runs, and direct I/O on them.
+//! Finds the devices of the two slots, tells which slot is running, and does direct I/O on them.
 
 mod device;
 mod extent;
@@ -18,6 +18,7 @@ pub use find::Layout;
 pub use sysfs::Block;
 pub use table::Table;
 
+/// One of the two partitions, `a` and `b`, that each hold a root file system.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Slot {
@@ -43,7 +44,7 @@ impl FromStr for Slot {
         match text {
             "a" => Ok(Self::A),
             "b" => Ok(Self::B),
-            _ => anyhow::bail!("{text:?} is not a slot; there are a and b"),
+            _ => anyhow::bail!("{text:?} is not a slot; the slots are a and b"),
         }
     }
 }
@@ -54,7 +55,7 @@ impl fmt::Display for Slot {
     }
 }
 
-/// One value for each slot.
+/// A pair of values, one for each slot, that is indexed by [`Slot`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PerSlot<T>(pub [T; 2]);
 

@@ -1,5 +1,5 @@
-//! Partition labels and UUIDs, read from the tables themselves: a board has
-//! no udev, and sysfs lacks the UUID on most kernels.
+//! Reads the labels and UUIDs of partitions from the partition tables themselves, because a board
+//! may have no udev, and sysfs lacks the UUID on most kernels.
 
 use std::fs::File;
 
@@ -8,18 +8,24 @@ use uuid::Uuid;
 use super::Table;
 use super::sysfs::Block;
 
+/// A partition that the kernel knows, with the label and UUID that its partition table gives it.
 #[derive(Clone, Debug)]
 pub struct Partition {
+    /// The block device of the partition itself.
     pub block: Block,
+    /// The disk that the partition is on.
     pub disk: Block,
+    /// The number of the partition on its disk, counted from 1.
     pub number: u64,
+    /// The name of the partition in a GPT. A partition in an MBR has none.
     pub label: Option<String>,
-    /// Lower case, as in `PARTUUID=`.
+    /// The UUID of the partition in lower case, as `PARTUUID=` gives it.
     pub uuid: String,
 }
 
 impl Partition {
-    /// Every partition that the kernel knows on the disks that `wanted` picks.
+    /// Returns every partition that the kernel knows on the disks that `wanted` picks. A partition
+    /// is left out if its table cannot be read, or if its GPT entry does not match it.
     pub fn scan(wanted: impl Fn(&Block) -> bool) -> Vec<Self> {
         let describe = |block: Block| {
             let (disk, number) = block.partition_of().filter(|(disk, _)| wanted(disk))?;
@@ -46,7 +52,8 @@ fn label_and_uuid(partition: &Block, number: u64) -> Option<(Option<String>, Str
             return Some((None, format!("{signature:08x}-{number:02x}")));
         }
     };
-    // The kernel may have its partitions from another table, or from its command line.
+    // The kernel may have taken its partitions from another table, or from its command line. The
+    // entry therefore counts only if it covers the same sectors as the kernel's partition.
     let (start, end) = (partition.start(), partition.start() + partition.size());
     let is_same =
         (entry.starting_lba, entry.ending_lba.checked_add(1)?) == (start / sector, end / sector);

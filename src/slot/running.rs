@@ -1,4 +1,4 @@
-//! Which slot runs. Only the kernel is asked, never the environment.
+//! Works out which slot is running. Only the kernel is asked, never the environment.
 
 use std::path::{Path, PathBuf};
 
@@ -7,11 +7,12 @@ use anyhow::{Context, Result, bail};
 use super::sysfs::Block;
 use super::{Extent, PerSlot, Slot};
 
+/// The arguments on the kernel command line that tell which slot is running.
 #[derive(Debug, Default, PartialEq)]
 pub struct Cmdline {
-    /// Every `slotup.slot=`.
+    /// The value of every `slotup.slot=` argument.
     slots: Vec<String>,
-    /// The last `root=`, which is the one that the kernel uses.
+    /// The value of the last `root=` argument, which is the one that the kernel uses.
     pub root: Option<String>,
 }
 
@@ -34,33 +35,38 @@ impl Cmdline {
     }
 }
 
-/// `named` is the device of `root=`, and `mounted` the one at `/`.
+/// Returns the running slot, or `None` on a rescue system.
+///
+/// There are three sources: `slotup.slot=` in `cmdline`, the device `named` by `root=`, and the
+/// device `mounted` at `/`. This fails if they contradict each other, or if `slotup.slot=` does not
+/// name a slot.
 pub fn slot(
     cmdline: &Cmdline,
     named: Option<PathBuf>,
     mounted: Option<Block>,
     devices: &PerSlot<Result<PathBuf>>,
 ) -> Result<Option<Slot>> {
-    // Each clue is its description, and a slot or `None` for a partition that is neither.
-    let mut clues = Vec::new();
+    // Each answer is a description of its source, and the slot that the source points to. `None`
+    // stands for a partition that is neither slot.
+    let mut answers = Vec::new();
     for text in &cmdline.slots {
         let slot = text
             .parse()
             .context("slotup.slot on the kernel command line")?;
-        clues.push((format!("slotup.slot={text}"), Some(slot)));
+        answers.push((format!("slotup.slot={text}"), Some(slot)));
     }
     let root = format!("root={}", cmdline.root.as_deref().unwrap_or_default());
     let mounted = mounted.map(|block| block.node());
-    for (clue, path) in [(root, named), ("the device mounted at /".into(), mounted)] {
+    for (source, path) in [(root, named), ("the device mounted at /".into(), mounted)] {
         if let Some(slot) = path.and_then(|path| identify(&path, devices)) {
-            clues.push((clue, slot));
+            answers.push((source, slot));
         }
     }
 
-    let Some((first, running)) = clues.first() else {
+    let Some((first, running)) = answers.first() else {
         return Ok(None);
     };
-    if let Some((second, other)) = clues.iter().find(|(_, slot)| slot != running) {
+    if let Some((second, other)) = answers.iter().find(|(_, slot)| slot != running) {
         let name =
             |slot: &Option<Slot>| slot.map_or("neither slot".into(), |s| format!("slot {s}"));
         bail!(
@@ -73,7 +79,8 @@ pub fn slot(
     Ok(*running)
 }
 
-/// `None` if this root device says nothing either way, as a RAM disk does.
+/// Tells which slot the `root` device is. Returns `Some(None)` for a partition that is neither
+/// slot, and `None` for a device that allows no conclusion, such as a RAM disk.
 fn identify(root: &Path, devices: &PerSlot<Result<PathBuf>>) -> Option<Option<Slot>> {
     let beneath = Block::at(root)
         .map(|block| block.foundations())
@@ -87,7 +94,8 @@ fn identify(root: &Path, devices: &PerSlot<Result<PathBuf>>) -> Option<Option<Sl
             .and_then(|path| Extent::of(path).ok());
         extent.is_some_and(|extent| extents.contains(&extent))
     };
-    // Slots that are files may well sit on the root partition.
+    // Slots that are files may be stored on the root partition, so with such slots a root that is
+    // another partition does not indicate a rescue system.
     let slots_are_devices = devices
         .0
         .iter()

@@ -1,4 +1,4 @@
-//! Making the files of an environment that U-Boot has never saved, as on a FAT partition.
+//! Creates the files for an environment that U-Boot has never saved, as on a FAT partition.
 
 use std::fs::File;
 use std::path::Path;
@@ -6,20 +6,25 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use log::info;
 
-use super::fw_config::Place;
+use super::fw_config::CopyLocation;
 use crate::host::Host;
 
-/// Gives each place whose file is missing or empty a blank file of the size that it needs.
-pub fn missing_files(places: &[Place], host: &Host) -> Result<()> {
-    for path in places.iter().map(|place| &place.device) {
+/// Creates a blank file of the required size for each location whose file is missing or empty.
+pub fn missing_files(locations: &[CopyLocation], host: &Host) -> Result<()> {
+    for path in locations.iter().map(|location| &location.device) {
         let is_missing = match path.metadata() {
             Ok(file) => file.is_file() && file.len() == 0,
             Err(_) => !path.is_symlink() && !path.to_string_lossy().starts_with("mtd:"),
         };
-        let own = places.iter().filter(|place| place.device == *path);
-        let end = |place: &Place| Some(u64::try_from(place.offset).ok()? + place.size as u64);
-        // An offset from the end says nothing of the length.
-        let length = own.map(end).try_fold(0, |most, end| Some(end?.max(most)));
+        let in_this_file = locations.iter().filter(|location| location.device == *path);
+        let end = |location: &CopyLocation| {
+            Some(u64::try_from(location.offset).ok()? + location.size as u64)
+        };
+        // A negative offset counts from the end, so it does not tell how long the file has to be.
+        // Such a file is not created.
+        let length = in_this_file
+            .map(end)
+            .try_fold(0, |most, end| Some(end?.max(most)));
         if let Some(length) = length.filter(|_| is_missing) {
             create(path, length, host)
                 .with_context(|| format!("cannot create {}", path.display()))?;
@@ -29,6 +34,7 @@ pub fn missing_files(places: &[Place], host: &Host) -> Result<()> {
     Ok(())
 }
 
+/// Creates a file of `length` zero bytes, and flushes it. A path under /dev is refused.
 fn create(path: &Path, length: u64, host: &Host) -> Result<()> {
     let folder = path.with_file_name(".").canonicalize();
     let folder = folder.context("its folder is missing; is the partition mounted?")?;

@@ -1,4 +1,4 @@
-//! The variables, as U-Boot would import them.
+//! The variables of an environment, read as U-Boot would import them.
 
 use std::collections::BTreeMap;
 
@@ -6,18 +6,21 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::config::check_variable_name;
 
-/// In a text file. Setting each one searches all the others.
+/// The most assignments that a text file may have. There is a limit because setting one variable
+/// searches all the others.
 const MAX_ASSIGNMENTS: usize = 5000;
 
-/// Entries are kept byte for byte and in order: values need not be UTF-8, and
-/// U-Boot gives backslashes a meaning that the Linux tools do not.
+/// The variables of a U-Boot environment, in memory.
+///
+/// The entries are kept byte for byte and in order, because values need not be UTF-8, and U-Boot
+/// gives backslashes a meaning that the Linux tools do not.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Env {
     entries: Vec<Vec<u8>>,
 }
 
 impl Env {
-    /// Parses the data area that follows the header.
+    /// Parses the data area that follows a copy's header. Fails if an entry has no name.
     pub fn parse(data: &[u8]) -> Result<Self> {
         let entries = data.split(|&b| b == 0).take_while(|e| !e.is_empty());
         let entries: Vec<_> = entries.map(<[u8]>::to_vec).collect();
@@ -38,14 +41,15 @@ impl Env {
         Ok(EnvText::parse(text.as_ref())?.to_env())
     }
 
-    /// The data area, without padding.
+    /// Returns the data area of a copy, without padding.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut data = self.entries.join(&0);
         data.extend([0, 0]);
         data
     }
 
-    /// Of duplicates the last counts, and an empty value deletes.
+    /// Returns the variables that U-Boot would have after the import. If a name occurs more than
+    /// once, its last entry counts, and an empty value deletes the variable.
     pub fn variables(&self) -> BTreeMap<&[u8], &[u8]> {
         let mut variables = BTreeMap::new();
         for (name, value) in self.entries.iter().map(|entry| split(entry)) {
@@ -55,8 +59,8 @@ impl Env {
         variables
     }
 
-    /// The lines of libubootenv's `fw_printenv`. Unlike U-Boot, it keeps empty values and
-    /// the blanks before a name, and hides `.flags`.
+    /// Returns the lines that libubootenv's `fw_printenv` would print. Unlike U-Boot, that tool
+    /// keeps empty values and the blanks before a name, and hides `.flags`.
     pub fn listing(&self) -> Vec<&[u8]> {
         let mut lines = BTreeMap::new();
         for entry in &self.entries {
@@ -68,17 +72,18 @@ impl Env {
         lines.into_values().collect()
     }
 
+    /// Returns the value of the variable `name`, or `None` if it is unset or empty.
     pub fn get(&self, name: &str) -> Option<&[u8]> {
         let mut entries = self.entries.iter().map(|entry| split(entry));
         let (_, value) = entries.rfind(|entry| entry.0 == name.as_bytes())?;
         (!value.is_empty()).then_some(value)
     }
 
-    /// An empty value removes the variable. Setting what is already there
-    /// changes no byte.
+    /// Sets the variable `name`, or removes it if `value` is empty. Setting the value that it has
+    /// already changes no byte. Fails if the name is invalid or the value holds a NUL byte.
     pub fn set(&mut self, name: &str, value: impl AsRef<[u8]>) -> Result<()> {
         let value = value.as_ref();
-        check(name, value)?;
+        check_assignment(name, value)?;
         if self.get(name).unwrap_or_default() != value {
             self.entries.retain(|e| split(e).0 != name.as_bytes());
             if !value.is_empty() {
@@ -92,19 +97,20 @@ impl Env {
 /// A variable's name and value.
 pub type Assignment = (String, Vec<u8>);
 
-/// Splits `NAME=VALUE`.
+/// Splits `NAME=VALUE`, and checks that both parts can be stored.
 pub fn assignment(text: &[u8]) -> Result<Assignment> {
     let equals = text.iter().position(|&byte| byte == b'=');
     let equals = equals.context("expected NAME=VALUE")?;
     let name = str::from_utf8(&text[..equals]).context("the name is not UTF-8")?;
     let value = &text[equals + 1..];
-    check(name, value)?;
+    check_assignment(name, value)?;
     Ok((name.into(), value.into()))
 }
 
-/// Reads what `mkenvimage` reads: `name=value` lines, `#` comments, and a backslash to
-/// continue a value on the next line. As there, a value goes on past empty lines and
-/// comments. Unlike there, indentation is dropped: it would hide a name from `fw_printenv`.
+/// Parses the format that `mkenvimage` reads: `name=value` lines, `#` comments, and a backslash to
+/// continue a value on the next line. As in `mkenvimage`, a continued value goes on past empty
+/// lines and comments. Unlike `mkenvimage`, this drops indentation, which would hide a name from
+/// `fw_printenv`.
 fn assignments(text: &[u8]) -> Result<Vec<Assignment>> {
     let mut assignments = Vec::new();
     let lines = (1..).zip(text.split_inclusive(|&byte| byte == b'\n'));
@@ -133,10 +139,10 @@ fn assignments(text: &[u8]) -> Result<Vec<Assignment>> {
     Ok(assignments)
 }
 
-/// A text file of variables.
+/// A parsed text file of variables, in the format that `mkenvimage` reads.
 pub struct EnvText {
     pub assignments: Vec<Assignment>,
-    /// The text stops before the end of its last line, as one does that was cut short.
+    /// Whether the text stops before the end of its last line, which suggests a truncated file.
     pub ends_in_mid_line: bool,
 }
 
@@ -152,7 +158,8 @@ impl EnvText {
         })
     }
 
-    /// Duplicates and empty values stay, and stay in place, as with `mkenvimage`.
+    /// Returns the environment that `mkenvimage` would make of the file. Duplicates and empty
+    /// values are kept, in their order.
     pub fn to_env(&self) -> Env {
         let entry = |(name, value): &Assignment| [name.as_bytes(), b"=", value].concat();
         let entries = self.assignments.iter().map(entry).collect();
@@ -160,13 +167,14 @@ impl EnvText {
     }
 }
 
-fn check(name: &str, value: &[u8]) -> Result<()> {
+fn check_assignment(name: &str, value: &[u8]) -> Result<()> {
     check_variable_name(name)?;
     ensure!(!value.contains(&0), "the value of {name} holds a NUL byte");
     Ok(())
 }
 
-/// U-Boot skips blanks before a name, and reads a bare name as `name=`.
+/// Splits an entry into its name and value. Like U-Boot, this skips blanks before the name, and
+/// reads a bare name as `name=`.
 fn split(entry: &[u8]) -> (&[u8], &[u8]) {
     let blanks = entry.iter().take_while(|b| b" \t".contains(b)).count();
     let mut parts = entry[blanks..].splitn(2, |&b| b == b'=');

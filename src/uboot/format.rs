@@ -1,67 +1,77 @@
-//! One stored copy: a CRC, a flag byte if it is one of two, then the data.
+//! The stored format of one copy of the environment: a CRC, then a flag byte if there are two
+//! copies, then the data.
 
 use std::fmt;
 
 use anyhow::{Result, ensure};
 
-/// Nothing on the medium says which of these it is.
+/// The layout of a stored copy, which depends on whether the environment has one copy or two.
+/// Nothing on the medium says which layout is in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
+    /// The environment has one copy, whose header is only the CRC.
     Single,
+    /// The environment has two copies. A flag byte after each CRC tells which copy is newer.
     Redundant,
 }
 
 impl Form {
-    const CRC: usize = 4;
-    pub const FLAG_OFFSET: u64 = Self::CRC as u64;
+    const CRC_SIZE: usize = 4;
+    /// The offset of the flag byte in a redundant copy.
+    pub const FLAG_OFFSET: u64 = Self::CRC_SIZE as u64;
 
-    fn header(self) -> usize {
+    fn header_size(self) -> usize {
         match self {
-            Self::Single => Self::CRC,
-            Self::Redundant => Self::CRC + 1,
+            Self::Single => Self::CRC_SIZE,
+            Self::Redundant => Self::CRC_SIZE + 1,
         }
     }
 
-    /// The flag and the data area, if the CRC is right.
+    /// Returns the flag and the data area of `copy`, or `None` if its CRC is wrong. A single copy
+    /// has no flag, so 0 is returned for it.
     pub fn decode(self, copy: &[u8]) -> Option<(u8, &[u8])> {
-        let (header, data) = copy.split_at_checked(self.header())?;
-        let (crc, flag) = header.split_at(Self::CRC);
+        let (header, data) = copy.split_at_checked(self.header_size())?;
+        let (crc, flag) = header.split_at(Self::CRC_SIZE);
         (crc == crc32fast::hash(data).to_ne_bytes()).then(|| (*flag.first().unwrap_or(&0), data))
     }
 
+    /// Returns a copy of `size` bytes that holds `data` and is filled up with `padding`. Fails if
+    /// the data does not fit.
     pub fn encode(self, data: &[u8], flag: u8, size: usize, padding: u8) -> Result<Vec<u8>> {
-        let needed = self.header() + data.len();
+        let needed = self.header_size() + data.len();
         ensure!(
             needed <= size,
             "the environment is full: {needed} bytes are needed and it has {size}; \
              remove a variable with `slotup env unset`"
         );
-        let mut copy = vec![flag; self.header()];
+        let mut copy = vec![flag; self.header_size()];
         copy.extend(data);
         copy.resize(size, padding);
-        let crc = crc32fast::hash(&copy[self.header()..]);
-        copy[..Self::CRC].copy_from_slice(&crc.to_ne_bytes());
+        let crc = crc32fast::hash(&copy[self.header_size()..]);
+        copy[..Self::CRC_SIZE].copy_from_slice(&crc.to_ne_bytes());
         Ok(copy)
     }
 
-    /// Finds the form and size under which `bytes` start with a valid copy.
+    /// Returns the form and size with which `bytes` start with a valid copy, if there are any. Only
+    /// sizes that are a multiple of 256 bytes are tried.
     pub fn guess(bytes: &[u8]) -> Option<(Self, usize)> {
         const STEP: usize = 0x100;
         [Self::Single, Self::Redundant]
             .into_iter()
             .find_map(|form| {
                 let mut crc = crc32fast::Hasher::new();
-                let mut from = form.header();
+                let mut from = form.header_size();
                 (STEP..=bytes.len()).step_by(STEP).find_map(|size| {
                     crc.update(&bytes[from..size]);
                     from = size;
-                    (bytes[..Self::CRC] == crc.clone().finalize().to_ne_bytes())
+                    (bytes[..Self::CRC_SIZE] == crc.clone().finalize().to_ne_bytes())
                         .then_some((form, size))
                 })
             })
     }
 }
 
+/// Names the form, with the number of lines that it takes in `fw_env.config`.
 impl fmt::Display for Form {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
@@ -71,17 +81,19 @@ impl fmt::Display for Form {
     }
 }
 
-/// How the flag tells the newer of two valid copies.
+/// The way in which the flag bytes tell which of two valid copies is newer.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Flags {
-    /// It counts up and wraps, but only from 255 to 0: the comparison is not
-    /// modular.
+pub enum FlagScheme {
+    /// Each write increments the flag, and the higher flag wins. The comparison is not modular: the
+    /// only exception is that 0 wins over 255.
     Incremental,
-    /// On NOR: 1 is active, and is then programmed to 0 without an erase.
+    /// The newer copy has the flag 1. The older copy's flag is then programmed to 0, which NOR
+    /// flash can do without an erase.
     Boolean,
 }
 
-impl Flags {
+impl FlagScheme {
+    /// Whether U-Boot loads the second copy, if both copies are valid and have these flags.
     pub fn second_wins(self, first: u8, second: u8) -> bool {
         match (self, first, second) {
             (Self::Incremental, 255, 0) => true,
@@ -92,6 +104,7 @@ impl Flags {
         }
     }
 
+    /// Returns the flag for a new copy that supersedes the copy with the flag `live`.
     pub fn after(self, live: u8) -> u8 {
         match self {
             Self::Incremental => live.wrapping_add(1),
@@ -106,7 +119,7 @@ mod tests {
 
     #[test]
     fn the_next_flag_wins_from_either_position() {
-        let second_wins = |first, second| Flags::Incremental.second_wins(first, second);
+        let second_wins = |first, second| FlagScheme::Incremental.second_wins(first, second);
         for flag in 0..=255u8 {
             assert!(second_wins(flag, flag.wrapping_add(1)));
             assert!(!second_wins(flag.wrapping_add(1), flag));

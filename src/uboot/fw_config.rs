@@ -1,4 +1,5 @@
-//! `fw_env.config`: a line for each copy of the environment, or libubootenv's YAML.
+//! Parses `fw_env.config`, which says where the environment is stored. The file has a line for each
+//! copy, or is in libubootenv's YAML form.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -8,33 +9,39 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::text::Tree;
 
+/// The largest size of one copy that is accepted, in bytes.
 pub const MAX_SIZE: usize = 4 << 20;
 
+/// The location of one copy of the environment, as `fw_env.config` gives it.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct CopyLocation {
+    /// The path of the device or file, or `mtd:LABEL` for a flash partition.
     pub device: PathBuf,
-    /// From the end of the device, if negative.
+    /// The offset of the copy, in bytes. A negative offset counts from the end of the device.
     pub offset: i64,
+    /// The size of the copy in bytes, including its header.
     pub size: usize,
 }
 
-/// Its line in the file.
-impl fmt::Display for Place {
+/// Formats the location as a line of `fw_env.config`.
+impl fmt::Display for CopyLocation {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let device = self.device.display();
         write!(f, "{device} {:#x} {:#x}", self.offset, self.size)
     }
 }
 
+/// What `fw_env.config` says about one environment.
 #[derive(Debug, PartialEq, Eq)]
 pub struct FwConfig {
-    pub places: Vec<Place>,
+    /// The locations of the environment's one or two copies.
+    pub places: Vec<CopyLocation>,
     /// The file that `fw_printenv` locks, if it is not the usual one.
     pub lock: Option<PathBuf>,
 }
 
-/// The YAML form may describe several environments. `namespace` chooses one, and
-/// without it the first counts.
+/// Parses the text of `fw_env.config`. The YAML form may describe several environments: `namespace`
+/// chooses one of them, and the default is the first.
 pub fn parse(text: &str, namespace: Option<&str>) -> Result<FwConfig> {
     let config = match is_yaml(text) {
         true => parse_yaml(text, namespace)?,
@@ -48,7 +55,10 @@ pub fn parse(text: &str, namespace: Option<&str>) -> Result<FwConfig> {
             first.size,
             second.size
         ),
-        places => bail!("it lists {} copies; U-Boot has one or two", places.len()),
+        places => bail!(
+            "it lists {} copies of the environment, but U-Boot has one or two",
+            places.len()
+        ),
     }
     Ok(config)
 }
@@ -77,7 +87,7 @@ fn parse_lines(text: &str) -> Result<FwConfig> {
     Ok(FwConfig { places, lock: None })
 }
 
-fn parse_line(columns: &[&str]) -> Result<Place> {
+fn parse_line(columns: &[&str]) -> Result<CopyLocation> {
     let [device, offset, size, sectors @ ..] = columns else {
         bail!("expected DEVICE OFFSET SIZE, such as: /dev/mmcblk0 0x400000 0x4000");
     };
@@ -86,7 +96,7 @@ fn parse_line(columns: &[&str]) -> Result<Place> {
     }
     let size = hex(size).with_context(|| format!("the size {size:?} is not a hex number"))?;
     let offset = offset.parse::<Integer>().context("the offset")?;
-    place(device, offset.0, size)
+    checked_location(device, offset.0, size)
 }
 
 fn parse_yaml(text: &str, namespace: Option<&str>) -> Result<FwConfig> {
@@ -97,21 +107,23 @@ fn parse_yaml(text: &str, namespace: Option<&str>) -> Result<FwConfig> {
     let chosen = chosen.with_context(|| format!("it has no namespace {name:?} with any keys"))?;
     chosen.check_keys(&["size", "lockfile", "devices", "writelist"])?;
     let Integer(size) = chosen.get("size").required()?;
-    let place_of = |device: &Tree| {
+    let location_of = |device: &Tree| {
         // A misspelt `offset` would put the environment at the start of the device.
         device.check_keys(&["path", "offset", "sectorsize", "disablelock", "unlock"])?;
         let offset = device.get("offset").optional()?.unwrap_or(Integer(0));
         let path: String = device.get("path").required()?;
-        place(&path, offset.0, size.try_into().unwrap_or(0)).map_err(|it| device.mistake(it))
+        checked_location(&path, offset.0, size.try_into().unwrap_or(0))
+            .map_err(|it| device.mistake(it))
     };
     let devices = chosen.get("devices").present()?.items()?;
     Ok(FwConfig {
-        places: devices.iter().map(place_of).collect::<Result<_>>()?,
+        places: devices.iter().map(location_of).collect::<Result<_>>()?,
         lock: chosen.get("lockfile").optional()?,
     })
 }
 
-fn place(device: &str, offset: i64, size: usize) -> Result<Place> {
+/// Returns the location, unless it is on a UBI volume or its size is out of range.
+fn checked_location(device: &str, offset: i64, size: usize) -> Result<CopyLocation> {
     ensure!(
         !device.starts_with("/dev/ubi"),
         "an environment on a UBI volume is not supported"
@@ -122,13 +134,14 @@ fn place(device: &str, offset: i64, size: usize) -> Result<Place> {
          a line of columns, and decimal in YAML)"
     );
     let device = device.into();
-    Ok(Place {
+    Ok(CopyLocation {
         device,
         offset,
         size,
     })
 }
 
+/// A number that is written in C's notation.
 struct Integer(i64);
 
 impl FromStr for Integer {
@@ -144,12 +157,12 @@ fn without_0x(text: &str) -> Option<&str> {
     text.strip_prefix("0x").or(text.strip_prefix("0X"))
 }
 
-/// Hex, with or without `0x`.
+/// Parses a hexadecimal number, with or without `0x`.
 fn hex(text: &str) -> Option<usize> {
     usize::from_str_radix(without_0x(text).unwrap_or(text), 16).ok()
 }
 
-/// As C reads it: `0x` is hex, a leading `0` octal, the rest decimal.
+/// Parses a number as C does: it is hexadecimal after `0x`, octal after `0`, and otherwise decimal.
 fn c_integer(text: &str) -> Option<i64> {
     let (sign, digits) = text.strip_prefix('-').map_or((1, text), |rest| (-1, rest));
     let magnitude = match without_0x(digits) {
@@ -172,8 +185,8 @@ mod tests {
             ("/dev/x\t010 0X2000# comment", 8),
             ("/dev/x -0x2000 0x2000", -8192),
         ] {
-            let place = parse(line, None).unwrap().places.remove(0);
-            assert_eq!((place.offset, place.size), (offset, 0x2000), "{line}");
+            let location = parse(line, None).unwrap().places.remove(0);
+            assert_eq!((location.offset, location.size), (offset, 0x2000), "{line}");
         }
     }
 

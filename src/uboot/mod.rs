@@ -1,5 +1,8 @@
-//! The U-Boot environment: its format, where it is kept, and how one change
-//! is written so that a power cut leaves either the old or the new one.
+//! The U-Boot environment: its format, where it is stored, and how a change is written so that a
+//! power cut leaves either the old environment or the new one.
+//!
+//! Start reading in `store`. A board stores one or two *copies* of its environment, and the *live*
+//! copy is the one that U-Boot would load.
 
 mod area;
 mod create;

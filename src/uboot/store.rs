@@ -1,4 +1,5 @@
-//! Reading the copy that U-Boot would, and writing the other one.
+//! Reads and changes the stored environment. A read takes the copy that U-Boot would load, and a
+//! change is written to the other copy, if there are two.
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -11,8 +12,8 @@ use log::{debug, info, warn};
 use super::area::Area;
 use super::create;
 use super::env::Env;
-use super::format::{Flags, Form};
-use super::fw_config::{self, FwConfig, Place};
+use super::format::{FlagScheme, Form};
+use super::fw_config::{self, CopyLocation, FwConfig};
 use super::search::search_pair;
 use crate::fault::{Because, Reason, fail};
 use crate::host::Host;
@@ -20,29 +21,33 @@ use crate::host::lock::{self, Access};
 use crate::slot::Extent;
 use crate::text;
 
-/// The other tools hold their lock for milliseconds.
+/// How long slotup waits for a lock on the environment. Other tools hold theirs for milliseconds.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Those of `fw_printenv`, new and old.
+/// The lock files of `fw_printenv`, in its newer and its older releases.
 const TOOL_LOCKS: [&str; 2] = ["/run/fw_printenv.lock", "/var/lock/fw_printenv.lock"];
 
-/// Where U-Boot may name its namespace in libubootenv's YAML.
+/// The device-tree property in which U-Boot may name its namespace in libubootenv's YAML.
 const CHOSEN_NAMESPACE: &str = "/proc/device-tree/chosen/u-boot,env-config";
 
+/// The stored environment of a board, with its one or two copies.
 pub struct Store {
+    /// The path of `fw_env.config`, for messages.
     config: PathBuf,
     copies: Vec<Area>,
+    /// The lock files that keep `fw_printenv` and `fw_setenv` out.
     tool_locks: Vec<PathBuf>,
 }
 
 /// The copy that U-Boot would load.
-struct Live {
+struct LiveCopy {
     index: usize,
     flag: u8,
     env: Env,
 }
 
 impl Store {
+    /// Locates the environment that the `fw_env.config` at `config` describes, without reading it.
     pub fn open(config: &Path, host: &Host) -> Result<Self> {
         let FwConfig { places, lock } = read_config(config, host)?;
         let copies = Self::locate(places)
@@ -51,14 +56,15 @@ impl Store {
         Ok(Self::new(config, copies, lock, host))
     }
 
-    /// Like [`Self::open`], but first makes the files that are missing.
+    /// Creates the environment's files if they are missing, and then does what [`Self::open`] does.
     pub fn create(config: &Path, host: &Host) -> Result<Self> {
         let places = read_config(config, host)?.places;
         create::missing_files(&places, host).because(Reason::InvalidConfig)?;
         Self::open(config, host)
     }
 
-    /// For a rescue system, which has no `fw_env.config` of the board's.
+    /// Searches `disk` for a redundant environment that is set up for A/B booting. A rescue system
+    /// needs this, because it does not have the board's `fw_env.config`.
     pub fn discover(disk: &Path, host: &Host) -> Option<Self> {
         let copies = Self::locate(search_pair(disk)?).ok()?;
         info!(
@@ -77,13 +83,14 @@ impl Store {
         }
     }
 
-    fn locate(places: Vec<Place>) -> Result<Vec<Area>> {
-        let copies = places.into_iter().map(Area::locate);
+    /// Opens the medium of each copy, and checks that two copies can be used together.
+    fn locate(locations: Vec<CopyLocation>) -> Result<Vec<Area>> {
+        let copies = locations.into_iter().map(Area::locate);
         let copies = copies.collect::<Result<Vec<_>>>()?;
         if let [first, second] = &copies[..] {
             ensure!(
-                first.medium.flags() == second.medium.flags(),
-                "only one of the two copies is on NOR flash"
+                first.medium.flag_scheme() == second.medium.flag_scheme(),
+                "only one of the two copies is on NOR flash; either both have to be, or neither"
             );
             ensure!(
                 !first.extent()?.overlaps(&second.extent()?),
@@ -93,7 +100,8 @@ impl Store {
         Ok(copies)
     }
 
-    /// Why a power cut during a write could lose the whole environment.
+    /// Explains why a power cut during a write could lose the whole environment. Returns `None` if
+    /// no such risk is found.
     pub fn weakness(&self) -> Option<&'static str> {
         let [first, second] = &self.copies[..] else {
             return Some(
@@ -107,12 +115,13 @@ impl Store {
         shared.then_some("the environment's copies share an erase block: a power cut can lose both")
     }
 
+    /// Returns the device or file of each copy.
     pub fn devices(&self) -> Vec<PathBuf> {
         let path = |copy: &Area| copy.medium.path().into();
         self.copies.iter().map(path).collect()
     }
 
-    /// Where each copy is, and whether its CRC is right.
+    /// Returns for each copy where it is, and whether it can be read and has the right CRC.
     pub fn validity(&self) -> Vec<(String, bool)> {
         let is_valid = |copy: &Area| {
             copy.read()
@@ -124,22 +133,24 @@ impl Store {
             .collect()
     }
 
+    /// Returns the range of bytes that each copy occupies.
     pub fn extents(&self) -> Result<Vec<Extent>> {
         self.copies.iter().map(Area::extent).collect()
     }
 
+    /// Returns the environment that U-Boot would load. Fails if no copy is valid.
     pub fn read(&self) -> Result<Env> {
         let _locks = self.lock(Access::Shared)?;
         Ok(self.live()?.env)
     }
 
-    /// Applies `change` under the locks, in one write or, if it changes
-    /// nothing, in none.
+    /// Applies `change` to the environment under the locks, and stores the result with one write.
+    /// Nothing is written if `change` fails or changes nothing.
     pub fn update<T>(&self, change: impl FnOnce(&mut Env) -> Result<T>) -> Result<T> {
         let _locks = self.lock(Access::Exclusive)?;
         let live = self.live()?;
-        // Its writer may have been killed before the flush, and all that follows
-        // relies on this copy to outlast a power cut.
+        // The process that wrote the live copy may have been killed before it flushed. All that
+        // follows relies on this copy to survive a power cut, so it is flushed now.
         let copy = &self.copies[live.index];
         copy.medium
             .flush()
@@ -153,37 +164,43 @@ impl Store {
         Ok(outcome)
     }
 
-    /// Writes `env` to every copy, as `mkenvimage` would make it. Unless `replace` is
-    /// set, it refuses where U-Boot may still find an environment of its own.
+    /// Writes `env` to every copy, as `mkenvimage` would make it. Unless `replace` is set, this
+    /// fails if U-Boot may still find a valid environment there, even one of another form or size.
     pub fn init(&self, env: &Env, replace: bool) -> Result<()> {
         let _locks = self.lock(Access::Exclusive)?;
         let mut newest = match self.live() {
-            Ok(_) if !replace => bail!("the environment is valid; --force replaces it"),
+            Ok(_) if !replace => bail!("the environment is valid already; --force replaces it"),
             Ok(live) if self.copies.len() > 1 => self.supersede(live.index, live.flag, env)?,
             Err(error) if !replace && self.copy_of_another_form().is_some() => return Err(error),
             _ => self.copies.len() - 1,
         };
-        // Whichever copy a power cut spoils from here on, no old one can win.
+        // The newest copy is overwritten last. So whichever copy a power cut destroys from here on,
+        // U-Boot cannot load an old environment.
         for _ in &self.copies {
             newest = (newest + 1) % self.copies.len();
             let written = self.copies[newest].write(&self.encode(env, 1, 0xff)?);
-            self.blame(newest, written)?;
+            self.with_write_context(newest, written)?;
         }
         Ok(())
     }
 
-    /// Writes the copy after the live one, and returns its index.
+    /// Writes `env` so that it supersedes the copy at the index `live`, which has this `flag`.
+    /// Returns the index of the copy that was written, which is the other one if there are two.
     fn supersede(&self, live: usize, flag: u8, env: &Env) -> Result<usize> {
-        let (index, flag) = ((live + 1) % self.copies.len(), self.flags().after(flag));
+        let (index, flag) = (
+            (live + 1) % self.copies.len(),
+            self.flag_scheme().after(flag),
+        );
         let mut written = self.copies[index].write(&self.encode(env, flag, 0)?);
         if index != live {
             let Area { medium, offset, .. } = &self.copies[live];
             written = written.and_then(|()| medium.mark_obsolete(offset + Form::FLAG_OFFSET));
         }
-        self.blame(index, written).map(|()| index)
+        self.with_write_context(index, written).map(|()| index)
     }
 
-    fn blame(&self, index: usize, written: Result<()>) -> Result<()> {
+    /// Adds the location of the copy at `index`, and a reason, to the error of a failed write.
+    fn with_write_context(&self, index: usize, written: Result<()>) -> Result<()> {
         written
             .with_context(|| format!("cannot write the environment to {}", self.copies[index]))
             .because(Reason::EnvironmentUnusable)
@@ -193,7 +210,7 @@ impl Store {
     pub fn check_could_store(&self, env: &Env) -> Result<()> {
         self.encode(env, 0, 0)?;
         for (index, copy) in self.copies.iter().enumerate() {
-            self.blame(index, copy.medium.check_writable())?;
+            self.with_write_context(index, copy.medium.check_writable())?;
         }
         Ok(())
     }
@@ -205,8 +222,8 @@ impl Store {
         }
     }
 
-    fn flags(&self) -> Flags {
-        self.copies[0].medium.flags()
+    fn flag_scheme(&self) -> FlagScheme {
+        self.copies[0].medium.flag_scheme()
     }
 
     fn encode(&self, env: &Env, flag: u8, padding: u8) -> Result<Vec<u8>> {
@@ -215,11 +232,12 @@ impl Store {
             .because(Reason::EnvironmentUnusable)
     }
 
-    fn live(&self) -> Result<Live> {
+    /// Reads all copies, and returns the one that U-Boot would load.
+    fn live(&self) -> Result<LiveCopy> {
         let mut winner: Option<(usize, u8, Vec<u8>)> = None;
         for (index, copy) in self.copies.iter().enumerate() {
-            // A read error that passes must not bring back the older copy, so the read
-            // is repeated. After one that lasts, U-Boot goes on with the other copy too.
+            // A transient read error must not bring back the older copy, so the read is tried three
+            // times. If the error persists, the other copy is used, as U-Boot would do.
             let read = copy
                 .read()
                 .or_else(|_| copy.read())
@@ -232,7 +250,7 @@ impl Store {
                 Some((flag, data))
                     if winner
                         .as_ref()
-                        .is_none_or(|w| self.flags().second_wins(w.1, flag)) =>
+                        .is_none_or(|w| self.flag_scheme().second_wins(w.1, flag)) =>
                 {
                     winner = Some((index, flag, data.to_vec()));
                 }
@@ -246,11 +264,11 @@ impl Store {
         let env = Env::parse(&data)
             .with_context(|| format!("the environment in {}", self.copies[index]))
             .because(Reason::EnvironmentUnusable)?;
-        Ok(Live { index, flag, env })
+        Ok(LiveCopy { index, flag, env })
     }
 
-    /// A fresh environment would replace U-Boot's built-in one and lose its
-    /// `bootcmd`, so all that can be done is to say what is wrong.
+    /// Returns the error for an environment that has no valid copy. slotup does not make a new one
+    /// by itself, because that would replace U-Boot's built-in environment and lose its `bootcmd`.
     fn explain_no_valid_copy(&self) -> anyhow::Error {
         let config = self.config.display();
         if let Some((copy, form, size)) = self.copy_of_another_form() {
@@ -277,7 +295,8 @@ impl Store {
         )
     }
 
-    /// A copy that is valid in another form or size than the configured one.
+    /// Finds a copy that is valid in another form or size than the configured one, and returns it
+    /// with that form and size.
     fn copy_of_another_form(&self) -> Option<(&Area, Form, usize)> {
         self.copies.iter().find_map(|copy| {
             let bytes = copy.medium.read(copy.offset, fw_config::MAX_SIZE).ok()?;
@@ -286,9 +305,11 @@ impl Store {
         })
     }
 
-    /// The tools' lock files keep them out. The device's own lock keeps other
-    /// slotup processes out even where no file can be created. udev passes over a disk's
-    /// events while another program has its exclusive lock, so a read must not take that.
+    /// Locks the environment until the returned files are dropped.
+    ///
+    /// The lock files of `fw_printenv` keep that tool out. A lock on the device itself keeps other
+    /// slotup processes out, even where no file can be created. A read has to ask for shared
+    /// `access`, because udev skips a disk's events while another program has its exclusive lock.
     fn lock(&self, access: Access) -> Result<Vec<File>> {
         let tools = self
             .tool_locks
@@ -297,11 +318,15 @@ impl Store {
         let mut held = Vec::new();
         let mut seen = Vec::new();
         for file in tools.chain([File::open(self.copies[0].medium.path())?]) {
+            // Two of the paths may lead to the same file, which must be locked only once:
             // `/var/lock` is often a link into `/run`.
             let identity = file.metadata().map(|m| (m.dev(), m.ino()))?;
             if !seen.contains(&identity) {
                 if !lock::acquire(&file, access, LOCK_TIMEOUT)? {
-                    fail!(Busy, "another program keeps the environment locked");
+                    fail!(
+                        Busy,
+                        "another program keeps the environment locked; try again later"
+                    );
                 }
                 seen.push(identity);
                 held.push(file);

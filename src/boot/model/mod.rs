@@ -1,59 +1,63 @@
-//! Explores the states that commands, reboots and crashes can reach, and
-//! checks three things in each:
+//! A model check of one board. It explores the states that commands, reboots and crashes can reach,
+//! and checks three properties in each:
 //!
-//! - **It boots.** Power cut here, the board comes up in a whole image, also if
-//!   kernels fail to load for a while.
-//! - **It rests.** Left alone, `run` stops after at most one install, and no
-//!   reboot makes it start again.
-//! - **It goes on.** A new, healthy image can still be installed.
+//! - **The board boots.** After a power cut in this state, the board comes up in a complete image,
+//!   even if kernels fail to load for a while.
+//! - **`run` stops.** If nobody interferes, `run` stops after at most one install, and no reboot
+//!   makes it start again.
+//! - **The board can be updated.** A new, healthy image can still be installed.
 
-#[expect(dead_code, reason = "the scenarios use the rest")]
-#[path = "../../../board/sim/bootloader/imitation.rs"]
-mod bootloader;
-mod world;
+mod board;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use self::world::Bootloader::LoadErrors;
-use self::world::Image::{Dead, Garbage, Healthy, Sick};
-use self::world::{Bootloader, Image, Rest, Target, World, chosen};
+use self::board::Bootloader::LoadErrors;
+use self::board::ImageKind::{Corrupt, Healthy, Panicking, Unhealthy};
+use self::board::{
+    Bootloader, ImageKind, InstallProgress, ModelBoard, StopReason, WantedImage, next_slot,
+};
 use super::record::SlotState;
 use super::state::Situation;
 use crate::slot::Slot;
 use crate::sweep;
 
-/// A sample checks this many states.
+/// The number of states that are checked when the sweep is a sample.
 const SAMPLE_STATES: usize = 2400;
 
+/// The settings of one exploration: how the board starts, and what may happen to it.
 #[derive(Clone, Copy)]
-struct Rules {
+struct Exploration {
+    /// The environment that the board starts with, in its stored form.
     env: &'static [u8],
-    /// What the cluster may ask for, and a person install.
-    targets: &'static [Target],
-    installs: &'static [Image],
+    /// The images that the cluster may ask for.
+    targets: &'static [WantedImage],
+    /// The images that a person may install.
+    installs: &'static [ImageKind],
+    /// How the bootloader behaves in a reboot that has no fault.
     bootloader: Bootloader,
-    /// What may go wrong in any one reboot.
+    /// The ways in which the bootloader may fail in any one reboot.
     faults: &'static [Bootloader],
-    /// Adds `--force`, `fw_setenv`, a rescue stick and a bootloader that
-    /// sometimes ignores the environment. A person may then have to clean up.
-    meddling: bool,
-    /// A deliberate bug, to show that the checks can fail.
-    sabotage: fn(World) -> World,
+    /// Whether the moves include `--force`, `fw_setenv`, a rescue system and a bootloader that
+    /// sometimes ignores the environment. After those, a person may have to repair the state.
+    has_overrides: bool,
+    /// A deliberate bug that is applied after each step of `run`, to show that the checks can fail.
+    planted_bug: fn(ModelBoard) -> ModelBoard,
 }
 
-const ORDINARY: Rules = Rules {
+/// The exploration of ordinary use, in which nobody overrides slotup.
+const ORDINARY: Exploration = Exploration {
     env: b"slot=a",
     targets: &[
-        Target(Healthy, Some("1")),
-        Target(Healthy, Some("2")),
-        Target(Sick, Some("1")),
-        Target(Sick, Some("2")),
-        Target(Dead, Some("1")),
-        Target(Dead, Some("2")),
-        Target(Garbage, Some("1")),
-        Target(Garbage, Some("2")),
+        WantedImage(Healthy, Some("1")),
+        WantedImage(Healthy, Some("2")),
+        WantedImage(Unhealthy, Some("1")),
+        WantedImage(Unhealthy, Some("2")),
+        WantedImage(Panicking, Some("1")),
+        WantedImage(Panicking, Some("2")),
+        WantedImage(Corrupt, Some("1")),
+        WantedImage(Corrupt, Some("2")),
     ],
-    installs: &[Healthy, Sick, Dead, Garbage],
+    installs: &[Healthy, Unhealthy, Panicking, Corrupt],
     bootloader: Bootloader::UBoot,
     faults: &[
         LoadErrors("a", 1),
@@ -65,62 +69,71 @@ const ORDINARY: Rules = Rules {
         LoadErrors("ab", 5),
         Bootloader::ReadOnly,
     ],
-    meddling: false,
-    sabotage: |world| world,
+    has_overrides: false,
+    planted_bug: |board| board,
 };
 
-impl Rules {
+impl Exploration {
+    /// Takes one step of `run` as [`ModelBoard::run`] does, and then applies the planted bug.
     fn run(
         self,
-        world: &World,
-        target: Target,
+        board: &ModelBoard,
+        target: WantedImage,
         bootloader: Bootloader,
-    ) -> Result<Result<World, Rest>, String> {
-        Ok(world.run(target, bootloader)?.map(self.sabotage))
+    ) -> Result<Result<ModelBoard, StopReason>, String> {
+        Ok(board.run(target, bootloader)?.map(self.planted_bug))
     }
 
-    fn successors(self, world: &World) -> Result<Vec<(String, World)>, String> {
+    /// Returns each move that is possible on `board`, by its name and the board that it leads to.
+    fn successors(self, board: &ModelBoard) -> Result<Vec<(String, ModelBoard)>, String> {
         let mut moves = Vec::new();
         let mut add =
-            |name: String, next: Option<World>| moves.extend(next.map(|next| (name, next)));
-        let state = world.state();
+            |name: String, next: Option<ModelBoard>| moves.extend(next.map(|next| (name, next)));
+        let state = board.state();
 
-        add("crash".into(), Some(world.crash()));
+        add("crash".into(), Some(board.crash()));
         for &target in self.targets {
             add(
                 format!("run {target:?}"),
-                self.run(world, target, self.bootloader)?.ok(),
+                self.run(board, target, self.bootloader)?.ok(),
             );
         }
-        for force in [false].into_iter().chain(self.meddling.then_some(true)) {
+        for force in [false]
+            .into_iter()
+            .chain(self.has_overrides.then_some(true))
+        {
             add(
                 format!("confirm force={force}"),
-                world.change(|state| state.confirm(force)),
+                board.change(|state| state.confirm(force)),
             );
             add(
                 format!("rollback force={force}"),
-                world.change(|state| state.roll_back(force)),
+                board.change(|state| state.roll_back(force)),
             );
         }
-        // An interruption ends any writer first, so it is tried after that one's crash.
-        if world.writer.is_none() {
-            for (name, next) in self.interruptions(world)? {
+        // An interruption first ends any install that is under way. It is therefore enough to try
+        // it on the board that the move "crash" leads to.
+        if board.install.is_none() {
+            for (name, next) in self.interruptions(board)? {
                 add(name, Some(next));
             }
         }
-        if !self.meddling {
+        if !self.has_overrides {
             let held =
-                world.change(|state| Ok(std::mem::replace(&mut state.hold, !world.state().hold)));
+                board.change(|state| Ok(std::mem::replace(&mut state.hold, !board.state().hold)));
             add("toggle the hold".into(), held);
             return Ok(moves);
         }
 
-        add("rescue stick".into(), Some(world.power_off()));
-        add("deaf reboot".into(), Some(world.reboot(Bootloader::Deaf)?));
-        if world.slots.0.iter().all(|image| image.boots()) && world.writer.is_none() {
+        add("rescue system".into(), Some(board.power_off()));
+        add(
+            "reboot that ignores the environment".into(),
+            Some(board.reboot(Bootloader::IgnoresEnvironment)?),
+        );
+        if board.slots.0.iter().all(|image| image.boots()) && board.install.is_none() {
             let switch =
-                world.edit(|env| env.set("slot", chosen(env).other().to_string()).unwrap());
-            let flag = world.edit(|env| {
+                board.edit(|env| env.set("slot", next_slot(env).other().to_string()).unwrap());
+            let flag = board.edit(|env| {
                 env.set("upgrade_available", if state.counting { "0" } else { "1" })
                     .unwrap()
             });
@@ -130,70 +143,74 @@ impl Rules {
         Ok(moves)
     }
 
-    /// Power cuts, installs by hand, and a medium that rots.
-    fn interruptions(self, world: &World) -> Result<Vec<(String, World)>, String> {
-        let state = world.state();
-        let mut moves = vec![("power cut".into(), world.reboot(self.bootloader)?)];
+    /// Returns the moves that interrupt `run`: power cuts, installs by hand, and the decay of a
+    /// staged image on its medium.
+    fn interruptions(self, board: &ModelBoard) -> Result<Vec<(String, ModelBoard)>, String> {
+        let state = board.state();
+        let mut moves = vec![("power cut".into(), board.reboot(self.bootloader)?)];
         for &fault in self.faults {
-            let next = world.reboot(fault);
-            let next = next.map_err(|broken| format!("{broken}, with {fault:?}"))?;
+            let next = board.reboot(fault);
+            let next = next.map_err(|violation| format!("{violation}, with {fault:?}"))?;
             moves.push((format!("power cut, and {fault:?}"), next));
         }
         for slot in Slot::BOTH {
             for &image in self.installs {
-                // From a rescue stick one can overwrite the only image that
-                // boots. No updater survives that, so the person knows better.
+                // On a rescue system, a person can overwrite the only image that boots. No updater
+                // survives that, so the model assumes that nobody does it.
                 let other = slot.other();
-                let is_prudent = world.running.is_some()
+                let is_safe = board.running.is_some()
                     || state.state_of(other) == Some(SlotState::Good)
                     || image.boots()
-                        && world.slots[other].boots()
+                        && board.slots[other].boots()
                         && state.state_of(other) != Some(SlotState::Writing);
-                let begun = is_prudent.then(|| world.begin_write(slot, Target(image, None)));
+                let begun = is_safe.then(|| board.begin_write(slot, WantedImage(image, None)));
                 let name = format!("install {image:?} to {slot}");
                 moves.extend(begun.flatten().map(|next| (name, next)));
             }
             if state.state_of(slot) == Some(SlotState::Staged)
-                && world.running != Some(slot)
-                && !self.meddling
+                && board.running != Some(slot)
+                && !self.has_overrides
             {
-                let mut rotten = world.clone();
-                rotten.slots[slot] = Dead;
-                moves.push((format!("staged slot {slot} rots"), rotten));
+                let mut decayed = board.clone();
+                decayed.slots[slot] = Panicking;
+                moves.push((format!("staged slot {slot} decays"), decayed));
             }
         }
         Ok(moves)
     }
 
-    /// Runs until `run` rests; returns where, why, and after how many installs.
-    fn leave_alone(
+    /// Takes steps of `run` until it stops. Returns the board at that point, the reason for the
+    /// stop, and the number of installs on the way.
+    fn run_until_stopped(
         self,
-        world: &World,
-        target: Target,
+        board: &ModelBoard,
+        target: WantedImage,
         bootloader: Bootloader,
-    ) -> Result<(World, Rest, u32), String> {
-        let mut world = world.crash();
+    ) -> Result<(ModelBoard, StopReason, u32), String> {
+        let mut board = board.crash();
         let mut installs = 0;
         for _ in 0..40 {
-            match self.run(&world, target, bootloader)? {
-                Err(rest) => return Ok((world, rest, installs)),
+            match self.run(&board, target, bootloader)? {
+                Err(reason) => return Ok((board, reason, installs)),
                 Ok(next) => {
-                    installs += u32::from(matches!(next.writer, Some(world::Writer::Writing(..))));
-                    world = next;
+                    installs +=
+                        u32::from(matches!(next.install, Some(InstallProgress::Writing(..))));
+                    board = next;
                 }
             }
         }
-        Err(format!("loop: run never rests under {target:?}"))
+        Err(format!("loop: run never stops for {target:?}"))
     }
 
-    fn check_rests(self, world: &World) -> Result<(), String> {
+    /// Checks that `run` stops after at most one install, and installs nothing after a reboot.
+    fn check_run_stops(self, board: &ModelBoard) -> Result<(), String> {
         for &target in self.targets {
-            for bootloader in [self.bootloader, Bootloader::Deaf] {
-                let (end, rest, installs) = self.leave_alone(world, target, bootloader)?;
-                let again = match rest {
-                    Rest::Console => 0,
+            for bootloader in [self.bootloader, Bootloader::IgnoresEnvironment] {
+                let (end, reason, installs) = self.run_until_stopped(board, target, bootloader)?;
+                let again = match reason {
+                    StopReason::Console => 0,
                     _ => {
-                        self.leave_alone(&end.reboot(bootloader)?, target, bootloader)?
+                        self.run_until_stopped(&end.reboot(bootloader)?, target, bootloader)?
                             .2
                     }
                 };
@@ -205,58 +222,65 @@ impl Rules {
         Ok(())
     }
 
-    fn check_goes_on(self, world: &World) -> Result<(), String> {
-        let mut world = world
+    /// Checks that a new, healthy image can be installed, with a person's help where `run` needs
+    /// it.
+    fn check_can_update(self, board: &ModelBoard) -> Result<(), String> {
+        let mut board = board
             .change(|state| Ok(std::mem::take(&mut state.hold)))
             .unwrap();
         for _ in 0..4 {
-            let (end, rest, _) =
-                self.leave_alone(&world, Target(Image::Fresh, Some("1")), self.bootloader)?;
-            world = match (rest, end.state().situation()) {
-                (Rest::Done, _)
-                    if end.running.map(|slot| end.slots[slot]) == Some(Image::Fresh) =>
+            let (end, reason, _) = self.run_until_stopped(
+                &board,
+                WantedImage(ImageKind::Unseen, Some("1")),
+                self.bootloader,
+            )?;
+            board = match (reason, end.state().situation()) {
+                (StopReason::Done, _)
+                    if end.running.map(|slot| end.slots[slot]) == Some(ImageKind::Unseen) =>
                 {
                     return Ok(());
                 }
-                (Rest::Console, Situation::Unconfirmed) if self.meddling => {
+                (StopReason::Console, Situation::Unconfirmed) if self.has_overrides => {
                     end.change(|state| state.confirm(true)).unwrap()
                 }
-                // A person owes a reboot.
-                (Rest::Console, _) => end.reboot(self.bootloader)?,
+                // `run` waits for a person to reboot the board.
+                (StopReason::Console, _) => end.reboot(self.bootloader)?,
                 _ => break,
             };
         }
         Err("dead end: a healthy image cannot be installed".into())
     }
 
-    fn check(self, world: &World) -> Result<(), String> {
-        let state = world.state();
-        if let Some(slot) = world.running.filter(|&slot| !world.slots[slot].boots()) {
+    /// Checks one state. That the board boots is checked by the reboots among its successors.
+    fn check(self, board: &ModelBoard) -> Result<(), String> {
+        let state = board.state();
+        if let Some(slot) = board.running.filter(|&slot| !board.slots[slot].boots()) {
             return Err(format!("the running slot {slot} was overwritten"));
         }
         let is_wrongly_good = |&slot: &Slot| {
-            state.state_of(slot) == Some(SlotState::Good) && !world.slots[slot].boots()
+            state.state_of(slot) == Some(SlotState::Good) && !board.slots[slot].boots()
         };
         if Slot::BOTH.iter().any(is_wrongly_good) {
             return Err("a slot that cannot boot is marked good".into());
         }
-        // With a writer these are checked in the state after its crash.
-        if world.writer.is_none() {
-            self.check_rests(world)?;
-            self.check_goes_on(world)?;
+        // If an install is under way, these properties are checked in the state after its crash.
+        if board.install.is_none() {
+            self.check_run_stops(board)?;
+            self.check_can_update(board)?;
         }
         Ok(())
     }
 
-    /// Returns the situations met, or a way to a broken promise. A full sweep checks every state,
-    /// the nearest first. A sample mostly goes on from the states that it has just found.
+    /// Explores the states, and returns the situations that occurred. If a check fails, the error
+    /// lists the moves that led there. A full sweep checks every state, the nearest first. A sample
+    /// mostly goes on from the states that it has just found.
     fn explore(self) -> Result<HashSet<Situation>, String> {
-        let mut worlds = vec![
-            World::new(Dead, self.env),
-            World::new(Image::Factory, self.env),
+        let mut boards = vec![
+            ModelBoard::new(Panicking, self.env),
+            ModelBoard::new(ImageKind::Factory, self.env),
         ];
-        let mut came_from: HashMap<World, Option<(usize, String)>> =
-            worlds.iter().map(|w| (w.clone(), None)).collect();
+        let mut came_from: HashMap<ModelBoard, Option<(usize, String)>> =
+            boards.iter().map(|board| (board.clone(), None)).collect();
         let (mut open, mut random) = (VecDeque::from([0, 1]), sweep::random());
         for _ in 0..sweep::size(SAMPLE_STATES) {
             let reach = if random.u8(..20) == 0 { usize::MAX } else { 12 };
@@ -267,66 +291,74 @@ impl Rules {
             let Some(index) = next else {
                 break;
             };
-            let world = &worlds[index];
+            let board = &boards[index];
             let moves = self
-                .successors(world)
-                .and_then(|moves| self.check(world).map(|()| moves));
-            let moves = moves.map_err(|broken| {
-                let back = std::iter::successors(came_from[world].as_ref(), |(from, _)| {
-                    came_from[&worlds[*from]].as_ref()
+                .successors(board)
+                .and_then(|moves| self.check(board).map(|()| moves));
+            let moves = moves.map_err(|violation| {
+                let back = std::iter::successors(came_from[board].as_ref(), |(from, _)| {
+                    came_from[&boards[*from]].as_ref()
                 });
-                let mut way: Vec<_> = back.map(|(_, name)| name.as_str()).collect();
-                way.reverse();
+                let mut path: Vec<_> = back.map(|(_, name)| name.as_str()).collect();
+                path.reverse();
                 format!(
-                    "{broken}\nafter: {way:#?}\n{:?}\n{:?}",
-                    world.slots,
-                    world.state()
+                    "{violation}\nafter: {path:#?}\n{:?}\n{:?}",
+                    board.slots,
+                    board.state()
                 )
             })?;
             for (name, next) in moves {
                 came_from.entry(next).or_insert_with_key(|next| {
-                    open.push_back(worlds.len());
-                    worlds.push(next.clone());
+                    open.push_back(boards.len());
+                    boards.push(next.clone());
                     Some((index, name))
                 });
             }
         }
-        println!("found {} states", worlds.len());
-        Ok(worlds
+        println!("found {} states", boards.len());
+        Ok(boards
             .iter()
-            .map(|world| world.state().situation())
+            .map(|board| board.state().situation())
             .collect())
     }
 }
 
 #[test]
 fn ordinary_use_never_bricks_loops_or_needs_a_console() {
-    let met = ORDINARY
+    let situations = ORDINARY
         .explore()
-        .unwrap_or_else(|broken| panic!("{broken}"));
-    assert!(met.contains(&Situation::FellBack) && met.contains(&Situation::RollingBack));
-    assert!(!met.contains(&Situation::Unconfirmed));
+        .unwrap_or_else(|violation| panic!("{violation}"));
+    assert!(
+        situations.contains(&Situation::FellBack) && situations.contains(&Situation::RollingBack)
+    );
+    assert!(!situations.contains(&Situation::Unconfirmed));
 }
 
 #[test]
-fn neither_does_meddling_brick_loop_or_lead_to_a_dead_end() {
-    let rules = Rules {
-        // Meddling multiplies the states, so the rest is kept small.
+fn manual_overrides_never_brick_loop_or_lead_to_a_dead_end() {
+    let exploration = Exploration {
+        // Overrides multiply the number of states, so the other settings are kept small.
         env: b"bootcount=0\0bootlimit=1\0slot=a\0upgrade_available=0",
-        targets: &[Target(Sick, Some("1"))],
-        installs: &[Healthy, Dead],
+        targets: &[WantedImage(Unhealthy, Some("1"))],
+        installs: &[Healthy, Panicking],
         faults: &[LoadErrors("a", 2), LoadErrors("b", 2)],
-        meddling: true,
+        has_overrides: true,
         ..ORDINARY
     };
-    let met = rules.explore().unwrap_or_else(|broken| panic!("{broken}"));
-    assert_eq!(met.len(), 10, "every situation is reached: {met:?}");
+    let situations = exploration
+        .explore()
+        .unwrap_or_else(|violation| panic!("{violation}"));
+    assert_eq!(
+        situations.len(),
+        10,
+        "every situation is reached: {situations:?}"
+    );
 }
 
 #[test]
 fn each_check_can_fail() {
-    fn rewrite(world: World, from: SlotState, to: SlotState) -> World {
-        let changed = world.change(|state| {
+    fn rewrite(board: ModelBoard, from: SlotState, to: SlotState) -> ModelBoard {
+        let changed = board.change(|state| {
             let records = state.records.0.iter_mut().flatten();
             records
                 .filter(|record| record.state == from)
@@ -335,29 +367,29 @@ fn each_check_can_fail() {
         });
         changed.unwrap()
     }
-    let never_falls_back = Rules {
-        bootloader: Bootloader::Stubborn,
+    let never_falls_back = Exploration {
+        bootloader: Bootloader::NeverFallsBack,
         ..ORDINARY
     };
-    let leaves_hastily = Rules {
-        faults: &[Bootloader::Hasty],
+    let switches_at_first_error = Exploration {
+        faults: &[Bootloader::SwitchesAtFirstError],
         ..ORDINARY
     };
-    let forgets_failures = Rules {
-        sabotage: |world| rewrite(world, SlotState::Bad, SlotState::Writing),
+    let forgets_failures = Exploration {
+        planted_bug: |board| rewrite(board, SlotState::Bad, SlotState::Writing),
         ..ORDINARY
     };
-    let distrusts_all = Rules {
-        sabotage: |world| rewrite(world, SlotState::Good, SlotState::Staged),
+    let never_keeps_a_slot_good = Exploration {
+        planted_bug: |board| rewrite(board, SlotState::Good, SlotState::Staged),
         ..ORDINARY
     };
-    for (rules, expected) in [
+    for (exploration, expected) in [
         (never_falls_back, "unbootable"),
-        (leaves_hastily, "unbootable"),
+        (switches_at_first_error, "unbootable"),
         (forgets_failures, "loop"),
-        (distrusts_all, "dead end"),
+        (never_keeps_a_slot_good, "dead end"),
     ] {
-        let broken = rules.explore().unwrap_err();
-        assert!(broken.starts_with(expected), "{broken}");
+        let violation = exploration.explore().unwrap_err();
+        assert!(violation.starts_with(expected), "{violation}");
     }
 }

@@ -1,18 +1,18 @@
-//! NOR flash, through the kernel's MTD character devices.
+//! Stores the environment on NOR flash, through the kernel's MTD character devices.
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use log::warn;
 
-use super::{Flags, Medium, read_part};
+use super::interface::{Medium, read_part};
 use crate::slot::Extent;
+use crate::uboot::format::FlagScheme;
 
-/// The device of the one MTD partition with this label.
+/// Returns the device of the MTD partition with this label. Fails unless there is exactly one.
 pub fn find(label: &str) -> Result<PathBuf> {
     let entries = fs::read_dir("/sys/class/mtd")
         .into_iter()
@@ -28,12 +28,14 @@ pub fn find(label: &str) -> Result<PathBuf> {
     }
 }
 
+/// A partition of NOR flash that holds the environment.
 pub struct Nor {
     path: PathBuf,
     erase_size: u64,
 }
 
 impl Nor {
+    /// Asks the kernel about the MTD device at `path`. Fails unless that is NOR flash.
     pub fn probe(path: PathBuf) -> Result<Self> {
         let info = ioctl::info(&File::open(&path)?)?;
         let erase_size = info.erase_size.into();
@@ -51,22 +53,23 @@ impl Nor {
         file.context("cannot open it for writing; is the partition marked read-only?")
     }
 
-    /// Gives `work` the erase blocks that these bytes fall in.
+    /// Unlocks the erase blocks that the `length` bytes at `offset` fall in, and calls `work` with
+    /// the open device and those blocks. Blocks that were locked are locked again afterwards.
     fn while_unlocked(
         &self,
         offset: u64,
         length: usize,
-        work: impl FnOnce(&File, &ioctl::Range) -> Result<()>,
+        work: impl FnOnce(&File, &ioctl::EraseRange) -> Result<()>,
     ) -> Result<()> {
         let file = self.open_for_writing()?;
         let start = offset - offset % self.erase_size;
         let end = (offset + length as u64).next_multiple_of(self.erase_size);
-        let blocks = ioctl::Range {
+        let blocks = ioctl::EraseRange {
             start: start.try_into()?,
             length: (end - start).try_into()?,
         };
-        // Many chips cannot say whether they are locked, or cannot lock at all.
-        // One that stays locked fails the write, and says so there.
+        // Many chips cannot say whether they are locked, or cannot lock at all, so a failure to
+        // unlock is ignored. If a chip stays locked, the write fails and reports that.
         let was_locked = ioctl::is_locked(&file, &blocks);
         if was_locked != Ok(false) {
             let _ = ioctl::unlock(&file, &blocks);
@@ -75,7 +78,10 @@ impl Nor {
         if was_locked == Ok(true)
             && let Err(error) = ioctl::lock(&file, &blocks)
         {
-            warn!("cannot lock {} again: {error}", self.path.display());
+            warn!(
+                "cannot write-protect {} again: {error}",
+                self.path.display()
+            );
         }
         worked
     }
@@ -94,29 +100,29 @@ impl Medium for Nor {
         self.erase_size
     }
 
-    fn flags(&self) -> Flags {
-        Flags::Boolean
+    fn flag_scheme(&self) -> FlagScheme {
+        FlagScheme::Boolean
     }
 
     fn read(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
         read_part(File::open(&self.path)?, offset, length)
     }
 
-    /// Erases whole blocks, and writes them again with all else that they held.
+    /// Erases whole blocks, and writes them again with `bytes` and all else that they held.
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.while_unlocked(offset, bytes.len(), |file, blocks| {
             let start = u64::from(blocks.start);
             let mut content = vec![0; blocks.length as usize];
             file.read_exact_at(&mut content, start)?;
             content[(offset - start) as usize..][..bytes.len()].copy_from_slice(bytes);
-            ioctl::erase(file, blocks).context("cannot erase")?;
-            // Erased flash is all ones already.
+            ioctl::erase(file, blocks).context("cannot erase the flash")?;
+            // Erased flash is all ones already, so trailing 0xff bytes need not be written.
             let last = content.iter().rposition(|&byte| byte != 0xff);
             Ok(file.write_all_at(&content[..last.map_or(0, |last| last + 1)], start)?)
         })
     }
 
-    /// Turning ones into zeros needs no erase.
+    /// Programs the old copy's flag to 0. Turning ones into zeros needs no erase.
     fn mark_obsolete(&self, offset: u64) -> Result<()> {
         self.while_unlocked(offset, 1, |file, _| Ok(file.write_all_at(&[0], offset)?))?;
         ensure!(
@@ -126,7 +132,7 @@ impl Medium for Nor {
         Ok(())
     }
 
-    /// Flash has no cache.
+    /// Does nothing, because writes to an MTD character device are not cached.
     fn flush(&self) -> Result<()> {
         Ok(())
     }
@@ -136,16 +142,19 @@ impl Medium for Nor {
     }
 }
 
-/// From `<mtd/mtd-abi.h>`.
+/// The MTD requests and their arguments, as `<mtd/mtd-abi.h>` defines them.
 #[allow(unsafe_code)]
 mod ioctl {
+    use std::fs::File;
+    use std::os::fd::AsRawFd;
+
     use nix::{Result, request_code_read, request_code_write};
 
-    use super::{AsRawFd, File};
-
+    /// The kernel's description of an MTD device, `mtd_info_user`.
     #[derive(Default)]
     #[repr(C)]
-    pub struct Info {
+    pub struct MtdInfo {
+        /// The type of the device, such as 3 for `MTD_NORFLASH`.
         pub kind: u8,
         flags: u32,
         size: u32,
@@ -155,45 +164,46 @@ mod ioctl {
         padding: u64,
     }
 
+    /// A range of whole erase blocks, in bytes. The kernel calls it `erase_info_user`.
     #[repr(C)]
-    pub struct Range {
+    pub struct EraseRange {
         pub start: u32,
         pub length: u32,
     }
 
-    const RANGE: usize = size_of::<Range>();
+    const RANGE_SIZE: usize = size_of::<EraseRange>();
 
-    pub fn info(file: &File) -> Result<Info> {
-        nix::ioctl_read!(memgetinfo, b'M', 1, Info);
-        let mut info = Info::default();
-        // SAFETY: MEMGETINFO fills one `mtd_info_user`, which `Info` mirrors.
+    pub fn info(file: &File) -> Result<MtdInfo> {
+        nix::ioctl_read!(memgetinfo, b'M', 1, MtdInfo);
+        let mut info = MtdInfo::default();
+        // SAFETY: MEMGETINFO fills one `mtd_info_user`, which `MtdInfo` mirrors.
         unsafe { memgetinfo(file.as_raw_fd(), &mut info) }?;
         Ok(info)
     }
 
-    pub fn erase(file: &File, range: &Range) -> Result<i32> {
-        on_range(file, request_code_write!(b'M', 2, RANGE), range)
+    pub fn erase(file: &File, range: &EraseRange) -> Result<i32> {
+        on_range(file, request_code_write!(b'M', 2, RANGE_SIZE), range)
     }
 
-    pub fn lock(file: &File, range: &Range) -> Result<i32> {
-        on_range(file, request_code_write!(b'M', 5, RANGE), range)
+    pub fn lock(file: &File, range: &EraseRange) -> Result<i32> {
+        on_range(file, request_code_write!(b'M', 5, RANGE_SIZE), range)
     }
 
-    pub fn unlock(file: &File, range: &Range) -> Result<i32> {
-        on_range(file, request_code_write!(b'M', 6, RANGE), range)
+    pub fn unlock(file: &File, range: &EraseRange) -> Result<i32> {
+        on_range(file, request_code_write!(b'M', 6, RANGE_SIZE), range)
     }
 
-    pub fn is_locked(file: &File, range: &Range) -> Result<bool> {
-        Ok(on_range(file, request_code_read!(b'M', 23, RANGE), range)? > 0)
+    pub fn is_locked(file: &File, range: &EraseRange) -> Result<bool> {
+        Ok(on_range(file, request_code_read!(b'M', 23, RANGE_SIZE), range)? > 0)
     }
 
     fn on_range(
         file: &File,
         request: nix::sys::ioctl::ioctl_num_type,
-        range: &Range,
+        range: &EraseRange,
     ) -> Result<i32> {
         // SAFETY: each of these requests only reads one `erase_info_user`,
-        // which `Range` mirrors.
+        // which `EraseRange` mirrors.
         nix::errno::Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), request, range) })
     }
 }

@@ -1,7 +1,8 @@
-//! Playing through `altbootcmd` without U-Boot, to see which slot it would boot.
+//! Interprets `altbootcmd` without U-Boot, to find out which slot it would boot.
 //!
-//! Only what decides about the slot is modelled: `run`, `setenv`, assignments, `test` for
-//! equality, and the shell's branches. The result of any other command is guessed.
+//! Only the commands that decide the slot are modelled: `run`, `setenv`, assignments, `test` for
+//! equality, and the shell's branches. Where the result of any other command matters, it is
+//! guessed, and the script is run again for each combination of guesses.
 
 use std::collections::BTreeSet;
 use std::ops::ControlFlow::{self, Break, Continue};
@@ -9,9 +10,11 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use super::{hush, script};
 use crate::uboot::Env;
 
-/// These bound the search. The shipped script needs a few hundred commands.
-const DEEPEST: usize = 32;
-const MOST_COMMANDS: usize = 100_000;
+/// The deepest nesting of `run` commands that is followed.
+const MAX_DEPTH: usize = 32;
+/// The number of commands, over all runs, after which the search gives up. The script in
+/// board/common/boot.env needs a few hundred.
+const MAX_COMMANDS: usize = 100_000;
 
 /// A variable's value, or `None` if only the real U-Boot would know it.
 type Value = Option<String>;
@@ -19,18 +22,23 @@ type Value = Option<String>;
 /// Where the script is in one `if` or loop. The body of a loop runs once, or not at all.
 #[derive(Clone, Copy, PartialEq)]
 enum Branch {
+    /// The commands of the condition are running.
     InCondition,
+    /// The commands of the chosen branch are running.
     Taken,
+    /// No condition has been true so far, so commands are skipped until an `elif` or `else`.
     NotYetTaken,
-    Over,
+    /// All remaining commands are skipped, because a branch has run or the whole `if` is skipped.
+    Finished,
 }
 
-/// Whether some run of `altbootcmd` that starts on the slot `from` goes on to boot the slot `to`.
+/// Whether some run of `altbootcmd` that starts on the slot `from` goes on to boot the slot `to`. A
+/// run that boots a slot which only the real U-Boot would know also counts.
 pub fn can_switch(env: &Env, slot_variable: &str, from: &str, to: &str) -> bool {
-    let mut rehearsal = Rehearsal {
+    let mut interpreter = Interpreter {
         env,
         slot_variable,
-        ordinary_boot: hush::reached(env, "bootcmd", "altbootcmd"),
+        ordinary_boot: hush::reachable(env, "bootcmd", "altbootcmd"),
         values: Vec::new(),
         saved_slot: None,
         status: None,
@@ -38,47 +46,52 @@ pub fn can_switch(env: &Env, slot_variable: &str, from: &str, to: &str) -> bool 
         guesses_used: 0,
         commands: 0,
     };
-    while rehearsal.commands < MOST_COMMANDS {
-        rehearsal.values = vec![(slot_variable.into(), Some(from.into()))];
-        (rehearsal.saved_slot, rehearsal.guesses_used) = (Some(from.into()), 0);
-        if let Break(slot) = rehearsal.run("altbootcmd", 0)
+    while interpreter.commands < MAX_COMMANDS {
+        interpreter.values = vec![(slot_variable.into(), Some(from.into()))];
+        (interpreter.saved_slot, interpreter.guesses_used) = (Some(from.into()), 0);
+        if let Break(slot) = interpreter.run("altbootcmd", 0)
             && slot.is_none_or(|slot| slot == to)
         {
             return true;
         }
         // The next run repeats this one up to its last guess of success, and guesses a failure.
-        let Some(last) = rehearsal.guesses.iter().rposition(|&guess| guess) else {
+        let Some(last) = interpreter.guesses.iter().rposition(|&guess| guess) else {
             break;
         };
-        rehearsal.guesses.truncate(last);
-        rehearsal.guesses.push(false);
+        interpreter.guesses.truncate(last);
+        interpreter.guesses.push(false);
     }
     false
 }
 
-struct Rehearsal<'a> {
+/// The state of the search through the possible runs of `altbootcmd`.
+struct Interpreter<'a> {
     env: &'a Env,
     slot_variable: &'a str,
     /// The variables that `bootcmd` runs.
     ordinary_boot: BTreeSet<String>,
-    /// What this run has assigned, in that order.
+    /// The variables that this run has assigned, with their values, in the order of assignment.
     values: Vec<(String, Value)>,
     /// The slot that a reset would find in the stored environment.
     saved_slot: Value,
     /// Whether the last command has succeeded, if that is known.
     status: Option<bool>,
+    /// The results that this run assumes for commands whose result is not known, in their order.
     guesses: Vec<bool>,
+    /// How many of the guesses this run has used so far.
     guesses_used: usize,
+    /// How many commands all runs together have gone through.
     commands: usize,
 }
 
-impl Rehearsal<'_> {
-    /// Breaks with the slot that boots, once a boot begins.
+impl Interpreter<'_> {
+    /// Runs the commands in the variable `name`. If a boot begins, this breaks with the slot that
+    /// is booted.
     fn run(&mut self, name: &str, depth: usize) -> ControlFlow<Value> {
         if self.begins_ordinary_boot(name) {
             return Break(self.value(self.slot_variable));
         }
-        if depth > DEEPEST || self.commands > MOST_COMMANDS {
+        if depth > MAX_DEPTH || self.commands > MAX_COMMANDS {
             return Continue(());
         }
         let mut branches = Vec::new();
@@ -104,7 +117,7 @@ impl Rehearsal<'_> {
         for keyword in keywords {
             match (keyword.as_str(), runs(branches), branches.last_mut()) {
                 ("if" | "for" | "while" | "until", true, _) => branches.push(InCondition),
-                ("if" | "for" | "while" | "until", false, _) => branches.push(Over),
+                ("if" | "for" | "while" | "until", false, _) => branches.push(Finished),
                 ("then" | "do", _, Some(branch @ InCondition)) => {
                     *branch = if self.has_succeeded() {
                         Taken
@@ -112,7 +125,7 @@ impl Rehearsal<'_> {
                         NotYetTaken
                     }
                 }
-                ("elif" | "else", _, Some(branch @ Taken)) => *branch = Over,
+                ("elif" | "else", _, Some(branch @ Taken)) => *branch = Finished,
                 ("elif", _, Some(branch @ NotYetTaken)) => *branch = InCondition,
                 ("else", _, Some(branch @ NotYetTaken)) => *branch = Taken,
                 ("fi" | "done", ..) => _ = branches.pop(),
@@ -124,6 +137,7 @@ impl Rehearsal<'_> {
         runs(branches)
     }
 
+    /// Whether the last command has succeeded. If that is not known, the next guess decides.
     fn has_succeeded(&mut self) -> bool {
         if self.status.is_none() {
             if self.guesses_used == self.guesses.len() {
@@ -135,6 +149,7 @@ impl Rehearsal<'_> {
         self.status == Some(true)
     }
 
+    /// Runs one command. If it boots or resets, this breaks with the slot that is booted.
     fn execute(&mut self, words: &[&str], depth: usize) -> ControlFlow<Value> {
         self.status = None;
         match words {
@@ -159,7 +174,8 @@ impl Rehearsal<'_> {
                 return Break(self.value(self.slot_variable));
             }
             [assignment] if assignment.contains('=') => {
-                // The shell's own variables do not change the environment's.
+                // An assignment without `setenv` sets a variable of the shell, so it cannot change
+                // the slot variable in the environment.
                 let pair = assignment.split_once('=');
                 if let Some((name, value)) = pair.filter(|it| it.0 != self.slot_variable) {
                     self.assign(name, value);
@@ -174,6 +190,8 @@ impl Rehearsal<'_> {
         Continue(())
     }
 
+    /// Sets the variable `name` for the rest of this run. A `value` that refers to a variable which
+    /// is set nowhere counts as empty.
     fn assign(&mut self, name: &str, value: &str) {
         let source = value
             .strip_prefix('$')
@@ -187,11 +205,13 @@ impl Rehearsal<'_> {
         self.values.push((name.into(), value));
     }
 
-    /// Only what this run has assigned is known. A stored value may change before the fallback.
+    /// Returns the value that this run has assigned to `name`. A value in the stored environment
+    /// counts as unknown, because it may change before the fallback.
     fn value(&self, name: &str) -> Value {
         self.values.iter().rfind(|it| it.0 == name)?.1.clone()
     }
 
+    /// Replaces each `$name` and `${name}` in `word`. The result is unknown if any of them is.
     fn expand(&self, word: &str) -> Value {
         let mut parts = word.split('$');
         let mut text = parts.next()?.to_owned();
@@ -206,8 +226,8 @@ impl Rehearsal<'_> {
         (text.len() < 256).then_some(text)
     }
 
-    /// Whether running `name` starts the usual boot, where the rehearsal ends. That boot may change
-    /// the slot after a load error, but not for an image that loads and then fails.
+    /// Whether running `name` starts the ordinary boot, at which the interpreter stops. That boot
+    /// may change the slot after a load error, but not for an image that loads and then fails.
     fn begins_ordinary_boot(&self, name: &str) -> bool {
         let has_start = |name: &String| {
             let is_start = |command: &Vec<String>| {
@@ -218,13 +238,14 @@ impl Rehearsal<'_> {
         };
         ["bootcmd", "ab_boot"].contains(&name)
             || self.ordinary_boot.contains(name)
-                && hush::reached(self.env, name, "altbootcmd")
+                && hush::reachable(self.env, name, "altbootcmd")
                     .iter()
                     .any(has_start)
     }
 }
 
-/// `source` counts, since a `boot.scr` usually does not return.
+/// Whether the command `program` starts a kernel. `source` counts as one that does, because a
+/// `boot.scr` usually does not return.
 fn starts_kernel(program: &str) -> bool {
     const PROGRAMS: &str = "boot bootd bootm booti bootz bootefi bootflow sysboot source";
     PROGRAMS.split(' ').any(|known| known == program)
