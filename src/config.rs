@@ -1,4 +1,5 @@
-//! `/etc/slotup/config.yaml`. The file and every key in it are optional.
+//! Parses the configuration file, `/etc/slotup/config.yaml`. The file and every key in it are
+//! optional. docs/configuration.md describes the keys for users.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -11,35 +12,46 @@ use smart_default::SmartDefault;
 
 use crate::text::{self, Tree, deserialize_from_str, or_default};
 
+/// The configuration file that is read unless `--config` names another.
 pub const DEFAULT_PATH: &str = "/etc/slotup/config.yaml";
+/// The default of `download.auth`.
 pub const DEFAULT_AUTH: &str = "/etc/slotup/auth.json";
 
-/// A path left at `None` has a default, which moves beneath `--root`.
+/// The whole configuration of a board.
+///
+/// Most paths that are `None` have a default, which is applied later because it moves beneath
+/// `--root`.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Config {
     #[serde(deserialize_with = "or_default")]
     pub slots: Slots,
     #[serde(deserialize_with = "or_default")]
-    pub env: Env,
+    pub env: EnvSettings,
+    /// The name of this board. If it is `None`, each name in the device tree's `compatible` counts.
     #[serde(default, deserialize_with = "text::unless_empty")]
     pub compatible: Option<String>,
+    /// The folder of public keys. If it holds a key, only signed images are installed.
     pub keys: Option<PathBuf>,
     #[serde(deserialize_with = "or_default")]
-    pub cluster: Cluster,
+    pub cluster: ClusterSettings,
     #[serde(deserialize_with = "or_default")]
     pub download: Download,
     #[serde(deserialize_with = "or_default")]
-    pub health: Health,
+    pub health: HealthSettings,
     #[serde(deserialize_with = "or_default")]
-    pub hooks: Hooks,
+    pub hooks: HookSettings,
     #[serde(deserialize_with = "or_default")]
-    pub metrics: Metrics,
+    pub metrics: MetricsSettings,
+    /// The highest rate at which a slot is written.
     pub write_limit: Option<Rate>,
+    /// The program that reboots the board, followed by its arguments.
     pub reboot_command: Option<Vec<String>>,
+    /// How long the board may keep running after the reboot command, before slotup calls reboot(2).
     pub reboot_timeout: Option<Span>,
 }
 
+/// The `slots` section of the configuration, which names the device of each slot.
 #[derive(Clone, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Slots {
@@ -49,61 +61,86 @@ pub struct Slots {
     pub b: Locator,
 }
 
+/// The `env` section of the configuration, which is about U-Boot's environment.
 #[derive(Clone, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct Env {
+pub struct EnvSettings {
+    /// The `fw_env.config` file, which says where the environment is stored.
     pub config: Option<PathBuf>,
+    /// The name of the variable that holds `a` or `b` for the boot script.
     #[default("slot")]
     pub slot_variable: String,
-    /// Lets an install start although a power cut could then lose the environment.
+    /// Whether an install may start although the environment has only one copy, which a power cut
+    /// could destroy.
     pub allow_single_copy: bool,
 }
 
+/// The `cluster` section of the configuration, which says how this node takes part in its cluster.
 #[derive(Clone, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct Cluster {
+pub struct ClusterSettings {
+    /// The kubeconfig that holds the node's credentials.
     pub kubeconfig: Option<PathBuf>,
+    /// The namespace that holds the progress objects.
     #[default("mono-system")]
     pub namespace: String,
+    /// The name of this node. If it is `None`, the name comes from the client certificate, or else
+    /// from the host name.
     pub node_name: Option<String>,
+    /// The kubeadm program. slotup runs kubeadm only if this file exists.
     pub kubeadm: Option<PathBuf>,
+    /// Additional arguments for `kubeadm upgrade`.
     #[serde(deserialize_with = "or_default")]
     pub kubeadm_args: Vec<String>,
+    /// The kubelet program, which slotup asks for the flags that it knows.
     pub kubelet: Option<PathBuf>,
 }
 
+/// The `download` section of the configuration, which applies to images and catalogs.
 #[derive(Clone, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Download {
+    /// How long a connection may be silent before it is replaced.
     #[default(Span::seconds(30))]
     pub stall_timeout: Span,
+    /// How long a download may make no real progress before it fails.
     #[default(Span::seconds(30 * 60))]
     pub give_up_after: Span,
+    /// The highest rate at which an image is downloaded.
     pub limit: Option<Rate>,
+    /// A PEM file with the certificates to trust, in place of the system's roots.
     pub ca_file: Option<PathBuf>,
-    /// The default is filled in when the root is known.
+    /// The file of logins, in the format of `docker login`. [`DEFAULT_AUTH`] is filled in once the
+    /// root folder is known.
     pub auth: Option<PathBuf>,
 }
 
+/// The `health` section of the configuration, which sets the times of a trial.
 #[derive(Clone, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct Health {
+pub struct HealthSettings {
+    /// How long a trial may take, counted from the first `run` of its boot.
     #[default(Span::seconds(10 * 60))]
     pub timeout: Span,
+    /// How long the kernel has to have run before a trial is confirmed.
     #[default(Span::seconds(60))]
     pub min_uptime: Span,
 }
 
+/// The `hooks` section of the configuration.
 #[derive(Clone, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Hooks {
+pub struct HookSettings {
+    /// How long one hook may run.
     #[default(Span::seconds(2 * 60))]
     pub timeout: Span,
 }
 
+/// The `metrics` section of the configuration.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Metrics {
+pub struct MetricsSettings {
+    /// The file to which the metrics are written. Without one, no metrics are written.
     #[serde(deserialize_with = "text::unless_empty")]
     pub file: Option<String>,
 }
@@ -113,6 +150,7 @@ impl Config {
         Self::read(&Tree::parse(text)?)
     }
 
+    /// Reads the configuration from a parsed document, and checks its values.
     pub fn read(tree: &Tree) -> Result<Self> {
         let config: Self = tree.read()?;
         ensure!(
@@ -129,7 +167,8 @@ impl Config {
                 .kubeadm_args
                 .first()
                 .is_none_or(|word| word.starts_with('-')),
-            "cluster.kubeadmArgs must begin with a flag, such as [--patches, /etc/kubernetes/patches]"
+            "cluster.kubeadmArgs must begin with a flag, such as \
+             [--patches, /etc/kubernetes/patches]"
         );
         check_variable_name(&config.env.slot_variable).context("env.slotVariable")?;
         check_object_name(&config.cluster.namespace).context("cluster.namespace")?;
@@ -140,7 +179,8 @@ impl Config {
     }
 }
 
-/// Refuses the names that U-Boot would read back as something else.
+/// Checks the name of a U-Boot variable, and refuses one that U-Boot would read back as something
+/// else.
 pub fn check_variable_name(name: &str) -> Result<()> {
     ensure!(
         !name.is_empty() && !name.contains(['=', '\0']) && !name.starts_with([' ', '\t', '#']),
@@ -150,7 +190,8 @@ pub fn check_variable_name(name: &str) -> Result<()> {
     Ok(())
 }
 
-/// Names become parts of URLs, so only those that Kubernetes allows pass.
+/// Checks that Kubernetes allows `name` for an object. Such names become parts of URLs, so no other
+/// name may be used.
 pub fn check_object_name(name: &str) -> Result<()> {
     let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     ensure!(
@@ -163,11 +204,14 @@ pub fn check_object_name(name: &str) -> Result<()> {
     Ok(())
 }
 
-/// How the configuration, or `root=`, names a slot's device.
+/// The way in which the configuration, or the kernel's `root=`, names a slot's device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Locator {
+    /// A partition's label, which is written as `PARTLABEL=NAME`.
     Label(String),
+    /// A partition's UUID in lower case, which is written as `PARTUUID=ID`.
     Uuid(String),
+    /// The path of a block device or a file.
     Path(PathBuf),
 }
 
@@ -195,7 +239,7 @@ impl fmt::Display for Locator {
     }
 }
 
-/// A duration with its unit, such as `90s` or `1h 30m`.
+/// A duration that is written with its unit, such as `90s` or `1h 30m`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Hash)]
 pub struct Span(pub Duration);
 
@@ -218,13 +262,16 @@ impl FromStr for Span {
         let duration = humantime::parse_duration(text)
             .map_err(|_| anyhow!("{text:?} is not a duration such as 30s, 10m or 2h"))?;
         // To the parser a capital M is a month, which nobody means here.
-        ensure!(!text.contains('M'), "{text:?}: write minutes as m");
+        ensure!(
+            !text.contains('M'),
+            "{text:?} has a capital M, which means months; write minutes as m"
+        );
         ensure!(duration.as_secs() < 1 << 32, "{text:?} is too long");
         Ok(Self(duration))
     }
 }
 
-/// Bytes a second, such as `20MiB`.
+/// A rate in bytes a second, which is written as a size such as `20MiB`.
 #[derive(Clone, Copy)]
 pub struct Rate(pub u64);
 
@@ -234,7 +281,9 @@ impl FromStr for Rate {
     fn from_str(text: &str) -> Result<Self> {
         match text.trim_end_matches("/s").parse::<bytesize::ByteSize>() {
             Ok(size) if size.0 > 0 => Ok(Self(size.0)),
-            _ => Err(anyhow!("{text:?} is not a rate such as 20MiB (a second)")),
+            _ => Err(anyhow!(
+                "{text:?} is not a rate in bytes a second, such as 20MiB"
+            )),
         }
     }
 }

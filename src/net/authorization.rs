@@ -1,4 +1,4 @@
-//! Which credentials a download sends where.
+//! Decides which credentials a download sends to which server.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,72 +9,81 @@ use super::logins::{Login, Logins, is_same_host};
 use super::{Url, basic};
 use crate::config;
 
+/// The credentials that one download can use: those in its URL, those in `download.auth`, and the
+/// tokens that registries have issued to it.
 #[derive(Clone)]
 pub struct Authorization {
-    /// A file that cannot be read is blamed only for a refusal, so that it cannot cut
-    /// a board off from the update that mends it.
+    /// The logins in `download.auth`, or the error from reading that file. The error is reported
+    /// only when a server refuses a request, so that a broken file cannot cut a board off from the
+    /// update that repairs it.
     logins: Arc<Result<Logins>>,
     /// The URL that the user gave, which may hold credentials too.
-    pub given: Url,
-    /// By origin, the header that is sent in place of a login. A registry gets only what it
-    /// has asked for, since some refuse anything else.
-    granted: Vec<(String, Option<String>)>,
+    pub given_url: Url,
+    /// The origins that get a fixed `Authorization` header in place of their login, each with that
+    /// header, or with `None` if it gets no header. A registry gets only what it has asked for,
+    /// because some registries refuse anything else.
+    overrides: Vec<(String, Option<String>)>,
 }
 
 impl Authorization {
-    pub fn new(given: Url, settings: &config::Download) -> Self {
+    pub fn new(given_url: Url, settings: &config::Download) -> Self {
         Self {
             logins: Arc::new(logins(settings)),
-            given,
-            granted: Vec::new(),
+            given_url,
+            overrides: Vec::new(),
         }
     }
 
-    /// Sends this header to a token server, and nothing to any other. A redirect could
-    /// otherwise buy a token with another registry's login.
-    pub fn only_for(realm: &Url, header: Option<String>) -> Self {
+    /// Returns credentials that send `header` to the token server `realm`, and no login to any
+    /// other server. A redirect could otherwise obtain a token with another registry's login.
+    pub fn for_token_server(realm: &Url, header: Option<String>) -> Self {
         Self {
             logins: Arc::new(Ok(Logins::default())),
-            given: realm.clone(),
-            granted: vec![(realm.origin(), header)],
+            given_url: realm.clone(),
+            overrides: vec![(realm.origin(), header)],
         }
     }
 
-    /// What this URL's origin is sent from now on, which is nothing until it is set.
-    pub fn grant_for(&mut self, url: &Url) -> &mut Option<String> {
+    /// Returns the header that overrides the login for the origin of `url`, so that the caller can
+    /// read or set it. From the first call on, that origin gets no header until one is set.
+    pub fn override_for(&mut self, url: &Url) -> &mut Option<String> {
         let origin = url.origin();
-        let known = self.granted.iter().position(|(it, _)| *it == origin);
+        let known = self.overrides.iter().position(|(it, _)| *it == origin);
         let index = known.unwrap_or_else(|| {
-            self.granted.push((origin, None));
-            self.granted.len() - 1
+            self.overrides.push((origin, None));
+            self.overrides.len() - 1
         });
-        &mut self.granted[index].1
+        &mut self.overrides[index].1
     }
 
+    /// Returns the value of the `Authorization` header for a request to `url`, if it gets one.
     pub fn header_for(&self, url: &Url) -> Option<String> {
-        let granted = self.granted.iter().find(|(it, _)| *it == url.origin());
-        match (granted, self.login_for(url)) {
+        let overridden = self.overrides.iter().find(|(it, _)| *it == url.origin());
+        match (overridden, self.login_for(url)) {
             (Some((_, header)), _) => header.clone(),
             (None, Ok(Login::Basic(header) | Login::Bearer(header))) => Some(header),
             _ => None,
         }
     }
 
-    /// Why a server that hands out no tokens gets no credentials.
-    pub fn lack_for(&self, url: &Url) -> Option<String> {
+    /// Returns why a request to `url` has no login that can be sent directly, without a token
+    /// server. Returns `None` if it has one.
+    pub fn why_no_login(&self, url: &Url) -> Option<String> {
         match self.login_for(url) {
-            Ok(Login::RefreshToken(_)) => {
-                Some("its entry in download.auth has an `identitytoken`, which only a token server takes".into())
-            }
+            Ok(Login::RefreshToken(_)) => Some(
+                "its entry in download.auth has an `identitytoken`, which only a token server takes"
+                    .into(),
+            ),
             login => login.err(),
         }
     }
 
-    /// Or why there is none. Credentials in a URL follow a redirect only to their own
-    /// scheme, host and port.
+    /// Returns the login for `url`, or a message that says why there is none. Credentials in a URL
+    /// take precedence over `download.auth`, and follow a redirect only to their own scheme, host
+    /// and port.
     pub fn login_for(&self, url: &Url) -> Result<Login, String> {
-        let inherited = self.given.credentials();
-        let inherited = inherited.filter(|_| url.origin() == self.given.origin());
+        let inherited = self.given_url.credentials();
+        let inherited = inherited.filter(|_| url.origin() == self.given_url.origin());
         if let Some(credentials) = url.credentials().or(inherited) {
             return Ok(Login::Basic(basic(credentials)));
         }
@@ -82,8 +91,12 @@ impl Authorization {
         logins.map_err(|error| format!("{error:#}"))?.find(url)
     }
 
-    /// A registry chooses its token server and gets the token. So only its own login is
-    /// used, and on another host only if that is listed with the same one.
+    /// Returns the login to send to the token server `realm` of `registry`, or a message that says
+    /// why there is none.
+    ///
+    /// A registry chooses its token server, and then receives the token. So only the registry's own
+    /// login is used. That login goes to another host, or from https to plain http, only if the
+    /// token server is listed with the same login.
     pub fn login_for_token(&self, registry: &Url, realm: &Url) -> Result<Login, String> {
         let login = self.login_for(registry)?;
         let is_own = is_same_host(realm, registry) && (realm.is_https() || !registry.is_https());
@@ -96,12 +109,12 @@ impl Authorization {
         }
     }
 
-    pub fn is_broken(&self) -> bool {
+    pub fn is_auth_file_unreadable(&self) -> bool {
         self.logins.is_err()
     }
 }
 
-/// Only the default file may be missing.
+/// Reads the logins in `download.auth`. A missing file is an error, unless it is the default file.
 pub fn logins(settings: &config::Download) -> Result<Logins> {
     let is_absent = |path: &&PathBuf| {
         path.ends_with(&config::DEFAULT_AUTH[1..]) && !path.is_symlink() && !path.exists()

@@ -1,4 +1,5 @@
-//! A registry's token authentication, as it goes over the wire.
+//! The messages of a registry's token authentication: the challenge, the request for a token, and
+//! the token server's response.
 
 use anyhow::{Result, anyhow};
 use http_auth::ChallengeParser;
@@ -9,14 +10,18 @@ use ureq::http::Response;
 use super::Url;
 use crate::text;
 
-/// Where a registry says that a token is to be had.
+/// A registry's bearer challenge, which says where to get a token.
 pub struct Challenge {
+    /// The URL of the token server.
     pub realm: Url,
+    /// The `scope` and `service` parameters of the request for a token, percent-encoded.
     query: String,
 }
 
 impl Challenge {
-    /// The scope that it names is ignored: a token is only ever for reading this `repository`.
+    /// Reads the bearer challenge in the `WWW-Authenticate` headers of `response`, if there is one.
+    /// The scope that the challenge names is ignored, because slotup only ever asks for a token to
+    /// read `repository`.
     pub fn of(response: &Response<Body>, repository: &str) -> Option<Result<Self>> {
         let mut headers = response.headers().get_all("WWW-Authenticate").iter();
         headers.find_map(|header| Self::parse(header.to_str().ok()?, repository))
@@ -29,7 +34,8 @@ impl Challenge {
             Err(_) if !header.split(' ').any(is_bearer) => return None,
             Err(_) => {
                 return Some(Err(anyhow!(
-                    "the WWW-Authenticate header that names it is malformed; a URL there needs quotes"
+                    "the WWW-Authenticate header that names it is malformed; \
+                     a URL there needs quotes"
                 )));
             }
         };
@@ -52,22 +58,24 @@ impl Challenge {
         Some(realm.map(|realm| Self { realm, query }))
     }
 
-    /// To get a token from.
-    pub fn url(&self) -> Result<Url> {
+    /// Returns the URL from which a GET request fetches a token.
+    pub fn token_url(&self) -> Result<Url> {
         let (realm, query) = (self.realm.uri(), &self.query);
-        let joint = if realm.query().is_some() { '&' } else { '?' };
-        format!("{realm}{joint}{query}").parse()
+        let separator = if realm.query().is_some() { '&' } else { '?' };
+        format!("{realm}{separator}{query}").parse()
     }
 
-    /// To post to the realm instead.
-    pub fn form(&self, refresh_token: &str) -> String {
+    /// Returns the form to post to the token server in order to exchange a refresh token for a
+    /// token.
+    pub fn refresh_form(&self, refresh_token: &str) -> String {
         let (query, token) = (&self.query, escaped(refresh_token));
         format!("grant_type=refresh_token&client_id=slotup&{query}&refresh_token={token}")
     }
 }
 
-/// The value of an `Authorization` header, from a token server's answer.
-pub fn bearer_in(answer: &[u8]) -> Option<String> {
+/// Returns the value of an `Authorization` header for the token in a token server's response, or
+/// `None` if the response holds no token.
+pub fn bearer_header_from(answer: &[u8]) -> Option<String> {
     let answer = text::json_value(answer).ok()?;
     let field = |name| answer[name].as_str().filter(|it: &&str| !it.is_empty());
     Some(format!(
@@ -97,7 +105,7 @@ mod tests {
             let url = Challenge::parse(header, "x")
                 .unwrap()
                 .unwrap()
-                .url()
+                .token_url()
                 .unwrap();
             assert_eq!(
                 url.uri().to_string(),

@@ -1,4 +1,4 @@
-//! `download.auth`: credentials by host, in the file that `docker login` writes.
+//! The logins in the `download.auth` file, which has the format that `docker login` writes.
 
 use std::path::Path;
 
@@ -9,30 +9,36 @@ use serde_json::Value;
 use super::{Url, basic, proxy};
 use crate::text;
 
-/// Docker Hub is listed under the first two names, and answers under the last two.
-const HUB: [&str; 4] = [
+/// The names of Docker Hub, which all count as one host. Logins are listed under the first two, and
+/// requests go to the last two.
+const DOCKER_HUB_HOSTS: [&str; 4] = [
     "docker.io",
     "index.docker.io",
     "registry-1.docker.io",
     "auth.docker.io",
 ];
 
+/// The credentials for one server.
 #[derive(Clone, PartialEq)]
 pub enum Login {
-    /// These two hold the value of an `Authorization` header.
+    /// A user name and a password, as the whole value of an `Authorization` header.
     Basic(String),
+    /// A bearer token, as the whole value of an `Authorization` header.
     Bearer(String),
-    /// Only a registry's token server takes it.
+    /// An `identitytoken`, which only a registry's token server accepts.
     RefreshToken(String),
 }
 
+/// All entries of the `download.auth` file, including those that cannot be used.
 #[derive(Default)]
-pub struct Logins(Vec<Entry>);
+pub struct Logins(Vec<LoginEntry>);
 
-struct Entry {
-    /// With a path, for podman's entries of one repository.
-    place: Option<Url>,
-    /// Or why it cannot be used.
+/// One entry of `auths` in the `download.auth` file.
+struct LoginEntry {
+    /// The server that the login is for, or `None` if the entry's key is malformed. The URL may
+    /// have a path, because podman writes entries for single repositories.
+    scope: Option<Url>,
+    /// The login, or a message that says why the entry cannot be used.
     login: Result<Login, String>,
 }
 
@@ -42,38 +48,41 @@ impl Logins {
         Self::parse(&text).with_context(|| format!("download.auth {}", path.display()))
     }
 
-    /// No error quotes a value, which may be a secret.
+    /// Parses the text of the file. No error quotes a value, because a value may be a secret.
     fn parse(text: &str) -> Result<Self> {
         let file = text::json_value(text.as_bytes()).context("it is not JSON")?;
         let auths = file["auths"].as_object();
-        let auths = auths.context("it has no `auths`, as `docker login` writes them")?;
+        let auths = auths.context("it has no `auths` object, which `docker login` would write")?;
         let mut entries = Vec::new();
         for (key, fields) in auths {
-            let place = place_of(key);
-            let login = place.as_ref().context("is not HOST[:PORT][/PATH]");
-            let login = login.and_then(|_| login_of(fields));
-            let named = |flaw| format!("the entry {:?} {flaw}", text::redact(key));
+            let scope = parse_scope(key);
+            let login = scope.as_ref().context("is not HOST[:PORT][/PATH]");
+            let login = login.and_then(|_| parse_login(fields));
+            let named = |problem| format!("the entry {:?} {problem}", text::redact(key));
             let login = login.map_err(named);
-            entries.push(Entry { place, login });
+            entries.push(LoginEntry { scope, login });
         }
         Ok(Self(entries))
     }
 
-    /// Of the entries for this URL's host and port, the one with the longest path.
-    /// Or why there is none.
+    /// Returns the login for `url`, or a message that says why there is none. Of the entries that
+    /// cover the URL, a usable one is preferred, and then the one with the longest path.
     pub fn find(&self, url: &Url) -> Result<Login, String> {
-        let place = |entry: &'_ Entry| entry.place.clone().filter(|it| is_same_server(it, url));
-        let rank = |entry: &&Entry| {
-            let place = place(entry).filter(|place| covers(place, url))?;
-            Some((entry.login.is_ok(), place.uri().path().len()))
+        let scope =
+            |entry: &'_ LoginEntry| entry.scope.clone().filter(|it| is_same_server(it, url));
+        let rank = |entry: &&LoginEntry| {
+            let scope = scope(entry).filter(|scope| covers(scope, url))?;
+            Some((entry.login.is_ok(), scope.uri().path().len()))
         };
         let best = self.0.iter().max_by_key(rank);
         if let Some(entry) = best.filter(|it| rank(it).is_some()) {
             let login = entry.login.clone();
-            return login.map_err(|flaw| format!("in download.auth, {flaw}"));
+            return login.map_err(|problem| format!("in download.auth, {problem}"));
         }
-        let hint = match self.0.iter().find_map(place) {
-            Some(near) if !is_safe(&near, url) => ": for plain http, a key must begin with http://",
+        let hint = match self.0.iter().find_map(scope) {
+            Some(near) if !allows_scheme(&near, url) => {
+                ": for plain http, a key must begin with http://"
+            }
             Some(_) => " that covers this path",
             None => "",
         };
@@ -83,34 +92,45 @@ impl Logins {
         ))
     }
 
-    /// Each entry's flaw, if it has one.
+    /// Returns one item for each entry: `None` if the entry is usable, or else what is wrong with
+    /// it.
     pub fn entries(&self) -> impl Iterator<Item = Option<&String>> {
         self.0.iter().map(|entry| entry.login.as_ref().err())
     }
 }
 
+/// Whether two URLs have the same host. All names of Docker Hub count as one host.
 pub fn is_same_host(one: &Url, other: &Url) -> bool {
     let hosts = [one, other].map(|url| url.host().to_ascii_lowercase());
-    hosts[0] == hosts[1] || hosts.iter().all(|host| HUB.contains(&host.as_str()))
+    hosts[0] == hosts[1]
+        || hosts
+            .iter()
+            .all(|host| DOCKER_HUB_HOSTS.contains(&host.as_str()))
 }
 
-fn is_same_server(place: &Url, url: &Url) -> bool {
-    let usual = if url.is_https() { 443 } else { 80 };
-    is_same_host(place, url) && place.uri().port_u16().unwrap_or(usual) == url.port()
+fn is_same_server(scope: &Url, url: &Url) -> bool {
+    let default_port = if url.is_https() { 443 } else { 80 };
+    is_same_host(scope, url) && scope.uri().port_u16().unwrap_or(default_port) == url.port()
 }
 
-/// Else whoever writes a URL could have the password sent in the clear.
-fn is_safe(place: &Url, url: &Url) -> bool {
-    url.is_https() || !place.is_https() || proxy::stays_on_loopback(url)
+/// Whether a login for `scope` may be sent with the scheme of `url`. Plain http is allowed only if
+/// the entry's key asks for it, or on loopback. Otherwise anyone who can write a URL could have the
+/// password sent unencrypted.
+fn allows_scheme(scope: &Url, url: &Url) -> bool {
+    url.is_https() || !scope.is_https() || proxy::stays_on_loopback(url)
 }
 
-fn covers(place: &Url, url: &Url) -> bool {
-    let (path, prefix) = (url.uri().path(), place.uri().path());
+/// Whether a login for `scope` applies to the scheme and the path of `url`. The scope's path may
+/// leave out a registry's `/v2`.
+fn covers(scope: &Url, url: &Url) -> bool {
+    let (path, prefix) = (url.uri().path(), scope.uri().path());
     let in_registry = path.strip_prefix("/v2").unwrap_or(path);
-    is_safe(place, url) && (path.starts_with(prefix) || in_registry.starts_with(prefix))
+    allows_scheme(scope, url) && (path.starts_with(prefix) || in_registry.starts_with(prefix))
 }
 
-fn place_of(key: &str) -> Option<Url> {
+/// Parses a key of `auths`, which is `[SCHEME://]HOST[:PORT][/PATH]`. Returns `None` if the key is
+/// malformed or has a wildcard.
+fn parse_scope(key: &str) -> Option<Url> {
     let key = key.trim();
     let (scheme, rest) = key.split_once("://").unwrap_or(("https", key));
     let scheme = match scheme {
@@ -120,15 +140,16 @@ fn place_of(key: &str) -> Option<Url> {
     };
     let (host, path) = rest.split_once('/').unwrap_or((rest, ""));
     let host = Some(host.to_ascii_lowercase()).filter(|host| !host.contains('*'))?;
-    let place = match path.trim_matches('/') {
-        // Docker has added these to hosts.
+    let scope = match path.trim_matches('/') {
+        // Docker has appended these API versions to hosts, so they do not name a repository.
         "" | "v1" | "v2" => format!("{scheme}://{host}/"),
         path => format!("{scheme}://{host}/{path}/"),
     };
-    place.parse().ok()
+    scope.parse().ok()
 }
 
-fn login_of(fields: &Value) -> Result<Login> {
+/// Parses the fields of one entry. An error's message is worded to follow "the entry KEY".
+fn parse_login(fields: &Value) -> Result<Login> {
     let field = |name| fields[name].as_str().filter(|text: &&str| !text.is_empty());
     if let Some(token) = field("registrytoken") {
         let is_plain = token.trim().bytes().all(|byte| byte.is_ascii_graphic());
@@ -147,7 +168,8 @@ fn login_of(fields: &Value) -> Result<Login> {
                 decoded.contains(&b':'),
                 "has an `auth` that is not USER:PASSWORD in base64"
             );
-            // From `echo USER:PASSWORD | base64`.
+            // `echo USER:PASSWORD | base64` encodes a newline too, which is not part of the
+            // password.
             while decoded.pop_if(|last| b"\r\n".contains(last)).is_some() {}
             decoded
         }
@@ -166,7 +188,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_login_goes_to_its_own_host_port_and_path_and_never_in_the_clear_unasked() {
+    fn a_login_goes_to_its_own_host_port_and_path_and_over_plain_http_only_if_its_key_says_so() {
         let keys = [
             "Plain.example",
             "port.example:5000",
@@ -219,20 +241,20 @@ mod tests {
             ("https://host:5000/v2/other/a", "that covers this path"),
             ("https://host/v2/team/a", "no entry for https://host:443"),
         ] {
-            let lack = logins.find(&url.parse().unwrap()).err().unwrap();
-            assert!(lack.ends_with(end), "{lack}");
+            let message = logins.find(&url.parse().unwrap()).err().unwrap();
+            assert!(message.ends_with(end), "{message}");
         }
     }
 
     #[test]
-    fn each_spelling_of_a_password_is_the_same_and_no_complaint_quotes_it() {
+    fn each_spelling_of_a_password_is_the_same_and_no_error_quotes_it() {
         for fields in [
             json!({"auth": "bWU6c2VjcmV0IQ=="}),
             json!({"auth": "bWU6c2Vj\ncmV0IQ"}),
             json!({"auth": "bWU6c2VjcmV0IQo="}),
             json!({"auth": "", "username": "me", "password": "secret!"}),
         ] {
-            let login = login_of(&fields).unwrap();
+            let login = parse_login(&fields).unwrap();
             assert!(login == Login::Basic(basic("me:secret!")), "{fields}");
         }
         for text in [
@@ -242,11 +264,11 @@ mod tests {
             r#"{"auths": "secret"}"#,
             r#"{"auths": secret}"#,
         ] {
-            let complaint = match Logins::parse(text) {
+            let message = match Logins::parse(text) {
                 Ok(logins) => logins.entries().flatten().next().unwrap().clone(),
                 Err(error) => format!("{error:#}"),
             };
-            assert!(!complaint.contains("secret"), "{complaint}");
+            assert!(!message.contains("secret"), "{message}");
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Which proxy a request goes through. curl and kubectl read the same variables,
-//! each by rules of its own.
+//! Chooses the proxy that a request goes through. curl and kubectl read the same environment
+//! variables, but each by its own rules.
 
 use std::net::IpAddr;
 
@@ -8,10 +8,20 @@ use ipnet::IpNet;
 use percent_encoding::percent_decode_str;
 use ureq::{Proxy, ProxyProtocol};
 
-use super::{ProxyRules, Url};
+use super::Url;
 use crate::fault::{Because, Reason};
 
-/// Reads `[SCHEME://][USER:PASSWORD@]HOST[:PORT]`.
+/// The program whose conventions a client follows for proxies and root certificates, where curl and
+/// kubectl differ.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ProxyRules {
+    /// Downloads follow curl.
+    Curl,
+    /// The apiserver client follows kubectl.
+    Kubectl,
+}
+
+/// Parses a proxy of the form `[SCHEME://][USER:PASSWORD@]HOST[:PORT]`.
 pub fn parse(text: &str, proxy_rules: ProxyRules) -> Result<Proxy> {
     let text = text.trim();
     let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
@@ -19,16 +29,16 @@ pub fn parse(text: &str, proxy_rules: ProxyRules) -> Result<Proxy> {
         "the proxy's scheme is none of http, https, socks4, socks4a, socks5 and socks5h",
     )?;
     // A login such as DOMAIN\user need not be percent-encoded.
-    let (login, place) = rest.rsplit_once('@').unwrap_or(("", rest));
-    let url: Url = format!("http://{place}").parse()?;
-    let usual_port = match (protocol, proxy_rules) {
+    let (login, address) = rest.rsplit_once('@').unwrap_or(("", rest));
+    let url: Url = format!("http://{address}").parse()?;
+    let default_port = match (protocol, proxy_rules) {
         (ProxyProtocol::Https, _) => 443,
         (ProxyProtocol::Http, ProxyRules::Kubectl) => 80,
         _ => 1080,
     };
     let mut proxy = Proxy::builder(protocol)
         .host(url.uri().host().unwrap_or_default())
-        .port(url.uri().port_u16().unwrap_or(usual_port));
+        .port(url.uri().port_u16().unwrap_or(default_port));
     if !login.is_empty() {
         let (user, password) = login.split_once(':').unwrap_or((login, ""));
         let [user, password] = [user, password].map(|it| percent_decode_str(it).decode_utf8());
@@ -44,6 +54,8 @@ pub fn parse(text: &str, proxy_rules: ProxyRules) -> Result<Proxy> {
     proxy.build().ok().context("the proxy's URL is malformed")
 }
 
+/// Returns the proxy that the environment variables choose for `url`, or `None` for a direct
+/// connection. A malformed variable is an error by curl's rules, and is ignored by kubectl's.
 pub fn from_environment(url: &Url, proxy_rules: ProxyRules) -> Result<Option<Proxy>> {
     let names: &[_] = match (proxy_rules, url.is_https()) {
         // A CGI program gets HTTP_PROXY from its client, so curl ignores that one.
@@ -65,16 +77,17 @@ pub fn from_environment(url: &Url, proxy_rules: ProxyRules) -> Result<Option<Pro
     }
 }
 
-/// Whether a download from this URL cannot leave the machine.
+/// Whether a download from `url` stays on this machine: its host is loopback, and no proxy applies.
 pub fn stays_on_loopback(url: &Url) -> bool {
     url.is_loopback() && matches!(from_environment(url, ProxyRules::Curl), Ok(None))
 }
 
-/// Whether nobody on the way can change what a download from this URL brings.
+/// Whether a download from `url` takes a trusted path, so that nobody on the way can change it.
 pub fn is_protected(url: &Url) -> bool {
     url.is_https() || stays_on_loopback(url)
 }
 
+/// Returns the name and the value of the first of these variables that is set and not blank.
 fn first_set(names: &[&'static str]) -> Option<(&'static str, String)> {
     names.iter().find_map(|&name| {
         let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
@@ -82,15 +95,18 @@ fn first_set(names: &[&'static str]) -> Option<(&'static str, String)> {
     })
 }
 
+/// Whether the `no_proxy` list exempts `url` from the proxy, as curl reads that list.
 fn curl_exempts(list: &str, url: &Url) -> bool {
     let host = url.host();
     let matches = |entry: &str| match host.parse() {
-        Ok(address) => has_address(entry, address),
-        Err(_) => is_within(host.trim_end_matches('.'), entry.trim_matches('.')),
+        Ok(address) => covers_address(entry, address),
+        Err(_) => is_in_domain(host.trim_end_matches('.'), entry.trim_matches('.')),
     };
     list == "*" || list.split([',', ' ', '\t']).any(matches)
 }
 
+/// Whether the `no_proxy` list exempts `url` from the proxy, as kubectl reads that list. Loopback
+/// is always exempt.
 fn kubectl_exempts(list: &str, url: &Url) -> bool {
     let host = url.host();
     let matches = |entry: &str| {
@@ -100,20 +116,21 @@ fn kubectl_exempts(list: &str, url: &Url) -> bool {
         let name = name.map_or(entry, |name| name.trim_matches(['[', ']']));
         match (host.parse(), name.trim_start_matches('*').strip_prefix('.')) {
             _ if entry == "*" => true,
-            (Ok(address), _) => has_address(name, address),
-            (_, Some(domain)) => host.len() > domain.len() && is_within(host, domain),
-            (_, None) => is_within(host, name),
+            (Ok(address), _) => covers_address(name, address),
+            (_, Some(domain)) => host.len() > domain.len() && is_in_domain(host, domain),
+            (_, None) => is_in_domain(host, name),
         }
     };
     url.is_loopback() || list.split(',').map(str::trim).any(matches)
 }
 
-/// `entry` is an address, or a network such as `10.0.0.0/8`.
-fn has_address(entry: &str, address: IpAddr) -> bool {
+/// Whether `entry` is this address, or a network such as `10.0.0.0/8` that contains it.
+fn covers_address(entry: &str, address: IpAddr) -> bool {
     entry.parse() == Ok(address) || entry.parse().is_ok_and(|net: IpNet| net.contains(&address))
 }
 
-fn is_within(host: &str, domain: &str) -> bool {
+/// Whether `host` is `domain` or one of its subdomains.
+fn is_in_domain(host: &str, domain: &str) -> bool {
     let dotted = |name: &str| format!(".{}", name.to_ascii_lowercase());
     !domain.is_empty() && dotted(host).ends_with(&dotted(domain))
 }

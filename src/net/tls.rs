@@ -1,4 +1,4 @@
-//! What a TLS connection trusts, and the certificate that it shows.
+//! The TLS settings of a client: the roots that it trusts, and the certificate that it presents.
 
 use std::sync::Arc;
 
@@ -12,11 +12,13 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use super::ProxyRules;
 use super::trust::{self, Roots, Verifier};
 
+/// The settings with which a client makes its TLS connections.
 #[derive(Clone, Debug)]
 pub struct Tls {
     pub roots: Roots,
+    /// The client certificate to present, if there is one.
     pub identity: Option<Identity>,
-    /// Is asked for and checked in place of the URL's host.
+    /// The name to request and to check in the server's certificate, in place of the URL's host.
     pub server_name: Option<ServerName<'static>>,
 }
 
@@ -24,14 +26,15 @@ pub struct Tls {
 #[derive(Clone, Debug)]
 pub struct Identity(Arc<CertifiedKey>);
 
-/// ring is half a megabyte smaller than aws-lc-rs. rustls deprecates it for
-/// lacking post-quantum key exchange.
+/// Returns the cryptography for rustls. slotup uses ring because it is half a megabyte smaller than
+/// aws-lc-rs. rustls deprecates ring for lacking post-quantum key exchange.
 #[allow(deprecated)]
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
 impl Tls {
+    /// Returns settings that trust `roots` and present no client certificate.
     pub fn trusting(roots: Roots) -> Self {
         Self {
             roots,
@@ -60,7 +63,7 @@ impl Tls {
     }
 }
 
-/// At least one.
+/// Parses all certificates in a PEM file. Fails if there is none.
 pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     let all = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
     let all = all.ok().context("it is not valid PEM")?;
@@ -69,10 +72,11 @@ pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
 }
 
 impl Identity {
-    /// The two may be one and the same file.
+    /// Parses a certificate chain and its private key, and checks that they belong together. Both
+    /// arguments may be the same PEM file.
     pub fn parse(certificate_pem: &[u8], key_pem: &[u8]) -> Result<Self> {
         let chain = certificates(certificate_pem).context("the client certificate")?;
-        // The parser's own message could quote a line of the key.
+        // The parser's own message is dropped, because it could quote a line of the key.
         let key = PrivateKeyDer::from_pem_slice(key_pem)
             .map_err(|_| anyhow!("the client key is not an unencrypted PEM private key"))?;
         let key = provider().key_provider.load_private_key(key).ok().context(
@@ -81,11 +85,13 @@ impl Identity {
         let certified = trust::public_key(&chain[0]).ok();
         ensure!(
             certified.is_some() && certified == key.public_key(),
-            "the client certificate and key are not a usable pair: it is for another key"
+            "the client certificate and key are not a usable pair: the certificate is for \
+             another key"
         );
         Ok(Self(Arc::new(CertifiedKey::new(chain, key))))
     }
 
+    /// Returns the common name of the client certificate's subject.
     pub fn common_name(&self) -> Option<String> {
         trust::common_name(self.0.cert.first()?)
     }

@@ -1,4 +1,4 @@
-//! Two layers on one of ureq's connections: TLS, and talking to an HTTP proxy.
+//! Two layers that wrap a ureq connection: TLS, and plain http through an HTTP proxy.
 
 use std::fmt;
 use std::io::{Read, Write};
@@ -11,13 +11,14 @@ use ureq::unversioned::transport::{
     Buffers, ConnectionDetails, LazyBuffers, NextTimeout, Transport, TransportAdapter,
 };
 
-/// ureq's own takes neither a verifier nor another server name.
-pub struct Encrypted {
+/// A TLS connection on top of another transport. ureq's own TLS transport accepts neither a custom
+/// verifier nor a server name that differs from the URL's host.
+pub struct TlsTransport {
     buffers: LazyBuffers,
     stream: StreamOwned<ClientConnection, TransportAdapter>,
 }
 
-impl Encrypted {
+impl TlsTransport {
     pub fn handshake(
         plain: Box<dyn Transport>,
         config: ClientConfig,
@@ -37,7 +38,7 @@ impl Encrypted {
     }
 }
 
-impl Transport for Encrypted {
+impl Transport for TlsTransport {
     fn buffers(&mut self) -> &mut dyn Buffers {
         &mut self.buffers
     }
@@ -64,17 +65,20 @@ impl Transport for Encrypted {
     }
 }
 
-/// Turns `GET /path` into `GET http://host/path`. ureq would ask for a tunnel, which
-/// most proxies allow only to port 443.
-pub struct Forwarded {
+/// A connection that sends plain http requests to an HTTP proxy, by turning `GET /path` into
+/// `GET http://host/path`. ureq would ask for a tunnel instead, which most proxies allow only to
+/// port 443.
+pub struct ForwardProxyTransport {
     proxy: TransportAdapter,
+    /// The server's `http://HOST:PORT`, which is inserted before the path of each request.
     origin: String,
-    /// Whole lines.
+    /// The headers to add to each request, as whole lines that end in CRLF.
     headers: String,
+    /// Whether the next bytes to be sent begin a new request.
     is_between_requests: bool,
 }
 
-impl Forwarded {
+impl ForwardProxyTransport {
     pub fn new(proxy: TransportAdapter, origin: String, headers: String) -> Self {
         Self {
             proxy,
@@ -85,7 +89,7 @@ impl Forwarded {
     }
 }
 
-impl Transport for Forwarded {
+impl Transport for ForwardProxyTransport {
     fn buffers(&mut self) -> &mut dyn Buffers {
         self.proxy.get_mut().buffers()
     }
@@ -114,14 +118,14 @@ impl Transport for Forwarded {
     }
 }
 
-impl fmt::Debug for Encrypted {
+impl fmt::Debug for TlsTransport {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("Encrypted")
+        f.write_str("TlsTransport")
     }
 }
 
-impl fmt::Debug for Forwarded {
+impl fmt::Debug for ForwardProxyTransport {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("Forwarded")
+        f.write_str("ForwardProxyTransport")
     }
 }

@@ -1,5 +1,5 @@
-//! Ending a connection that trickles. A timeout for each read does not end one, since every
-//! byte starts it afresh.
+//! Ends a connection that *trickles*, which means that it stays below a minimum rate. A timeout for
+//! each read does not end such a connection, because every byte restarts the timeout.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -9,10 +9,10 @@ use ureq::unversioned::transport::{Buffers, NextTimeout, Transport};
 
 use crate::config::Download;
 
-/// This rate, in bytes a second, is a quarter of what a modem of 9600 baud carries.
+/// The minimum rate, in bytes a second. It is a quarter of what a modem of 9600 baud carries.
 const SLOWEST_RATE: u64 = 256;
 
-/// A rate that is taken over less time than this says little.
+/// The shortest time over which the rate is measured. A shorter measurement would say little.
 const SHORTEST_WINDOW: Duration = Duration::from_secs(10);
 
 /// A connection whose reads fail if it stays under [`SLOWEST_RATE`] for a whole `window`.
@@ -20,8 +20,9 @@ const SHORTEST_WINDOW: Duration = Duration::from_secs(10);
 pub struct TrickleGuard {
     inner: Box<dyn Transport>,
     window: Duration,
-    /// The time spent waiting in this window, and the bytes that came in it.
+    /// The time that has been spent waiting for input in the current window.
     waited: Duration,
+    /// The number of bytes that have arrived in the current window.
     received: u64,
 }
 
@@ -48,8 +49,8 @@ impl Transport for TrickleGuard {
 
     fn await_input(&mut self, timeout: NextTimeout) -> Result<bool, Error> {
         if self.waited > self.window {
-            let complaint = format!("it sends less than {SLOWEST_RATE} bytes a second");
-            return Err(io::Error::other(complaint).into());
+            let message = format!("the server sends less than {SLOWEST_RATE} bytes a second");
+            return Err(io::Error::other(message).into());
         }
         let (start, before) = (Instant::now(), self.buffers().input().len());
         let has_input = self.inner.await_input(timeout)?;
@@ -66,14 +67,14 @@ impl Transport for TrickleGuard {
     }
 }
 
-/// Returns for how long a download may trickle.
+/// Returns how long a download may stay below the minimum rate.
 pub fn trickle_window(settings: &Download) -> Duration {
     SHORTEST_WINDOW
         .max(settings.give_up_after.0)
         .max(settings.stall_timeout.0)
 }
 
-/// How many bytes have to come within `window`.
+/// Returns how many bytes have to arrive within `window` to meet the minimum rate.
 pub fn least_bytes(window: Duration) -> u64 {
     (window.as_secs_f64() * SLOWEST_RATE as f64) as u64
 }

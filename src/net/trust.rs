@@ -1,4 +1,5 @@
-//! Whether a server's certificate is trusted. rustls decides, unless that very certificate is listed.
+//! Decides whether a server's certificate is trusted. rustls verifies the chain, unless the
+//! server's certificate is itself listed among the roots.
 
 use std::path::PathBuf;
 use std::{env, fs};
@@ -23,20 +24,24 @@ use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage};
 use super::ProxyRules;
 use crate::text;
 
-type Fields = TbsCertificateInner<Raw>;
+type CertificateFields = TbsCertificateInner<Raw>;
 
+/// The root certificates that a TLS connection trusts.
 #[derive(Clone, Debug)]
 pub enum Roots {
-    /// The system's, or the built-in Mozilla set on a board that has none.
+    /// The system's roots are trusted, or the built-in Mozilla set if the board has none.
     System,
+    /// Only these certificates are trusted. Each is a CA or a server's own certificate.
     Only(Vec<CertificateDer<'static>>),
-    /// Any certificate passes.
+    /// Any certificate is accepted.
     Unchecked,
 }
 
+/// The check of a server's certificate and handshake signature that rustls calls.
 #[derive(Debug)]
 pub(super) struct Verifier {
     pub roots: Roots,
+    /// Whose conventions apply. Only curl reads `CURL_CA_BUNDLE`.
     pub proxy_rules: ProxyRules,
     pub algorithms: WebPkiSupportedAlgorithms,
 }
@@ -107,8 +112,9 @@ impl ServerCertVerifier for Verifier {
     }
 }
 
-/// A certificate that is listed itself needs no issuer, but it has to be in date and for this
-/// server. `openssl req -x509` puts the server's name in the common name alone.
+/// Verifies a server's certificate that is itself listed among the roots. It needs no issuer, but
+/// it has to be valid at this time and for this server. If it has no subjectAltName, its common
+/// name is compared, because `openssl req -x509` puts the server's name only there.
 fn verify_listed(
     server: &CertificateDer,
     name: &ServerName,
@@ -128,12 +134,14 @@ fn verify_listed(
     Ok(ServerCertVerified::assertion())
 }
 
-/// rustls would let any root issue others, even a server's own certificate or an expired CA.
+/// Whether `root` is a CA that may issue server certificates at this time. rustls alone would let
+/// any root issue them, even a server's own certificate or an expired CA.
 fn may_issue(root: &CertificateDer, now: UnixTime) -> bool {
     fields(root).is_some_and(|fields| {
         let is_ca = match fields.get_extension::<BasicConstraints>() {
             Ok(Some((_, constraints))) => constraints.ca,
-            // Version 1 has no extensions, and so cannot say that it is a CA.
+            // A certificate of version 1 has no extensions with which to say that it is a CA, so it
+            // counts as one if it is its own issuer.
             _ => fields.extensions().is_none() && fields.issuer() == fields.subject(),
         };
         let usage = fields.get_extension::<KeyUsage>().ok().flatten();
@@ -142,13 +150,14 @@ fn may_issue(root: &CertificateDer, now: UnixTime) -> bool {
     })
 }
 
-fn is_for_servers(fields: &Fields) -> bool {
+/// Whether the certificate's extended key usage, if it has one, allows server authentication.
+fn is_for_servers(fields: &CertificateFields) -> bool {
     let purposes = fields.get_extension::<ExtendedKeyUsage>().ok().flatten();
     let fitting = [ID_KP_SERVER_AUTH, ANY_EXTENDED_KEY_USAGE];
     purposes.is_none_or(|(_, purposes)| purposes.0.iter().any(|it| fitting.contains(it)))
 }
 
-fn check_dates(fields: &Fields, now: UnixTime) -> Result<(), CertificateError> {
+fn check_dates(fields: &CertificateFields, now: UnixTime) -> Result<(), CertificateError> {
     let validity = fields.validity();
     match now.as_secs() {
         now if now < validity.not_before.to_unix_duration().as_secs() => {
@@ -161,12 +170,13 @@ fn check_dates(fields: &Fields, now: UnixTime) -> Result<(), CertificateError> {
     }
 }
 
-fn fields(der: &CertificateDer) -> Option<Fields> {
+fn fields(der: &CertificateDer) -> Option<CertificateFields> {
     let certificate = CertificateInner::<Raw>::from_der(der).ok()?;
     Some(certificate.tbs_certificate().clone())
 }
 
-/// Of several common names, Go and curl take the last.
+/// Returns the common name of a certificate's subject. If there are several, this returns the last,
+/// as Go and curl do.
 pub(super) fn common_name(der: &CertificateDer) -> Option<String> {
     let fields = fields(der)?;
     let last = fields
@@ -177,16 +187,18 @@ pub(super) fn common_name(der: &CertificateDer) -> Option<String> {
     Some(DirectoryString::try_from(&last.value).ok()?.into())
 }
 
-/// rustls's own functions would refuse a certificate of version 1, which `openssl x509 -req`
-/// makes. As a trust anchor, webpki reads one.
+/// Returns a certificate's public key. The certificate is read as a trust anchor, because rustls's
+/// own functions would refuse one of version 1, which `openssl x509 -req` makes.
 pub(super) fn public_key(der: &CertificateDer) -> Result<SubjectPublicKeyInfoDer<'static>, Error> {
     let anchor = webpki::anchor_from_trusted_cert(der).or(Err(CertificateError::BadEncoding))?;
     Ok(webpki::spki_for_anchor(&anchor))
 }
 
-/// These are read for each handshake, so that a resident process does not keep them in memory.
-/// Returns `None` if the system has none. Roots that a variable names are all that count, even
-/// if they cannot be read.
+/// Reads the system's root certificates, or returns `None` if it has none. If an environment
+/// variable names the roots, only those count, even if they cannot be read.
+///
+/// The roots are read for each handshake, so that a long-running process does not keep them in
+/// memory.
 fn system_roots(proxy_rules: ProxyRules) -> Option<Vec<CertificateDer<'static>>> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
     let named = match variable("CURL_CA_BUNDLE").filter(|_| proxy_rules == ProxyRules::Curl) {
@@ -207,7 +219,7 @@ fn system_roots(proxy_rules: ProxyRules) -> Option<Vec<CertificateDer<'static>>>
     for file in files {
         match text::read_file_bytes(&file) {
             Ok(pem) => roots.extend(CertificateDer::pem_slice_iter(&pem).flatten()),
-            Err(error) => warn!("root certificates: {error:#}"),
+            Err(error) => warn!("skipping a file of root certificates: {error:#}"),
         }
     }
     (is_chosen || !roots.is_empty()).then_some(roots)

@@ -1,4 +1,4 @@
-//! An http(s) URL that does not show its secrets.
+//! URLs that can be shown without revealing their secrets.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -11,11 +11,13 @@ use ureq::http::Uri;
 
 use crate::text::redact;
 
-/// Displayed without its credentials and query.
+/// An http or https URL. It is displayed without its credentials and its query, because both may
+/// hold secrets.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Url(Uri);
 
 impl Url {
+    /// Returns the whole URL, including its credentials and its query.
     pub fn uri(&self) -> &Uri {
         &self.0
     }
@@ -24,51 +26,55 @@ impl Url {
         self.0.scheme_str() == Some("https")
     }
 
-    /// An IPv6 address has no brackets.
+    /// Returns the host's name or address. An IPv6 address is returned without its brackets.
     pub fn host(&self) -> &str {
         self.0.host().unwrap_or_default().trim_matches(['[', ']'])
     }
 
+    /// Returns the port that the URL gives, or else the default port of its scheme.
     pub fn port(&self) -> u16 {
-        let usual = if self.is_https() { 443 } else { 80 };
-        self.0.port_u16().unwrap_or(usual)
+        let default_port = if self.is_https() { 443 } else { 80 };
+        self.0.port_u16().unwrap_or(default_port)
     }
 
+    /// Whether the host is `localhost` or a loopback address.
     pub fn is_loopback(&self) -> bool {
         let host = self.host();
         host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
     }
 
-    /// The same without TLS.
+    /// Returns this URL with the scheme `http` in place of `https`.
     pub fn to_http(&self) -> Result<Self> {
         self.0.to_string().replacen("https:", "http:", 1).parse()
     }
 
-    /// The scheme, the host and the port.
+    /// Returns `SCHEME://HOST:PORT` in lower case. The port is included even if it is the default.
     pub fn origin(&self) -> String {
         let (scheme, host) = (self.0.scheme_str(), self.0.host());
         let [scheme, host] = [scheme, host].map(Option::unwrap_or_default);
         format!("{scheme}://{host}:{}", self.port()).to_ascii_lowercase()
     }
 
-    /// `USER:PASSWORD`, decoded.
+    /// Returns the URL's credentials as `USER:PASSWORD`, percent-decoded.
     pub fn credentials(&self) -> Option<Vec<u8>> {
         let (login, _) = self.0.authority()?.as_str().rsplit_once('@')?;
         let colon = if login.contains(':') { "" } else { ":" };
         Some(percent_decode_str(&format!("{login}{colon}")).collect())
     }
 
+    /// Returns the text of the URL without its `USER:PASSWORD@`. The query is kept.
     pub fn without_credentials(&self) -> String {
         let authority = self.0.authority().map_or("", |it| it.as_str());
         let login = &authority[..authority.rfind('@').map_or(0, |at| at + 1)];
         self.0.to_string().replacen(login, "", 1)
     }
 
-    /// Where a `Location` header leads. The result has only the credentials that
-    /// the header gives.
+    /// Resolves the value of a `Location` header against this URL. The result has credentials only
+    /// if the header gives them.
     pub fn join(&self, location: &[u8]) -> Result<Self> {
-        const UNFIT: &AsciiSet = &CONTROLS.add(b' ').add(b'<').add(b'>').add(b'`').add(b'"');
-        const UNFIT_IN_PATH: &AsciiSet = &UNFIT.add(b'{').add(b'}').add(b'|').add(b'^').add(b'\\');
+        const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'<').add(b'>').add(b'`').add(b'"');
+        const ESCAPED_IN_PATH: &AsciiSet =
+            &ESCAPED.add(b'{').add(b'}').add(b'|').add(b'^').add(b'\\');
         // A query is passed on as it is, since a server may have signed it.
         let location = location
             .split(|&byte| byte == b'#')
@@ -76,22 +82,24 @@ impl Url {
             .unwrap_or_default();
         let query_start = location.iter().position(|&byte| byte == b'?');
         let (target, query) = location.split_at(query_start.unwrap_or(location.len()));
-        let target = percent_encode(target, UNFIT_IN_PATH).to_string();
+        let target = percent_encode(target, ESCAPED_IN_PATH).to_string();
         let joined = match target.split_once("//") {
             Some(("", _)) => format!("{}:{target}", self.0.scheme_str().unwrap_or_default()),
             Some((scheme, _)) if scheme.ends_with(':') && !scheme.contains('/') => target,
             _ => {
                 // Servers send paths with characters that the URI parser refuses. Those are
                 // escaped for the parser, and restored afterwards.
-                const FORBIDDEN: &AsciiSet = &UNFIT_IN_PATH.add(b'%').add(b'[').add(b']');
-                let escape = |path: &str| percent_encode(path.as_bytes(), FORBIDDEN).to_string();
+                const ESCAPED_FOR_PARSER: &AsciiSet =
+                    &ESCAPED_IN_PATH.add(b'%').add(b'[').add(b']');
+                let escape =
+                    |path: &str| percent_encode(path.as_bytes(), ESCAPED_FOR_PARSER).to_string();
                 let (base, target) = (self.origin() + &escape(self.0.path()), escape(&target));
                 let base = fluent_uri::Uri::parse(&*base)?;
                 let joined = UriRef::parse(&*target)?.resolve_against(&base)?;
                 percent_decode_str(joined.as_str()).decode_utf8()?.into()
             }
         };
-        format!("{joined}{}", percent_encode(query, UNFIT)).parse()
+        format!("{joined}{}", percent_encode(query, ESCAPED)).parse()
     }
 }
 
@@ -116,7 +124,8 @@ impl FromStr for Url {
             uri.host().is_some_and(|h| !h.is_empty()),
             "the URL {shown:?} has no host"
         );
-        // A port that is not a number may be the start of a password with a `/` or a `#`.
+        // A password with an unescaped `/` or `#` ends the authority early, and its start then
+        // looks like a port that is not a number.
         let host = uri
             .authority()
             .and_then(|all| all.as_str().rsplit(['@', ']']).next());

@@ -1,14 +1,15 @@
-//! The names by which an image may ask for this board.
+//! Decides whether an image is meant for this board.
 
 use anyhow::Result;
 
 use crate::fault::fail;
 
+/// The names of this board. An image that names a board is installed only if it names one of these.
 #[derive(Clone, Debug, Default, Hash)]
 pub struct BoardNames {
-    /// `compatible` in the configuration.
+    /// The name that `compatible` gives in the configuration.
     pub configured: Option<String>,
-    /// The device tree's `compatible`, which counts only if no name is configured.
+    /// The names in the device tree's `compatible`. They count only if no name is configured.
     pub device_tree: Vec<String>,
 }
 
@@ -21,27 +22,30 @@ impl BoardNames {
         }
     }
 
-    /// Whether an image that is for this board, or for any, may be installed.
+    /// Whether an image for the board `image_board` may be installed on this board. An image that
+    /// names no board may be installed on any.
     pub fn admit(&self, image_board: Option<&str>) -> bool {
         image_board.is_none_or(|name| self.all().iter().any(|ours| ours == name))
     }
 
+    /// Fails with `IncompatibleImage` if an image for the board `image_board` may not be installed
+    /// on this board.
     pub fn check(&self, image_board: Option<&str>) -> Result<()> {
-        let Some(its) = image_board.filter(|_| !self.admit(image_board)) else {
+        let Some(wanted) = image_board.filter(|_| !self.admit(image_board)) else {
             return Ok(());
         };
         match &self.configured {
             Some(ours) => fail!(
                 IncompatibleImage,
-                symptom = its,
-                "the image is for the board {its:?}, and this one is {ours:?}"
+                symptom = wanted,
+                "the image is for the board {wanted:?}, and this one is {ours:?}"
             ),
             None => fail!(
                 IncompatibleImage,
-                symptom = its,
-                "the image is for the board {its:?}, and neither the configuration nor the device \
-                 tree gives this board that name; if it is one, put `compatible: {its:?}` in \
-                 /etc/slotup/config.yaml"
+                symptom = wanted,
+                "the image is for the board {wanted:?}, and neither the configuration nor the \
+                 device tree gives this board that name; if this is such a board, \
+                 put `compatible: {wanted:?}` in /etc/slotup/config.yaml"
             ),
         }
     }

@@ -1,4 +1,4 @@
-//! The list of images that an OSUpgrade chooses from.
+//! Parses the catalog, which lists the images that an OSUpgrade chooses from.
 
 use std::collections::{HashMap, HashSet};
 use std::str::FromStr;
@@ -9,54 +9,73 @@ use super::{Digest, Kubernetes, Version};
 use crate::fault::{Because, Reason};
 use crate::text::{self, Tree};
 
-/// Old boards read new catalogs. So unknown keys are ignored, and an entry that cannot be
-/// read stops only the boards that need it.
+/// A parsed catalog: its images, and the rules for choosing among them.
+///
+/// Old boards read new catalogs. So unknown keys are ignored, and an entry that cannot be read
+/// stops only the boards that need it.
 #[derive(Debug, PartialEq, Hash)]
 pub struct Catalog {
+    /// The version that `stable` names, or a message that says why it cannot be read. That mistake
+    /// stops only an OSUpgrade that asks for `stable`.
     pub(super) stable: Result<Option<Version>, String>,
+    /// The versions that are never installed.
     pub(super) blocked: Vec<Version>,
     pub(super) stepping: Stepping,
     pub(super) images: Vec<Image>,
-    pub(super) unusable: Vec<Unusable>,
+    pub(super) unusable: Vec<UnusableEntry>,
 }
 
+/// Whether an upgrade path stops at the Kubernetes minors between its start and its target.
 #[derive(Debug, PartialEq, Hash)]
 pub(super) enum Stepping {
+    /// The path has one image of each minor on the way.
     Minor,
+    /// The path goes straight to the target.
     Direct,
 }
 
+/// One entry of a catalog's `images`, which describes an image and says where to fetch it.
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub struct Image {
     pub version: Version,
     pub url: String,
-    /// Of the raw image, as is the size.
+    /// The SHA-256 digest of the raw image.
     pub checksum: Digest,
+    /// The size of the raw image, in bytes.
     pub size: Option<u64>,
+    /// The Kubernetes version that the entry's `kubernetes` key gives.
     kubernetes: Option<Kubernetes>,
+    /// The name of the board that the image is for, or `None` if it is for any board.
     pub compatible: Option<String>,
-    /// Parsed only by a board that has a key.
+    /// The signature as it was written. Only a board that has a public key parses it.
     pub signature: Option<String>,
-    /// The image does not need them, so one that cannot be read spoils nothing else.
+    /// Each delta that makes this image, or a message that says why its entry cannot be read. The
+    /// image can be installed without deltas, so such a mistake affects nothing else.
     pub deltas: Vec<Result<ListedDelta, String>>,
 }
 
+/// One entry of an image's `deltas` in a catalog.
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub struct ListedDelta {
+    /// The version of the image that the delta is applied to.
     pub from: Version,
+    /// The checksum of the image that the delta is applied to, if the catalog gives it.
     pub from_checksum: Option<Digest>,
     pub url: String,
 }
 
-/// An entry that is passed over, and as much of it as could be read.
+/// An entry of `images` that is skipped, with as much of it as could be read.
 #[derive(Debug, PartialEq, Hash)]
-pub(super) struct Unusable {
+pub(super) struct UnusableEntry {
     pub version: Option<Version>,
     pub compatible: Option<String>,
-    pub flaw: String,
+    /// A message that says what is wrong with the entry.
+    pub problem: String,
 }
 
 impl Image {
+    /// Returns the version of the Kubernetes in the image. That is the entry's `kubernetes`, or
+    /// else the image's own version if it looks like one of Kubernetes.
     pub fn kubernetes(&self) -> Option<Kubernetes> {
         self.kubernetes.or(self.version.kubernetes())
     }
@@ -68,13 +87,13 @@ impl Image {
             version: entry.get("version").required()?,
             url: entry.get("url").required()?,
             checksum: entry.get("checksum").required()?,
-            size: entry.get("size").optional()?.map(|Size(bytes)| bytes),
+            size: entry.get("size").optional()?.map(|ImageSize(bytes)| bytes),
             kubernetes: entry.get("kubernetes").optional()?,
             compatible: entry.get("compatible").optional()?,
             signature: entry.get("signature").optional()?,
             deltas: match entry.get("deltas").items() {
                 Ok(items) => items.iter().map(ListedDelta::read).collect(),
-                Err(flaw) => vec![Err(flaw.to_string())],
+                Err(problem) => vec![Err(problem.to_string())],
             },
         })
     }
@@ -89,13 +108,14 @@ impl ListedDelta {
                 url: item.get("url").required()?,
             })
         };
-        read().map_err(|flaw| flaw.to_string())
+        read().map_err(|problem| problem.to_string())
     }
 }
 
-struct Size(u64);
+/// The `size` of an entry: a number of bytes that is more than zero.
+struct ImageSize(u64);
 
-impl FromStr for Size {
+impl FromStr for ImageSize {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -126,9 +146,9 @@ impl Catalog {
             .because(Reason::InvalidCatalog)
     }
 
-    /// What is wrong with each entry that is passed over.
+    /// Returns a message for each entry that is skipped, which says what is wrong with it.
     pub fn flaws(&self) -> impl Iterator<Item = &str> {
-        self.unusable.iter().map(|entry| entry.flaw.as_str())
+        self.unusable.iter().map(|entry| entry.problem.as_str())
     }
 
     fn read(root: &Tree) -> Result<Self> {
@@ -138,15 +158,15 @@ impl Catalog {
         for entry in &entries {
             check_absent(entry, "blocked", "at the top, as a list of versions")?;
         }
-        let (images, unusable) = sort_out(&entries);
+        let (images, unusable) = read_entries(&entries);
         let written = entries.iter().map(|entry| entry.get("version"));
         let written: HashSet<String> = written.flat_map(|it| it.required()).collect();
         let mut blocked = Vec::new();
         for item in root.get("blocked").items()? {
             match item.required() {
                 Ok(version) => blocked.push(version),
-                // Its entry is passed over as well. Any other may be a slip, which
-                // must not unblock a version.
+                // A malformed version is harmless if an entry spells it the same way, because that
+                // entry is skipped too. Any other may be a typo, which must not unblock a version.
                 Err(_)
                     if item
                         .required()
@@ -164,38 +184,43 @@ impl Catalog {
     }
 }
 
-/// Refuses an unknown key that was probably meant to be `protective`. That key keeps an image
+/// Refuses an unknown key that was probably meant to be `safety_key`. A safety key keeps an image
 /// from some boards, so its misspelling must not be ignored as other unknown keys are.
-fn check_spelling(mapping: &Tree, protective: &str) -> Result<()> {
-    let is_missing = mapping.keys().all(|key| key != protective);
-    let is_list = protective == "blocked";
+fn check_spelling(mapping: &Tree, safety_key: &str) -> Result<()> {
+    let is_missing = mapping.keys().all(|key| key != safety_key);
+    let is_list = safety_key == "blocked";
     let is_meant = |key: &&str| {
         let plain = key.to_ascii_lowercase().replace(['_', '-'], "");
-        let has_same_stem = plain.starts_with(&protective[..6]) || is_list && plain == "blocklist";
-        // Beside the right key, only a second list can have been meant to protect.
+        let has_same_stem = plain.starts_with(&safety_key[..6]) || is_list && plain == "blocklist";
+        // If the correct key is there too, a key with the same stem is suspect only if it could be
+        // a second list of blocked versions.
         let is_needed = is_missing || is_list && mapping.get(key).items().is_ok();
-        *key != protective && (text::is_near(key, protective) || has_same_stem && is_needed)
+        *key != safety_key && (text::is_near(key, safety_key) || has_same_stem && is_needed)
     };
     match mapping.keys().find(is_meant) {
         Some(key) => Err(mapping
             .get(key)
-            .mistake(format!("unknown key; write `{protective}`"))),
+            .mistake(format!("unknown key; write `{safety_key}`"))),
         None => Ok(()),
     }
 }
 
-/// Refuses a `protective` key that stands where it would have no effect.
-fn check_absent(mapping: &Tree, protective: &str, place: &str) -> Result<()> {
-    match mapping.keys().find(|key| text::is_near(key, protective)) {
+/// Refuses `safety_key`, or a misspelling of it, in a mapping where it would have no effect.
+/// `place` says where the key belongs.
+fn check_absent(mapping: &Tree, safety_key: &str, place: &str) -> Result<()> {
+    match mapping.keys().find(|key| text::is_near(key, safety_key)) {
         Some(key) => Err(mapping
             .get(key)
-            .mistake(format!("`{protective}` belongs {place}"))),
+            .mistake(format!("`{safety_key}` belongs {place}"))),
         None => Ok(()),
     }
 }
 
-/// Of two entries that contradict each other, neither can be used.
-fn sort_out(entries: &[Tree]) -> (Vec<Image>, Vec<Unusable>) {
+/// Reads the entries of `images`, and separates the usable ones from the unusable ones.
+///
+/// If two entries give different checksums for the same version and board, the later one is
+/// recorded as unusable. That keeps the earlier one from being installed as well.
+fn read_entries(entries: &[Tree]) -> (Vec<Image>, Vec<UnusableEntry>) {
     let (mut images, mut unusable, mut seen) = (Vec::new(), Vec::new(), HashMap::new());
     for (index, entry) in entries.iter().enumerate() {
         let read = Image::read(entry).and_then(|image| {
@@ -210,14 +235,14 @@ fn sort_out(entries: &[Tree]) -> (Vec<Image>, Vec<Unusable>) {
         });
         match read {
             Ok(image) => images.push(image),
-            Err(error) => unusable.push(Unusable {
+            Err(error) => unusable.push(UnusableEntry {
                 version: entry.get("version").required().ok(),
-                // What is no name is not this board's.
+                // A `compatible` that cannot be read becomes the empty name, which no board has.
                 compatible: entry
                     .get("compatible")
                     .optional()
                     .unwrap_or(Some(String::new())),
-                flaw: error.to_string(),
+                problem: error.to_string(),
             }),
         }
     }
@@ -233,8 +258,14 @@ mod tests {
         let (lower, upper) = ("ab".repeat(32), "AB".repeat(32));
         let images = [
             format!("images: [{{version: v1.2.3, url: u, checksum: 'sha256:{lower}', size: 5}}]"),
-            format!("images: [{{version: 1.2.3, url: u, checksum: {upper}, size: '5', new: 1, compatible: ''}}]"),
-            format!("images: [{{version: !!str 1.2.3, url: u, checksum: {lower}, size: !!int 5, ~: 1, [a]: !!set {{b}}}}]"),
+            format!(
+                "images: [{{version: 1.2.3, url: u, checksum: {upper}, size: '5', \
+                 new: 1, compatible: ''}}]"
+            ),
+            format!(
+                "images: [{{version: !!str 1.2.3, url: u, checksum: {lower}, \
+                 size: !!int 5, ~: 1, [a]: !!set {{b}}}}]"
+            ),
             format!(
                 "{{\n\t\"blocked\": null, \"images\": [{{\"version\": \"1.2.3\", \"url\": \"u\",\
                  \n\t\t\"checksum\": \"{lower}\", \"size\": 5}}]}}"
@@ -246,7 +277,7 @@ mod tests {
     }
 
     #[test]
-    fn a_mistake_outside_the_entries_spoils_the_catalog() {
+    fn a_mistake_outside_the_entries_makes_the_catalog_invalid() {
         for (text, expected) in [
             ("", "empty"),
             ("imgaes: []", "missing field `images`"),
@@ -267,14 +298,14 @@ mod tests {
     }
 
     #[test]
-    fn a_mistake_in_an_entry_is_named_with_its_place_and_spares_the_others() {
+    fn a_mistake_in_an_entry_is_named_with_its_place_and_leaves_the_others_usable() {
         let entry = |version: &str, digit: &str| {
             format!(
                 "{{version: {version}, url: u, checksum: {}}}",
                 digit.repeat(64)
             )
         };
-        for (flawed, expected) in [
+        for (bad_entry, expected) in [
             (entry("1.2.3", "g"), "images[1].checksum: \"ggg"),
             (entry("1.2.3", "g"), "at line 5"),
             (entry("nightly", "1"), "\"nightly\" is not a version"),
@@ -295,17 +326,20 @@ mod tests {
             ("{version: 2}".into(), "images[1]: missing field `url`"),
             ("just a word".into(), "images[1]: missing field `version`"),
         ] {
-            let blocked = if flawed.contains("nightly") {
+            let blocked = if bad_entry.contains("nightly") {
                 "nightly"
             } else {
                 ""
             };
             let good = entry("1.10", "1");
-            let text = format!("stable: x\nblocked: [{blocked}]\nimages:\n- {good}\n- {flawed}");
+            let text = format!("stable: x\nblocked: [{blocked}]\nimages:\n- {good}\n- {bad_entry}");
             let catalog = Catalog::parse(&text).unwrap();
             assert_eq!(catalog.images[0].version.to_string(), "1.10");
-            let flaws: Vec<_> = catalog.flaws().collect();
-            assert!(flaws.len() == 1 && flaws[0].contains(expected), "{flaws:?}");
+            let problems: Vec<_> = catalog.flaws().collect();
+            assert!(
+                problems.len() == 1 && problems[0].contains(expected),
+                "{problems:?}"
+            );
         }
     }
 }

@@ -8,7 +8,8 @@ use sha2::{Digest as _, Sha256};
 
 use crate::text::deserialize_from_str;
 
-/// Read in either case, with or without `sha256:`; shown as bare hex.
+/// A SHA-256 digest. It is parsed from hex in upper or lower case, with or without `sha256:`, and
+/// is displayed as lower-case hex without that prefix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Digest([u8; 32]);
 
@@ -51,7 +52,8 @@ impl fmt::Display for Digest {
 
 deserialize_from_str!(Digest);
 
-/// The first 32 bits of a text's digest: enough to notice that it changed.
+/// The first 32 bits of a text's SHA-256 digest. It is stored in place of the text, and is enough
+/// to notice that the text has changed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Tag(u32);
 

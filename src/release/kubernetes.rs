@@ -1,19 +1,14 @@
-//! Versions of the Kubernetes inside an image.
+//! The version of the Kubernetes that an image contains.
 
 use std::fmt;
-use std::str::FromStr;
 
-use anyhow::{Context, Result};
-
-use super::Version;
-use crate::text::deserialize_from_str;
-
-/// The `1.34` of Kubernetes v1.34.3.
+/// A Kubernetes minor release, as its major and minor numbers. The minor of v1.34.3 is `1.34`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Minor(pub u64, pub u64);
 
 impl Minor {
-    /// How many minors this one is ahead of `other`; a major is very many.
+    /// Returns how many minors this one is ahead of `other`, which is negative if it is behind. A
+    /// major release counts as a million minors.
     pub fn ahead_of(self, other: Self) -> i128 {
         let rank = |minor: Self| i128::from(minor.0) * 1_000_000 + i128::from(minor.1);
         rank(self) - rank(other)
@@ -26,7 +21,8 @@ impl fmt::Display for Minor {
     }
 }
 
-/// A version of Kubernetes as kubeadm takes it: with no suffix.
+/// A version of Kubernetes as kubeadm takes it: three numbers and no suffix. It is parsed by way of
+/// [`Version`](super::Version), so its `FromStr` is beside that type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Kubernetes {
     pub minor: Minor,
@@ -34,25 +30,16 @@ pub struct Kubernetes {
 }
 
 impl Kubernetes {
-    /// It has to fit a slot record.
+    /// The highest version that is taken for a real Kubernetes. A slot record has room for a
+    /// version of this length.
     pub const LAST: Self = Self {
         minor: Minor(9, 999),
         patch: 999,
     };
 
+    /// Returns the version without its `v`, such as `1.34.3`.
     pub fn bare(self) -> String {
         format!("{}.{}", self.minor, self.patch)
-    }
-}
-
-impl FromStr for Kubernetes {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let version = text.parse().ok().and_then(|v: Version| v.kubernetes());
-        version
-            .filter(|version| version.bare().len() <= Self::LAST.bare().len())
-            .with_context(|| format!("{text:?} is not a Kubernetes version such as v1.34.3"))
     }
 }
 
@@ -61,5 +48,3 @@ impl fmt::Display for Kubernetes {
         write!(f, "v{}", self.bare())
     }
 }
-
-deserialize_from_str!(Kubernetes);

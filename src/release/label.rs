@@ -1,4 +1,4 @@
-//! What an image is, in a few lines of text.
+//! The label that describes an image in a few lines of `KEY=VALUE` text.
 
 use std::fmt;
 
@@ -6,19 +6,22 @@ use anyhow::{Context, Result};
 
 use super::{Digest, Signature, Version};
 
+/// The description of an image: its version, board, size and digest, and optionally a signature
+/// over those four. A packed image carries its label inside it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Label {
     pub version: Version,
-    /// The board that it is for; `None` is any.
+    /// The name of the board that the image is for, or `None` if it is for any board.
     pub compatible: Option<String>,
-    /// Of the raw image, as is the digest.
+    /// The size of the raw image, in bytes.
     pub size: u64,
+    /// The SHA-256 digest of the raw image.
     pub digest: Digest,
     pub signature: Option<Signature>,
 }
 
 impl Label {
-    /// Unknown lines are ignored, because old boards read new images.
+    /// Parses the text of a label. Unknown lines are ignored, because old boards read new images.
     pub fn parse(text: &str) -> Result<Self> {
         let value = |key: &str| {
             let mut lines = text.lines();
@@ -34,7 +37,7 @@ impl Label {
         })
     }
 
-    /// The bytes that are signed.
+    /// Returns the text that a signature of this label is made over.
     pub fn statement(&self) -> String {
         format!("slotup-image 1\n{}", self.lines(&self.version.canonical()))
     }

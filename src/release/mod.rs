@@ -1,4 +1,5 @@
-//! What can be installed and in which order. Nothing here does I/O.
+//! The types that say which images can be installed, and in which order: versions, catalogs,
+//! upgrade paths, signatures and the spec of an OSUpgrade. Nothing in this module does I/O.
 
 mod board;
 mod catalog;
@@ -6,6 +7,7 @@ mod digest;
 mod kubernetes;
 mod label;
 mod path;
+mod public_key;
 mod selector;
 mod signature;
 mod spec;
@@ -18,8 +20,9 @@ pub use digest::{Digest, Tag};
 pub use kubernetes::{Kubernetes, Minor};
 pub use label::Label;
 pub use path::{Installed, UpgradePath};
+pub use public_key::PublicKey;
 pub use selector::{Labels, Selector};
-pub use signature::{PublicKey, Signature};
+pub use signature::Signature;
 pub use spec::{API_VERSION, CatalogSource, Drain, SoakTimes, Spec, VersionRef};
 pub use version::Version;
 pub use window::{Window, Zone};

@@ -1,37 +1,44 @@
-//! The way from the running version to the desired one.
+//! Finds the upgrade path from the running version to the wanted version.
 
 use anyhow::Result;
 
-use super::catalog::{Stepping, Unusable};
+use super::catalog::{Stepping, UnusableEntry};
 use super::{BoardNames, Catalog, Digest, Image, Kubernetes, Minor, Version, VersionRef};
 use crate::fault::fail;
 
-/// What is known of the running slot, and of the board it runs on.
+/// What is known about the running image and its board. An upgrade path starts from this.
 #[derive(Clone, Debug)]
 pub struct Installed {
     pub version: Version,
+    /// The digest of the running image, if its slot record gives one.
     pub digest: Option<Digest>,
+    /// The Kubernetes version of the running image, if its slot record gives one.
     pub kubernetes: Option<Kubernetes>,
-    /// What its kubelet reports.
+    /// The version that the node's kubelet reports.
     pub kubelet: Option<Kubernetes>,
     pub board: BoardNames,
 }
 
+/// What a board has to install to reach the wanted version.
 #[derive(Clone, Debug, PartialEq)]
 pub enum UpgradePath {
+    /// The board already runs the wanted version.
     Reached,
+    /// The board runs a higher version, and downgrades are not allowed.
     AlreadyNewer,
-    /// One reboot a step; never empty, and the target comes last.
+    /// The images to install, in order and with a reboot for each. The list is never empty, and the
+    /// target comes last.
     Images(Vec<Image>),
 }
 
 impl Catalog {
+    /// Returns the version that an OSUpgrade asks for, looking `stable` up in this catalog.
     pub fn resolve(&self, version: &VersionRef) -> Result<Version> {
         match (version, &self.stable) {
             (VersionRef::Exactly(version), _) | (VersionRef::Stable, Ok(Some(version))) => {
                 Ok(version.clone())
             }
-            (VersionRef::Stable, Err(flaw)) => fail!(InvalidCatalog, "bad catalog: {flaw}"),
+            (VersionRef::Stable, Err(problem)) => fail!(InvalidCatalog, "bad catalog: {problem}"),
             (VersionRef::Stable, Ok(None)) => fail!(
                 InvalidCatalog,
                 "the OSUpgrade asks for \"stable\", but the catalog has no `stable` key"
@@ -39,6 +46,8 @@ impl Catalog {
         }
     }
 
+    /// Returns the upgrade path from the running image to the version `to`. If the board already
+    /// runs that version but the catalog lists another checksum for it, it is installed again.
     pub fn path_to(
         &self,
         from: &Installed,
@@ -61,7 +70,8 @@ impl Catalog {
         }
         let last = last?;
         let mut path = match self.stepping {
-            // Such as 24.10.0, which is of a year and a month, and leaves gaps.
+            // A version this high, such as 24.10.0, is probably a year and a month. Such versions
+            // leave gaps, so a missing step is not an error.
             Stepping::Minor if last.kubernetes() > Some(Kubernetes::LAST) => {
                 self.steps_between(from, last).unwrap_or_default()
             }
@@ -72,8 +82,8 @@ impl Catalog {
         Ok(UpgradePath::Images(path))
     }
 
-    /// Whether a node that goes up to `to` may be given this image, at the end
-    /// of its path or on the way. `None` if `to` has no image that may be installed.
+    /// Whether a node that upgrades to `to` may be given the image with this checksum, as its
+    /// target or as a step on the way. Returns `None` if `to` has no image that may be installed.
     pub fn leads_through(&self, checksum: &str, to: &Version) -> Option<bool> {
         let usable = || {
             self.images
@@ -86,7 +96,7 @@ impl Catalog {
             let is_higher = |other: &Image| {
                 minor_of(other) == minor
                     && other.version > image.version
-                    && fits(other, image.compatible.as_deref())
+                    && may_be_for_board(other, image.compatible.as_deref())
             };
             self.stepping == Stepping::Minor
                 && minor.is_some()
@@ -98,23 +108,28 @@ impl Catalog {
         }))
     }
 
+    /// Returns the Kubernetes version of the running image. It comes from the slot record, else
+    /// from the catalog, else from the image's own version. If that gives none, or one too high to
+    /// be real, the version that the kubelet reports is preferred.
     pub fn kubernetes_of(&self, running: &Installed) -> Option<Kubernetes> {
         let listed = self.image(&running.version, &running.board);
         let known = running
             .kubernetes
             .or(listed.ok().and_then(Image::kubernetes));
         match known.or(running.version.kubernetes()) {
-            Some(said) if said <= Kubernetes::LAST => Some(said),
-            said => running.kubelet.or(said),
+            Some(declared) if declared <= Kubernetes::LAST => Some(declared),
+            declared => running.kubelet.or(declared),
         }
     }
 
+    /// Returns the digest of the running image, from its slot record or else from the catalog.
     pub fn digest_of(&self, running: &Installed) -> Option<Digest> {
         let listed = self.image(&running.version, &running.board);
         running.digest.or(listed.ok().map(|image| image.checksum))
     }
 
-    /// The highest unblocked image of each Kubernetes minor on the way.
+    /// Returns the highest unblocked image of each Kubernetes minor that lies strictly between
+    /// `from` and `to`. There are no steps if the minor of either is unknown.
     fn steps_between(&self, from: &Installed, to: &Image) -> Result<Vec<Image>> {
         let board = &from.board;
         let start = self.kubernetes_of(from).map(|version| version.minor);
@@ -147,7 +162,7 @@ impl Catalog {
                      has no unblocked image of it for this board{}",
                     from.version,
                     to.version,
-                    self.passed_over()
+                    self.skipped_entry_note()
                 );
             };
             steps.push(self.image(highest, board)?.clone());
@@ -155,22 +170,23 @@ impl Catalog {
         Ok(steps)
     }
 
-    /// The entries of one image, which may be listed for several boards.
+    /// Returns all entries for the image with this digest. One image may be listed for several
+    /// boards.
     pub fn entries_of(&self, digest: Digest) -> impl Iterator<Item = &Image> {
         self.images.iter().filter(move |it| it.checksum == digest)
     }
 
-    /// An entry that names this board goes before one that names none, and one that gives a
-    /// more specific name goes before one that gives a less specific one.
+    /// Returns the entry of `version` for this board. An entry that names the board is preferred to
+    /// one that names none, and a more specific name is preferred to a less specific one.
     fn image(&self, version: &Version, board: &BoardNames) -> Result<&Image> {
         let listed = || self.images.iter().filter(|it| it.version == *version);
         for name in board.all().iter().map(Some).chain([None]) {
-            // Another entry must not stand in for the one that was meant.
-            let was_meant = |entry: &&Unusable| {
+            // If the best entry for this board is unusable, another entry must not take its place.
+            let was_meant = |entry: &&UnusableEntry| {
                 entry.version.as_ref() == Some(version) && entry.compatible.as_ref() == name
             };
-            if let Some(Unusable { flaw, .. }) = self.unusable.iter().find(was_meant) {
-                fail!(InvalidCatalog, "bad catalog: {flaw}");
+            if let Some(UnusableEntry { problem, .. }) = self.unusable.iter().find(was_meant) {
+                fail!(InvalidCatalog, "bad catalog: {problem}");
             }
             if let Some(image) = listed().find(|it| it.compatible.as_ref() == name) {
                 return Ok(image);
@@ -180,14 +196,17 @@ impl Catalog {
         fail!(
             NotInCatalog,
             "the catalog has no image of {version}{}",
-            self.passed_over()
+            self.skipped_entry_note()
         )
     }
 
-    /// For a message about an image that is missing.
-    fn passed_over(&self) -> String {
+    /// Returns the text to append to a message about a missing image. It names the first entry that
+    /// was skipped, and is empty if there is none.
+    fn skipped_entry_note(&self) -> String {
         let first = self.flaws().next();
-        first.map_or(String::new(), |flaw| format!("; it passes over {flaw}"))
+        first.map_or(String::new(), |problem| {
+            format!("; an entry was skipped: {problem}")
+        })
     }
 }
 
@@ -195,7 +214,8 @@ fn minor_of(image: &Image) -> Option<Minor> {
     image.kubernetes().map(|version| version.minor)
 }
 
-fn fits(image: &Image, board: Option<&str>) -> bool {
+/// Whether `image` and `board` do not name two different boards.
+fn may_be_for_board(image: &Image, board: Option<&str>) -> bool {
     image
         .compatible
         .as_deref()
@@ -208,7 +228,7 @@ mod tests {
     use super::*;
     use crate::fault::Reason;
 
-    /// Each entry is a version, perhaps followed by more keys.
+    /// Builds a catalog. Each of `entries` is a version, which more keys may follow.
     fn catalog(head: &str, entries: &[&str]) -> Catalog {
         let images = entries.iter().map(|entry| {
             format!(
@@ -239,7 +259,7 @@ mod tests {
                 let versions: Vec<_> = path.iter().map(|i| i.version.to_string()).collect();
                 versions.join(" ")
             }
-            Ok(plan) => format!("{plan:?}"),
+            Ok(path) => format!("{path:?}"),
             Err(error) => format!("{:?}", Reason::of(&error)),
         }
     }
@@ -319,16 +339,16 @@ mod tests {
 
     #[test]
     fn an_entry_that_cannot_be_read_stops_only_the_boards_that_need_it() {
-        for (flawed, expected) in [
+        for (bad_entry, expected) in [
             ("1.34.3, size: big, compatible: other", "v1.34.3"),
             ("1.34.4, size: big", "v1.34.3"),
             ("1.34.3, compatible: [other, third]", "v1.34.3"),
             ("1.34.3, size: big, compatible: gateway", "InvalidCatalog"),
             ("1.34.3, size: 1", "InvalidCatalog"),
         ] {
-            let catalog = catalog("", &["1.34.3", flawed]);
+            let catalog = catalog("", &["1.34.3", bad_entry]);
             let got = outcome(&catalog, &running("1.34.0"), "1.34.3", false);
-            assert_eq!(got, expected, "{flawed}");
+            assert_eq!(got, expected, "{bad_entry}");
         }
     }
 

@@ -6,9 +6,11 @@ use serde::{Deserialize, Deserializer};
 
 use crate::text::or_default;
 
+/// The labels of a Kubernetes object, by key.
 pub type Labels = BTreeMap<String, String>;
 
-/// An empty selector selects everything, so a misspelt key is an error.
+/// A Kubernetes label selector. An empty selector selects everything, so a misspelt key is an error
+/// and is not ignored.
 #[derive(Clone, Debug, Default, PartialEq, Hash, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Selector {
@@ -18,6 +20,7 @@ pub struct Selector {
     match_expressions: Vec<Expression>,
 }
 
+/// One item of a selector's `matchExpressions`.
 #[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Expression {
@@ -35,7 +38,8 @@ enum Operator {
     DoesNotExist,
 }
 
-/// A role's label has no value, and is often written so.
+/// Deserializes `matchLabels`, and reads a null value as the empty text. A node role's label has an
+/// empty value, and people often write it with nothing after the colon.
 fn labels<'de, D: Deserializer<'de>>(from: D) -> Result<Labels, D::Error> {
     let labels: BTreeMap<String, Option<String>> = or_default(from)?;
     let filled = |(key, value): (_, Option<_>)| (key, value.unwrap_or_default());
@@ -64,6 +68,7 @@ impl Selector {
         }
     }
 
+    /// Whether an object with these labels meets every term of the selector.
     pub fn matches(&self, labels: &Labels) -> bool {
         let holds = |expression: &Expression| {
             let value = labels.get(&expression.key);
@@ -81,7 +86,7 @@ impl Selector {
             && self.match_expressions.iter().all(holds)
     }
 
-    /// The same, but for the terms about these labels.
+    /// Returns a copy of this selector without the terms about the labels `keys`.
     pub fn without(&self, keys: &[&str]) -> Self {
         let mut rest = self.clone();
         rest.match_labels
@@ -91,8 +96,9 @@ impl Selector {
         rest
     }
 
-    /// As `kubectl -l` takes it. What no label can hold is left out, since the
-    /// apiserver would refuse the whole.
+    /// Returns the selector in the syntax that `kubectl -l` takes. In `matchExpressions`, a key or
+    /// value that no label can have is left out, because the apiserver would refuse the whole
+    /// query.
     pub fn query(&self) -> String {
         let is_name = |text: &str| {
             let is_inner = |c: char| "-_.".contains(c);

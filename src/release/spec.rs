@@ -12,8 +12,10 @@ use super::{Selector, Tag, Version, Window};
 use crate::config::Span;
 use crate::text::{Tree, deserialize_from_str, or_default};
 
+/// The `apiVersion` of slotup's custom resources.
 pub const API_VERSION: &str = "monok8s.io/v1alpha1";
 
+/// The keys that `spec` has in the CRD.
 const KEYS: [&str; 10] = [
     "version",
     "catalog",
@@ -28,8 +30,10 @@ const KEYS: [&str; 10] = [
 ];
 const DRAIN_KEYS: [&str; 4] = ["enabled", "timeout", "force", "deleteEmptyDirData"];
 
-/// Keys from a later CRD are ignored, except in the selector and the window:
-/// there, one that is ignored could take a node down that it was to spare.
+/// The `spec` of an OSUpgrade: which version a set of nodes should run, and how to roll it out.
+///
+/// Keys from a later CRD are ignored, except in the selector and the window. Ignoring a key there
+/// could take down a node that the key was meant to protect.
 #[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Spec {
@@ -37,14 +41,17 @@ pub struct Spec {
     pub catalog: CatalogSource,
     #[serde(default, deserialize_with = "or_default")]
     pub node_selector: Selector,
+    /// An arbitrary text. When it changes, nodes try a bad image again, and a halt ends.
     #[serde(default, deserialize_with = "or_default")]
     pub retry_nonce: String,
+    /// Whether a node that runs a higher version goes down to `version`.
     #[serde(default, deserialize_with = "or_default")]
     pub allow_downgrade: bool,
     #[serde(default, deserialize_with = "or_default")]
     pub paused: bool,
-    #[serde(default, deserialize_with = "count")]
+    #[serde(default, deserialize_with = "positive_count")]
     max_unavailable: Option<NonZeroU32>,
+    /// The maintenance window. Without one, a node may go out of service at any time.
     pub window: Option<Window>,
     #[serde(default, deserialize_with = "or_default")]
     pub drain: Drain,
@@ -52,8 +59,10 @@ pub struct Spec {
     pub soak: SoakTimes,
 }
 
+/// The version that an OSUpgrade asks for.
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub enum VersionRef {
+    /// The version that the catalog's `stable` key names.
     Stable,
     Exactly(Version),
 }
@@ -71,19 +80,25 @@ impl FromStr for VersionRef {
 
 deserialize_from_str!(VersionRef);
 
+/// Where the catalog of an OSUpgrade comes from.
 #[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
 pub struct CatalogSource {
+    /// The text of the catalog itself.
     pub inline: Option<String>,
+    /// The URL from which the catalog is fetched.
     pub url: Option<String>,
 }
 
+/// The settings for draining a node before it reboots.
 #[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Drain {
     pub enabled: bool,
+    /// How long one attempt to drain the node may take.
     pub timeout: Span,
-    /// Evicts pods that no controller would replace.
+    /// Whether to evict pods that no controller would replace.
     pub force: bool,
+    /// Whether to evict pods that have an `emptyDir` volume, whose data is then lost.
     pub delete_empty_dir_data: bool,
 }
 
@@ -98,35 +113,39 @@ impl Default for Drain {
     }
 }
 
-/// How long a node that has finished keeps its lock.
+/// How long an updated node soaks before it releases its lock. A time of zero means no soak.
 #[derive(Clone, Debug, Default, PartialEq, Hash, Deserialize)]
 #[serde(default)]
 pub struct SoakTimes {
+    /// How long the canary soaks.
     #[serde(deserialize_with = "or_default")]
     pub canary: Span,
+    /// How long each node after the canary soaks.
     #[serde(deserialize_with = "or_default")]
     pub others: Span,
 }
 
 impl SoakTimes {
+    /// Whether the OSUpgrade asks any node to soak.
     pub fn is_asked(&self) -> bool {
         !(self.canary.0.is_zero() && self.others.0.is_zero())
     }
 }
 
-/// Quoted or not.
-fn count<'de, D: Deserializer<'de>>(from: D) -> Result<Option<NonZeroU32>, D::Error> {
+/// Deserializes `maxUnavailable`, which may be written as a number or as a quoted number.
+fn positive_count<'de, D: Deserializer<'de>>(from: D) -> Result<Option<NonZeroU32>, D::Error> {
     let text = Option::<Value>::deserialize(from)?.map(|value| value.to_string());
     let count = text.map(|text| text.trim_matches('"').parse()).transpose();
-    count.map_err(|_| de::Error::custom("maxUnavailable is a whole number from 1 on"))
+    count.map_err(|_| de::Error::custom("maxUnavailable must be a whole number, 1 or more"))
 }
 
 impl Spec {
+    /// Returns how many nodes may be down at once. The default is 1.
     pub fn max_unavailable(&self) -> usize {
         self.max_unavailable.map_or(1, |count| count.get() as usize)
     }
 
-    /// How slot records and locks remember `retryNonce`.
+    /// Returns the tag of `retryNonce`, which is the form in which slot records and locks store it.
     pub fn nonce(&self) -> Tag {
         Tag::of(&self.retry_nonce)
     }
@@ -136,7 +155,8 @@ impl Spec {
         Self::from_tree(&Tree::parse(text)?)
     }
 
-    /// Unlike in an object from the apiserver, an unknown key is an error here.
+    /// Reads the spec of a whole OSUpgrade that no apiserver has validated. An unknown key in the
+    /// spec is an error here, although it is ignored in an object from the apiserver.
     pub fn from_tree(document: &Tree) -> Result<Self> {
         let document = document.clone().present()?;
         let is_upgrade =

@@ -1,4 +1,4 @@
-//! Versions of images: numbers between dots, and perhaps a suffix.
+//! Parses and orders the versions of images.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -16,22 +16,31 @@ const MAX_NUMBERS: usize = 5;
 /// A version whose first number is at least this is a calendar version.
 const FIRST_YEAR: u64 = 2000;
 
-/// A `v`, leading zeros and zeros for missing numbers make no other version.
+/// The version of an image: one to five numbers between dots, and an optional suffix.
+///
+/// A leading `v`, leading zeros and missing numbers make no difference, so `2026.02` equals
+/// `v2026.2.0`.
 #[derive(Clone)]
 pub struct Version {
-    /// As it was written. A semantic version that is no calendar version always has its `v`.
+    /// The version as it was written, except that a semantic version always has its `v` unless it
+    /// is a calendar version.
     shown: Arc<str>,
+    /// The numbers before the suffix, padded with zeros.
     numbers: [u64; MAX_NUMBERS],
+    /// How many bytes at the end of `shown` are the suffix.
     suffix_length: usize,
-    /// Three numbers, none with a leading zero, of which the first is no year.
+    /// Whether the version has exactly three numbers, none has a leading zero, and the first is not
+    /// a year.
     could_be_kubernetes: bool,
 }
 
 impl Version {
-    /// With the `v`. It has to fit a slot record.
+    /// The most characters that a version may have, counting its `v`. A version has to fit in a
+    /// slot record.
     pub const MAX_LENGTH: usize = 40;
 
-    /// What an image holds unless its catalog entry says otherwise.
+    /// Returns the Kubernetes version that this version stands for, if it looks like one. An image
+    /// is assumed to contain that Kubernetes unless its catalog entry says otherwise.
     pub fn kubernetes(&self) -> Option<Kubernetes> {
         let [major, minor, patch, ..] = self.numbers;
         let minor = Minor(major, minor);
@@ -39,13 +48,13 @@ impl Version {
             .then_some(Kubernetes { minor, patch })
     }
 
-    /// Whether it is a version as SemVer defines one.
+    /// Whether this version, without its `v`, is valid SemVer.
     pub fn is_semantic(&self) -> bool {
         is_semantic(without_v(&self.shown))
     }
 
-    /// For signatures and labels, on which all releases have to agree: every semantic
-    /// version has its `v`.
+    /// Returns the spelling that signatures and Node labels use, on which all releases of slotup
+    /// have to agree. In it, every semantic version has its `v`, even a calendar version.
     pub fn canonical(&self) -> String {
         match self.is_semantic() {
             true => format!("v{}", without_v(&self.shown)),
@@ -53,7 +62,8 @@ impl Version {
         }
     }
 
-    /// A label holds neither `+` nor `~`, and ends in a letter or a digit.
+    /// Returns the version as the value of a Kubernetes label. Such a value may hold neither `+`
+    /// nor `~`, and has to end in a letter or a digit.
     pub fn as_label(&self) -> String {
         let label = self.canonical().replace(['+', '~'], "_");
         label.trim_end_matches(['-', '_', '.']).into()
@@ -63,22 +73,26 @@ impl Version {
         &self.shown[self.shown.len() - self.suffix_length..]
     }
 
-    /// As in SemVer, what has a suffix comes before what has none, except after a `+`.
+    /// Returns the key that orders versions whose numbers are equal. As in SemVer, a version with a
+    /// suffix comes before the version without one, unless the suffix starts with `+`.
     fn suffix_order(&self) -> impl Ord {
-        let (early, build) = self.suffix().split_once('+').unwrap_or((self.suffix(), ""));
-        let words = early.strip_prefix(['-', '.', '_', '~']).unwrap_or(early);
+        let (pre_release, build) = self.suffix().split_once('+').unwrap_or((self.suffix(), ""));
+        let words = pre_release
+            .strip_prefix(['-', '.', '_', '~'])
+            .unwrap_or(pre_release);
         (
-            early.is_empty(),
-            natural(words),
-            natural(build),
+            pre_release.is_empty(),
+            natural_order(words),
+            natural_order(build),
             self.suffix(),
         )
     }
 }
 
-/// Orders words between dots so that `rc9` comes before `rc10`, and a bare number first.
-fn natural(words: &str) -> impl Ord {
-    fn run(bytes: &[u8]) -> (usize, &[u8]) {
+/// Returns a key that orders dot-separated words naturally: `rc9` comes before `rc10`, and a word
+/// that is only a number comes before any other word.
+fn natural_order(words: &str) -> impl Ord {
+    fn run_order(bytes: &[u8]) -> (usize, &[u8]) {
         let zeros = bytes.iter().take_while(|&&byte| byte == b'0').count();
         match bytes[0].is_ascii_digit() {
             true => (bytes.len() - zeros, &bytes[zeros..]),
@@ -87,7 +101,7 @@ fn natural(words: &str) -> impl Ord {
     }
     let words = words.split_terminator('.').map(|word| {
         let is_alike = |a: &u8, b: &u8| a.is_ascii_digit() == b.is_ascii_digit();
-        let runs: Vec<_> = word.as_bytes().chunk_by(is_alike).map(run).collect();
+        let runs: Vec<_> = word.as_bytes().chunk_by(is_alike).map(run_order).collect();
         (!word.bytes().all(|byte| byte.is_ascii_digit()), runs)
     });
     words.collect::<Vec<_>>()
@@ -101,21 +115,23 @@ fn is_semantic(bare: &str) -> bool {
     semver::Version::parse(bare).is_ok()
 }
 
-/// The numbers, and the suffix. The CRD's pattern has to allow all that this does.
+/// Splits a version without its `v` into its numbers and its suffix, or returns `None` if the
+/// suffix is not valid. The CRD's pattern has to allow every version that this function allows.
 fn split(bare: &str) -> Option<(Vec<&str>, &str)> {
     let end = bare.find(|c: char| !c.is_ascii_digit() && c != '.');
     let core = &bare[..end.unwrap_or(bare.len())];
     let core = core.strip_suffix('.').unwrap_or(core);
     let (numbers, suffix): (Vec<_>, _) = (core.split('.').collect(), &bare[core.len()..]);
-    // These keep out a commit's hash such as 3fa9c1, and a pattern such as 1.34.x.
+    // Each kind of suffix needs a minimum count of numbers before it. That keeps out a commit's
+    // hash such as 3fa9c1, and a pattern such as 1.34.x.
     let (fewest_numbers, words) = match suffix.chars().next() {
         None => return Some((numbers, suffix)),
         Some('-' | '+' | '_' | '~') => (1, &suffix[1..]),
         Some('.') => (3, &suffix[1..]),
         Some(_) => (2, suffix),
     };
-    let is_fit = |c: char| c.is_ascii_alphanumeric() || "-_~".contains(c);
-    let is_word = |word: &str| !word.is_empty() && word.chars().all(is_fit);
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_~".contains(c);
+    let is_word = |word: &str| !word.is_empty() && word.chars().all(is_allowed);
     let is_valid = numbers.len() >= fewest_numbers && words.split(['.', '+']).all(is_word);
     is_valid.then_some((numbers, suffix))
 }
@@ -195,7 +211,18 @@ impl serde::Serialize for Version {
     }
 }
 
-deserialize_from_str!(Version);
+impl FromStr for Kubernetes {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let version = text.parse().ok().and_then(|v: Version| v.kubernetes());
+        version
+            .filter(|version| version.bare().len() <= Self::LAST.bare().len())
+            .with_context(|| format!("{text:?} is not a Kubernetes version such as v1.34.3"))
+    }
+}
+
+deserialize_from_str!(Version, Kubernetes);
 
 #[cfg(test)]
 mod tests {
@@ -206,7 +233,7 @@ mod tests {
     }
 
     #[test]
-    fn each_row_rises() {
+    fn the_versions_in_each_row_are_in_ascending_order() {
         for row in [
             "1.0.0-2 1.0.0-11 1.0.0-alpha 1.0.0-alpha.1 1.0.0-alpha.beta 1.0.0-beta 1.0.0",
             "1.34.3 1.34.3+rke2r9 1.34.3+rke2r10 1.34.3+rke3r1 1.34.4+k3s1 1.34.10",

@@ -1,4 +1,4 @@
-//! The maintenance window, in local time.
+//! Decides whether the maintenance window of an OSUpgrade is open.
 
 use std::fmt;
 use std::str::FromStr;
@@ -25,30 +25,36 @@ const DAYS: [&str; 7] = [
     "Sunday",
 ];
 
+/// A maintenance window: the recurring time in which a node may go out of service.
 #[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Window {
-    /// On which it opens; none means every day.
+    /// The days on which the window opens. An empty list means every day.
     #[serde(default, deserialize_with = "or_default")]
     days: Vec<Day>,
+    /// The local time at which the window opens.
     start: TimeOfDay,
+    /// How long the window stays open, in elapsed time.
     pub duration: Span,
+    /// The name of the time zone, such as `Europe/Berlin`. The default is UTC.
     #[serde(default, deserialize_with = "text::unless_empty")]
     time_zone: Option<String>,
 }
 
+/// A day of the week, as an index into [`DAYS`].
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 struct Day(usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 struct TimeOfDay(Time);
 
-/// A time zone's file from the zoneinfo, or why there is none.
+/// The content of a time zone's file in the zoneinfo, or a message that says why it cannot be read.
 #[derive(Clone, PartialEq, Hash)]
 pub struct Zone(pub Result<Arc<[u8]>, String>);
 
 impl Zone {
-    /// A name becomes a path, which must stay inside the zoneinfo.
+    /// Checks the name of a time zone. The name becomes a path, which must stay inside the
+    /// zoneinfo.
     pub fn check_name(name: &str) -> Result<()> {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "_+-".contains(c);
         ensure!(
@@ -59,6 +65,7 @@ impl Zone {
         Ok(())
     }
 
+    /// Parses the zone's file, or returns a message that says why the zone cannot be used.
     pub fn rules(&self) -> Result<TimeZone, String> {
         let file = self.0.as_ref()?;
         TimeZone::tzif("", file).map_err(|_| "its file in the zoneinfo is not a time zone".into())
@@ -66,13 +73,15 @@ impl Zone {
 }
 
 impl Window {
-    /// The zone that has to be looked up. UTC needs no zoneinfo.
+    /// Returns the name of the time zone that has to be read from the zoneinfo. Returns `None` for
+    /// UTC, which needs no file.
     pub fn zone_name(&self) -> Option<&str> {
         let name = self.time_zone.as_deref();
         name.filter(|name| !["UTC", "Etc/UTC"].contains(name))
     }
 
-    /// `now` counts from 1970, and is `None` while the clock is unset.
+    /// Checks that the window is open, and otherwise returns the cause for waiting. `now` is the
+    /// time since 1970, or `None` while the clock is unset. `zone` is `None` for UTC.
     pub fn check(&self, now: Option<Duration>, zone: Option<&Zone>) -> Result<(), Cause> {
         let shut =
             |why: &str| Reason::OutsideWindow.cause(format!("waiting for the window {self}{why}"));
@@ -93,8 +102,9 @@ impl Window {
         openings.any(is_open).then_some(()).ok_or_else(|| shut(""))
     }
 
-    /// A start that the clocks skip moves on by as much; one that they repeat counts
-    /// the first time.
+    /// Returns when the window opens on `day`, or `None` if it does not open that day. If a change
+    /// of the clocks skips the start time, the start moves later by the skipped amount. If the
+    /// change repeats the start time, the first occurrence counts.
     fn opening(&self, day: Date, zone: &TimeZone) -> Option<Timestamp> {
         let weekday = Day(day.weekday().to_monday_zero_offset() as usize);
         let opens = self.days.is_empty() || self.days.contains(&weekday);
@@ -150,7 +160,7 @@ mod tests {
         let window: Window = text::Tree::parse(window).unwrap().read().unwrap();
         let time = time.map(|time| humantime::parse_rfc3339_weak(time).unwrap());
         let now = time.map(|time| time.duration_since(std::time::UNIX_EPOCH).unwrap());
-        // Berlin's rule of today, in a file that lists no transitions.
+        // This builds a zone file with Berlin's current rule and no list of transitions.
         let header = [&b"TZif2"[..], &[0; 31], &[0, 0, 0, 1, 0, 0, 0, 4]].concat();
         let block = [&header[..], &3600_i32.to_be_bytes(), b"\0\0CET\0"].concat();
         let file = [&block[..], &block, b"\nCET-1CEST,M3.5.0,M10.5.0/3\n"].concat();
@@ -180,7 +190,8 @@ mod tests {
     #[test]
     fn a_window_follows_local_time_and_keeps_its_length_when_the_clocks_change() {
         let sunday = "{days: [Sun], start: '02:30', duration: 1h, timeZone: Europe/Berlin}";
-        // In UTC: winter, the night without 02:30, summer, and the night with two.
+        // The hours are in UTC. The days cover winter, the night that has no 02:30, summer, the
+        // night that has it twice, and winter again.
         for (day, opens, closes) in [
             ("2027-03-21", "01", "02"),
             ("2027-03-28", "01", "02"),

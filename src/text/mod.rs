@@ -1,4 +1,5 @@
-//! Text from outside: reading it as people save it, and showing it safely.
+//! Handles text that comes from outside slotup. This module reads such text however an editor has
+//! saved it, parses it as YAML or JSON within limits, and shows it safely.
 
 mod show;
 mod tree;
@@ -19,25 +20,32 @@ use serde::de::{self, Deserialize, Deserializer};
 pub use self::show::{COLUMNS, excerpt, json, loggable, paragraph, printable, redact, wrap};
 pub use self::tree::Tree;
 
-/// No configuration file, catalog or OSUpgrade comes near this.
+/// The most bytes that a document may have. No real configuration file, catalog or OSUpgrade comes
+/// near this size.
 const MAX_DOCUMENT: u64 = 4 << 20;
+/// The most values that a YAML or JSON document may have.
 const MAX_VALUES: usize = 65_000;
 
+/// Reads a text file of at most 4 MiB, and normalizes it as [`read`] does.
 pub fn read_file(path: &Path) -> Result<String> {
     Ok(String::from_utf8_lossy(&read_file_bytes(path)?).into())
 }
 
+/// Reads a text of at most 4 MiB. It drops a byte order mark, decodes UTF-16, turns each line
+/// ending into `\n`, and replaces bytes that are not UTF-8.
 pub fn read(source: impl Read) -> Result<String> {
-    Ok(String::from_utf8_lossy(&read_bytes(source)?).into())
+    Ok(String::from_utf8_lossy(&read_normalized(source)?).into())
 }
 
-/// Like [`read_file`], but bytes that are not UTF-8 stay as they are.
+/// Reads and normalizes a text file as [`read_file`] does, but keeps bytes that are not UTF-8.
 pub fn read_file_bytes(path: &Path) -> Result<Vec<u8>> {
-    let bytes = File::open(path).map_err(Into::into).and_then(read_bytes);
+    let bytes = File::open(path)
+        .map_err(Into::into)
+        .and_then(read_normalized);
     bytes.with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// The bytes as they are.
+/// Reads all bytes of `source` unchanged. Fails if there are more than 4 MiB.
 pub fn read_saved(source: impl Read) -> Result<Vec<u8>> {
     let mut saved = Vec::new();
     source.take(MAX_DOCUMENT + 1).read_to_end(&mut saved)?;
@@ -45,16 +53,20 @@ pub fn read_saved(source: impl Read) -> Result<Vec<u8>> {
     Ok(saved)
 }
 
-/// Parses JSON from a server. A value takes up to a hundred times the memory of its text, so
-/// their number is limited as it is in YAML.
+/// Parses JSON from a server. A parsed value takes up to a hundred times the memory of its text, so
+/// the number of values is limited, as it is in YAML.
 pub fn json_value(bytes: &[u8]) -> Result<serde_json::Value> {
-    let marks = bytes.iter().filter(|byte| b",:[{".contains(byte));
-    ensure!(marks.count() <= MAX_VALUES, "it has over 65,000 values");
+    let separators = bytes.iter().filter(|byte| b",:[{".contains(byte));
+    ensure!(
+        separators.count() <= MAX_VALUES,
+        "it has over 65,000 values"
+    );
     Ok(serde_json::from_slice(bytes)?)
 }
 
-/// Drops a byte order mark, turns UTF-16 into UTF-8, and ends every line with `\n`.
-fn read_bytes(source: impl Read) -> Result<Vec<u8>> {
+/// Reads `source`, drops a byte order mark, turns UTF-16 into UTF-8, and turns each line ending
+/// into `\n`.
+fn read_normalized(source: impl Read) -> Result<Vec<u8>> {
     let (saved, mut bytes) = (read_saved(source)?, Vec::new());
     DecodeReaderBytesBuilder::new()
         .utf8_passthru(true)
@@ -80,7 +92,7 @@ where
     text.trim().parse().map_err(de::Error::custom)
 }
 
-/// Implements `Deserialize` by [`scalar`].
+/// Implements `Deserialize` for each of the given types by calling [`scalar`].
 macro_rules! deserialize_from_str {
     ($($name:ty),+) => {$(
         impl<'de> serde::Deserialize<'de> for $name {
@@ -92,7 +104,7 @@ macro_rules! deserialize_from_str {
 }
 pub(crate) use deserialize_from_str;
 
-/// Reads an explicit `null` like a missing key.
+/// Deserializes an explicit `null` as the type's default, as if the key were missing.
 pub fn or_default<'de, T, D>(deserializer: D) -> Result<T, D::Error>
 where
     T: Default + Deserialize<'de>,
@@ -101,12 +113,13 @@ where
     Ok(Option::deserialize(deserializer)?.unwrap_or_default())
 }
 
-/// Reads an empty text like a missing key.
+/// Deserializes an empty text as `None`, as if the key were missing.
 pub fn unless_empty<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
     Ok(Option::<String>::deserialize(from)?.filter(|text| !text.is_empty()))
 }
 
-/// As a captive portal or a server's own error page begins.
+/// Whether these first bytes of a file look like HTML, such as a captive portal or a server's error
+/// page sends.
 pub fn is_web_page(start: &[u8]) -> bool {
     let start = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start);
     let start = start.trim_ascii_start();
@@ -123,15 +136,16 @@ pub fn is_web_page(start: &[u8]) -> bool {
     lower.starts_with(b"<") && tags.into_iter().any(has)
 }
 
-/// In RFC 3339, to the second.
+/// Formats a time in RFC 3339, to the second.
 pub fn timestamp(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
 }
 
-/// Whether `typed` is the lower-case `word` with at most two typos. A short word may have one.
+/// Whether `typed` is the lower-case `word` with at most two typos, ignoring case. A word of up to
+/// five letters may have only one typo.
 pub fn is_near(typed: &str, word: &str) -> bool {
-    let slips = if word.len() > 5 { 2 } else { 1 };
-    typed.len() <= word.len() + 8 && strsim::osa_distance(&typed.to_lowercase(), word) <= slips
+    let max_typos = if word.len() > 5 { 2 } else { 1 };
+    typed.len() <= word.len() + 8 && strsim::osa_distance(&typed.to_lowercase(), word) <= max_typos
 }
 
 #[cfg(test)]

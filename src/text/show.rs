@@ -1,11 +1,12 @@
-//! Showing text from outside, so that it steers no terminal and gives away no secret.
+//! Formats text from outside slotup so that it cannot control a terminal or reveal a secret.
 
 use serde_json::Value;
 
-/// This is the width of a serial console.
+/// The width at which output is wrapped, which is that of a serial console.
 pub const COLUMNS: usize = 80;
 
-/// Returns `text`, wrapped so that it stands in a column to the right of `label`.
+/// Returns `label` followed by `text`, which is made [`loggable`] and wrapped so that it stands in
+/// a column to the right of the label.
 pub fn paragraph(label: &str, text: &str) -> String {
     wrap(&loggable(text), label, &" ".repeat(label.len())) + "\n"
 }
@@ -20,8 +21,8 @@ pub fn wrap(line: &str, first_indent: &str, indent: &str) -> String {
     textwrap::fill(line, options)
 }
 
-/// One line of ASCII: everything else is escaped, so that it can neither
-/// steer a terminal nor forge a log line.
+/// Returns `text` as one line of printable ASCII. Every other character is escaped, so that the
+/// text can neither control a terminal nor forge a log line.
 pub fn printable(text: &str) -> String {
     let mut line = String::with_capacity(text.len());
     for c in text.chars() {
@@ -46,12 +47,14 @@ pub fn json(value: &Value) -> String {
     text
 }
 
-/// [`printable`], and with no URL's secrets, whoever may have quoted one.
+/// Returns `text` as [`printable`] does, and also removes the credentials and the query of every
+/// URL in it, whoever has quoted that URL.
 pub fn loggable(text: &str) -> String {
     loggable_words(text).collect()
 }
 
-/// [`loggable`], cut to at most `max` characters.
+/// Returns `text` trimmed, made [`loggable`], and cut to at most `max` characters. A text that was
+/// cut ends in `...`.
 pub fn excerpt(text: &str, max: usize) -> String {
     let mut line = String::new();
     for word in loggable_words(text.trim()) {
@@ -64,7 +67,8 @@ pub fn excerpt(text: &str, max: usize) -> String {
     line
 }
 
-/// Each word but the first has its blank before it.
+/// Returns the words of `text`, each made safe to log. Every word but the first starts with the
+/// space that came before it.
 fn loggable_words(text: &str) -> impl Iterator<Item = String> {
     text.split(' ').enumerate().map(|(index, word)| {
         let blank = if index > 0 { " " } else { "" };
@@ -79,7 +83,7 @@ fn loggable_words(text: &str) -> impl Iterator<Item = String> {
     })
 }
 
-/// A URL without its credentials and query, even if it is malformed.
+/// Returns `url` without its credentials and its query, even if the URL is malformed.
 pub fn redact(url: &str) -> String {
     let (scheme, rest) = url.split_at(scheme_length(url));
     let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
@@ -100,7 +104,8 @@ pub fn redact(url: &str) -> String {
     )
 }
 
-/// Returns where the host begins, also after a mistyped `://`, or 0 if this is no URL.
+/// Returns the length of a URL's scheme with its `://`, even if that is mistyped. Returns 0 if
+/// `word` is not a URL.
 fn scheme_length(word: &str) -> usize {
     let lower = word.to_ascii_lowercase();
     let mistyped =
@@ -113,8 +118,8 @@ fn scheme_length(word: &str) -> usize {
     ends.flatten().min().map_or(0, after_slashes)
 }
 
-/// Whether a word with no scheme has `USER:PASSWORD@`. A container image's `TAG@sha256:` is none,
-/// and neither is a part of a path, such as `/dev/disk/by-path/soc:bus@0`.
+/// Whether a word with no scheme contains `USER:PASSWORD@`. A container image's `TAG@sha256:` does
+/// not count, and neither does a part of a path, such as `/dev/disk/by-path/soc:bus@0`.
 fn has_login(word: &str) -> bool {
     let is_path = word.starts_with('/') && !word.starts_with("//");
     let parts = word.rsplit_once('@').filter(|_| !is_path);

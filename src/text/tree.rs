@@ -1,5 +1,5 @@
-//! A YAML or JSON document that is read part by part, so that a mistake in one part can be
-//! passed over. Every mistake is named with its keys and its line.
+//! Reads a YAML or JSON document part by part, so that a caller can skip a part that has a mistake.
+//! Every error names the keys and the line of its mistake.
 
 use std::fmt::Display;
 use std::str::FromStr;
@@ -7,18 +7,20 @@ use std::str::FromStr;
 use anyhow::{Result, anyhow, ensure};
 
 use super::excerpt;
-use super::yaml::{Content, Entries, Loader, Node, hint_at_pasted_spaces};
+use super::yaml::{Content, Loader, YamlMapping, YamlNode, hint_at_pasted_spaces};
 
-/// The longest real value is a bundle of certificates in a kubeconfig.
+/// The most bytes that a parsed scalar may have. The longest real value is a bundle of certificates
+/// in a kubeconfig.
 const LONGEST_VALUE: usize = 1 << 20;
 
-/// A document, or a part of one. The part may be missing.
+/// A YAML or JSON document, or a part of one. A part may be *missing*, which means that its key is
+/// absent or its value is `null`.
 #[derive(Clone, Default)]
 pub struct Tree {
-    node: Node,
-    /// The keys that lead here, such as `images[0].checksum`.
+    node: YamlNode,
+    /// The keys that lead to this part, such as `images[0].checksum`.
     path: String,
-    /// This ends the message of each mistake in the document.
+    /// The text that is appended to the message of every mistake in the document. It may be empty.
     hint: &'static str,
 }
 
@@ -41,21 +43,24 @@ impl Tree {
         Ok(documents)
     }
 
-    /// Returns the top-level keys of the first document that come before any mistake in its syntax.
+    /// Parses the first document as far as its syntax is valid. The result has the top-level keys
+    /// that were read completely before the first syntax error.
     pub fn parse_up_to_mistake(text: &str) -> Self {
         let mut loader = Loader::new(text);
         let node = match loader.next_document() {
             Ok(root) => root.unwrap_or_default(),
-            Err(_) => Node::new(Default::default(), Content::Mapping(loader.before_mistake)),
+            Err(_) => YamlNode::new(Default::default(), Content::Mapping(loader.before_mistake)),
         };
         Self::default().child(String::new(), node)
     }
 
+    /// Returns the value of `key`. The result is missing if there is no such key, or if this part
+    /// is not a mapping.
     pub fn get(&self, key: &str) -> Self {
         let dot = if self.path.is_empty() { "" } else { "." };
         let node = match self.content() {
             Content::Mapping(entries) => entries.get(key).cloned(),
-            // What cannot be read may have held the key.
+            // A value that cannot be read may have held the key, so its mistake is passed on.
             Content::Unusable(_) => return self.clone(),
             _ => None,
         };
@@ -63,7 +68,7 @@ impl Tree {
         self.child(path, node.unwrap_or_default())
     }
 
-    /// Returns a mapping's keys in the order of the alphabet.
+    /// Returns the keys of a mapping in alphabetical order. Any other part has no keys.
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         let entries = match self.content() {
             Content::Mapping(entries) => Some(entries.keys()),
@@ -85,23 +90,23 @@ impl Tree {
         Err(self.get(key).mistake_in_key(self, what))
     }
 
-    /// Returns the key that stands first in the text.
+    /// Returns the key of this mapping that comes first in the text.
     pub fn first_key(&self) -> Option<&str> {
         self.keys()
             .min_by_key(|key| self.get(key).node.start.index())
     }
 
-    /// Returns the same mapping with only these of its keys.
+    /// Returns a copy of this mapping that has only the given keys.
     pub fn with_only(&self, keys: &[&str]) -> Self {
-        let mut entries = Entries::new();
+        let mut entries = YamlMapping::new();
         for &key in keys {
             entries.insert(key.into(), self.get(key).node);
         }
         let content = Content::Mapping(entries);
-        self.child(self.path.clone(), Node::new(self.node.start, content))
+        self.child(self.path.clone(), YamlNode::new(self.node.start, content))
     }
 
-    /// A list that is missing has no items.
+    /// Returns the items of a list. A list that is missing has no items.
     pub fn items(&self) -> Result<Vec<Self>> {
         let item = |(index, node)| self.child(format!("{}[{index}]", self.path), node);
         match self.usable()? {
@@ -111,7 +116,7 @@ impl Tree {
         }
     }
 
-    /// Fails unless this is a mapping, or is missing.
+    /// Returns this part if it is a mapping or is missing, and fails otherwise.
     pub fn mapping(self) -> Result<Self> {
         match self.usable()? {
             Content::Null | Content::Mapping(_) => Ok(self),
@@ -119,11 +124,12 @@ impl Tree {
         }
     }
 
-    /// A key whose value is `null` is missing too.
+    /// Whether this part is absent or `null`.
     pub fn is_missing(&self) -> bool {
         matches!(self.content(), Content::Null)
     }
 
+    /// Returns this part, and fails if it is missing or cannot be read.
     pub fn present(self) -> Result<Self> {
         match self.usable()? {
             Content::Null => Err(self.missing()),
@@ -131,7 +137,8 @@ impl Tree {
         }
     }
 
-    /// Returns `None` also for an empty text.
+    /// Parses this scalar, without the whitespace around it. Returns `None` if it is missing or
+    /// empty.
     pub fn optional<T: FromStr<Err: Display>>(&self) -> Result<Option<T>> {
         let text = Some(self.verbatim()?.trim()).filter(|text| !text.is_empty());
         if text.is_some_and(|text| text.len() > LONGEST_VALUE) {
@@ -141,11 +148,12 @@ impl Tree {
         parsed.transpose().map_err(|error| self.mistake(error))
     }
 
+    /// Parses this scalar, without the whitespace around it. Fails if it is missing or empty.
     pub fn required<T: FromStr<Err: Display>>(&self) -> Result<T> {
         self.optional()?.ok_or_else(|| self.missing())
     }
 
-    /// Returns the text as it was written, which is empty if it is missing.
+    /// Returns the text of this scalar as it was written. A missing scalar gives the empty text.
     pub fn verbatim(&self) -> Result<&str> {
         match self.usable()? {
             Content::Null => Ok(""),
@@ -154,12 +162,12 @@ impl Tree {
         }
     }
 
-    /// Whether this is the given text.
+    /// Whether this scalar is exactly `text`.
     pub fn is(&self, text: &str) -> Result<bool> {
         Ok(self.verbatim()? == text)
     }
 
-    /// A flag that is missing is false.
+    /// Parses this scalar as a boolean. A scalar that is missing or empty is false.
     pub fn flag(&self) -> Result<bool> {
         match self.verbatim()?.to_ascii_lowercase().as_str() {
             "true" | "yes" | "on" => Ok(true),
@@ -168,15 +176,18 @@ impl Tree {
         }
     }
 
+    /// Returns an error that says `what` is wrong, with the keys and the line of this part.
     pub fn mistake(&self, what: impl Display) -> anyhow::Error {
         self.mistake_at(&self.path, &what)
     }
 
-    /// Names a mistake that is about this part's key, and so lies in the mapping round it.
+    /// Returns an error about this part's key. It names the line of the key, and the keys that lead
+    /// to the enclosing `mapping`.
     pub(super) fn mistake_in_key(&self, mapping: &Self, what: impl Display) -> anyhow::Error {
         self.mistake_at(&mapping.path, &what)
     }
 
+    /// Returns the content of this part, and fails if it cannot be read.
     pub(super) fn usable(&self) -> Result<&Content> {
         match self.content() {
             Content::Unusable(why) => Err(self.mistake(why)),
@@ -188,8 +199,9 @@ impl Tree {
         &self.node.content
     }
 
-    /// A part that is missing has the place of the mapping that lacks it.
-    fn child(&self, path: String, mut node: Node) -> Self {
+    /// Wraps `node` as a part of this document. A missing node has no position of its own, so it
+    /// gets that of the mapping which lacks it.
+    fn child(&self, path: String, mut node: YamlNode) -> Self {
         if node.start.line() == 0 {
             node.start = self.node.start;
         }
@@ -197,6 +209,7 @@ impl Tree {
         Self { node, path, hint }
     }
 
+    /// Returns the error for a required part that is missing.
     fn missing(&self) -> anyhow::Error {
         let (parent, key) = self.path.rsplit_once('.').unwrap_or(("", &self.path));
         match self.node.start.line() {
@@ -216,7 +229,7 @@ impl Tree {
 mod tests {
     use super::*;
 
-    fn complaint(text: &str) -> String {
+    fn error_message(text: &str) -> String {
         let value = Tree::parse(text).and_then(|tree| tree.get("b").required::<String>());
         value.unwrap_err().to_string()
     }
@@ -254,20 +267,23 @@ mod tests {
     }
 
     #[test]
-    fn a_mistake_is_named_with_its_line_and_its_cure() {
+    fn a_mistake_is_named_with_its_line_and_how_to_fix_it() {
         for (text, expected) in [
             ("a: 1\nb: !edge", "b: unknown YAML tag !edge"),
             ("b: 1\nb: 2", "b: duplicate key"),
             ("b:\n\tc: 1", "indent with spaces"),
             ("b:\n\t- c", "indent with spaces"),
             ("a: 1\nb: [}", "column 4"),
-            ("a: 1\n<<: 5", "`<<` may stand once"),
+            ("a: 1\n<<: 5", "`<<` may appear only once"),
             ("a: 1\nb:\u{a0}2", "no-break space"),
         ] {
-            let complaint = complaint(text);
-            let is_named = complaint.contains(expected) && complaint.contains("at line 2");
-            assert!(is_named, "{text}: {complaint}");
+            let message = error_message(text);
+            let is_named = message.contains(expected) && message.contains("at line 2");
+            assert!(is_named, "{text}: {message}");
         }
-        assert_eq!(complaint("b: &b [*b]"), "an alias stands inside its anchor");
+        assert_eq!(
+            error_message("b: &b [*b]"),
+            "an alias is used inside its own anchor"
+        );
     }
 }

@@ -1,4 +1,4 @@
-//! Reading a [`Tree`] into a type that derives `Deserialize`.
+//! Deserializes a [`Tree`] into a type that derives `Deserialize`.
 
 use std::{fmt, vec};
 
@@ -8,56 +8,64 @@ use super::Tree;
 use super::yaml::Content;
 
 impl Tree {
+    /// Deserializes this part of the document. An error names the keys and the line of the mistake.
     pub fn read<T: DeserializeOwned>(&self) -> anyhow::Result<T> {
-        T::deserialize(Reader(self)).map_err(|error| error.placed(|what| self.mistake(what)))
+        T::deserialize(TreeDeserializer(self))
+            .map_err(|error| error.located(|what| self.mistake(what)))
     }
 }
 
+/// An error from deserializing a [`Tree`].
 #[derive(Debug)]
-enum Error {
-    /// serde made this message, and does not know where in the document it belongs.
-    Unplaced(String),
-    Placed(anyhow::Error),
+enum ReadError {
+    /// A message from serde, which does not know where in the document the mistake is.
+    Unlocated(String),
+    /// An error that already names the keys and the line of the mistake.
+    Located(anyhow::Error),
 }
 
-type Result<T> = std::result::Result<T, Error>;
+type Result<T> = std::result::Result<T, ReadError>;
 
-impl Error {
-    fn placed(self, place: impl FnOnce(String) -> anyhow::Error) -> anyhow::Error {
+impl ReadError {
+    /// Returns an error that says where the mistake is. `locate` adds that to a message which lacks
+    /// it.
+    fn located(self, locate: impl FnOnce(String) -> anyhow::Error) -> anyhow::Error {
         match self {
-            Self::Unplaced(what) => place(what),
-            Self::Placed(error) => error,
+            Self::Unlocated(what) => locate(what),
+            Self::Located(error) => error,
         }
     }
 }
 
-impl From<anyhow::Error> for Error {
+impl From<anyhow::Error> for ReadError {
     fn from(error: anyhow::Error) -> Self {
-        Self::Placed(error)
+        Self::Located(error)
     }
 }
 
-impl fmt::Display for Error {
+impl fmt::Display for ReadError {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Unplaced(what) => what.fmt(f),
-            Self::Placed(error) => error.fmt(f),
+            Self::Unlocated(what) => what.fmt(f),
+            Self::Located(error) => error.fmt(f),
         }
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for ReadError {}
 
-impl de::Error for Error {
+impl de::Error for ReadError {
     fn custom<T: fmt::Display>(what: T) -> Self {
-        Self::Unplaced(what.to_string())
+        Self::Unlocated(what.to_string())
     }
 }
 
-struct Reader<'a>(&'a Tree);
+/// The serde deserializer for one part of a document.
+struct TreeDeserializer<'a>(&'a Tree);
 
-impl Reader<'_> {
-    /// Unlike a mapping or a list, a scalar has no empty form that could stand for a missing one.
+impl TreeDeserializer<'_> {
+    /// Returns the text of a scalar, and fails if it is missing. A missing mapping or list is read
+    /// as an empty one, but a scalar has no such empty form.
     fn text(&self) -> Result<&str> {
         match self.0.is_missing() {
             true => Err(self.0.mistake("it has no value").into()),
@@ -66,8 +74,8 @@ impl Reader<'_> {
     }
 }
 
-impl<'de> de::Deserializer<'de> for Reader<'_> {
-    type Error = Error;
+impl<'de> de::Deserializer<'de> for TreeDeserializer<'_> {
+    type Error = ReadError;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
         match self.0.usable()? {
@@ -106,12 +114,12 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
     }
 
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
-        visitor.visit_seq(Items(self.0.items()?.into_iter()))
+        visitor.visit_seq(ListAccess(self.0.items()?.into_iter()))
     }
 
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
         let mapping = &self.0.clone().mapping()?;
-        visitor.visit_map(Entries {
+        visitor.visit_map(MappingAccess {
             mapping,
             keys: Vec::from_iter(mapping.keys()).into_iter(),
             value: Tree::default(),
@@ -133,30 +141,33 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
     }
 }
 
+/// Deserializes an item of a list or a value of a mapping, and locates any error at that part.
 fn read_part<'de, S: DeserializeSeed<'de>>(seed: S, part: &Tree) -> Result<S::Value> {
-    let value = seed.deserialize(Reader(part));
-    Ok(value.map_err(|error| error.placed(|what| part.mistake(what)))?)
+    let value = seed.deserialize(TreeDeserializer(part));
+    Ok(value.map_err(|error| error.located(|what| part.mistake(what)))?)
 }
 
-struct Items(vec::IntoIter<Tree>);
+/// The items of a list that serde has yet to read.
+struct ListAccess(vec::IntoIter<Tree>);
 
-impl<'de> de::SeqAccess<'de> for Items {
-    type Error = Error;
+impl<'de> de::SeqAccess<'de> for ListAccess {
+    type Error = ReadError;
 
     fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>> {
         self.0.next().map(|item| read_part(seed, &item)).transpose()
     }
 }
 
-struct Entries<'a> {
+/// A mapping, with the keys that serde has yet to read.
+struct MappingAccess<'a> {
     mapping: &'a Tree,
     keys: vec::IntoIter<&'a str>,
     /// The value of the key that was read last.
     value: Tree,
 }
 
-impl<'de> de::MapAccess<'de> for Entries<'_> {
-    type Error = Error;
+impl<'de> de::MapAccess<'de> for MappingAccess<'_> {
+    type Error = ReadError;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>> {
         let Some(key) = self.keys.next() else {
@@ -164,9 +175,10 @@ impl<'de> de::MapAccess<'de> for Entries<'_> {
         };
         self.value = self.mapping.get(key);
         self.value.usable()?;
-        let place = |error: Error| error.placed(|it| self.value.mistake_in_key(self.mapping, it));
+        let locate =
+            |error: ReadError| error.located(|it| self.value.mistake_in_key(self.mapping, it));
         Ok(Some(
-            seed.deserialize(key.into_deserializer()).map_err(place)?,
+            seed.deserialize(key.into_deserializer()).map_err(locate)?,
         ))
     }
 
