@@ -25,7 +25,7 @@ pub const DEFAULT_AUTH: &str = "/etc/slotup/auth.json";
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Config {
     #[serde(deserialize_with = "or_default")]
-    pub slots: Slots,
+    pub slots: SlotSettings,
     #[serde(deserialize_with = "or_default")]
     pub env: EnvSettings,
     /// The name of this board. If it is `None`, each name in the device tree's `compatible` counts.
@@ -36,7 +36,7 @@ pub struct Config {
     #[serde(deserialize_with = "or_default")]
     pub cluster: ClusterSettings,
     #[serde(deserialize_with = "or_default")]
-    pub download: Download,
+    pub download: DownloadSettings,
     #[serde(deserialize_with = "or_default")]
     pub health: HealthSettings,
     #[serde(deserialize_with = "or_default")]
@@ -54,7 +54,7 @@ pub struct Config {
 /// The `slots` section of the configuration, which names the device of each slot.
 #[derive(Clone, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Slots {
+pub struct SlotSettings {
     #[default(Locator::Label("rootfs.a".into()))]
     pub a: Locator,
     #[default(Locator::Label("rootfs.b".into()))]
@@ -99,7 +99,7 @@ pub struct ClusterSettings {
 /// The `download` section of the configuration, which applies to images and catalogs.
 #[derive(Clone, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct Download {
+pub struct DownloadSettings {
     /// How long a connection may be silent before it is replaced.
     #[default(Span::seconds(30))]
     pub stall_timeout: Span,

@@ -8,7 +8,7 @@ use crate::cluster::{Lock, Node, Object, Peer, Upgrade, watch};
 use crate::fault::Reason;
 use crate::image::delta::{self, segment::Excerpt};
 use crate::image::packed::{self, Header, index::Index, search::Matches};
-use crate::release::Label;
+use crate::release::ImageLabel;
 use crate::slot::running::Cmdline;
 use crate::uboot::{Env, format::Form, fw_config};
 
@@ -113,7 +113,7 @@ pub fn delta(file: &[u8]) {
         "version=1\ncompatible=\nsize={SIZE}\nsha256={}",
         "0".repeat(64)
     );
-    let (label, mut rest) = (Label::parse(&label).unwrap(), file);
+    let (label, mut rest) = (ImageLabel::parse(&label).unwrap(), file);
     let read: delta::table::ReadExact = &mut |bytes| Ok(rest.read_exact(bytes)?);
     let segments = delta::table::Header::read(read, &label)
         .and_then(|header| header.segments(read, label.size, file.len() as u64));

@@ -9,7 +9,7 @@ use log::info;
 
 use crate::board::Board;
 use crate::cluster::{Client, Listing, Lock, Node, Pod, ProgressObject, Reporter, Upgrade};
-use crate::config::{Config, Download};
+use crate::config::{Config, DownloadSettings};
 use crate::fault::{Reason, fail};
 use crate::host::{Host, clock};
 use crate::kubeadm::KubeadmConfig;
@@ -57,7 +57,7 @@ pub struct Remote {
     /// The document that `run --from` names, if it names one.
     pub from: Option<Location>,
     /// The settings for fetching a catalog or an OSUpgrade.
-    documents: Download,
+    documents: DownloadSettings,
     /// The text that has come through each pipe, since a pipe can be read only once.
     pipes: RefCell<Vec<(Location, String)>>,
 }

@@ -55,7 +55,7 @@ pub fn run(board: &Board, options: Options, meter: Observer) -> Result<String> {
     }
     let view = &mut open(board, session, &options)?;
     let (ending, facts) = (make_pass(view, meter), &view.pass.facts);
-    if !facts.has_failed() && boot::due(&facts.board).is_none() {
+    if !facts.has_failed() && boot::required_step(&facts.board).is_none() {
         // No later pass may come to send the last status of a node that has finished.
         let (remote, timeout) = (
             &view.session.remote,

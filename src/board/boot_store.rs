@@ -120,10 +120,10 @@ impl BootStore {
 
     /// Checks that a power cut cannot lose the environment, unless the configuration accepts that.
     pub fn check_redundant(&self) -> Result<()> {
-        match self.environment()?.weakness() {
-            Some(weakness) if !self.allows_single_copy => fail!(
+        match self.environment()?.power_cut_risk() {
+            Some(power_cut_risk) if !self.allows_single_copy => fail!(
                 EnvironmentUnusable,
-                "{weakness}; give U-Boot two copies, or accept that risk with \
+                "{power_cut_risk}; give U-Boot two copies, or accept that risk with \
                  `env: {{allowSingleCopy: true}}` in /etc/slotup/config.yaml"
             ),
             _ => Ok(()),

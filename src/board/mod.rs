@@ -22,7 +22,7 @@ use crate::boot::Boot;
 use crate::config::Config;
 use crate::host::Host;
 use crate::release::{BoardNames, Tag};
-use crate::slot::{Block, Extent, Layout, Slot};
+use crate::slot::{BlockDevice, Extent, Layout, Slot};
 
 /// A board, as it is in this boot.
 pub struct Board {
@@ -85,7 +85,7 @@ impl Board {
 
     /// Whether `path` lies in a file system on one of the slots, and so is lost by an update.
     pub fn is_inside_a_slot(&self, path: &Path) -> bool {
-        let beneath = Block::holding(path).map(|block| block.foundations());
+        let beneath = BlockDevice::holding(path).map(|block| block.underlying_devices());
         let extents = beneath
             .iter()
             .flatten()

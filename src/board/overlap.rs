@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::fault::{Because, Reason, fail};
 use crate::image;
-use crate::slot::{Block, Device, Extent, Layout, Slot};
+use crate::slot::{BlockDevice, Device, Extent, Layout, Slot};
 use crate::uboot::Store;
 
 /// Refuses a `slot` that shares bytes with the other slot, the environment or another partition.
@@ -28,7 +28,7 @@ pub fn check_slot(layout: &Layout, store: Option<&Store>, slot: Slot) -> Result<
     }
     // Where both slots are whole disks, their partitions belong to the images.
     let is_partitioned =
-        |path: &Path| Block::at(path).is_some_and(|it| !it.partitions().is_empty());
+        |path: &Path| BlockDevice::at(path).is_some_and(|it| !it.partitions().is_empty());
     if is_partitioned(path) && layout.device(slot.other()).is_ok_and(is_partitioned) {
         return Ok(());
     }
@@ -46,11 +46,11 @@ pub fn check_slot(layout: &Layout, store: Option<&Store>, slot: Slot) -> Result<
 /// mistyped offset gives: a copy that is not valid, at a place that is in use.
 pub fn check_environment(store: &Store) -> Result<()> {
     for (device, extent) in store.devices().iter().zip(store.extents()?) {
-        let holds_files = |partition: &Block| {
+        let holds_files = |partition: &BlockDevice| {
             Device::open(&partition.node()).is_ok_and(|it| image::holds_filesystem(&it))
         };
         let overlapped = partitions_overlapping(device, &extent);
-        let own = Block::at(device).filter(|block| block.partition_of().is_some());
+        let own = BlockDevice::at(device).filter(|block| block.partition_of().is_some());
         if let Some(partition) = overlapped.into_iter().chain(own).find(holds_files)
             && let Some((copy, _)) = store.validity().into_iter().find(|(_, is_valid)| !is_valid)
         {
@@ -66,13 +66,13 @@ pub fn check_environment(store: &Store) -> Result<()> {
 }
 
 /// Returns the partitions on the disk of `device` that overlap `extent`, except `device` itself.
-fn partitions_overlapping(device: &Path, extent: &Extent) -> Vec<Block> {
-    let Some(block) = Block::at(device) else {
+fn partitions_overlapping(device: &Path, extent: &Extent) -> Vec<BlockDevice> {
+    let Some(block) = BlockDevice::at(device) else {
         return Vec::new();
     };
     let mut partitions = block.disk().partitions();
     // Linux shows an MBR's extended partition as a stub, which may reach into the first logical one.
-    let is_stub = |it: &Block| it.size() <= block.disk().sector_size().max(1024);
+    let is_stub = |it: &BlockDevice| it.size() <= block.disk().sector_size().max(1024);
     partitions.retain(|it| {
         *it != block && !is_stub(it) && Extent::of(&it.node()).is_ok_and(|it| it.overlaps(extent))
     });

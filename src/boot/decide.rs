@@ -6,7 +6,7 @@ use crate::slot::Slot;
 
 /// The step that a board which is not settled has to take first, whatever image is wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Due {
+pub enum RequiredStep {
     /// The slot records have to be brought up to date with what U-Boot or a person has done.
     Reconcile,
     /// The running slot is on trial. Its health gates have to run, and then it is confirmed or
@@ -17,7 +17,7 @@ pub enum Due {
     /// `run` has armed a slot, but the hold keeps it from rebooting.
     Held,
     /// `run` leaves the board alone, because the next step is up to a person.
-    Console,
+    NeedsPerson,
 }
 
 /// The next step towards having a wanted image armed in the spare slot of a settled board.
@@ -40,25 +40,29 @@ pub enum SlotStep {
 }
 
 /// Returns the step that the board has to take first, or `None` if the board is settled.
-pub fn due(state: &State) -> Option<Due> {
+pub fn required_step(state: &State) -> Option<RequiredStep> {
     let requester = state.next.and_then(|next| state.requester_of(next));
     Some(match state.situation() {
         Situation::Settled => return None,
-        Situation::FellBack | Situation::BootloaderIgnored | Situation::StrayFlag => Due::Reconcile,
-        Situation::Trial => Due::RunGates,
-        Situation::RollingBack => Due::Reboot,
+        Situation::FellBack | Situation::BootloaderIgnored | Situation::StrayFlag => {
+            RequiredStep::Reconcile
+        }
+        Situation::Trial => RequiredStep::RunGates,
+        Situation::RollingBack => RequiredStep::Reboot,
         Situation::Armed => match requester {
-            Some(Requester::Cluster | Requester::File) if state.hold => Due::Held,
-            Some(Requester::Cluster | Requester::File) => Due::Reboot,
-            _ => Due::Console,
+            Some(Requester::Cluster | Requester::File) if state.hold => RequiredStep::Held,
+            Some(Requester::Cluster | Requester::File) => RequiredStep::Reboot,
+            _ => RequiredStep::NeedsPerson,
         },
-        Situation::Rescue | Situation::Unconfirmed | Situation::Diverted => Due::Console,
+        Situation::Rescue | Situation::Unconfirmed | Situation::Diverted => {
+            RequiredStep::NeedsPerson
+        }
     })
 }
 
 /// Returns the next step towards the wanted image in the `spare` slot. `request` describes that
 /// image, as the record that the slot would get.
-pub fn towards(request: &Record, state: &State, spare: Slot) -> SlotStep {
+pub fn next_step_towards(request: &Record, state: &State, spare: Slot) -> SlotStep {
     let present = state.records[spare]
         .as_ref()
         .filter(|record| record.is_same_image(request));

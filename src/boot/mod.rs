@@ -34,8 +34,8 @@ pub mod script;
 mod state;
 mod transition;
 
-pub use decide::{Due, SlotStep, due, towards};
+pub use decide::{RequiredStep, SlotStep, next_step_towards, required_step};
 pub use fallback::check_fallback;
 pub use record::{Record, Requester, SlotState, Why};
-pub use state::{Boot, RECORDS, Situation, State, counts_in_vain, is_state_variable};
+pub use state::{Boot, RECORDS, Situation, State, counts_without_limit, is_state_variable};
 pub use transition::Rollback;

@@ -295,7 +295,7 @@ impl Record {
                 .ok(),
             digest: Some(Digest::of("")),
             size: Some(999_999_999_999),
-            kubernetes: Some(Kubernetes::LAST),
+            kubernetes: Some(Kubernetes::MAX),
             is_kubeadm_due: true,
             by: Some(Requester::Rollback),
             boot: tag,

@@ -22,7 +22,7 @@ const OPTIONAL_ROOT: &str = "ab_root";
 pub const WATCHDOG: &str = "ab_watchdog";
 
 /// Whether `altbootcmd` is that of the shipped script, in any version.
-pub fn is_ours(env: &Env) -> bool {
+pub fn is_shipped(env: &Env) -> bool {
     words(env, "altbootcmd")
         .iter()
         .any(|word| word == "ab_other")
@@ -31,7 +31,7 @@ pub fn is_ours(env: &Env) -> bool {
 /// Whether this environment calls the shipped script without holding it. On a Mono Gateway, for
 /// example, this environment has the A/B state, and the firmware's environment has the script.
 pub fn is_elsewhere(env: &Env) -> bool {
-    is_ours(env) && env.get("ab_other").is_none() && env.get("ab_boot").is_none()
+    is_shipped(env) && env.get("ab_other").is_none() && env.get("ab_boot").is_none()
 }
 
 /// Returns the version of the shipped script in `env`. Returns `None` if that script is not there,

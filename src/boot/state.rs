@@ -338,7 +338,7 @@ pub fn is_state_variable(name: &str, slot_variable: &str) -> bool {
 }
 
 /// Whether U-Boot counts boots but has no `bootlimit`, so that it would never fall back.
-pub fn counts_in_vain(env: &Env) -> bool {
+pub fn counts_without_limit(env: &Env) -> bool {
     is_nonzero(env, "upgrade_available") && !is_nonzero(env, "bootlimit")
 }
 

@@ -67,7 +67,7 @@ impl State {
             Situation::Settled => Ok(spare),
             Situation::Armed if self.requester_of(spare) != Some(Requester::Rollback) => Ok(spare),
             _ => bail!(
-                "slot {spare} cannot be overwritten now, because it is the way back: {}",
+                "slot {spare} cannot be overwritten now, because the board may need to boot it: {}",
                 self.describe()
             ),
         }

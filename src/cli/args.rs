@@ -117,7 +117,7 @@ Examples:
   slotup env set bootdelay=3 bootlimit=5
   slotup env import /etc/slotup/uboot.env"
     )]
-    Env(Env),
+    Env(EnvCommand),
     /// Check all that an update needs, and say how to fix it
     #[command(after_help = "Example:\n  slotup doctor")]
     Doctor,
@@ -201,7 +201,7 @@ pub enum Switch {
 }
 
 #[derive(Subcommand)]
-pub enum Env {
+pub enum EnvCommand {
     /// Print every variable
     List,
     /// Print one variable's value

@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 
-use super::args::{Env, OnBoard};
+use super::args::{EnvCommand, OnBoard};
 use crate::board::Board;
 use crate::config::{Config, Locator};
 use crate::fault::fail;
@@ -43,7 +43,7 @@ pub fn open_board(
 
     let needs_running_slot = match command {
         OnBoard::Status { .. } | OnBoard::Rollback { .. } | OnBoard::Hold { .. } => true,
-        OnBoard::Env(command) => matches!(command, Env::Init { .. }),
+        OnBoard::Env(command) => matches!(command, EnvCommand::Init { .. }),
         // If `env` cannot be read, U-Boot's slot variable may not be the default one. `run` then ends
         // the trial only if `altbootcmd` sets the default one, and otherwise leaves that to U-Boot.
         OnBoard::Run(run)

@@ -131,7 +131,10 @@ fn open_for_label(source: &Location, open: impl Fn() -> Result<Opened>) -> Resul
 }
 
 /// A packed image says what the arguments leave out.
-fn request(arguments: args::Install, settings: &config::Download) -> Result<InstallRequest> {
+fn request(
+    arguments: args::Install,
+    settings: &config::DownloadSettings,
+) -> Result<InstallRequest> {
     let source = Location::from_argument(&arguments.source)?;
     let format = Format::raw_if(arguments.raw);
     let open = || Opened::new(&source, format, settings, ATTEMPT, &mut |_| {});

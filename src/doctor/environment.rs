@@ -26,9 +26,9 @@ pub fn check(board: &Board, notes: &mut Notes) {
     }
     let fix = "give U-Boot two copies, in erase blocks of their own";
     if notes.require(board.store.check_redundant(), fix).is_some()
-        && let Some(weakness) = store.weakness()
+        && let Some(power_cut_risk) = store.power_cut_risk()
     {
-        notes.warn(weakness, fix);
+        notes.warn(power_cut_risk, fix);
     }
     let fix = "set it to the running slot with `slotup env set`";
     if let Some(state) = notes.require(board.store.read(), fix) {

@@ -60,7 +60,7 @@ fn boot_script(board: &Board, env: &Env, booted: Option<u32>, notes: &mut Notes)
             false => notes.fine("a current boot script started this kernel"),
         };
     }
-    if script::is_ours(env) && script::version(env) < Some(script::VERSION) {
+    if script::is_shipped(env) && script::version(env) < Some(script::VERSION) {
         notes.warn(OUTDATED, IMPORT);
     }
     match &gaps(env, &board.config.env.slot_variable)[..] {

@@ -12,7 +12,7 @@ use super::verdict::GateFailure;
 use crate::board::Board;
 use crate::boot::{Record, Requester, Why};
 use crate::cluster::{Client, Node, Upgrade, check_may_follow_upgrades};
-use crate::config::Download;
+use crate::config::DownloadSettings;
 use crate::fault::{Reason, fail};
 use crate::host::files_if_present;
 use crate::host::hooks::{self, Point};
@@ -127,7 +127,7 @@ fn foreign_name(
     origin: &Origin,
     digest: Option<Digest>,
     names: &BoardNames,
-    settings: &Download,
+    settings: &DownloadSettings,
 ) -> Result<Option<String>> {
     let read = |location: &Location| match location.is_pipe() {
         true => Err(Reason::SourceUnavailable.error("a pipe is read only once")),
@@ -140,7 +140,7 @@ fn foreign_name(
         .collect();
     let is_ours = entries
         .iter()
-        .any(|it| names.admit(it.compatible.as_deref()));
+        .any(|it| names.accepts(it.compatible.as_deref()));
     let Some(entry) = entries.first().filter(|_| !is_ours) else {
         return Ok(None);
     };

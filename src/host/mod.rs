@@ -150,7 +150,7 @@ pub fn check_no_misspelling_of(folder: &Path) -> Result<()> {
         *path != folder
             && path.is_dir()
             && !typed.ends_with('~')
-            && (is_longer || text::is_near(&typed, &wanted))
+            && (is_longer || text::is_typo_of(&typed, &wanted))
     };
     let beside = folder.parent().and_then(|it| visible_files(it).ok());
     match beside.iter().flatten().find(is_misspelling) {

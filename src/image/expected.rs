@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::Stream;
 use super::stream::SizeHint;
 use crate::fault::fail;
-use crate::release::{Digest, Label};
+use crate::release::{Digest, ImageLabel};
 use crate::slot::Device;
 
 /// What is known of the raw image beforehand.
@@ -24,14 +24,14 @@ impl Expected {
     }
 
     /// Refuses a packed image that says it is another.
-    pub fn check_label(self, label: &Label, device: &Device) -> Result<()> {
+    pub fn check_label(self, label: &ImageLabel, device: &Device) -> Result<()> {
         self.check_digest(label)?;
         check_capacity(self.compare(SizeHint::Exactly(label.size), None)?, device)
     }
 
-    pub fn check_digest(self, label: &Label) -> Result<()> {
+    pub fn check_digest(self, label: &ImageLabel) -> Result<()> {
         if let Some(wanted) = self.digest.filter(|&wanted| wanted != label.digest) {
-            let Label {
+            let ImageLabel {
                 version, digest, ..
             } = label;
             fail!(

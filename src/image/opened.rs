@@ -6,7 +6,7 @@ use log::warn;
 use super::packed::Header;
 use super::{Observer, Progress};
 use crate::fault::fail;
-use crate::release::{Digest, Label};
+use crate::release::{Digest, ImageLabel};
 use crate::source::{Attempt, Authenticity, Location, Source};
 use crate::wait::{self, Backoff};
 use crate::{config, text};
@@ -41,7 +41,7 @@ pub struct Opened {
     pub(super) header: Option<Header>,
     /// The whole file is fetched, and has to have this digest.
     pub file_digest: Option<Digest>,
-    settings: config::Download,
+    settings: config::DownloadSettings,
     attempt: Attempt,
 }
 
@@ -49,7 +49,7 @@ impl Opened {
     pub fn new(
         location: &Location,
         format: Format,
-        settings: &config::Download,
+        settings: &config::DownloadSettings,
         attempt: Attempt,
         observer: Observer,
     ) -> Result<Self> {
@@ -114,7 +114,7 @@ impl Opened {
     }
 
     /// What a packed image says of itself.
-    pub fn label(&self) -> Option<&Label> {
+    pub fn label(&self) -> Option<&ImageLabel> {
         self.header.as_ref().map(|header| &header.label)
     }
 }

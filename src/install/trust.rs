@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use crate::board::Board;
 use crate::boot::Record;
 use crate::fault::{Because, Reason, fail};
-use crate::release::{Label, PublicKey, Signature, Version};
+use crate::release::{ImageLabel, PublicKey, Signature, Version};
 use crate::{host, text};
 
 const DEFAULT_FOLDER: &str = "/etc/slotup/keys";
@@ -73,7 +73,7 @@ fn read_keys(folder: &Path, may_be_absent: bool) -> Result<Vec<PublicKey>> {
     }
     let mut keys = Vec::new();
     for path in files {
-        let found = PublicKey::all_in(&text::read_file(&path)?);
+        let found = PublicKey::parse_all(&text::read_file(&path)?);
         keys.extend(found.with_context(|| path.display().to_string())?);
     }
     Ok(keys)
@@ -87,7 +87,7 @@ impl Provenance {
         &self,
         board: &Board,
         request: &Record,
-        packed: impl FnOnce() -> Result<Option<Label>>,
+        packed: impl FnOnce() -> Result<Option<ImageLabel>>,
     ) -> Result<()> {
         let trusted = match self.is_waived {
             true => Keys {
@@ -138,7 +138,7 @@ impl Provenance {
         // The catalog may spell the version otherwise than the signer did.
         let spelling = spelling.filter(|its| its == version);
         let is_signed_as = |version: &Version, compatible: &Option<String>| {
-            let label = Label {
+            let label = ImageLabel {
                 version: version.clone(),
                 compatible: compatible.clone(),
                 size,

@@ -6,7 +6,7 @@ use anyhow::Result;
 use super::config::KubeadmConfig;
 use crate::cluster::{Node, Peer, Pod};
 use crate::fault::fail;
-use crate::release::{Image, Kubernetes};
+use crate::release::{CatalogEntry, Kubernetes};
 
 /// A kubelet may be this many minor versions behind the apiserver.
 const KUBELET_SKEW: i128 = 3;
@@ -82,9 +82,9 @@ pub fn explain_old_kubelet(peer: &Peer, version: Kubernetes) -> String {
 }
 
 /// Checks that kubeadm could take each step of an upgrade `path` that starts at `from`.
-pub fn check_steps(mut from: Option<Kubernetes>, path: &[Image]) -> Result<()> {
+pub fn check_steps(mut from: Option<Kubernetes>, path: &[CatalogEntry]) -> Result<()> {
     for image in path {
-        let Some(to) = image.kubernetes().filter(|&to| to <= Kubernetes::LAST) else {
+        let Some(to) = image.kubernetes().filter(|&to| to <= Kubernetes::MAX) else {
             fail!(
                 InvalidCatalog,
                 "this node has kubeadm, so the catalog's entry for {} needs the key `kubernetes`, \

@@ -435,14 +435,14 @@ pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result
         }
         history.is_down &= has_lock
             || me.has_cordon_mark
-            || boot::due(&member.board).is_some()
+            || boot::required_step(&member.board).is_some()
             || member.board.is_kubeadm_due();
         history
             .was_ready_at_lock
             .take_if(|was_ready| !has_lock || !*was_ready && me.is_ready);
         let asks_soak = |offer: &Offer| {
             let is_its = |(image, (tag, _), _)| (image, tag) == (offer.image, offer.upgrade.tag);
-            offer.upgrade.soak.is_asked() && history.armed.is_some_and(is_its)
+            offer.upgrade.soak.is_enabled() && history.armed.is_some_and(is_its)
         };
         history.owes_soak &= world.cluster.offers.iter().any(asks_soak);
         history.is_refused &= member.pass.facts.refused.is_some() && after.is_some();

@@ -115,7 +115,7 @@ fn check_rest(world: &World) -> Result<(), String> {
                     .cluster
                     .offers
                     .iter()
-                    .any(|offer| offer.upgrade.soak.is_asked())
+                    .any(|offer| offer.upgrade.soak.is_enabled())
         });
         let completed = running.map(|image| Node::image_label(image.digest()));
         broken_if(

@@ -26,7 +26,7 @@ pub struct Authorization {
 }
 
 impl Authorization {
-    pub fn new(given_url: Url, settings: &config::Download) -> Self {
+    pub fn new(given_url: Url, settings: &config::DownloadSettings) -> Self {
         Self {
             logins: Arc::new(logins(settings)),
             given_url,
@@ -115,7 +115,7 @@ impl Authorization {
 }
 
 /// Reads the logins in `download.auth`. A missing file is an error, unless it is the default file.
-pub fn logins(settings: &config::Download) -> Result<Logins> {
+pub fn logins(settings: &config::DownloadSettings) -> Result<Logins> {
     let is_absent = |path: &&PathBuf| {
         path.ends_with(&config::DEFAULT_AUTH[1..]) && !path.is_symlink() && !path.exists()
     };

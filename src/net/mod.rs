@@ -24,7 +24,7 @@ pub use self::dialer::Dialer;
 pub use self::failure::unreachable;
 pub use self::proxy::ProxyRules;
 pub use self::tls::{Identity, Tls, certificates};
-pub use self::trickle::{least_bytes, trickle_window};
+pub use self::trickle::{minimum_bytes, trickle_window};
 pub use self::trust::Roots;
 pub use self::url::Url;
 pub use self::web::{Web, check_settings, header};

@@ -83,7 +83,7 @@ pub fn stays_on_loopback(url: &Url) -> bool {
 }
 
 /// Whether a download from `url` takes a trusted path, so that nobody on the way can change it.
-pub fn is_protected(url: &Url) -> bool {
+pub fn is_trusted_path(url: &Url) -> bool {
     url.is_https() || stays_on_loopback(url)
 }
 

@@ -9,7 +9,7 @@ use super::{Web, proxy};
 /// registry answers it. A registry that does use TLS answers plain http with 400 or not at all.
 /// Plain http is tried only if the URL gives a port, because it would otherwise reach port 80,
 /// which is another server's.
-pub fn enter(web: &mut Web) {
+pub fn prepare_client(web: &mut Web) {
     if web.url.is_https()
         && web.url.uri().port().is_some()
         && proxy::stays_on_loopback(&web.url)

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ureq::Error;
 use ureq::unversioned::transport::{Buffers, NextTimeout, Transport};
 
-use crate::config::Download;
+use crate::config::DownloadSettings;
 
 /// The minimum rate, in bytes a second. It is a quarter of what a modem of 9600 baud carries.
 const SLOWEST_RATE: u64 = 256;
@@ -56,7 +56,7 @@ impl Transport for TrickleGuard {
         let has_input = self.inner.await_input(timeout)?;
         self.waited += start.elapsed();
         self.received += self.buffers().input().len().saturating_sub(before) as u64;
-        if self.received >= least_bytes(self.window) {
+        if self.received >= minimum_bytes(self.window) {
             (self.waited, self.received) = (Duration::ZERO, 0);
         }
         Ok(has_input)
@@ -68,13 +68,13 @@ impl Transport for TrickleGuard {
 }
 
 /// Returns how long a download may stay below the minimum rate.
-pub fn trickle_window(settings: &Download) -> Duration {
+pub fn trickle_window(settings: &DownloadSettings) -> Duration {
     SHORTEST_WINDOW
         .max(settings.give_up_after.0)
         .max(settings.stall_timeout.0)
 }
 
 /// Returns how many bytes have to arrive within `window` to meet the minimum rate.
-pub fn least_bytes(window: Duration) -> u64 {
+pub fn minimum_bytes(window: Duration) -> u64 {
     (window.as_secs_f64() * SLOWEST_RATE as f64) as u64
 }

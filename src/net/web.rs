@@ -53,7 +53,7 @@ pub struct Web {
     pub bypasses_caches: bool,
     /// Whether any request so far has left the trusted paths, so that someone on the way could have
     /// changed its response.
-    pub is_exposed: bool,
+    pub has_left_trusted_path: bool,
     /// Whether the server is an OCI registry, whose authentication challenges are answered.
     pub(super) is_registry: bool,
     /// Whether the URL is that of a registry's blob, and so names its content by a digest.
@@ -68,7 +68,7 @@ type ExtraHeader<'a> = Option<(&'a str, &'a str)>;
 
 impl Web {
     /// Fetches a catalog or an OSUpgrade as text. Fails if the server sends a web page instead.
-    pub fn fetch_text(url: Url, settings: &config::Download) -> Result<String> {
+    pub fn fetch_text(url: Url, settings: &config::DownloadSettings) -> Result<String> {
         let mut web = Self::new(url, settings)?;
         let text = text::read(&web.fetch("*/*")?[..])?;
         if text::is_web_page(text.as_bytes()) {
@@ -82,7 +82,7 @@ impl Web {
     }
 
     /// Makes a client for `url`, and sends no request yet. Fails if `download.caFile` is unusable.
-    pub fn new(url: Url, settings: &config::Download) -> Result<Self> {
+    pub fn new(url: Url, settings: &config::DownloadSettings) -> Result<Self> {
         let listed = settings.ca_file.as_ref().map(|path| {
             let pem = text::read_file_bytes(path).context("download.caFile")?;
             certificates(&pem).with_context(|| format!("download.caFile {}", path.display()))
@@ -107,7 +107,7 @@ impl Web {
             document_deadline: None,
             document_timeout: document_timeout.max(settings.stall_timeout.0),
             bypasses_caches: false,
-            is_exposed: false,
+            has_left_trusted_path: false,
             is_registry: false,
             is_blob: false,
             login_hint: None,
@@ -117,7 +117,7 @@ impl Web {
 
     /// Points this client at a registry's blob. Because the blob's digest protects its content, a
     /// request for it may be redirected to a URL without TLS.
-    pub fn turn_to_blob(&mut self, blob: Url) {
+    pub fn point_at_blob(&mut self, blob: Url) {
         (self.url, self.is_blob) = (blob, true);
     }
 
@@ -142,7 +142,7 @@ impl Web {
         if response.status() != 200 {
             return Err(self.refusal(response.status()));
         }
-        text::read_saved(response.into_body().into_reader())
+        text::read_raw(response.into_body().into_reader())
             .with_context(|| format!("cannot read {}", self.url))
             .because(Reason::DownloadFailed)
     }
@@ -201,7 +201,7 @@ impl Web {
 
     /// Returns how much of the server's `Retry-After` is left, and the status that came with it.
     /// Returns `None` if the URL may be requested now.
-    pub fn busy(&self) -> Option<(Duration, StatusCode)> {
+    pub fn retry_after_left(&self) -> Option<(Duration, StatusCode)> {
         let mut all = locked(&BUSY_URLS);
         all.retain(|(.., until)| !until.has_passed());
         let (_, status, until) = all.iter().find(|(url, ..)| *url == self.url)?;
@@ -209,7 +209,7 @@ impl Web {
     }
 
     fn check_not_busy(&self) -> Result<()> {
-        match self.busy() {
+        match self.retry_after_left() {
             Some((_, status)) => fail!(
                 DownloadFailed,
                 "{} answers {status}, and asks with Retry-After to be tried again later",
@@ -225,11 +225,11 @@ impl Web {
         // weaken that path. An image or a blob is checked against its digest.
         let is_as_secure = |next: &Url| match first.is_https() {
             true => next.is_https(),
-            false => proxy::is_protected(next) || !proxy::is_protected(&first),
+            false => proxy::is_trusted_path(next) || !proxy::is_trusted_path(&first),
         };
         let is_document = self.document_deadline.is_some() && !self.is_blob;
         for _ in 0..=MAX_REDIRECTS {
-            self.is_exposed |= !proxy::is_protected(&url);
+            self.has_left_trusted_path |= !proxy::is_trusted_path(&url);
             self.login_hint = self.authorization.why_no_login(&url);
             let response = match repository_in(&url) {
                 Some(repository) if self.is_registry => {
@@ -364,7 +364,7 @@ fn repository_in(url: &Url) -> Option<&str> {
 
 /// Checks for mistakes in the download settings and the proxy variables that would make downloads
 /// fail. It sends no request.
-pub fn check_settings(settings: &config::Download) -> Result<()> {
+pub fn check_settings(settings: &config::DownloadSettings) -> Result<()> {
     for scheme in ["http", "https"] {
         let url: Url = format!("{scheme}://server.invalid").parse()?;
         proxy::from_environment(&url, ProxyRules::Curl)?;

@@ -24,14 +24,14 @@ impl BoardNames {
 
     /// Whether an image for the board `image_board` may be installed on this board. An image that
     /// names no board may be installed on any.
-    pub fn admit(&self, image_board: Option<&str>) -> bool {
+    pub fn accepts(&self, image_board: Option<&str>) -> bool {
         image_board.is_none_or(|name| self.all().iter().any(|ours| ours == name))
     }
 
     /// Fails with `IncompatibleImage` if an image for the board `image_board` may not be installed
     /// on this board.
     pub fn check(&self, image_board: Option<&str>) -> Result<()> {
-        let Some(wanted) = image_board.filter(|_| !self.admit(image_board)) else {
+        let Some(wanted) = image_board.filter(|_| !self.accepts(image_board)) else {
             return Ok(());
         };
         match &self.configured {

@@ -21,7 +21,7 @@ pub struct Catalog {
     /// The versions that are never installed.
     pub(super) blocked: Vec<Version>,
     pub(super) stepping: Stepping,
-    pub(super) images: Vec<Image>,
+    pub(super) images: Vec<CatalogEntry>,
     pub(super) unusable: Vec<UnusableEntry>,
 }
 
@@ -36,7 +36,7 @@ pub(super) enum Stepping {
 
 /// One entry of a catalog's `images`, which describes an image and says where to fetch it.
 #[derive(Clone, Debug, PartialEq, Hash)]
-pub struct Image {
+pub struct CatalogEntry {
     pub version: Version,
     pub url: String,
     /// The SHA-256 digest of the raw image.
@@ -73,7 +73,7 @@ pub(super) struct UnusableEntry {
     pub problem: String,
 }
 
-impl Image {
+impl CatalogEntry {
     /// Returns the version of the Kubernetes in the image. That is the entry's `kubernetes`, or
     /// else the image's own version if it looks like one of Kubernetes.
     pub fn kubernetes(&self) -> Option<Kubernetes> {
@@ -147,7 +147,7 @@ impl Catalog {
     }
 
     /// Returns a message for each entry that is skipped, which says what is wrong with it.
-    pub fn flaws(&self) -> impl Iterator<Item = &str> {
+    pub fn skipped_entries(&self) -> impl Iterator<Item = &str> {
         self.unusable.iter().map(|entry| entry.problem.as_str())
     }
 
@@ -195,7 +195,7 @@ fn check_spelling(mapping: &Tree, safety_key: &str) -> Result<()> {
         // If the correct key is there too, a key with the same stem is suspect only if it could be
         // a second list of blocked versions.
         let is_needed = is_missing || is_list && mapping.get(key).items().is_ok();
-        *key != safety_key && (text::is_near(key, safety_key) || has_same_stem && is_needed)
+        *key != safety_key && (text::is_typo_of(key, safety_key) || has_same_stem && is_needed)
     };
     match mapping.keys().find(is_meant) {
         Some(key) => Err(mapping
@@ -208,7 +208,7 @@ fn check_spelling(mapping: &Tree, safety_key: &str) -> Result<()> {
 /// Refuses `safety_key`, or a misspelling of it, in a mapping where it would have no effect.
 /// `place` says where the key belongs.
 fn check_absent(mapping: &Tree, safety_key: &str, place: &str) -> Result<()> {
-    match mapping.keys().find(|key| text::is_near(key, safety_key)) {
+    match mapping.keys().find(|key| text::is_typo_of(key, safety_key)) {
         Some(key) => Err(mapping
             .get(key)
             .mistake(format!("`{safety_key}` belongs {place}"))),
@@ -220,10 +220,10 @@ fn check_absent(mapping: &Tree, safety_key: &str, place: &str) -> Result<()> {
 ///
 /// If two entries give different checksums for the same version and board, the later one is
 /// recorded as unusable. That keeps the earlier one from being installed as well.
-fn read_entries(entries: &[Tree]) -> (Vec<Image>, Vec<UnusableEntry>) {
+fn read_entries(entries: &[Tree]) -> (Vec<CatalogEntry>, Vec<UnusableEntry>) {
     let (mut images, mut unusable, mut seen) = (Vec::new(), Vec::new(), HashMap::new());
     for (index, entry) in entries.iter().enumerate() {
-        let read = Image::read(entry).and_then(|image| {
+        let read = CatalogEntry::read(entry).and_then(|image| {
             let key = (image.version.clone(), image.compatible.clone());
             let (first, checksum) = *seen.entry(key).or_insert((index, image.checksum));
             ensure!(
@@ -335,7 +335,7 @@ mod tests {
             let text = format!("stable: x\nblocked: [{blocked}]\nimages:\n- {good}\n- {bad_entry}");
             let catalog = Catalog::parse(&text).unwrap();
             assert_eq!(catalog.images[0].version.to_string(), "1.10");
-            let problems: Vec<_> = catalog.flaws().collect();
+            let problems: Vec<_> = catalog.skipped_entries().collect();
             assert!(
                 problems.len() == 1 && problems[0].contains(expected),
                 "{problems:?}"

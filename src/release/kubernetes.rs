@@ -32,7 +32,7 @@ pub struct Kubernetes {
 impl Kubernetes {
     /// The highest version that is taken for a real Kubernetes. A slot record has room for a
     /// version of this length.
-    pub const LAST: Self = Self {
+    pub const MAX: Self = Self {
         minor: Minor(9, 999),
         patch: 999,
     };

@@ -9,7 +9,7 @@ use super::{Digest, Signature, Version};
 /// The description of an image: its version, board, size and digest, and optionally a signature
 /// over those four. A packed image carries its label inside it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Label {
+pub struct ImageLabel {
     pub version: Version,
     /// The name of the board that the image is for, or `None` if it is for any board.
     pub compatible: Option<String>,
@@ -20,7 +20,7 @@ pub struct Label {
     pub signature: Option<Signature>,
 }
 
-impl Label {
+impl ImageLabel {
     /// Parses the text of a label. Unknown lines are ignored, because old boards read new images.
     pub fn parse(text: &str) -> Result<Self> {
         let value = |key: &str| {
@@ -49,7 +49,7 @@ impl Label {
     }
 }
 
-impl fmt::Display for Label {
+impl fmt::Display for ImageLabel {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.lines(&self.version.to_string()))?;
         self.signature

@@ -15,11 +15,11 @@ mod version;
 mod window;
 
 pub use board::BoardNames;
-pub use catalog::{Catalog, Image, ListedDelta};
+pub use catalog::{Catalog, CatalogEntry, ListedDelta};
 pub use digest::{Digest, Tag};
 pub use kubernetes::{Kubernetes, Minor};
-pub use label::Label;
-pub use path::{Installed, UpgradePath};
+pub use label::ImageLabel;
+pub use path::{RunningImage, UpgradePath};
 pub use public_key::PublicKey;
 pub use selector::{Labels, Selector};
 pub use signature::Signature;

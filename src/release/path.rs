@@ -3,12 +3,12 @@
 use anyhow::Result;
 
 use super::catalog::{Stepping, UnusableEntry};
-use super::{BoardNames, Catalog, Digest, Image, Kubernetes, Minor, Version, VersionRef};
+use super::{BoardNames, Catalog, CatalogEntry, Digest, Kubernetes, Minor, Version, VersionRef};
 use crate::fault::fail;
 
 /// What is known about the running image and its board. An upgrade path starts from this.
 #[derive(Clone, Debug)]
-pub struct Installed {
+pub struct RunningImage {
     pub version: Version,
     /// The digest of the running image, if its slot record gives one.
     pub digest: Option<Digest>,
@@ -28,7 +28,7 @@ pub enum UpgradePath {
     AlreadyNewer,
     /// The images to install, in order and with a reboot for each. The list is never empty, and the
     /// target comes last.
-    Images(Vec<Image>),
+    Images(Vec<CatalogEntry>),
 }
 
 impl Catalog {
@@ -50,7 +50,7 @@ impl Catalog {
     /// runs that version but the catalog lists another checksum for it, it is installed again.
     pub fn path_to(
         &self,
-        from: &Installed,
+        from: &RunningImage,
         to: &Version,
         allow_downgrade: bool,
     ) -> Result<UpgradePath> {
@@ -72,7 +72,7 @@ impl Catalog {
         let mut path = match self.stepping {
             // A version this high, such as 24.10.0, is probably a year and a month. Such versions
             // leave gaps, so a missing step is not an error.
-            Stepping::Minor if last.kubernetes() > Some(Kubernetes::LAST) => {
+            Stepping::Minor if last.kubernetes() > Some(Kubernetes::MAX) => {
                 self.steps_between(from, last).unwrap_or_default()
             }
             Stepping::Minor => self.steps_between(from, last)?,
@@ -91,9 +91,9 @@ impl Catalog {
                 .filter(|i| !self.blocked.contains(&i.version))
         };
         let last = usable().find(|image| image.version == *to)?;
-        let is_step = |image: &Image| {
+        let is_step = |image: &CatalogEntry| {
             let minor = minor_of(image);
-            let is_higher = |other: &Image| {
+            let is_higher = |other: &CatalogEntry| {
                 minor_of(other) == minor
                     && other.version > image.version
                     && may_be_for_board(other, image.compatible.as_deref())
@@ -111,26 +111,26 @@ impl Catalog {
     /// Returns the Kubernetes version of the running image. It comes from the slot record, else
     /// from the catalog, else from the image's own version. If that gives none, or one too high to
     /// be real, the version that the kubelet reports is preferred.
-    pub fn kubernetes_of(&self, running: &Installed) -> Option<Kubernetes> {
+    pub fn kubernetes_of(&self, running: &RunningImage) -> Option<Kubernetes> {
         let listed = self.image(&running.version, &running.board);
         let known = running
             .kubernetes
-            .or(listed.ok().and_then(Image::kubernetes));
+            .or(listed.ok().and_then(CatalogEntry::kubernetes));
         match known.or(running.version.kubernetes()) {
-            Some(declared) if declared <= Kubernetes::LAST => Some(declared),
+            Some(declared) if declared <= Kubernetes::MAX => Some(declared),
             declared => running.kubelet.or(declared),
         }
     }
 
     /// Returns the digest of the running image, from its slot record or else from the catalog.
-    pub fn digest_of(&self, running: &Installed) -> Option<Digest> {
+    pub fn digest_of(&self, running: &RunningImage) -> Option<Digest> {
         let listed = self.image(&running.version, &running.board);
         running.digest.or(listed.ok().map(|image| image.checksum))
     }
 
     /// Returns the highest unblocked image of each Kubernetes minor that lies strictly between
     /// `from` and `to`. There are no steps if the minor of either is unknown.
-    fn steps_between(&self, from: &Installed, to: &Image) -> Result<Vec<Image>> {
+    fn steps_between(&self, from: &RunningImage, to: &CatalogEntry) -> Result<Vec<CatalogEntry>> {
         let board = &from.board;
         let start = self.kubernetes_of(from).map(|version| version.minor);
         let Some((start, end)) = start.zip(minor_of(to)) else {
@@ -152,13 +152,13 @@ impl Catalog {
             minor.1 = towards(minor.1);
             let usable = self.images.iter().filter(|image| {
                 minor_of(image) == Some(minor)
-                    && board.admit(image.compatible.as_deref())
+                    && board.accepts(image.compatible.as_deref())
                     && !self.blocked.contains(&image.version)
             });
             let Some(highest) = usable.map(|image| &image.version).max() else {
                 fail!(
                     NoUpgradePath,
-                    "the way from {} to {} leads through Kubernetes {minor}, and the catalog \
+                    "the upgrade path from {} to {} goes through Kubernetes {minor}, and the catalog \
                      has no unblocked image of it for this board{}",
                     from.version,
                     to.version,
@@ -172,13 +172,13 @@ impl Catalog {
 
     /// Returns all entries for the image with this digest. One image may be listed for several
     /// boards.
-    pub fn entries_of(&self, digest: Digest) -> impl Iterator<Item = &Image> {
+    pub fn entries_of(&self, digest: Digest) -> impl Iterator<Item = &CatalogEntry> {
         self.images.iter().filter(move |it| it.checksum == digest)
     }
 
     /// Returns the entry of `version` for this board. An entry that names the board is preferred to
     /// one that names none, and a more specific name is preferred to a less specific one.
-    fn image(&self, version: &Version, board: &BoardNames) -> Result<&Image> {
+    fn image(&self, version: &Version, board: &BoardNames) -> Result<&CatalogEntry> {
         let listed = || self.images.iter().filter(|it| it.version == *version);
         for name in board.all().iter().map(Some).chain([None]) {
             // If the best entry for this board is unusable, another entry must not take its place.
@@ -203,19 +203,19 @@ impl Catalog {
     /// Returns the text to append to a message about a missing image. It names the first entry that
     /// was skipped, and is empty if there is none.
     fn skipped_entry_note(&self) -> String {
-        let first = self.flaws().next();
+        let first = self.skipped_entries().next();
         first.map_or(String::new(), |problem| {
             format!("; an entry was skipped: {problem}")
         })
     }
 }
 
-fn minor_of(image: &Image) -> Option<Minor> {
+fn minor_of(image: &CatalogEntry) -> Option<Minor> {
     image.kubernetes().map(|version| version.minor)
 }
 
 /// Whether `image` and `board` do not name two different boards.
-fn may_be_for_board(image: &Image, board: Option<&str>) -> bool {
+fn may_be_for_board(image: &CatalogEntry, board: Option<&str>) -> bool {
     image
         .compatible
         .as_deref()
@@ -239,8 +239,8 @@ mod tests {
         Catalog::parse(&format!("{head}\nimages:\n{}", images.collect::<String>())).unwrap()
     }
 
-    fn running(version: &str) -> Installed {
-        Installed {
+    fn running(version: &str) -> RunningImage {
+        RunningImage {
             version: version.parse().unwrap(),
             digest: None,
             kubernetes: None,
@@ -252,7 +252,7 @@ mod tests {
         }
     }
 
-    fn outcome(catalog: &Catalog, from: &Installed, to: &str, downgrade: bool) -> String {
+    fn outcome(catalog: &Catalog, from: &RunningImage, to: &str, downgrade: bool) -> String {
         let to = catalog.resolve(&to.parse().unwrap());
         match to.and_then(|to| catalog.path_to(from, &to, downgrade)) {
             Ok(UpgradePath::Images(path)) => {

@@ -6,7 +6,7 @@ use rustls::pki_types::SubjectPublicKeyInfoDer;
 use rustls::pki_types::pem::PemObject;
 use x509_cert::spki::{ObjectIdentifier, SubjectPublicKeyInfoRef};
 
-use super::{Label, Signature};
+use super::{ImageLabel, Signature};
 
 /// The identifier of the Ed25519 algorithm, as RFC 8410 defines it.
 const ED25519_OID: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.101.112");
@@ -17,7 +17,7 @@ pub struct PublicKey([u8; 32]);
 impl PublicKey {
     /// Parses all public keys in a PEM file. Fails if there is none, if one is not Ed25519, or if
     /// the file holds a private key.
-    pub fn all_in(pem: &str) -> Result<Vec<Self>> {
+    pub fn parse_all(pem: &str) -> Result<Vec<Self>> {
         ensure!(
             !pem.contains("PRIVATE KEY"),
             "it holds a private key; give a board only the public key, which \
@@ -37,7 +37,7 @@ impl PublicKey {
     }
 
     /// Whether `signature` was made with this key over the statement of `label`.
-    pub fn has_signed(&self, label: &Label, signature: &Signature) -> bool {
+    pub fn has_signed(&self, label: &ImageLabel, signature: &Signature) -> bool {
         let key = UnparsedPublicKey::new(&ED25519, &self.0);
         key.verify(label.statement().as_bytes(), &signature.0)
             .is_ok()

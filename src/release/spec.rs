@@ -127,7 +127,7 @@ pub struct SoakTimes {
 
 impl SoakTimes {
     /// Whether the OSUpgrade asks any node to soak.
-    pub fn is_asked(&self) -> bool {
+    pub fn is_enabled(&self) -> bool {
         !(self.canary.0.is_zero() && self.others.0.is_zero())
     }
 }

@@ -217,7 +217,7 @@ impl FromStr for Kubernetes {
     fn from_str(text: &str) -> Result<Self> {
         let version = text.parse().ok().and_then(|v: Version| v.kubernetes());
         version
-            .filter(|version| version.bare().len() <= Self::LAST.bare().len())
+            .filter(|version| version.bare().len() <= Self::MAX.bare().len())
             .with_context(|| format!("{text:?} is not a Kubernetes version such as v1.34.3"))
     }
 }

@@ -87,11 +87,11 @@ impl Window {
             |why: &str| Reason::OutsideWindow.cause(format!("waiting for the window {self}{why}"));
         let zone = zone.map_or(Ok(TimeZone::UTC), Zone::rules).map_err(|why| {
             shut(&format!(
-                ", which stays shut since the time zone is unknown here: {why}"
+                ", which stays closed since the time zone is unknown here: {why}"
             ))
         })?;
         let now = now.and_then(|now| Timestamp::try_from(SystemTime::UNIX_EPOCH + now).ok());
-        let now = now.ok_or_else(|| shut(", which stays shut until the clock is set"))?;
+        let now = now.ok_or_else(|| shut(", which stays closed until the clock is set"))?;
         let is_open = |opening: Timestamp| {
             Duration::try_from(now.duration_since(opening)).is_ok_and(|age| age < self.duration.0)
         };

@@ -15,7 +15,7 @@ use crate::health::GateFailure;
 use crate::image::Verified;
 use crate::image::delta::Offers;
 use crate::kubeadm::KubeadmUpgrade;
-use crate::release::{Image, Kubernetes};
+use crate::release::{CatalogEntry, Kubernetes};
 use crate::slot::Slot;
 use crate::source::Location;
 
@@ -136,7 +136,7 @@ pub struct Target {
     pub catalog: Option<Location>,
     pub deltas: Offers,
     /// This image's entry in the catalog, and the entries of the images that follow it.
-    pub path: Vec<Image>,
+    pub path: Vec<CatalogEntry>,
     /// The slot has held this image before. It is read first, and nothing is fetched if it still does.
     pub may_be_there: bool,
 }

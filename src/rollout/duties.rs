@@ -7,7 +7,7 @@ use super::facts::Facts;
 use super::halt;
 use super::outcome::Outcome;
 use super::step::{Step, need};
-use crate::boot::{self, Due, Record, Situation, SlotState};
+use crate::boot::{self, Record, RequiredStep, Situation, SlotState};
 use crate::cluster::Profile;
 
 /// What the duties remember in a pass.
@@ -32,15 +32,15 @@ impl State {
 /// Returns the duty that has to come before the phase's `action`, or else that action.
 pub fn before(action: Action, facts: &Facts, state: &State) -> Action {
     let is_rolling_back = facts.board.situation() == Situation::RollingBack;
-    let duty = match (boot::due(&facts.board), &action) {
+    let duty = match (boot::required_step(&facts.board), &action) {
         // `releasing` raises the halts of a pass that has failed.
         _ if facts.has_failed() => Step::Finished(()),
         // The hooks need no apiserver, and kubeadm may just have restarted it.
         (None, Action::RunHooks(Hooks::PostConfirm)) => Step::Finished(()),
         (None, Action::End(_)) if facts.lacks_kubeconfig() => Step::Finished(()),
         (None, _) => publish_profile(facts, state).then(|()| halt::raise(facts)),
-        (Some(Due::Console), _) => halt::raise(facts).if_reachable(facts),
-        (Some(due), _) if due == Due::RunGates || is_rolling_back => {
+        (Some(RequiredStep::NeedsPerson), _) => halt::raise(facts).if_reachable(facts),
+        (Some(due), _) if due == RequiredStep::RunGates || is_rolling_back => {
             halt::raise_if_rejected(facts).if_reachable(facts)
         }
         (Some(_), _) => Step::Finished(()),

@@ -9,7 +9,7 @@ use super::step::{Step, first_unfinished, need};
 use super::{labels, selection};
 use crate::boot::{Record, Requester, SlotState};
 use crate::cluster::{IMAGE_LABEL, Lock, LockSpec, Node, Upgrade};
-use crate::release::{Image, Selector, UpgradePath};
+use crate::release::{CatalogEntry, Selector, UpgradePath};
 use crate::slot::Slot;
 use crate::text;
 
@@ -213,7 +213,7 @@ fn asks_for(facts: &Facts, upgrade: &Upgrade, checksum: &str) -> Known<bool> {
     };
     let version = catalog.resolve(&spec.version).ok();
     let answer = version.and_then(|version| catalog.leads_through(checksum, &version));
-    let is_it = |image: &Image| image.checksum.to_string() == checksum;
+    let is_it = |image: &CatalogEntry| image.checksum.to_string() == checksum;
     Ok(match selection::resolve(facts, upgrade).map(|it| it.path) {
         Ok(UpgradePath::Images(path)) if path.iter().any(is_it) => true,
         // The OSUpgrade may ask for the factory's version, which is in no catalog.

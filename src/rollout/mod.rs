@@ -44,7 +44,7 @@ pub use phases::soaking::is_soaking;
 use self::phases::{armed, draining, idle, releasing, soaking, staging, trial, upgrading, waiting};
 use self::step::Step;
 use self::update::Update;
-use crate::boot::{self, Due};
+use crate::boot::{self, RequiredStep};
 
 /// The part of an update that a node is in.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -120,7 +120,7 @@ fn by_phase(pass: &Pass) -> (Phase, Action) {
         return (Phase::Releasing, action);
     }
     // So does a pass on a board whose next boot a person has chosen.
-    if boot::due(&facts.board) == Some(Due::Console) {
+    if boot::required_step(&facts.board) == Some(RequiredStep::NeedsPerson) {
         return match release().if_reachable(facts).action() {
             Some(action) => (Phase::Releasing, action),
             None => (Phase::Idle, idle::leave_to_the_console(facts)),

@@ -62,7 +62,8 @@ impl Pass {
         self.releasing.begin(action, facts);
         facts.findings.begin(action);
         // Once the board has no trial or reboot to see to, the apiserver gets its full time again.
-        facts.setbacks.has_given_up &= facts.has_failed() || boot::due(&facts.board).is_some();
+        facts.setbacks.has_given_up &=
+            facts.has_failed() || boot::required_step(&facts.board).is_some();
     }
 
     /// Notes the `outcome` of `action`, in the facts and in each phase's state.

@@ -7,7 +7,8 @@ use super::facts::Facts;
 use crate::cluster::{IMAGE_LABEL, KUBERNETES_LABEL, Node, Upgrade, VERSION_LABEL};
 use crate::fault::{Reason, fail};
 use crate::release::{
-    Digest, Image, Installed, Kubernetes, Labels, Spec, Tag, UpgradePath, Version, VersionRef,
+    CatalogEntry, Digest, Kubernetes, Labels, RunningImage, Spec, Tag, UpgradePath, Version,
+    VersionRef,
 };
 use crate::text;
 
@@ -74,10 +75,10 @@ pub fn resolve<'a>(facts: &'a Facts, upgrade: &'a Upgrade) -> Known<Resolved<'a>
 pub(super) fn rival<'a>(
     facts: &'a Facts,
     resolved: &Resolved,
-    path: &[Image],
+    path: &[CatalogEntry],
 ) -> Known<Option<&'a Upgrade>> {
     let running = facts.board.running_version();
-    let does_not_go_up = |last: &&Image| running.as_ref() >= Some(&last.version);
+    let does_not_go_up = |last: &&CatalogEntry| running.as_ref() >= Some(&last.version);
     let Some(last) = path.last().filter(does_not_go_up) else {
         return Ok(None);
     };
@@ -103,7 +104,7 @@ pub(super) fn attempt(facts: &Facts) -> Option<Tag> {
     Some(Tag::of(&format!("{digest} {nonce}")))
 }
 
-fn installed(facts: &Facts) -> Result<Installed> {
+fn installed(facts: &Facts) -> Result<RunningImage> {
     let Some(version) = facts.board.running_version() else {
         fail!(
             UnknownVersion,
@@ -116,7 +117,7 @@ fn installed(facts: &Facts) -> Result<Installed> {
     // Until the kubelet has reported in this boot, the Node may show another image's version.
     let node = facts.node().ok().filter(|_| facts.setup.has_kubeadm);
     let node = node.filter(|node| node.boot == Some(facts.board.boot.id));
-    Ok(Installed {
+    Ok(RunningImage {
         kubelet: node.and_then(|node| node.kubelet),
         version,
         digest: record.and_then(|record| record.digest),

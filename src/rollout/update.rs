@@ -9,7 +9,7 @@ use crate::boot::{Record, Requester, SlotState};
 use crate::fault::{Because, Reason};
 use crate::image::delta::Offer;
 use crate::kubeadm::versions;
-use crate::release::{Image, Kubernetes, ListedDelta, Version};
+use crate::release::{CatalogEntry, Kubernetes, ListedDelta, Version};
 use crate::source::Origin;
 
 /// One change to the node that an OSUpgrade asks for, and for which the node needs its turn.
@@ -58,7 +58,7 @@ impl Update<'_> {
 
 /// Returns the first image of `path`, which is never empty, as a target for the spare slot. Fails
 /// if any later step of the path is sure to fail, so that this is found before the first reboot.
-pub fn first_image(facts: &Facts, resolved: &Resolved, path: &[Image]) -> Result<Target> {
+pub fn first_image(facts: &Facts, resolved: &Resolved, path: &[CatalogEntry]) -> Result<Target> {
     let origin = &facts.setup.origin;
     if facts.setup.has_kubeadm && facts.follows_cluster() {
         versions::check_steps(resolved.kubernetes, path)?;
@@ -70,7 +70,7 @@ pub fn first_image(facts: &Facts, resolved: &Resolved, path: &[Image]) -> Result
         Some(Ok(catalog)) if catalog.is_remote() => Origin::Cluster.locate(url),
         _ => origin.locate(url),
     };
-    let source_of = |image: &Image| {
+    let source_of = |image: &CatalogEntry| {
         locate(&image.url)
             .with_context(|| format!("the url of {}", image.version))
             .because(Reason::InvalidCatalog)
@@ -98,7 +98,7 @@ pub fn first_image(facts: &Facts, resolved: &Resolved, path: &[Image]) -> Result
     })
 }
 
-fn record_of_new_image(facts: &Facts, resolved: &Resolved, image: &Image) -> Record {
+fn record_of_new_image(facts: &Facts, resolved: &Resolved, image: &CatalogEntry) -> Record {
     let (inside, is_by_cluster) = (image.kubernetes(), facts.follows_cluster());
     let changes_kubernetes = facts.setup.has_kubeadm && inside != resolved.kubernetes;
     Record {

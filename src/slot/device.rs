@@ -14,7 +14,7 @@ use rustix::fs::{
 };
 
 use super::Extent;
-use super::sysfs::Block;
+use super::sysfs::BlockDevice;
 use crate::fault::{Because, Reason, fail};
 use crate::host::lock;
 
@@ -74,7 +74,7 @@ impl Device {
         let is_busy = |error: &io::Error| error.kind() == io::ErrorKind::ResourceBusy;
         // The same bytes may be mounted under another name.
         let extent = Extent::of(path)?;
-        for block in Block::all() {
+        for block in BlockDevice::all() {
             let alias = block.node();
             if block.backing_file().is_some()
                 && Extent::of(&alias).is_ok_and(|other| other == extent)

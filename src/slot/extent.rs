@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::sysfs::Block;
+use super::sysfs::BlockDevice;
 
 /// A range of bytes on a disk or in a file. Links, partitions and loop devices are resolved, so the
 /// same bytes have the same extent under any name.
@@ -22,7 +22,7 @@ pub struct Extent {
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Base {
     /// A whole disk that sysfs describes.
-    Disk(Block),
+    Disk(BlockDevice),
     /// A block device that sysfs does not describe, identified by its device number.
     Device(u64),
     /// An MTD device, identified by its device number.
@@ -43,7 +43,7 @@ impl Extent {
         );
         let length = File::open(path).and_then(|mut file| file.seek(SeekFrom::End(0)));
         let length = length.with_context(cannot_open)?;
-        let (base, start) = match Block::at(path) {
+        let (base, start) = match BlockDevice::at(path) {
             Some(block) => {
                 let disk = block.disk();
                 // A loop device resolves to its file. If that was deleted, the loop device counts

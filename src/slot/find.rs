@@ -11,7 +11,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 
 use super::partitions::Partition;
 use super::running::{self, Cmdline};
-use super::sysfs::Block;
+use super::sysfs::BlockDevice;
 use super::{PerSlot, Slot};
 use crate::config::{self, Locator};
 use crate::fault::Reason;
@@ -35,7 +35,7 @@ impl Layout {
     /// Finds the configured `slots`, and works out which one is running from the kernel's `cmdline`
     /// and the mounted root. A `simulated` board has no mounted root, and its partitions are looked
     /// for on loop devices only, never on the host's own disks.
-    pub fn find(slots: &config::Slots, cmdline: &str, simulated: bool) -> Self {
+    pub fn find(slots: &config::SlotSettings, cmdline: &str, simulated: bool) -> Self {
         let layout = Self::find_once(slots, cmdline, simulated);
         if layout.held_open.len() == Slot::BOTH.len() {
             return layout;
@@ -43,9 +43,9 @@ impl Layout {
         // A slot may be missing only for a moment. After any write to a whole disk, udev has the
         // kernel read its table again, and the partitions vanish meanwhile. udev holds the disk's
         // exclusive lock for that time, so the search is repeated under a shared lock.
-        let is_disk = |block: &Block| block.partition_of().is_none() && block.size() > 0;
+        let is_disk = |block: &BlockDevice| block.partition_of().is_none() && block.size() > 0;
         let (limit, mut locked) = (Deadline::after(UDEV_TIMEOUT), Vec::new());
-        for disk in Block::all() {
+        for disk in BlockDevice::all() {
             if is_disk(&disk)
                 && is_searched(&disk, simulated)
                 && let Ok(file) = open(&disk.node())
@@ -57,17 +57,17 @@ impl Layout {
         Self::find_once(slots, cmdline, simulated)
     }
 
-    fn find_once(slots: &config::Slots, cmdline: &str, simulated: bool) -> Self {
+    fn find_once(slots: &config::SlotSettings, cmdline: &str, simulated: bool) -> Self {
         let locators = PerSlot([&slots.a, &slots.b]);
         let cmdline = Cmdline::parse(cmdline);
         let finder = DeviceFinder {
             simulated,
             partitions: OnceLock::new(),
         };
-        let mounted = Block::holding(Path::new("/")).filter(|_| !simulated);
+        let mounted = BlockDevice::holding(Path::new("/")).filter(|_| !simulated);
         let named = cmdline.root.as_deref();
         let named = named.and_then(|root| finder.root(root, mounted.as_ref()));
-        let system = mounted.clone().or_else(|| Block::at(named.as_ref()?));
+        let system = mounted.clone().or_else(|| BlockDevice::at(named.as_ref()?));
 
         let mut devices = PerSlot::from_fn(|slot| finder.device(locators[slot], system.as_ref()));
         if let [Locator::Label(_), Locator::Label(_)] = locators.0
@@ -98,7 +98,7 @@ impl Layout {
 
     /// Returns the disk that slot a is a partition of, or `None` if it is not a partition.
     pub fn disk(&self) -> Option<PathBuf> {
-        Some(disk_of(&Block::at(self.device(Slot::A).ok()?)?)?.node())
+        Some(disk_of(&BlockDevice::at(self.device(Slot::A).ok()?)?)?.node())
     }
 
     /// Returns the running slot, or `None` on a rescue system. Fails if the kernel's answers are
@@ -110,7 +110,7 @@ impl Layout {
 }
 
 /// Whether slots are looked for on `disk`. A simulated board only searches loop devices.
-fn is_searched(disk: &Block, simulated: bool) -> bool {
+fn is_searched(disk: &BlockDevice, simulated: bool) -> bool {
     !simulated || disk.backing_file().is_some()
 }
 
@@ -122,12 +122,12 @@ fn open(path: &Path) -> io::Result<File> {
         .open(path)
 }
 
-fn disk_of(block: &Block) -> Option<Block> {
+fn disk_of(block: &BlockDevice) -> Option<BlockDevice> {
     block.partition_of().map(|(disk, _)| disk)
 }
 
 fn check_same_disk(a: &Path, b: &Path) -> Result<()> {
-    let disk = |path| Block::at(path).as_ref().and_then(disk_of);
+    let disk = |path| BlockDevice::at(path).as_ref().and_then(disk_of);
     ensure!(
         disk(a) == disk(b),
         "the slots' labels lead to different disks ({} and {}); if that is right, name them \
@@ -146,11 +146,11 @@ struct DeviceFinder {
 
 impl DeviceFinder {
     fn partitions(&self) -> &[Partition] {
-        let wanted = |disk: &Block| is_searched(disk, self.simulated);
+        let wanted = |disk: &BlockDevice| is_searched(disk, self.simulated);
         self.partitions.get_or_init(|| Partition::scan(wanted))
     }
 
-    fn device(&self, locator: &Locator, system: Option<&Block>) -> Result<PathBuf> {
+    fn device(&self, locator: &Locator, system: Option<&BlockDevice>) -> Result<PathBuf> {
         match locator {
             Locator::Path(path) => Ok(path.clone()),
             _ => Ok(self.partition(locator, system)?.block.node()),
@@ -159,14 +159,16 @@ impl DeviceFinder {
 
     /// Returns the partition that `locator` names. If several match, as with a cloned USB stick, it
     /// chooses the one on the same disk as `system`, the device that the system runs from.
-    fn partition(&self, locator: &Locator, system: Option<&Block>) -> Result<&Partition> {
+    fn partition(&self, locator: &Locator, system: Option<&BlockDevice>) -> Result<&Partition> {
         let matches = |partition: &&Partition| match locator {
             Locator::Label(label) => partition.label.as_ref() == Some(label),
             Locator::Uuid(uuid) => partition.uuid == *uuid,
             Locator::Path(_) => false,
         };
         let found: Vec<_> = self.partitions().iter().filter(matches).collect();
-        let system = system.map(Block::foundations).unwrap_or_default();
+        let system = system
+            .map(BlockDevice::underlying_devices)
+            .unwrap_or_default();
         let disks: Vec<_> = system.iter().filter_map(disk_of).collect();
         let local: Vec<_> = found.iter().filter(|p| disks.contains(&p.disk)).collect();
         match (&found[..], &local[..]) {
@@ -182,11 +184,11 @@ impl DeviceFinder {
     }
 
     /// Returns the device that the value of `root=` names, or `None` if that cannot be determined.
-    fn root(&self, root: &str, mounted: Option<&Block>) -> Option<PathBuf> {
+    fn root(&self, root: &str, mounted: Option<&BlockDevice>) -> Option<PathBuf> {
         if let Some((major, minor)) = root.split_once(':')
             && let (Ok(major), Ok(minor)) = (major.parse(), minor.parse())
         {
-            return Some(Block::numbered(major, minor)?.node());
+            return Some(BlockDevice::numbered(major, minor)?.node());
         }
         let Some((base, offset)) = root.split_once("/PARTNROFF=") else {
             return self.device(&root.parse().ok()?, mounted).ok();

@@ -15,8 +15,8 @@ use std::str::FromStr;
 pub use device::{ALIGNMENT, Device, is_read_only};
 pub use extent::Extent;
 pub use find::Layout;
-pub use sysfs::Block;
-pub use table::Table;
+pub use sysfs::BlockDevice;
+pub use table::PartitionTable;
 
 /// One of the two partitions, `a` and `b`, that each hold a root file system.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]

@@ -5,16 +5,16 @@ use std::fs::File;
 
 use uuid::Uuid;
 
-use super::Table;
-use super::sysfs::Block;
+use super::PartitionTable;
+use super::sysfs::BlockDevice;
 
 /// A partition that the kernel knows, with the label and UUID that its partition table gives it.
 #[derive(Clone, Debug)]
 pub struct Partition {
     /// The block device of the partition itself.
-    pub block: Block,
+    pub block: BlockDevice,
     /// The disk that the partition is on.
-    pub disk: Block,
+    pub disk: BlockDevice,
     /// The number of the partition on its disk, counted from 1.
     pub number: u64,
     /// The name of the partition in a GPT. A partition in an MBR has none.
@@ -26,8 +26,8 @@ pub struct Partition {
 impl Partition {
     /// Returns every partition that the kernel knows on the disks that `wanted` picks. A partition
     /// is left out if its table cannot be read, or if its GPT entry does not match it.
-    pub fn scan(wanted: impl Fn(&Block) -> bool) -> Vec<Self> {
-        let describe = |block: Block| {
+    pub fn scan(wanted: impl Fn(&BlockDevice) -> bool) -> Vec<Self> {
+        let describe = |block: BlockDevice| {
             let (disk, number) = block.partition_of().filter(|(disk, _)| wanted(disk))?;
             let (label, uuid) = label_and_uuid(&block, number)?;
             Some(Self {
@@ -38,16 +38,19 @@ impl Partition {
                 uuid,
             })
         };
-        Block::all().into_iter().filter_map(describe).collect()
+        BlockDevice::all()
+            .into_iter()
+            .filter_map(describe)
+            .collect()
     }
 }
 
-fn label_and_uuid(partition: &Block, number: u64) -> Option<(Option<String>, String)> {
+fn label_and_uuid(partition: &BlockDevice, number: u64) -> Option<(Option<String>, String)> {
     let disk = partition.disk();
     let (mut file, sector) = (File::open(disk.node()).ok()?, disk.sector_size());
-    let entry = match Table::read(&mut file, sector)? {
-        Table::Gpt(entries) => entries.into_iter().nth(number.checked_sub(1)? as usize)?,
-        Table::Mbr(mbr) => {
+    let entry = match PartitionTable::read(&mut file, sector)? {
+        PartitionTable::Gpt(entries) => entries.into_iter().nth(number.checked_sub(1)? as usize)?,
+        PartitionTable::Mbr(mbr) => {
             let signature = u32::from_le_bytes(mbr.disk_signature);
             return Some((None, format!("{signature:08x}-{number:02x}")));
         }

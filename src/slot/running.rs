@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use super::sysfs::Block;
+use super::sysfs::BlockDevice;
 use super::{Extent, PerSlot, Slot};
 
 /// The arguments on the kernel command line that tell which slot is running.
@@ -43,7 +43,7 @@ impl Cmdline {
 pub fn slot(
     cmdline: &Cmdline,
     named: Option<PathBuf>,
-    mounted: Option<Block>,
+    mounted: Option<BlockDevice>,
     devices: &PerSlot<Result<PathBuf>>,
 ) -> Result<Option<Slot>> {
     // Each answer is a description of its source, and the slot that the source points to. `None`
@@ -82,10 +82,10 @@ pub fn slot(
 /// Tells which slot the `root` device is. Returns `Some(None)` for a partition that is neither
 /// slot, and `None` for a device that allows no conclusion, such as a RAM disk.
 fn identify(root: &Path, devices: &PerSlot<Result<PathBuf>>) -> Option<Option<Slot>> {
-    let beneath = Block::at(root)
-        .map(|block| block.foundations())
+    let beneath = BlockDevice::at(root)
+        .map(|block| block.underlying_devices())
         .unwrap_or_default();
-    let paths = beneath.iter().map(Block::node).chain([root.into()]);
+    let paths = beneath.iter().map(BlockDevice::node).chain([root.into()]);
     let extents: Vec<_> = paths.filter_map(|path| Extent::of(&path).ok()).collect();
     let is_root = |slot: &Slot| {
         let extent = devices[*slot]
@@ -99,7 +99,7 @@ fn identify(root: &Path, devices: &PerSlot<Result<PathBuf>>) -> Option<Option<Sl
     let slots_are_devices = devices
         .0
         .iter()
-        .all(|d| d.as_ref().is_ok_and(|d| Block::at(d).is_some()));
+        .all(|d| d.as_ref().is_ok_and(|d| BlockDevice::at(d).is_some()));
     let is_partition = beneath.iter().any(|block| block.partition_of().is_some());
     match Slot::BOTH.into_iter().filter(is_root).collect::<Vec<_>>()[..] {
         [slot] => Some(Some(slot)),

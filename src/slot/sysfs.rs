@@ -8,9 +8,9 @@ use rustix::fs::{major, minor};
 
 /// A block device, such as a disk or a partition, identified by its directory in sysfs.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Block(PathBuf);
+pub struct BlockDevice(PathBuf);
 
-impl Block {
+impl BlockDevice {
     pub fn all() -> Vec<Self> {
         Self::listed_in(Path::new("/sys/class/block"))
     }
@@ -108,10 +108,10 @@ impl Block {
 
     /// Returns the devices at the bottom of this device-mapper stack. For a device that is not
     /// stacked on others, it returns the device itself.
-    pub fn foundations(&self) -> Vec<Self> {
+    pub fn underlying_devices(&self) -> Vec<Self> {
         match &Self::listed_in(&self.0.join("slaves"))[..] {
             [] => vec![self.clone()],
-            beneath => beneath.iter().flat_map(Self::foundations).collect(),
+            beneath => beneath.iter().flat_map(Self::underlying_devices).collect(),
         }
     }
 }

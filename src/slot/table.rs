@@ -12,7 +12,7 @@ const MAX_TABLE_SIZE: u32 = 1 << 20;
 const PROTECTIVE_TYPE: u8 = 0xee;
 
 /// A partition table: an MBR, or the entries of a GPT.
-pub enum Table {
+pub enum PartitionTable {
     Mbr(Box<MBRHeader>),
     Gpt(Vec<GPTPartitionEntry>),
 }
@@ -22,7 +22,7 @@ pub enum Table {
 pub trait ReadSeek: Read + Seek {}
 impl<T: Read + Seek> ReadSeek for T {}
 
-impl Table {
+impl PartitionTable {
     /// Reads the table of a `disk` whose sectors have `sector` bytes, or returns `None` if it has
     /// no valid one. As in the kernel, an MBR that is not protective wins over a GPT, because a
     /// tool that writes an MBR may leave all of an earlier GPT in place. If the primary GPT is

@@ -34,9 +34,13 @@ pub fn read_catalog(
 /// A catalog is read again and again, so this warns only of what was not wrong the last time.
 fn warn_of_skipped_entries(catalog: &Catalog) {
     static LAST: Mutex<Vec<String>> = Mutex::new(Vec::new());
-    let problems: Vec<_> = catalog.flaws().take(10).map(String::from).collect();
+    let problems: Vec<_> = catalog
+        .skipped_entries()
+        .take(10)
+        .map(String::from)
+        .collect();
     let last = std::mem::replace(&mut *locked(&LAST), problems.clone());
     for problem in problems.iter().filter(|problem| !last.contains(problem)) {
-        log::warn!("passing over an entry of the catalog: {problem}");
+        log::warn!("skipping an entry of the catalog: {problem}");
     }
 }

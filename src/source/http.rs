@@ -63,7 +63,7 @@ impl Download {
     pub fn new(
         mut web: Web,
         reference: Option<Reference>,
-        settings: &config::Download,
+        settings: &config::DownloadSettings,
         attempt: Attempt,
     ) -> Self {
         web.bypasses_caches = attempt.is_repeat;
@@ -91,7 +91,7 @@ impl Download {
     fn timeout(&self, error: &anyhow::Error) -> Duration {
         self.give_up_after
             .min(match (self.offset, Reason::of(error).is_transient()) {
-                (0, _) if self.web.busy().is_some() => self.attempt.timeout_if_busy,
+                (0, _) if self.web.retry_after_left().is_some() => self.attempt.timeout_if_busy,
                 (0, true) => self.attempt.timeout,
                 (0, false) => Duration::ZERO,
                 (offset, _) if self.unconfirmed_end == Some(offset) => PROBE_TIMEOUT,
@@ -103,7 +103,7 @@ impl Download {
     /// A server that sends a few bytes on each connection must not keep a download going for ever.
     fn note_progress(&mut self, time: Duration, count: usize) {
         let (time, bytes) = (self.starved.0 + time, self.starved.1 + count as u64);
-        let is_enough = bytes >= net::least_bytes(time);
+        let is_enough = bytes >= net::minimum_bytes(time);
         self.starved = if is_enough {
             Default::default()
         } else {
@@ -265,7 +265,7 @@ impl Source for Download {
                 .timeout(&error)
                 .min(self.trickle_window.saturating_sub(self.starved.0));
             let left = timeout.saturating_sub(since.elapsed());
-            let (error, asked) = match self.web.busy() {
+            let (error, asked) = match self.web.retry_after_left() {
                 Some((asked, _)) => {
                     let seconds = asked.as_secs_f32().ceil();
                     (
@@ -294,9 +294,12 @@ impl Source for Download {
     }
 
     fn authenticity(&self) -> Authenticity {
-        match (self.reference.as_ref().zip(self.blob), self.web.is_exposed) {
-            (Some((reference, blob)), is_exposed)
-                if reference.is_pinned() || is_exposed && reference.is_trusted() =>
+        match (
+            self.reference.as_ref().zip(self.blob),
+            self.web.has_left_trusted_path,
+        ) {
+            (Some((reference, blob)), has_left_trusted_path)
+                if reference.is_pinned() || has_left_trusted_path && reference.is_trusted() =>
             {
                 Authenticity::IfFileHas(blob)
             }

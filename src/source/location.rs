@@ -74,7 +74,11 @@ impl Location {
         text.parse().map(Self::Url)
     }
 
-    pub fn open(&self, settings: &config::Download, attempt: Attempt) -> Result<Box<dyn Source>> {
+    pub fn open(
+        &self,
+        settings: &config::DownloadSettings,
+        attempt: Attempt,
+    ) -> Result<Box<dyn Source>> {
         let (web, reference) = match self {
             Self::Url(url) => (Web::new(url.clone(), settings)?, None),
             Self::Oci(it) => (it.client(settings)?, Some(it.clone())),
@@ -96,7 +100,7 @@ impl Location {
     /// over TLS, over loopback with no proxy, or by a pinned digest.
     pub fn is_trusted(&self) -> bool {
         match self {
-            Self::Url(url) => proxy::is_protected(url),
+            Self::Url(url) => proxy::is_trusted_path(url),
             Self::Oci(reference) => reference.is_trusted(),
             Self::File(_) | Self::Stdin => true,
         }
@@ -134,7 +138,7 @@ impl Location {
     }
 
     /// A whole document, such as a catalog.
-    pub fn read_text(&self, settings: &config::Download) -> Result<String> {
+    pub fn read_text(&self, settings: &config::DownloadSettings) -> Result<String> {
         match self {
             Self::Url(url) => Web::fetch_text(url.clone(), settings),
             Self::Oci(reference) => reference.read_text(settings),

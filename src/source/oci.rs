@@ -34,7 +34,7 @@ impl Reference {
     }
 
     /// A client that still has to be [aimed](Self::aim).
-    pub fn client(&self, settings: &config::Download) -> Result<Web> {
+    pub fn client(&self, settings: &config::DownloadSettings) -> Result<Web> {
         Web::new(self.manifest.clone(), settings)
     }
 
@@ -48,12 +48,12 @@ impl Reference {
 
     /// Whether nobody on the way can choose the manifest, and with it the file's digest.
     pub fn is_trusted(&self) -> bool {
-        self.is_pinned() || proxy::is_protected(&self.manifest)
+        self.is_pinned() || proxy::is_trusted_path(&self.manifest)
     }
 
     /// Reads the manifest, points `web` at the file's blob, and returns that one's digest.
     pub fn aim(&self, web: &mut Web) -> Result<Digest> {
-        registry::enter(web);
+        registry::prepare_client(web);
         let manifest = web.fetch(MANIFESTS)?;
         if self.pinned.is_some_and(|it| it != Digest::of(&manifest)) {
             fail!(
@@ -65,7 +65,7 @@ impl Reference {
         let digest = manifest.and_then(|manifest| self.file_in(&manifest));
         let digest = digest.with_context(|| self.to_string());
         let digest = digest.because(Reason::SourceUnavailable)?;
-        web.turn_to_blob(
+        web.point_at_blob(
             web.url
                 .join(format!("../blobs/sha256:{digest}").as_bytes())?,
         );
@@ -73,7 +73,7 @@ impl Reference {
     }
 
     /// A whole document, such as a catalog.
-    pub fn read_text(&self, settings: &config::Download) -> Result<String> {
+    pub fn read_text(&self, settings: &config::DownloadSettings) -> Result<String> {
         let mut web = self.client(settings)?;
         let digest = self.aim(&mut web)?;
         let bytes = web.fetch("*/*")?;

@@ -109,7 +109,7 @@ pub fn current(board: &Board) -> Result<String> {
 /// The file stays locked until it is closed.
 fn read(board: &Board, file: &File) -> Option<Activity> {
     _ = lock::acquire(file, lock::Access::Exclusive, LOCK_TIMEOUT);
-    let activity: Activity = serde_json::from_slice(&text::read_saved(file).ok()?).ok()?;
+    let activity: Activity = serde_json::from_slice(&text::read_raw(file).ok()?).ok()?;
     (activity.boot == board.boot.id.to_string()).then_some(activity)
 }
 

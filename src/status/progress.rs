@@ -105,7 +105,7 @@ pub fn reports(pass: &Pass, action: &Action, mut status: ProgressStatus) -> Vec<
         return Vec::new();
     }
     // From the arming on, the node reports to the OSUpgrade that it went down for.
-    let is_coming_up = boot::due(&facts.board).is_some()
+    let is_coming_up = boot::required_step(&facts.board).is_some()
         || matches!(action, Action::Kubeadm(_) | Action::FinalCheck)
         || is_soaking(facts);
     let current = selection::current(facts).ok().filter(|_| !is_coming_up);

@@ -46,7 +46,7 @@ pub fn read_file_bytes(path: &Path) -> Result<Vec<u8>> {
 }
 
 /// Reads all bytes of `source` unchanged. Fails if there are more than 4 MiB.
-pub fn read_saved(source: impl Read) -> Result<Vec<u8>> {
+pub fn read_raw(source: impl Read) -> Result<Vec<u8>> {
     let mut saved = Vec::new();
     source.take(MAX_DOCUMENT + 1).read_to_end(&mut saved)?;
     ensure!(saved.len() as u64 <= MAX_DOCUMENT, "it is over 4 MiB");
@@ -67,7 +67,7 @@ pub fn json_value(bytes: &[u8]) -> Result<serde_json::Value> {
 /// Reads `source`, drops a byte order mark, turns UTF-16 into UTF-8, and turns each line ending
 /// into `\n`.
 fn read_normalized(source: impl Read) -> Result<Vec<u8>> {
-    let (saved, mut bytes) = (read_saved(source)?, Vec::new());
+    let (saved, mut bytes) = (read_raw(source)?, Vec::new());
     DecodeReaderBytesBuilder::new()
         .utf8_passthru(true)
         .strip_bom(true)
@@ -143,7 +143,7 @@ pub fn timestamp(time: SystemTime) -> String {
 
 /// Whether `typed` is the lower-case `word` with at most two typos, ignoring case. A word of up to
 /// five letters may have only one typo.
-pub fn is_near(typed: &str, word: &str) -> bool {
+pub fn is_typo_of(typed: &str, word: &str) -> bool {
     let max_typos = if word.len() > 5 { 2 } else { 1 };
     typed.len() <= word.len() + 8 && strsim::osa_distance(&typed.to_lowercase(), word) <= max_typos
 }

@@ -102,7 +102,7 @@ impl Store {
 
     /// Explains why a power cut during a write could lose the whole environment. Returns `None` if
     /// no such risk is found.
-    pub fn weakness(&self) -> Option<&'static str> {
+    pub fn power_cut_risk(&self) -> Option<&'static str> {
         let [first, second] = &self.copies[..] else {
             return Some(
                 "the environment has one copy: a power cut while it is written can lose it",

@@ -14,7 +14,10 @@ use anyhow::Result;
 use foldhash::quality::FixedState;
 
 use self::bootloader::{Faults, Variables};
-use crate::boot::{Boot, Due, Record, Requester, SlotState, SlotStep, State, Why, due, towards};
+use crate::boot::{
+    Boot, Record, Requester, RequiredStep, SlotState, SlotStep, State, Why, next_step_towards,
+    required_step,
+};
 use crate::host::OsRelease;
 use crate::image::Verified;
 use crate::release::{Digest, Tag};
@@ -305,9 +308,9 @@ impl ModelBoard {
     /// Returns the next step towards `target`, or `None` unless the board is settled.
     fn step(&self, target: WantedImage) -> Option<SlotStep> {
         let (state, spare) = (self.state(), self.running?.other());
-        due(&state)
+        required_step(&state)
             .is_none()
-            .then(|| towards(&target.request(), &state, spare))
+            .then(|| next_step_towards(&target.request(), &state, spare))
     }
 
     /// Takes one step of `run`. The inner result is the next board, or the reason for which `run`
@@ -326,16 +329,19 @@ impl ModelBoard {
             .running_record()
             .is_some_and(|r| r.is_same_image(&target.request()));
         let slot = self.running.map_or(Slot::A, Slot::other);
-        let step = (due(&state), towards(&target.request(), &state, slot));
+        let step = (
+            required_step(&state),
+            next_step_towards(&target.request(), &state, slot),
+        );
         let next = match step {
-            (Some(Due::Console), _) => return Ok(Err(StopReason::Console)),
-            (Some(Due::Held), _) => return Ok(Err(StopReason::Held)),
-            (Some(Due::Reboot), _) => Some(self.reboot(bootloader)?),
-            (Some(Due::Reconcile), _) => self.change(|state| {
+            (Some(RequiredStep::NeedsPerson), _) => return Ok(Err(StopReason::Console)),
+            (Some(RequiredStep::Held), _) => return Ok(Err(StopReason::Held)),
+            (Some(RequiredStep::Reboot), _) => Some(self.reboot(bootloader)?),
+            (Some(RequiredStep::Reconcile), _) => self.change(|state| {
                 state.reconcile();
                 Ok(())
             }),
-            (Some(Due::RunGates), _) => match self.slots[slot.other()] {
+            (Some(RequiredStep::RunGates), _) => match self.slots[slot.other()] {
                 ImageKind::Unhealthy => self.change(|state| state.fail_trial(Why::hook("h"))),
                 _ => self.change(|state| state.confirm(false)),
             },

@@ -7,7 +7,7 @@ use log::warn;
 
 use super::mistyped;
 use crate::board::Board;
-use crate::boot::{RECORDS, check_fallback, counts_in_vain, is_state_variable, script};
+use crate::boot::{RECORDS, check_fallback, counts_without_limit, is_state_variable, script};
 use crate::fault::fail;
 use crate::slot::Slot;
 use crate::uboot::{Env, EnvText};
@@ -114,7 +114,7 @@ fn check_still_boots(before: &Env, after: &Env, slot_variable: &str) -> Result<(
     }
     check_script_is_whole(after)?;
     ensure!(
-        !counts_in_vain(after) || counts_in_vain(before),
+        !counts_without_limit(after) || counts_without_limit(before),
         "the file turns `bootlimit` off during a trial, which could then never fall back"
     );
     if !unset.is_empty() {

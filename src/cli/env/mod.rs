@@ -11,7 +11,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::args::Env;
+use super::args::EnvCommand;
 use super::output;
 use crate::board::Board;
 use crate::config::check_variable_name;
@@ -19,13 +19,13 @@ use crate::fault::{Because, Reason};
 use crate::text;
 use crate::uboot::{self, Assignment, EnvText, Store};
 
-pub fn run(board: &Board, command: Env) -> Result<()> {
+pub fn run(board: &Board, command: EnvCommand) -> Result<()> {
     match command {
-        Env::Init { file, force } => {
+        EnvCommand::Init { file, force } => {
             output::result(&init::init_environment(board, &read(&file)?, force)?)
         }
-        Env::Import { file } => output::result(&import::import(board, &read(&file)?)?),
-        Env::List => print(
+        EnvCommand::Import { file } => output::result(&import::import(board, &read(&file)?)?),
+        EnvCommand::List => print(
             board
                 .store
                 .environment()?
@@ -34,7 +34,7 @@ pub fn run(board: &Board, command: Env) -> Result<()> {
                 .into_iter()
                 .map(Vec::from),
         ),
-        Env::Get { name } => {
+        EnvCommand::Get { name } => {
             let value = board
                 .store
                 .environment()?
@@ -43,7 +43,7 @@ pub fn run(board: &Board, command: Env) -> Result<()> {
                 .map(<[u8]>::to_vec);
             print([value.with_context(|| format!("{name:?} is not set"))?])
         }
-        Env::Set { assignments } => {
+        EnvCommand::Set { assignments } => {
             let parse = |text: &OsString| {
                 uboot::assignment(text.as_bytes()).with_context(|| format!("{text:?}"))
             };
@@ -52,7 +52,7 @@ pub fn run(board: &Board, command: Env) -> Result<()> {
                 assignments.iter().map(parse).collect(),
             )
         }
-        Env::Unset { names } => {
+        EnvCommand::Unset { names } => {
             let removal = |name: String| check_variable_name(&name).map(|()| (name, Vec::new()));
             change(
                 board.store.environment()?,

@@ -12,7 +12,7 @@ pub use self::filesystem::Filesystem;
 use super::blocks::BLOCK_SIZE;
 use super::decode::Compression;
 use crate::fault::fail;
-use crate::slot::Table;
+use crate::slot::PartitionTable;
 use crate::text;
 
 /// Something other than the image of a root file system.
@@ -86,11 +86,16 @@ fn misfit(start: &[u8]) -> Option<Misfit> {
 }
 
 fn whole_disk(start: &[u8]) -> Option<Misfit> {
-    let read = |sector| Some((sector, Table::read(&mut Cursor::new(start), sector)?));
+    let read = |sector| {
+        Some((
+            sector,
+            PartitionTable::read(&mut Cursor::new(start), sector)?,
+        ))
+    };
     let (sector, table) = [512, 4096].into_iter().find_map(read)?;
     // The root is probably the first partition that is named so, and else the largest.
     let (kind, number, first, count) = match table {
-        Table::Gpt(entries) => {
+        PartitionTable::Gpt(entries) => {
             let used = (1..).zip(entries).filter(|(_, it)| it.is_used());
             let (number, root) = used.min_by_key(|(_, it)| {
                 let is_named = it.partition_name.as_str().to_lowercase().contains("root");
@@ -98,7 +103,7 @@ fn whole_disk(start: &[u8]) -> Option<Misfit> {
             })?;
             ("GPT", number, root.starting_lba, root.size().ok()?)
         }
-        Table::Mbr(mbr) => {
+        PartitionTable::Mbr(mbr) => {
             // A file system's boot sector has the same signature, but no such entries.
             let used = mbr
                 .iter()

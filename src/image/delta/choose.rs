@@ -13,7 +13,7 @@ use crate::fault::{Reason, fail};
 use crate::image::packed::Slots;
 use crate::image::packed::index::BLOCK;
 use crate::image::{Activity, Observer, Opened, Progress};
-use crate::release::{Label, Version};
+use crate::release::{ImageLabel, Version};
 use crate::slot::Device;
 use crate::source::{Location, Source};
 use crate::wait;
@@ -79,7 +79,7 @@ fn best(offers: &Offers, image: &Opened, slots: &Slots, observer: Observer) -> R
         match offer {
             Ok(offer) if offer.is_likely => ordered.insert(0, offer),
             Ok(offer) => ordered.push(offer),
-            Err(flaw) => warn!("passing over a delta: {flaw}"),
+            Err(flaw) => warn!("skipping a delta: {flaw}"),
         }
     }
     let mut best: Option<Candidate> = None;
@@ -94,7 +94,7 @@ fn best(offers: &Offers, image: &Opened, slots: &Slots, observer: Observer) -> R
             Ok(_) => {}
             Err(error) => {
                 wait::check_cancelled()?;
-                warn!("passing over the delta from {}: {error:#}", offer.from);
+                warn!("skipping the delta from {}: {error:#}", offer.from);
                 if Reason::of(&error).is_transient() {
                     down.push(offer.source.origin());
                 }
@@ -130,7 +130,7 @@ pub fn pays(cost: u64, whole: u64) -> bool {
 fn try_on<'a>(
     offer: &'a Offer,
     image: &Opened,
-    label: &Label,
+    label: &ImageLabel,
     old: &Device,
     observer: Observer,
 ) -> Result<Candidate<'a>> {

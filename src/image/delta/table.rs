@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::SEGMENT;
 use super::segment::LONGEST_ENCODED;
-use crate::release::Label;
+use crate::release::ImageLabel;
 
 pub const NAME: &str = "slotup-delta ";
 pub const FORMAT: &str = "1\n";
@@ -46,7 +46,7 @@ impl Header {
     pub const LONGEST: u64 = 1024;
 
     /// Fails unless the delta makes the image with this `label`.
-    pub fn read(read_exact: ReadExact, label: &Label) -> Result<Self> {
+    pub fn read(read_exact: ReadExact, label: &ImageLabel) -> Result<Self> {
         let image = image_lines(label);
         for (expected, complaint) in [
             (NAME, "it is not a delta"),
@@ -101,7 +101,7 @@ impl Segment {
     }
 }
 
-pub fn image_lines(label: &Label) -> String {
+pub fn image_lines(label: &ImageLabel) -> String {
     format!("size={}\nsha256={}\n", label.size, label.digest)
 }
 

@@ -5,14 +5,14 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use log::warn;
 
-use crate::release::Label;
+use crate::release::ImageLabel;
 
 pub const MAGIC: [u8; 4] = 0x184d_2a5b_u32.to_le_bytes();
 pub const NAME: &str = "slotup-packed ";
 pub const FORMAT: &str = "1";
 
 pub struct Header {
-    pub label: Label,
+    pub label: ImageLabel,
     /// Where the index is in the file. The first frame follows it.
     pub index: Range<u64>,
 }
@@ -34,7 +34,7 @@ impl Header {
         let understood = split(rest).and_then(|(text, length)| {
             let start = (Self::SHORTEST + NAME.len() + length) as u64;
             Ok(Self {
-                label: Label::parse(text)?,
+                label: ImageLabel::parse(text)?,
                 index: start..end.max(start),
             })
         });

@@ -5,7 +5,7 @@
 //! reboot into its old slot.
 
 use super::staging;
-use crate::boot::{self, Due, Situation};
+use crate::boot::{self, RequiredStep, Situation};
 use crate::cluster::ProgressPhase;
 use crate::fault::{Cause, Reason};
 use crate::rollout::action::{Action, Change, Ending, Hooks};
@@ -54,9 +54,9 @@ pub fn arm(facts: &Facts, update: &Update) -> Action {
 
 /// Reboots a board whose next boot slotup has changed.
 pub fn step(facts: &Facts, state: &State) -> Step {
-    match boot::due(&facts.board) {
-        Some(Due::Held) => Step::end(Ending::held()),
-        Some(Due::Reboot) => reboot(facts, state),
+    match boot::required_step(&facts.board) {
+        Some(RequiredStep::Held) => Step::end(Ending::held()),
+        Some(RequiredStep::Reboot) => reboot(facts, state),
         _ => Step::Finished(()),
     }
 }

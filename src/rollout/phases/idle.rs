@@ -8,7 +8,7 @@ use super::soaking;
 use crate::boot::{self, Record, Situation, SlotStep};
 use crate::cluster::{ProgressPhase, VERSION_LABEL};
 use crate::fault::{Cause, Reason};
-use crate::release::{Image, Kubernetes, Tag, UpgradePath, Version};
+use crate::release::{CatalogEntry, Kubernetes, Tag, UpgradePath, Version};
 use crate::rollout::action::{Action, Call, Change, Ending};
 use crate::rollout::fact::{Known, Subject};
 use crate::rollout::facts::Facts;
@@ -83,7 +83,8 @@ fn unfinished_kubernetes(facts: &Facts, resolved: &Resolved) -> Known<Option<Kub
         return Ok(None);
     };
     let is_deferred = control_plane::is_kubeadm_deferred(facts);
-    let leaves_minor = |next: &Image| next.kubernetes().is_some_and(|it| it.minor > version.minor);
+    let leaves_minor =
+        |next: &CatalogEntry| next.kubernetes().is_some_and(|it| it.minor > version.minor);
     let comes_first = match &resolved.path {
         // kubeadm cannot skip a minor, so the control plane has to reach this one before the next.
         UpgradePath::Images(path) if leaves_minor(&path[0]) => {
@@ -174,7 +175,7 @@ fn choose_image(facts: &Facts, resolved: &Resolved) -> Step<Work> {
     {
         return Step::Do(Action::Fail(failure.clone()));
     }
-    match boot::towards(&target.request, &facts.board, target.slot) {
+    match boot::next_step_towards(&target.request, &facts.board, target.slot) {
         SlotStep::NoteNonce => Step::Do(Action::Record(Change::NoteNonce(target))),
         SlotStep::KnownBad => Step::end(Ending::Failed(records::bad_image(
             &facts.board,

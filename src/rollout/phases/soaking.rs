@@ -154,7 +154,7 @@ fn soak_lock(facts: &Facts) -> Known<Option<(&Lock, &Upgrade)>> {
     };
     let mut upgrades = facts.upgrades()?.iter();
     let upgrade = upgrades.find(|upgrade| upgrade.uid == lock.spec.upgrade_uid);
-    Ok(match upgrade.filter(|upgrade| upgrade.soak.is_asked()) {
+    Ok(match upgrade.filter(|upgrade| upgrade.soak.is_enabled()) {
         Some(upgrade) if halt::is_still_wanted(facts, upgrade, lock)? => Some((lock, upgrade)),
         _ => None,
     })

@@ -65,7 +65,7 @@ fn write_slot(facts: &Facts, update: &Update) -> Step {
     let Some(target) = update.target() else {
         return Step::Finished(());
     };
-    match boot::towards(&target.request, &facts.board, target.slot) {
+    match boot::next_step_towards(&target.request, &facts.board, target.slot) {
         SlotStep::Arm => Step::Finished(()),
         step => Step::Do(Action::Stage(Box::new(Target {
             may_be_there: step == SlotStep::Restage,

@@ -4,7 +4,7 @@
 //! `upgrading` is next. After a failure `armed` reboots into the old slot, where this phase also
 //! records a fallback that U-Boot has made by itself.
 
-use crate::boot::{self, Due, Situation};
+use crate::boot::{self, RequiredStep, Situation};
 use crate::cluster::ProgressPhase;
 use crate::health::GateFailure;
 use crate::rollout::action::{Action, Change, Ending, Hooks};
@@ -47,11 +47,11 @@ impl State {
 }
 
 pub fn step(facts: &Facts, state: &State) -> Step {
-    match (boot::due(&facts.board), &state.verdict) {
-        (Some(Due::Reconcile), _) => Step::Do(Action::Record(Change::Reconcile)),
-        (Some(Due::RunGates), None) => Step::Do(Action::RunTrial),
-        (Some(Due::RunGates), Some(Ok(()))) => Step::Do(Action::Record(Change::Confirm)),
-        (Some(Due::RunGates), Some(Err(failure))) => {
+    match (boot::required_step(&facts.board), &state.verdict) {
+        (Some(RequiredStep::Reconcile), _) => Step::Do(Action::Record(Change::Reconcile)),
+        (Some(RequiredStep::RunGates), None) => Step::Do(Action::RunTrial),
+        (Some(RequiredStep::RunGates), Some(Ok(()))) => Step::Do(Action::Record(Change::Confirm)),
+        (Some(RequiredStep::RunGates), Some(Err(failure))) => {
             Step::Do(Action::Record(Change::FailTrial(failure.clone())))
         }
         _ if state.are_hooks_due => Step::Do(Action::RunHooks(Hooks::PostConfirm)),

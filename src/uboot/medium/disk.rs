@@ -10,7 +10,7 @@ use log::warn;
 use rustix::fs::{Access, Advice, access, fadvise};
 
 use super::interface::{Medium, read_part};
-use crate::slot::{Block, Extent, is_read_only};
+use crate::slot::{BlockDevice, Extent, is_read_only};
 use crate::uboot::format::FlagScheme;
 
 /// A block device or a file that holds the environment, by its path. An eMMC boot area is one too.
@@ -26,7 +26,7 @@ impl Medium for Disk {
     }
 
     fn write_unit(&self) -> u64 {
-        Block::at(&self.0).map_or(512, |block| block.sector_size())
+        BlockDevice::at(&self.0).map_or(512, |block| block.sector_size())
     }
 
     fn flag_scheme(&self) -> FlagScheme {
@@ -77,7 +77,7 @@ struct ForceRoGuard(PathBuf);
 impl ForceRoGuard {
     /// Clears `force_ro` for `device`. Returns `None` if the attribute is absent or was not set.
     fn new(device: &Path) -> Result<Option<Self>> {
-        let force_ro = Block::at(device).map(|block| block.attribute("force_ro"));
+        let force_ro = BlockDevice::at(device).map(|block| block.attribute("force_ro"));
         let Some(force_ro) =
             force_ro.filter(|force_ro| fs::read(force_ro).is_ok_and(|v| v.starts_with(b"1")))
         else {

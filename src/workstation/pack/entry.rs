@@ -5,7 +5,7 @@ use std::path::Path;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
-use crate::release::{Label, Version};
+use crate::release::{ImageLabel, Version};
 use crate::source::Reference;
 use crate::text;
 
@@ -26,7 +26,7 @@ pub fn beside(url: &str, name: &str) -> String {
 }
 
 /// Free text is quoted as in JSON, which YAML reads alike.
-pub fn entry(label: &Label, url: &str) -> String {
+pub fn entry(label: &ImageLabel, url: &str) -> String {
     let (version, size, digest) = (as_yaml(&label.version), label.size, label.digest);
     let url = text::json(&json!(url));
     let mut entry =
@@ -40,7 +40,7 @@ pub fn entry(label: &Label, url: &str) -> String {
     entry
 }
 
-pub fn delta_entry(old: &Label, url: &str) -> String {
+pub fn delta_entry(old: &ImageLabel, url: &str) -> String {
     let (version, digest, url) = (as_yaml(&old.version), old.digest, text::json(&json!(url)));
     format!("  - from: {version}\n    fromChecksum: sha256:{digest}\n    url: {url}\n")
 }

@@ -20,12 +20,12 @@ use self::entry::{beside, delta_entry, entry};
 use self::inputs::Inputs;
 use self::packer::Packer;
 use self::signing::PrivateKey;
-use crate::config::{Config, Download};
+use crate::config::{Config, DownloadSettings};
 use crate::fault::{Because, Reason, fail};
 use crate::host::{ConfigFile, Host, temporary_beside};
 use crate::image::delta::choose::pays;
 use crate::image::{Expected, Format, Observer, Opened, Stream};
-use crate::release::{Label, Signature, Version};
+use crate::release::{ImageLabel, Signature, Version};
 use crate::source::{Attempt, Authenticity, Location, Reference};
 use crate::{text, wait};
 
@@ -66,7 +66,7 @@ pub struct Arguments {
 struct Old {
     source: Location,
     opened: Opened,
-    label: Label,
+    label: ImageLabel,
     /// Of the delta.
     path: PathBuf,
 }
@@ -97,7 +97,7 @@ pub fn run(
         Err(error) if source.is_remote() || olds.any(|old| old.is_remote()) => return Err(error),
         Err(error) => {
             warn!("{error:#}; going on without it, since nothing is downloaded");
-            Download::default()
+            DownloadSettings::default()
         }
         Ok(config) => config.download,
     };
@@ -135,7 +135,7 @@ pub fn run(
     Expected::default().check_start(&mut image, None)?;
     let packer = Packer::compress(image, arguments.level, frames, observer)?;
     let (digest, size) = packer.digest_and_size();
-    let mut label = Label {
+    let mut label = ImageLabel {
         version: arguments.version,
         compatible: arguments.compatible,
         size,
@@ -236,7 +236,7 @@ fn checkable(mut opened: Opened, source: &Location) -> Result<Opened> {
 
 /// Checks an image that was packed before against its `earlier` label. It keeps that label's board
 /// unless another is named, and keeps a signature that is still valid.
-fn carry_over(earlier: &Label, label: &mut Label) -> Result<()> {
+fn carry_over(earlier: &ImageLabel, label: &mut ImageLabel) -> Result<()> {
     if (earlier.size, earlier.digest) != (label.size, label.digest) {
         fail!(
             CorruptImage,

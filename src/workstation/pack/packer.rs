@@ -9,7 +9,7 @@ use super::encoded::Encoded;
 use crate::image::packed::header::{FORMAT, MAGIC, NAME};
 use crate::image::packed::index::{BLOCK, FRAME, hash};
 use crate::image::{Activity, Observer, Stream};
-use crate::release::{Digest, Label};
+use crate::release::{Digest, ImageLabel};
 
 /// An image's frames and index, which lack only the label.
 pub struct Packer(Encoded);
@@ -34,7 +34,7 @@ impl Packer {
         (self.0.digest, self.0.size)
     }
 
-    pub fn write(self, label: &Label, output: &mut File) -> Result<()> {
+    pub fn write(self, label: &ImageLabel, output: &mut File) -> Result<()> {
         let text = format!("{NAME}{FORMAT}\n{label}\n");
         let length =
             u32::try_from(text.len() + self.0.table.len()).context("the image is too large")?;

@@ -5,7 +5,7 @@ use ring::signature::Ed25519KeyPair;
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::pki_types::pem::PemObject;
 
-use crate::release::{Label, Signature};
+use crate::release::{ImageLabel, Signature};
 
 pub struct PrivateKey(Ed25519KeyPair);
 
@@ -18,7 +18,7 @@ impl PrivateKey {
             .context("it is not an unencrypted Ed25519 private key in PEM")
     }
 
-    pub fn sign(&self, label: &Label) -> Result<Signature> {
+    pub fn sign(&self, label: &ImageLabel) -> Result<Signature> {
         let signature = self.0.sign(label.statement().as_bytes());
         Ok(Signature(signature.as_ref().try_into()?))
     }

@@ -5,7 +5,7 @@ use crate::boot::{Boot, Record, SlotState, State};
 use crate::cluster::{Node, Profile, ProgressPhase};
 use crate::fault::Reason;
 use crate::host::OsRelease;
-use crate::release::{BoardNames, Image, Tag, UpgradePath, Version};
+use crate::release::{BoardNames, CatalogEntry, Tag, UpgradePath, Version};
 use crate::rollout::{
     Action, Call, Change, Ending, Outcome, Pass, Setup, Subject, decide, selection,
 };
@@ -17,7 +17,7 @@ pub struct Outlook {
     pub node: String,
     pub version: Option<Version>,
     pub board: Option<String>,
-    pub path: Vec<Image>,
+    pub path: Vec<CatalogEntry>,
     /// One for each time that it would go down. Nodes may share a turn.
     pub turns: Vec<usize>,
     pub end: Ending,

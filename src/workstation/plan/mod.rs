@@ -132,7 +132,7 @@ fn as_text(plan: &Plan) -> String {
         target.unwrap_or_default(),
         spec.max_unavailable()
     );
-    if spec.soak.is_asked() {
+    if spec.soak.is_enabled() {
         about += &format!(
             "; the first soaks for {}, the others for {}",
             spec.soak.canary, spec.soak.others

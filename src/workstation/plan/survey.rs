@@ -12,12 +12,12 @@ use super::forecast::forecast;
 use super::member::Outlook;
 use super::snapshot::Snapshot;
 use crate::cluster::{Client, Lock, Node, Pod, ProgressPhase, Upgrade};
-use crate::config::{self, Download};
+use crate::config::{self, DownloadSettings};
 use crate::fault::{Cause, Reason, fail};
 use crate::host::Host;
 use crate::image::{Expected, Format, Observer, Opened, Stream};
 use crate::kubeadm::KubeadmConfig;
-use crate::release::{Image, Spec, Version};
+use crate::release::{CatalogEntry, Spec, Version};
 use crate::rollout::Ending;
 use crate::source::{Attempt, Location, Origin, read_catalog};
 use crate::text::Tree;
@@ -37,7 +37,7 @@ pub struct Obstacle {
 }
 
 /// `file` is the text of an OSUpgrade, which may stand among other objects.
-pub fn plan(file: &str, client: &Client, host: &Host, settings: &Download) -> Result<Plan> {
+pub fn plan(file: &str, client: &Client, host: &Host, settings: &DownloadSettings) -> Result<Plan> {
     let document = &upgrade_in(file)?;
     let spec = Arc::new(Spec::from_tree(document)?);
     let mut plan = Plan {
@@ -211,7 +211,11 @@ fn name_in(document: &Tree) -> Result<String> {
 }
 
 /// Fetches as much as a board would before it touches its slot.
-fn ask_for(image: &Image, catalog: Option<&Location>, settings: &Download) -> Result<()> {
+fn ask_for(
+    image: &CatalogEntry,
+    catalog: Option<&Location>,
+    settings: &DownloadSettings,
+) -> Result<()> {
     // The nodes name a URL that is not one.
     let Ok(location) = Origin::Cluster.locate(&image.url) else {
         return Ok(());

@@ -24,7 +24,7 @@ use crate::image::delta::segment::Excerpt;
 use crate::image::delta::table::{FORMAT, MOST_SAMPLES, NAME, Sample, image_lines};
 use crate::image::packed::index::BLOCK;
 use crate::image::{Activity, Observer, Stream};
-use crate::release::Label;
+use crate::release::ImageLabel;
 use crate::wait::locked;
 
 /// How a delta uses a block of the old image.
@@ -39,8 +39,8 @@ enum Use {
 /// Writes the delta between two images, each with its label, and returns whether boards can
 /// gain anything by it. `scratch` makes files that no other process can open.
 pub fn make(
-    (old, old_label): (Stream, &Label),
-    (new, label): (Stream, &Label),
+    (old, old_label): (Stream, &ImageLabel),
+    (new, label): (Stream, &ImageLabel),
     level: i32,
     scratch: &dyn Fn() -> Result<File>,
     output: &mut File,
@@ -89,7 +89,7 @@ pub fn make(
     Ok(!samples.is_empty())
 }
 
-fn header(label: &Label, samples: &[Sample]) -> Vec<u8> {
+fn header(label: &ImageLabel, samples: &[Sample]) -> Vec<u8> {
     let mut bytes = format!("{NAME}{FORMAT}{}", image_lines(label)).into_bytes();
     bytes.push(samples.len() as u8);
     for sample in samples {

@@ -132,13 +132,13 @@ fn what_cannot_be_given_back_is_named_and_the_next_pass_finishes_it() {
     let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
     let run = start_draining(&fleet, &["run", "--watch"]);
     cluster.script("stop-apiserver", &[]);
-    let left = "could not give back the cordon and the lock reboot-0";
+    let left = "could not release the cordon and the lock reboot-0";
     run.terminate().exits(75, left);
     // This one knows of no leftover, and claims none.
     let unaware = board
         .slotup(&["run", "--wait", "0s"])
         .exits(75, "apiserver");
-    assert!(!unaware.log().contains("give back"));
+    assert!(!unaware.log().contains("could not release"));
 
     cluster.script("start-apiserver", &[]);
     cluster.edit_spec(json!({"paused": true}));

@@ -46,7 +46,7 @@ fn during_a_trial_and_its_rollback_the_way_back_is_not_written() {
         .slotup(&["rollback"])
         .exits(0, "rolling back to v1.32.0 in slot a");
     board.untouched_by(|| {
-        board.install(&image).exits(1, "the way back");
+        board.install(&image).exits(1, "cannot be overwritten now");
         board.slotup(&["rollback"]).exits(0, "already");
         board.slotup(&["confirm"]).exits(1, "confirm --force");
     });

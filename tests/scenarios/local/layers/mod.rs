@@ -10,7 +10,18 @@ use self::imports::{Imports, Segments};
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// These files do no I/O and read no clock, so that the models can drive them.
-const PURE: [&str; 3] = ["boot", "release", "rollout"];
+const PURE: [&str; 10] = [
+    "boot",
+    "health::pods",
+    "health::soak",
+    "health::verdict",
+    "kubeadm::versions",
+    "release",
+    "rollout",
+    "status::election",
+    "status::progress",
+    "status::summary",
+];
 
 /// Returns the top-level modules that docs/design.md lists, from the top layer down.
 fn layers() -> Vec<&'static str> {
@@ -111,7 +122,8 @@ fn the_pure_modules_do_no_io_and_images_know_no_http() {
         "clock::",
         "Client",
         "Deadline",
-        "wait::",
+        "sleep",
+        "SystemTime::now",
         "use log",
     ];
     let sources = sources();

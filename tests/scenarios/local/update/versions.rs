@@ -60,5 +60,5 @@ fn an_entry_that_cannot_be_read_is_passed_over_with_a_warning() {
 
     board.ask(&upgrade(&[later, entry]));
     let outcome = board.run().exits(0, "rebooting");
-    assert_eq!(outcome.log().matches("passing over").count(), 1);
+    assert_eq!(outcome.log().matches("skipping").count(), 1);
 }
