@@ -212,7 +212,7 @@ impl Web {
         match self.retry_after_left() {
             Some((_, status)) => fail!(
                 DownloadFailed,
-                "{} answers {status}, and asks with Retry-After to be tried again later",
+                "{} answers {status}, and its Retry-After asks for a pause",
                 self.url
             ),
             None => Ok(()),

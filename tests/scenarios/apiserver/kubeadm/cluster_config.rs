@@ -315,6 +315,25 @@ fn a_kubelet_that_is_not_restarted_after_kubeadm_keeps_the_node_from_finishing()
 }
 
 #[test]
+fn after_kubeadm_a_failed_hook_counts_only_if_the_kubelets_process_is_still_there() {
+    let fleet = made_by_kubeadm(&["cp-1"], "v1.31.9");
+    let board = &fleet.members[0].board;
+    board.program("usr/bin/kubelet", "true");
+    board.write("proc/77/comm", "kubelet");
+    std::os::unix::fs::symlink(board.path("usr/bin/kubelet"), board.path("proc/77/exe")).unwrap();
+    board.hook("post-confirm.d/10-notify", "false");
+    fleet.ask_for(&[Image::new("v1.32.0")], json!({}));
+    board
+        .slotup(&["run"])
+        .exits(1, "the kubelet was not restarted");
+
+    board.hook("post-confirm.d/90-services", "rm -r $SLOTUP_ROOT/proc/77");
+    let outcome = board.slotup(&["run"]).exits(0, "up to date");
+    assert!(outcome.log().contains("10-notify failed"));
+    assert_eq!(fleet.cluster.holdings(), "");
+}
+
+#[test]
 fn a_node_that_kubeadm_has_joined_never_completes_for_want_of_kubeadm() {
     let fleet = made_by_kubeadm(&["cp-1"], "v1.32.0");
     let (api, member) = (&fleet.cluster.api, &fleet.members[0]);

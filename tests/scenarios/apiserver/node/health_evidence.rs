@@ -143,15 +143,12 @@ fn a_kubelet_that_a_hook_stops_halts_the_image_while_its_node_still_looks_ready(
     let fleet = node_with(&[]);
     let board = &enters_trial(&fleet, "1").board;
     board.hook("post-confirm.d/1-notify", "false");
-    board.hook("post-confirm.d/2-skipped", "touch $SLOTUP_ROOT/ran");
-    board.hook(
-        "post-confirm.d/3-kubelet",
-        "touch $SLOTUP_ROOT/dead; sleep 1",
-    );
+    board.hook("post-confirm.d/2-log", "touch $SLOTUP_ROOT/ran");
+    board.hook("post-confirm.d/3-stop", "touch $SLOTUP_ROOT/dead; sleep 1");
     board
         .slotup(&["run"])
         .exits(1, "the kubelet does not renew its Lease");
     fleet.until_phase("node-1", "Failed/Unhealthy");
     assert_eq!(fleet.cluster.holdings(), "node-1 reboot-0 failed");
-    assert!(!std::fs::exists(board.path("ran")).unwrap());
+    assert!(std::fs::exists(board.path("ran")).unwrap());
 }

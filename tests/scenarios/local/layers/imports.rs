@@ -97,7 +97,7 @@ impl Names {
                     self.read_use(&[], &tokens[at + 1..end], is_public);
                     at = end;
                 }
-                TokenTree::Ident(_) if before != "." && before != "fn" => {
+                TokenTree::Ident(_) if ![".", "fn", "mod"].contains(&before.as_str()) => {
                     let mut path = vec![word(at)];
                     while word(at + 1) == ":" && word(at + 2) == ":" {
                         at += 3;

@@ -96,6 +96,17 @@ fn a_slotup_that_dies_hangs_or_does_nothing_in_a_trial_leads_to_a_reboot() {
 }
 
 #[test]
+fn slotup_tells_it_of_a_trial_by_an_exit_status_alone() {
+    let board = on_trial();
+    let check = || board.slotup(&["status", "--check-trial"]);
+    assert_eq!(check().exits(10, "").log(), "");
+    board.slotup(&["confirm"]).ok();
+    assert_eq!(check().exits(11, "").log(), "");
+    board.start_with("root=/dev/ram0");
+    check().exits(1, "neither slot is running");
+}
+
+#[test]
 fn a_mistake_in_its_settings_does_not_keep_it_from_guarding_a_trial() {
     for (script, settings) in [
         ("exit 75", "TRIAL_LIMIT=1\r\n"),
@@ -112,8 +123,7 @@ fn a_mistake_in_its_settings_does_not_keep_it_from_guarding_a_trial() {
 
 #[test]
 fn outside_a_trial_nothing_reboots_and_the_log_stays_bounded() {
-    let ended_then_broke =
-        "[ -e said ] || { [ $1 = run ] || { touch said; echo '\"trial\": false'; }; exit; }; ";
+    let ended_then_broke = "[ -e said ] || { [ $1 = run ] || { touch said; exit 11; }; exit; }; ";
     for (cmdline, start, status) in [
         ("slotup.trial=0", "", 127),
         ("slotup.trial=1", "", 75),
