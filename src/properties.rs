@@ -1,5 +1,5 @@
-//! What has to hold for any bytes at all, for each parser that slotup has of
-//! its own. Seeded tests and the fuzz targets both call these.
+//! States what has to be true of each of slotup's own parsers, for any bytes at all. The seeded
+//! tests and the fuzz targets both call these functions, which panic if a property is violated.
 
 use std::io::Read;
 
@@ -7,12 +7,13 @@ use crate::boot::Record;
 use crate::cluster::{Lock, Node, Object, Peer, Upgrade, watch};
 use crate::fault::Reason;
 use crate::image::delta::{self, segment::Excerpt};
-use crate::image::packed::{self, Header, index::Index, search::Matches};
+use crate::image::packed::{self, PackedHeader, index::Index, search::Matches};
 use crate::release::ImageLabel;
 use crate::slot::running::Cmdline;
 use crate::uboot::{Env, format::Form, fw_config};
 
-/// What is stored reads back, and setting one variable changes no other.
+/// Checks that an environment reads back as it was stored, and that setting one variable changes no
+/// other.
 pub fn environment(bytes: &[u8]) {
     _ = (Form::guess(bytes), Form::Redundant.decode(bytes));
     let parsed = [Env::parse(bytes), Env::from_text(bytes)];
@@ -28,7 +29,8 @@ pub fn environment(bytes: &[u8]) {
     }
 }
 
-/// One or two copies of a sane size, whatever the line ends and comments.
+/// Checks that an accepted fw_env.config has one or two copies of a plausible size, and that line
+/// ends and comments do not change its meaning.
 pub fn fw_env_config(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let parse = |text| {
@@ -52,7 +54,7 @@ pub fn fw_env_config(bytes: &[u8]) {
     }
 }
 
-/// Writing a record again loses no meaning, and keeps it one line.
+/// Checks that a slot record keeps its meaning, and stays one line, when it is written again.
 pub fn slot_record(bytes: &[u8]) {
     if let Some(record) = Record::parse(bytes) {
         let line = record.to_string();
@@ -66,7 +68,8 @@ pub fn slot_record(bytes: &[u8]) {
     }
 }
 
-/// Other arguments change nothing, and init's are never the kernel's.
+/// Checks that unrelated arguments do not change what a kernel command line says, and that the
+/// arguments for init are never taken for the kernel's.
 pub fn kernel_command_line(bytes: &[u8]) {
     let line = String::from_utf8_lossy(bytes);
     let cmdline = Cmdline::parse(&line);
@@ -75,23 +78,24 @@ pub fn kernel_command_line(bytes: &[u8]) {
     assert!(cmdline.root.is_none_or(|root| !root.contains('"')));
 }
 
-/// An index that is accepted leads to ordered ranges within the file.
+/// Checks that an accepted index of a packed image leads only to ordered ranges within the file.
 pub fn packed_index(file: &[u8]) {
-    let Some(header) = Header::parse(&file[..Header::extent(file).min(file.len())]) else {
+    let Some(header) = PackedHeader::parse(&file[..PackedHeader::extent(file).min(file.len())])
+    else {
         return;
     };
     let mut rest = &file[header.index.start as usize..];
-    let (place, length) = (header.index.clone(), file.len() as u64);
-    // It never reads past its place, so the source never runs dry.
+    let (range, length) = (header.index.clone(), file.len() as u64);
+    // The parser never reads past the index's range, so this read cannot run out of bytes.
     let mut read = |bytes: &mut [u8]| {
         rest.read_exact(bytes).unwrap();
         Ok(())
     };
-    let index = match Index::read(&mut read, place, header.label.size, length) {
+    let index = match Index::read(&mut read, range, header.label.size, length) {
         Err(error) => return assert_eq!(Reason::of(&error), Reason::CorruptImage),
         Ok(index) => index,
     };
-    let slots = packed::Slots {
+    let slots = packed::SlotPaths {
         spare: "".into(),
         other: None,
     };
@@ -105,8 +109,9 @@ pub fn packed_index(file: &[u8]) {
     }
 }
 
-/// A table that is accepted leads to places within the file, and its segments ask only
-/// for excerpts within themselves. Any bytes are also tried as a segment's streams.
+/// Checks that an accepted table of a delta leads only to ranges within the file, and that its
+/// segments ask only for excerpts that fit into them. The bytes are also tried as the streams of
+/// one segment.
 pub fn delta(file: &[u8]) {
     const SIZE: usize = 6000;
     let label = format!(
@@ -115,13 +120,13 @@ pub fn delta(file: &[u8]) {
     );
     let (label, mut rest) = (ImageLabel::parse(&label).unwrap(), file);
     let read: delta::table::ReadExact = &mut |bytes| Ok(rest.read_exact(bytes)?);
-    let segments = delta::table::Header::read(read, &label)
+    let segments = delta::table::DeltaHeader::read(read, &label)
         .and_then(|header| header.segments(read, label.size, file.len() as u64));
     let streams = zstd::bulk::compress(file, -9).unwrap();
     let listed = segments.iter().flatten();
-    let listed = listed.map(|it| &file[it.place.start as usize..it.place.end as usize]);
+    let listed = listed.map(|it| &file[it.file_range.start as usize..it.file_range.end as usize]);
     for encoded in listed.chain([&streams[..]]) {
-        let mut decoder = delta::segment::Decoder::new().unwrap();
+        let mut decoder = delta::segment::SegmentDecoder::new().unwrap();
         _ = decoder.decode(encoded, 100, &mut [0; SIZE], &mut |excerpts, _| {
             let is_within = |it: &Excerpt| (it.to + it.length) as usize <= SIZE;
             assert!(excerpts.iter().all(is_within));
@@ -129,7 +134,7 @@ pub fn delta(file: &[u8]) {
     }
 }
 
-/// An event that comes twice changes nothing the second time.
+/// Checks that an event of a watch changes nothing when it comes a second time.
 pub fn watch_stream(mut lines: &[u8]) {
     fn twice<T: Object>(event: &watch::Event) {
         let mut items = Default::default();
@@ -150,7 +155,7 @@ pub fn watch_stream(mut lines: &[u8]) {
 mod tests {
     use super::*;
 
-    /// Mutates the fuzzer's seeds.
+    /// Checks `property` on random mutations of the fuzzer's seeds for the target `name`.
     fn holds(name: &str, property: fn(&[u8])) {
         let path = format!("{}/.fuzz/seeds/{name}", env!("CARGO_MANIFEST_DIR"));
         let read = |entry: std::io::Result<std::fs::DirEntry>| std::fs::read(entry?.path());

@@ -1,4 +1,4 @@
-//! Writing a stream to a slot.
+//! Writes a stream to a slot, and reads the slot back.
 
 use std::sync::mpsc::{self, Sender};
 use std::thread;
@@ -8,11 +8,12 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use log::{info, warn};
 
-use super::blocks::{Aligned, Block};
+use super::chunks::{AlignedBuffer, Chunk};
 use super::compare::Comparer;
+use super::input::is_caused_by_source;
 use super::stream::SizeHint;
-use super::verify::Sums;
-use super::writer::Writer;
+use super::verify::ImageHashes;
+use super::writer::SlotWriter;
 use super::{Expected, Observer, Progress, Stream, Verified};
 use crate::config::Rate;
 use crate::fault::{Reason, Symptom, fail};
@@ -20,8 +21,9 @@ use crate::release::Digest;
 use crate::slot::Device;
 use crate::wait::{self, CancelToken};
 
-/// Makes the slot hold the image, flushes it, and reads all of the image back
-/// from the medium.
+/// Makes the slot hold the image, flushes the slot, and reads all of the image back from the
+/// medium. Fails if the image lacks the `expected` size or checksum, or if the slot reads back
+/// other bytes. `limit` is the highest rate of writing.
 pub fn copy(
     stream: Stream,
     device: &Device,
@@ -34,11 +36,11 @@ pub fn copy(
         SizeHint::AtLeast(_) => expected.size,
     };
     let writing = &CancelToken::new();
-    let mut writer = Writer::new(device, limit);
-    let (mut sums, file_digest) = thread::scope(|scope| {
-        let (sender, blocks) = mpsc::channel();
+    let mut writer = SlotWriter::new(device, limit);
+    let (mut hashes, file_digest) = thread::scope(|scope| {
+        let (sender, chunks) = mpsc::channel();
         let comparer = Comparer::spawn(scope, device, size.unwrap_or(device.size()));
-        let writer = scope.spawn(|| writing.run(|| writer.run(blocks, comparer)));
+        let writer = scope.spawn(|| writing.run(|| writer.run(chunks, comparer)));
         let received = receive(
             stream,
             sender,
@@ -46,12 +48,12 @@ pub fn copy(
             Expected { size, ..expected },
             observer,
         );
-        let received = received.and_then(|(sums, file_digest)| {
+        let received = received.and_then(|(hashes, file_digest)| {
             while !writer.is_finished() {
-                observer(Progress::writing(sums.size, Some(1.0)));
+                observer(Progress::writing(hashes.size, Some(1.0)));
                 wait::sleep(Duration::from_millis(2))?;
             }
-            Ok((sums, file_digest))
+            Ok((hashes, file_digest))
         });
         if received.is_err() {
             writing.cancel();
@@ -63,29 +65,29 @@ pub fn copy(
         written.and(received)
     })?;
     device.flush()?;
-    if writer.written < sums.size {
-        let (written, size) = (ByteSize(writer.written), ByteSize(sums.size));
+    if writer.written < hashes.size {
+        let (written, size) = (ByteSize(writer.written), ByteSize(hashes.size));
         info!("wrote {written} of {size}; the rest was there already");
     }
-    let mut verified = sums.read_back(device, observer)?;
+    let mut verified = hashes.read_back(device, observer)?;
     // The digest is finished during the read-back.
-    expected.check_checksum(sums.size, sums.digest(), file_digest)?;
+    expected.check_checksum(hashes.size, hashes.digest(), file_digest)?;
     if verified.is_none() && !writer.cleared.is_empty() {
         warn!(
             "{} reads back wrong; writing the zeros that it was told to clear",
             device.path().display()
         );
-        let zeros = Aligned::new();
+        let zeros = AlignedBuffer::new();
         for offset in writer.cleared {
             wait::check_cancelled()?;
             observer(Progress::writing(
                 offset,
-                Some(offset as f64 / sums.size as f64),
+                Some(offset as f64 / hashes.size as f64),
             ));
             device.write_at(&zeros, offset)?;
         }
         device.flush()?;
-        verified = sums.read_back(device, observer)?;
+        verified = hashes.read_back(device, observer)?;
     }
     match verified {
         Some(verified) => Ok(verified),
@@ -98,88 +100,79 @@ pub fn copy(
     }
 }
 
-/// Hashes each block on its way to the writer, and checks all of the image but its checksum.
-/// Returns its sums, and the digest of the file that it came in.
+/// Hashes each chunk on its way to the writer, and checks everything about the image except its
+/// checksum. Returns the image's hashes, and the digest of the file that the image came in.
 fn receive(
     mut stream: Stream,
-    writer: Sender<Block>,
+    writer: Sender<Chunk>,
     device: &Device,
     expected: Expected,
     observer: Observer,
-) -> Result<(Sums, Option<Digest>)> {
-    let mut sums = Sums::default();
+) -> Result<(ImageHashes, Option<Digest>)> {
+    let mut hashes = ImageHashes::default();
     loop {
-        let declared = expected.size.map(|size| sums.size as f64 / size as f64);
-        let progress = Progress::writing(sums.size, declared.or(stream.fraction()));
-        let mut block = match stream.next(|| observer(progress)) {
-            Ok(Some(block)) => block,
+        let declared = expected.size.map(|size| hashes.size as f64 / size as f64);
+        let progress = Progress::writing(hashes.size, declared.or(stream.fraction()));
+        let mut chunk = match stream.next(|| observer(progress)) {
+            Ok(Some(chunk)) => chunk,
             Ok(None) => break,
-            // Other bytes may follow the image, or its server be gone by the time it is
-            // asked whether that was all.
-            Err(error) if is_of_source(&error) && expected.digest == Some(sums.digest()) => break,
+            // The image is complete in spite of the error. Other bytes may follow it, or its server
+            // may be gone by the time it is asked whether that was all.
+            Err(error)
+                if is_caused_by_source(&error) && expected.digest == Some(hashes.digest()) =>
+            {
+                break;
+            }
             Err(error) => return Err(error),
         };
-        let is_whole = add_up_to_match(&mut sums, &mut block, &stream, expected.digest);
-        let fits = expected.check_size(SizeHint::AtLeast(sums.size), &stream, device);
-        fits.map_err(|error| with_digest(error, &mut sums))?;
-        if writer.send(block).is_err() || is_whole {
+        let is_whole = hash_until_image_ends(&mut hashes, &mut chunk, &stream, expected.digest);
+        let fits = expected.check_size(SizeHint::AtLeast(hashes.size), &stream, device);
+        fits.map_err(|error| with_digest(error, &mut hashes))?;
+        if writer.send(chunk).is_err() || is_whole {
             break;
         }
     }
 
-    let fits = expected.check_size(SizeHint::Exactly(sums.size), &stream, device);
-    fits.map_err(|error| with_digest(error, &mut sums))?;
+    let fits = expected.check_size(SizeHint::Exactly(hashes.size), &stream, device);
+    fits.map_err(|error| with_digest(error, &mut hashes))?;
     stream.check_file_digest()?;
     let file_digest = stream.compressed().1;
-    if let Err(error) = stream.check_holds_filesystem(sums.size) {
+    if let Err(error) = stream.check_holds_filesystem(hashes.size) {
         // A wrong checksum is the better explanation, so it is reported first.
-        expected.check_checksum(sums.size, sums.digest(), file_digest)?;
-        return Err(with_digest(error, &mut sums));
+        expected.check_checksum(hashes.size, hashes.digest(), file_digest)?;
+        return Err(with_digest(error, &mut hashes));
     }
-    Ok((sums, file_digest))
+    Ok((hashes, file_digest))
 }
 
-/// If a compressed stream ends before the block does, and the `wanted` image with it, this
-/// cuts the block there and returns true: what follows may be a stream too.
-fn add_up_to_match(
-    sums: &mut Sums,
-    block: &mut Block,
+/// Adds `chunk` to the hashes, and returns whether the `wanted` image has ended inside it, at the
+/// end of a compressed stream. In that case the chunk is cut off there, because what follows may be
+/// another stream that is no part of the image.
+fn hash_until_image_ends(
+    hashes: &mut ImageHashes,
+    chunk: &mut Chunk,
     stream: &Stream,
     wanted: Option<Digest>,
 ) -> bool {
-    let (start, mut added) = (sums.size, 0);
-    for end in stream.take_ends(start + block.len() as u64) {
+    let (start, mut added) = (hashes.size, 0);
+    for end in stream.take_stream_ends(start + chunk.len() as u64) {
         let length = end.saturating_sub(start) as usize;
-        sums.add(&block[added..length]);
+        hashes.add(&chunk[added..length]);
         added = length;
-        if wanted == Some(sums.digest()) {
-            block.truncate(length);
+        if wanted == Some(hashes.digest()) {
+            chunk.truncate(length);
             return true;
         }
     }
-    sums.add(&block[added..]);
+    hashes.add(&chunk[added..]);
     false
 }
 
-/// Two faults of the network may give the same size, but not the same digest.
-fn with_digest(error: anyhow::Error, sums: &mut Sums) -> anyhow::Error {
-    let digest = sums.digest();
+/// Adds the digest of the bytes so far to the message and the symptom of `error`. Two faults of the
+/// network may give the same size, but not the same digest.
+fn with_digest(error: anyhow::Error, hashes: &mut ImageHashes) -> anyhow::Error {
+    let digest = hashes.digest();
     let message = format!("{error} (the raw bytes so far have the SHA-256 {digest})");
     let cause = Reason::of(&error).cause(message);
     cause.with_symptom((Symptom::of(&error), digest)).into()
-}
-
-/// Whether the error lies with the source, and not with the slot or a cancellation.
-pub fn is_of_source(error: &anyhow::Error) -> bool {
-    use Reason::*;
-    matches!(
-        Reason::of(error),
-        ChecksumMismatch
-            | ClockWrong
-            | CorruptImage
-            | DownloadFailed
-            | InvalidConfig
-            | SourceUnavailable
-            | UnsupportedImage
-    )
 }

@@ -1,4 +1,4 @@
-//! Holding an image to its size and checksum, as early as each can be known.
+//! Checks an image's size and checksum, as early as each can be known.
 
 use std::path::Path;
 
@@ -10,7 +10,8 @@ use crate::fault::fail;
 use crate::release::{Digest, ImageLabel};
 use crate::slot::Device;
 
-/// What is known of the raw image beforehand.
+/// The checksum and the size that the raw image has to have, as far as the catalog, the command
+/// line or the image's label has declared them.
 #[derive(Clone, Copy, Default)]
 pub struct Expected {
     pub digest: Option<Digest>,
@@ -18,17 +19,19 @@ pub struct Expected {
 }
 
 impl Expected {
-    /// Refuses a declared size that the slot cannot hold.
+    /// Checks that the slot can hold an image of the declared size.
     pub fn check_fits(self, device: &Device) -> Result<()> {
         check_capacity(self.size.unwrap_or(0), device)
     }
 
-    /// Refuses a packed image that says it is another.
+    /// Checks that a packed image's label has the expected checksum and size, and that the slot can
+    /// hold that size.
     pub fn check_label(self, label: &ImageLabel, device: &Device) -> Result<()> {
         self.check_digest(label)?;
         check_capacity(self.compare(SizeHint::Exactly(label.size), None)?, device)
     }
 
+    /// Checks that a packed image's label has the expected checksum.
     pub fn check_digest(self, label: &ImageLabel) -> Result<()> {
         if let Some(wanted) = self.digest.filter(|&wanted| wanted != label.digest) {
             let ImageLabel {
@@ -37,17 +40,17 @@ impl Expected {
             fail!(
                 ChecksumMismatch,
                 symptom = (version, digest),
-                "checksum mismatch: the file says that it is {version} with the SHA-256 {digest}, not \
-                 {wanted}; give that of the raw image, and not the compressed file's"
+                "checksum mismatch: the file says that it is {version} with the SHA-256 {digest}, \
+                 not {wanted}; give the SHA-256 of the raw image, and not the compressed file's"
             );
         }
         Ok(())
     }
 
-    /// Refuses what the stream's first bytes already show to be wrong, and returns the
-    /// least size that it can have. `running` is the slot that the board has booted.
+    /// Checks all that the stream's first bytes can show, and returns the smallest size that the
+    /// image can have. `running` is the device of the slot that the board has booted.
     pub fn check_start(self, stream: &mut Stream, running: Option<&Path>) -> Result<u64> {
-        stream.check_first_block(self.digest)?;
+        stream.check_first_chunk(self.digest)?;
         stream.check_content(running)?;
         let compressed = stream.compressed().0;
         let least = self.compare(stream.size, compressed)?;
@@ -60,6 +63,7 @@ impl Expected {
         Ok(least.max(inside))
     }
 
+    /// Checks that `size` agrees with the declared size, and that the slot can hold it.
     pub(super) fn check_size(self, size: SizeHint, stream: &Stream, device: &Device) -> Result<()> {
         check_capacity(self.compare(size, stream.compressed().0)?, device)
     }
@@ -87,11 +91,13 @@ impl Expected {
         }
     }
 
-    /// Returns the least size.
+    /// Checks that the `actual` size agrees with the declared one, and returns the smallest size
+    /// that the image can have. `compressed` is the size of the compressed file, which people often
+    /// declare by mistake.
     fn compare(self, actual: SizeHint, compressed: Option<u64>) -> Result<u64> {
-        let complaint = match (actual, self.size) {
+        let problem = match (actual, self.size) {
             (SizeHint::Exactly(size), Some(declared)) if size < declared => {
-                format!("short: its size is {size} bytes, not {declared}")
+                format!("too small: its size is {size} bytes, not {declared}")
             }
             (SizeHint::Exactly(size), Some(declared)) if size > declared => {
                 format!("too large: its size is {size} bytes, not {declared}")
@@ -110,14 +116,11 @@ impl Expected {
             SizeHint::Exactly(size) => Some(size),
             SizeHint::AtLeast(_) => None,
         };
-        fail!(
-            SizeMismatch,
-            symptom = size,
-            "the image is {complaint}{hint}"
-        )
+        fail!(SizeMismatch, symptom = size, "the image is {problem}{hint}")
     }
 }
 
+/// Checks that the slot can hold an image of `size` bytes.
 pub fn check_capacity(size: u64, device: &Device) -> Result<()> {
     if size > device.size() {
         fail!(

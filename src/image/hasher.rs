@@ -1,4 +1,4 @@
-//! The SHA-256 of an image that is on its way to a slot.
+//! Computes the SHA-256 of an image that is on its way to a slot.
 //!
 //! The CPU limits the writing of an image, and is idle while the slot is read back. An image
 //! usually ends in free space, and a run of zeros can be remembered by its length alone. So the
@@ -6,38 +6,46 @@
 
 use sha2::{Digest as _, Sha256};
 
-use super::blocks::BLOCK_SIZE;
+use super::chunks::CHUNK_SIZE;
 use super::packed::index::{BLOCK, is_zero};
 use crate::release::Digest;
 
-/// This leaves room for the copies of a superblock, which lie all over a file system's free space.
-const MOST_BYTES_KEPT: usize = 256 << 10;
+/// The backlog holds at most this many bytes besides its runs of zeros. That leaves room for the
+/// copies of a superblock, which lie all over a file system's free space.
+const MOST_DEFERRED_BYTES: usize = 256 << 10;
 
-/// No signal is noticed while the backlog is hashed, so it must not take long.
-const MOST_ZEROS_KEPT: usize = 512 << 20;
+/// The backlog stands for at most this many zeros. Hashing the backlog cannot be cancelled, so it
+/// must not take long.
+const MOST_DEFERRED_ZEROS: usize = 512 << 20;
 
+/// A SHA-256 hasher that puts off the hashing of long runs of zeros until it is asked for the
+/// digest.
 #[derive(Default)]
-pub struct Hasher {
+pub struct DeferringHasher {
     state: Sha256,
     /// The bytes that have yet to be hashed, as runs of zeros with the bytes that follow each.
     backlog: Vec<(usize, Vec<u8>)>,
 }
 
-impl Hasher {
+impl DeferringHasher {
+    /// Adds the next bytes of the image. A whole chunk of zeros starts a backlog, which later bytes
+    /// then join.
     pub fn add(&mut self, bytes: &[u8]) {
-        if bytes.len() == BLOCK_SIZE && is_zero(bytes) {
-            self.keep(BLOCK_SIZE, &[]);
+        if bytes.len() == CHUNK_SIZE && is_zero(bytes) {
+            self.defer(CHUNK_SIZE, &[]);
         } else if self.backlog.is_empty() {
             self.state.update(bytes);
         } else {
-            for page in bytes.chunks(BLOCK) {
-                match is_zero(page) {
-                    true => self.keep(page.len(), &[]),
-                    false => self.keep(0, page),
+            for block in bytes.chunks(BLOCK) {
+                match is_zero(block) {
+                    true => self.defer(block.len(), &[]),
+                    false => self.defer(0, block),
                 }
             }
         }
-        if self.bytes_kept() > MOST_BYTES_KEPT || self.zeros_kept() > MOST_ZEROS_KEPT {
+        if self.deferred_bytes() > MOST_DEFERRED_BYTES
+            || self.deferred_zeros() > MOST_DEFERRED_ZEROS
+        {
             self.catch_up();
         }
     }
@@ -48,21 +56,23 @@ impl Hasher {
         self.state.clone().into()
     }
 
-    fn keep(&mut self, zeros: usize, bytes: &[u8]) {
+    /// Appends a run of `zeros` to the backlog, and then the `bytes`.
+    fn defer(&mut self, zeros: usize, bytes: &[u8]) {
         match self.backlog.last_mut() {
             Some((run, after)) if after.is_empty() => (*run, *after) = (*run + zeros, bytes.into()),
             _ => self.backlog.push((zeros, bytes.into())),
         }
     }
 
-    fn zeros_kept(&self) -> usize {
+    fn deferred_zeros(&self) -> usize {
         self.backlog.iter().map(|(zeros, _)| zeros).sum()
     }
 
-    fn bytes_kept(&self) -> usize {
+    fn deferred_bytes(&self) -> usize {
         self.backlog.iter().map(|(_, bytes)| bytes.len()).sum()
     }
 
+    /// Hashes the backlog, and empties it.
     fn catch_up(&mut self) {
         for (zeros, bytes) in self.backlog.drain(..) {
             for done in (0..zeros).step_by(BLOCK) {
@@ -81,17 +91,17 @@ mod tests {
     fn the_digest_is_the_same_wherever_the_zeros_lie() {
         let mut random = fastrand::Rng::with_seed(1);
         for round in 0..40 {
-            let (mut hasher, mut all) = (Hasher::default(), Vec::new());
+            let (mut hasher, mut all) = (DeferringHasher::default(), Vec::new());
             for _ in 0..8 {
-                let mut block =
-                    vec![0; [BLOCK_SIZE, random.usize(..BLOCK_SIZE)][random.usize(..2)]];
-                let start = random.usize(..=block.len());
-                let length = [0, 0, 1, 5000, BLOCK_SIZE][random.usize(..5)];
-                let end = block.len().min(start + length);
-                block[start..end].fill(7);
-                hasher.add(&block);
-                all.extend(block);
-                assert!(hasher.bytes_kept() <= MOST_BYTES_KEPT);
+                let mut chunk =
+                    vec![0; [CHUNK_SIZE, random.usize(..CHUNK_SIZE)][random.usize(..2)]];
+                let start = random.usize(..=chunk.len());
+                let length = [0, 0, 1, 5000, CHUNK_SIZE][random.usize(..5)];
+                let end = chunk.len().min(start + length);
+                chunk[start..end].fill(7);
+                hasher.add(&chunk);
+                all.extend(chunk);
+                assert!(hasher.deferred_bytes() <= MOST_DEFERRED_BYTES);
             }
             assert_eq!(hasher.digest(), Digest::of(&all), "round {round}");
         }

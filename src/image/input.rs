@@ -1,6 +1,6 @@
-//! An image's bytes, still encoded, read ahead by a thread of their own.
+//! Reads an image's encoded bytes ahead of the decoder, on a thread of its own.
 //!
-//! They are passed on in chunks that end at fixed offsets, however they arrive. So
+//! The thread passes the bytes on in chunks that end at fixed offsets, however the bytes arrive. So
 //! the same damage always makes a decoder fail after the same bytes.
 
 use std::fmt;
@@ -18,43 +18,54 @@ use crate::release::Digest;
 use crate::source::Source;
 use crate::wait::{self, Task, locked};
 
-const CHUNK_SIZE: usize = 64 << 10;
+const ENCODED_CHUNK_SIZE: usize = 64 << 10;
 const CHUNKS_IN_FLIGHT: usize = 3;
 
-/// Empty and skippable frames could go on for ever without filling the slot.
+/// A file may be this much longer than twice what it has decoded to. Without a limit, empty and
+/// skippable frames could go on for ever and never fill the slot.
 const MAX_PADDING: u64 = 128 << 20;
 
-/// How far the decoding has got, in bytes.
+/// How far the decoding of an image has got. The thread that decodes shares this with the thread
+/// that checks the image and reports the progress.
 #[derive(Default)]
 pub struct Counters {
+    /// How many encoded bytes the decoder has used.
     pub consumed: AtomicU64,
+    /// How many raw bytes the decoder has produced.
     pub decoded: AtomicU64,
-    /// Of the whole encoded file.
+    /// The length of the whole encoded file, if the source knows it.
     pub length: Option<u64>,
-    /// The length and the digest of the chunks that have been begun, if they are hashed.
+    /// The total length and the digest of the encoded chunks that the decoder has begun to read. It
+    /// is `None` if the input is not hashed.
     pub hashed: Mutex<Option<(u64, Digest)>>,
-    /// The raw offsets at which compressed streams have ended, until they are taken.
-    pub ends: Mutex<Vec<u64>>,
+    /// The raw offsets at which compressed streams have ended. `Stream::take_stream_ends` removes
+    /// them.
+    pub stream_ends: Mutex<Vec<u64>>,
 }
 
-struct Chunk {
+/// Consecutive bytes of the encoded file.
+struct EncodedChunk {
     bytes: Vec<u8>,
+    /// The length and the digest of all bytes up to the end of this chunk, if the input is hashed.
     hashed: Option<(u64, Digest)>,
 }
 
+/// A reader of an image's encoded bytes, which another thread fetches ahead of it.
 pub struct Input {
-    chunks: Receiver<Result<Chunk>>,
+    chunks: Receiver<Result<EncodedChunk>>,
     current: Vec<u8>,
     position: usize,
-    /// The chunks that have been used up. musl would map and unmap new ones again and again.
+    /// The buffers that have been read to their end, and can be filled again. musl would map and
+    /// unmap new ones again and again.
     spent: Arc<Mutex<Vec<Vec<u8>>>>,
     pub counters: Arc<Counters>,
-    /// The thread that reads ahead. It ends when this is dropped.
+    /// The thread that reads ahead. Dropping the `Input` cancels it.
     _reader: Task,
 }
 
 impl Input {
-    /// Delivers `head`, and then the `ranges` of `source`, one after the other.
+    /// Returns an input that delivers `head`, and then the `ranges` of `source`, one after the
+    /// other. If `is_hashed` is true, it also computes the SHA-256 of those bytes.
     pub fn new(
         head: Vec<u8>,
         source: Box<dyn Source>,
@@ -80,7 +91,8 @@ impl Input {
         }
     }
 
-    /// At least `count` bytes, unless the file ends before that.
+    /// Returns the next bytes without consuming them. It returns at least `count` bytes, unless the
+    /// file ends before that.
     pub fn peek(&mut self, count: usize) -> io::Result<&[u8]> {
         let failed = |error| io::Error::other(SourceError(error));
         while self.current.len() - self.position < count {
@@ -93,7 +105,7 @@ impl Input {
             let Some(chunk) = wait::receive(&self.chunks, || {}).map_err(failed)? else {
                 break;
             };
-            let Chunk { mut bytes, hashed } = chunk.map_err(failed)?;
+            let EncodedChunk { mut bytes, hashed } = chunk.map_err(failed)?;
             *locked(&self.counters.hashed) = hashed;
             bytes.splice(..0, self.current[self.position..].iter().copied());
             locked(&self.spent).push(std::mem::replace(&mut self.current, bytes));
@@ -103,23 +115,27 @@ impl Input {
     }
 }
 
+/// Sends `head` and the `ranges` of `source` in chunks, until they end, the source fails or the
+/// receiver is gone.
 fn read_ahead(
     mut head: Vec<u8>,
     mut source: Box<dyn Source>,
     ranges: Vec<Range<u64>>,
     mut hasher: Option<Sha256>,
-    sender: SyncSender<Result<Chunk>>,
+    sender: SyncSender<Result<EncodedChunk>>,
     spent: &Mutex<Vec<Vec<u8>>>,
-) -> Result<(), SendError<Result<Chunk>>> {
+) -> Result<(), SendError<Result<EncodedChunk>>> {
     let mut total = 0;
     for mut range in ranges {
         let mut last = Ok(1);
         while matches!(last, Ok(1..)) {
-            let reused = locked(spent).pop().filter(|it| it.len() == CHUNK_SIZE);
-            let mut bytes = reused.unwrap_or_else(|| vec![0; CHUNK_SIZE]);
+            let reused = locked(spent)
+                .pop()
+                .filter(|it| it.len() == ENCODED_CHUNK_SIZE);
+            let mut bytes = reused.unwrap_or_else(|| vec![0; ENCODED_CHUNK_SIZE]);
             let mut length = head.len();
             bytes[..length].copy_from_slice(&std::mem::take(&mut head));
-            while length < CHUNK_SIZE && matches!(last, Ok(1..)) {
+            while length < ENCODED_CHUNK_SIZE && matches!(last, Ok(1..)) {
                 last = source.advance(&mut range, &mut bytes[length..]);
                 length += last.as_ref().unwrap_or(&0);
             }
@@ -129,7 +145,7 @@ fn read_ahead(
                 hasher.update(&bytes);
                 (total, hasher.clone().into())
             });
-            sender.send(Ok(Chunk { bytes, hashed }))?;
+            sender.send(Ok(EncodedChunk { bytes, hashed }))?;
         }
         if let Err(error) = last {
             return sender.send(Err(error));
@@ -138,7 +154,7 @@ fn read_ahead(
     Ok(())
 }
 
-/// Takes a source's error, with its reason, through a decoder's `io::Error`.
+/// A wrapper that carries a source's error, with its reason, through a decoder's `io::Error`.
 #[derive(Debug)]
 pub struct SourceError(pub anyhow::Error);
 
@@ -149,6 +165,21 @@ impl fmt::Display for SourceError {
 }
 
 impl std::error::Error for SourceError {}
+
+/// Whether the error lies with the source, and not with the slot or a cancellation.
+pub fn is_caused_by_source(error: &anyhow::Error) -> bool {
+    use Reason::*;
+    matches!(
+        Reason::of(error),
+        ChecksumMismatch
+            | ClockWrong
+            | CorruptImage
+            | DownloadFailed
+            | InvalidConfig
+            | SourceUnavailable
+            | UnsupportedImage
+    )
+}
 
 impl BufRead for Input {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {

@@ -1,4 +1,4 @@
-//! Getting an image onto a slot, and proving that it is there.
+//! Writes an image to a slot, and proves that it is there.
 //!
 //! ```text
 //! source --> decode, assemble or patch --> SHA-256, XXH3 --> write what differs
@@ -6,10 +6,10 @@
 //! after the flush:  O_DIRECT read --> XXH3, while the SHA-256 catches up with the last zeros
 //! ```
 //!
-//! Each stage is a thread. They pass a fixed number of buffers round, so memory
-//! does not grow with the image, and no temporary file is needed.
+//! Each step runs on a thread of its own. The threads pass a fixed number of chunks round, so the
+//! memory that they use does not grow with the image, and no temporary file is needed.
 
-mod blocks;
+mod chunks;
 mod compare;
 mod content;
 mod copy;
@@ -20,53 +20,15 @@ mod hasher;
 mod input;
 mod opened;
 pub mod packed;
+mod progress;
 mod stream;
 mod verify;
 mod writer;
 
-pub use copy::{copy, is_of_source};
+pub use copy::copy;
 pub use expected::{Expected, check_capacity};
+pub use input::is_caused_by_source;
 pub use opened::{Format, Opened};
+pub use progress::{Activity, Observer, Progress};
 pub use stream::Stream;
 pub use verify::{Verified, holds_filesystem, is_immutable, verify, verify_unsized};
-
-/// What is being done, in the words of the progress bar.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Activity(pub &'static str);
-
-impl Activity {
-    pub const DOWNLOADING: Self = Self("waiting for the image");
-    /// The slots are read for blocks that need not be fetched.
-    pub const SEARCHING: Self = Self("searching a slot");
-    pub const WRITING: Self = Self("writing");
-    pub const VERIFYING: Self = Self("verifying");
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Progress {
-    pub activity: Activity,
-    /// Of the raw image.
-    pub bytes: u64,
-    /// From 0 to 1, if the end is known.
-    pub fraction: Option<f64>,
-}
-
-impl Progress {
-    pub const WAITING: Self = Self {
-        activity: Activity::DOWNLOADING,
-        bytes: 0,
-        fraction: None,
-    };
-
-    fn writing(bytes: u64, fraction: Option<f64>) -> Self {
-        Self {
-            activity: Activity::WRITING,
-            bytes,
-            fraction,
-        }
-    }
-}
-
-/// A function that is told of the progress. It is called on the caller's thread many times a
-/// second, also while the source is silent.
-pub type Observer<'a> = &'a mut dyn FnMut(Progress);

@@ -1,9 +1,9 @@
-//! An image of which just enough has been read to tell whether it is packed.
+//! Opens an image, and reads just enough of it to tell whether it is packed.
 
 use anyhow::Result;
 use log::warn;
 
-use super::packed::Header;
+use super::packed::PackedHeader;
 use super::{Observer, Progress};
 use crate::fault::fail;
 use crate::release::{Digest, ImageLabel};
@@ -11,18 +11,20 @@ use crate::source::{Attempt, Authenticity, Location, Source};
 use crate::wait::{self, Backoff};
 use crate::{config, text};
 
-/// Enough for any magic number, a zstd frame header, and to tell a web page.
+/// At least this many bytes are read. They are enough for any magic number and for a zstd frame
+/// header, and to recognise a web page.
 const SHORTEST_HEAD: usize = 512;
 
-/// A portal or a proxy may answer just one request in the server's place.
-const TRIES_AFTER_A_PAGE: usize = 2;
+/// A server that sends a web page is asked again this many times, because a captive portal or a
+/// proxy may have answered just one request in its place.
+const RETRIES_AFTER_WEB_PAGE: usize = 2;
 
-/// How an image's bytes are taken.
+/// Whether slotup interprets the bytes of an image, or takes them as they are.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Format {
-    /// They are decompressed if need be, and refused if they cannot boot.
+    /// slotup decompresses the bytes if need be, and refuses them if they cannot boot.
     Detected,
-    /// `--raw`
+    /// slotup takes the bytes as they are, because `--raw` was given.
     Raw,
 }
 
@@ -32,20 +34,25 @@ impl Format {
     }
 }
 
+/// An image whose source is open, and of which just enough has been read to tell whether it is
+/// packed.
 pub struct Opened {
     pub(super) location: Location,
     pub(super) format: Format,
     pub(super) source: Box<dyn Source>,
-    /// What has been read from `source`.
+    /// The bytes that have been read from `source` so far.
     pub(super) head: Vec<u8>,
-    pub(super) header: Option<Header>,
-    /// The whole file is fetched, and has to have this digest.
+    /// The header, if this is a packed image of a format that this slotup understands.
+    pub(super) header: Option<PackedHeader>,
+    /// The digest that the encoded file has to have. If it is set, the whole file is fetched.
     pub file_digest: Option<Digest>,
     settings: config::DownloadSettings,
     attempt: Attempt,
 }
 
 impl Opened {
+    /// Opens `location` and reads its first bytes. Fails if they are a web page, unless the format
+    /// is raw.
     pub fn new(
         location: &Location,
         format: Format,
@@ -53,26 +60,29 @@ impl Opened {
         attempt: Attempt,
         observer: Observer,
     ) -> Result<Self> {
-        let (place, copy) = (location.clone(), settings.clone());
+        let (own_location, own_settings) = (location.clone(), settings.clone());
         let open = move || {
             let (mut attempt, mut backoff) = (attempt, Backoff::new());
-            let mut tries = TRIES_AFTER_A_PAGE * usize::from(place.is_remote());
+            let mut tries = RETRIES_AFTER_WEB_PAGE * usize::from(own_location.is_remote());
             loop {
-                let mut source = place.open(&copy, attempt)?;
+                let mut source = own_location.open(&own_settings, attempt)?;
                 let head = read_head(&mut *source)?;
                 match tries {
                     _ if format == Format::Raw || !text::is_web_page(&head) => {
                         return Ok((head, source));
                     }
-                    0 => fail!(SourceUnavailable, "{place} is a web page, not an image"),
-                    _ => warn!("{place} sent a web page; trying again"),
+                    0 => fail!(
+                        SourceUnavailable,
+                        "{own_location} is a web page, not an image"
+                    ),
+                    _ => warn!("{own_location} sent a web page; trying again"),
                 }
                 (tries, attempt) = (tries - 1, attempt.again());
                 wait::sleep(backoff.next_pause())?;
             }
         };
         let (head, source) = wait::on_thread(open, || observer(Progress::WAITING))?;
-        let header = || Header::parse(&head[..Header::extent(&head).min(head.len())]);
+        let header = || PackedHeader::parse(&head[..PackedHeader::extent(&head).min(head.len())]);
         Ok(Self {
             location: location.clone(),
             header: (format == Format::Detected).then(header).flatten(),
@@ -94,36 +104,39 @@ impl Opened {
         move || location.open(&settings, attempt)
     }
 
+    /// Whether the image is on a server that has answered a Range request.
     pub fn has_ranges(&self) -> bool {
         self.source.reopen_for_parts().is_some()
     }
 
+    /// Returns how far the bytes that were read are known to be those at the image's location.
     pub fn authenticity(&self) -> Authenticity {
         self.source.authenticity()
     }
 
-    /// The board that a packed image is for. It counts even if the rest of the header is of a
-    /// later format.
+    /// Returns the name of the board that a packed image is for, even if the rest of the header is
+    /// of a later format.
     pub fn board_name(&self) -> Option<String> {
-        Header::board_in(&self.head).filter(|_| self.is_meant_as_packed())
+        PackedHeader::board_in(&self.head).filter(|_| self.is_meant_as_packed())
     }
 
     /// Whether the file begins as a packed image does, even if its header cannot be read.
     pub fn is_meant_as_packed(&self) -> bool {
-        self.format == Format::Detected && Header::text_in(&self.head).is_some()
+        self.format == Format::Detected && PackedHeader::text_in(&self.head).is_some()
     }
 
-    /// What a packed image says of itself.
+    /// Returns what a packed image says about itself, or `None` if the image is not packed.
     pub fn label(&self) -> Option<&ImageLabel> {
         self.header.as_ref().map(|header| &header.label)
     }
 }
 
-/// Asks for no more than a header, which may show that little else is needed.
+/// Reads the first bytes of `source`. It asks for no more than the longest header, because the
+/// header may show that little else is needed.
 fn read_head(source: &mut dyn Source) -> Result<Vec<u8>> {
-    let (mut head, mut buffer) = (Vec::new(), [0; Header::LONGEST]);
-    while head.len() < Header::extent(&head).max(SHORTEST_HEAD) {
-        match source.read(head.len() as u64..Header::LONGEST as u64, &mut buffer)? {
+    let (mut head, mut buffer) = (Vec::new(), [0; PackedHeader::LONGEST]);
+    while head.len() < PackedHeader::extent(&head).max(SHORTEST_HEAD) {
+        match source.read(head.len() as u64..PackedHeader::LONGEST as u64, &mut buffer)? {
             0 => break,
             count => head.extend(&buffer[..count]),
         }

@@ -1,4 +1,4 @@
-//! The raw bytes of an image, decoded or assembled.
+//! Delivers the raw bytes of an image, whether they are decoded, assembled or made from a delta.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 
-use super::blocks::{BLOCK_SIZE, Block, Blocks};
+use super::chunks::{CHUNK_SIZE, Chunk, ChunkQueue};
 use super::content::{self, Filesystem};
-use super::decode::{Compression, Decoder};
+use super::decode::{Compression, ImageDecoder};
 use super::delta::{Delta, Patcher};
-use super::input::{Counters, Input};
-use super::packed::{self, Fetch, Mender, Slots};
-use super::verify::{Sums, first_block};
+use super::input::{Counters, Input, is_caused_by_source};
+use super::packed::{self, Fetch, Repairer, SlotPaths};
+use super::verify::{ImageHashes, first_chunk_of};
 use super::{Activity, Format, Observer, Opened, Progress};
 use crate::fault::fail;
 use crate::release::Digest;
@@ -20,46 +20,52 @@ use crate::slot::Device;
 use crate::source::{END, Location};
 use crate::wait::locked;
 
-/// What the first bytes tell of the raw size.
+/// What is known so far about the size of the raw image, in bytes.
 #[derive(Clone, Copy)]
 pub enum SizeHint {
     Exactly(u64),
-    /// A zstd frame may be followed by more.
+    /// The image may be larger than this. For example, a zstd frame states its own size, but more
+    /// frames may follow it.
     AtLeast(u64),
 }
 
-/// An image whose first bytes have arrived.
+/// The raw bytes of an image, which another thread produces chunk by chunk.
 pub struct Stream {
     location: Location,
-    blocks: Blocks,
-    first: Option<Block>,
-    /// What cut the first block short.
+    chunks: ChunkQueue,
+    /// The first chunk, if it has been taken from the queue to be checked.
+    first: Option<Chunk>,
+    /// The error that has cut the first chunk short, until it is reported.
     early_error: Option<anyhow::Error>,
     pub(super) size: SizeHint,
     compression: Option<Compression>,
-    /// By `--raw`, or by `pack`, which has looked at it already.
-    is_vouched_for: bool,
+    /// Whether the image is accepted whatever it holds. That is so with `--raw`, and for a packed
+    /// image, whose content `pack` has checked already.
+    skips_content_check: bool,
+    /// Whether the image is made from a delta and the running slot.
     pub is_from_delta: bool,
+    /// The file system that the image begins with, unless the check of the content is skipped.
     pub(super) filesystem: Option<Filesystem>,
-    /// What the encoded file has to hash to.
+    /// The digest that the encoded file has to have, if one is required.
     file_digest: Option<Digest>,
     counters: Arc<Counters>,
 }
 
 impl Stream {
-    /// A packed image, made from one of its deltas as far as that comes out right.
+    /// Returns the stream that makes a packed image from one of its deltas. The parts that come out
+    /// wrong are fetched from the packed image.
     pub fn patched(opened: Opened, delta: Delta) -> Result<Self> {
         let header = opened.header.context("the image is not packed")?;
         let size = SizeHint::Exactly(header.label.size);
-        let mut patcher = Patcher::new(delta, Mender::new(opened.source, header)?)?;
+        let mut patcher = Patcher::new(delta, Repairer::new(opened.source, header)?)?;
         Ok(Self {
             location: opened.location,
-            blocks: Blocks::spawn(move |buffer| patcher.read(buffer)),
+            chunks: ChunkQueue::spawn(move |buffer| patcher.read(buffer)),
             first: None,
             early_error: None,
             size,
             compression: None,
-            is_vouched_for: true,
+            skips_content_check: true,
             is_from_delta: true,
             filesystem: None,
             file_digest: None,
@@ -67,20 +73,24 @@ impl Stream {
         })
     }
 
-    /// A packed image on a server is made from the `slots`, as far as it can be.
-    pub fn new(opened: Opened, slots: Option<Slots>, observer: Observer) -> Result<Self> {
+    /// Returns the stream of an opened image. If `slots` are given and the image is a packed one on
+    /// a server, the blocks that the slots hold are not fetched.
+    ///
+    /// Unless the image is assembled in that way, this waits for the first chunk, and fails if the
+    /// image is empty.
+    pub fn new(opened: Opened, slots: Option<SlotPaths>, observer: Observer) -> Result<Self> {
         let (location, head, is_raw) = (opened.location, opened.head, opened.format == Format::Raw);
         let compression = Compression::of(&head).filter(|_| !is_raw);
-        let is_vouched_for = is_raw || opened.header.is_some();
+        let skips_content_check = is_raw || opened.header.is_some();
         let file_digest = opened.file_digest;
-        let stream = |blocks, size, counters| Self {
+        let stream = |chunks, size, counters| Self {
             location: location.clone(),
-            blocks,
+            chunks,
             first: None,
             early_error: None,
             size,
             compression,
-            is_vouched_for,
+            skips_content_check,
             is_from_delta: false,
             filesystem: None,
             file_digest,
@@ -97,8 +107,8 @@ impl Stream {
             Fetch::Frames(source, start) => (source, start..END, Vec::new()),
             Fetch::Parts(mut parts) => {
                 let (size, counters) = (parts.size(), parts.planned.counters.clone());
-                let blocks = Blocks::spawn(move |buffer| parts.next_frame(buffer));
-                return Ok(stream(blocks, SizeHint::Exactly(size), counters));
+                let chunks = ChunkQueue::spawn(move |buffer| parts.next_frame(buffer));
+                return Ok(stream(chunks, SizeHint::Exactly(size), counters));
             }
         };
 
@@ -111,41 +121,42 @@ impl Stream {
         let is_hashed = compression.is_some() || file_digest.is_some();
         let input = Input::new(head, source, vec![rest], is_hashed);
         let counters = input.counters.clone();
-        let mut decoder = Decoder::new(input, compression);
-        let blocks = Blocks::spawn(move |buffer| decoder.read(buffer));
-        let mut stream = stream(blocks, size, counters);
+        let mut decoder = ImageDecoder::new(input, compression);
+        let chunks = ChunkQueue::spawn(move |buffer| decoder.read(buffer));
+        let mut stream = stream(chunks, size, counters);
         let mut tick = || observer(Progress::WAITING);
-        let Some(first) = stream.blocks.next(&mut tick)? else {
+        let Some(first) = stream.chunks.next(&mut tick)? else {
             fail!(
                 SizeMismatch,
                 symptom = (),
                 "the image in {location} is empty"
             );
         };
-        if first.len() < BLOCK_SIZE {
-            stream.early_error = stream.blocks.next(tick).err();
+        if first.len() < CHUNK_SIZE {
+            stream.early_error = stream.chunks.next(tick).err();
             stream.size = SizeHint::Exactly(first.len() as u64);
         }
-        stream.filesystem = Filesystem::of(&first).filter(|_| !is_vouched_for);
+        stream.filesystem = Filesystem::of(&first).filter(|_| !skips_content_check);
         stream.first = Some(first);
         Ok(stream)
     }
 
-    /// Fails if the source did within the first block, unless that block is
-    /// the whole of the `wanted` image.
-    pub(super) fn check_first_block(&mut self, wanted: Option<Digest>) -> Result<()> {
+    /// Fails if the source or the decoder has failed within the first chunk, unless the bytes
+    /// before that failure are the whole of the `wanted` image.
+    pub(super) fn check_first_chunk(&mut self, wanted: Option<Digest>) -> Result<()> {
         match self.early_error.take() {
             Some(error) if self.first.as_deref().map(Digest::of) != wanted => Err(error),
             _ => Ok(()),
         }
     }
 
-    /// Refuses what cannot boot on a board that runs from the slot at this path.
+    /// Checks that the image looks like something that can boot from a slot. `running` is the
+    /// device of the slot that the board has booted: content of the same kind is accepted too.
     pub(super) fn check_content(&self, running: Option<&Path>) -> Result<()> {
-        let Some(first) = self.first.as_ref().filter(|_| !self.is_vouched_for) else {
+        let Some(first) = self.first.as_ref().filter(|_| !self.skips_content_check) else {
             return Ok(());
         };
-        let read = |path| first_block(&Device::open(path).ok()?).ok();
+        let read = |path| first_chunk_of(&Device::open(path).ok()?).ok();
         let running = || running.and_then(read);
         content::check(
             first,
@@ -155,33 +166,34 @@ impl Stream {
         )
     }
 
-    /// Shows `consume` every block, and returns the image's digest and size.
+    /// Passes every chunk to `consume`, and returns the digest and the size of the raw image.
     pub fn measure(
         mut self,
         activity: Activity,
         observer: Observer,
         mut consume: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<(Digest, u64)> {
-        self.check_first_block(None)?;
-        let mut sums = Sums::default();
+        self.check_first_chunk(None)?;
+        let mut hashes = ImageHashes::default();
         loop {
             let progress = Progress {
                 activity,
-                bytes: sums.size,
+                bytes: hashes.size,
                 fraction: self.fraction(),
             };
-            let Some(block) = self.next(|| observer(progress))? else {
+            let Some(chunk) = self.next(|| observer(progress))? else {
                 self.check_file_digest()?;
-                self.check_holds_filesystem(sums.size)?;
-                return Ok((sums.digest(), sums.size));
+                self.check_holds_filesystem(hashes.size)?;
+                return Ok((hashes.digest(), hashes.size));
             };
-            sums.add(&block);
-            self.take_ends(sums.size);
-            consume(&block)?;
+            hashes.add(&chunk);
+            self.take_stream_ends(hashes.size);
+            consume(&chunk)?;
         }
     }
 
-    /// Compares the digest of the whole file, which is known only once the stream has ended.
+    /// Checks the digest of the whole encoded file, if one is required. That digest is known only
+    /// once the stream has ended.
     pub(super) fn check_file_digest(&self) -> Result<()> {
         match (self.file_digest, self.compressed().1) {
             (Some(wanted), found) if found != Some(wanted) => fail!(
@@ -195,15 +207,17 @@ impl Stream {
         }
     }
 
-    /// Refuses a file system that Linux could not mount from this slot. It waits for the first
-    /// block of an image that is assembled, and leaves an error of the source for later.
+    /// Checks that Linux could mount the image's file system from a device with these sectors.
+    ///
+    /// If the first chunk has not arrived yet, this waits for it. An error of the source is then
+    /// kept for whoever reads the stream next.
     pub fn check_fits_sectors(&mut self, device: &Device, observer: Observer) -> Result<()> {
         let Some(sector) = device.sector_size().filter(|&size| size > 512) else {
             return Ok(());
         };
         if self.first.is_none() {
-            match self.blocks.next(|| observer(Progress::WAITING)) {
-                Err(error) if super::is_of_source(&error) => self.early_error = Some(error),
+            match self.chunks.next(|| observer(Progress::WAITING)) {
+                Err(error) if is_caused_by_source(&error) => self.early_error = Some(error),
                 first => self.first = first?,
             }
         }
@@ -216,15 +230,16 @@ impl Stream {
                 UnsupportedImage,
                 symptom = block,
                 "the image's {name} file system has blocks of {block} bytes, and Linux cannot \
-                 mount it from {}, whose sectors have {sector}; make it with blocks of at least \
-                 that size, as by `mke2fs -b {sector}`",
+                 mount it from {}, whose sectors have {sector} bytes; make the file system with \
+                 blocks of at least that size, for example with `mke2fs -b {sector}`",
                 device.path().display()
             ),
             _ => Ok(()),
         }
     }
 
-    /// A checksum does not show that a file was cut off before it was hashed.
+    /// Checks that an image of `size` bytes is at least as large as its file system says. The
+    /// checksum cannot show this if the file was cut off before somebody hashed it.
     pub(super) fn check_holds_filesystem(&self, size: u64) -> Result<()> {
         match &self.filesystem {
             Some(inside) if inside.size > size => fail!(
@@ -239,31 +254,33 @@ impl Stream {
         }
     }
 
-    /// The size of a compressed file, and the digest of as much as has been decoded.
+    /// Returns the size of the file if it is compressed, and the digest of as much of the file as
+    /// the decoder has begun to read.
     pub(super) fn compressed(&self) -> (Option<u64>, Option<Digest>) {
         let hashed = *locked(&self.counters.hashed);
         let length = self.compression.and(self.counters.length);
         (length, hashed.map(|(_, digest)| digest))
     }
 
-    /// Where compressed streams have ended, before this raw offset.
-    pub(super) fn take_ends(&self, offset: u64) -> Vec<u64> {
-        let mut ends = locked(&self.counters.ends);
-        let count = ends.partition_point(|&end| end < offset);
-        ends.drain(..count).collect()
+    /// Removes and returns the raw offsets before `offset` at which compressed streams have ended.
+    pub(super) fn take_stream_ends(&self, offset: u64) -> Vec<u64> {
+        let mut stream_ends = locked(&self.counters.stream_ends);
+        let count = stream_ends.partition_point(|&end| end < offset);
+        stream_ends.drain(..count).collect()
     }
 
-    /// How much of the encoded image has been used.
+    /// Returns the share of the encoded file that has been used, if the file's length is known.
     pub(super) fn fraction(&self) -> Option<f64> {
         Some(self.counters.consumed.load(Relaxed) as f64 / self.counters.length? as f64)
     }
 
-    pub(super) fn next(&mut self, tick: impl FnMut()) -> Result<Option<Block>> {
+    /// Returns the next chunk, or `None` after the last. It calls `tick` while it waits.
+    pub(super) fn next(&mut self, tick: impl FnMut()) -> Result<Option<Chunk>> {
         match self.first.take() {
             None => self
                 .early_error
                 .take()
-                .map_or_else(|| self.blocks.next(tick), Err),
+                .map_or_else(|| self.chunks.next(tick), Err),
             first => Ok(first),
         }
     }

@@ -1,4 +1,4 @@
-//! Reading a slot back from the medium.
+//! Reads a slot back from the medium, to prove that it holds an image.
 
 use std::ops::ControlFlow;
 use std::thread;
@@ -7,15 +7,15 @@ use anyhow::Result;
 use sha2::{Digest as _, Sha256};
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::blocks::{Aligned, Blocks};
+use super::chunks::{AlignedBuffer, ChunkQueue};
 use super::content::Filesystem;
-use super::hasher::Hasher;
+use super::hasher::DeferringHasher;
 use super::{Activity, Observer};
 use crate::release::Digest;
 use crate::slot::Device;
 
-/// Proof that a slot was read back and holds this image. Only this module
-/// makes one, and nothing is staged or armed without it.
+/// Proof that a slot was read back and holds the image with this digest and size. Only this module
+/// makes such a proof, and no slot is staged or armed without one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Verified {
     digest: Digest,
@@ -31,35 +31,40 @@ impl Verified {
         self.size
     }
 
-    /// This is for the models and for `plan`. A board's build has no way to make one up.
+    /// Returns a proof without reading a slot, for the models and for `plan`. A board's build lacks
+    /// this function, so it cannot forge a proof.
     #[cfg(any(test, feature = "workstation"))]
     pub fn assumed(digest: Digest, size: u64) -> Self {
         Self { digest, size }
     }
 }
 
-/// The sums of an image on its way to the slot. The read-back computes only the
-/// quick one. That is not a CRC, because all sectors that hold their own CRC have
-/// the same CRC, so a stale one would pass.
+/// The two hashes and the size of an image that is on its way to a slot.
+///
+/// The read-back computes only the XXH3, which is much faster than the SHA-256. A CRC would not do:
+/// all sectors that hold their own CRC have the same CRC, so a stale one would pass.
 #[derive(Default)]
-pub(super) struct Sums {
-    sha256: Hasher,
-    quick: Xxh3Default,
+pub(super) struct ImageHashes {
+    sha256: DeferringHasher,
+    xxh3: Xxh3Default,
+    /// How many bytes have been added.
     pub size: u64,
 }
 
-impl Sums {
+impl ImageHashes {
     pub fn add(&mut self, bytes: &[u8]) {
         self.sha256.add(bytes);
-        self.quick.update(bytes);
+        self.xxh3.update(bytes);
         self.size += bytes.len() as u64;
     }
 
+    /// Returns the SHA-256 of the bytes that have been added.
     pub fn digest(&mut self) -> Digest {
         self.sha256.digest()
     }
 
-    /// `None` if the slot does not begin with the bytes that were added.
+    /// Reads the slot, and returns `None` if it does not begin with the bytes that were added.
+    /// Another thread finishes the SHA-256 meanwhile.
     pub fn read_back(&mut self, device: &Device, observer: Observer) -> Result<Option<Verified>> {
         let (size, mut found) = (self.size, Xxh3Default::new());
         let add = |bytes: &[u8]| {
@@ -68,15 +73,15 @@ impl Sums {
         };
         let read = thread::scope(|scope| {
             scope.spawn(|| self.sha256.digest());
-            Blocks::of_device(device, size, Activity::VERIFYING, observer, add)
+            ChunkQueue::read_device(device, size, Activity::VERIFYING, observer, add)
         })?;
         let digest = self.digest();
-        let is_same = read == size && found.digest128() == self.quick.digest128();
+        let is_same = read == size && found.digest128() == self.xxh3.digest128();
         Ok(is_same.then_some(Verified { digest, size }))
     }
 }
 
-/// `None` if the slot's first `size` bytes do not have this `digest`.
+/// Reads the first `size` bytes of the slot, and returns `None` if they do not have this `digest`.
 pub fn verify(
     device: &Device,
     digest: Digest,
@@ -88,11 +93,12 @@ pub fn verify(
         hasher.update(bytes);
         ControlFlow::Continue(())
     };
-    let read = Blocks::of_device(device, size, Activity::VERIFYING, observer, add)?;
+    let read = ChunkQueue::read_device(device, size, Activity::VERIFYING, observer, add)?;
     Ok((read == size && Digest::from(hasher) == digest).then_some(Verified { digest, size }))
 }
 
-/// The same for a factory image, whose size nobody has recorded. It may end after any sector.
+/// Reads the slot until the bytes so far have this `digest`, and returns `None` if they never do.
+/// This is for a factory image, whose size nobody has recorded, so it may end after any sector.
 pub fn verify_unsized(
     device: &Device,
     digest: Digest,
@@ -110,22 +116,23 @@ pub fn verify_unsized(
         }
         ControlFlow::Continue(())
     };
-    Blocks::of_device(device, device.size(), Activity::VERIFYING, observer, add)?;
+    ChunkQueue::read_device(device, device.size(), Activity::VERIFYING, observer, add)?;
     Ok(found)
 }
 
-/// Whether the slot holds SquashFS or EROFS, which running does not change.
+/// Whether the slot holds SquashFS or EROFS, which a system cannot change while it runs from them.
 pub fn is_immutable(device: &Device) -> Result<bool> {
-    Ok(Filesystem::of(&first_block(device)?).is_some_and(|found| found.is_immutable))
+    Ok(Filesystem::of(&first_chunk_of(device)?).is_some_and(|found| found.is_immutable))
 }
 
 /// Whether the device begins with one of Linux's usual file systems.
 pub fn holds_filesystem(device: &Device) -> bool {
-    first_block(device).is_ok_and(|start| Filesystem::of(&start).is_some())
+    first_chunk_of(device).is_ok_and(|start| Filesystem::of(&start).is_some())
 }
 
-pub(super) fn first_block(device: &Device) -> Result<Vec<u8>> {
-    let mut start = Aligned::new();
+/// Returns the first chunk of the device, which is enough to tell what the device holds.
+pub(super) fn first_chunk_of(device: &Device) -> Result<Vec<u8>> {
+    let mut start = AlignedBuffer::new();
     let count = device.read_at(&mut start, 0)?;
     Ok(start[..count].to_vec())
 }

@@ -1,11 +1,11 @@
-//! The thread that writes the blocks to the slot.
+//! Writes the chunks of an image to the slot, on a thread of its own.
 
 use std::sync::mpsc::Receiver;
 
 use anyhow::Result;
 use log::debug;
 
-use super::blocks::{BLOCK_SIZE, Block};
+use super::chunks::{CHUNK_SIZE, Chunk};
 use super::compare::Comparer;
 use super::packed::index::is_zero;
 use crate::config::Rate;
@@ -14,18 +14,21 @@ use crate::host::traffic::WRITTEN;
 use crate::slot::Device;
 use crate::wait;
 
-pub struct Writer<'a> {
+/// Writes those parts of an image that the slot does not hold yet, within the configured write
+/// limit.
+pub struct SlotWriter<'a> {
     device: &'a Device,
     pace: Pace,
-    /// Not under a limit, which the kernel's zeros would not keep to.
+    /// Whether the kernel may be asked to clear a chunk of zeros. It may not under a write limit,
+    /// which the kernel would not keep to, or after such a request has failed.
     may_clear: bool,
-    /// The offset of each block that was cleared.
+    /// The offset of each chunk that the kernel has cleared.
     pub cleared: Vec<u64>,
-    /// In bytes, with those that were cleared.
+    /// How many bytes have been written or cleared.
     pub written: u64,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> SlotWriter<'a> {
     pub fn new(device: &'a Device, limit: Option<Rate>) -> Self {
         Self {
             device,
@@ -36,14 +39,15 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Writes all of the `blocks`. If it is cancelled, it stops at its next pause, with no error.
-    pub fn run(&mut self, blocks: Receiver<Block>, mut comparer: Comparer) -> Result<()> {
-        let step = self.pace.step(BLOCK_SIZE);
+    /// Writes all of the `chunks`. If its thread is cancelled, it stops at the next pause that the
+    /// write limit asks for, and returns no error.
+    pub fn run(&mut self, chunks: Receiver<Chunk>, mut comparer: Comparer) -> Result<()> {
+        let step = self.pace.step(CHUNK_SIZE);
         let step = step.next_multiple_of(self.device.unit());
-        for (number, block) in (0..).zip(blocks) {
-            for part in comparer.differences(number, &block) {
-                let mut offset = number * BLOCK_SIZE as u64 + part.start as u64;
-                let part = &block[part];
+        for (number, chunk) in (0..).zip(chunks) {
+            for part in comparer.differences(number, &chunk) {
+                let mut offset = number * CHUNK_SIZE as u64 + part.start as u64;
+                let part = &chunk[part];
                 if self.clear_if_zeros(part, offset) {
                     continue;
                 }
@@ -66,19 +70,22 @@ impl<'a> Writer<'a> {
         WRITTEN.add(bytes);
     }
 
-    /// False if the part has to be written. It clears one block at a time: a device may
-    /// take as long as for a write, and keeps others waiting meanwhile.
+    /// Has the kernel clear `part` if it is a whole chunk of zeros. Returns false if the part still
+    /// has to be written.
+    ///
+    /// It clears only one chunk at a time, because a device may take as long for that as for a
+    /// write, and keeps other processes waiting meanwhile.
     fn clear_if_zeros(&mut self, part: &[u8], offset: u64) -> bool {
-        if !self.may_clear || part.len() < BLOCK_SIZE || !is_zero(part) {
+        if !self.may_clear || part.len() < CHUNK_SIZE || !is_zero(part) {
             return false;
         }
-        if let Err(error) = self.device.clear(offset, BLOCK_SIZE as u64) {
+        if let Err(error) = self.device.clear(offset, CHUNK_SIZE as u64) {
             debug!("cannot clear {}: {error}", self.device.path().display());
             self.may_clear = false;
             return false;
         }
         self.cleared.push(offset);
-        self.count(BLOCK_SIZE);
+        self.count(CHUNK_SIZE);
         true
     }
 }

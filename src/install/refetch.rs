@@ -9,9 +9,15 @@ use crate::source::Location;
 /// One pass fetches an image at most this many times. A later pass starts counting again.
 const MOST_FETCHES: usize = 3;
 
-/// Calls `fetch` until it succeeds, or blames the image with a [`Symptom`] that it has shown
-/// before. The argument of `fetch` says whether an earlier call has failed.
-pub fn until_certain<T>(source: &Location, mut fetch: impl FnMut(bool) -> Result<T>) -> Result<T> {
+/// Calls `fetch` until it succeeds, or until it fails with a [`Symptom`] that it has shown before.
+/// The argument of `fetch` says whether an earlier call has failed.
+///
+/// Only an error that blames the image is retried, and only if the source is remote. After
+/// [`MOST_FETCHES`] different symptoms, this fails with `DownloadFailed`.
+pub fn refetch_if_damaged<T>(
+    source: &Location,
+    mut fetch: impl FnMut(bool) -> Result<T>,
+) -> Result<T> {
     let blames_image = |reason: Reason| {
         reason.marks_image_bad()
             || matches!(reason, Reason::UnsupportedImage | Reason::IncompatibleImage)
@@ -49,7 +55,7 @@ mod tests {
             let (size, message) = fetches.next().unwrap();
             fail!(SizeMismatch, symptom = size, "{message}")
         };
-        Reason::of(&until_certain(&source, fetch).unwrap_err())
+        Reason::of(&refetch_if_damaged(&source, fetch).unwrap_err())
     }
 
     #[test]

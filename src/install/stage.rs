@@ -1,5 +1,5 @@
-//! Putting an image into a slot, for `run` and `install` alike. All that can
-//! be refused is refused before the slot is touched.
+//! Stages an image in a slot, for `run` and `install` alike. Every check that can be made
+//! beforehand is made before the slot is touched.
 
 use std::cell::Cell;
 use std::path::Path;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use log::{info, warn};
 
-use super::refetch::until_certain;
+use super::refetch::refetch_if_damaged;
 use super::trust::Provenance;
 use crate::board::Board;
 use crate::boot::{Record, Requester, State, Why};
@@ -16,7 +16,7 @@ use crate::fault::Reason;
 use crate::host::hooks::Point;
 use crate::host::priority::Lowered;
 use crate::image::delta::{self, Offers};
-use crate::image::packed::Slots;
+use crate::image::packed::SlotPaths;
 use crate::image::{self, Expected, Format, Observer, Opened, Stream, Verified};
 use crate::release::Digest;
 use crate::slot::{Device, Slot};
@@ -31,38 +31,46 @@ pub const INSTALL_LOCK: &str = "install.lock";
 
 /// One image to stage, and all that is needed to fetch and check it.
 pub struct Job {
+    /// The slot that the image is written to.
     pub slot: Slot,
     pub source: Location,
+    /// The deltas that the catalog lists for the image.
     pub deltas: Offers,
+    /// The slot record that describes the wanted image.
     pub request: Record,
     pub provenance: Provenance,
-    /// If only a registry's digest protects the header, the file is fetched whole and checked against it.
+    /// The digest that the whole file has to have. It is set if only a registry's digest protects
+    /// the image's header, and the file is then fetched whole.
     pub file_digest: Option<Digest>,
     pub format: Format,
     pub attempt: Attempt,
-    /// The source, if its label was needed already: a pipe opens only once.
+    /// The source, if it was opened already to read its label. It is kept because a pipe can be
+    /// opened only once.
     pub opened: Cell<Option<Opened>>,
-    /// The slot is read before the source is opened.
+    /// Whether the slot may hold the image already. If so, the slot is read before the source is
+    /// opened.
     pub may_be_there: bool,
 }
 
-/// What a packed image is made from, besides its own frames.
+/// Which data on the board may be used to make a packed image, besides the frames that are fetched.
 #[derive(Clone, Copy, PartialEq)]
 enum Reuse {
-    /// If one fits, and else blocks.
+    /// A delta is applied to the running slot if one fits. Otherwise blocks are reused.
     Delta,
-    /// Those that the slots hold.
+    /// The blocks that the slots hold are reused.
     Blocks,
+    /// The whole file is fetched.
     Nothing,
 }
 
-/// A verified slot that no other process can write or mount meanwhile.
+/// A verified slot, which no other process can write or mount for as long as this value exists.
 pub struct Staged {
     pub image: Verified,
     _claim: Device,
 }
 
 impl Job {
+    /// Returns the checksum and the size that the request declares.
     pub fn expected(&self) -> Expected {
         Expected {
             digest: self.request.digest,
@@ -70,12 +78,14 @@ impl Job {
         }
     }
 
-    /// The checks that change nothing.
+    /// Runs the checks of the environment, the slot and the signature. This changes nothing.
     pub fn check(&self, board: &Board, observer: Observer) -> Result<()> {
         board.store.check_fit_for_update()?;
         self.check_slot_and_signature(board, observer)
     }
 
+    /// Checks that the slot is safe to write and large enough, and that the image is trusted. This
+    /// does not need a usable environment.
     pub fn check_slot_and_signature(&self, board: &Board, observer: Observer) -> Result<()> {
         board.check_no_overlap(self.slot)?;
         let device = Device::open(board.layout.device(self.slot)?)?;
@@ -88,6 +98,7 @@ impl Job {
         })
     }
 
+    /// Returns the source that is open already, or else opens it.
     fn take_source(&self, board: &Board, is_repeat: bool, observer: Observer) -> Result<Opened> {
         let attempt = Attempt {
             is_repeat,
@@ -98,10 +109,10 @@ impl Job {
         self.opened.take().map_or_else(open, Ok)
     }
 
-    /// Claims the slot, and waits for the image's first bytes.
+    /// Claims the slot, and waits for the image's first bytes and checks them. This writes nothing.
     pub fn start(&self, board: &Board, observer: Observer) -> Result<(Device, Stream)> {
         let device = Device::claim(board.layout.device(self.slot)?, CLAIM_TIMEOUT)?;
-        let stream = until_certain(&self.source, |is_repeat| {
+        let stream = refetch_if_damaged(&self.source, |is_repeat| {
             let opened = self.take_source(board, is_repeat, observer)?;
             self.open(board, opened, &device, Reuse::Delta, observer)
         })?;
@@ -112,6 +123,7 @@ impl Job {
         board.layout.device(self.slot.other()).ok()
     }
 
+    /// Returns the stream of an opened image, after checking its label and its first bytes.
     fn open(
         &self,
         board: &Board,
@@ -125,7 +137,7 @@ impl Job {
             self.expected().check_label(label, device)?;
         }
         board.names().check(opened.board_name().as_deref())?;
-        let slots = Slots {
+        let slots = SlotPaths {
             spare: device.path().into(),
             other: self.other_device(board).map(Into::into),
         };
@@ -146,9 +158,12 @@ impl Job {
         Ok(stream)
     }
 
-    /// Each attempt relies on less than the one before. After a delta, the slot holds
-    /// whatever that got right. A repeat fetches the whole file, because the fault may
-    /// lie in a packed image's index.
+    /// Writes the image to the slot and reads it back. This does not change the slot's record.
+    ///
+    /// If the image comes out wrong, it is fetched again, and each attempt reuses less than the one
+    /// before. The attempt after a delta reuses blocks, since the slot holds whatever the delta got
+    /// right. Later attempts fetch the whole file, because the fault may lie in a packed image's
+    /// index.
     pub fn write(
         &self,
         board: &Board,
@@ -161,7 +176,7 @@ impl Job {
         let (expected, limit) = (self.expected(), board.config.write_limit);
         if stream.is_from_delta {
             match image::copy(stream, device, expected, limit, observer) {
-                Err(error) if image::is_of_source(&error) => {
+                Err(error) if image::is_caused_by_source(&error) => {
                     warn!("{error:#}; going on without the delta")
                 }
                 outcome => return outcome,
@@ -169,7 +184,7 @@ impl Job {
             stream = self.reopen(board, device, Reuse::Blocks, observer)?;
         }
         let mut first = Some(stream);
-        until_certain(source, |_| {
+        refetch_if_damaged(source, |_| {
             let stream = match first.take() {
                 Some(stream) => stream,
                 None => self.reopen(board, device, Reuse::Nothing, observer)?,
@@ -178,8 +193,9 @@ impl Job {
         })
     }
 
-    /// The image's first bytes have passed once, so a server that now sends nothing, or
-    /// another file, says nothing against it.
+    /// Opens the image again for another attempt. Its first bytes have passed the checks once. So
+    /// if the server now sends nothing, or a file of another size or checksum, the error is
+    /// `DownloadFailed` and does not mark the image as bad.
     fn reopen(
         &self,
         board: &Board,
@@ -187,7 +203,7 @@ impl Job {
         reuse: Reuse,
         observer: Observer,
     ) -> Result<Stream> {
-        let stream = until_certain(&self.source, |_| {
+        let stream = refetch_if_damaged(&self.source, |_| {
             let opened = self.take_source(board, true, observer)?;
             self.open(board, opened, device, reuse, observer)
         });
@@ -198,13 +214,17 @@ impl Job {
         })
     }
 
-    /// Only an install from the console has a person waiting for it.
+    /// Lowers the priority of the work until the result is dropped. An install from the console
+    /// keeps its priority, because a person is waiting for it.
     fn lower_priority(&self) -> Option<Lowered> {
         (self.request.by != Some(Requester::Console)).then(Lowered::new)
     }
 
-    /// `admit` can still refuse, under the environment's lock, just before the slot
-    /// is marked `writing`.
+    /// Takes all the steps that stage the image: the checks, the `pre-install` hooks, the writing
+    /// and the read-back. It keeps the slot's record up to date on the way.
+    ///
+    /// `admit` can still refuse the install. It is called under the environment's lock, just before
+    /// the slot's record first changes.
     pub fn stage(
         &self,
         board: &Board,
@@ -249,8 +269,8 @@ impl Job {
         })
     }
 
-    /// Reads a slot that an earlier process staged. If it has changed since,
-    /// it is no longer staged.
+    /// Reads back a slot that was staged earlier. If the slot has changed since, this takes its
+    /// record back to `writing` and returns `None`.
     pub fn reread(&self, board: &Board, observer: Observer) -> Result<Option<Staged>> {
         let slot = self.slot;
         self.check(board, observer)?;
@@ -263,14 +283,15 @@ impl Job {
         Ok(staged)
     }
 
-    /// A sector that cannot be read may be mended by writing it, so that is no failure.
+    /// Returns the slot if it was thought to hold the image, and does. A slot that cannot be read
+    /// is no failure, because writing a bad sector may repair it.
     fn find_in_slot(&self, board: &Board, observer: Observer) -> Result<Option<Staged>> {
         if !self.may_be_there {
             return Ok(None);
         }
         match self.read_slot(board, observer) {
             Ok(None) => info!(
-                "slot {} has changed since it got {}",
+                "slot {} has changed since {} was written to it",
                 self.slot,
                 self.request.name()
             ),
@@ -282,7 +303,7 @@ impl Job {
         Ok(None)
     }
 
-    /// `None` unless the slot holds the image.
+    /// Claims and reads the slot, and returns `None` unless it holds the image.
     fn read_slot(&self, board: &Board, observer: Observer) -> Result<Option<Staged>> {
         let device = Device::claim(board.layout.device(self.slot)?, CLAIM_TIMEOUT)?;
         let recorded = board.store.read()?.records[self.slot].take();

@@ -1,5 +1,5 @@
-//! Whether an image is signed by a key that this board trusts or, on a board without a key,
-//! whether its checksum has come by a trusted path.
+//! Checks that an image is signed by a key that this board trusts. On a board without a key, it
+//! checks that the image's checksum has come by a trusted path.
 
 use std::path::{Path, PathBuf};
 
@@ -13,23 +13,29 @@ use crate::{host, text};
 
 const DEFAULT_FOLDER: &str = "/etc/slotup/keys";
 
-/// What the catalog or the command line adds to an image's own header.
+/// What the catalog or the command line says about why an image can be trusted, beyond the image's
+/// own header.
 #[derive(Clone, Default)]
 pub struct Provenance {
+    /// The signature that the catalog or the command line gives for the image.
     pub signature: Option<String>,
-    /// The document or header that gave the checksum, if it came by an unprotected path.
+    /// The location of the document or header that gave the checksum, unless it came by a trusted
+    /// path.
     pub unprotected: Option<String>,
-    /// A person at the console, with `--allow-unsigned`.
+    /// Whether a person at the console has given `--allow-unsigned`, so that the board's keys are
+    /// ignored.
     pub is_waived: bool,
 }
 
+/// The public keys that this board trusts, and the folder that they were read from.
 pub struct Keys {
     pub folder: PathBuf,
     pub keys: Vec<PublicKey>,
 }
 
 impl Keys {
-    /// Fails closed: each file that is not hidden has to hold keys.
+    /// Reads the board's keys. Fails unless each file in the folder that is not hidden holds keys,
+    /// so that a damaged key never turns the check of signatures off.
     pub fn of(board: &Board) -> Result<Self> {
         let folder = Self::folder_of(board);
         // Only the default folder may be missing. One that is configured may be on a partition
@@ -47,14 +53,15 @@ impl Keys {
             .path_or(board.config.keys.as_deref(), DEFAULT_FOLDER)
     }
 
-    /// Fails if the checksum has come by an `unprotected` path, and no key makes up for that.
+    /// Fails if the checksum has come from an `unprotected` location, and the board has no key with
+    /// which to check a signature instead.
     pub fn check_protects(&self, unprotected: Option<&str>) -> Result<()> {
         match unprotected.filter(|_| self.keys.is_empty()) {
-            Some(place) => fail!(
+            Some(location) => fail!(
                 UntrustedChecksum,
-                "the image's checksum comes from {place} without TLS, so anyone on the way could \
-                 choose the image; use https, an inline catalog, a URL with @sha256: or `install \
-                 --sha256`, or sign the images and put the key in {}",
+                "the image's checksum comes from {location} without TLS, so anyone on the way \
+                 could choose the image; use https, an inline catalog, a URL with @sha256: or \
+                 `install --sha256`, or sign the images and put the key in {}",
                 self.folder.display()
             ),
             None => Ok(()),
@@ -80,9 +87,12 @@ fn read_keys(folder: &Path, may_be_absent: bool) -> Result<Vec<PublicKey>> {
 }
 
 impl Provenance {
-    /// The signature is checked against what is asked for, and the request's
-    /// digest then decides about the bytes. `packed` gives the label and the
-    /// signature in the image, and is asked only for what is missing.
+    /// Checks the image's signature or, on a board without a key, the path by which its checksum
+    /// has come.
+    ///
+    /// The signature has to cover the version, checksum and size of `request`. The image's bytes
+    /// are compared with that checksum later. `packed` reads the label of a packed image, and is
+    /// called only if the signature or the size is still missing.
     pub fn check(
         &self,
         board: &Board,
@@ -110,7 +120,8 @@ impl Provenance {
         let Some(signature) = given.or(packed.as_ref().and_then(|label| label.signature)) else {
             fail!(
                 SignatureMissing,
-                "{name} is not signed, and {folder} holds a key"
+                "{name} is not signed, and this board accepts only signed images because {folder} \
+                 holds a key"
             );
         };
         let size = request.size.or(packed.as_ref().map(|label| label.size));
@@ -135,7 +146,8 @@ impl Provenance {
             .map(Some)
             .chain([None])
             .collect();
-        // The catalog may spell the version otherwise than the signer did.
+        // The catalog may spell the version differently from the signer, so the label's spelling is
+        // tried too.
         let spelling = spelling.filter(|its| its == version);
         let is_signed_as = |version: &Version, compatible: &Option<String>| {
             let label = ImageLabel {

@@ -31,7 +31,8 @@ pub fn read_catalog(
     catalog.inspect(warn_of_skipped_entries)
 }
 
-/// A catalog is read again and again, so this warns only of what was not wrong the last time.
+/// Warns of the first ten entries that the catalog skips. A catalog is read again and again, so
+/// this leaves out the problems that it had the last time too.
 fn warn_of_skipped_entries(catalog: &Catalog) {
     static LAST: Mutex<Vec<String>> = Mutex::new(Vec::new());
     let problems: Vec<_> = catalog

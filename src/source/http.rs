@@ -1,4 +1,4 @@
-//! One HTTP download, over as many connections as it takes.
+//! Downloads one file over HTTP, with as many connections as that takes.
 
 use std::io::Read;
 use std::ops::Range;
@@ -17,49 +17,67 @@ use crate::net::{self, Web};
 use crate::release::Digest;
 use crate::wait::{self, Backoff};
 
-/// How long a 404 or 403 in mid-download may be a restarting server's.
+/// How long a refusal such as 404 or 403 is retried in the middle of a download. It may come from a
+/// server that is restarting.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// How long to try to learn whether a body of unknown length really ended.
+/// How long to keep asking the server whether a body of unknown length has really ended.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// A file on a web server or in a registry. A read that fails is retried, and resumes at the byte
+/// where it stopped.
 pub struct Download {
     web: Web,
+    /// The file's name in a registry, or `None` if the file is on a plain web server.
     reference: Option<Reference>,
     /// The digest of a registry's file, once the manifest has been read.
     blob: Option<Digest>,
     attempt: Attempt,
     /// How long to wait for each byte after the first.
     give_up_after: Duration,
+    /// How long the download may stay below the minimum rate.
     trickle_window: Duration,
-    /// The time spent reading since the download last made real progress, and the bytes since.
-    starved: (Duration, u64),
+    /// The time that reads have taken since the download last met the minimum rate, and the bytes
+    /// that have arrived in that time.
+    shortfall: (Duration, u64),
     pace: Pace,
-    connection: Option<Connection>,
-    /// The range that is being read.
+    /// The response whose body is being read, if one is open.
+    open_response: Option<OpenResponse>,
+    /// The start of the range that is being read.
     offset: u64,
+    /// The end of the range that is being read.
     until: u64,
+    /// The length of the file, once it is known.
     length: Option<u64>,
-    /// Where a body last ended that may just as well have been cut off.
+    /// The offset at which a body of unknown length has last ended. The file may end there, or the
+    /// body may have been cut off.
     unconfirmed_end: Option<u64>,
-    trust_ranges: bool,
+    /// Whether requests have a Range header. That stops once the server has refused a range, or has
+    /// sent a wrong one.
+    asks_for_ranges: bool,
+    /// Whether the server has ever answered with the range that it was asked for.
     has_sent_range: bool,
-    /// The file's first bytes. An answer that begins with others is not the file.
+    /// The file's first bytes, as far as they have arrived. A later response that begins with other
+    /// bytes is not the same file.
     start: [Option<u8>; 32],
-    /// Whether the first answer called itself HTML, as some servers' files all do.
-    is_typed_as_page: Option<bool>,
+    /// Whether the first response had the type `text/html`, which some servers give to all files.
+    was_first_response_html: Option<bool>,
 }
 
-struct Connection {
+/// A response whose body has not been read to its end.
+struct OpenResponse {
     body: BodyReader<'static>,
+    /// The offset in the file of the body's next byte.
     position: u64,
-    /// Of the range that it carries; `None` if it carries the whole file.
+    /// The end of the range that the body carries, or `None` if it carries the whole file.
     end: Option<u64>,
-    /// A chunked, whole body cannot end early without an error.
+    /// Whether the end of the body proves the end of the file. That is so for a chunked body with
+    /// the whole file, which cannot end early without an error.
     ends_reliably: bool,
 }
 
 impl Download {
+    /// Prepares a download, and sends no request yet.
     pub fn new(
         mut web: Web,
         reference: Option<Reference>,
@@ -71,23 +89,24 @@ impl Download {
             web,
             reference,
             blob: None,
-            starved: Default::default(),
+            shortfall: Default::default(),
             attempt,
             give_up_after: settings.give_up_after.0,
             trickle_window: net::trickle_window(settings),
             pace: Pace::new(settings.limit),
-            connection: None,
+            open_response: None,
             offset: 0,
             until: END,
             length: None,
             unconfirmed_end: None,
-            trust_ranges: true,
+            asks_for_ranges: true,
             has_sent_range: false,
             start: [None; 32],
-            is_typed_as_page: None,
+            was_first_response_html: None,
         }
     }
 
+    /// Returns how long a read that has failed with `error` is retried.
     fn timeout(&self, error: &anyhow::Error) -> Duration {
         self.give_up_after
             .min(match (self.offset, Reason::of(error).is_transient()) {
@@ -100,49 +119,57 @@ impl Download {
             })
     }
 
-    /// A server that sends a few bytes on each connection must not keep a download going for ever.
+    /// Records that a read of `count` bytes has taken `time`. A server that sends a few bytes on
+    /// each connection must not keep a download going for ever.
     fn note_progress(&mut self, time: Duration, count: usize) {
-        let (time, bytes) = (self.starved.0 + time, self.starved.1 + count as u64);
+        let (time, bytes) = (self.shortfall.0 + time, self.shortfall.1 + count as u64);
         let is_enough = bytes >= net::minimum_bytes(time);
-        self.starved = if is_enough {
+        self.shortfall = if is_enough {
             Default::default()
         } else {
             (time, bytes)
         };
     }
 
+    /// Reads the next bytes of the current range, and sends a request if no response is open. It
+    /// does not retry after an error.
     fn try_read(&mut self, buffer: &mut [u8]) -> Result<usize> {
         while ![self.length, Some(self.until)].contains(&Some(self.offset)) {
             wait::check_cancelled()?;
-            let Some(mut connection) = self.connection.take() else {
-                self.connect()?;
+            let Some(mut open_response) = self.open_response.take() else {
+                self.send_request()?;
                 continue;
             };
-            // A server that ignores Range repeats what is already here.
-            let repeated = self.offset - connection.position;
+            // A server that ignores Range repeats bytes that have arrived already. They are
+            // discarded.
+            let repeated = self.offset - open_response.position;
             let wanted = match repeated {
                 0 => self.until - self.offset,
                 _ => repeated,
             };
             let wanted = wanted.min(self.pace.step(buffer.len()) as u64) as usize;
-            let count = match connection.body.read(&mut buffer[..wanted]) {
+            let count = match open_response.body.read(&mut buffer[..wanted]) {
                 Ok(0) => {
-                    self.body_ended(&connection)?;
+                    self.body_ended(&open_response)?;
                     continue;
                 }
                 Ok(count) => count,
-                Err(error) => fail!(DownloadFailed, "lost {}: {error}", self.web.url),
+                Err(error) => fail!(
+                    DownloadFailed,
+                    "lost the connection to {}: {error}",
+                    self.web.url
+                ),
             };
-            self.check_start(connection.position, &buffer[..count])?;
-            connection.position += count as u64;
+            self.check_start(open_response.position, &buffer[..count])?;
+            open_response.position += count as u64;
             FETCHED.add(count);
             std::thread::sleep(self.pace.pause_after(count));
-            if connection.end == Some(connection.position) {
-                // Meeting the body's end frees the connection for the next range.
-                _ = connection.body.read(&mut [0]);
-                self.unconfirmed_end = connection.end.filter(|_| self.length.is_none());
+            if open_response.end == Some(open_response.position) {
+                // Reading the end of the body frees the connection for the next range.
+                _ = open_response.body.read(&mut [0]);
+                self.unconfirmed_end = open_response.end.filter(|_| self.length.is_none());
             } else {
-                self.connection = Some(connection);
+                self.open_response = Some(open_response);
             }
             if repeated == 0 {
                 return Ok(count);
@@ -151,6 +178,8 @@ impl Download {
         Ok(0)
     }
 
+    /// Remembers the file's first bytes, and fails if `bytes`, which lie at `position`, contradict
+    /// those that came before.
     fn check_start(&mut self, position: u64, bytes: &[u8]) -> Result<()> {
         let known = self
             .start
@@ -162,32 +191,40 @@ impl Download {
         {
             fail!(
                 SourceUnavailable,
-                "{} now begins with other bytes",
+                "{} has changed during the download: it now begins with other bytes",
                 self.web.url
             );
         }
         Ok(())
     }
 
-    /// A body that ends with its connection looks complete even if that was
-    /// reset, so its end is believed only the second time.
-    fn body_ended(&mut self, connection: &Connection) -> Result<()> {
-        if self.length.is_some() || connection.position < self.offset {
-            fail!(DownloadFailed, "{} ended early", self.web.url);
+    /// Handles the end of a body, and fails if the file is known to be longer.
+    ///
+    /// A body that ends with its connection looks complete even if that connection was reset. So
+    /// its end counts as the file's end only when a second body ends at the same offset.
+    fn body_ended(&mut self, open_response: &OpenResponse) -> Result<()> {
+        if self.length.is_some() || open_response.position < self.offset {
+            fail!(
+                DownloadFailed,
+                "the response from {} ended early",
+                self.web.url
+            );
         }
-        if connection.ends_reliably || self.unconfirmed_end == Some(self.offset) {
+        if open_response.ends_reliably || self.unconfirmed_end == Some(self.offset) {
             self.length = Some(self.offset);
         }
         self.unconfirmed_end = Some(self.offset);
         Ok(())
     }
 
-    fn connect(&mut self) -> Result<()> {
+    /// Requests the current range, and keeps the response. If the server mishandles the range, this
+    /// turns ranges off and keeps no response, so that the caller asks again.
+    fn send_request(&mut self) -> Result<()> {
         if let (Some(reference), None) = (&self.reference, self.blob) {
-            self.blob = Some(reference.aim(&mut self.web)?);
+            self.blob = Some(reference.resolve_blob(&mut self.web)?);
         }
         let asked = (self.offset, Some(self.until).filter(|&until| until != END));
-        let response = self.web.get(self.trust_ranges.then_some(asked))?;
+        let response = self.web.get(self.asks_for_ranges.then_some(asked))?;
         let url = &self.web.url;
         let range = net::header(&response, "Content-Range").and_then(content_range);
         let (start, end, length) = match (response.status().as_u16(), range) {
@@ -199,8 +236,8 @@ impl Download {
             (416, _) if self.unconfirmed_end == Some(self.offset) => {
                 (self.offset, None, Some(self.offset))
             }
-            (206 | 400 | 416 | 501, _) if self.trust_ranges => {
-                self.trust_ranges = false;
+            (206 | 400 | 416 | 501, _) if self.asks_for_ranges => {
+                self.asks_for_ranges = false;
                 if self.offset > 0 {
                     warn!("{url} did not send the range that was asked for");
                 }
@@ -210,7 +247,7 @@ impl Download {
         };
         let kind = net::header(&response, "Content-Type").unwrap_or_default();
         let is_page = kind.starts_with("text/html") && response.status().is_success();
-        if !*self.is_typed_as_page.get_or_insert(is_page) && is_page {
+        if !*self.was_first_response_html.get_or_insert(is_page) && is_page {
             fail!(
                 DownloadFailed,
                 "{url} sent a web page in place of the image"
@@ -226,7 +263,7 @@ impl Download {
             self.length = Some(length);
         }
         let chunked = net::header(&response, "Transfer-Encoding").is_some();
-        self.connection = Some(Connection {
+        self.open_response = Some(OpenResponse {
             ends_reliably: chunked && response.status() == 200,
             position: start,
             end,
@@ -237,14 +274,15 @@ impl Download {
 }
 
 impl Source for Download {
-    /// Gives up only after a span in which next to nothing new came.
+    /// Retries after errors. It gives up only after a time in which next to no new bytes have come.
     fn read(&mut self, range: Range<u64>, buffer: &mut [u8]) -> Result<usize> {
         let offset = range.start;
         (self.offset, self.until) = (offset, range.end);
-        // A server that has begun to ignore Range is read on, not asked again.
-        self.connection
+        // A response that cannot deliver `offset` next is dropped. But if a server has begun to
+        // ignore Range, its response is read on up to `offset`, since a new one would start from 0.
+        self.open_response
             .take_if(|open| open.position > offset || open.position < offset && open.end.is_some());
-        if self.starved.0 > self.trickle_window {
+        if self.shortfall.0 > self.trickle_window {
             let url = &self.web.url;
             fail!(
                 DownloadFailed,
@@ -263,13 +301,14 @@ impl Source for Download {
             };
             let timeout = self
                 .timeout(&error)
-                .min(self.trickle_window.saturating_sub(self.starved.0));
+                .min(self.trickle_window.saturating_sub(self.shortfall.0));
             let left = timeout.saturating_sub(since.elapsed());
             let (error, asked) = match self.web.retry_after_left() {
                 Some((asked, _)) => {
                     let seconds = asked.as_secs_f32().ceil();
                     (
-                        Reason::DownloadFailed.error(format!("{error} of {seconds}s")),
+                        Reason::DownloadFailed
+                            .error(format!("{error}, after a pause of {seconds}s")),
                         asked,
                     )
                 }
@@ -313,14 +352,15 @@ impl Source for Download {
             web: self.web.clone(),
             reference: self.reference.clone(),
             pace: self.pace.clone(),
-            connection: None,
+            open_response: None,
             ..*self
         };
         self.has_sent_range.then(|| Box::new(another) as _)
     }
 }
 
-/// The range and, unless it is `*`, the total of `bytes 5-9/10`.
+/// Parses a Content-Range such as `bytes 5-9/10`. Returns the range, and the file's length unless
+/// that is `*`.
 fn content_range(value: &str) -> Option<(Range<u64>, Option<u64>)> {
     let (range, total) = value.strip_prefix("bytes ")?.split_once('/')?;
     let (first, last) = range.split_once('-')?;

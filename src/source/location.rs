@@ -1,4 +1,4 @@
-//! A file, standard input, a URL or a file in a registry, as a user names it.
+//! Parses and opens the location of an image or a document, as a user names it.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -6,13 +6,14 @@ use std::str::FromStr;
 
 use anyhow::{Result, ensure};
 
-use super::file::Local;
+use super::file::LocalFile;
 use super::http::Download;
 use super::{Attempt, Reference, Source};
 use crate::fault::{Because, Reason};
 use crate::net::{Url, Web, proxy};
 use crate::{config, text};
 
+/// Where an image or a document is: in a file, on standard input, at a URL or in a registry.
 #[derive(Clone, PartialEq)]
 pub enum Location {
     File(PathBuf),
@@ -34,6 +35,8 @@ impl FromStr for Location {
     }
 }
 
+/// Whether `text` begins with a scheme that slotup knows. Such a text is no file name, even if it
+/// lacks the `//`.
 fn is_mistyped_url(text: &str) -> bool {
     let scheme = text
         .split_once(':')
@@ -53,12 +56,13 @@ impl fmt::Display for Location {
 }
 
 impl Location {
-    /// clap does not parse this argument, since its error would quote a URL's secrets.
+    /// Parses an argument of the command line. clap must not parse it, since clap's error would
+    /// quote a URL's secrets.
     pub fn from_argument(text: &str) -> Result<Self> {
         text.parse().because(Reason::InvalidConfig)
     }
 
-    /// Refuses all but a URL.
+    /// Parses the URL of a web server or a registry, and refuses any other location.
     pub fn remote(text: &str) -> Result<Self> {
         if Reference::is_meant(text) {
             return text.parse().map(Self::Oci);
@@ -74,6 +78,7 @@ impl Location {
         text.parse().map(Self::Url)
     }
 
+    /// Returns a reader of this location. A server gets no request before the first read.
     pub fn open(
         &self,
         settings: &config::DownloadSettings,
@@ -82,12 +87,15 @@ impl Location {
         let (web, reference) = match self {
             Self::Url(url) => (Web::new(url.clone(), settings)?, None),
             Self::Oci(it) => (it.client(settings)?, Some(it.clone())),
-            Self::File(_) | Self::Stdin => return Ok(Box::new(Local::open(self)?)),
+            Self::File(path) => {
+                return Ok(Box::new(LocalFile::open(self.to_string(), Some(path))?));
+            }
+            Self::Stdin => return Ok(Box::new(LocalFile::open(self.to_string(), None)?)),
         };
         Ok(Box::new(Download::new(web, reference, settings, attempt)))
     }
 
-    /// The scheme, host and port of its server.
+    /// Returns the scheme, host and port of the location's server, or `None` if it is local.
     pub fn origin(&self) -> Option<String> {
         match self {
             Self::Url(url) => Some(url.origin()),
@@ -96,8 +104,8 @@ impl Location {
         }
     }
 
-    /// Whether what is read here is what its owner has put here: it is a local file, or it comes
-    /// over TLS, over loopback with no proxy, or by a pinned digest.
+    /// Whether this location is read by a trusted path: it is local, or it comes over TLS, over
+    /// loopback with no proxy, or by a pinned digest.
     pub fn is_trusted(&self) -> bool {
         match self {
             Self::Url(url) => proxy::is_trusted_path(url),
@@ -106,7 +114,7 @@ impl Location {
         }
     }
 
-    /// Whether this can be read only once, as standard input or a named pipe can.
+    /// Whether this location can be read only once, as standard input or a named pipe can.
     pub fn is_pipe(&self) -> bool {
         match self {
             Self::File(path) => path.exists() && !path.is_file(),
@@ -118,7 +126,8 @@ impl Location {
         matches!(self, Self::Url(_) | Self::Oci(_))
     }
 
-    /// The file's name in a command for a person to run; `FILE` unless it is a plain one.
+    /// Returns the file's name for a command that a message suggests. Returns `FILE` if the name is
+    /// unknown, or if it would not be safe to paste into a shell.
     pub fn shell_word(&self) -> String {
         let name = match self {
             Self::File(path) => path.to_str(),
@@ -127,7 +136,7 @@ impl Location {
         };
         let is_plain = |name: &&str| {
             let is_fit = |c: char| c.is_ascii_alphanumeric() || "/._+-".contains(c);
-            // The cures write to these two.
+            // The suggested commands write to these two files, and must not overwrite their input.
             let is_taken = name.ends_with("rootfs.img") || name.ends_with("unpacked");
             (1..200).contains(&name.len())
                 && name.chars().all(is_fit)
@@ -137,7 +146,7 @@ impl Location {
         name.filter(is_plain).unwrap_or("FILE").into()
     }
 
-    /// A whole document, such as a catalog.
+    /// Reads a whole document, such as a catalog.
     pub fn read_text(&self, settings: &config::DownloadSettings) -> Result<String> {
         match self {
             Self::Url(url) => Web::fetch_text(url.clone(), settings),

@@ -1,4 +1,4 @@
-//! Where the bytes of an image or a document come from.
+//! Reads the bytes of an image or a document from a file, a web server or a registry.
 
 mod documents;
 mod file;
@@ -19,21 +19,24 @@ pub use self::origin::Origin;
 use crate::fault::fail;
 use crate::release::Digest;
 
-/// The end of a range that goes on to the end of the file.
+/// A range with this end goes on to the end of the file.
 pub const END: u64 = u64::MAX;
 
-/// How a download goes about its first bytes.
+/// How long one download waits for its first bytes, and whether it repeats an earlier download.
 #[derive(Clone, Copy, Default)]
 pub struct Attempt {
     /// How long to wait for a server that is down from the start.
     pub timeout: Duration,
-    /// The same, for one that says when to come back.
+    /// How long to wait for a server that is busy from the start, and says with `Retry-After` when
+    /// to come back.
     pub timeout_if_busy: Duration,
-    /// An earlier one brought wrong bytes, which a cache may have kept.
+    /// Whether an earlier download has brought wrong bytes. A cache may have kept those, so a
+    /// repeat bypasses caches.
     pub is_repeat: bool,
 }
 
 impl Attempt {
+    /// Returns a first attempt that waits for `timeout`, whether the server is down or busy.
     pub fn waiting(timeout: Duration) -> Self {
         Self {
             timeout,
@@ -42,6 +45,7 @@ impl Attempt {
         }
     }
 
+    /// Returns this attempt as a repeat, which bypasses caches.
     pub fn again(self) -> Self {
         Self {
             is_repeat: true,
@@ -50,42 +54,50 @@ impl Attempt {
     }
 }
 
+/// How far the bytes of a source are known to be those that its owner has published.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Authenticity {
-    /// The bytes have come by a path that nobody can tamper with.
+    /// The bytes have come by a trusted path, which nobody can tamper with.
     Trusted,
-    /// The bytes are right if the whole file has this digest, which has come by such a path.
+    /// The bytes are right if the whole file has this digest, which has come by a trusted path.
     IfFileHas(Digest),
+    /// Anyone on the way could have changed the bytes.
     Unprotected,
 }
 
-/// A file that is read by ranges. A read may block for long, so it needs a thread.
+/// A file that is read by ranges. A read may block for long, so callers run it on a thread of its
+/// own.
 pub trait Source: Send {
-    /// Reads from the start of `range`; 0 if that is empty or at the file's end.
-    /// The rest of the range is what the caller is going to ask for next.
+    /// Reads from the start of `range` into `buffer`, and returns the number of bytes. That number
+    /// is 0 if the range is empty or starts at the file's end. The rest of the range tells the
+    /// source what the caller is going to ask for next.
     fn read(&mut self, range: Range<u64>, buffer: &mut [u8]) -> Result<usize>;
 
-    /// A pipe has none, and a server tells it with the first bytes, if at all.
+    /// Returns the length of the file, if it is known. A pipe has no length, and a server tells it
+    /// with the first bytes, if at all.
     fn length(&self) -> Option<u64>;
 
-    /// Says how far the bytes that were read are known to be those at the location.
+    /// Returns how far the bytes that were read are known to be those at the location.
     fn authenticity(&self) -> Authenticity {
         Authenticity::Trusted
     }
 
-    /// A second reader of the file, if fetching only parts of it saves anything.
+    /// Returns a second reader of the file, or `None` if fetching only parts of the file would save
+    /// nothing.
     fn reopen_for_parts(&self) -> Option<Box<dyn Source>>;
 }
 
 impl dyn Source + '_ {
-    /// Like [`Source::read`], and takes what it has read off `range`.
+    /// Reads as [`Source::read`] does, and moves the start of `range` past the bytes that it has
+    /// read.
     pub fn advance(&mut self, range: &mut Range<u64>, buffer: &mut [u8]) -> Result<usize> {
         let count = self.read(range.clone(), buffer)?;
         range.start += count as u64;
         Ok(count)
     }
 
-    /// Advances until `buffer` is full.
+    /// Fills all of `buffer` from `range`, and moves the start of `range` past those bytes. Fails
+    /// if the range or the file ends first.
     pub fn fill(&mut self, range: &mut Range<u64>, mut buffer: &mut [u8]) -> Result<()> {
         while !buffer.is_empty() {
             match self.advance(range, buffer)? {

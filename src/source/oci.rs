@@ -1,4 +1,4 @@
-//! A file in an OCI registry, as `oras push` stores it: a blob that a manifest lists.
+//! Finds a file in an OCI registry, where `oras push` stores it as a blob that a manifest lists.
 
 use std::fmt;
 use std::str::FromStr;
@@ -13,35 +13,43 @@ use crate::net::{Url, Web, proxy, registry};
 use crate::release::Digest;
 use crate::text;
 
-/// The last two only so that they can be refused by name.
+/// The media types that a request for a manifest accepts. The last two are indexes, which are
+/// accepted only so that the error can say what they are.
 const MANIFESTS: &str = "application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.v2+json, \
     application/vnd.oci.image.index.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json";
 
-/// `oci://HOST/REPOSITORY:TAG` or `...@sha256:DIGEST`, and perhaps `#FILE`.
+/// The name of a file in a registry. It is `oci://HOST/REPOSITORY:TAG` or
+/// `oci://HOST/REPOSITORY@sha256:DIGEST`, and may end in `#FILE`.
 #[derive(Clone, PartialEq)]
 pub struct Reference {
+    /// The reference as messages show it, without its secrets.
     shown: String,
     manifest: Url,
+    /// The digest that the manifest has to have, if the reference names one.
     pinned: Option<Digest>,
+    /// The name after the `#`, which chooses one of the manifest's files.
     file: Option<String>,
 }
 
 impl Reference {
+    /// Whether `text` has the scheme of a registry, even if the rest of it is malformed.
     pub fn is_meant(text: &str) -> bool {
         scheme_for(text).is_some()
     }
 
-    /// A client that still has to be [aimed](Self::aim).
+    /// Returns a client for the manifest's URL. [`Self::resolve_blob`] then points it at the file.
     pub fn client(&self, settings: &config::DownloadSettings) -> Result<Web> {
         Web::new(self.manifest.clone(), settings)
     }
 
+    /// Returns the scheme, host and port of the registry.
     pub fn origin(&self) -> String {
         self.manifest.origin()
     }
 
+    /// Whether the reference names its manifest by a digest.
     pub fn is_pinned(&self) -> bool {
         self.pinned.is_some()
     }
@@ -51,8 +59,8 @@ impl Reference {
         self.is_pinned() || proxy::is_trusted_path(&self.manifest)
     }
 
-    /// Reads the manifest, points `web` at the file's blob, and returns that one's digest.
-    pub fn aim(&self, web: &mut Web) -> Result<Digest> {
+    /// Reads the manifest, points `web` at the file's blob, and returns the blob's digest.
+    pub fn resolve_blob(&self, web: &mut Web) -> Result<Digest> {
         registry::prepare_client(web);
         let manifest = web.fetch(MANIFESTS)?;
         if self.pinned.is_some_and(|it| it != Digest::of(&manifest)) {
@@ -72,10 +80,10 @@ impl Reference {
         Ok(digest)
     }
 
-    /// A whole document, such as a catalog.
+    /// Reads a whole document, such as a catalog, and checks its digest.
     pub fn read_text(&self, settings: &config::DownloadSettings) -> Result<String> {
         let mut web = self.client(settings)?;
-        let digest = self.aim(&mut web)?;
+        let digest = self.resolve_blob(&mut web)?;
         let bytes = web.fetch("*/*")?;
         if Digest::of(&bytes) != digest {
             fail!(DownloadFailed, "{self} has arrived damaged");
@@ -83,7 +91,8 @@ impl Reference {
         text::read(&bytes[..])
     }
 
-    /// Without a name it is the only file that is no delta.
+    /// Returns the digest of the file that this reference names in `manifest`. A reference without
+    /// `#FILE` names the only file, or else the only one that is not a delta.
     fn file_in<'a>(&self, manifest: &'a Value) -> Result<Digest> {
         ensure!(
             manifest["manifests"].is_null(),
@@ -96,13 +105,13 @@ impl Reference {
             Some(fitting.collect::<Vec<_>>()).filter(|all| !all.is_empty())
         };
         let fitting = match &self.file {
-            // oras keeps the path that it was given.
+            // oras keeps the whole path that it was given, so the last part of a title matches too.
             Some(file) => having(&|title| title == file)
                 .or_else(|| having(&|title| title.rsplit('/').next() == Some(file))),
             None => having(&|title| layers.len() == 1 || !title.ends_with(".delta")),
         };
         ensure!(
-            !layers.iter().all(is_of_container),
+            !layers.iter().all(is_container_layer),
             "it holds no file from `oras push`; a container image cannot be installed"
         );
         let named = |title: &'a str| {
@@ -130,12 +139,14 @@ fn title_of(layer: &Value) -> &str {
     title.as_str().unwrap_or_default()
 }
 
-fn is_of_container(layer: &Value) -> bool {
+/// Whether `layer` is a layer of a container image, and not a file from `oras push`.
+fn is_container_layer(layer: &Value) -> bool {
     let kind = layer["mediaType"].as_str().unwrap_or_default();
     title_of(layer).is_empty() && (kind.contains(".v1.tar") || kind.contains(".rootfs.diff."))
 }
 
-/// That of the registry, and what follows the URL's own.
+/// Returns the scheme by which the registry is reached, and the part of `text` after `://`. Returns
+/// `None` unless `text` begins with `oci://` or `oci+http://`.
 fn scheme_for(text: &str) -> Option<(&'static str, &str)> {
     let (scheme, rest) = text.split_once("://")?;
     match scheme.to_ascii_lowercase().as_str() {
@@ -152,15 +163,15 @@ impl FromStr for Reference {
         let shown = text::redact(text);
         let malformed = || {
             anyhow!(
-                "{shown:?} is not oci://HOST/REPOSITORY:TAG or ...@sha256:DIGEST; names have only \
-            letters, digits, '.', '_' and '-', and a password is percent-encoded"
+                "{shown:?} is not oci://HOST/REPOSITORY:TAG or ...@sha256:DIGEST; names have \
+                 only letters, digits, '.', '_' and '-', and a password is percent-encoded"
             )
         };
         let (scheme, rest) = scheme_for(text).ok_or_else(malformed)?;
         let (rest, file) = rest.split_once('#').unwrap_or((rest, ""));
         let (host, name) = rest.split_once('/').ok_or_else(malformed)?;
         let (name, pinned) = match name.split_once('@') {
-            // What goes before may be a password with a `/`, so the URL is not shown.
+            // The text before the `@` may be a password with a `/`, so the URL is not shown.
             Some((_, rest)) if rest.contains('/') => {
                 bail!("an oci:// URL has a password that is not percent-encoded, or a stray '@'")
             }
@@ -194,7 +205,8 @@ impl FromStr for Reference {
 
 impl fmt::Display for Reference {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        // A log would drop a `#` and what follows it, which may be a secret in other URLs.
+        // The file's name goes first, because the log drops a `#` and what follows it, which may be
+        // a secret in other URLs.
         match &self.file {
             Some(file) => write!(f, "{file} of {}", self.shown),
             None => f.write_str(&self.shown),

@@ -1,4 +1,4 @@
-//! Where `run` gets its OSUpgrade from, which decides what the URLs in it may name.
+//! Says where `run` gets its OSUpgrade from, which decides what the URLs in it may name.
 
 use std::path::{Path, PathBuf};
 
@@ -23,6 +23,7 @@ pub enum Origin {
 }
 
 impl Origin {
+    /// Returns the origin of an OSUpgrade in the document at `from`.
     pub fn of_document(from: &Location, host_name: String) -> Self {
         let path = match from {
             Location::Url(_) | Location::Oci(_) => None,

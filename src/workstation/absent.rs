@@ -1,4 +1,5 @@
-//! This stands for the folder in a board's build, which has none of the workstation's commands.
+//! A board's build has none of the workstation's commands, and uses this file in place of the whole
+//! folder.
 
 use std::path::PathBuf;
 
@@ -7,9 +8,11 @@ use clap::Subcommand;
 
 use crate::image::Progress;
 
+/// The workstation's commands, of which a board's build has none.
 #[derive(Subcommand)]
 pub enum Command {}
 
+/// Is never called, because no `Command` can exist.
 pub fn run(
     command: Command,
     _root: Option<PathBuf>,

@@ -1,4 +1,5 @@
-//! The commands for a workstation. A board's build has `absent.rs` in place of this whole folder.
+//! Implements the commands for a workstation. A board's build has `absent.rs` in place of this
+//! whole folder.
 
 mod pack;
 mod plan;
@@ -11,6 +12,7 @@ use clap::Subcommand;
 use crate::fault::Reason;
 use crate::image::Progress;
 
+/// The commands that run on a workstation, and not on a board.
 #[derive(Subcommand)]
 pub enum Command {
     /// Say what an OSUpgrade would do to a cluster, and what would stop it
@@ -19,7 +21,7 @@ It changes nothing. Exit status: 0 if the rollout could finish, else 1.
 
 Example:
   slotup plan upgrade.yaml && kubectl apply -f upgrade.yaml")]
-    Plan(plan::Arguments),
+    Plan(plan::PlanArguments),
     /// Make an image of which boards fetch only what they lack
     #[command(after_help = "\
 The result is an ordinary .zst. Its catalog entry goes to standard output.
@@ -28,10 +30,11 @@ Deltas are written beside it, and have to be served beside it too.
 Example:
   slotup pack rootfs.ext4 --version v1.34.3 --output v1.34.3.img.zst \\
     --from v1.34.0.img.zst")]
-    Pack(Box<pack::Arguments>),
+    Pack(Box<pack::PackArguments>),
 }
 
-/// `root` and `config` are the options that every command has. The result goes to `print`.
+/// Runs `command`, and passes its output to `print`. `root` and `config` are the options that every
+/// command has.
 pub fn run(
     command: Command,
     root: Option<PathBuf>,

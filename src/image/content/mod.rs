@@ -1,7 +1,9 @@
-//! Telling by its first block that an image cannot boot from a slot.
+//! Recognises by an image's first chunk that the image cannot boot from a slot.
 
+mod bytes;
 mod filesystem;
 mod kinds;
+mod unbootable;
 
 use std::cmp::Reverse;
 use std::io::Cursor;
@@ -9,28 +11,19 @@ use std::io::Cursor;
 use anyhow::Result;
 
 pub use self::filesystem::Filesystem;
-use super::blocks::BLOCK_SIZE;
+use self::unbootable::{ContentKind, Remedy, Unbootable};
+use super::chunks::CHUNK_SIZE;
 use super::decode::Compression;
 use crate::fault::fail;
 use crate::slot::PartitionTable;
 use crate::text;
 
-/// Something other than the image of a root file system.
-struct Misfit {
-    name: String,
-    /// FILE stands for the file's name.
-    cure: String,
-}
-
-impl Misfit {
-    fn new(name: &str, cure: &str) -> Self {
-        let (name, cure) = (name.into(), cure.into());
-        Self { name, cure }
-    }
-}
-
-/// `start` is the first block, once the `compression` is undone. `running` reads that of
-/// the slot which the board has booted: what is of the same kind boots there too.
+/// Fails if the image is of a kind that cannot boot. The error names that kind, and says how to get
+/// an image that can.
+///
+/// `start` is the image's first chunk, after the `compression` was undone. `file` is the image's
+/// name in a suggested command. `running` reads the first chunk of the slot that the board has
+/// booted. If that slot holds the same kind of content, the image is accepted.
 pub fn check(
     start: &[u8],
     compression: Option<Compression>,
@@ -38,43 +31,39 @@ pub fn check(
     running: impl FnOnce() -> Option<Vec<u8>>,
 ) -> Result<()> {
     let boot_image = kinds::boot_image(start).filter(|_| Filesystem::of(start).is_none());
-    let boot_image = boot_image.filter(|_| kinds::by_leading_mark(start).is_none());
-    let is_boot_image = boot_image.is_some();
-    let Some(Misfit { name, cure }) = boot_image.or_else(|| misfit(start)) else {
+    let boot_image = boot_image.filter(|_| kinds::by_leading_magic(start).is_none());
+    let Some(found) = boot_image.or_else(|| recognise(start)) else {
         return Ok(());
     };
-    let boots_here = running().is_some_and(|running| match is_boot_image {
-        true => Filesystem::of(&running).is_none(),
-        false => misfit(&running).is_some_and(|its| its.name == name),
+    let boots_here = running().is_some_and(|running| match found.kind {
+        ContentKind::BootImage => Filesystem::of(&running).is_none(),
+        _ => recognise(&running).is_some_and(|its| its.kind == found.kind),
     });
     if boots_here {
         return Ok(());
     }
-    let (what, cure) = match compression.map(Compression::name) {
-        Some(outer) if cure.contains("FILE") => (
-            format!("{name} inside {outer}"),
-            format!(
-                "run `{outer} -dc <{file} >unpacked`, then {}",
-                cure.replace("FILE", "unpacked")
-            ),
-        ),
-        Some(outer) => (format!("{name} inside {outer}"), cure),
-        None => (name, cure.replace("FILE", file)),
+    let what = match compression {
+        Some(outer) => format!("{} inside {}", found.name, outer.name()),
+        None => found.name,
     };
+    let advice = found.remedy.advice(file, compression);
     fail!(
         UnsupportedImage,
         symptom = what,
-        "the image is {what}; {cure} (--raw takes any bytes as they are)"
+        "the image is {what}; {advice} (--raw takes any bytes as they are)"
     )
 }
 
-fn misfit(start: &[u8]) -> Option<Misfit> {
-    if let Some(name) = Compression::of(start).map(Compression::name) {
-        let cure = format!("unpack it with `{name} -dc <FILE >rootfs.img`");
-        return Some(Misfit::new(name, &cure));
+/// Returns what `start` is, if it is of a kind that cannot boot. Boot images are left to the
+/// caller.
+fn recognise(start: &[u8]) -> Option<Unbootable> {
+    if let Some(compression) = Compression::of(start) {
+        let (kind, name) = (ContentKind::Compressed(compression), compression.name());
+        let advice = format!("unpack it with `{name} -dc <FILE >rootfs.img`");
+        return Some(Unbootable::new(kind, name, Remedy::Convert(advice.into())));
     }
-    if let Some(kind) = kinds::by_leading_mark(start) {
-        return Some(kind);
+    if let Some(found) = kinds::by_leading_magic(start) {
+        return Some(found);
     }
     if Filesystem::of(start).is_some() {
         return None;
@@ -85,7 +74,8 @@ fn misfit(start: &[u8]) -> Option<Misfit> {
         .or_else(|| plain_text(start))
 }
 
-fn whole_disk(start: &[u8]) -> Option<Misfit> {
+/// Recognises a disk by its partition table, and suggests the partition to cut out.
+fn whole_disk(start: &[u8]) -> Option<Unbootable> {
     let read = |sector| {
         Some((
             sector,
@@ -93,15 +83,19 @@ fn whole_disk(start: &[u8]) -> Option<Misfit> {
         ))
     };
     let (sector, table) = [512, 4096].into_iter().find_map(read)?;
-    // The root is probably the first partition that is named so, and else the largest.
-    let (kind, number, first, count) = match table {
+    let (kind, scheme) = match table {
+        PartitionTable::Gpt(_) => (ContentKind::GptDisk, "GPT"),
+        PartitionTable::Mbr(_) => (ContentKind::MbrDisk, "MBR"),
+    };
+    // The root is probably the first partition that has "root" in its name, or else the largest.
+    let (number, first, count) = match table {
         PartitionTable::Gpt(entries) => {
             let used = (1..).zip(entries).filter(|(_, it)| it.is_used());
             let (number, root) = used.min_by_key(|(_, it)| {
                 let is_named = it.partition_name.as_str().to_lowercase().contains("root");
                 (!is_named).then(|| Reverse(it.size().unwrap_or(0)))
             })?;
-            ("GPT", number, root.starting_lba, root.size().ok()?)
+            (number, root.starting_lba, root.size().ok()?)
         }
         PartitionTable::Mbr(mbr) => {
             // A file system's boot sector has the same signature, but no such entries.
@@ -110,26 +104,27 @@ fn whole_disk(start: &[u8]) -> Option<Misfit> {
                 .filter(|(_, it)| it.is_used() && it.starting_lba > 0 && it.sectors > 0);
             let (number, root) =
                 used.min_by_key(|(_, it)| (it.is_extended(), Reverse(it.sectors)))?;
-            ("MBR", number, root.starting_lba.into(), root.sectors.into())
+            (number, root.starting_lba.into(), root.sectors.into())
         }
     };
-    Some(Misfit {
-        name: format!("a whole disk with a partition table ({kind})"),
-        cure: format!(
-            "cut out partition {number}, if that is the root, with \
-             `dd if=FILE of=rootfs.img bs=1M iflag=skip_bytes,count_bytes skip={} count={}`",
-            first.saturating_mul(sector),
-            count.saturating_mul(sector)
-        ),
-    })
+    let name = format!("a whole disk with a partition table ({scheme})");
+    let advice = format!(
+        "cut out partition {number}, if that is the root, with \
+         `dd if=FILE of=rootfs.img bs=1M iflag=skip_bytes,count_bytes skip={} count={}`",
+        first.saturating_mul(sector),
+        count.saturating_mul(sector)
+    );
+    Some(Unbootable::new(kind, &name, Remedy::Convert(advice.into())))
 }
 
-fn plain_text(start: &[u8]) -> Option<Misfit> {
-    // The private characters give away noise that starts like UTF-16.
+/// Recognises text, such as a web page or an error message that was saved in place of the image.
+fn plain_text(start: &[u8]) -> Option<Unbootable> {
+    // Noise that starts like UTF-16 usually decodes to some characters of the private use area.
     let is_control = |c: char| {
         c.is_ascii_control() && !"\t\n\x0c\x1b".contains(c) || ('\u{e000}'..'\u{f000}').contains(&c)
     };
-    // An image's first sector usually shows that it is no text, which spares decoding the rest.
+    // The first sector usually shows that an image is not text, and then the rest need not be
+    // decoded.
     let decode = |bytes| {
         text::read(bytes)
             .ok()
@@ -137,35 +132,31 @@ fn plain_text(start: &[u8]) -> Option<Misfit> {
     };
     let text = decode(start.get(..512).unwrap_or(start)).and_then(|_| decode(start))?;
     let undecoded = text.matches(char::REPLACEMENT_CHARACTER).count();
-    // One byte over and over is a test pattern.
+    // One byte that is repeated throughout is a test pattern, and does not count as text.
     let is_pattern = start.iter().all(|&byte| byte == start[0]) && !text.trim().is_empty();
     if is_pattern || 4 * undecoded > text.chars().count() {
         return None;
     }
     let is_base64 = |c: char| c.is_ascii_alphanumeric() || "+/=\n".contains(c);
     let quote = text::excerpt(&text.chars().take(200).collect::<String>(), 60);
-    let instead = "take the image itself, such as rootfs.ext4";
-    let (name, cure) = match start.len() < BLOCK_SIZE {
-        _ if text::is_web_page(text.as_bytes()) => ("a web page".into(), instead),
+    let instead = Remedy::Replace("take the image itself, such as rootfs.ext4");
+    let (kind, name, remedy) = match start.len() < CHUNK_SIZE {
+        _ if text::is_web_page(text.as_bytes()) => {
+            (ContentKind::WebPage, "a web page".into(), instead)
+        }
         _ if text.len() > 1024 && text.chars().all(is_base64) => (
+            ContentKind::Base64,
             "text in base64".into(),
-            "decode it with `base64 -di FILE >rootfs.img`",
+            Remedy::Convert("decode it with `base64 -di FILE >rootfs.img`".into()),
         ),
-        true => (format!("only the text {quote:?}"), instead),
-        false => ("text".into(), instead),
+        true => (
+            ContentKind::ShortText(quote.clone()),
+            format!("only the text {quote:?}"),
+            instead,
+        ),
+        false => (ContentKind::LongText, "text".into(), instead),
     };
-    Some(Misfit::new(&name, cure))
-}
-
-fn has(bytes: &[u8], offset: usize, mark: &[u8]) -> bool {
-    bytes.get(offset..).is_some_and(|it| it.starts_with(mark))
-}
-
-/// Little-endian, of up to 8 bytes; 0 past the end.
-fn number(bytes: &[u8], offset: usize, length: usize) -> u64 {
-    let digits = bytes.get(offset..offset + length).unwrap_or_default();
-    let add = |sum, &digit| sum << 8 | u64::from(digit);
-    digits.iter().rev().fold(0, add)
+    Some(Unbootable::new(kind, &name, remedy))
 }
 
 #[cfg(test)]
@@ -177,18 +168,19 @@ mod tests {
     fn noise_is_a_raw_image_whichever_two_bytes_it_starts_with() {
         let mut start = vec![0; 2048];
         let mut noise = fastrand::Rng::with_seed(1);
-        // These begin the shortest marks: of .Z, cpio, gzip and UTF-16.
-        let short_marks = [0x1f9d, 0x1fa0, 0xc771, 0x71c7, 0x1f8b, 0xfffe, 0xfeff];
+        // The shortest magic numbers begin with these bytes. They are those of .Z, cpio, gzip and
+        // UTF-16.
+        let short_magics = [0x1f9d, 0x1fa0, 0xc771, 0x71c7, 0x1f8b, 0xfffe, 0xfeff];
         for first in sweep::sample(0..=u16::MAX, 500)
             .into_iter()
-            .chain(short_marks)
+            .chain(short_magics)
         {
             noise.fill(&mut start);
             start[..2].copy_from_slice(&first.to_be_bytes());
             start[510..512].copy_from_slice(b"\x55\xaa");
             start[1080..1082].copy_from_slice(b"\x53\xef");
             assert!(Filesystem::of(&start).is_none(), "{first:#x}");
-            let found = misfit(&start).map(|misfit| misfit.name);
+            let found = recognise(&start).map(|found| found.name);
             assert_eq!(found, None, "{first:#x}");
         }
     }

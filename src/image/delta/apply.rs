@@ -1,4 +1,4 @@
-//! Making an image from a delta and the running slot, segment by segment.
+//! Makes an image from a delta and the running slot, segment by segment.
 
 use std::io::Read;
 use std::ops::Range;
@@ -7,58 +7,62 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::Result;
 
 use super::gather::{Gatherer, ReadBudget};
-use super::segment::Decoder;
+use super::segment::SegmentDecoder;
 use super::table::Segment;
 use super::{Delta, SEGMENT};
 use crate::fault::fail;
-use crate::image::decode::explain;
+use crate::image::decode::explain_decoding_error;
 use crate::image::input::Input;
-use crate::image::packed::Mender;
+use crate::image::packed::Repairer;
 use crate::slot::Device;
 
-/// What a server has sent of a request is lost in a power cut, so a delta is asked for
-/// in about this many parts.
+/// A delta is fetched in about this many requests, because a power cut loses what the server has
+/// sent of the current one.
 const REQUESTS: u64 = 64;
 const SHORTEST_REQUEST: u64 = 128 << 10;
 
+/// Produces the raw bytes of a new image from a delta. It checks the hash of each segment, and has
+/// a wrong segment repaired from the packed image.
 pub struct Patcher {
     segments: Vec<Segment>,
     old: Device,
     spare: Device,
-    /// Delivers the segments that the spare slot lacks, one after the other.
+    /// The reader of the segments that the spare slot lacks, one after the other.
     input: Input,
-    decoder: Decoder,
+    decoder: SegmentDecoder,
     gatherer: Gatherer,
     budget: ReadBudget,
-    mender: Mender,
+    repairer: Repairer,
     encoded: Vec<u8>,
-    /// The segment before the `next`, and what is left to read of it.
+    /// The raw bytes of the segment that was built last.
     built: Vec<u8>,
+    /// The part of `built` that has not been read yet.
     unread: Range<usize>,
+    /// The number of the next segment to build.
     next: usize,
 }
 
 impl Patcher {
-    pub fn new(delta: Delta, mender: Mender) -> Result<Self> {
+    pub fn new(delta: Delta, repairer: Repairer) -> Result<Self> {
         let enough = SHORTEST_REQUEST.max(delta.source.length().unwrap_or(0) / REQUESTS);
         let mut ranges: Vec<Range<u64>> = Vec::new();
-        for Segment { place, .. } in delta.needed() {
+        for Segment { file_range, .. } in delta.needed() {
             match ranges.last_mut() {
-                Some(last) if last.end == place.start && last.end - last.start < enough => {
-                    last.end = place.end
+                Some(last) if last.end == file_range.start && last.end - last.start < enough => {
+                    last.end = file_range.end
                 }
-                _ => ranges.push(place.clone()),
+                _ => ranges.push(file_range.clone()),
             }
         }
         Ok(Self {
-            budget: ReadBudget::for_image(delta.segments.last().map_or(0, |it| it.raw.end)),
+            budget: ReadBudget::for_image(delta.segments.last().map_or(0, |it| it.raw_range.end)),
             segments: delta.segments,
             old: delta.old,
             spare: delta.spare,
             input: Input::new(Vec::new(), delta.source, ranges, false),
-            decoder: Decoder::new()?,
+            decoder: SegmentDecoder::new()?,
             gatherer: Gatherer::new(),
-            mender,
+            repairer,
             encoded: Vec::new(),
             built: vec![0; SEGMENT],
             unread: 0..0,
@@ -66,6 +70,8 @@ impl Patcher {
         })
     }
 
+    /// Fills the start of `buffer` with raw bytes, and returns their number, which is 0 at the end
+    /// of the image.
     pub fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
         if self.unread.is_empty() && self.next < self.segments.len() {
             self.build_next()?;
@@ -77,17 +83,21 @@ impl Patcher {
 
     fn build_next(&mut self) -> Result<()> {
         let (segment, gatherer) = (&self.segments[self.next], &mut self.gatherer);
-        let (start, built) = (segment.raw.start, &mut self.built[..segment.raw_length()]);
+        let (start, built) = (
+            segment.raw_range.start,
+            &mut self.built[..segment.raw_length()],
+        );
         if segment.is_in_spare {
             gatherer.read(&self.spare, start, built);
         } else {
             let counters = self.input.counters.clone();
             counters.decoded.fetch_add(built.len() as u64, Relaxed);
-            let length = segment.place.end - segment.place.start;
+            let length = segment.file_range.end - segment.file_range.start;
             self.encoded.resize(length as usize, 0);
             let read = self.input.read_exact(&mut self.encoded);
-            read.map_err(|error| explain(error, "delta", &counters))?;
-            // A malformed segment fails the check, like any other that is wrong.
+            read.map_err(|error| explain_decoding_error(error, "delta", &counters))?;
+            // A malformed segment needs no error of its own, because it fails the check of its hash
+            // below.
             _ = self
                 .decoder
                 .decode(&self.encoded, start, built, &mut |excerpts, built| {
@@ -103,12 +113,12 @@ impl Patcher {
                 );
             }
         }
-        if !segment.is(built) {
-            self.mender.mend(start, built)?;
+        if !segment.matches(built) {
+            self.repairer.repair(start, built)?;
         }
         (self.unread, self.next) = (0..built.len(), self.next + 1);
         if self.next == self.segments.len() {
-            self.mender.log_total();
+            self.repairer.log_total();
         }
         Ok(())
     }

@@ -1,5 +1,5 @@
-//! Which of an image's deltas fits the running slot, and which of its segments
-//! are still needed.
+//! Chooses the delta that best fits the running slot, and finds out which of its segments are still
+//! needed.
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
@@ -8,9 +8,9 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::SEGMENT;
 use super::gather::Gatherer;
-use super::table::{Header, Segment};
+use super::table::{DeltaHeader, Segment};
 use crate::fault::{Reason, fail};
-use crate::image::packed::Slots;
+use crate::image::packed::SlotPaths;
 use crate::image::packed::index::BLOCK;
 use crate::image::{Activity, Observer, Opened, Progress};
 use crate::release::{ImageLabel, Version};
@@ -18,78 +18,97 @@ use crate::slot::Device;
 use crate::source::{Location, Source};
 use crate::wait;
 
-/// Each costs a request.
+/// At most this many deltas are tried, because each costs a request.
 const MOST_TRIED: usize = 16;
 
-/// Where the spare slot has lacked this many segments in a row, only one in as many is looked for.
+/// Once the spare slot has lacked this many segments in a row, only one segment in this many is
+/// looked for.
 const PROBE_INTERVAL: usize = 8;
 
 /// A delta that the catalog lists.
 #[derive(Clone, PartialEq)]
 pub struct Offer {
+    /// The version of the image that the delta was made from.
     pub from: Version,
     pub source: Location,
-    /// The catalog says that it is from the running image. The slot's bytes decide.
+    /// Whether the catalog says that the delta was made from the running image. Such a delta is
+    /// tried first, but only the slot's bytes decide whether it fits.
     pub is_likely: bool,
 }
 
-/// Each is one, or says why the catalog's item is none.
+/// The deltas that the catalog lists for one image. An item that cannot be used is a message that
+/// says why.
 pub type Offers = Vec<Result<Offer, String>>;
 
-/// One that fits.
+/// A delta that fits the running slot, with all that is needed to apply it.
 pub struct Delta {
     pub(super) source: Box<dyn Source>,
     pub(super) segments: Vec<Segment>,
+    /// The slot that holds the image which the delta was made from.
     pub(super) old: Device,
     pub(super) spare: Device,
 }
 
-struct Candidate<'a> {
+/// A delta that fits the running slot, and may yet be chosen.
+struct FittingDelta<'a> {
     offer: &'a Offer,
     source: Box<dyn Source>,
     segments: Vec<Segment>,
+    /// The length of the delta's file, in bytes.
     length: u64,
-    /// The bytes that it and its repairs are expected to take.
+    /// How many bytes the delta and its repairs are expected to fetch.
     cost: u64,
 }
 
-/// Returns the delta that fits best. It fails only if it is cancelled: whatever else goes wrong
-/// means that no delta fits.
+/// Returns the delta that fits best, or `None` if none fits. This fails only if it is cancelled.
+/// Any other error is logged, and means that no delta is used.
 pub fn choose(
     offers: &Offers,
     image: &Opened,
-    slots: &Slots,
+    slots: &SlotPaths,
     observer: Observer,
 ) -> Result<Option<Delta>> {
     if offers.is_empty() || !image.location.is_remote() {
         return Ok(None);
     }
-    let chosen = best(offers, image, slots, observer);
+    let chosen = find_best(offers, image, slots, observer);
     wait::check_cancelled()?;
     Ok(chosen
         .inspect_err(|error| info!("using no delta: {error:#}"))
         .ok())
 }
 
-fn best(offers: &Offers, image: &Opened, slots: &Slots, observer: Observer) -> Result<Delta> {
+/// Tries the likely deltas first, and then the others. It stops once the cheapest delta so far is a
+/// likely one, and fails if no delta fits.
+fn find_best(
+    offers: &Offers,
+    image: &Opened,
+    slots: &SlotPaths,
+    observer: Observer,
+) -> Result<Delta> {
     let label = image.label().context("the image is not packed")?;
-    let old = Device::open(slots.other.as_ref().context("there is no other slot")?)?;
+    let old = Device::open(
+        slots
+            .other
+            .as_ref()
+            .context("there is no other slot to apply one to")?,
+    )?;
     let mut ordered = Vec::new();
     for offer in offers {
         match offer {
             Ok(offer) if offer.is_likely => ordered.insert(0, offer),
             Ok(offer) => ordered.push(offer),
-            Err(flaw) => warn!("skipping a delta: {flaw}"),
+            Err(problem) => warn!("skipping a delta: {problem}"),
         }
     }
-    let mut best: Option<Candidate> = None;
-    // Each of these servers has been waited for once.
+    let mut best: Option<FittingDelta> = None;
+    // These servers are down. Each has been waited for once, and its other deltas are skipped.
     let mut down = Vec::new();
     for offer in ordered.into_iter().take(MOST_TRIED) {
         if down.contains(&offer.source.origin()) {
             continue;
         }
-        match try_on(offer, image, label, &old, observer) {
+        match check_fit(offer, image, label, &old, observer) {
             Ok(it) if best.as_ref().is_none_or(|best| it.cost < best.cost) => best = Some(it),
             Ok(_) => {}
             Err(error) => {
@@ -104,52 +123,59 @@ fn best(offers: &Offers, image: &Opened, slots: &Slots, observer: Observer) -> R
             break;
         }
     }
-    let best = best.context("none can be used")?;
+    let best = best.context("none of the deltas in the catalog can be used")?;
 
     let (from, length, mut segments) = (&best.offer.from, best.length, best.segments);
     let spare = Device::open(&slots.spare)?;
-    search(&spare, &mut segments, observer)?;
+    mark_segments_in_spare(&spare, &mut segments, observer)?;
     let delta = Delta {
         source: best.source,
         segments,
         old,
         spare,
     };
-    let needed: u64 = delta.needed().map(|it| it.place.end - it.place.start).sum();
+    let needed: u64 = delta
+        .needed()
+        .map(|it| it.file_range.end - it.file_range.start)
+        .sum();
     let (needed, length) = (ByteSize(needed), ByteSize(length));
     info!("using the delta from {from}: fetching {needed} of its {length}");
     Ok(delta)
 }
 
-/// Whether a delta of this cost is worth trying, for a packed image of the length `whole`.
-pub fn pays(cost: u64, whole: u64) -> bool {
+/// Whether a delta that fetches `cost` bytes saves over a tenth of a packed image of the length
+/// `whole`.
+pub fn saves_enough(cost: u64, whole: u64) -> bool {
     cost < whole / 10 * 9
 }
 
-/// A delta fits if the `old` slot has three quarters of its samples.
-fn try_on<'a>(
+/// Reads a delta's header and table, and fails unless the delta fits. It fits if the `old` slot has
+/// three quarters of its samples, and if it saves enough.
+fn check_fit<'a>(
     offer: &'a Offer,
     image: &Opened,
     label: &ImageLabel,
     old: &Device,
     observer: Observer,
-) -> Result<Candidate<'a>> {
+) -> Result<FittingDelta<'a>> {
     let (open, size, label) = (
         image.opener_for(offer.source.clone()),
         label.size,
         label.clone(),
     );
     let read = move || {
-        let (mut source, mut rest) = (open()?, 0..Header::LONGEST);
-        let header = Header::read(&mut |bytes| source.fill(&mut rest, bytes), &label);
-        // A file that is too short says nothing against its server.
+        let (mut source, mut rest) = (open()?, 0..DeltaHeader::LONGEST);
+        let header = DeltaHeader::read(&mut |bytes| source.fill(&mut rest, bytes), &label);
+        // A file that is too short is corrupt. That error must not count as a server that is down.
         match header {
             Err(error) if source.length() == Some(rest.start) => fail!(CorruptImage, "{error}"),
             header => Ok((source, header?)),
         }
     };
     let (mut source, header) = wait::on_thread(read, || observer(Progress::WAITING))?;
-    let length = source.length().context("its server gives no length")?;
+    let length = source
+        .length()
+        .context("its server does not say how long it is")?;
 
     let (mut gatherer, mut differing) = (Gatherer::new(), 0);
     for sample in &header.samples {
@@ -158,23 +184,32 @@ fn try_on<'a>(
         differing += u64::from(xxh3_64(&block) != sample.hash);
     }
     let count = header.samples.len() as u64;
-    ensure!(count > 0, "it takes nothing from that image");
+    ensure!(
+        count > 0,
+        "it has no samples, so `slotup pack` has found it useless"
+    );
     ensure!(
         differing * 4 <= count,
         "{differing} of its {count} samples differ in the running slot"
     );
     let whole = image.source.length().unwrap_or(u64::MAX);
     let cost = length.saturating_add(whole / count * differing);
-    ensure!(pays(cost, whole), "it would save too little");
+    ensure!(
+        saves_enough(cost, whole),
+        "it would save too little of the download"
+    );
 
-    ensure!(header.table.end <= length, "it ends within its table");
+    ensure!(
+        header.table.end <= length,
+        "it ends before the end of its table of segments"
+    );
     let read = move || {
         let mut rest = header.table.clone();
         let segments = header.segments(&mut |bytes| source.fill(&mut rest, bytes), size, length)?;
         Ok((source, segments))
     };
     let (source, segments) = wait::on_thread(read, || observer(Progress::WAITING))?;
-    Ok(Candidate {
+    Ok(FittingDelta {
         offer,
         source,
         segments,
@@ -183,21 +218,26 @@ fn try_on<'a>(
     })
 }
 
-/// Finds what an install that was cut has written, or what is left of an earlier trial.
-fn search(spare: &Device, segments: &mut [Segment], observer: Observer) -> Result<()> {
+/// Marks the segments that the spare slot holds already. An interrupted install may have written
+/// them, or they may be left from an earlier trial.
+fn mark_segments_in_spare(
+    spare: &Device,
+    segments: &mut [Segment],
+    observer: Observer,
+) -> Result<()> {
     let (mut gatherer, mut bytes, mut missing) = (Gatherer::new(), vec![0; SEGMENT], 0);
-    // Zeros cost nothing to fetch.
-    for segment in segments.iter_mut().filter(|it| !it.place.is_empty()) {
+    // A segment of zeros takes no bytes in the delta, so it is not worth looking for.
+    for segment in segments.iter_mut().filter(|it| !it.file_range.is_empty()) {
         wait::check_cancelled()?;
         observer(Progress {
             activity: Activity::SEARCHING,
-            bytes: segment.raw.start,
+            bytes: segment.raw_range.start,
             fraction: None,
         });
         if missing < PROBE_INTERVAL || missing % PROBE_INTERVAL == 0 {
             let bytes = &mut bytes[..segment.raw_length()];
-            gatherer.read(spare, segment.raw.start, bytes);
-            segment.is_in_spare = segment.is(bytes);
+            gatherer.read(spare, segment.raw_range.start, bytes);
+            segment.is_in_spare = segment.matches(bytes);
         }
         missing = if segment.is_in_spare { 0 } else { missing + 1 };
     }
@@ -205,6 +245,7 @@ fn search(spare: &Device, segments: &mut [Segment], observer: Observer) -> Resul
 }
 
 impl Delta {
+    /// Returns the segments that have to be fetched, because the spare slot lacks them.
     pub(super) fn needed(&self) -> impl Iterator<Item = &Segment> {
         self.segments.iter().filter(|segment| !segment.is_in_spare)
     }

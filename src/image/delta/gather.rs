@@ -1,25 +1,28 @@
-//! Reading many small excerpts of a slot with few requests.
+//! Reads many small excerpts of a slot with few requests to the device.
 
 use super::segment::Excerpt;
-use crate::image::blocks::{Aligned, BLOCK_SIZE};
+use crate::image::chunks::{AlignedBuffer, CHUNK_SIZE};
 use crate::slot::Device;
 
-/// Reading this much in vain costs less than another request.
+/// Two excerpts that are at most this far apart are read together, because reading the gap costs
+/// less than another request.
 const MERGED_GAP: u64 = 32 << 10;
 
 const PAGE: u64 = 4096;
-/// A board reads at most this many old bytes for each byte of the new image, plus [`SPARE_READS`].
+/// A board reads at most this many old bytes for each byte of the new image, plus [`EXTRA_READS`].
 const READS_PER_BYTE: u64 = 2;
-const SPARE_READS: u64 = 16 << 20;
+const EXTRA_READS: u64 = 16 << 20;
 
-pub struct Gatherer(Aligned);
+/// Copies excerpts from a slot, through a buffer that is aligned for direct I/O.
+pub struct Gatherer(AlignedBuffer);
 
 impl Gatherer {
     pub fn new() -> Self {
-        Self(Aligned::new())
+        Self(AlignedBuffer::new())
     }
 
-    /// What cannot be read stays as it is in `target`, and so fails the check that follows.
+    /// Copies each excerpt from `device` to its offset in `target`. Bytes that cannot be read stay
+    /// as they are in `target`, so the caller has to check the result's hash.
     pub fn gather(&mut self, device: &Device, excerpts: &mut [Excerpt], target: &mut [u8]) {
         sort_by_source(excerpts);
         let (unit, mut held) = (device.unit() as u64, 0..0);
@@ -46,25 +49,28 @@ impl Gatherer {
         }
     }
 
-    /// Fills `target` from one place.
+    /// Fills `target` with the bytes of `device` from the offset `from` on, as far as they can be
+    /// read.
     pub fn read(&mut self, device: &Device, from: u64, target: &mut [u8]) {
         let (to, length) = (0, target.len() as u32);
         self.gather(device, &mut [Excerpt { from, to, length }], target);
     }
 }
 
-/// Counts what a delta makes a board read of the old image. Excerpts that lie all over that
-/// image cost many times their length, until the packed image is the cheaper way.
+/// Counts and limits how many bytes of the old image a delta makes a board read. Excerpts that lie
+/// all over that image cost many times their length, and at some point the packed image is the
+/// cheaper way.
 pub struct ReadBudget {
     limit: u64,
     spent: u64,
 }
 
 impl ReadBudget {
+    /// Returns the budget for making a new image of `size` bytes.
     pub fn for_image(size: u64) -> Self {
         let limit = size
             .saturating_mul(READS_PER_BYTE)
-            .saturating_add(SPARE_READS);
+            .saturating_add(EXTRA_READS);
         Self { limit, spent: 0 }
     }
 
@@ -72,7 +78,7 @@ impl ReadBudget {
         self.spent > self.limit
     }
 
-    /// Adds what [`Gatherer::gather`] reads for these excerpts.
+    /// Counts the bytes that [`Gatherer::gather`] reads for these excerpts.
     pub fn spend(&mut self, excerpts: &mut [Excerpt]) {
         sort_by_source(excerpts);
         let (mut cost, mut end) = (0_u64, None);
@@ -95,9 +101,10 @@ fn sort_by_source(excerpts: &mut [Excerpt]) {
     excerpts.sort_unstable_by_key(|excerpt| excerpt.from);
 }
 
-/// How far one request from `start` should go, for the first of these excerpts.
+/// Returns the offset at which a read from `start` should end. The read covers the first excerpt
+/// and those that follow it closely, as far as they fit into the buffer.
 fn end_of_run(start: u64, excerpts: &[Excerpt]) -> u64 {
-    let (mut end, limit) = (start, start + BLOCK_SIZE as u64);
+    let (mut end, limit) = (start, start + CHUNK_SIZE as u64);
     for excerpt in excerpts {
         if excerpt.from >= limit || end > start && excerpt.from > end + MERGED_GAP {
             break;

@@ -1,11 +1,12 @@
-//! Deltas: a new image as pieces of an old one, with small corrections.
-//! docs/deltas.md has the format, and `workstation::pack` makes them.
+//! Applies deltas. A delta describes a new image as pieces of an old one, with small corrections.
+//! docs/deltas.md has the format, and `workstation::pack` makes deltas.
 //!
-//! ```text
-//! choose --> table --> segment --> packed::Mender, if wrong   (apply)
-//! ```
+//! - `choose` picks a delta that fits the running slot, by the header that `table` reads.
+//! - `apply` builds the image. It decodes each segment with `segment`, reads the old bytes with
+//!   `gather`, and has `packed::Repairer` replace what comes out wrong.
 //!
-//! Nothing in a delta is believed. It only saves fetching the packed image.
+//! A delta is not trusted. It only saves fetching the packed image, and its result is checked like
+//! any other image.
 
 mod apply;
 pub mod choose;
@@ -15,6 +16,4 @@ pub mod table;
 
 pub(super) use self::apply::Patcher;
 pub use self::choose::{Delta, Offer, Offers, choose};
-
-/// So much of the new image is coded together, and independently of the rest.
-pub const SEGMENT: usize = 1 << 20;
+pub use self::segment::SEGMENT;

@@ -1,37 +1,44 @@
-//! The coding of one segment: pieces that approximate it, then corrections.
+//! Decodes one segment of a delta, which consists of pieces that approximate the new bytes, and of
+//! corrections to those pieces.
 //!
-//! A correction adds a number to a 32-bit word. Code that has moved differs in
-//! addresses, which change by the same few amounts, so these compress well.
-//! What a segment says does not depend on the old image's bytes, so damage
-//! there spoils only the bytes that are copied from it.
+//! A correction adds a number to a 32-bit word. Machine code that has moved differs in its
+//! addresses, which change by the same few amounts, so the corrections compress well. The meaning
+//! of a segment does not depend on the old image's bytes, so damage in the old image spoils only
+//! the bytes that are copied from it.
 
 use std::io;
 
 use zstd::bulk::Decompressor;
 
-use super::SEGMENT;
+/// The size of a segment, which is a part of the new image that is encoded independently of the
+/// rest.
+pub const SEGMENT: usize = 1 << 20;
 
-/// Enough for a segment that is one literal.
+/// The greatest length of a segment's five streams together. It is enough for a segment that is one
+/// literal.
 pub const LONGEST_DECODED: usize = SEGMENT + 64;
-/// zstd adds under 1% to what it cannot compress.
+/// The greatest length of a compressed segment. zstd adds under 1% to what it cannot compress.
 pub const LONGEST_ENCODED: usize = LONGEST_DECODED + SEGMENT / 100;
+/// A segment may have at most this many pieces that are copied from the old image.
 pub const MOST_COPIES: usize = 1 << 16;
 
-/// Bytes of the old image that belong in the segment.
+/// A range of the old image that is copied into a segment of the new one.
 pub struct Excerpt {
+    /// The offset of the bytes in the old image.
     pub from: u64,
+    /// The offset of the bytes in the segment.
     pub to: u32,
     pub length: u32,
 }
 
-/// Keeps its buffers from one segment to the next.
-pub struct Decoder {
+/// Decodes the segments of a delta, and keeps its buffers from one segment to the next.
+pub struct SegmentDecoder {
     decompressor: Decompressor<'static>,
     decoded: Vec<u8>,
     excerpts: Vec<Excerpt>,
 }
 
-impl Decoder {
+impl SegmentDecoder {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             decompressor: Decompressor::new()?,
@@ -40,8 +47,11 @@ impl Decoder {
         })
     }
 
-    /// Makes `new`, which lies at `start` in its image; `gather` has to put in the
-    /// excerpts, which all lie within it. `None` if `encoded` is malformed.
+    /// Fills `new` with the segment that lies at `start` in the new image. Returns `None` if
+    /// `encoded` is malformed.
+    ///
+    /// `gather` has to copy the excerpts from the old image into the segment. The target of each
+    /// excerpt lies within the segment.
     pub fn decode(
         &mut self,
         encoded: &[u8],
@@ -87,6 +97,8 @@ impl Decoder {
     }
 }
 
+/// Applies the corrections to a segment whose pieces are in place. Returns `None` if the streams
+/// are malformed.
 fn correct(mut rest: &mut [u8], gaps: &mut &[u8], differences: &mut &[u8]) -> Option<()> {
     while !gaps.is_empty() {
         rest = rest.get_mut(take(gaps)? as usize..)?;
@@ -105,7 +117,7 @@ fn correct(mut rest: &mut [u8], gaps: &mut &[u8], differences: &mut &[u8]) -> Op
     Some(())
 }
 
-/// Bytes past the end count as zeros.
+/// Returns the little-endian 32-bit word at the offset `at`. Bytes past the end count as zeros.
 #[inline(always)]
 pub fn word(bytes: &[u8], at: usize) -> i32 {
     i32::from_le_bytes(match bytes[at..] {
@@ -117,7 +129,7 @@ pub fn word(bytes: &[u8], at: usize) -> i32 {
     })
 }
 
-/// Reads a number in LEB128.
+/// Takes an unsigned number in LEB128 off the start of `stream`.
 #[inline(always)]
 fn take(stream: &mut &[u8]) -> Option<u64> {
     let (mut number, mut bits) = (0, 0);
@@ -131,6 +143,7 @@ fn take(stream: &mut &[u8]) -> Option<u64> {
     None
 }
 
+/// Takes a signed number off the start of `stream`. Its sign is stored in the lowest bit.
 #[inline(always)]
 fn take_signed(stream: &mut &[u8]) -> Option<i64> {
     let number = take(stream)?;

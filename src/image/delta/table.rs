@@ -1,5 +1,5 @@
-//! The start of a delta: which image it makes, a test of the old one, and where
-//! its segments are.
+//! Reads the start of a delta. The header says which image the delta makes, and has samples of the
+//! old image. The table says where the segments are.
 
 use std::ops::Range;
 
@@ -10,52 +10,59 @@ use super::SEGMENT;
 use super::segment::LONGEST_ENCODED;
 use crate::release::ImageLabel;
 
+/// The text with which a delta begins.
 pub const NAME: &str = "slotup-delta ";
+/// The version of the format, which follows [`NAME`].
 pub const FORMAT: &str = "1\n";
 
 pub const MOST_SAMPLES: usize = 64;
 
-/// A sample and a segment's entry are both a 32-bit number and a hash.
+/// The length of a sample, and of a segment's entry in the table. Both are a 32-bit number and a
+/// hash.
 const ENTRY: usize = 12;
 
+/// A function that fills a buffer with the next bytes of a delta, or fails.
 pub type ReadExact<'a> = &'a mut dyn FnMut(&mut [u8]) -> Result<()>;
 
-pub struct Header {
+/// The header of a delta, by which a board tells whether the delta fits its running slot.
+pub struct DeltaHeader {
     pub samples: Vec<Sample>,
-    /// Where the segments' entries are in the file. The first segment follows them.
+    /// The range of the file that holds the segments' entries. The first segment follows it.
     pub table: Range<u64>,
 }
 
-/// A block of the old image that the delta uses.
+/// The number and the hash of one block of the old image that the delta uses.
 pub struct Sample {
     pub block: u32,
     pub hash: u64,
 }
 
+/// What the table says about one segment of a delta.
 pub struct Segment {
-    /// In the delta.
-    pub place: Range<u64>,
-    /// In the new image.
-    pub raw: Range<u64>,
+    /// The range of the delta's file that holds the encoded segment.
+    pub file_range: Range<u64>,
+    /// The range of the new image that the segment makes.
+    pub raw_range: Range<u64>,
     hash: u64,
-    /// It need not be fetched.
+    /// Whether the spare slot holds the segment already, so that it need not be fetched.
     pub is_in_spare: bool,
 }
 
-impl Header {
+impl DeltaHeader {
+    /// A header ends within this many bytes of the file.
     pub const LONGEST: u64 = 1024;
 
-    /// Fails unless the delta makes the image with this `label`.
+    /// Reads the header, and fails unless the delta makes the image with this `label`.
     pub fn read(read_exact: ReadExact, label: &ImageLabel) -> Result<Self> {
         let image = image_lines(label);
-        for (expected, complaint) in [
+        for (expected, problem) in [
             (NAME, "it is not a delta"),
             (FORMAT, "it is of a newer format"),
             (&image, "it makes another image"),
         ] {
             let mut found = vec![0; expected.len()];
             read_exact(&mut found)?;
-            ensure!(found == expected.as_bytes(), complaint);
+            ensure!(found == expected.as_bytes(), problem);
         }
         let mut count = [0];
         read_exact(&mut count)?;
@@ -70,18 +77,19 @@ impl Header {
         Ok(Self { samples, table })
     }
 
-    /// Reads the table of an image of `size` bytes, from a file of `length` bytes.
+    /// Reads the table. `size` is the size of the new image, and `length` is the length of the
+    /// delta's file.
     pub fn segments(&self, read_exact: ReadExact, size: u64, length: u64) -> Result<Vec<Segment>> {
         let (mut segments, mut end) = (Vec::new(), self.table.end);
         for start in (0..size).step_by(SEGMENT) {
             let (bytes, hash) = read_entry(read_exact)?;
             ensure!(bytes as usize <= LONGEST_ENCODED, "its table is damaged");
-            let place = end..end + u64::from(bytes);
-            end = place.end;
-            let raw = start..size.min(start + SEGMENT as u64);
+            let file_range = end..end + u64::from(bytes);
+            end = file_range.end;
+            let raw_range = start..size.min(start + SEGMENT as u64);
             segments.push(Segment {
-                place,
-                raw,
+                file_range,
+                raw_range,
                 hash,
                 is_in_spare: false,
             });
@@ -92,15 +100,17 @@ impl Header {
 }
 
 impl Segment {
-    pub fn is(&self, raw: &[u8]) -> bool {
+    /// Whether `raw` has the hash that the table lists for this segment.
+    pub fn matches(&self, raw: &[u8]) -> bool {
         xxh3_64(raw) == self.hash
     }
 
     pub fn raw_length(&self) -> usize {
-        (self.raw.end - self.raw.start) as usize
+        (self.raw_range.end - self.raw_range.start) as usize
     }
 }
 
+/// Returns the lines by which a delta's header names the image that the delta makes.
 pub fn image_lines(label: &ImageLabel) -> String {
     format!("size={}\nsha256={}\n", label.size, label.digest)
 }

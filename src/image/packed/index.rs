@@ -1,76 +1,85 @@
-//! The index of a packed image: each frame's length, and its blocks' hashes.
+//! Reads the index of a packed image, which has each frame's length and the hashes of its blocks.
 
 use std::ops::Range;
 
 use anyhow::Result;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Header;
+use super::PackedHeader;
 use crate::fault::fail;
 use crate::source::Source;
 
+/// The size of a block, which is the unit that is hashed and looked for in the slots.
 pub const BLOCK: usize = 4096;
 pub const BLOCKS_IN_FRAME: usize = 64;
+/// The number of raw bytes in each frame but the last.
 pub const FRAME: usize = BLOCKS_IN_FRAME * BLOCK;
 
-/// zstd adds under 1% to what it cannot compress.
+/// The greatest length of a compressed frame. zstd adds under 1% to what it cannot compress.
 const LONGEST_FRAME: u64 = FRAME as u64 + 4096;
+/// The length of a frame's entry in the index, without its hashes.
 const ENTRY: usize = 12;
-/// Enough for nearly 16 GiB that are not zero; in memory it takes twice this.
+/// The greatest length of an index. It is enough for nearly 16 GiB of blocks that are not zeros. In
+/// memory, such an index takes twice this much.
 const LONGEST_INDEX: u64 = 32 << 20;
 
+/// The index of a packed image, which says where each frame is and what its blocks hash to.
 pub struct Index {
-    /// Of the raw image.
+    /// The size of the raw image, in bytes.
     pub size: u64,
     pub frames: Vec<Frame>,
-    /// Of each block that is not all zeros.
+    /// The hash of each block that is not all zeros, in the order of the image.
     pub hashes: Vec<u64>,
 }
 
+/// What the index says about one zstd frame of a packed image.
 pub struct Frame {
-    /// Where it is in the file.
-    pub place: Range<u64>,
-    /// A bit for each block that has a hash.
+    /// The range of the file that holds the compressed frame.
+    pub range: Range<u64>,
+    /// A mask with a bit for each block of the frame. The bit is set if the block has a hash.
     filled: u64,
+    /// The position of the frame's first hash in [`Index::hashes`].
     first_hash: usize,
 }
 
-/// This does not compare with a block of zeros, since musl's `memcmp` takes one byte at a time.
+/// Whether all the bytes are zeros. This does not compare them with a block of zeros, since musl's
+/// `memcmp` takes one byte at a time.
 pub fn is_zero(block: &[u8]) -> bool {
     let (words, rest) = block.as_chunks();
     words.iter().all(|word| u128::from_ne_bytes(*word) == 0) && rest.iter().all(|&byte| byte == 0)
 }
 
-/// `None` if the block is all zeros.
+/// Returns the hash that the index has for `block`, or `None` if the block is all zeros.
 pub fn hash(block: &[u8]) -> Option<u64> {
     (!is_zero(block)).then(|| xxh3_64(block))
 }
 
 impl Index {
-    /// From a file of `length` bytes that begins with this `header`.
-    pub fn fetch(source: &mut dyn Source, header: &Header, length: u64) -> Result<Self> {
+    /// Fetches and parses the index of a file of `length` bytes that begins with this `header`.
+    pub fn fetch(source: &mut dyn Source, header: &PackedHeader, length: u64) -> Result<Self> {
         let mut rest = header.index.clone();
         let read_exact = &mut |bytes: &mut [u8]| source.fill(&mut rest, bytes);
         Self::read(read_exact, header.index.clone(), header.label.size, length)
     }
 
-    /// The index is at `place` in a file of `length` bytes. If it does not add
-    /// up, the reason is `CorruptImage`.
+    /// Parses the index of a raw image of `size` bytes. `read_exact` delivers the index, which lies
+    /// at `range` in a file of `length` bytes. Fails with `CorruptImage` if the index is
+    /// inconsistent.
     pub fn read(
         read_exact: &mut dyn FnMut(&mut [u8]) -> Result<()>,
-        place: Range<u64>,
+        range: Range<u64>,
         size: u64,
         length: u64,
     ) -> Result<Self> {
-        let (extent, count) = (place.end - place.start, size.div_ceil(FRAME as u64));
+        let (extent, count) = (range.end - range.start, size.div_ceil(FRAME as u64));
         if extent > LONGEST_INDEX {
             fail!(CorruptImage, "the index is over 32 MiB");
         }
         let room = extent.checked_sub(count * ENTRY as u64);
-        let Some(room) = room.filter(|_| place.end <= length) else {
+        let Some(room) = room.filter(|_| range.end <= length) else {
             fail!(CorruptImage, "the index is cut short");
         };
-        let (total, mut end) = (room as usize / 8, place.end);
+        let (total, mut end) = (room as usize / 8, range.end);
         let mut index = Self {
             size,
             frames: Vec::with_capacity(count as usize),
@@ -93,10 +102,10 @@ impl Index {
             index
                 .hashes
                 .extend(hashes.iter().copied().map(u64::from_le_bytes));
-            let place = end..end + bytes;
-            end = place.end;
+            let range = end..end + bytes;
+            end = range.end;
             index.frames.push(Frame {
-                place,
+                range,
                 filled,
                 first_hash,
             });
@@ -107,7 +116,8 @@ impl Index {
         Ok(index)
     }
 
-    /// `None` for a block of zeros, or one past the end.
+    /// Returns the hash of the image's block with this number. Returns `None` for a block of zeros,
+    /// and for one past the end.
     pub fn hash_of(&self, block: usize) -> Option<u64> {
         let frame = self.frames.get(block / BLOCKS_IN_FRAME)?;
         let bit = 1 << (block % BLOCKS_IN_FRAME);
@@ -115,18 +125,19 @@ impl Index {
         (frame.filled & bit != 0).then(|| self.hashes[frame.first_hash + before])
     }
 
-    /// Whether each block of `raw` has the hash that it should have in this frame.
-    pub fn is(&self, frame: usize, raw: &[u8]) -> bool {
+    /// Whether each block of `raw` has the hash that the index lists for it in this frame.
+    pub fn frame_matches(&self, frame: usize, raw: &[u8]) -> bool {
         let expected = self.blocks_of(frame).map(|block| self.hash_of(block));
         raw.chunks(BLOCK).map(hash).eq(expected)
     }
 
-    /// The numbers of a frame's blocks.
+    /// Returns the numbers of a frame's blocks, counted from the start of the image.
     pub fn blocks_of(&self, frame: usize) -> Range<usize> {
         let first = frame * BLOCKS_IN_FRAME;
         first..first + self.raw_length(frame).div_ceil(BLOCK)
     }
 
+    /// Returns how many raw bytes a frame holds.
     pub fn raw_length(&self, frame: usize) -> usize {
         (self.size - frame as u64 * FRAME as u64).min(FRAME as u64) as usize
     }

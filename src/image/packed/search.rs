@@ -1,26 +1,35 @@
-//! Finding the blocks of a packed image in the two slots.
+//! Searches the two slots for the blocks of a packed image.
 
 use std::ops::{ControlFlow, Range};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use log::warn;
 
-use super::Slots;
 use super::index::{self, BLOCK, BLOCKS_IN_FRAME, Index};
 use crate::fault::Reason;
-use crate::image::blocks::Blocks;
+use crate::image::chunks::ChunkQueue;
 use crate::image::{Activity, Observer};
 use crate::slot::Device;
 
-/// Fetching this much again costs less than another request.
+/// Two ranges that are at most this far apart are fetched as one, because fetching the gap costs
+/// less than another request.
 const MERGED_GAP: u64 = 16 << 10;
 
-/// A block of the spare slot or, with [`Self::OTHER`] set, of the other one.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Place(u32);
+/// The devices of the slots that are searched for parts of a new image.
+pub struct SlotPaths {
+    /// The device of the slot that is about to be written.
+    pub spare: PathBuf,
+    /// The device of the other slot, which is usually the running one.
+    pub other: Option<PathBuf>,
+}
 
-impl Place {
+/// The address of a block in one of the slots. It is the block's number, with the bit
+/// [`Self::OTHER`] set unless the block is in the spare slot.
+#[derive(Clone, Copy, PartialEq)]
+pub struct BlockAddress(u32);
+
+impl BlockAddress {
     const OTHER: u32 = 1 << 31;
     const NOWHERE: Self = Self(u32::MAX);
 
@@ -32,62 +41,75 @@ impl Place {
         self.0 & Self::OTHER == 0
     }
 
+    /// Returns the address that lies this many blocks further on in the same slot.
     pub fn after(self, blocks: usize) -> Self {
         Self(self.0.wrapping_add(blocks as u32))
     }
 }
 
-/// Where the blocks of an image were found.
+/// The result of a search: where in the slots the blocks of a packed image were found.
 pub struct Matches {
     pub index: Index,
-    /// The spare slot and the other, if they can be read.
+    /// The devices of the spare slot and of the other slot, as far as they were opened.
     devices: [Option<Device>; 2],
-    /// One position in `index.hashes` for each distinct hash, sorted by hash.
+    /// One position in `index.hashes` for each distinct hash. The positions are sorted by their
+    /// hashes.
     sorted: Vec<u32>,
-    /// Where each of those was found.
-    places: Vec<Place>,
-    /// For each frame, a bit for each block that the spare slot has already.
+    /// For each entry of `sorted`, the address at which a block with that hash was found.
+    addresses: Vec<BlockAddress>,
+    /// A mask for each frame, with a bit for each block that the spare slot has at the right offset
+    /// already.
     in_place: Vec<u64>,
 }
 
 impl Matches {
-    pub fn search(index: Index, slots: &Slots, observer: Observer) -> Result<Self> {
+    /// Searches the spare slot for the blocks of `index`, and then the other slot if any are still
+    /// missing.
+    pub fn search(index: Index, slots: &SlotPaths, observer: Observer) -> Result<Self> {
         let mut sorted: Vec<u32> = (0..index.hashes.len() as u32).collect();
         sorted.sort_unstable_by_key(|&position| index.hashes[position as usize]);
         sorted.dedup_by_key(|position| index.hashes[*position as usize]);
         let mut matches = Self {
             devices: [None, None],
-            places: vec![Place::NOWHERE; sorted.len()],
+            addresses: vec![BlockAddress::NOWHERE; sorted.len()],
             in_place: vec![0; index.frames.len()],
             sorted,
             index,
         };
-        matches.devices[0] = matches.scan(&slots.spare, Place(0), observer)?;
+        matches.devices[0] = matches.scan(&slots.spare, BlockAddress(0), observer)?;
         if let Some(other) = slots
             .other
             .as_ref()
             .filter(|_| !matches.ranges_to_fetch().is_empty())
         {
-            matches.devices[1] = matches.scan(other, Place(Place::OTHER), observer)?;
+            matches.devices[1] =
+                matches.scan(other, BlockAddress(BlockAddress::OTHER), observer)?;
         }
         Ok(matches)
     }
 
-    /// A slot that cannot be read only means that more is fetched.
-    fn scan(&mut self, path: &Path, start: Place, observer: Observer) -> Result<Option<Device>> {
+    /// Notes each block of the slot at `path`, and returns its device. A slot that cannot be read
+    /// is no error, since that only means that more is fetched.
+    fn scan(
+        &mut self,
+        path: &Path,
+        start: BlockAddress,
+        observer: Observer,
+    ) -> Result<Option<Device>> {
         let mut opened = None;
         let scanned = Device::open(path).and_then(|device| {
             let device = opened.insert(device);
-            // What lies far beyond the image in a large slot is older than either.
+            // In a large slot, what lies far beyond the image's size is older than both the old and
+            // the new image.
             let size = device
                 .size()
                 .min(self.index.size.saturating_mul(2))
                 .min(1 << 42);
-            let mut place = start;
-            Blocks::of_device(device, size, Activity::SEARCHING, observer, |piece| {
-                for block in piece.chunks(BLOCK) {
-                    self.note(place, block);
-                    place = place.after(1);
+            let mut address = start;
+            ChunkQueue::read_device(device, size, Activity::SEARCHING, observer, |chunk| {
+                for block in chunk.chunks(BLOCK) {
+                    self.note(address, block);
+                    address = address.after(1);
                 }
                 ControlFlow::Continue(())
             })
@@ -99,58 +121,62 @@ impl Matches {
         Ok(opened)
     }
 
-    /// Prefers the other slot, which is not overwritten, and else the spare slot's
-    /// last copy, which is overwritten last.
-    fn note(&mut self, place: Place, block: &[u8]) {
-        let (Some(hash), number) = (index::hash(block), place.block()) else {
+    /// Remembers that `block` lies at `address`, if the image has such a block. Among several
+    /// copies it prefers one in the other slot, which is not overwritten. Otherwise it takes the
+    /// spare slot's last copy, which is overwritten last.
+    fn note(&mut self, address: BlockAddress, block: &[u8]) {
+        let (Some(hash), number) = (index::hash(block), address.block()) else {
             return;
         };
-        if place.is_in_spare() && self.index.hash_of(number) == Some(hash) {
+        if address.is_in_spare() && self.index.hash_of(number) == Some(hash) {
             self.in_place[number / BLOCKS_IN_FRAME] |= 1 << (number % BLOCKS_IN_FRAME);
         } else if let Some(rank) = self.rank_of(hash)
-            && (self.places[rank] == Place::NOWHERE || self.places[rank].is_in_spare())
+            && (self.addresses[rank] == BlockAddress::NOWHERE || self.addresses[rank].is_in_spare())
         {
-            self.places[rank] = place;
+            self.addresses[rank] = address;
         }
     }
 
+    /// Returns the position of `hash` in `sorted`, if the image has a block with that hash.
     fn rank_of(&self, hash: u64) -> Option<usize> {
         let key = |&position: &u32| self.index.hashes[position as usize];
         self.sorted.binary_search_by_key(&hash, key).ok()
     }
 
-    /// The spare slot is overwritten from its start, so of its blocks only
-    /// those from the wanted one on can still be read then.
-    pub fn place_of(&self, block: usize, hash: u64) -> Option<Place> {
+    /// Returns the address from which the image's block with this number and hash can be copied.
+    ///
+    /// The spare slot is overwritten from its start. So when a block is needed, only those blocks
+    /// of the spare slot can still be read that lie at its offset or later.
+    pub fn address_of(&self, block: usize, hash: u64) -> Option<BlockAddress> {
         if self.in_place[block / BLOCKS_IN_FRAME] >> (block % BLOCKS_IN_FRAME) & 1 == 1 {
-            return Some(Place(block as u32));
+            return Some(BlockAddress(block as u32));
         }
-        let place = self.places[self.rank_of(hash)?];
-        (place != Place::NOWHERE && (!place.is_in_spare() || place.block() > block))
-            .then_some(place)
+        let address = self.addresses[self.rank_of(hash)?];
+        (address != BlockAddress::NOWHERE && (!address.is_in_spare() || address.block() > block))
+            .then_some(address)
     }
 
-    /// Whether the whole of the aligned `buffer` could be read.
-    pub fn read(&self, place: Place, buffer: &mut [u8]) -> bool {
-        let device = self.devices[usize::from(!place.is_in_spare())].as_ref();
-        let offset = place.block() as u64 * BLOCK as u64;
+    /// Fills the aligned `buffer` from `address` on, and returns whether all of it could be read.
+    pub fn read(&self, address: BlockAddress, buffer: &mut [u8]) -> bool {
+        let device = self.devices[usize::from(!address.is_in_spare())].as_ref();
+        let offset = address.block() as u64 * BLOCK as u64;
         device.and_then(|device| device.read_at(buffer, offset).ok()) == Some(buffer.len())
     }
 
-    /// The parts of the file that hold frames with a missing block.
+    /// Returns the ranges of the file that hold the frames of which the slots lack a block.
     pub fn ranges_to_fetch(&self) -> Vec<Range<u64>> {
         let is_missing = |block| {
             let hash = self.index.hash_of(block);
-            hash.is_some_and(|hash| self.place_of(block, hash).is_none())
+            hash.is_some_and(|hash| self.address_of(block, hash).is_none())
         };
         let mut ranges: Vec<Range<u64>> = Vec::new();
         for (number, frame) in self.index.frames.iter().enumerate() {
             match ranges.last_mut() {
                 _ if !self.index.blocks_of(number).any(is_missing) => {}
-                Some(last) if frame.place.start - last.end <= MERGED_GAP => {
-                    last.end = frame.place.end
+                Some(last) if frame.range.start - last.end <= MERGED_GAP => {
+                    last.end = frame.range.end
                 }
-                _ => ranges.push(frame.place.clone()),
+                _ => ranges.push(frame.range.clone()),
             }
         }
         ranges

@@ -1,4 +1,5 @@
-//! Encoding an image on all cores, into a file whose table goes before its body.
+//! Encodes an image on all cores, for a file whose table goes before its body. Packed images and
+//! deltas are both such files.
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
@@ -10,23 +11,27 @@ use anyhow::{Context, Result};
 use crate::image::{Activity, Observer, Stream};
 use crate::release::Digest;
 
-/// Each thread takes this much at a time: whole frames, and whole segments.
+/// Each thread encodes this many bytes at a time. It is a whole number of frames, and of segments.
 const BATCH: usize = 4 << 20;
 
-/// Given a batch and its offset, adds to the table and returns its part of the body.
-/// It sees nothing else, so the number of threads changes no byte.
+/// A function that encodes one batch. It gets the batch's offset and bytes, appends the batch's
+/// entries to the table, and returns its part of the body. It sees no other batch, so the number of
+/// threads does not change the result.
 pub type Encode<'a> = &'a (dyn Fn(u64, &[u8], &mut Vec<u8>) -> Result<Vec<u8>> + Sync);
 
+/// The table and the body of an encoded image, which lack only a header.
 pub struct Encoded {
+    /// The scratch file that holds the body until the table is complete.
     body: File,
     pub table: Vec<u8>,
-    /// Of the raw image, as is the digest.
+    /// The size of the raw image, in bytes.
     pub size: u64,
+    /// The SHA-256 of the raw image.
     pub digest: Digest,
 }
 
 impl Encoded {
-    /// The body waits in a scratch file.
+    /// Encodes all of `image`, and keeps the body in the scratch file `body`.
     pub fn new(
         image: Stream,
         encode: Encode,
@@ -53,8 +58,8 @@ impl Encoded {
                 })
             })
         };
-        let (digest, size) = image.measure(activity, observer, |block| {
-            pending.extend_from_slice(block);
+        let (digest, size) = image.measure(activity, observer, |chunk| {
+            pending.extend_from_slice(chunk);
             if pending.len() >= threads * BATCH {
                 append(&pending)?;
                 pending.clear();
@@ -70,6 +75,7 @@ impl Encoded {
         })
     }
 
+    /// Writes the `header`, the table and the body to `output`, and syncs that file.
     pub fn write(mut self, header: &[u8], output: &mut File) -> Result<()> {
         output.write_all(header)?;
         output.write_all(&self.table)?;

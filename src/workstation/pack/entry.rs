@@ -1,4 +1,4 @@
-//! The catalog entry that `pack` prints.
+//! Formats the catalog entry that `pack` prints.
 
 use std::path::Path;
 
@@ -9,10 +9,11 @@ use crate::release::{ImageLabel, Version};
 use crate::source::Reference;
 use crate::text;
 
-/// The URL of a file in the same folder, or in the same artifact of a registry.
+/// Returns the URL of the file `name` in the same folder as `url`, or in the same artifact of a
+/// registry.
 pub fn beside(url: &str, name: &str) -> String {
-    const UNFIT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
-    let (escaped, whole) = (utf8_percent_encode(name, UNFIT), url.split('#').next());
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
+    let (escaped, whole) = (utf8_percent_encode(name, ESCAPED), url.split('#').next());
     let whole = whole.unwrap_or_default();
     if Reference::is_meant(url) {
         return format!("{whole}#{escaped}");
@@ -20,12 +21,13 @@ pub fn beside(url: &str, name: &str) -> String {
     if !url.contains("://") || url.starts_with("file://") {
         return Path::new(url).with_file_name(name).display().to_string();
     }
-    let (place, query) = whole.split_at(whole.find('?').unwrap_or(whole.len()));
-    let folder = place.rsplit_once('/').filter(|(it, _)| !it.ends_with('/'));
-    format!("{}/{escaped}{query}", folder.map_or(place, |(it, _)| it))
+    let (path, query) = whole.split_at(whole.find('?').unwrap_or(whole.len()));
+    let folder = path.rsplit_once('/').filter(|(it, _)| !it.ends_with('/'));
+    format!("{}/{escaped}{query}", folder.map_or(path, |(it, _)| it))
 }
 
-/// Free text is quoted as in JSON, which YAML reads alike.
+/// Returns an image's catalog entry in YAML. Free text is quoted as in JSON, which YAML reads in
+/// the same way.
 pub fn entry(label: &ImageLabel, url: &str) -> String {
     let (version, size, digest) = (as_yaml(&label.version), label.size, label.digest);
     let url = text::json(&json!(url));
@@ -40,12 +42,14 @@ pub fn entry(label: &ImageLabel, url: &str) -> String {
     entry
 }
 
+/// Returns the item of the entry's `deltas` for the delta from the image `old`.
 pub fn delta_entry(old: &ImageLabel, url: &str) -> String {
     let (version, digest, url) = (as_yaml(&old.version), old.digest, text::json(&json!(url)));
     format!("  - from: {version}\n    fromChecksum: sha256:{digest}\n    url: {url}\n")
 }
 
-/// Unquoted, 2026.10 is a number to other readers of YAML.
+/// Returns a version in YAML. It is quoted unless it begins with `v`, because other readers of YAML
+/// would take 2026.10 for a number.
 fn as_yaml(version: &Version) -> String {
     match version.to_string() {
         text if text.starts_with('v') => text,

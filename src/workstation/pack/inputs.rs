@@ -1,22 +1,27 @@
-//! The files that `pack` reads, none of which its results may replace.
+//! Keeps `pack` from replacing a file that it reads with one that it writes.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::Arguments;
+use super::arguments::PackArguments;
 use crate::fault::fail;
 use crate::source::Location;
 use crate::text;
 
-pub struct Inputs {
+/// The local files that `pack` reads.
+pub struct InputFiles {
+    /// The image to pack, unless it is on a server.
     image: Option<PathBuf>,
+    /// The old images, the signing key and the files of the configuration.
     others: Vec<PathBuf>,
 }
 
-impl Inputs {
-    pub fn of(arguments: &Arguments, settings: [Option<PathBuf>; 3]) -> Self {
+impl InputFiles {
+    /// Returns the files that the `arguments` name. `settings` are the configuration file, the file
+    /// of logins and the file of CA certificates.
+    pub fn of(arguments: &PackArguments, settings: [Option<PathBuf>; 3]) -> Self {
         let file_of = |text: &String| match Location::from_argument(text).ok()? {
             Location::File(path) => Some(path),
             Location::Stdin => Some("/dev/stdin".into()),
@@ -30,12 +35,13 @@ impl Inputs {
         }
     }
 
-    pub fn check_image_spared_by(&self, output: &Path) -> Result<()> {
-        check_spared(self.image.as_slice(), output)
+    /// Fails if `output` is the image to pack.
+    pub fn check_is_not_image(&self, output: &Path) -> Result<()> {
+        check_is_not_among(self.image.as_slice(), output)
     }
 
-    /// Fails if `output` is an input other than the image, or any private key at all.
-    pub fn check_others_spared_by(&self, output: &Path) -> Result<()> {
+    /// Fails if `output` is an input other than the image, or if it holds any private key at all.
+    pub fn check_is_no_other_input(&self, output: &Path) -> Result<()> {
         if output.is_file() && text::read_file_bytes(output).is_ok_and(|it| is_private_key(&it)) {
             fail!(
                 InvalidConfig,
@@ -43,7 +49,7 @@ impl Inputs {
                 output.display()
             );
         }
-        check_spared(&self.others, output)
+        check_is_not_among(&self.others, output)
     }
 }
 
@@ -61,7 +67,7 @@ fn is_private_key(file: &[u8]) -> bool {
 }
 
 /// Fails if `output` is one of these files, under any name.
-fn check_spared(inputs: &[PathBuf], output: &Path) -> Result<()> {
+fn check_is_not_among(inputs: &[PathBuf], output: &Path) -> Result<()> {
     let identity = |path: &Path| path.metadata().map(|it| (it.dev(), it.ino())).ok();
     let own = identity(output);
     if own.is_some() && inputs.iter().any(|input| identity(input) == own) {

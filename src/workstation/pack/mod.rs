@@ -1,5 +1,6 @@
-//! `slotup pack`: a packed image, its deltas, and its catalog entry.
+//! `slotup pack` makes a packed image, its deltas and its catalog entry.
 
+mod arguments;
 mod delta;
 mod encoded;
 mod entry;
@@ -9,78 +10,45 @@ mod signing;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use clap::Args;
 use log::{info, warn};
 use signal_hook::consts::SIGHUP;
 use tempfile::NamedTempFile;
 
+pub use self::arguments::PackArguments;
 use self::entry::{beside, delta_entry, entry};
-use self::inputs::Inputs;
+use self::inputs::InputFiles;
 use self::packer::Packer;
 use self::signing::PrivateKey;
 use crate::config::{Config, DownloadSettings};
 use crate::fault::{Because, Reason, fail};
 use crate::host::{ConfigFile, Host, temporary_beside};
-use crate::image::delta::choose::pays;
+use crate::image::delta::choose::saves_enough;
 use crate::image::{Expected, Format, Observer, Opened, Stream};
-use crate::release::{ImageLabel, Signature, Version};
+use crate::release::ImageLabel;
 use crate::source::{Attempt, Authenticity, Location, Reference};
 use crate::{text, wait};
 
-#[derive(Args)]
-pub struct Arguments {
-    /// The image; - is standard input
-    pub image: String,
-    /// Its version, such as v1.34.3
-    #[arg(long, value_name = "V")]
-    pub version: Version,
-    /// The file to write
-    #[arg(long, value_name = "FILE")]
-    pub output: PathBuf,
-    /// Where it will be served [default: its file name]
-    #[arg(long)]
-    pub url: Option<String>,
-    /// Also write a delta from this packed image; may be repeated
-    #[arg(long, value_name = "OLD")]
-    pub from: Vec<String>,
-    /// The only board that it is for
-    #[arg(long, value_name = "BOARD", value_parser = check_board_name)]
-    pub compatible: Option<String>,
-    /// Sign it with this Ed25519 key
-    #[arg(long, value_name = "FILE")]
-    pub key: Option<PathBuf>,
-    /// Or store a signature that was made elsewhere
-    #[arg(long, value_name = "S", conflicts_with = "key")]
-    pub signature: Option<Signature>,
-    /// Take the bytes as they are, whatever they look like
-    #[arg(long)]
-    pub raw: bool,
-    /// The zstd level, 1 to 19
-    #[arg(long, value_name = "N", default_value_t = 17, value_parser = clap::value_parser!(i32).range(1..=19))]
-    pub level: i32,
-}
-
-/// An image that `--from` names.
-struct Old {
+/// An older image that `--from` names, and from which a delta is made.
+struct DeltaBase {
     source: Location,
     opened: Opened,
     label: ImageLabel,
-    /// Of the delta.
+    /// The path that the delta is written to.
     path: PathBuf,
 }
 
-/// Returns the catalog entry. No file gets its name before all of them have been made.
+/// Writes the packed image and its deltas, and returns the catalog entry. Each file is written as a
+/// temporary draft, and gets its name only once all of them have been made.
 pub fn run(
-    arguments: Arguments,
+    arguments: PackArguments,
     root: Option<PathBuf>,
     config_file: Option<PathBuf>,
     observer: Observer,
 ) -> Result<String> {
     catch_hangup()?;
-    // It has no use for a board's configuration unless it is given one, and needs that only
-    // for a download.
+    // `pack` reads a configuration only if it is given one, and needs it only for a download.
     let config = Host::new(root).and_then(|host| match &config_file {
         None => Ok(host.complete(Config::default())),
         path => ConfigFile::read(&host, path.clone())?.config,
@@ -89,19 +57,21 @@ pub fn run(
         Location::from_argument(&arguments.image)?,
         &arguments.output,
     );
-    let mut olds = arguments
+    let mut bases = arguments
         .from
         .iter()
         .flat_map(|text| Location::from_argument(text));
     let settings = &match config {
-        Err(error) if source.is_remote() || olds.any(|old| old.is_remote()) => return Err(error),
+        Err(error) if source.is_remote() || bases.any(|base| base.is_remote()) => {
+            return Err(error);
+        }
         Err(error) => {
             warn!("{error:#}; going on without it, since nothing is downloaded");
             DownloadSettings::default()
         }
         Ok(config) => config.download,
     };
-    let inputs = Inputs::of(
+    let inputs = InputFiles::of(
         &arguments,
         [config_file, settings.auth.clone(), settings.ca_file.clone()],
     );
@@ -119,17 +89,17 @@ pub fn run(
     let open = |source: &Location, format| {
         Opened::new(source, format, settings, Attempt::default(), &mut |_| {})
     };
-    let olds = open_olds(&arguments, &|source| open(source, Format::Detected))?;
-    let opened = checkable(open(&source, Format::raw_if(arguments.raw))?, &source)?;
+    let bases = open_bases(&arguments, &|source| open(source, Format::Detected))?;
+    let opened = require_authentic(open(&source, Format::raw_if(arguments.raw))?, &source)?;
     let earlier = opened.label().cloned();
     // A packed image may be packed again in place, since the result holds the same image.
     if earlier.is_none() {
-        inputs.check_image_spared_by(path)?;
+        inputs.check_is_not_image(path)?;
     }
-    inputs.check_others_spared_by(path)?;
-    for old in &olds {
-        inputs.check_image_spared_by(&old.path)?;
-        inputs.check_others_spared_by(&old.path)?;
+    inputs.check_is_no_other_input(path)?;
+    for base in &bases {
+        inputs.check_is_not_image(&base.path)?;
+        inputs.check_is_no_other_input(&base.path)?;
     }
     let mut image = Stream::new(opened, None, observer)?;
     Expected::default().check_start(&mut image, None)?;
@@ -150,7 +120,7 @@ pub fn run(
     }
     if earlier.is_some_and(|it| it.signature.is_some()) && label.signature.is_none() {
         inputs
-            .check_image_spared_by(path)
+            .check_is_not_image(path)
             .context("its signature would be lost")?;
     }
     let mut packed = temporary_beside(path)?;
@@ -159,31 +129,31 @@ pub fn run(
 
     let url = url.as_deref();
     let mut entry = entry(&label, url.unwrap_or(&name_of(path)));
-    if !olds.is_empty() {
+    if !bases.is_empty() {
         entry += "deltas:\n";
     }
     let mut drafts: Vec<(NamedTempFile, PathBuf)> = Vec::new();
-    for old in olds {
-        let mut draft = temporary_beside(&old.path)?;
+    for base in bases {
+        let mut draft = temporary_beside(&base.path)?;
         let new = open(&Location::File(packed.path().into()), Format::Detected)?;
-        let from = (Stream::new(old.opened, None, observer)?, &old.label);
+        let from = (Stream::new(base.opened, None, observer)?, &base.label);
         let to = (Stream::new(new, None, observer)?, &label);
-        // A delta is small, and gains a tenth from the last levels.
+        // A delta is small, so higher levels take little time, and they make it a tenth smaller.
         let level = (arguments.level + 2).min(19);
         let is_useful = delta::make(from, to, level, &scratch, draft.as_file_mut(), observer)
-            .with_context(|| format!("--from {}", old.source))?;
+            .with_context(|| format!("--from {}", base.source))?;
         let [own, whole] = [&draft, &packed].map(|it| it.as_file().metadata().map(|it| it.len()));
-        let (own, whole, version) = (ByteSize(own?), ByteSize(whole?), &old.label.version);
+        let (own, whole, version) = (ByteSize(own?), ByteSize(whole?), &base.label.version);
         info!("the delta from {version} has {own}, and the packed image {whole}");
-        if !is_useful || !pays(own.0, whole.0) {
+        if !is_useful || !saves_enough(own.0, whole.0) {
             warn!("it saves too little, so boards will not use it");
         }
-        let name = name_of(&old.path);
+        let name = name_of(&base.path);
         entry += &delta_entry(
-            &old.label,
+            &base.label,
             &url.map_or(name.clone(), |url| beside(url, &name)),
         );
-        drafts.push((draft, old.path));
+        drafts.push((draft, base.path));
     }
     drafts.push((packed, path.clone()));
     for (draft, path) in drafts {
@@ -192,7 +162,8 @@ pub fn run(
     Ok(entry)
 }
 
-/// The drafts have to be removed also if the terminal goes away, unless `nohup` has that ignored.
+/// Makes SIGHUP cancel the work, so that the drafts are also removed if the terminal goes away. It
+/// leaves the signal alone if it is ignored, as under `nohup`.
 fn catch_hangup() -> Result<()> {
     let status = text::read_file("/proc/self/status".as_ref()).unwrap_or_default();
     let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
@@ -203,19 +174,9 @@ fn catch_hangup() -> Result<()> {
     Ok(())
 }
 
-/// A name must not be able to add a line to the label.
-fn check_board_name(name: &str) -> Result<String> {
-    let is_plain = name.bytes().all(|byte| matches!(byte, b' '..=b'~'));
-    ensure!(
-        is_plain && (1..=128).contains(&name.len()),
-        "a board's name is 1 to 128 characters of printable ASCII"
-    );
-    Ok(name.into())
-}
-
-/// Refuses an image whose bytes cannot be known to be the right ones, since they are about to
-/// get a checksum and perhaps a signature.
-fn checkable(mut opened: Opened, source: &Location) -> Result<Opened> {
+/// Returns the image if its bytes can be known to be the right ones, and fails otherwise. Those
+/// bytes are about to get a checksum, and perhaps a signature.
+fn require_authentic(mut opened: Opened, source: &Location) -> Result<Opened> {
     if opened.is_meant_as_packed() && opened.label().is_none() {
         fail!(
             CorruptImage,
@@ -234,8 +195,8 @@ fn checkable(mut opened: Opened, source: &Location) -> Result<Opened> {
     Ok(opened)
 }
 
-/// Checks an image that was packed before against its `earlier` label. It keeps that label's board
-/// unless another is named, and keeps a signature that is still valid.
+/// Checks an image that was packed before against its `earlier` label. The new `label` keeps the
+/// earlier board unless another is named, and keeps a signature that is still valid.
 fn carry_over(earlier: &ImageLabel, label: &mut ImageLabel) -> Result<()> {
     if (earlier.size, earlier.digest) != (label.size, label.digest) {
         fail!(
@@ -255,12 +216,13 @@ fn carry_over(earlier: &ImageLabel, label: &mut ImageLabel) -> Result<()> {
     Ok(())
 }
 
-/// Before the packing, which takes minutes.
-fn open_olds(
-    arguments: &Arguments,
+/// Opens and checks the images that `--from` names. This comes before the packing, which takes
+/// minutes, so that a mistake shows at once.
+fn open_bases(
+    arguments: &PackArguments,
     open: &dyn Fn(&Location) -> Result<Opened>,
-) -> Result<Vec<Old>> {
-    let mut olds: Vec<Old> = Vec::new();
+) -> Result<Vec<DeltaBase>> {
+    let mut bases: Vec<DeltaBase> = Vec::new();
     for text in &arguments.from {
         let source = Location::from_argument(text)?;
         if source == Location::Stdin {
@@ -270,22 +232,23 @@ fn open_olds(
         let Some(label) = opened.label().cloned() else {
             fail!(
                 InvalidConfig,
-                "--from {source} is not a packed image; pack it first, with its own --version (--level 1 will do)"
+                "--from {source} is not a packed image; pack it first, with its own --version \
+                 (--level 1 will do)"
             );
         };
         let mut path = arguments.output.clone().into_os_string();
         path.push(format!(".from-{}.delta", label.version.as_label()));
         let path = PathBuf::from(path);
         temporary_beside(&path)?;
-        match olds.iter().find(|old| old.path == path) {
-            Some(twin) if twin.label.digest == label.digest => {}
-            Some(twin) => fail!(
+        match bases.iter().find(|base| base.path == path) {
+            Some(other) if other.label.digest == label.digest => {}
+            Some(other) => fail!(
                 InvalidConfig,
                 "--from {} and {source} differ, and are both {}",
-                twin.source,
+                other.source,
                 label.version
             ),
-            None => olds.push(Old {
+            None => bases.push(DeltaBase {
                 source,
                 opened,
                 label,
@@ -293,7 +256,7 @@ fn open_olds(
             }),
         }
     }
-    Ok(olds)
+    Ok(bases)
 }
 
 fn cannot_write(path: &Path) -> String {

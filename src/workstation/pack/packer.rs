@@ -1,4 +1,4 @@
-//! Making a packed image.
+//! Makes a packed image.
 
 use std::fs::File;
 
@@ -11,10 +11,11 @@ use crate::image::packed::index::{BLOCK, FRAME, hash};
 use crate::image::{Activity, Observer, Stream};
 use crate::release::{Digest, ImageLabel};
 
-/// An image's frames and index, which lack only the label.
+/// The compressed frames and the index of a packed image, which lack only the label.
 pub struct Packer(Encoded);
 
 impl Packer {
+    /// Compresses and indexes `image` at this zstd `level`, and keeps the frames in `scratch`.
     pub fn compress(image: Stream, level: i32, scratch: File, observer: Observer) -> Result<Self> {
         let compress = |_, batch: &[u8], entries: &mut Vec<u8>| {
             let (mut compressor, mut frames) = (Compressor::new(level)?, Vec::new());
@@ -29,11 +30,12 @@ impl Packer {
         Encoded::new(image, &compress, scratch, Activity::WRITING, observer).map(Self)
     }
 
-    /// Of the raw image.
+    /// Returns the SHA-256 and the size of the raw image.
     pub fn digest_and_size(&self) -> (Digest, u64) {
         (self.0.digest, self.0.size)
     }
 
+    /// Writes the whole packed image, with this `label`, to `output`.
     pub fn write(self, label: &ImageLabel, output: &mut File) -> Result<()> {
         let text = format!("{NAME}{FORMAT}\n{label}\n");
         let length =

@@ -1,4 +1,4 @@
-//! Signing a label with an Ed25519 key, as OpenSSL writes one.
+//! Signs a label with an Ed25519 key in the format that OpenSSL writes.
 
 use anyhow::{Context, Result};
 use ring::signature::Ed25519KeyPair;
@@ -7,10 +7,12 @@ use rustls::pki_types::pem::PemObject;
 
 use crate::release::{ImageLabel, Signature};
 
+/// The Ed25519 key with which `pack` signs an image.
 pub struct PrivateKey(Ed25519KeyPair);
 
 impl PrivateKey {
-    /// The parsers' own messages could quote the key.
+    /// Parses a PKCS #8 key in PEM. It drops the parsers' own errors, because they could quote the
+    /// key.
     pub fn parse(pem: &str) -> Result<Self> {
         let der = PrivatePkcs8KeyDer::from_pem_slice(pem.as_bytes()).ok();
         der.and_then(|der| Ed25519KeyPair::from_pkcs8_maybe_unchecked(der.secret_pkcs8_der()).ok())

@@ -1,4 +1,4 @@
-//! A PodDisruptionBudget, as the apiserver applies it to an eviction.
+//! Predicts whether the apiserver would refuse an eviction because of a PodDisruptionBudget.
 
 use serde::Deserialize;
 
@@ -6,47 +6,48 @@ use crate::cluster::Pod;
 use crate::cluster::object::{Metadata, Object};
 use crate::release::Selector;
 
+/// The parts of a PodDisruptionBudget that decide whether a pod may be evicted.
 #[derive(Clone, PartialEq, Deserialize)]
-pub struct Budget {
+pub struct DisruptionBudget {
     metadata: Metadata,
-    spec: Spec,
+    spec: BudgetSpec,
     #[serde(default)]
-    status: Status,
+    status: BudgetStatus,
 }
 
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Spec {
+struct BudgetSpec {
     selector: Option<Selector>,
     unhealthy_pod_eviction_policy: Option<String>,
 }
 
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Status {
+struct BudgetStatus {
     disruptions_allowed: i64,
     current_healthy: i64,
     desired_healthy: i64,
     expected_pods: i64,
 }
 
-impl Object for Budget {
+impl Object for DisruptionBudget {
     fn name(&self) -> &str {
         &self.metadata.name
     }
 }
 
-impl Budget {
+impl DisruptionBudget {
     pub const COLLECTION: &str = "/apis/policy/v1/poddisruptionbudgets";
 
-    /// Says why an eviction of `pod` would be refused now.
+    /// Returns why an eviction of `pod` would be refused now, if it would be.
     pub fn refusal(all: &[Self], pod: &Pod) -> Option<String> {
         Self::first_refusal(Self::covering(all, pod).collect(), pod)
     }
 
-    /// Says why an eviction of `pod` would be refused however long the drain waits. An operator
-    /// may lift its budget during the drain, as Longhorn does once the volumes' users have gone,
-    /// so the pods and the budgets that belong to an operator are left out.
+    /// Returns why an eviction of `pod` would be refused however long the drain waits, if it would
+    /// be. An operator may lift its budget during the drain, as Longhorn does once the volumes'
+    /// users have gone. So the pods and the budgets that belong to an operator are left out.
     pub fn lasting_refusal(all: &[Self], pod: &Pod) -> Option<String> {
         let is_fixed = |budget: &&Self| {
             pod.has_built_in_controller && budget.metadata.owner_references.is_empty()
@@ -58,6 +59,7 @@ impl Budget {
         }
     }
 
+    /// Returns the budgets that select `pod`.
     fn covering<'a>(all: &'a [Self], pod: &Pod) -> impl Iterator<Item = &'a Self> {
         all.iter().filter(|budget| {
             let selector = budget.spec.selector.as_ref();
@@ -71,7 +73,8 @@ impl Budget {
         match covering[..] {
             _ if pod.is_pending || pod.has_ended || pod.is_terminating => None,
             [budget] if !budget.allows(pod) => Some(format!(
-                "the disruption budget {} allows no eviction of pod {name}: it has to keep {} healthy, and has {}",
+                "the disruption budget {} allows no eviction of pod {name}: it has to keep {} \
+                 healthy, and has {}",
                 budget.name(),
                 budget.status.desired_healthy,
                 budget.status.current_healthy

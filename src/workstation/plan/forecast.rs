@@ -1,11 +1,11 @@
-//! A rollout on paper: each node makes its real decisions, against a copy of the
-//! cluster in which every image works.
+//! Simulates a rollout. Each node makes its real decisions, against a copy of the cluster in which
+//! every image works.
 
-use super::member::{Member, Outlook};
+use super::node::{NodeForecast, SimulatedNode};
 use super::snapshot::Snapshot;
 
-/// In the order in which they would go.
-pub fn forecast(mut cluster: Snapshot) -> Vec<Outlook> {
+/// Returns the forecast for each selected node, in the order in which the nodes would go down.
+pub fn forecast(mut cluster: Snapshot) -> Vec<NodeForecast> {
     cluster.prepare();
     let is_selected = |&index: &usize| {
         cluster
@@ -14,19 +14,23 @@ pub fn forecast(mut cluster: Snapshot) -> Vec<Outlook> {
             .matches(&cluster.nodes[index].labels)
     };
     let selected = (0..cluster.nodes.len()).filter(is_selected);
-    let mut members: Vec<_> = selected.map(|index| Member::new(&cluster, index)).collect();
+    let mut nodes: Vec<_> = selected
+        .map(|index| SimulatedNode::new(&cluster, index))
+        .collect();
     let (mut down, mut turn) = (Vec::new(), 1);
     loop {
         let coming_up = std::mem::take(&mut down);
-        let others = (0..members.len()).filter(|at| !coming_up.contains(at));
+        let others = (0..nodes.len()).filter(|at| !coming_up.contains(at));
         for at in coming_up.iter().copied().chain(others) {
-            let member = &mut members[at];
-            if member.goes_down(&mut cluster) {
-                member.outlook.turns.push(turn);
+            let node = &mut nodes[at];
+            if node.run_pass(&mut cluster) {
+                node.forecast.turns.push(turn);
                 down.push(at);
-            } else if member.finds_no_room(&cluster) && !down.is_empty() && !coming_up.contains(&at)
+            } else if node.waits_for_reboot_lock(&cluster)
+                && !down.is_empty()
+                && !coming_up.contains(&at)
             {
-                // Nor would the workers after it.
+                // This worker finds no free lock, so the workers after it would find none either.
                 break;
             }
         }
@@ -35,7 +39,7 @@ pub fn forecast(mut cluster: Snapshot) -> Vec<Outlook> {
         }
         turn += usize::from(!down.is_empty());
     }
-    let first_turn = |member: &Member| *member.outlook.turns.first().unwrap_or(&usize::MAX);
-    members.sort_unstable_by_key(|member| (first_turn(member), member.index));
-    members.into_iter().map(|member| member.outlook).collect()
+    let first_turn = |node: &SimulatedNode| *node.forecast.turns.first().unwrap_or(&usize::MAX);
+    nodes.sort_unstable_by_key(|node| (first_turn(node), node.index));
+    nodes.into_iter().map(|node| node.forecast).collect()
 }

@@ -1,8 +1,8 @@
-//! `slotup plan`, for people and for scripts.
+//! `slotup plan` says what an OSUpgrade would do, as text for people or as JSON for scripts.
 
 mod budget;
 mod forecast;
-mod member;
+mod node;
 mod snapshot;
 mod survey;
 
@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde_json::{Value, json};
 
-use self::member::Outlook;
+use self::node::NodeForecast;
 use self::survey::{Obstacle, Plan, plan};
 use crate::cluster::{Client, ProgressPhase};
 use crate::fault::Reason;
@@ -22,8 +22,9 @@ use crate::rollout::Ending;
 use crate::source::Location;
 use crate::text::{self, paragraph};
 
+/// The arguments of `slotup plan`.
 #[derive(Args)]
-pub struct Arguments {
+pub struct PlanArguments {
     /// The OSUpgrade; - is standard input
     pub file: String,
     /// [default: $KUBECONFIG, or ~/.kube/config]
@@ -34,11 +35,12 @@ pub struct Arguments {
     pub json: bool,
 }
 
-/// How many nodes an obstacle names.
-const NAMED: usize = 5;
+/// The text names at most this many nodes for each obstacle.
+const MOST_NODES_NAMED: usize = 5;
 
+/// Passes the plan to `print`, and then fails if the rollout could not finish.
 pub fn run(
-    arguments: Arguments,
+    arguments: PlanArguments,
     root: Option<PathBuf>,
     config: Option<PathBuf>,
     print: fn(&[u8]) -> Result<()>,
@@ -67,7 +69,8 @@ pub fn run(
     Ok(())
 }
 
-/// The files that kubectl would merge or, if there is none, the first that it looks for.
+/// Returns the files that kubectl would merge. If none of them exists, it returns the first that
+/// kubectl looks for.
 fn default_kubeconfig() -> Vec<PathBuf> {
     let listed = env::var_os("KUBECONFIG").unwrap_or_default();
     let files = || env::split_paths(&listed).filter(|path| path != Path::new(""));
@@ -79,9 +82,10 @@ fn default_kubeconfig() -> Vec<PathBuf> {
     found
 }
 
-fn end_of(outlook: &Outlook) -> (&'static str, Option<Reason>, &str) {
-    match &outlook.end {
-        Ending::Fine(ProgressPhase::Completed, _, why) if outlook.turns.is_empty() => {
+/// Returns a node's `outcome`, `reason` and `message`, as the output has them.
+fn outcome_of(forecast: &NodeForecast) -> (&'static str, Option<Reason>, &str) {
+    match &forecast.end {
+        Ending::Fine(ProgressPhase::Completed, _, why) if forecast.turns.is_empty() => {
             ("current", None, why)
         }
         Ending::Fine(ProgressPhase::Completed, _, why) => ("updated", None, why),
@@ -91,8 +95,9 @@ fn end_of(outlook: &Outlook) -> (&'static str, Option<Reason>, &str) {
     }
 }
 
-fn path_of(outlook: &Outlook) -> Vec<String> {
-    outlook
+/// Returns the versions on a node's upgrade path.
+fn path_of(forecast: &NodeForecast) -> Vec<String> {
+    forecast
         .path
         .iter()
         .map(|image| image.version.to_string())
@@ -100,20 +105,23 @@ fn path_of(outlook: &Outlook) -> Vec<String> {
 }
 
 fn as_json(plan: &Plan) -> Value {
-    let node = |outlook: &Outlook| {
-        let (outcome, reason, message) = end_of(outlook);
+    let node = |forecast: &NodeForecast| {
+        let (outcome, reason, message) = outcome_of(forecast);
         json!({
-            "name": outlook.node,
-            "board": outlook.board,
-            "version": outlook.version,
-            "path": path_of(outlook),
-            "turns": outlook.turns,
+            "name": forecast.node,
+            "board": forecast.board,
+            "version": forecast.version,
+            "path": path_of(forecast),
+            "turns": forecast.turns,
             "outcome": outcome,
             "reason": reason,
             "message": text::loggable(message),
         })
     };
-    let obstacle = |Obstacle { cause, nodes }: &Obstacle| json!({"reason": cause.reason, "message": text::loggable(&cause.message), "nodes": nodes});
+    let obstacle = |Obstacle { cause, nodes }: &Obstacle| {
+        let message = text::loggable(&cause.message);
+        json!({"reason": cause.reason, "message": message, "nodes": nodes})
+    };
     json!({
         "name": plan.name,
         "target": plan.target,
@@ -146,9 +154,9 @@ fn as_text(plan: &Plan) -> String {
     let mut parts = vec![paragraph("OSUpgrade ", &about)];
     parts.extend((!plan.nodes.is_empty()).then(|| table(&plan.nodes)));
     for Obstacle { cause, nodes } in &plan.obstacles {
-        let mut who = nodes[..nodes.len().min(NAMED)].join(", ");
-        if nodes.len() > NAMED {
-            who += &format!(" and {} more", nodes.len() - NAMED);
+        let mut who = nodes[..nodes.len().min(MOST_NODES_NAMED)].join(", ");
+        if nodes.len() > MOST_NODES_NAMED {
+            who += &format!(" and {} more", nodes.len() - MOST_NODES_NAMED);
         }
         let at = if who.is_empty() { "" } else { " at " };
         parts.push(paragraph(
@@ -157,7 +165,7 @@ fn as_text(plan: &Plan) -> String {
         ));
     }
     parts.extend(plan.obstacles.is_empty().then(|| {
-        match plan.nodes.iter().all(|outlook| outlook.turns.is_empty()) {
+        match plan.nodes.iter().all(|forecast| forecast.turns.is_empty()) {
             true => "The rollout could finish, but would update no node.\n".into(),
             false => "The rollout could finish.\n".into(),
         }
@@ -165,20 +173,20 @@ fn as_text(plan: &Plan) -> String {
     parts.join("\n")
 }
 
-fn table(nodes: &[Outlook]) -> String {
-    let row = |outlook: &Outlook| {
-        let (outcome, reason, _) = end_of(outlook);
-        let turns: Vec<_> = outlook.turns.iter().map(usize::to_string).collect();
+fn table(nodes: &[NodeForecast]) -> String {
+    let row = |forecast: &NodeForecast| {
+        let (outcome, reason, _) = outcome_of(forecast);
+        let turns: Vec<_> = forecast.turns.iter().map(usize::to_string).collect();
         let cells = [
             turns.join(","),
-            outlook.node.clone(),
-            outlook.board.clone().unwrap_or_default(),
-            outlook
+            forecast.node.clone(),
+            forecast.board.clone().unwrap_or_default(),
+            forecast
                 .version
                 .as_ref()
                 .map(ToString::to_string)
                 .unwrap_or_default(),
-            path_of(outlook).join(" > "),
+            path_of(forecast).join(" > "),
             reason.map_or(outcome.into(), |reason| format!("{outcome}: {reason:?}")),
         ];
         cells.map(|cell| {

@@ -1,9 +1,10 @@
-//! The copy of the cluster, which also plays kubeadm and the kubelets.
+//! Keeps a copy of the cluster for the forecast, and simulates the apiserver, kubeadm and the
+//! kubelets on that copy.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::budget::Budget;
+use super::budget::DisruptionBudget;
 use crate::boot::State;
 use crate::cluster::{Lock, Node, Pod, Upgrade};
 use crate::fault::{Cause, Reason};
@@ -17,18 +18,19 @@ pub struct Snapshot {
     pub upgrade: Upgrade,
     pub spec: Arc<Spec>,
     pub catalog: Arc<Catalog>,
+    /// The other OSUpgrades in the cluster.
     pub others: Vec<Upgrade>,
     pub nodes: Vec<Node>,
     pub locks: Vec<Lock>,
-    /// Of the selected nodes, by their names.
+    /// The pods of each selected node, by the node's name.
     pub pods: HashMap<String, Vec<Pod>>,
-    pub budgets: Vec<Budget>,
+    pub budgets: Vec<DisruptionBudget>,
     pub kubeadm: Option<KubeadmConfig>,
 }
 
 impl Snapshot {
-    /// Takes away what only puts a rollout off: a pause, the window, and the turns of
-    /// nodes that are being updated now.
+    /// Removes what only delays a rollout: a pause, the window, and the locks of nodes that are
+    /// being updated now. Failed locks stay, and so do the locks of nodes that are NotReady.
     pub(super) fn prepare(&mut self) {
         let mut spec = Spec::clone(&self.spec);
         (spec.paused, spec.window) = (false, None);
@@ -39,11 +41,13 @@ impl Snapshot {
         let is_down = |name: &str| nodes.iter().any(|node| node.name == name && !node.is_ready);
         self.locks
             .retain(|lock| lock.spec.failed || is_down(&lock.spec.node_name));
-        // They are listed by name. Control planes go first.
+        // The apiserver lists the nodes by name. The control planes go first, in that order.
         let (first, rest): (Vec<_>, Vec<_>) = nodes.drain(..).partition(Node::is_in_quorum);
         nodes.extend(first.into_iter().chain(rest));
     }
 
+    /// Simulates an action of the node at `index`, whose slots have the state `board`. Every image
+    /// works, and only a disruption budget can block a drain.
     pub(super) fn take(
         &mut self,
         index: usize,
@@ -65,7 +69,7 @@ impl Snapshot {
             Action::Evict(going) => {
                 if let Some(why) = going
                     .iter()
-                    .find_map(|pod| Budget::lasting_refusal(&self.budgets, pod))
+                    .find_map(|pod| DisruptionBudget::lasting_refusal(&self.budgets, pod))
                 {
                     return Err(Reason::DrainBlocked.cause(why));
                 }
@@ -96,11 +100,13 @@ impl Snapshot {
         })
     }
 
+    /// Simulates a request that the node at `index` sends to the apiserver.
     fn call(&mut self, index: usize, call: &Call) -> Result<Outcome, Cause> {
         match call {
             Call::Read(Subject::Progress(_)) => {}
             Call::Read(subject) => {
-                let unread = || Reason::Error.cause("another OSUpgrade's catalog is not read");
+                let unread =
+                    || Reason::Error.cause("`plan` does not read another OSUpgrade's catalog");
                 return self
                     .read(index, subject)
                     .map(Outcome::Learnt)
@@ -115,6 +121,7 @@ impl Snapshot {
         Ok(Outcome::Done)
     }
 
+    /// Returns what the node at `index` would read about `subject`, or `None` if the copy lacks it.
     pub(super) fn read(&self, index: usize, subject: &Subject) -> Option<Fact> {
         let node = &self.nodes[index];
         Some(match subject {

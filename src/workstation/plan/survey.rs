@@ -1,4 +1,4 @@
-//! What an OSUpgrade would do to a cluster. It only reads.
+//! Works out what an OSUpgrade would do to a cluster. This only reads from the cluster.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,9 +7,9 @@ use anyhow::{Context, Result, ensure};
 use log::warn;
 use ureq::http::StatusCode;
 
-use super::budget::Budget;
+use super::budget::DisruptionBudget;
 use super::forecast::forecast;
-use super::member::Outlook;
+use super::node::NodeForecast;
 use super::snapshot::Snapshot;
 use crate::cluster::{Client, Lock, Node, Pod, ProgressPhase, Upgrade};
 use crate::config::{self, DownloadSettings};
@@ -22,21 +22,27 @@ use crate::rollout::Ending;
 use crate::source::{Attempt, Location, Origin, read_catalog};
 use crate::text::Tree;
 
+/// What an OSUpgrade would do to each node that it selects, and what would stop it.
 pub struct Plan {
+    /// The name of the OSUpgrade.
     pub name: String,
     pub spec: Arc<Spec>,
+    /// The version that the nodes would end at, if the catalog could be read and has it.
     pub target: Option<Version>,
-    pub nodes: Vec<Outlook>,
+    pub nodes: Vec<NodeForecast>,
     pub obstacles: Vec<Obstacle>,
 }
 
+/// One thing that would keep the rollout from finishing.
 pub struct Obstacle {
     pub cause: Cause,
-    /// None if it is about the whole rollout.
+    /// The names of the nodes that it would stop. The list is empty if it concerns the whole
+    /// rollout.
     pub nodes: Vec<String>,
 }
 
-/// `file` is the text of an OSUpgrade, which may stand among other objects.
+/// Reads the cluster, the catalog and the first bytes of each image, and returns the plan. `file`
+/// is the text of an OSUpgrade, which may stand among other objects.
 pub fn plan(file: &str, client: &Client, host: &Host, settings: &DownloadSettings) -> Result<Plan> {
     let document = &upgrade_in(file)?;
     let spec = Arc::new(Spec::from_tree(document)?);
@@ -59,7 +65,7 @@ pub fn plan(file: &str, client: &Client, host: &Host, settings: &DownloadSetting
     };
     let pods = selected.map(pods_of).collect::<Result<HashMap<_, _>>>()?;
     if pods.is_empty() {
-        plan.stop(
+        plan.add_obstacle(
             Reason::NotSelected.cause("the nodeSelector matches no node"),
             None,
         );
@@ -71,7 +77,7 @@ pub fn plan(file: &str, client: &Client, host: &Host, settings: &DownloadSetting
         == StatusCode::NOT_FOUND
     {
         let why = "the cluster lacks the CRDs; run `slotup manifests | kubectl apply -f -`";
-        plan.stop(Reason::ApiserverUnavailable.cause(why), None);
+        plan.add_obstacle(Reason::ApiserverUnavailable.cause(why), None);
     } else {
         (others, locks) = (
             client.list(Upgrade::COLLECTION)?.items,
@@ -84,33 +90,33 @@ pub fn plan(file: &str, client: &Client, host: &Host, settings: &DownloadSetting
     }) {
         Ok(catalog) => Arc::new(catalog),
         Err(error) => {
-            plan.stop(error.into(), None);
+            plan.add_obstacle(error.into(), None);
             return Ok(plan);
         }
     };
     plan.target = catalog.resolve(&spec.version).ok();
 
-    // An object that is applied again keeps its age, its UID and so its halts.
+    // An OSUpgrade that is applied again keeps its age and its UID, and therefore its halts.
     let same = others
         .iter()
         .position(|other| other.name == plan.name && !other.is_deleted);
     let new = || Upgrade {
         name: plan.name.clone(),
-        // As text, this sorts after every date.
+        // Creation times are compared as text, and this text sorts after every date.
         created: "later than any".into(),
         ..Upgrade::of(Err(String::new()))
     };
     let upgrade = same.map_or_else(new, |at| others.remove(at));
-    let budgets = client.list(Budget::COLLECTION)?.items;
+    let budgets = client.list(DisruptionBudget::COLLECTION)?.items;
     let all_pods = pods.values().flatten().filter(|_| spec.drain.enabled);
     for pod in all_pods.filter(|pod| !pod.is_node_bound) {
-        if let Some(why) = Budget::refusal(&budgets, pod)
-            && Budget::lasting_refusal(&budgets, pod).is_none()
+        if let Some(why) = DisruptionBudget::refusal(&budgets, pod)
+            && DisruptionBudget::lasting_refusal(&budgets, pod).is_none()
         {
             warn!("{why}; a drain would wait for that to change");
         }
     }
-    let outlooks = forecast(Snapshot {
+    let forecasts = forecast(Snapshot {
         upgrade,
         spec,
         catalog,
@@ -125,12 +131,12 @@ pub fn plan(file: &str, client: &Client, host: &Host, settings: &DownloadSetting
         Vec::new(),
         Origin::Cluster.locate_catalog(&plan.spec.catalog)?,
     );
-    for outlook in &outlooks {
-        for image in &outlook.path {
+    for forecast in &forecasts {
+        for image in &forecast.path {
             if !asked.contains(&image)
-                && let Err(error) = ask_for(image, listed_in.as_ref(), settings)
+                && let Err(error) = check_image(image, listed_in.as_ref(), settings)
             {
-                plan.stop(
+                plan.add_obstacle(
                     error
                         .context(format!("the image of {}", image.version))
                         .into(),
@@ -139,22 +145,23 @@ pub fn plan(file: &str, client: &Client, host: &Host, settings: &DownloadSetting
             }
             asked.extend(Some(image).filter(|image| !asked.contains(image)));
         }
-        match &outlook.end {
-            Ending::Failed(cause) => plan.stop(cause.clone(), Some(&outlook.node)),
-            Ending::Fine(ProgressPhase::Pending, reason, why) => plan.stop(
+        match &forecast.end {
+            Ending::Failed(cause) => plan.add_obstacle(cause.clone(), Some(&forecast.node)),
+            Ending::Fine(ProgressPhase::Pending, reason, why) => plan.add_obstacle(
                 reason.unwrap_or(Reason::Error).cause(why),
-                Some(&outlook.node),
+                Some(&forecast.node),
             ),
             Ending::Fine(..) => {}
         }
     }
-    plan.nodes = outlooks;
+    plan.nodes = forecasts;
     Ok(plan)
 }
 
 impl Plan {
-    /// Nodes that are stopped by the same thing share an obstacle.
-    fn stop(&mut self, cause: Cause, node: Option<&str>) {
+    /// Records an obstacle for one node, or for the whole rollout. Nodes that are stopped by the
+    /// same cause share an obstacle.
+    fn add_obstacle(&mut self, cause: Cause, node: Option<&str>) {
         let nodes = node.map(String::from);
         match self.obstacles.iter_mut().find(|old| old.cause == cause) {
             Some(old) => old.nodes.extend(nodes),
@@ -165,29 +172,34 @@ impl Plan {
         }
     }
 
-    /// What the forecast leaves out.
+    /// Records the obstacles that the forecast leaves out: a pause, and a window that would never
+    /// open.
     fn check_spec(&mut self, host: &Host) {
         let spec = self.spec.clone();
         if spec.paused {
-            self.stop(Reason::Paused.cause("the OSUpgrade is paused"), None);
+            self.add_obstacle(Reason::Paused.cause("the OSUpgrade is paused"), None);
         }
         if spec
             .window
             .as_ref()
             .is_some_and(|window| window.duration.0.is_zero())
         {
-            self.stop(Reason::OutsideWindow.cause("window.duration is zero"), None);
+            self.add_obstacle(
+                Reason::OutsideWindow.cause("window.duration is zero, so the window never opens"),
+                None,
+            );
         }
         if let Some(name) = spec.window.as_ref().and_then(|window| window.zone_name())
             && let Err(why) = host.zone(name).rules()
         {
             let why = format!("this machine does not know the time zone {name}: {why}");
-            self.stop(Reason::OutsideWindow.cause(why), None);
+            self.add_obstacle(Reason::OutsideWindow.cause(why), None);
         }
     }
 }
 
-/// Returns the file's one OSUpgrade. A single object of another kind is left for its own error.
+/// Returns the file's one OSUpgrade. If the file has a single object of another kind, it returns
+/// that object, so that parsing it gives a better error.
 fn upgrade_in(file: &str) -> Result<Tree> {
     let mut objects = Vec::new();
     for document in Tree::parse_all(file)? {
@@ -199,7 +211,10 @@ fn upgrade_in(file: &str) -> Result<Tree> {
     if objects.len() > 1 {
         objects.retain(|object| object.get("kind").is("OSUpgrade").unwrap_or(false));
         let count = objects.len();
-        ensure!(count == 1, "it holds {count} OSUpgrades, and not one");
+        ensure!(
+            count == 1,
+            "it holds {count} OSUpgrades, and `plan` needs exactly one"
+        );
     }
     Ok(objects.pop().unwrap_or_default())
 }
@@ -210,13 +225,13 @@ fn name_in(document: &Tree) -> Result<String> {
     Ok(name)
 }
 
-/// Fetches as much as a board would before it touches its slot.
-fn ask_for(
+/// Fetches and checks as much of an image as a board would before it touches its slot.
+fn check_image(
     image: &CatalogEntry,
     catalog: Option<&Location>,
     settings: &DownloadSettings,
 ) -> Result<()> {
-    // The nodes name a URL that is not one.
+    // The forecast of each node reports a malformed URL, so it is not reported here too.
     let Ok(location) = Origin::Cluster.locate(&image.url) else {
         return Ok(());
     };

@@ -1,54 +1,60 @@
-//! Cutting a segment into the pieces that are cheapest to send.
+//! Cuts a segment into the pieces that are cheapest to send.
 //!
-//! Whole blocks of the old image are taken as they are. Between them it is a
-//! shortest-path search: a few tracks, each the old image at some shift, are followed
-//! byte by byte and pay for their corrections, beside a track of literals. Where the
-//! best one fits badly, seeds start new ones.
+//! A block that the old image has too is copied whole. The bytes between such blocks go through a
+//! shortest-path search. The search follows a few *tracks* byte by byte. Each track copies the old
+//! image at some shift, and its cost grows with each correction that it needs. One more track
+//! consists of literals. Where the best track fits badly, the search looks up the next few bytes, a
+//! *seed*, in the old image, and starts a new track at each match.
 
-use super::old::{Old, SEED, mix};
-use super::segment::{Origin, Piece};
+use super::old::{OldImage, SEED, mix};
+use super::segment::{Piece, PieceKind};
 use crate::image::delta::segment::word;
 use crate::image::packed::index::{self, BLOCK};
 
-// Costs, in about the bits that are left after compression.
+// Each cost below is roughly the number of bits that are left after compression.
 const LITERAL: u32 = 4;
 const REPEATED_LITERAL: u32 = 1;
 const START_OF_LITERALS: u32 = 8;
-/// Without the change of shift, which costs its length in bits.
+/// The cost of starting a copy. The change of shift costs its length in bits on top of this.
 const START_OF_COPY: u32 = 16;
 const CORRECTION: u32 = 11;
-/// For each further byte of a difference that has not occurred lately.
+/// The cost of each further byte of a difference that has not occurred lately.
 const BYTE_OF_DIFFERENCE: u32 = 5;
-/// The board has to read each region that a segment uses, so a new one has to pay well.
+/// The cost of the first copy from a region of the old image. It is high because the board has to
+/// read each region that a segment uses.
 const NEW_REGION: u32 = 300;
 const REGION: usize = 32 << 10;
 
 const MOST_TRACKS: usize = 4;
-/// A track that is this far behind the best is given up.
-const HOPELESS: u32 = NEW_REGION + 100;
-/// Looking back for a track's start ends after so many bytes, or so much cost, in vain.
-const HOPELESS_STRETCH: usize = 128;
-const HOPELESS_ENTRY: u32 = 60;
-/// So many bytes tell whether a track still fits.
-const AHEAD: usize = size_of::<u128>();
-/// A track that is copied for this long is the one that shifts are relative to.
-const SETTLED: usize = 16;
+/// A track is dropped if it costs this much more than the best one.
+const MOST_COST_BEHIND: u32 = NEW_REGION + 100;
+/// The search backwards for a track's start ends after this many bytes without a cheaper start.
+const MOST_BYTES_BACK: usize = 128;
+/// The search backwards for a track's start also ends at a start that costs this much more than the
+/// cheapest.
+const MOST_COST_BACK: u32 = 60;
+/// This many bytes are compared to tell whether a track still fits.
+const LOOKAHEAD: usize = size_of::<u128>();
+/// Once the best track has been copied for more than this many bytes, its shift becomes the one
+/// that other shifts are measured from.
+const LONG_COPY: usize = 16;
 
-/// The cheapest way found to the current byte whose last piece has this origin.
+/// The cheapest known sequence of pieces up to the current byte whose last piece is of a given
+/// kind.
 #[derive(Clone, Copy)]
 struct Track {
-    origin: Origin,
+    kind: PieceKind,
     cost: u32,
-    /// Where that piece begins.
+    /// The offset in the segment at which the last piece begins.
     start: usize,
-    /// Its last correction covers the bytes before this one.
+    /// The offset in the segment at which the track's last correction ends.
     corrected: usize,
 }
 
 impl Track {
-    fn new(origin: Origin, cost: u32, start: usize) -> Self {
+    fn new(kind: PieceKind, cost: u32, start: usize) -> Self {
         Self {
-            origin,
+            kind,
             cost,
             start,
             corrected: 0,
@@ -56,22 +62,30 @@ impl Track {
     }
 }
 
+/// The state of the search for the pieces of one segment.
 pub struct Matcher<'a> {
-    old: &'a Old<'a>,
+    old: &'a OldImage<'a>,
     new: &'a [u8],
-    /// Of `new` in its image.
+    /// The offset of the segment `new` in the new image.
     offset: usize,
+    /// The shift of the latest whole block or long copy. A new track costs more the further its
+    /// shift is from this one.
     shift: i64,
     tracks: Vec<Track>,
+    /// For each region of the old image, whether a long copy has used it.
     used_regions: Vec<bool>,
+    /// The differences that corrections have had lately, in a table that is indexed by their
+    /// hashes.
     recent_differences: [i32; 256],
-    /// For each place from the `first` of the stretch that is searched: the best way there.
+    /// The cheapest track up to each offset of the stretch that is being searched.
     best: Vec<Track>,
+    /// The offset in the segment at which that stretch begins, and to which `best[0]` belongs.
     first: usize,
 }
 
 impl<'a> Matcher<'a> {
-    pub fn pieces(old: &'a Old, new: &'a [u8], offset: usize) -> Vec<Piece> {
+    /// Returns the pieces of the segment `new`, which lies at `offset` in the new image.
+    pub fn pieces(old: &'a OldImage, new: &'a [u8], offset: usize) -> Vec<Piece> {
         let mut matcher = Self {
             old,
             new,
@@ -86,11 +100,11 @@ impl<'a> Matcher<'a> {
         let (mut pieces, mut at) = (Vec::new(), 0);
         while at < new.len() {
             let mut end = new.len().min(at + BLOCK);
-            if let Some(origin) = matcher.whole_block(at) {
-                if let Origin::Old(shift) = origin {
+            if let Some(kind) = matcher.whole_block(at) {
+                if let PieceKind::Copied(shift) = kind {
                     matcher.shift = shift;
                 }
-                append(&mut pieces, origin, end - at);
+                append(&mut pieces, kind, end - at);
             } else {
                 while end < new.len() && matcher.whole_block(end).is_none() {
                     end = new.len().min(end + BLOCK);
@@ -103,65 +117,70 @@ impl<'a> Matcher<'a> {
         pieces
     }
 
-    fn whole_block(&self, at: usize) -> Option<Origin> {
+    /// Returns the kind of piece that covers the block at `at`, if that block is all zeros or the
+    /// old image has it too.
+    fn whole_block(&self, at: usize) -> Option<PieceKind> {
         let block = &self.new[at..self.new.len().min(at + BLOCK)];
         let Some(hash) = index::hash(block) else {
-            return Some(Origin::Zeros);
+            return Some(PieceKind::Zeros);
         };
-        if self.old.has(self.place(at, self.shift), block) {
-            return Some(Origin::Old(self.shift));
+        if self.old.has(self.old_offset(at, self.shift), block) {
+            return Some(PieceKind::Copied(self.shift));
         }
-        let place = self.old.place_of_block(block, hash)?;
-        Some(Origin::Old(self.shift_to(place, at)))
+        let old_offset = self.old.offset_of_block(block, hash)?;
+        Some(PieceKind::Copied(self.shift_to(old_offset, at)))
     }
 
-    /// In the old image; beyond its end if it would be before its start.
+    /// Returns the offset in the old image that the segment's byte `at` is copied from with this
+    /// `shift`. An offset before the image's start wraps round, and so lies beyond its end.
     #[inline(always)]
-    fn place(&self, at: usize, shift: i64) -> usize {
+    fn old_offset(&self, at: usize, shift: i64) -> usize {
         (self.offset + at).wrapping_add_signed(shift as isize)
     }
 
+    /// Returns the shift with which the segment's byte `at` is copied from `old_offset`.
     #[inline(always)]
-    fn shift_to(&self, place: usize, at: usize) -> i64 {
-        place as i64 - (self.offset + at) as i64
+    fn shift_to(&self, old_offset: usize, at: usize) -> i64 {
+        old_offset as i64 - (self.offset + at) as i64
     }
 
+    /// Finds the cheapest track up to each offset from `first` to `end`.
     fn search(&mut self, first: usize, end: usize) {
-        let mut literals = Track::new(Origin::Literal, 0, first);
+        let mut literals = Track::new(PieceKind::Literal, 0, first);
         let mut best = literals;
         (self.first, self.best) = (first, Vec::with_capacity(end - first + 1));
         self.best.push(best);
-        self.tracks = vec![Track::new(Origin::Old(self.shift), 0, first)];
+        self.tracks = vec![Track::new(PieceKind::Copied(self.shift), 0, first)];
         for at in first..end {
-            if at + AHEAD <= self.new.len() && !self.fits_ahead(best.origin, at) {
+            if at + LOOKAHEAD <= self.new.len() && !self.fits_ahead(best.kind, at) {
                 self.start_tracks(at);
             }
             if best.cost + START_OF_LITERALS < literals.cost {
-                literals = Track::new(Origin::Literal, best.cost + START_OF_LITERALS, at);
+                literals = Track::new(PieceKind::Literal, best.cost + START_OF_LITERALS, at);
             }
             literals.cost += match at > 0 && self.new[at - 1] == self.new[at] {
                 true => REPEATED_LITERAL,
                 false => LITERAL,
             };
             best = self.follow_tracks(at, best, literals);
-            if let Origin::Old(shift) = best.origin
-                && at - best.start > SETTLED
+            if let PieceKind::Copied(shift) = best.kind
+                && at - best.start > LONG_COPY
             {
-                let region = self.place(at, shift) / REGION;
+                let region = self.old_offset(at, shift) / REGION;
                 (self.shift, self.used_regions[region]) = (shift, true);
             }
             self.best.push(best);
         }
     }
 
-    /// Whether at most 4 of the bytes [`AHEAD`] differ.
+    /// Whether `kind` is a copy in which at most 4 of the [`LOOKAHEAD`] bytes from `at` on differ.
     #[inline(always)]
-    fn fits_ahead(&self, origin: Origin, at: usize) -> bool {
+    fn fits_ahead(&self, kind: PieceKind, at: usize) -> bool {
         const LOW_BITS: u128 = u128::MAX / 0xff * 0x7f;
-        let Origin::Old(shift) = origin else {
+        let PieceKind::Copied(shift) = kind else {
             return false;
         };
-        let old = self.old.bytes.get(self.place(at, shift)..);
+        let old = self.old.bytes.get(self.old_offset(at, shift)..);
         let (Some(old), Some(new)) = (
             old.and_then(<[u8]>::first_chunk),
             self.new[at..].first_chunk(),
@@ -169,25 +188,27 @@ impl<'a> Matcher<'a> {
             return false;
         };
         let bits = u128::from_le_bytes(*old) ^ u128::from_le_bytes(*new);
-        // The top bit of each byte that is not zero.
+        // This counts the bytes of `bits` that are not zero, by setting the top bit of each.
         bits == 0 || ((((bits & LOW_BITS) + LOW_BITS) | bits) & !LOW_BITS).count_ones() <= 4
     }
 
+    /// Starts a track for each offset at which the old image has the seed at `at`.
     fn start_tracks(&mut self, at: usize) {
-        for place in self.old.places_of_seed(self.new, at) {
-            if place == 0 {
+        for old_offset in self.old.offsets_of_seed(self.new, at) {
+            if old_offset == 0 {
                 break;
             }
-            let shift = self.shift_to(place, at);
-            let is_followed = |track: &Track| track.origin == Origin::Old(shift);
-            if !self.old.has(place, &self.new[at..at + SEED]) || self.tracks.iter().any(is_followed)
+            let shift = self.shift_to(old_offset, at);
+            let is_followed = |track: &Track| track.kind == PieceKind::Copied(shift);
+            if !self.old.has(old_offset, &self.new[at..at + SEED])
+                || self.tracks.iter().any(is_followed)
             {
                 continue;
             }
-            let mut track = self.best_entry(at, shift);
+            let mut track = self.cheapest_start(at, shift);
             let distance = shift.abs_diff(self.shift);
             track.cost += START_OF_COPY + (u64::BITS - distance.leading_zeros());
-            if distance > REGION as u64 && !self.used_regions[place / REGION] {
+            if distance > REGION as u64 && !self.used_regions[old_offset / REGION] {
                 track.cost += NEW_REGION;
             }
             if self.tracks.len() < MOST_TRACKS {
@@ -200,13 +221,18 @@ impl<'a> Matcher<'a> {
         }
     }
 
-    /// A seed is met some way into its match, so this looks back for where that begins.
-    fn best_entry(&self, at: usize, shift: i64) -> Track {
-        let mut entry = Track::new(Origin::Old(shift), self.best[at - self.first].cost, at);
+    /// Returns a track with this `shift` that starts where that is cheapest. A seed is usually
+    /// found some way into a match, so this searches backwards from `at`.
+    fn cheapest_start(&self, at: usize, shift: i64) -> Track {
+        let mut entry = Track::new(
+            PieceKind::Copied(shift),
+            self.best[at - self.first].cost,
+            at,
+        );
         let (mut start, mut corrections, mut differed) = (at, 0, false);
-        while start > self.first && entry.start - start < HOPELESS_STRETCH {
+        while start > self.first && entry.start - start < MOST_BYTES_BACK {
             start -= 1;
-            let Some(&byte) = self.old.bytes.get(self.place(start, shift)) else {
+            let Some(&byte) = self.old.bytes.get(self.old_offset(start, shift)) else {
                 break;
             };
             let differs = byte != self.new[start];
@@ -219,14 +245,14 @@ impl<'a> Matcher<'a> {
             let cost = self.best[start - self.first].cost + corrections;
             if cost < entry.cost {
                 (entry.cost, entry.start) = (cost, start);
-            } else if cost > entry.cost + HOPELESS_ENTRY {
+            } else if cost > entry.cost + MOST_COST_BACK {
                 break;
             }
         }
         entry
     }
 
-    /// Takes each track over the byte `at`, and returns the best way past it.
+    /// Extends each track by the byte `at`, and returns the cheapest track that includes this byte.
     #[inline(always)]
     fn follow_tracks(&mut self, at: usize, before: Track, literals: Track) -> Track {
         let (mut best, mut number) = (literals, 0);
@@ -245,21 +271,22 @@ impl<'a> Matcher<'a> {
         best
     }
 
-    /// False if the track ends here.
+    /// Extends `track` by the byte `at`. Returns false if the track ends here, because the old
+    /// image ends or because the track has become too costly.
     #[inline(always)]
     fn step(&mut self, track: &mut Track, at: usize, best: Track) -> bool {
-        let Origin::Old(shift) = track.origin else {
+        let PieceKind::Copied(shift) = track.kind else {
             return false;
         };
-        let place = self.place(at, shift);
-        if place >= self.old.bytes.len() {
+        let old_offset = self.old_offset(at, shift);
+        if old_offset >= self.old.bytes.len() {
             return false;
         }
         if shift == self.shift && best.cost + START_OF_COPY < track.cost {
-            *track = Track::new(track.origin, best.cost + START_OF_COPY, at);
+            *track = Track::new(track.kind, best.cost + START_OF_COPY, at);
         }
-        if self.old.bytes[place] != self.new[at] && at >= track.corrected {
-            let difference = word(self.new, at).wrapping_sub(word(self.old.bytes, place));
+        if self.old.bytes[old_offset] != self.new[at] && at >= track.corrected {
+            let difference = word(self.new, at).wrapping_sub(word(self.old.bytes, old_offset));
             let recent = &mut self.recent_differences[(mix(difference as u64) >> 56) as usize];
             track.corrected = at + 4;
             track.cost += CORRECTION;
@@ -267,29 +294,31 @@ impl<'a> Matcher<'a> {
                 let bits = i32::BITS - difference.unsigned_abs().leading_zeros();
                 track.cost += bits / 8 * BYTE_OF_DIFFERENCE;
             }
-            if track.origin == best.origin {
+            if track.kind == best.kind {
                 *recent = difference;
             }
         }
-        track.cost <= best.cost + HOPELESS
+        track.cost <= best.cost + MOST_COST_BEHIND
     }
 
+    /// Appends the pieces of the cheapest track that reaches `end`.
     fn append_best(&self, mut end: usize, pieces: &mut Vec<Piece>) {
         let mut backwards = Vec::new();
         while end > self.first {
-            let Track { origin, start, .. } = self.best[end - self.first];
-            backwards.push((origin, end - start));
+            let Track { kind, start, .. } = self.best[end - self.first];
+            backwards.push((kind, end - start));
             end = start;
         }
-        while let Some((origin, length)) = backwards.pop() {
-            append(pieces, origin, length);
+        while let Some((kind, length)) = backwards.pop() {
+            append(pieces, kind, length);
         }
     }
 }
 
-fn append(pieces: &mut Vec<Piece>, origin: Origin, length: usize) {
+/// Appends a piece, or lengthens the last piece if that is of the same kind.
+fn append(pieces: &mut Vec<Piece>, kind: PieceKind, length: usize) {
     match pieces.last_mut() {
-        Some(last) if last.origin == origin => last.length += length,
-        _ => pieces.push(Piece { origin, length }),
+        Some(last) if last.kind == kind => last.length += length,
+        _ => pieces.push(Piece { kind, length }),
     }
 }

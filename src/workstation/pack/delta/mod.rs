@@ -1,5 +1,5 @@
-//! Making a delta: `old` indexes the old image, `matcher` cuts the new one into pieces of it, and
-//! `segment` encodes those.
+//! Makes a delta. The module `old` indexes the old image, `matcher` cuts the new image into pieces
+//! of the old one, and `segment` encodes those pieces.
 
 mod matcher;
 mod old;
@@ -15,8 +15,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use zstd::bulk::Compressor;
 
 use self::matcher::Matcher;
-use self::old::Old;
-use self::segment::{Origin, Piece};
+use self::old::OldImage;
+use self::segment::{Piece, PieceKind};
 use super::encoded::Encoded;
 use crate::image::delta::SEGMENT;
 use crate::image::delta::gather::ReadBudget;
@@ -29,15 +29,18 @@ use crate::wait::locked;
 
 /// How a delta uses a block of the old image.
 #[derive(Clone, Copy, PartialEq)]
-enum Use {
-    Not,
-    /// As a packed image could too.
+enum BlockUse {
+    /// The delta copies nothing from the block.
+    Unused,
+    /// The delta copies the block only whole and unchanged, as a board could for a packed image
+    /// too.
     Whole,
+    /// The delta copies a part of the block, or corrects it, or moves it off the block boundaries.
     Approximate,
 }
 
-/// Writes the delta between two images, each with its label, and returns whether boards can
-/// gain anything by it. `scratch` makes files that no other process can open.
+/// Writes the delta between two images, each given with its label, to `output`. Returns whether
+/// boards can gain anything by it. `scratch` makes files that no other process can open.
 pub fn make(
     (old, old_label): (Stream, &ImageLabel),
     (new, label): (Stream, &ImageLabel),
@@ -47,7 +50,11 @@ pub fn make(
     observer: Observer,
 ) -> Result<bool> {
     let mut unpacked = scratch()?;
-    let store = |block: &[u8]| unpacked.write_all(block).context("cannot unpack it");
+    let store = |chunk: &[u8]| {
+        unpacked
+            .write_all(chunk)
+            .context("cannot unpack it into a scratch file")
+    };
     let (digest, _) = old.measure(Activity("unpacking the old image"), observer, store)?;
     ensure!(
         digest == old_label.digest,
@@ -57,9 +64,9 @@ pub fn make(
     // SAFETY: nothing can change the file: it has no name, and this is its only handle.
     #[allow(unsafe_code)]
     let bytes = unsafe { Mmap::map(&unpacked) }?;
-    let old = Old::index(&bytes, observer)?;
+    let old = OldImage::index(&bytes, observer)?;
 
-    let uses = Mutex::new(vec![Use::Not; bytes.len() / BLOCK]);
+    let uses = Mutex::new(vec![BlockUse::Unused; bytes.len() / BLOCK]);
     let budget = Mutex::new(ReadBudget::for_image(label.size));
     let encode = |start: u64, batch: &[u8], table: &mut Vec<u8>| {
         let (mut compressor, mut all) = (Compressor::new(level)?, Vec::new());
@@ -80,7 +87,7 @@ pub fn make(
         Activity("making the delta"),
         observer,
     )?;
-    // Boards pass over a delta that has no samples.
+    // A delta that would read too much of the old image gets no samples, so that boards skip it.
     let samples = match locked(&budget).is_exceeded() {
         true => Vec::new(),
         false => samples(&locked(&uses), &bytes),
@@ -102,11 +109,12 @@ fn table_entry(number: u32, hash: u64) -> Vec<u8> {
     [&number.to_le_bytes()[..], &hash.to_le_bytes()].concat()
 }
 
+/// Returns the excerpts that a board reads for the segment at `start` with these `pieces`.
 fn excerpts(pieces: &[Piece], start: u64) -> Vec<Excerpt> {
     let (mut excerpts, mut to) = (Vec::new(), 0);
     for piece in pieces {
         let length = piece.length as u32;
-        if let Origin::Old(shift) = piece.origin {
+        if let PieceKind::Copied(shift) = piece.kind {
             let from = (start + u64::from(to)).wrapping_add_signed(shift);
             excerpts.push(Excerpt { from, to, length });
         }
@@ -115,20 +123,21 @@ fn excerpts(pieces: &[Piece], start: u64) -> Vec<Excerpt> {
     excerpts
 }
 
-/// The result is the same in whatever order the segments come.
-fn note_uses(uses: &mut [Use], pieces: &[Piece], old: &Old, new: &[u8], start: usize) {
+/// Records in `uses` how the pieces of one segment use the blocks of the old image. The result does
+/// not depend on the order in which the segments are recorded.
+fn note_uses(uses: &mut [BlockUse], pieces: &[Piece], old: &OldImage, new: &[u8], start: usize) {
     let mut at = 0;
-    for &Piece { origin, length } in pieces {
-        if let Origin::Old(shift) = origin {
+    for &Piece { kind, length } in pieces {
+        if let PieceKind::Copied(shift) = kind {
             let from = (start + at).wrapping_add_signed(shift as isize);
             for block in from / BLOCK..(from + length).div_ceil(BLOCK).min(uses.len()) {
                 let own = (at + block * BLOCK).checked_sub(from);
                 let own = own.and_then(|own| new.get(own..own + BLOCK));
                 let is_whole =
                     shift % BLOCK as i64 == 0 && own.is_some_and(|own| old.has(block * BLOCK, own));
-                uses[block] = match is_whole && uses[block] != Use::Approximate {
-                    true => Use::Whole,
-                    false => Use::Approximate,
+                uses[block] = match is_whole && uses[block] != BlockUse::Approximate {
+                    true => BlockUse::Whole,
+                    false => BlockUse::Approximate,
                 };
             }
         }
@@ -136,11 +145,14 @@ fn note_uses(uses: &mut [Use], pieces: &[Piece], old: &Old, new: &[u8], start: u
     }
 }
 
-/// Half are of each use, evenly spread. The approximate ones may be few, but they
-/// tell the old image from its other releases.
-fn samples(uses: &[Use], old: &[u8]) -> Vec<Sample> {
+/// Chooses the blocks by which a board tells whether it has the old image.
+///
+/// Up to half of them are blocks that are used whole, and up to half are blocks that are used
+/// approximately. Each half is spread evenly. The approximate ones may be few, but they tell the
+/// old image from its other releases.
+fn samples(uses: &[BlockUse], old: &[u8]) -> Vec<Sample> {
     let mut samples = Vec::new();
-    for wanted in [Use::Whole, Use::Approximate] {
+    for wanted in [BlockUse::Whole, BlockUse::Approximate] {
         let blocks: Vec<usize> = (0..uses.len()).filter(|&it| uses[it] == wanted).collect();
         let count = blocks.len().min(MOST_SAMPLES / 2);
         for number in 0..count {
@@ -158,10 +170,10 @@ fn samples(uses: &[Use], old: &[u8]) -> Vec<Sample> {
 mod tests {
     use super::*;
     use crate::image::delta::gather::Gatherer;
-    use crate::image::delta::segment::{Decoder, LONGEST_ENCODED};
+    use crate::image::delta::segment::{LONGEST_ENCODED, SegmentDecoder};
     use crate::slot::Device;
 
-    /// Returns the encoded length.
+    /// Checks that a board would make `new` from these `pieces`, and returns their encoded length.
     fn round_trip(old: &[u8], new: &[u8], start: usize, pieces: &[Piece]) -> usize {
         let (start, mut zstd) = (start as u64, Compressor::new(1).unwrap());
         let encoded = segment::encode(pieces, old, new, start, &mut zstd).unwrap();
@@ -169,12 +181,12 @@ mod tests {
         let mut slot = tempfile::NamedTempFile::new().unwrap();
         slot.write_all(old).unwrap();
         let (slot, mut built) = (Device::open(slot.path()).unwrap(), vec![0xee; new.len()]);
-        let decoded =
-            Decoder::new()
-                .unwrap()
-                .decode(&encoded, start, &mut built, &mut |excerpts, built| {
-                    Gatherer::new().gather(&slot, excerpts, built)
-                });
+        let decoded = SegmentDecoder::new().unwrap().decode(
+            &encoded,
+            start,
+            &mut built,
+            &mut |excerpts, built| Gatherer::new().gather(&slot, excerpts, built),
+        );
         assert!(decoded.is_some() && built == new);
         encoded.len()
     }
@@ -207,7 +219,7 @@ mod tests {
             }
             new.truncate(SEGMENT);
             let (indexed, start) = (
-                Old::index(&old, &mut |_| {}).unwrap(),
+                OldImage::index(&old, &mut |_| {}).unwrap(),
                 random.usize(..3) * SEGMENT,
             );
             let length = round_trip(&old, &new, start, &Matcher::pieces(&indexed, &new, start));
@@ -223,7 +235,7 @@ mod tests {
         let copies = |length| {
             vec![
                 Piece {
-                    origin: Origin::Old(0),
+                    kind: PieceKind::Copied(0),
                     length
                 };
                 SEGMENT / length

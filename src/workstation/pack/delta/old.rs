@@ -1,4 +1,4 @@
-//! The image that a delta starts from, indexed for the search.
+//! Indexes the image that a delta starts from, so that matches can be found in it.
 
 use std::collections::HashMap;
 
@@ -9,26 +9,29 @@ use crate::image::packed::index::{self, BLOCK};
 use crate::image::{Activity, Observer, Progress};
 use crate::wait;
 
-/// A match is found by this many equal bytes.
+/// The length of a seed, which is the run of equal bytes by which a match is found.
 pub const SEED: usize = 12;
 
-/// A seed is indexed every so many bytes, or less often to stay within [`MOST_SEEDS`].
+/// A seed is indexed every this many bytes, or less often to stay within [`MOST_SEEDS`].
 const CLOSEST_STRIDE: usize = 4;
-/// Their index takes 2 GiB.
+/// At most this many seeds are indexed. Their index then takes 2 GiB.
 const MOST_SEEDS: usize = 400 << 20;
 
-/// Places in units of the stride; 0 is none.
+/// The offsets of up to four seeds with the same hash, each divided by the stride. An unused entry
+/// is 0.
 type Bucket = [u32; 4];
 
-pub struct Old<'a> {
+/// The image that a delta starts from, with an index of its blocks and an index of its seeds.
+pub struct OldImage<'a> {
     pub bytes: &'a [u8],
-    /// By hash, the first place of each block that is not zeros.
+    /// The offset of the first block with each hash. Blocks of zeros are left out.
     blocks: HashMap<u64, usize>,
     buckets: Vec<Bucket>,
+    /// The distance between two indexed seeds, in bytes.
     stride: usize,
 }
 
-impl<'a> Old<'a> {
+impl<'a> OldImage<'a> {
     pub fn index(bytes: &'a [u8], observer: Observer) -> Result<Self> {
         let (mut blocks, mut distinct) = (HashMap::new(), Vec::new());
         for (number, block) in bytes.chunks(BLOCK).enumerate() {
@@ -45,7 +48,7 @@ impl<'a> Old<'a> {
         let mut old = Self {
             bytes,
             blocks,
-            // Five places for every four seeds.
+            // The buckets have five entries for every four seeds.
             buckets: vec![Bucket::default(); 1 + filled / stride / 16 * 5],
             stride,
         };
@@ -61,22 +64,24 @@ impl<'a> Old<'a> {
         Ok(old)
     }
 
+    /// Indexes the seeds that start in the block at the offset `block`.
     fn add_seeds(&mut self, block: usize) {
         let end = (block + BLOCK).min(self.bytes.len().saturating_sub(SEED));
-        let mut place = block.next_multiple_of(self.stride);
-        while place < end {
-            let (number, unit) = (self.bucket_of(self.bytes, place), place / self.stride);
+        let mut offset = block.next_multiple_of(self.stride);
+        while offset < end {
+            let (number, unit) = (self.bucket_of(self.bytes, offset), offset / self.stride);
             let bucket = &mut self.buckets[number];
             let way = match *bucket {
                 [0, ..] => 0,
                 [_, 0, ..] => 1,
                 [_, _, 0, _] => 2,
                 [.., 0] => 3,
-                // A common seed keeps places from all over the image.
+                // A full bucket loses a pseudo-random entry, so that a common seed keeps offsets
+                // from all over the image.
                 _ => (mix(unit as u64) >> 62) as usize,
             };
             bucket[way] = unit as u32;
-            place += self.stride;
+            offset += self.stride;
         }
     }
 
@@ -87,25 +92,28 @@ impl<'a> Old<'a> {
         (((hash >> 32) * self.buckets.len() as u64) >> 32) as usize
     }
 
-    /// Places that may hold the seed at `at`, which has to be whole.
-    pub fn places_of_seed(&self, bytes: &[u8], at: usize) -> [usize; 4] {
+    /// Returns the offsets at which this image may have the seed that `bytes` has at `at`. An
+    /// offset of 0 ends the list. All [`SEED`] bytes have to lie within `bytes`.
+    pub fn offsets_of_seed(&self, bytes: &[u8], at: usize) -> [usize; 4] {
         let [a, b, c, d] = self.buckets[self.bucket_of(bytes, at)];
-        let place = |unit| unit as usize * self.stride;
-        [place(a), place(b), place(c), place(d)]
+        let offset = |unit| unit as usize * self.stride;
+        [offset(a), offset(b), offset(c), offset(d)]
     }
 
-    pub fn place_of_block(&self, block: &[u8], hash: u64) -> Option<usize> {
-        let place = self.blocks.get(&hash).copied();
-        place.filter(|&place| self.has(place, block))
+    /// Returns an offset at which this image has `block`, whose hash is `hash`.
+    pub fn offset_of_block(&self, block: &[u8], hash: u64) -> Option<usize> {
+        let offset = self.blocks.get(&hash).copied();
+        offset.filter(|&offset| self.has(offset, block))
     }
 
-    pub fn has(&self, place: usize, bytes: &[u8]) -> bool {
-        let rest = self.bytes.get(place..);
+    /// Whether this image has these `bytes` at `offset`.
+    pub fn has(&self, offset: usize, bytes: &[u8]) -> bool {
+        let rest = self.bytes.get(offset..);
         rest.is_some_and(|rest| rest.starts_with(bytes))
     }
 }
 
-/// Its high bits depend on all of the `number`.
+/// Returns a hash of `number` whose high bits depend on all bits of the number.
 #[inline(always)]
 pub fn mix(number: u64) -> u64 {
     number.wrapping_mul(0x9e37_79b9_7f4a_7c15)

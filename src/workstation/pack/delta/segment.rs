@@ -1,4 +1,4 @@
-//! Encoding one segment, for `image::delta::segment` to decode.
+//! Encodes one segment of a delta, for `image::delta::segment` to decode.
 
 use std::io;
 
@@ -6,22 +6,28 @@ use zstd::bulk::Compressor;
 
 use crate::image::delta::segment::{LONGEST_DECODED, MOST_COPIES, word};
 
+/// How a board gets the bytes of one piece of a segment.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Origin {
+pub enum PieceKind {
     /// The delta holds the bytes.
     Literal,
+    /// The bytes are all zeros.
     Zeros,
-    /// The old image's bytes, so far after the piece's own place.
-    Old(i64),
+    /// The bytes are copied from the old image. The number is the shift: the bytes' offset in the
+    /// old image minus their offset in the new one.
+    Copied(i64),
 }
 
+/// A run of bytes in a segment that a board gets all in the same way.
 #[derive(Clone, Copy)]
 pub struct Piece {
-    pub origin: Origin,
+    pub kind: PieceKind,
     pub length: usize,
 }
 
-/// The segment `new`, which lies at `start` in its image, as these `pieces`.
+/// Encodes the segment `new`, which lies at `start` in its image, as these `pieces`. If a board
+/// would refuse the result as too long or as having too many copies, the whole segment becomes one
+/// literal.
 pub fn encode(
     pieces: &[Piece],
     old: &[u8],
@@ -29,37 +35,38 @@ pub fn encode(
     start: u64,
     compressor: &mut Compressor,
 ) -> io::Result<Vec<u8>> {
-    if pieces.iter().all(|piece| piece.origin == Origin::Zeros) {
+    if pieces.iter().all(|piece| piece.kind == PieceKind::Zeros) {
         return Ok(Vec::new());
     }
     let mut decoded = streams(pieces, old, new, start);
     if decoded.len() > LONGEST_DECODED || pieces.len() > MOST_COPIES {
-        let (origin, length) = (Origin::Literal, new.len());
-        decoded = streams(&[Piece { origin, length }], old, new, start);
+        let (kind, length) = (PieceKind::Literal, new.len());
+        decoded = streams(&[Piece { kind, length }], old, new, start);
     }
     compressor.compress(&decoded)
 }
 
+/// Returns the five streams of a segment before compression, each preceded by its length.
 fn streams(pieces: &[Piece], old: &[u8], new: &[u8], start: u64) -> Vec<u8> {
     let mut streams = [const { Vec::new() }; 5];
     let [controls, shifts, gaps, differences, literals] = &mut streams;
     let (mut draft, mut last_shift) = (Vec::with_capacity(new.len()), 0);
-    for &Piece { origin, length } in pieces {
+    for &Piece { kind, length } in pieces {
         let own = &new[draft.len()..][..length];
-        let (kind, bytes) = match origin {
-            Origin::Literal => {
+        let (code, bytes) = match kind {
+            PieceKind::Literal => {
                 literals.extend_from_slice(own);
                 (0, own)
             }
-            Origin::Zeros => (1, own),
-            Origin::Old(shift) => {
+            PieceKind::Zeros => (1, own),
+            PieceKind::Copied(shift) => {
                 put_signed(shifts, shift - last_shift);
                 last_shift = shift;
                 let from = (start + draft.len() as u64).wrapping_add_signed(shift);
                 (2, &old[from as usize..][..length])
             }
         };
-        put(controls, (length as u64) << 2 | kind);
+        put(controls, (length as u64) << 2 | code);
         draft.extend_from_slice(bytes);
     }
     let (mut at, mut corrected) = (0, 0);
@@ -91,6 +98,7 @@ fn put(stream: &mut Vec<u8>, mut number: u64) {
     stream.push(number as u8);
 }
 
+/// Writes a signed number in LEB128, with its sign in the lowest bit.
 fn put_signed(stream: &mut Vec<u8>, number: i64) {
     put(stream, (number << 1 ^ number >> 63) as u64);
 }

@@ -1,4 +1,4 @@
-//! One selected node, as far as its Node tells.
+//! Simulates one selected node, from what its Node object says about it.
 
 use super::snapshot::Snapshot;
 use crate::boot::{Boot, Record, SlotState, State};
@@ -12,27 +12,32 @@ use crate::rollout::{
 use crate::slot::{PerSlot, Slot};
 use crate::source::Origin;
 
-/// What would become of one selected node.
-pub struct Outlook {
+/// What the rollout would do to one selected node.
+pub struct NodeForecast {
     pub node: String,
+    /// The version that the node runs now.
     pub version: Option<Version>,
+    /// The board's name, if the node has one configured.
     pub board: Option<String>,
+    /// The node's upgrade path, which is the images that it would install.
     pub path: Vec<CatalogEntry>,
-    /// One for each time that it would go down. Nodes may share a turn.
+    /// The number of each turn in which the node would go down. Several nodes may share a turn.
     pub turns: Vec<usize>,
+    /// How the node's last pass would end.
     pub end: Ending,
 }
 
-pub struct Member {
-    /// Its place in the snapshot's nodes.
+/// One selected node in the simulation of a rollout.
+pub struct SimulatedNode {
+    /// The position of the node in the snapshot's `nodes`.
     pub index: usize,
-    pub outlook: Outlook,
+    pub forecast: NodeForecast,
     pass: Pass,
-    /// It may yet go down.
-    is_open: bool,
+    /// Whether the node has yet to reach its end, and so may still go down.
+    is_unfinished: bool,
 }
 
-impl Member {
+impl SimulatedNode {
     pub fn new(cluster: &Snapshot, index: usize) -> Self {
         let node = &cluster.nodes[index];
         let profile = node.profile.as_deref().cloned().unwrap_or_default();
@@ -48,10 +53,10 @@ impl Member {
                 .into_iter()
                 .for_each(|fact| facts.learn(fact));
         }
-        let plan = selection::resolve(facts, &cluster.upgrade).map(|resolved| resolved.path);
-        let counting = selection::current(facts).ok().flatten();
+        let path = selection::resolve(facts, &cluster.upgrade).map(|resolved| resolved.path);
+        let applicable = selection::current(facts).ok().flatten();
         let failed = |reason: Reason, why| Some(Ending::Failed(reason.cause(why)));
-        let end = match counting.filter(|counting| counting.uid != cluster.upgrade.uid) {
+        let end = match applicable.filter(|applicable| applicable.uid != cluster.upgrade.uid) {
             Some(newer) => {
                 let why = format!("OSUpgrade {} is newer", newer.name);
                 Some(Ending::Fine(
@@ -67,15 +72,15 @@ impl Member {
             None if !node.is_ready => failed(Reason::NodesNotReady, "it is NotReady"),
             None => None,
         };
-        let path = match (plan, &end) {
+        let path = match (path, &end) {
             (Ok(UpgradePath::Images(path)), None | Some(Ending::Failed(_))) => path,
             _ => Vec::new(),
         };
         Self {
             index,
             pass,
-            is_open: end.is_none(),
-            outlook: Outlook {
+            is_unfinished: end.is_none(),
+            forecast: NodeForecast {
                 node: node.name.clone(),
                 version: profile.version,
                 board: profile.compatible,
@@ -86,49 +91,52 @@ impl Member {
         }
     }
 
-    /// A control plane may wait for its own kind of lock while there is room.
-    pub fn finds_no_room(&self, cluster: &Snapshot) -> bool {
-        matches!(&self.outlook.end, Ending::Failed(cause) if cause.reason == Reason::WaitingForLock)
+    /// Whether the node waits because all reboot locks are taken. This is never said of a control
+    /// plane, which may be waiting for the `control-plane` lock while a reboot lock is free.
+    pub fn waits_for_reboot_lock(&self, cluster: &Snapshot) -> bool {
+        let end = &self.forecast.end;
+        matches!(end, Ending::Failed(cause) if cause.reason == Reason::WaitingForLock)
             && !cluster.nodes[self.index].is_in_quorum()
     }
 
-    /// One pass. Returns whether the node has gone down, and so comes up in the next.
-    pub fn goes_down(&mut self, cluster: &mut Snapshot) -> bool {
-        if !self.is_open {
+    /// Runs one pass of the node. Returns whether the node has gone down, in which case it comes up
+    /// in its next pass.
+    pub fn run_pass(&mut self, cluster: &mut Snapshot) -> bool {
+        if !self.is_unfinished {
             return false;
         }
-        let (index, outlook) = (self.index, &mut self.outlook);
+        let (index, forecast) = (self.index, &mut self.forecast);
         let pass = &mut self.pass;
         *pass = Pass::new(Setup::clone(&pass.facts.setup), pass.facts.board.clone());
         let facts = &mut pass.facts;
         facts.has_kubeconfig = true;
         let node = &mut cluster.nodes[index];
         node.boot = Some(facts.board.boot.id);
-        if !outlook.turns.is_empty() {
+        if !forecast.turns.is_empty() {
             node.kubelet = facts
                 .board
                 .running_record()
                 .and_then(Record::kubernetes_inside);
         }
         let finished = || Ending::Fine(ProgressPhase::Completed, None, "would be updated".into());
-        outlook.end = loop {
+        forecast.end = loop {
             let action = decide(pass).action;
             pass.begin(&action);
             let mut board = pass.facts.board.clone();
             let outcome = match &action {
                 Action::Wait { cause, .. } => {
-                    outlook.end = Ending::Failed(cause.clone());
+                    forecast.end = Ending::Failed(cause.clone());
                     return false;
                 }
                 Action::End(Ending::Fine(
                     ProgressPhase::Completed | ProgressPhase::Skipped,
                     None,
                     _,
-                )) if !outlook.turns.is_empty() => {
+                )) if !forecast.turns.is_empty() => {
                     break finished();
                 }
                 Action::End(rest) => break rest.clone(),
-                // Its new labels have handed the node to another OSUpgrade.
+                // The node's new labels have handed it to another OSUpgrade.
                 Action::Call(Call::Read(Subject::Progress(other)))
                     if other.uid != cluster.upgrade.uid =>
                 {
@@ -147,11 +155,12 @@ impl Member {
                 return true;
             }
         };
-        self.is_open = false;
+        self.is_unfinished = false;
         false
     }
 }
 
+/// Returns the first pass of a board that runs, from a good slot `a`, what the node has published.
 fn pass_of(node: &Node, profile: &Profile) -> Pass {
     let parse = |line: &Option<String>| Record::parse(line.as_ref()?.as_bytes());
     let running = parse(&profile.running).unwrap_or(Record::new(SlotState::Good));

@@ -1,0 +1,54 @@
+//! Defines the command line of `slotup pack`. The comments of the fields are its help text.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+
+use crate::release::{Signature, Version};
+
+/// The arguments of `slotup pack`.
+#[derive(Args)]
+pub struct PackArguments {
+    /// The image; - is standard input
+    pub image: String,
+    /// Its version, such as v1.34.3
+    #[arg(long, value_name = "V")]
+    pub version: Version,
+    /// The file to write
+    #[arg(long, value_name = "FILE")]
+    pub output: PathBuf,
+    /// Where it will be served [default: its file name]
+    #[arg(long)]
+    pub url: Option<String>,
+    /// Also write a delta from this packed image; may be repeated
+    #[arg(long, value_name = "OLD")]
+    pub from: Vec<String>,
+    /// The only board that it is for
+    #[arg(long, value_name = "BOARD", value_parser = check_board_name)]
+    pub compatible: Option<String>,
+    /// Sign it with this Ed25519 key
+    #[arg(long, value_name = "FILE")]
+    pub key: Option<PathBuf>,
+    /// Or store a signature that was made elsewhere
+    #[arg(long, value_name = "S", conflicts_with = "key")]
+    pub signature: Option<Signature>,
+    /// Take the bytes as they are, whatever they look like
+    #[arg(long)]
+    pub raw: bool,
+    /// The zstd level, 1 to 19
+    #[arg(long, value_name = "N", default_value_t = 17)]
+    #[arg(value_parser = clap::value_parser!(i32).range(1..=19))]
+    pub level: i32,
+}
+
+/// Accepts a board's name only if it is short and printable, so that it cannot add a line to the
+/// label.
+fn check_board_name(name: &str) -> Result<String> {
+    let is_plain = name.bytes().all(|byte| matches!(byte, b' '..=b'~'));
+    ensure!(
+        is_plain && (1..=128).contains(&name.len()),
+        "a board's name is 1 to 128 characters of printable ASCII"
+    );
+    Ok(name.into())
+}
