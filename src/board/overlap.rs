@@ -1,4 +1,4 @@
-//! Whether writing a slot or the environment would destroy something else on the disk.
+//! Checks that writing a slot or the environment would not destroy something else on the disk.
 
 use std::path::Path;
 
@@ -42,8 +42,8 @@ pub fn check_slot(layout: &Layout, store: Option<&Store>, slot: Slot) -> Result<
     Ok(())
 }
 
-/// Refuses an environment whose next write would go into a file system. That is what a
-/// mistyped offset gives: a copy that is not valid, at a place that is in use.
+/// Refuses an environment whose next write would go into a file system. A mistyped offset has that
+/// effect, and shows as a copy that is not valid, at a place that a file system uses.
 pub fn check_environment(store: &Store) -> Result<()> {
     for (device, extent) in store.devices().iter().zip(store.extents()?) {
         let holds_files = |partition: &BlockDevice| {
@@ -71,7 +71,8 @@ fn partitions_overlapping(device: &Path, extent: &Extent) -> Vec<BlockDevice> {
         return Vec::new();
     };
     let mut partitions = block.disk().partitions();
-    // Linux shows an MBR's extended partition as a stub, which may reach into the first logical one.
+    // Linux shows an MBR's extended partition as a stub, which may reach into the first logical
+    // partition.
     let is_stub = |it: &BlockDevice| it.size() <= block.disk().sector_size().max(1024);
     partitions.retain(|it| {
         *it != block && !is_stub(it) && Extent::of(&it.node()).is_ok_and(|it| it.overlaps(extent))

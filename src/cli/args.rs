@@ -1,4 +1,7 @@
-//! The arguments and their help, which fits 80 columns.
+//! The commands, their arguments and their help.
+//!
+//! clap prints each `///` comment in this file as help, which has to fit 80 columns. Comments for
+//! the reader of the code therefore use `//`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -12,6 +15,7 @@ use crate::slot::Slot;
 use crate::source::Location;
 use crate::workstation;
 
+// The whole command line: the options that all commands take, and one command.
 /// A/B updater for Kubernetes appliances that boot with U-Boot
 #[derive(Parser)]
 #[command(
@@ -25,34 +29,36 @@ Examples:
 
 Exit status: 0 done, 1 failed, 2 usage or configuration, 75 try again later."
 )]
-pub struct Arguments {
+pub struct CommandLine {
     /// Look for every default path beneath DIR
     #[arg(long, global = true, value_name = "DIR", display_order = 100)]
     pub root: Option<PathBuf>,
-    /// Read FILE, not /etc/slotup/config.yaml
+    /// Read FILE in place of /etc/slotup/config.yaml
     #[arg(long, global = true, value_name = "FILE", display_order = 100)]
     pub config: Option<PathBuf>,
     #[command(subcommand)]
-    pub command: Command,
+    pub command: AnyCommand,
 }
 
+// Any of slotup's commands. The help lists both kinds together.
 #[derive(Subcommand)]
-pub enum Command {
+pub enum AnyCommand {
     #[command(flatten)]
-    OnBoard(OnBoard),
+    Board(BoardCommand),
     #[command(flatten)]
     Workstation(workstation::Command),
 }
 
+// The commands that use a board's configuration.
 #[derive(Subcommand)]
-pub enum OnBoard {
+pub enum BoardCommand {
     /// Finish a trial, then install what the OSUpgrade asks for
     #[command(after_help = "\
 Examples:
   slotup run --watch
   slotup run --dry-run
   slotup run --from /mnt/usb/upgrade.yaml")]
-    Run(Run),
+    Run(RunArguments),
     /// Show both slots, and what boots next
     #[command(after_help = "Example:\n  slotup status --json")]
     Status {
@@ -62,14 +68,14 @@ Examples:
         /// Print metrics in Prometheus's text format
         #[arg(long, conflicts_with = "json")]
         prometheus: bool,
-        /// Exit with 10 during a trial, and with 11 outside one
+        /// Exit with 10 during a trial, and with 11 otherwise
         #[arg(long, conflicts_with_all = ["json", "prometheus"])]
         check_trial: bool,
     },
     /// Write an image to the spare slot, verify it and arm it
     #[command(after_help = "\
-The image is raw, zstd, gzip or xz. Its SHA-256 and size are those of the raw
-bytes. A packed image brings them along, and its version.
+The image is raw, or compressed with zstd, gzip or xz. Its SHA-256 and size are
+those of the raw bytes. A packed image states them itself, and its version too.
 
 Examples:
   slotup install /mnt/usb/packed.img.zst --reboot
@@ -77,25 +83,25 @@ Examples:
   slotup install https://host/a.img.zst --version v1.34.3 --sha256 9f86...0a08
   slotup install oci://registry.example/os:v1.34.3
   slotup install /dev/sda1 --version v1.34.3 --slot a   # on a rescue system")]
-    Install(Install),
-    /// Keep the slot that is on trial
+    Install(InstallArguments),
+    /// Keep the slot that is on trial, and end its trial
     #[command(after_help = "Example:\n  slotup confirm")]
     Confirm {
-        /// Keep the running slot, whatever is pending
+        /// Keep the running slot even if it is not on trial
         #[arg(long)]
         force: bool,
     },
-    /// Go back to the other slot, or disarm it
+    /// Go back to the previous slot, or disarm the spare slot
     #[command(after_help = "Example:\n  slotup rollback --reboot")]
     Rollback {
-        /// Reboot, if that is needed
+        /// Reboot if the rollback needs it
         #[arg(long)]
         reboot: bool,
         /// Try the other slot even if it is not marked good
         #[arg(long)]
         force: bool,
     },
-    /// Keep `run` from starting updates, across reboots
+    /// Keep `run` from starting updates, even after a reboot
     #[command(after_help = "Example:\n  slotup hold on")]
     Hold {
         #[arg(value_name = "on|off", hide_possible_values = true)]
@@ -104,7 +110,7 @@ Examples:
     /// Read a slot, and compare it with what was installed
     #[command(after_help = "Example:\n  slotup verify b")]
     Verify {
-        /// The slot; both if left out
+        /// The slot to verify [default: both]
         #[arg(value_name = "a|b")]
         slot: Option<Slot>,
     },
@@ -118,7 +124,7 @@ Examples:
   slotup env import /etc/slotup/uboot.env"
     )]
     Env(EnvCommand),
-    /// Check all that an update needs, and say how to fix it
+    /// Check all that an update needs, and say how to fix each fault
     #[command(after_help = "Example:\n  slotup doctor")]
     Doctor,
     /// Print the CRDs, the RBAC and the admission policy
@@ -126,18 +132,19 @@ Examples:
     Manifests,
 }
 
+// The arguments of `slotup run`.
 #[derive(Args)]
-pub struct Run {
-    /// Stay, and follow every change
+pub struct RunArguments {
+    /// Keep running, and act on every change
     #[arg(long, conflicts_with = "dry_run")]
     watch: bool,
-    /// Bounds each wait for the cluster [default: 2m]
+    /// Limit each wait for the cluster [default: 2m]
     #[arg(long, value_name = "DURATION")]
     wait: Option<Span>,
-    /// Take the OSUpgrade from here, not from a cluster
+    /// Read the OSUpgrade from here, not from a cluster
     #[arg(long, value_name = "FILE|URL")]
     from: Option<String>,
-    /// Stop short of rebooting
+    /// Stop before the reboot
     #[arg(long)]
     pub no_reboot: bool,
     /// Say what would be done, and change nothing
@@ -145,10 +152,10 @@ pub struct Run {
     pub dry_run: bool,
 }
 
-impl TryFrom<Run> for agent::Options {
+impl TryFrom<RunArguments> for agent::Options {
     type Error = anyhow::Error;
 
-    fn try_from(run: Run) -> anyhow::Result<Self> {
+    fn try_from(run: RunArguments) -> anyhow::Result<Self> {
         Ok(Self {
             watch: run.watch,
             wait: run.wait.map(|span| span.0),
@@ -163,43 +170,46 @@ impl TryFrom<Run> for agent::Options {
     }
 }
 
+// The arguments of `slotup install`.
 #[derive(Args)]
-pub struct Install {
-    /// The image; - is standard input
+pub struct InstallArguments {
+    /// The image to install; - means standard input
     #[arg(value_name = "FILE|URL|-")]
     pub source: String,
     /// The image's version, such as v1.34.3
     #[arg(long, value_name = "V")]
     pub version: Option<Version>,
-    /// Its SHA-256; optional for a local file
+    /// The raw image's SHA-256; optional for a local file
     #[arg(long, value_name = "HEX")]
     pub sha256: Option<Digest>,
-    /// Its size in bytes
+    /// The raw image's size in bytes
     #[arg(long, value_name = "N")]
     pub size: Option<u64>,
-    /// Its signature, in base64
+    /// The image's signature, in base64
     #[arg(long, value_name = "S")]
     pub signature: Option<String>,
-    /// Check no signature, although there are keys
+    /// Skip the signature check, even if the board has keys
     #[arg(long)]
     pub allow_unsigned: bool,
-    /// Take the bytes as they are, whatever they look like
+    /// Write the bytes as they are, whatever they look like
     #[arg(long)]
     pub raw: bool,
-    /// The slot to write, where neither is running
+    /// The slot to write, if neither slot is running
     #[arg(long, value_name = "a|b")]
     pub slot: Option<Slot>,
-    /// Reboot into it
+    /// Reboot into the new image
     #[arg(long)]
     pub reboot: bool,
 }
 
+// The argument of `slotup hold`.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Switch {
     On,
     Off,
 }
 
+// The subcommands of `slotup env`.
 #[derive(Subcommand)]
 pub enum EnvCommand {
     /// Print every variable
@@ -223,7 +233,7 @@ pub enum EnvCommand {
     #[command(after_help = "Example:\n  slotup env init /etc/slotup/uboot.env")]
     Init {
         file: PathBuf,
-        /// Replace it even if it is valid
+        /// Replace the environment even if it is valid
         #[arg(long)]
         force: bool,
     },
@@ -248,7 +258,7 @@ mod tests {
 
     #[test]
     fn help_fits_a_serial_console() {
-        let mut command = Arguments::command();
+        let mut command = CommandLine::command();
         command.build();
         check(&mut command);
     }

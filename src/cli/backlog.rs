@@ -1,7 +1,7 @@
-//! What is waiting to be written to standard error.
+//! The queue of lines that are waiting to be written to standard error.
 //!
-//! A terminal under XOFF, or a pipe that nobody reads, blocks its writer for
-//! ever. So only a thread of its own writes, and whoever logs never waits.
+//! A terminal that XOFF has stopped, or a pipe that nobody reads, blocks a write for ever. A
+//! separate thread therefore does all the writing, and code that logs never waits.
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
@@ -11,23 +11,27 @@ use std::time::{Duration, Instant};
 
 use crate::wait::{self, Deadline, TICK};
 
-/// Beyond this many bytes the oldest lines are dropped.
+/// If the queue holds more than this many bytes, its oldest lines are dropped.
 const CAPACITY: usize = 1 << 20;
 
-/// A write that takes this long is blocked. A slow serial line needs less.
-const BLOCKED: Duration = Duration::from_secs(2);
+/// A write that takes this long counts as blocked. Even a slow serial line needs less time.
+const BLOCKED_AFTER: Duration = Duration::from_secs(2);
 
-/// After waiting that long for a slow reader at exit, only this much is still written.
+/// Once [`drain`] has waited [`BLOCKED_AFTER`] for a slow reader, only the last this many bytes are
+/// still written.
 const LAST_BYTES: usize = 4096;
 
 /// How long any output may still take once slotup has been told to stop.
-pub const AFTER_A_SIGNAL: Duration = Duration::from_millis(250);
+pub const GRACE_AFTER_SIGNAL: Duration = Duration::from_millis(250);
 
 struct Backlog {
     lines: VecDeque<Vec<u8>>,
+    /// The total size of the lines in the queue.
     bytes: usize,
+    /// The number of lines that have been dropped since the last warning about that.
     dropped: usize,
-    /// When the writer began its present line; `None` while there is no writer.
+    /// The moment at which the thread began to write its present line, or `None` if no thread is
+    /// running.
     writing_since: Option<Instant>,
 }
 
@@ -50,7 +54,7 @@ impl Backlog {
         Some(line)
     }
 
-    /// Drops the oldest lines, but never the newest.
+    /// Drops the oldest lines until at most `bytes` are left. The newest line always stays.
     fn shrink_to(&mut self, bytes: usize) {
         while self.bytes > bytes && self.lines.len() > 1 {
             self.pop();
@@ -59,6 +63,7 @@ impl Backlog {
     }
 }
 
+/// Queues `line`, and starts the writing thread if it is not running. This never waits for output.
 pub fn push(line: Vec<u8>) {
     let mut backlog = backlog();
     backlog.bytes += line.len();
@@ -69,18 +74,20 @@ pub fn push(line: Vec<u8>) {
     }
 }
 
+/// Whether all lines have been written.
 pub fn is_empty() -> bool {
     backlog().writing_since.is_none()
 }
 
-/// Waits until all is written, unless standard error is blocked or slow.
+/// Waits until all lines are written. It gives up if standard error is blocked, or shortly after a
+/// signal. If standard error is only slow, it skips to the last lines.
 pub fn drain() {
-    let [after_a_signal, timeout] = [AFTER_A_SIGNAL, BLOCKED].map(Deadline::after);
+    let [grace, timeout] = [GRACE_AFTER_SIGNAL, BLOCKED_AFTER].map(Deadline::after);
     let mut backlog = backlog();
     while backlog
         .writing_since
-        .is_some_and(|since| since.elapsed() < BLOCKED)
-        && !(wait::is_cancelled() && after_a_signal.has_passed())
+        .is_some_and(|since| since.elapsed() < BLOCKED_AFTER)
+        && !(wait::is_cancelled() && grace.has_passed())
     {
         if timeout.has_passed() {
             backlog.shrink_to(LAST_BYTES);
@@ -108,10 +115,11 @@ fn write_out() {
     }
 }
 
-/// For the logger, which writes a whole line at a time.
-pub struct Writer;
+/// The logger's output, which queues each write as one line. The logger writes a whole line at a
+/// time.
+pub struct LogWriter;
 
-impl Write for Writer {
+impl Write for LogWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         push(line.into());
         Ok(line.len())

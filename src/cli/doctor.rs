@@ -1,4 +1,4 @@
-//! `slotup doctor`: a line for each finding, and a fix under each fault.
+//! `slotup doctor` prints a line for each finding, and a fix under each warning and failure.
 
 use anyhow::{Result, ensure};
 
@@ -7,6 +7,7 @@ use crate::board::Board;
 use crate::doctor::{Level, examine};
 use crate::text::paragraph;
 
+/// Runs the checks and prints their findings. Fails if any finding is a failure.
 pub fn run(board: &Board) -> Result<()> {
     let mut failures = 0;
     let mut printed = Ok(());

@@ -20,7 +20,7 @@ use crate::release::{Digest, Version};
 use crate::slot::Slot;
 use crate::source::{Attempt, Authenticity, Location};
 
-/// A person would rather hear that the server is down than wait for it.
+/// The timeouts of a download. A person would rather hear that the server is down than wait for it.
 const ATTEMPT: Attempt = Attempt {
     timeout: Duration::from_secs(3),
     timeout_if_busy: Duration::from_secs(2 * 60),
@@ -36,13 +36,16 @@ struct InstallRequest {
     version: Version,
     expected: Expected,
     provenance: Provenance,
+    /// The digest that the whole file has to have, if the checksum in its header is trusted only
+    /// through that digest.
     file_digest: Option<Digest>,
     slot: Option<Slot>,
     reboot: bool,
 }
 
-/// Runs the command, and returns its result in words. It does not wait for `run`, which gives way.
-pub fn run(board: &Board, arguments: args::Install, observer: Observer) -> Result<String> {
+/// Runs the command, and returns its result in words. It does not wait for an active `run`, because
+/// that `run` stops writing and lets the install go ahead.
+pub fn run(board: &Board, arguments: args::InstallArguments, observer: Observer) -> Result<String> {
     let install = request(arguments, &board.config.download)?;
     let is_rescue = board.layout.running()?.is_none();
     let observed = board.store.read().map(|mut state| {
@@ -101,7 +104,8 @@ pub fn run(board: &Board, arguments: args::Install, observer: Observer) -> Resul
     reboot_if(install.reboot, board, format!("armed {name}"))
 }
 
-/// From a rescue system: writes and verifies a slot that cannot be armed.
+/// Writes and verifies a slot from a rescue system whose environment is unusable. The slot cannot
+/// be armed then, so the result says how to boot it from U-Boot's prompt.
 fn write_without_environment(board: &Board, job: &Job, observer: Observer) -> Result<String> {
     let (slot, config) = (job.slot, &board.config);
     job.check_slot_and_signature(board, observer)?;
@@ -114,8 +118,10 @@ fn write_without_environment(board: &Board, job: &Job, observer: Observer) -> Re
     ))
 }
 
-/// A packed image's header has no checksum, so it is believed once it has come twice.
-/// A server without ranges would send the whole file for that.
+/// Opens `source` to read the label of a packed image. The header has no checksum, so a remote
+/// source is opened up to three times, until the same label has arrived twice in a row. A label
+/// from a server without ranges is accepted at once, because that server would send the whole file
+/// again.
 fn open_for_label(source: &Location, open: impl Fn() -> Result<Opened>) -> Result<Opened> {
     let mut last = open()?;
     for _ in 0..2 {
@@ -130,9 +136,10 @@ fn open_for_label(source: &Location, open: impl Fn() -> Result<Opened>) -> Resul
     Ok(last)
 }
 
-/// A packed image says what the arguments leave out.
+/// Works out what to install from the `arguments`. The header of a packed image supplies what they
+/// leave out.
 fn request(
-    arguments: args::Install,
+    arguments: args::InstallArguments,
     settings: &config::DownloadSettings,
 ) -> Result<InstallRequest> {
     let source = Location::from_argument(&arguments.source)?;
@@ -153,7 +160,7 @@ fn request(
             "the image from {source} is not packed, so it needs --version"
         );
     };
-    // A stream that is cut off looks just like one that is complete.
+    // A stream needs a checksum, because one that is cut off looks just like one that is complete.
     let is_stream = match &source {
         Location::File(path) => path
             .metadata()
@@ -163,10 +170,12 @@ fn request(
     if is_stream && digest.is_none() {
         fail!(
             InvalidConfig,
-            "the image from {source} is not packed, so it needs --sha256, the digest of its raw bytes"
+            "the image from {source} is not packed, so it needs --sha256, the checksum of its raw \
+             bytes"
         );
     }
-    // Without --sha256 the header gives the checksum, and is only as good as the way that it came.
+    // Without --sha256, the checksum comes from the header. It can be trusted only as far as the
+    // path by which the header came.
     let header = opened.as_ref().filter(|_| arguments.sha256.is_none());
     let (file_digest, unprotected) = match header.map(Opened::authenticity) {
         Some(Authenticity::IfFileHas(digest)) => (Some(digest), None),
@@ -180,7 +189,8 @@ fn request(
         digest,
         size: arguments.size,
     };
-    // A signature covers the digest and the size, and is checked before the first write.
+    // A signature covers the checksum and the size, and is checked before the first write. If they
+    // are not both given, the file is read once to find them.
     if arguments.signature.is_some()
         && !is_stream
         && label.is_none()

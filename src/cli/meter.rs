@@ -1,4 +1,5 @@
-//! Progress: a bar on a terminal, a plain line now and then elsewhere.
+//! Shows the progress of a download, a write or a read. A terminal gets a progress bar. Any other
+//! standard error gets a line in the log now and then.
 
 use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
@@ -8,15 +9,19 @@ use bytesize::ByteSize;
 use super::output;
 use crate::image::{Activity, Progress};
 
-/// Slow enough that the bar takes a small share of a 115200 baud line.
+/// The time between two drawings of the bar. It is long enough that the bar takes only a small
+/// share of a serial line at 115200 baud.
 const BAR_INTERVAL: Duration = Duration::from_millis(250);
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 const BAR_WIDTH: usize = 20;
 
+/// Shows progress on standard error, and limits how often that happens.
 pub struct Meter {
     is_terminal: bool,
     last: Option<Progress>,
+    /// The moment at which the present activity began.
     started: Instant,
+    /// The moment at which progress was last shown, or the present activity began.
     shown: Instant,
 }
 

@@ -1,4 +1,5 @@
-//! The command line: arguments in, results out, an exit status.
+//! The command line. It parses the arguments, runs the command, prints the result and chooses the
+//! exit status.
 
 mod args;
 mod backlog;
@@ -19,7 +20,7 @@ use std::process::{self, ExitCode};
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
-use self::args::{Arguments, Command, OnBoard, Switch};
+use self::args::{AnyCommand, BoardCommand, CommandLine, Switch};
 use self::meter::Meter;
 use crate::board::Board;
 use crate::fault::Reason;
@@ -28,17 +29,20 @@ use crate::image::Progress;
 use crate::status::metrics;
 use crate::{agent, text, workstation};
 
-/// For the manual pages and the completions.
+/// Returns the definition of the command line, from which the manual pages and the shell
+/// completions are generated.
 pub fn command() -> clap::Command {
-    Arguments::command()
+    CommandLine::command()
 }
 
+/// Runs the command that the process's arguments name, and returns its exit status.
 pub fn main() -> ExitCode {
-    let arguments = Arguments::try_parse().unwrap_or_else(|error| {
+    let arguments = CommandLine::try_parse().unwrap_or_else(|error| {
         if !error.use_stderr() {
             error.exit();
         }
-        // The complaint quotes an argument, which may be a URL with a password.
+        // clap's error quotes an argument, which may be a URL with a password. So each line is
+        // cleaned as a line of the log would be.
         let lines = error.to_string();
         let lines: String = lines
             .lines()
@@ -59,54 +63,58 @@ pub fn main() -> ExitCode {
     status
 }
 
-fn dispatch(arguments: Arguments) -> Result<()> {
+fn dispatch(arguments: CommandLine) -> Result<()> {
     signals::catch()?;
     memory::return_large_buffers();
     let mut meter = Meter::new();
     let meter = &mut |progress| meter.show(progress);
     let (root, config) = (arguments.root, arguments.config);
     match arguments.command {
-        Command::OnBoard(command) => on_board(
+        AnyCommand::Board(command) => run_on_board(
             &open_board(Host::new(root)?, config, &command)?,
             command,
             meter,
         ),
-        Command::Workstation(command) => {
+        AnyCommand::Workstation(command) => {
             workstation::run(command, root, config, meter, output::raw)
         }
     }
 }
 
-fn on_board(board: &Board, command: OnBoard, meter: &mut dyn FnMut(Progress)) -> Result<()> {
+fn run_on_board(
+    board: &Board,
+    command: BoardCommand,
+    meter: &mut dyn FnMut(Progress),
+) -> Result<()> {
     let result = match command {
-        OnBoard::Manifests => {
+        BoardCommand::Manifests => {
             return output::raw(
                 crate::cluster::manifests(&board.config.cluster.namespace).as_bytes(),
             );
         }
-        OnBoard::Doctor => return doctor::run(board),
-        OnBoard::Env(command) => return env::run(board, command),
-        OnBoard::Status {
+        BoardCommand::Doctor => return doctor::run(board),
+        BoardCommand::Env(command) => return env::run(board, command),
+        BoardCommand::Status {
             prometheus: true, ..
         } => return output::raw(metrics::current(board)?.as_bytes()),
-        OnBoard::Status {
+        BoardCommand::Status {
             check_trial: true, ..
         } => return status::exit_by_trial(board),
-        OnBoard::Status { json, .. } => return status::run(board, json),
-        OnBoard::Verify { slot } => return verify::run(board, slot, meter),
-        OnBoard::Run(arguments) => {
+        BoardCommand::Status { json, .. } => return status::run(board, json),
+        BoardCommand::Verify { slot } => return verify::run(board, slot, meter),
+        BoardCommand::Run(arguments) => {
             return output::result(&agent::run(board, arguments.try_into()?, meter)?);
         }
-        OnBoard::Install(arguments) => install::run(board, arguments, meter),
-        OnBoard::Confirm { force } => transitions::confirm(board, force),
-        OnBoard::Rollback { reboot, force } => transitions::rollback(board, force, reboot),
-        OnBoard::Hold { switch } => transitions::hold(board, switch == Switch::On),
+        BoardCommand::Install(arguments) => install::run(board, arguments, meter),
+        BoardCommand::Confirm { force } => transitions::confirm(board, force),
+        BoardCommand::Rollback { reboot, force } => transitions::rollback(board, force, reboot),
+        BoardCommand::Hold { switch } => transitions::hold(board, switch == Switch::On),
     };
     metrics::Recorder::default().record(board);
     output::result(&result?)
 }
 
-fn open_board(host: Host, path: Option<PathBuf>, command: &OnBoard) -> Result<Board> {
+fn open_board(host: Host, path: Option<PathBuf>, command: &BoardCommand) -> Result<Board> {
     let ConfigFile { text, config } = ConfigFile::read(&host, path)?;
     match config {
         Ok(config) => Ok(Board::open(host, config)),

@@ -1,5 +1,5 @@
-//! Results go to standard output; the log and the progress bar share standard
-//! error. On a terminal, lines are folded at 80 columns.
+//! Prints results to standard output, and the log and the progress bar to standard error. On a
+//! terminal, lines are folded at 80 columns.
 
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -15,17 +15,17 @@ use crate::text::{self, COLUMNS};
 use crate::wait;
 
 /// Whether the cursor stands at the end of a progress bar.
-static BAR_IS_OPEN: AtomicBool = AtomicBool::new(false);
+static IS_BAR_SHOWN: AtomicBool = AtomicBool::new(false);
 
-/// `SLOTUP_LOG=debug` says more. The libraries' logs are never shown, since
-/// they would hold tokens and whole URLs.
+/// Sets up the log, at the level in `SLOTUP_LOG` or else at `info`. The libraries' logs are never
+/// shown, because they would hold tokens and whole URLs.
 pub fn init_log() {
     let level = std::env::var("SLOTUP_LOG")
         .ok()
         .and_then(|level| level.parse().ok());
     env_logger::Builder::new()
         .filter_module("slotup", level.unwrap_or(LevelFilter::Info))
-        .target(env_logger::Target::Pipe(Box::new(backlog::Writer)))
+        .target(env_logger::Target::Pipe(Box::new(backlog::LogWriter)))
         .format(|to, record| {
             let prefix = match record.level() {
                 Level::Error => "error: ",
@@ -33,14 +33,14 @@ pub fn init_log() {
                 _ => "",
             };
             let line = format!("slotup: {prefix}{}", record.args());
-            close_bar();
+            erase_bar();
             writeln!(to, "{}", for_display(&line, io::stderr().is_terminal()))
         })
         .init();
 }
 
-/// Prints what a command has done. The work is finished by then, so a signal that
-/// ends the wait for a reader is no error.
+/// Prints what a command has done. The work is finished by then, so it is no error if a signal
+/// arrives while standard output is blocked.
 pub fn result(text: &str) -> Result<()> {
     let is_terminal = io::stdout().is_terminal();
     let lines = text
@@ -52,15 +52,16 @@ pub fn result(text: &str) -> Result<()> {
     }
 }
 
-/// Waits for as long as the reader takes, or until shortly after a signal. A
-/// reader that has seen enough, as `head` does, is no error.
+/// Writes `bytes` to standard output unchanged. This waits for as long as the reader takes, but
+/// fails shortly after a signal. It is no error if the reader closes the pipe early, as `head`
+/// does.
 pub fn raw(bytes: &[u8]) -> Result<()> {
-    close_bar();
+    erase_bar();
     backlog::drain();
     let (bytes, (sender, outcome)) = (bytes.to_vec(), mpsc::channel());
     thread::Builder::new().spawn(move || sender.send(io::stdout().write_all(&bytes)))?;
     loop {
-        match outcome.recv_timeout(backlog::AFTER_A_SIGNAL) {
+        match outcome.recv_timeout(backlog::GRACE_AFTER_SIGNAL) {
             Ok(Err(error)) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
             Ok(written) => return written.context("cannot write to standard output"),
             Err(_) if !wait::is_cancelled() => {}
@@ -72,16 +73,17 @@ pub fn raw(bytes: &[u8]) -> Result<()> {
     }
 }
 
-/// Uses a bare carriage return, which even the plainest terminal knows.
+/// Draws the progress bar over the previous one, unless other output is still being written. It
+/// uses only a carriage return, which even the simplest terminal understands.
 pub fn draw_bar(line: &str) {
     if backlog::is_empty() {
-        BAR_IS_OPEN.store(true, Relaxed);
+        IS_BAR_SHOWN.store(true, Relaxed);
         backlog::push(format!("\r{line:<0$}", COLUMNS - 1).into());
     }
 }
 
-fn close_bar() {
-    if BAR_IS_OPEN.swap(false, Relaxed) {
+fn erase_bar() {
+    if IS_BAR_SHOWN.swap(false, Relaxed) {
         backlog::push(format!("\r{:1$}\r", "", COLUMNS - 1).into());
     }
 }

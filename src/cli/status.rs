@@ -1,4 +1,4 @@
-//! `slotup status`, for people and for scripts.
+//! `slotup status` shows the state of the slots, as text for people or as JSON for scripts.
 
 use anyhow::{Result, bail};
 use log::warn;
@@ -31,8 +31,8 @@ pub fn run(board: &Board, json: bool) -> Result<()> {
     output::result(&as_text(&summary, &state, devices))
 }
 
-/// Exits with a status that tells slotup-service whether the running slot is on trial. Neither status
-/// is one that a crash, or a program that does nothing, could give.
+/// Exits with a status that tells slotup-service whether the running slot is on trial: 10 if it is,
+/// and 11 if not. Neither a crash nor a program that does nothing could give these statuses.
 pub fn exit_by_trial(board: &Board) -> Result<()> {
     let state = board.store.read()?;
     let status = match state.situation() {

@@ -1,4 +1,5 @@
-//! `slotup confirm`, `rollback` and `hold`. None of them waits for `run`, which gives way instead.
+//! `slotup confirm`, `rollback` and `hold`. These commands do not wait for a `run` that is active.
+//! That `run` notices their change, and adapts to it.
 
 use anyhow::{Context, Result};
 use log::info;
@@ -66,7 +67,8 @@ pub fn hold(board: &Board, on: bool) -> Result<String> {
     })
 }
 
-/// Reboots if the person has asked for that. Returns what was `done`, in words.
+/// Reboots if the person has asked for that. `done` says what the command has done so far. Returns
+/// the command's result in words.
 pub fn reboot_if(should_reboot: bool, board: &Board, done: String) -> Result<String> {
     if !should_reboot {
         return Ok(format!("{done}; it boots next"));

@@ -1,4 +1,4 @@
-//! `slotup verify`: a line for each slot.
+//! `slotup verify` compares each slot with its slot record, and prints a line for it.
 
 use anyhow::{Result, ensure};
 
@@ -8,15 +8,20 @@ use crate::boot::{Record, Requester, SlotState, Why};
 use crate::image::{self, Observer};
 use crate::slot::{Device, Slot};
 
+/// Verifies the slot that was `asked` for, or else both slots. Fails if a slot is corrupt or
+/// incomplete, or if the slot that was asked for has no checksum.
 pub fn run(board: &Board, asked: Option<Slot>, meter: Observer) -> Result<()> {
     let mut failed = Vec::new();
     for slot in asked.map_or(Slot::BOTH.into(), |slot| vec![slot]) {
         let (is_fine, words) = match inspect(board, slot, meter)? {
             Integrity::Intact => (true, "intact"),
-            Integrity::Changed => (true, "changed by running, as a writable file system is"),
+            Integrity::Changed => (
+                true,
+                "changed by running, which is normal for a writable file system",
+            ),
             Integrity::Corrupt => (false, "corrupt: it differs from what was installed"),
             Integrity::Incomplete => (false, "incomplete: its last install did not succeed"),
-            Integrity::Unrecorded => (asked.is_none(), "not checked: no digest is recorded"),
+            Integrity::Unrecorded => (asked.is_none(), "not checked: no checksum is recorded"),
         };
         output::result(&format!("slot {slot}: {words}"))?;
         failed.extend((!is_fine).then(|| format!("slot {slot}")));
@@ -29,12 +34,14 @@ pub fn run(board: &Board, asked: Option<Slot>, meter: Observer) -> Result<()> {
 #[derive(Clone, Copy, PartialEq)]
 enum Integrity {
     Intact,
-    /// It differs, but it has run, and a writable file system changes then.
+    /// The slot differs, but it has been booted, and a writable file system changes when it is
+    /// used.
     Changed,
-    /// It differs, and nothing should have written to it.
+    /// The slot differs, and nothing should have written to it.
     Corrupt,
+    /// The last install into the slot did not succeed.
     Incomplete,
-    /// No install by slotup recorded a digest.
+    /// The slot has no recorded checksum, as is the case if slotup did not install its image.
     Unrecorded,
 }
 
@@ -60,6 +67,7 @@ fn inspect(board: &Board, slot: Slot, meter: Observer) -> Result<Integrity> {
     })
 }
 
+/// Whether the image of `record` may have been booted since it was written.
 fn may_have_run(record: &Record, awaits_its_trial: bool) -> bool {
     record.by == Some(Requester::Rollback)
         || match record.state {

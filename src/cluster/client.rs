@@ -1,12 +1,12 @@
-//! Requests to the apiserver, and what each kind of failure means.
+//! The client that sends requests to the apiserver. It treats each kind of failure as follows.
 //!
-//! | Answer | Here |
+//! | Status | What happens |
 //! |---|---|
-//! | 401 | the kubeconfig is read again, and the request repeated once |
-//! | 429 | repeated once after `Retry-After`, then passing |
-//! | 404, 409, 410 | the caller reads and decides again; else passing |
-//! | 403, 5xx, none | passing, as they occur while the apiserver starts |
-//! | 3xx, 400, 422 | final: the same request would fail the same way |
+//! | 401 | The client reads the kubeconfig again, and repeats the request once. |
+//! | 429 | The client repeats the request once after `Retry-After`. A second 429 is transient. |
+//! | 404, 409, 410 | The caller reads and decides again, or else the fault is transient. |
+//! | 403, 5xx, no answer | The fault is transient, since a starting apiserver causes these. |
+//! | 3xx, 400, 422 | The fault is lasting, because the same request would fail in the same way. |
 
 use std::io::Read;
 use std::ops::Range;
@@ -19,36 +19,41 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use ureq::http::{Method, StatusCode};
 
-use super::connection::{Answer, Connection, REQUEST_TIMEOUT, Request};
+use super::connection::{Answer, ApiConnection, REQUEST_TIMEOUT, Request};
 use super::credentials::Credentials;
 use super::object::{Listing, Metadata, Object};
 use crate::fault::{Because, Reason, fail};
 use crate::text::or_default;
 use crate::wait::{self, Deadline, locked};
 
-/// A watch may be silent throughout, so only its end shows a dead connection.
+/// Each watch lasts for a random time in this range. A working watch may be silent throughout, so a
+/// dead connection shows only when the watch fails to end on time.
 const WATCH_SECONDS: Range<u64> = 360..540;
-/// How often a silent watch returns, so that it can be given up.
+/// A read from a silent watch returns after this time, so that the watch can be cancelled.
 const WATCH_SILENCE: Duration = Duration::from_secs(10);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(10);
 const MAX_PAGES: usize = 1000;
 
+/// A client of the apiserver, with the credentials of one kubeconfig. Its clones share their
+/// connection.
 #[derive(Clone)]
 pub struct Client {
-    /// Its files, which are merged.
+    /// The files of the kubeconfig, which are merged in this order.
     kubeconfig: Vec<PathBuf>,
+    /// The Node's name, if `cluster.nodeName` sets it.
     configured_name: Option<String>,
     host_name: String,
-    /// No request lasts beyond this.
+    /// No request lasts beyond this deadline, except a watch.
     deadline: Deadline,
-    /// Dropped after a failure, so that rotated credentials are picked up.
-    connection: Arc<Mutex<Option<Arc<Connection>>>>,
-    /// The date of the last answer, and when that came.
+    /// The cached connection. It is dropped after a failure, so that the next request picks up
+    /// rotated credentials.
+    connection: Arc<Mutex<Option<Arc<ApiConnection>>>>,
+    /// The `Date` header of the last answer, and the moment at which that answer arrived.
     clock: Arc<Mutex<Option<(SystemTime, Instant)>>>,
 }
 
 impl Client {
-    /// Reads nothing yet: the kubeconfig may appear later.
+    /// Returns a client without reading any file, because the kubeconfig may only appear later.
     pub fn new(
         kubeconfig: Vec<PathBuf>,
         configured_name: Option<String>,
@@ -64,7 +69,7 @@ impl Client {
         }
     }
 
-    /// The same identity, for work that must not outlast `deadline`.
+    /// Returns a client with the same credentials, whose requests do not outlast `deadline`.
     pub fn until(&self, deadline: Deadline) -> Self {
         Self {
             deadline,
@@ -76,12 +81,14 @@ impl Client {
         self.kubeconfig.iter().all(|path| path.exists())
     }
 
-    /// The kubeconfig, and the files that it refers to.
+    /// Returns the files of the kubeconfig, and the files that it refers to.
     pub fn credential_files(&self) -> Vec<PathBuf> {
         let referred = Credentials::load(&self.kubeconfig).map(|credentials| credentials.files);
         [self.kubeconfig.clone(), referred.unwrap_or_default()].concat()
     }
 
+    /// Returns the name of this board's Node. It is `cluster.nodeName`, or else the name in the
+    /// client certificate, or else the host name.
     pub fn node_name(&self) -> Result<String> {
         let name = self
             .configured_name
@@ -94,40 +101,44 @@ impl Client {
         Ok(name)
     }
 
-    /// By the apiserver's clock, on which all nodes agree.
+    /// Returns the time by the apiserver's clock, on which all nodes agree. The board's own clock
+    /// stands in until an answer has told that time.
     pub fn now(&self) -> SystemTime {
         let last = *locked(&self.clock);
         last.map_or_else(SystemTime::now, |(date, then)| date + then.elapsed())
     }
 
     pub fn get(&self, path: &str) -> Result<Answer> {
-        self.request(&Request::new(Method::GET, path, None))
+        self.send(&Request::new(Method::GET, path, None))
     }
 
     pub fn create(&self, path: &str, object: &Value) -> Result<Answer> {
-        self.request(&Request::new(Method::POST, path, Some(object)))
+        self.send(&Request::new(Method::POST, path, Some(object)))
     }
 
     pub fn patch(&self, path: &str, merge_patch: &Value) -> Result<Answer> {
-        self.request(&Request::new(Method::PATCH, path, Some(merge_patch)))
+        self.send(&Request::new(Method::PATCH, path, Some(merge_patch)))
     }
 
-    /// Deletes the object with this UID, and no successor of the same name.
+    /// Deletes the object at `path` if it has this `uid`, so that a newer object of the same name
+    /// is safe. An object that is gone already is no error.
     pub fn delete(&self, path: &str, uid: &str) -> Result<()> {
         let options = json!({"preconditions": {"uid": uid}, "gracePeriodSeconds": 0});
-        let answer = self.request(&Request::new(Method::DELETE, path, Some(&options)))?;
+        let answer = self.send(&Request::new(Method::DELETE, path, Some(&options)))?;
         match answer.status {
             StatusCode::NOT_FOUND => Ok(()),
             _ => answer.json::<Value>().map(drop),
         }
     }
 
-    /// For a request whose 429 is an answer, not a sign of overload.
-    pub fn create_once(&self, path: &str, object: &Value) -> Result<Answer> {
-        self.send(&Request::new(Method::POST, path, Some(object)))
+    /// Creates an object, and never repeats the request. This suits an eviction, where a 429 is a
+    /// refusal and does not mean that the apiserver is overloaded.
+    pub fn create_without_retry(&self, path: &str, object: &Value) -> Result<Answer> {
+        self.send_once(&Request::new(Method::POST, path, Some(object)))
     }
 
-    /// The events after `version`, a line each, for a few minutes.
+    /// Starts a watch that lasts for a few minutes. Returns the stream of the changes since the
+    /// `resourceVersion` in `version`, with one change on each line.
     pub fn watch<T: Object>(&self, path: &str, version: &str) -> Result<impl Read + use<T>> {
         let seconds = fastrand::u64(WATCH_SECONDS);
         let query = format!(
@@ -135,13 +146,13 @@ impl Client {
             escape(version)
         );
         let path = with_query(path, &query);
-        let call = Request {
+        let request = Request {
             accept: T::ACCEPT,
             silence: Some(WATCH_SILENCE),
             ..Request::new(Method::GET, &path, None)
         };
         let limit = Duration::from_secs(seconds) + REQUEST_TIMEOUT;
-        let open = || self.connect()?.call(&call, limit);
+        let open = || self.connect()?.start(&request, limit);
         let mut response = open()?;
         // Just after its CRD was applied, a resource refuses watches for a moment.
         if response.status() == StatusCode::TOO_MANY_REQUESTS {
@@ -157,8 +168,8 @@ impl Client {
         }
     }
 
-    /// Every item, page by page. A list that expires midway (410) fails for
-    /// a passing reason, and the caller's next attempt starts it afresh.
+    /// Lists all objects at `path`, page by page. If the list expires midway (410), the error is
+    /// transient, and the caller's next attempt starts from the first page.
     pub fn list<T: Object>(&self, path: &str) -> Result<Listing<T>> {
         #[derive(Deserialize)]
         #[serde(bound = "T: Object")]
@@ -173,11 +184,11 @@ impl Client {
         let mut cursor = String::new();
         for _ in 0..MAX_PAGES {
             let path = with_query(path, &format!("limit={}{cursor}", T::PAGE_SIZE));
-            let call = Request {
+            let request = Request {
                 accept: T::ACCEPT,
                 ..Request::new(Method::GET, &path, None)
             };
-            let page: Page<T> = self.request(&call)?.json()?;
+            let page: Page<T> = self.send(&request)?.json()?;
             items.extend(page.items);
             if page.metadata.r#continue.is_empty() {
                 let version = page.metadata.resource_version;
@@ -191,8 +202,9 @@ impl Client {
         )
     }
 
-    fn request(&self, call: &Request) -> Result<Answer> {
-        let answer = self.send(call)?;
+    /// Sends a request, and repeats it once if the answer is 401 or 429.
+    fn send(&self, request: &Request) -> Result<Answer> {
+        let answer = self.send_once(request)?;
         match answer.status {
             StatusCode::UNAUTHORIZED => {}
             StatusCode::TOO_MANY_REQUESTS => {
@@ -201,12 +213,12 @@ impl Client {
             }
             _ => return Ok(answer),
         }
-        self.send(call)
+        self.send_once(request)
     }
 
-    fn send(&self, call: &Request) -> Result<Answer> {
+    fn send_once(&self, request: &Request) -> Result<Answer> {
         let limit = REQUEST_TIMEOUT.min(self.deadline.left());
-        let answer = self.connect()?.send(call, limit);
+        let answer = self.connect()?.send(request, limit);
         match &answer {
             Ok(answer) if answer.status != StatusCode::UNAUTHORIZED => {
                 *locked(&self.clock) = answer.date.map(|date| (date, Instant::now()));
@@ -216,12 +228,12 @@ impl Client {
         answer
     }
 
-    fn connect(&self) -> Result<Arc<Connection>> {
+    fn connect(&self) -> Result<Arc<ApiConnection>> {
         let mut cached = locked(&self.connection);
         if let Some(connection) = &*cached {
             return Ok(connection.clone());
         }
-        let connection = Connection::new(Credentials::load(&self.kubeconfig)?);
+        let connection = ApiConnection::new(Credentials::load(&self.kubeconfig)?);
         Ok(cached.insert(Arc::new(connection)).clone())
     }
 }
@@ -233,6 +245,7 @@ fn with_query(path: &str, query: &str) -> String {
     )
 }
 
+/// Percent-encodes `text` for use in a query.
 pub(super) fn escape(text: &str) -> String {
     percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
 }

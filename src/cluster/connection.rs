@@ -1,4 +1,4 @@
-//! One HTTP exchange with the apiserver, and its answer.
+//! Sends one HTTP request to the apiserver, and reads the answer.
 
 use std::time::{Duration, SystemTime};
 
@@ -17,18 +17,24 @@ pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_BODY: u64 = 16 << 20;
 
-pub struct Connection {
+/// The HTTP connections to one apiserver, and the credentials that go with each request.
+pub struct ApiConnection {
     agent: Agent,
     server: Url,
     headers: Vec<(&'static str, HeaderValue)>,
+    /// The Node's name, if the client certificate gives one.
     pub node_name: Option<String>,
 }
 
+/// One request to the apiserver.
 pub struct Request<'a> {
     pub method: Method,
+    /// The path on the server, with the query.
     pub path: &'a str,
     pub body: Option<&'a Value>,
+    /// The value of the `Accept` header.
     pub accept: &'a str,
+    /// The longest time for which one read waits for data, if that time is limited.
     pub silence: Option<Duration>,
 }
 
@@ -44,23 +50,24 @@ impl<'a> Request<'a> {
     }
 }
 
-/// Any answer from the apiserver, successful or not.
+/// An answer from the apiserver, whether or not it reports success.
 pub struct Answer {
     pub status: StatusCode,
+    /// The method and the path of the request, for messages.
     request: String,
     pub(super) retry_after: Option<Duration>,
-    /// What the apiserver's clock said.
+    /// The time by the apiserver's clock, from the `Date` header.
     pub(super) date: Option<SystemTime>,
     body: Vec<u8>,
 }
 
-impl Connection {
+impl ApiConnection {
     pub fn new(credentials: Credentials) -> Self {
         let dialer = Dialer::new(ProxyRules::Kubectl, credentials.tls, credentials.proxy);
         let config = Agent::config_builder()
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_recv_response(Some(REQUEST_TIMEOUT))
-            // A resident process keeps several connections open.
+            // The buffers are small, because `run --watch` keeps several connections open.
             .input_buffer_size(32 << 10)
             .output_buffer_size(32 << 10);
         Self {
@@ -71,29 +78,31 @@ impl Connection {
         }
     }
 
-    pub fn call(&self, call: &Request, limit: Duration) -> Result<Response<Body>> {
+    /// Sends `request`, and returns the response with its body still unread. The whole exchange has
+    /// to end within `limit`.
+    pub fn start(&self, request: &Request, limit: Duration) -> Result<Response<Body>> {
         let base = self.server.uri().to_string();
-        let uri = format!("{}{}", base.trim_end_matches('/'), call.path);
-        let mut request = ureq::http::Request::builder()
-            .method(&call.method)
+        let uri = format!("{}{}", base.trim_end_matches('/'), request.path);
+        let mut builder = ureq::http::Request::builder()
+            .method(&request.method)
             .uri(uri)
-            .header("Accept", call.accept);
+            .header("Accept", request.accept);
         for (name, value) in &self.headers {
-            request = request.header(*name, value);
+            builder = builder.header(*name, value);
         }
-        let kind = match call.method {
+        let content_type = match request.method {
             Method::PATCH => "application/merge-patch+json",
             _ => "application/json",
         };
-        let body = call.body.map(Value::to_string).unwrap_or_default();
-        let request = request.header("Content-Type", kind).body(body)?;
-        let request = self
+        let body = request.body.map(Value::to_string).unwrap_or_default();
+        let built = builder.header("Content-Type", content_type).body(body)?;
+        let configured = self
             .agent
-            .configure_request(request)
-            .timeout_per_read(call.silence)
+            .configure_request(built)
+            .timeout_per_read(request.silence)
             .timeout_global(Some(limit));
         self.agent
-            .run(request.build())
+            .run(configured.build())
             .map_err(|error| self.unreachable(error))
     }
 
@@ -101,8 +110,10 @@ impl Connection {
         net::unreachable(&self.server, error, Reason::ApiserverUnavailable).context("apiserver")
     }
 
-    pub fn send(&self, call: &Request, limit: Duration) -> Result<Answer> {
-        let mut response = self.call(call, limit)?;
+    /// Sends `request`, and reads the whole answer within `limit`. An HTTP error status is returned
+    /// as an answer, and not as an error.
+    pub fn send(&self, request: &Request, limit: Duration) -> Result<Answer> {
+        let mut response = self.start(request, limit)?;
         let seconds = net::header(&response, "Retry-After").and_then(|value| value.parse().ok());
         let date =
             net::header(&response, "Date").and_then(|date| httpdate::parse_http_date(date).ok());
@@ -115,8 +126,8 @@ impl Connection {
             status: response.status(),
             request: format!(
                 "{} {}",
-                call.method,
-                call.path.split('?').next().unwrap_or_default()
+                request.method,
+                request.path.split('?').next().unwrap_or_default()
             ),
             date,
             retry_after: seconds.map(Duration::from_secs),
@@ -131,7 +142,7 @@ impl Connection {
 }
 
 impl Answer {
-    /// The object in a successful answer.
+    /// Returns the object in a successful answer. Any other answer becomes an error.
     pub fn json<T: DeserializeOwned>(self) -> Result<T> {
         if !self.status.is_success() {
             return Err(self.into_error());
@@ -144,14 +155,17 @@ impl Answer {
         })
     }
 
-    /// `None` if someone else has created or changed the object first.
+    /// Returns the object in a successful answer, or `None` if someone else has created or changed
+    /// the object first. Any other answer becomes an error.
     pub fn unless_conflict<T: DeserializeOwned>(self) -> Result<Option<T>> {
         (self.status != StatusCode::CONFLICT)
             .then(|| self.json())
             .transpose()
     }
 
-    /// From a Status object, or the plain text of an overloaded server or a proxy.
+    /// Returns the explanation in a failed answer. It comes from the answer's Status object, or is
+    /// the plain text that an overloaded server or a proxy has sent. If a disruption budget is the
+    /// cause, the message about that budget is returned.
     pub fn message(&self) -> String {
         let status = text::json_value(&self.body).unwrap_or_default();
         let plain = String::from_utf8_lossy(&self.body);

@@ -1,4 +1,4 @@
-//! How to reach the apiserver and who to be there, by the kubeconfig.
+//! Finds out from a kubeconfig how to reach the apiserver, and how to authenticate to it.
 
 use std::path::PathBuf;
 
@@ -7,33 +7,36 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use ureq::Proxy;
 use ureq::http::HeaderValue;
 
-use super::kubeconfig::{Entry, Kubeconfig};
+use super::kubeconfig::{Kubeconfig, KubeconfigEntry};
 use super::plugin;
 use crate::fault::{Because, Reason, fail};
 use crate::net::{self, Identity, ProxyRules, Roots, Tls, Url};
 use crate::text;
 
+/// The apiserver's address, and all that is needed to connect and authenticate to it.
 pub struct Credentials {
     pub server: Url,
     pub tls: Tls,
     pub proxy: Option<Proxy>,
-    /// For every request.
+    /// The headers that are sent with every request.
     pub headers: Vec<(&'static str, HeaderValue)>,
-    /// From a client certificate for `system:node:NAME`.
+    /// The Node's name, if the client certificate is for `system:node:NAME`.
     pub node_name: Option<String>,
-    /// Those that the kubeconfig refers to.
+    /// The files that the kubeconfig refers to, such as the client certificate.
     pub files: Vec<PathBuf>,
 }
 
 impl Credentials {
+    /// Reads and merges the kubeconfig files at `paths`. A missing file is a transient fault,
+    /// because the node may be about to join a cluster.
     pub fn load(paths: &[PathBuf]) -> Result<Self> {
         let mut merged = Kubeconfig::default();
         for path in paths {
             if !path.exists() {
                 fail!(
                     ApiserverUnavailable,
-                    "there is no kubeconfig at {}: this node has not joined a cluster (without \
-                     one, use --from)",
+                    "there is no kubeconfig at {}: this node has not joined a cluster; to update \
+                     it without a cluster, use `run --from`",
                     path.display()
                 );
             }
@@ -54,7 +57,7 @@ impl Credentials {
         let proxy = cluster.text("proxy-url")?;
         let proxy =
             proxy.map(|url| net::proxy::parse(&url, ProxyRules::Kubectl).context("proxy-url"));
-        let mut files = Files::default();
+        let mut files = ReferencedFiles::default();
         let authority = files.load(&cluster, "certificate-authority")?;
 
         let (mut identity, mut headers) = (None, Vec::new());
@@ -72,7 +75,7 @@ impl Credentials {
             };
             headers = headers_of(user, token)?;
         }
-        // No secret crosses a network in the clear.
+        // A token or a password is never sent over a network unencrypted.
         let is_private = server.is_https() || server.is_loopback() && proxy.is_none();
         headers.retain(|(name, _)| is_private || *name != "Authorization");
 
@@ -88,13 +91,17 @@ impl Credentials {
     }
 }
 
-fn server_url(cluster: &Entry) -> Result<Url> {
+fn server_url(cluster: &KubeconfigEntry) -> Result<Url> {
     let text = cluster.text("server")?.context("it is missing")?;
     let scheme = if text.contains("://") { "" } else { "http://" };
     format!("{scheme}{}", text.split('?').next().unwrap_or_default()).parse()
 }
 
-fn tls(cluster: &Entry, authority: Option<Vec<u8>>, identity: Option<Identity>) -> Result<Tls> {
+fn tls(
+    cluster: &KubeconfigEntry,
+    authority: Option<Vec<u8>>,
+    identity: Option<Identity>,
+) -> Result<Tls> {
     let listed = authority.map(|pem| net::certificates(&pem).context("certificate-authority"));
     let name = cluster.text("tls-server-name")?.map(TryInto::try_into);
     Ok(Tls {
@@ -112,7 +119,11 @@ fn tls(cluster: &Entry, authority: Option<Vec<u8>>, identity: Option<Identity>) 
     })
 }
 
-fn headers_of(user: &Entry, token: Option<String>) -> Result<Vec<(&'static str, HeaderValue)>> {
+/// Returns the headers with which `user` authenticates, or impersonates another user.
+fn headers_of(
+    user: &KubeconfigEntry,
+    token: Option<String>,
+) -> Result<Vec<(&'static str, HeaderValue)>> {
     let password = user.keys.get("password");
     let password = password.verbatim()?;
     let login = user
@@ -139,21 +150,24 @@ fn headers_of(user: &Entry, token: Option<String>) -> Result<Vec<(&'static str, 
     Ok(headers)
 }
 
-/// Those that have been referred to so far.
+/// Reads the credentials that a kubeconfig holds or refers to, and collects the paths of the files
+/// that it refers to.
 #[derive(Default)]
-struct Files(Vec<PathBuf>);
+struct ReferencedFiles(Vec<PathBuf>);
 
-impl Files {
-    fn identity(&mut self, user: &Entry) -> Result<Option<Identity>> {
+impl ReferencedFiles {
+    fn identity(&mut self, user: &KubeconfigEntry) -> Result<Option<Identity>> {
         let certificate = self.load(user, "client-certificate")?;
         match (certificate, self.load(user, "client-key")?) {
             (Some(certificate), Some(key)) => Identity::parse(&certificate, &key).map(Some),
             (None, None) => Ok(None),
-            _ => bail!("client-certificate and client-key go together"),
+            _ => {
+                bail!("client-certificate and client-key go together, but only one of them is set")
+            }
         }
     }
 
-    fn token(&mut self, user: &Entry) -> Result<Option<String>> {
+    fn token(&mut self, user: &KubeconfigEntry) -> Result<Option<String>> {
         let inline = user.text("token")?;
         let stored = match self.load(user, "tokenFile") {
             Err(_) if inline.is_some() => None,
@@ -165,17 +179,18 @@ impl Files {
         }
     }
 
-    /// The bytes of `KEY-data`, else those of the file that `KEY` names.
-    fn load(&mut self, entry: &Entry, key: &str) -> Result<Option<Vec<u8>>> {
+    /// Returns the bytes in `KEY-data`, or else those of the file that `KEY` names.
+    fn load(&mut self, entry: &KubeconfigEntry, key: &str) -> Result<Option<Vec<u8>>> {
         let path = entry.text(key)?.map(|file| entry.folder.join(file));
         self.0
             .extend(path.clone().filter(|it| !self.0.contains(it)));
         if let Some(data) = entry.text(&format!("{key}-data"))? {
             let bytes = BASE64_STANDARD.decode(data.split_whitespace().collect::<String>());
-            let complaint = || format!("{key}-data is not base64");
-            return bytes.ok().with_context(complaint).map(Some);
+            let message = || format!("{key}-data is not base64");
+            return bytes.ok().with_context(message).map(Some);
         }
-        // The kubelet may not have got its certificate yet, or be rotating it.
+        // A file that cannot be read is a transient fault, because the kubelet may not have got its
+        // certificate yet, or may be rotating it.
         let bytes = path.map(|path| text::read_file_bytes(&path).context(key.to_owned()));
         bytes.transpose().because(Reason::ApiserverUnavailable)
     }

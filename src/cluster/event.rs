@@ -1,4 +1,4 @@
-//! Events about the Node, one for each thing that it can say.
+//! Records the node's statuses as Events about its Node.
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -10,11 +10,12 @@ use crate::host::clock;
 use crate::release::Tag;
 use crate::text;
 
-/// Events about objects that have no namespace go here.
+/// The Events about objects that have no namespace, such as Nodes, are kept at this path.
 pub const COLLECTION: &str = "/api/v1/namespaces/default/events";
 
-/// The name follows from what is said, so that a repeat finds the Event and
-/// raises its count, even after a reboot.
+/// Records `status` as an Event. The Event's name is derived from the OSUpgrade, the node, the
+/// reason or phase, and the running version. A repeat therefore finds the same Event and raises its
+/// count, even after a reboot.
 pub fn record(client: &Client, upgrade: Tag, status: &ProgressStatus) -> Result<()> {
     let node = client.node_name()?;
     let reason = status
@@ -22,15 +23,19 @@ pub fn record(client: &Client, upgrade: Tag, status: &ProgressStatus) -> Result<
         .map_or(json!(status.phase), |reason| json!(reason));
     let subject = Tag::of(&format!("{node} {reason} {:?}", status.current_version));
     let name = format!("slotup.{upgrade}{subject}");
-    let latest = json!({"message": text::excerpt(&status.message, 1024), "lastTimestamp": clock::timestamp()});
+    let latest = json!({
+        "message": text::excerpt(&status.message, 1024),
+        "lastTimestamp": clock::timestamp(),
+    });
 
     let mut event = new_object(&name, &node);
-    let is_warning = status.is_setback() || status.reason == Some(Reason::RolloutHalted);
+    let is_warning = status.is_failed_attempt() || status.reason == Some(Reason::RolloutHalted);
     event["type"] = if is_warning { "Warning" } else { "Normal" }.into();
     (event["reason"], event["message"]) = (reason, latest["message"].clone());
     let mut answer = client.create(COLLECTION, &event)?;
     if answer.status == StatusCode::CONFLICT {
-        // A kubelet may patch Events but not read them; a patch returns the count.
+        // A kubelet may patch Events but not read them, so the count is taken from the answer to a
+        // patch.
         let path = format!("{COLLECTION}/{name}");
         let stored: Value = client.patch(&path, &latest)?.json()?;
         answer = client.patch(
@@ -41,13 +46,14 @@ pub fn record(client: &Client, upgrade: Tag, status: &ProgressStatus) -> Result<
     answer.json::<Value>().map(drop)
 }
 
+/// Returns a new Event about `node`, which has no type, reason or message yet.
 pub fn new_object(name: &str, node: &str) -> Value {
     let now = clock::timestamp();
     json!({
         "apiVersion": "v1",
         "kind": "Event",
         "metadata": {"name": name},
-        // The kubelet, too, gives the name for the UID.
+        // The kubelet also gives the Node's name in place of its UID.
         "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node},
         "source": {"component": "slotup", "host": node},
         "count": 1,

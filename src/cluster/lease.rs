@@ -1,4 +1,4 @@
-//! The Lease that a kubelet renews for as long as it lives.
+//! The Lease that a kubelet keeps renewing for as long as it runs.
 
 use std::time::Duration;
 
@@ -10,15 +10,18 @@ use super::Client;
 
 const COLLECTION: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 
+/// A kubelet's Lease. If two readings of it differ, the kubelet has renewed it in between.
 #[derive(PartialEq)]
 pub struct Lease {
-    /// Only ever compared with another, so that no clock has to be right.
+    /// The time of the last renewal. It is only compared with another reading, so no clock has to
+    /// be right.
     renewed: Value,
-    /// A kubelet renews it four times in this time.
+    /// The time for which the Lease is valid. A kubelet renews it four times within this time.
     pub duration: Duration,
 }
 
 impl Lease {
+    /// Reads the Lease of `node`, or returns `None` if there is none.
     pub fn get(client: &Client, node: &str) -> Result<Option<Self>> {
         let answer = client.get(&format!("{COLLECTION}/{node}"))?;
         if answer.status == StatusCode::NOT_FOUND {

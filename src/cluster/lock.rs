@@ -1,5 +1,5 @@
-//! The OSUpgradeLock: the right to go down or, once it has failed, the halt of
-//! an image. It is taken by creating it, so no clock is involved.
+//! The OSUpgradeLock, which is a node's permission to go out of service. A lock that has failed
+//! halts its image. A node takes a lock by creating the object, so no clock is involved.
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -16,52 +16,64 @@ const WAS_NOT_READY: &str = "monok8s.io/was-not-ready";
 const STILL_DOWN: &str = "monok8s.io/still-down";
 const SOAK: &str = "monok8s.io/soak";
 
+/// An OSUpgradeLock, with what its annotations say.
 #[derive(Clone, Debug, Default, PartialEq, Hash, Deserialize)]
-#[serde(from = "Stored")]
+#[serde(from = "StoredLock")]
 pub struct Lock {
     pub name: String,
-    /// `None` until it is stored.
+    /// The object's UID, or `None` if the lock has not been stored yet.
     pub uid: Option<String>,
     pub spec: LockSpec,
-    /// The `retryNonce`, and the holder's boot, under which it was taken.
+    /// The tag of the `retryNonce` under which the lock was taken, or under which its soak runs.
     pub nonce: Option<Tag>,
+    /// The holder's boot in which the lock was taken, or in which the soak began.
     pub boot: Option<Tag>,
-    /// The holder was NotReady before it went down.
+    /// Whether the holder was NotReady before it went down.
     pub was_not_ready: bool,
-    /// The lock has failed, and its holder does not serve yet.
+    /// Whether the lock has failed and its holder is not back in service yet.
     pub is_still_down: bool,
-    /// The holder has finished and serves again, in the boot above.
+    /// The start of the soak, in the boot that `boot` names. It is set once the holder has finished
+    /// its update and runs pods again.
     pub soak: Option<SoakStart>,
 }
 
+/// The start of a soak, as the soaking node's lock records it.
 #[derive(Clone, Copy, Debug, PartialEq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SoakStart {
-    /// In seconds.
+    /// The node's uptime at which the soak began, in seconds.
     pub uptime: u64,
+    /// Whether the node soaks as the canary.
     pub is_canary: bool,
 }
 
+/// The `spec` of an OSUpgradeLock. It says which node holds the lock, and for which image.
 #[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct LockSpec {
     pub node_name: String,
+    /// The name of the OSUpgrade for which the lock was taken.
     pub upgrade: String,
     pub upgrade_uid: String,
+    /// The version of the image that the holder is updating to.
     pub version: String,
+    /// The checksum of the image that the holder is updating to.
     pub checksum: String,
+    /// Whether the image has failed on the holder, which makes this lock a halt.
     pub failed: bool,
+    /// The message that says why the lock has failed.
     pub message: Option<String>,
 }
 
+/// An OSUpgradeLock in the form in which the apiserver sends it.
 #[derive(Deserialize)]
-struct Stored {
+struct StoredLock {
     metadata: Metadata,
     spec: LockSpec,
 }
 
-impl From<Stored> for Lock {
-    fn from(Stored { metadata, spec }: Stored) -> Self {
+impl From<StoredLock> for Lock {
+    fn from(StoredLock { metadata, spec }: StoredLock) -> Self {
         let tag = |key| metadata.annotations.get(key)?.parse().ok();
         let soak = metadata.annotations.get(SOAK);
         // The garbage collector removes the reference to a deleted Node.
@@ -106,10 +118,11 @@ impl Lock {
         !self.spec.failed || self.is_still_down
     }
 
-    /// Creates or rewrites it. Returns `false` if someone else was first.
+    /// Creates the lock, or rewrites it if it has been stored before. Returns `false` if someone
+    /// else has created or replaced the lock of this name first.
     ///
-    /// It is owned by the Node, so that it is collected with it. A failed one is
-    /// owned by its `upgrade` too, and so outlasts the Node.
+    /// The lock is owned by `node`, so that Kubernetes deletes it with that Node. A failed lock is
+    /// also owned by its `upgrade`, and so outlasts the Node.
     pub fn store(&self, client: &Client, node: &Node, upgrade: Option<&Upgrade>) -> Result<bool> {
         let object = self.to_object(node, upgrade.filter(|_| self.spec.failed));
         let answer = match self.uid {
@@ -127,6 +140,7 @@ impl Lock {
         Ok(stored.is_some())
     }
 
+    /// Deletes the lock. A newer lock of the same name is left alone.
     pub fn release(&self, client: &Client) -> Result<()> {
         client.delete(&self.path(), self.uid.as_deref().unwrap_or_default())
     }
@@ -135,7 +149,8 @@ impl Lock {
         format!("{}/{}", Self::COLLECTION, self.name)
     }
 
-    /// Also a merge patch, whose UID keeps it off a successor of the same name.
+    /// Returns the lock as a new object, which also serves as a merge patch. The UID in the patch
+    /// keeps it from changing a newer lock of the same name.
     pub(super) fn to_object(&self, node: &Node, upgrade: Option<&Upgrade>) -> Value {
         let mut owners = vec![Owner::new("v1", "Node", &node.name, &node.uid)];
         owners.extend(upgrade.map(Upgrade::as_owner));
@@ -146,7 +161,7 @@ impl Lock {
             STILL_DOWN: self.is_still_down.then_some("true"),
             SOAK: self.soak.map(|start| json!(start).to_string()),
         });
-        // In a new object a null would be stored as an empty text.
+        // In a new object, the apiserver would store a null as an empty string.
         if let (None, Some(entries)) = (&self.uid, annotations.as_object_mut()) {
             entries.retain(|_, value| !value.is_null());
         }

@@ -1,5 +1,5 @@
-//! The apiserver's objects, and the calls that read and write them. What to do
-//! with them is decided in `rollout`.
+//! The apiserver's objects, and the requests that read and write them. `rollout` decides what to do
+//! with the objects.
 
 mod client;
 mod connection;
@@ -13,9 +13,9 @@ pub mod object;
 pub mod pause_pod;
 mod peer;
 mod peer_status;
+mod permissions;
 mod plugin;
 mod pod;
-mod probe;
 mod progress;
 mod reporter;
 mod summary;
@@ -33,15 +33,15 @@ pub use node::{
 pub use object::{Listing, Object};
 pub use peer::{Peer, Peers};
 pub use peer_status::PeerStatus;
+pub use permissions::{check_may_follow_upgrades, try_permissions};
 pub use pod::{Pod, Restart};
-pub use probe::{check_may_follow_upgrades, permissions};
 pub use progress::{PlanFields, ProgressObject, ProgressPhase, ProgressStatus};
 pub use reporter::{Mode, Report, Reporter};
 pub use summary::{Absence, Condition, Counts, RolloutState, Summary, UpgradeWithSummary};
 pub use upgrade::Upgrade;
 pub use volume::{Claim, Volume};
 
-/// The CRDs, the namespace, the RBAC and the admission policy, for `kubectl apply`.
+/// Returns the CRDs, the namespace, the RBAC and the admission policy, as YAML for `kubectl apply`.
 pub fn manifests(namespace: &str) -> String {
     let all = concat!(
         include_str!("manifests/crds.yaml"),

@@ -1,4 +1,4 @@
-//! This board's own Node.
+//! This board's own Node, and the labels and annotations that slotup puts on it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,121 +8,139 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Client;
-use super::object::{Condition, Metadata, Object};
+use super::object::{Metadata, Object, ObjectCondition};
 use crate::release::{Digest, Kubernetes, Labels, Tag, Version};
 
-/// The version at which the node has come to rest.
+/// This label holds the version that the node ran when it last became idle.
 pub const VERSION_LABEL: &str = "monok8s.io/version";
-/// The image that the node has completed, which others may then boot too.
+/// This label names the image that the node has completed. Other nodes may then boot that image
+/// too.
 pub const IMAGE_LABEL: &str = "monok8s.io/image";
-/// The same, if the node has lasted a soak with it.
+/// This label names the image that the node has completed, if it has also passed a soak with it.
 pub const SOAKED_LABEL: &str = "monok8s.io/soaked";
-/// The last Kubernetes version that the node has finished, kubeadm and all.
+/// This label holds the last Kubernetes version to which the node has been fully upgraded,
+/// including `kubeadm upgrade`.
 pub const KUBERNETES_LABEL: &str = "monok8s.io/kubernetes";
+/// All labels that slotup sets on a Node.
 pub const OWN_LABELS: [&str; 4] = [VERSION_LABEL, IMAGE_LABEL, SOAKED_LABEL, KUBERNETES_LABEL];
-/// The annotation that makes a cordon ours.
+/// The annotation that marks a cordon as slotup's own, and not an admin's.
 const CORDON_MARK: &str = "monok8s.io/cordoned";
 /// The annotation that holds a [`Baseline`].
 const BASELINE: &str = "monok8s.io/baseline";
 /// The annotation that holds a [`Profile`].
 const PROFILE: &str = "monok8s.io/board";
 
+/// A label that begins with this prefix gives the node the role that follows the prefix.
 pub const ROLE_PREFIX: &str = "node-role.kubernetes.io/";
 /// Nodes with one of these roles may hold a vote in etcd.
 pub(super) const QUORUM_ROLES: [&str; 3] = ["control-plane", "master", "etcd"];
 
-/// `None` removes a label.
+/// Labels to change on a Node, each with its new value. A value of `None` removes the label.
 pub type LabelChanges = Vec<(&'static str, Option<String>)>;
 
+/// The parts of a Node that slotup uses.
 #[derive(Clone, Debug, Default, PartialEq, Hash, Deserialize)]
-#[serde(from = "Stored")]
+#[serde(from = "StoredNode")]
 pub struct Node {
     pub name: String,
     pub uid: String,
     pub resource_version: String,
     pub labels: Labels,
     pub is_ready: bool,
-    /// Of the date at which that last changed.
+    /// A tag of the time at which the `Ready` condition last changed.
     pub ready_since: Tag,
-    /// Why it is not.
+    /// The message that says why the Node is not Ready. It is empty while the Node is Ready.
     pub not_ready_message: String,
-    /// The boot whose kubelet last reported.
+    /// The boot in which the kubelet last reported the Node's status.
     pub boot: Option<Tag>,
+    /// The version that the kubelet reports.
     pub kubelet: Option<Kubernetes>,
     pub is_cordoned: bool,
+    /// Whether the Node has the annotation which says that slotup has cordoned it.
     pub has_cordon_mark: bool,
+    /// The names of the attachable volumes that the kubelet is still using.
     pub volumes_in_use: Vec<String>,
-    /// One that the container runtime has.
+    /// The name of a pause image that the node's container runtime has.
     pub pause_image: Option<String>,
     pub baseline: Option<Box<Baseline>>,
     pub profile: Option<Arc<Profile>>,
 }
 
-/// What `plan` has to know of a board.
+/// What `slotup plan` has to know about a board. Each node publishes this in an annotation.
 #[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Profile {
+    /// The version of the running image.
     pub version: Option<Version>,
+    /// The board's name, if the configuration sets one.
     pub compatible: Option<String>,
+    /// The names that the device tree gives the board.
     pub device_tree: Vec<String>,
+    /// Whether the running image has kubeadm.
     pub kubeadm: bool,
+    /// Whether the hold is on.
     pub hold: bool,
-    /// The slot records; the spare's only if it is bad.
+    /// The slot record of the running slot.
     pub running: Option<String>,
+    /// The slot record of the spare slot, if that slot is `bad`.
     pub spare: Option<String>,
 }
 
-/// What worked just before the node went down. It is kept until the node serves again.
+/// A note of what worked just before the node went down. It stays on the Node until the node is
+/// back in service.
 #[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Baseline {
+    /// The tag of the boot in which the note was made.
     pub boot: String,
+    /// Whether the node could start a pause pod.
     pub starts_pods: bool,
-    /// The role of each DaemonSet or static pod that was Ready, and a tag of its run.
+    /// The role of each DaemonSet or static pod that was Ready, with a tag of its `Pod::run`.
     pub pods: BTreeMap<String, String>,
 }
 
+/// A Node in the form in which the apiserver sends it.
 #[derive(Deserialize)]
-struct Stored {
+struct StoredNode {
     metadata: Metadata,
     #[serde(default)]
-    spec: Spec,
+    spec: NodeSpec,
     #[serde(default)]
-    status: Status,
+    status: NodeStatus,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Spec {
+struct NodeSpec {
     unschedulable: bool,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Status {
-    conditions: Vec<Condition>,
-    node_info: Info,
+struct NodeStatus {
+    conditions: Vec<ObjectCondition>,
+    node_info: NodeInfo,
     volumes_in_use: Vec<String>,
-    images: Vec<Image>,
+    images: Vec<ContainerImage>,
 }
 
 #[derive(Deserialize)]
-struct Image {
+struct ContainerImage {
     names: Option<Vec<String>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Info {
+struct NodeInfo {
     #[serde(rename = "bootID")]
     boot_id: Option<String>,
     kubelet_version: Option<String>,
 }
 
-impl From<Stored> for Node {
-    fn from(node: Stored) -> Self {
+impl From<StoredNode> for Node {
+    fn from(node: StoredNode) -> Self {
         let (metadata, info) = (node.metadata, node.status.node_info);
-        let ready = Condition::ready_of(node.status.conditions);
+        let ready = ObjectCondition::find_ready(node.status.conditions);
         let mut images = node
             .status
             .images
@@ -155,7 +173,7 @@ impl From<Stored> for Node {
     }
 }
 
-/// Whether the name is that of the pause image, such as `registry.k8s.io/pause:3.10`.
+/// Whether `image` is the name of a pause image, such as `registry.k8s.io/pause:3.10`.
 pub fn is_pause_image(image: &str) -> bool {
     let name = image.rsplit('/').next().unwrap_or_default();
     name.starts_with("pause:") && !image.contains(' ')
@@ -170,23 +188,25 @@ impl Object for Node {
 impl Node {
     pub const COLLECTION: &str = "/api/v1/nodes";
 
+    /// Reads this board's own Node.
     pub fn get(client: &Client) -> Result<Self> {
         let path = format!("{}/{}", Self::COLLECTION, client.node_name()?);
         client.get(&path)?.json()
     }
 
-    /// The query for a watch of this node alone.
+    /// Returns the path with which to list or watch only the Node of this `name`.
     pub fn only(name: &str) -> String {
         format!("{}?fieldSelector=metadata.name={name}", Self::COLLECTION)
     }
 
-    /// A label holds less than a whole digest.
+    /// Returns the label value that stands for `image`. It is the first half of the checksum,
+    /// because a whole one is too long for a label.
     pub fn image_label(image: Digest) -> String {
         format!("{:.32}", image.to_string())
     }
 
-    /// A Node stays Ready for a while after its kubelet has gone, so the
-    /// condition counts only if the kubelet of this very boot wrote it.
+    /// Whether the kubelet has reported the Node as Ready in this `boot`. A Node stays Ready for a
+    /// while after its kubelet has gone, so a condition from an earlier boot does not count.
     pub fn is_ready_in(&self, boot: Tag) -> bool {
         self.is_ready && self.boot == Some(boot)
     }
@@ -195,6 +215,7 @@ impl Node {
         self.has_role("control-plane")
     }
 
+    /// Whether the node has a role with which it may hold a vote in etcd.
     pub fn is_in_quorum(&self) -> bool {
         QUORUM_ROLES.iter().any(|role| self.has_role(role))
     }
@@ -205,6 +226,7 @@ impl Node {
             || self.labels.get("kubernetes.io/role").map(String::as_str) == Some(role)
     }
 
+    /// Applies `changes` to the Node's labels, and returns the Node as it is afterwards.
     pub fn label(&self, client: &Client, changes: &LabelChanges) -> Result<Self> {
         let mut patch = json!({});
         for (key, value) in changes {
@@ -213,10 +235,13 @@ impl Node {
         client.patch(&self.path(), &patch)?.json()
     }
 
+    /// Stores `baseline` on the Node, or removes the stored one if given `None`. Returns the Node
+    /// as it is afterwards.
     pub fn set_baseline(&self, client: &Client, baseline: Option<&Baseline>) -> Result<Self> {
         self.annotate(client, BASELINE, baseline.map(|baseline| json!(baseline)))
     }
 
+    /// Stores `profile` on the Node, and returns the Node as it is afterwards.
     pub fn publish(&self, client: &Client, profile: &Profile) -> Result<Self> {
         self.annotate(client, PROFILE, Some(json!(profile)))
     }
@@ -227,12 +252,16 @@ impl Node {
         client.patch(&self.path(), &patch)?.json()
     }
 
-    /// Sets or lifts the cordon with its mark. `None` if the Node has changed
-    /// since it was read, since an admin may have acted.
+    /// Sets or lifts the cordon together with slotup's mark, and returns the Node as it is
+    /// afterwards. If the Node has changed since it was read, an admin may have acted, so this
+    /// changes nothing and returns `None`.
     pub fn set_cordon(&self, client: &Client, on: bool) -> Result<Option<Self>> {
         let mark: Value = on.then_some("slotup").into();
         let patch = json!({
-            "metadata": {"resourceVersion": self.resource_version, "annotations": {CORDON_MARK: mark}},
+            "metadata": {
+                "resourceVersion": self.resource_version,
+                "annotations": {CORDON_MARK: mark},
+            },
             "spec": {"unschedulable": on.then_some(true)},
         });
         client.patch(&self.path(), &patch)?.unless_conflict()

@@ -1,4 +1,4 @@
-//! What all objects of the apiserver have in common.
+//! The parts that all objects of the apiserver have in common.
 
 use std::collections::BTreeMap;
 
@@ -7,22 +7,26 @@ use serde::{Deserialize, Serialize};
 
 use crate::release::Labels;
 
-/// What is kept of an object that can be listed and watched.
+/// An object that can be listed and watched. A type with this trait keeps only the fields that
+/// slotup uses, so a watch ignores changes to the other fields.
 pub trait Object: DeserializeOwned + Clone + PartialEq + Send + 'static {
+    /// The `Accept` header with which these objects are requested.
     const ACCEPT: &str = "application/json";
-    /// Keeps a page near 150 KiB.
+    /// The number of objects in one page of a list. It is chosen to keep a page near 150 KiB.
     const PAGE_SIZE: usize = 20;
 
     fn name(&self) -> &str;
 }
 
-/// Objects as they were at one `resourceVersion`.
+/// A list of objects, as they were at one moment.
 #[derive(Clone)]
 pub struct Listing<T> {
     pub items: Vec<T>,
+    /// The `resourceVersion` of that moment. A watch can continue from it.
     pub version: String,
 }
 
+/// The `metadata` of an object, or of a list of objects.
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Metadata {
@@ -36,10 +40,11 @@ pub struct Metadata {
     pub labels: Labels,
     pub annotations: BTreeMap<String, String>,
     pub owner_references: Vec<Owner>,
-    /// Of a list: where its next page starts.
+    /// The token that asks for the next page of a list. It is empty on the last page.
     pub r#continue: String,
 }
 
+/// One of an object's `ownerReferences`. Kubernetes deletes an object once all its owners are gone.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Owner {
@@ -47,6 +52,7 @@ pub struct Owner {
     pub kind: String,
     pub name: String,
     pub uid: String,
+    /// Whether this owner is the controller that manages the object.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub controller: Option<bool>,
 }
@@ -63,17 +69,19 @@ impl Owner {
     }
 }
 
+/// One of the `status.conditions` of a Node or a pod.
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Condition {
+pub struct ObjectCondition {
     r#type: String,
     status: String,
     pub message: String,
     pub last_transition_time: Option<String>,
 }
 
-impl Condition {
-    pub fn ready_of(conditions: Vec<Self>) -> Self {
+impl ObjectCondition {
+    /// Returns the `Ready` condition among `conditions`, or one that is not true if there is none.
+    pub fn find_ready(conditions: Vec<Self>) -> Self {
         let mut all = conditions.into_iter();
         all.find(|one| one.r#type == "Ready").unwrap_or_default()
     }

@@ -1,4 +1,4 @@
-//! A pod that shows whether this node can run pods at all.
+//! The pause pod, which does nothing. slotup starts it to show that this node can run pods.
 
 use std::time::Duration;
 
@@ -13,7 +13,8 @@ use crate::wait::{self, Deadline};
 const COLLECTION: &str = "/api/v1/namespaces/kube-system/pods";
 const INTERVAL: Duration = Duration::from_millis(500);
 
-/// It passes the strictest pod security level, and uses the pod network.
+/// Returns the manifest of a pause pod on `node`. The pod passes the strictest pod security level,
+/// and uses the pod network.
 pub fn manifest(name: &str, node: &str, image: &str) -> Value {
     json!({
         "apiVersion": "v1",
@@ -25,17 +26,25 @@ pub fn manifest(name: &str, node: &str, image: &str) -> Value {
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": 1,
             "automountServiceAccountToken": false,
-            "securityContext": {"runAsNonRoot": true, "runAsUser": 65535, "seccompProfile": {"type": "RuntimeDefault"}},
+            "securityContext": {
+                "runAsNonRoot": true,
+                "runAsUser": 65535,
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
             "containers": [{
                 "name": "pause",
                 "image": image,
-                "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
+                "securityContext": {
+                    "allowPrivilegeEscalation": false,
+                    "capabilities": {"drop": ["ALL"]},
+                },
             }],
         },
     })
 }
 
-/// A kubelet may not create a pod this way, so it takes the admin's client.
+/// Creates a pause pod through the apiserver. A kubelet may not do that, so this needs an admin's
+/// client.
 pub fn create(admin: &Client, manifest: &Value) -> Result<()> {
     admin
         .create(COLLECTION, manifest)?
@@ -43,8 +52,9 @@ pub fn create(admin: &Client, manifest: &Value) -> Result<()> {
         .map(drop)
 }
 
-/// Why the apiserver would refuse its mirror, without which nobody sees a static pod.
-pub fn refusal(client: &Client, node: &Node) -> Result<Option<String>> {
+/// Returns the apiserver's message if it would refuse the mirror of a static pause pod. Without a
+/// mirror, slotup cannot see whether a static pod runs. This is only a dry run.
+pub fn mirror_refusal(client: &Client, node: &Node) -> Result<Option<String>> {
     let image = node.pause_image.as_deref().unwrap_or("pause");
     let mut mirror = manifest("slotup-probe", &node.name, image);
     let mut owner = Owner::new("v1", "Node", &node.name, &node.uid);
@@ -55,12 +65,15 @@ pub fn refusal(client: &Client, node: &Node) -> Result<Option<String>> {
     Ok((!answer.status.is_success()).then(|| answer.message()))
 }
 
+/// Deletes all of slotup's pause pods on `node`.
 pub fn remove(admin: &Client, node: &str) -> Result<()> {
     let delete = |pod: &Pod| admin.delete(&format!("{COLLECTION}/{}", pod.name), &pod.uid);
     all_on(admin, node)?.iter().try_for_each(delete)
 }
 
-/// The kubelet adds the node's name to that of a static pod.
+/// Waits until the pause pod is Ready. Fails if the pod ends, or if the `deadline` passes. The
+/// pod's name only has to begin with `name`, because the kubelet appends the node's name to that of
+/// a static pod.
 pub fn await_ready(client: &Client, node: &str, name: &str, deadline: Deadline) -> Result<()> {
     loop {
         let mut all = all_on(client, node)?.into_iter();
@@ -81,6 +94,7 @@ pub fn await_ready(client: &Client, node: &str, name: &str, deadline: Deadline) 
     }
 }
 
+/// Lists slotup's pause pods on `node`.
 fn all_on(client: &Client, node: &str) -> Result<Vec<Pod>> {
     let query = format!("{}&labelSelector={MANAGER_LABEL}=slotup", Pod::on(node));
     let mut all: Vec<Pod> = client.list(&query)?.items;

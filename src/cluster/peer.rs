@@ -1,5 +1,5 @@
-//! The other nodes. They are listed as the table that `kubectl get nodes`
-//! prints, whose rows are a twentieth of the objects' size.
+//! The other nodes of the cluster. They are listed in the form of the table that
+//! `kubectl get nodes` prints, because a row of it is a twentieth of the size of a Node.
 
 use serde::Deserialize;
 
@@ -8,31 +8,37 @@ use super::node::{IMAGE_LABEL, KUBERNETES_LABEL, Node, QUORUM_ROLES, ROLE_PREFIX
 use super::object::{Metadata, Object};
 use crate::release::{Digest, Kubernetes, Selector};
 
+/// The little that slotup needs to know about another node.
 #[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
-#[serde(from = "Stored")]
+#[serde(from = "StoredPeer")]
 pub struct Peer {
     pub name: String,
     pub is_ready: bool,
     pub is_cordoned: bool,
+    /// Whether the node has a role with which it may hold a vote in etcd.
     pub is_in_quorum: bool,
+    /// The version that the node's kubelet reports.
     pub kubelet: Option<Kubernetes>,
-    /// Known only of [`Peers::ControlPlanes`].
-    pub labelled: Option<Kubernetes>,
+    /// The version in the node's [`KUBERNETES_LABEL`]. Only a list of [`Peers::ControlPlanes`] asks
+    /// for the labels, so this is usually `None` in other lists.
+    pub kubernetes_label: Option<Kubernetes>,
 }
 
-/// Which nodes are asked for.
+/// A set of nodes that can be listed or watched.
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub enum Peers {
     All,
     ControlPlanes,
+    /// The nodes that match this selector.
     Selected(Selector),
-    /// Those that have completed this image.
+    /// The nodes that have completed the image with this checksum.
     Running(Digest),
-    /// Those that have also lasted a soak with it.
+    /// The nodes that have completed the image with this checksum, and passed a soak with it.
     Soaked(Digest),
 }
 
 impl Peers {
+    /// Returns the set of nodes that match `selector`. An empty selector gives [`Self::All`].
     pub fn selected_by(selector: Selector) -> Self {
         match selector == Selector::default() {
             true => Self::All,
@@ -62,6 +68,7 @@ impl Peers {
             .collect()
     }
 
+    /// Returns the path with which to list or watch this set of nodes.
     pub fn query(&self) -> String {
         let labels = self.selector().query();
         let include = if *self == Self::ControlPlanes {
@@ -74,35 +81,36 @@ impl Peers {
     }
 }
 
+/// The forms in which the apiserver may send a node when it is asked for a table.
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Stored {
+enum StoredPeer {
+    /// A list has one row for each node.
     Row(Row),
-    /// A watch sends a table for each event.
-    Table {
-        rows: [Row; 1],
-    },
-    /// A proxy may drop the header that asks for a table.
+    /// A watch sends a table of one row for each event.
+    Table { rows: [Row; 1] },
+    /// A whole Node arrives if a proxy has dropped the header that asks for a table.
     Whole(Node),
 }
 
 #[derive(Deserialize)]
 struct Row {
-    /// Name, status, roles, age and version; the rest is for `-o wide`.
+    /// The first five cells are the name, status, roles, age and version. The others are those that
+    /// `kubectl get -o wide` adds.
     cells: Vec<String>,
-    object: Option<Partial>,
+    object: Option<PartialObject>,
 }
 
 #[derive(Deserialize)]
-struct Partial {
+struct PartialObject {
     metadata: Metadata,
 }
 
-impl From<Stored> for Peer {
-    fn from(stored: Stored) -> Self {
+impl From<StoredPeer> for Peer {
+    fn from(stored: StoredPeer) -> Self {
         let row = match stored {
-            Stored::Row(row) | Stored::Table { rows: [row] } => row,
-            Stored::Whole(node) => return Self::from(&node),
+            StoredPeer::Row(row) | StoredPeer::Table { rows: [row] } => row,
+            StoredPeer::Whole(node) => return Self::from(&node),
         };
         let cell = |index: usize| row.cells.get(index).map_or("", String::as_str);
         let has = |index, word: &str| cell(index).split(',').any(|part| part == word);
@@ -113,7 +121,7 @@ impl From<Stored> for Peer {
             is_cordoned: has(1, "SchedulingDisabled"),
             is_in_quorum: QUORUM_ROLES.iter().any(|role| has(2, role)),
             kubelet: cell(4).parse().ok(),
-            labelled: labels.and_then(|labels| labels.get(KUBERNETES_LABEL)?.parse().ok()),
+            kubernetes_label: labels.and_then(|labels| labels.get(KUBERNETES_LABEL)?.parse().ok()),
         }
     }
 }
@@ -122,7 +130,7 @@ impl Peer {
     /// Returns the last Kubernetes version to which the node has been fully upgraded. A kubelet
     /// reports its new version before kubeadm has run, so slotup's label counts if there is one.
     pub fn finished_version(&self) -> Option<Kubernetes> {
-        self.labelled.or(self.kubelet)
+        self.kubernetes_label.or(self.kubelet)
     }
 }
 
@@ -135,7 +143,7 @@ impl From<&Node> for Peer {
             is_cordoned: node.is_cordoned,
             is_in_quorum: node.is_in_quorum(),
             kubelet: node.kubelet,
-            labelled: label.and_then(|label| label.parse().ok()),
+            kubernetes_label: label.and_then(|label| label.parse().ok()),
         }
     }
 }

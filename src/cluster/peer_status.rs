@@ -1,4 +1,4 @@
-//! What the other nodes say in their progress objects.
+//! The statuses that the other nodes report in their progress objects.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -10,18 +10,21 @@ use crate::release::Version;
 
 /// What one node has reported in its progress object.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(from = "Stored")]
+#[serde(from = "StoredProgress")]
 pub struct PeerStatus {
     /// The name of the progress object.
     pub name: String,
+    /// The name of the node that has reported.
     pub node: String,
-    /// The UID of the OSUpgrade that owns the object. An earlier one may have had the same name.
+    /// The UID of the OSUpgrade that owns the object. The name would not do, because an earlier
+    /// OSUpgrade may have had the same name.
     pub upgrade_uid: String,
     /// The generation of the OSUpgrade's spec that the status is about, or -1 if it names none.
     pub generation: i64,
-    /// The phase is `None` if this release does not know it.
+    /// The progress phase, or `None` if this release of slotup does not know it.
     pub phase: Option<ProgressPhase>,
-    /// The reason's name, or nothing. It stays text, since a later release may have more reasons.
+    /// The name of the reason, which is empty if there is none. It is kept as text, because a later
+    /// release of slotup may have more reasons.
     pub reason: String,
     pub message: String,
     /// The version that the OSUpgrade asks for, as the node has resolved it.
@@ -30,25 +33,26 @@ pub struct PeerStatus {
     pub current: Option<Version>,
     /// The version of the next image on the node's upgrade path.
     pub next: Option<Version>,
-    /// The object's `resourceVersion`, which is greater for one that was written later.
+    /// The object's `resourceVersion`. An object that was written later has a greater one.
     pub resource_version: u64,
 }
 
+/// An OSUpgradeProgress in the form in which the apiserver sends it.
 #[derive(Deserialize)]
-struct Stored {
+struct StoredProgress {
     metadata: Metadata,
     spec: Value,
     #[serde(default)]
     status: Value,
 }
 
-impl From<Stored> for PeerStatus {
+impl From<StoredProgress> for PeerStatus {
     fn from(
-        Stored {
+        StoredProgress {
             metadata,
             spec,
             status,
-        }: Stored,
+        }: StoredProgress,
     ) -> Self {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let mut owners = metadata.owner_references.into_iter();

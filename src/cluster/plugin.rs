@@ -1,4 +1,4 @@
-//! A kubeconfig's `exec`: a program that prints credentials.
+//! Runs the `exec` plugin of a kubeconfig, which is a program that prints credentials.
 
 use std::process::Command;
 use std::time::Duration;
@@ -7,18 +7,20 @@ use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
-use super::kubeconfig::Entry;
+use super::kubeconfig::KubeconfigEntry;
 use crate::fault::{Because, Reason};
 use crate::host::process;
 use crate::net::Identity;
 
-/// A person may have to log in with a browser.
+/// The time that the plugin may take. It is long, because a person may have to log in with a
+/// browser.
 const TIMEOUT: Duration = Duration::from_secs(2 * 60);
 
-/// Returns a certificate, a token or both. They are used until the apiserver refuses them.
+/// Runs the plugin of `user`, and returns a client certificate, a token or both. They are used
+/// until the apiserver refuses them. `authority` is the cluster's CA certificate in PEM.
 pub fn run(
-    user: &Entry,
-    cluster: &Entry,
+    user: &KubeconfigEntry,
+    cluster: &KubeconfigEntry,
     authority: Option<&[u8]>,
 ) -> Result<(Option<Identity>, Option<String>)> {
     let exec = user.keys.get("exec");

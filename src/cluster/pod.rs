@@ -8,16 +8,18 @@ use serde_json::{Value, json};
 use ureq::http::StatusCode;
 
 use super::client::escape;
-use super::object::{Condition, Metadata, Object};
+use super::object::{Metadata, Object, ObjectCondition};
 use super::{Client, Volume};
 use crate::release::{Kubernetes, Labels};
 
-/// This label marks slotup's pause pods, so that one which a crash has left is known as such.
+/// This label marks slotup's pause pods, so that slotup recognises one that a crash has left
+/// behind.
 pub(super) const MANAGER_LABEL: &str = "app.kubernetes.io/managed-by";
-/// Holds the UID by which the kubelet knows a static pod.
+/// This annotation marks the mirror of a static pod. It holds the UID by which the kubelet knows
+/// that pod.
 pub(super) const MIRROR: &str = "kubernetes.io/config.mirror";
-/// Those whose images are tagged with the version of Kubernetes.
-const COMPONENTS: [&str; 3] = [
+/// The components of the control plane whose images are tagged with the version of Kubernetes.
+const CONTROL_PLANE_COMPONENTS: [&str; 3] = [
     "kube-apiserver",
     "kube-controller-manager",
     "kube-scheduler",
@@ -25,45 +27,58 @@ const COMPONENTS: [&str; 3] = [
 const BUILT_IN_CONTROLLERS: [&str; 4] =
     ["ReplicaSet", "StatefulSet", "ReplicationController", "Job"];
 
+/// The parts of a pod that a drain and the health gates use.
 #[derive(Clone, Debug, Default, PartialEq, Hash, Deserialize)]
-#[serde(from = "Stored")]
+#[serde(from = "StoredPod")]
 pub struct Pod {
     pub namespace: String,
     pub name: String,
     pub uid: String,
     pub labels: Labels,
-    /// The UID of what would replace it.
+    /// The UID of the controller that would replace the pod.
     pub controller: Option<String>,
-    /// Its controller is one of Kubernetes' own, and not an operator.
+    /// Whether the pod's controller is one of Kubernetes' own, and not an operator.
     pub has_built_in_controller: bool,
-    /// A mirror pod, or one that its DaemonSet would start here again.
+    /// Whether this is a mirror pod, or a pod that its DaemonSet would start on this node again.
     pub is_node_bound: bool,
-    /// It runs, and nothing would replace it.
+    /// Whether the pod has not ended, and has no controller to replace it. slotup's pause pods do
+    /// not count.
     pub is_unmanaged: bool,
+    /// Whether the pod has not ended, and has an `emptyDir` whose data an eviction would lose.
     pub has_local_data: bool,
-    /// Those of its volumes that may be attached to the node.
+    /// The pod's volumes that may be attached to the node.
     pub volumes: Vec<Volume>,
     pub is_ready: bool,
     pub is_terminating: bool,
+    /// Whether the pod's phase is `Succeeded` or `Failed`.
     pub has_ended: bool,
     pub is_pending: bool,
-    /// Of a DaemonSet's or a static pod: a name that its successor has too.
+    /// A name that the pod's replacement will have too, such as `DaemonSet kube-system/kube-proxy`.
+    /// Only a DaemonSet's pod and a static pod have a role.
     pub role: Option<String>,
-    /// It changes whenever a container starts, or the pod becomes Ready again.
+    /// A text that changes whenever one of the pod's containers starts, or the pod becomes Ready
+    /// again. It is only good for comparing.
     pub run: String,
+    /// The last restart of each container that has ended and is running again.
     pub restarts: Vec<Restart>,
-    /// Its phase and its containers' states, in words.
+    /// The pod's phase and the states of its containers, in words.
     pub state: String,
-    /// The UID in its Events.
+    /// The UID by which the kubelet's Events refer to the pod. For a mirror pod it differs from
+    /// `uid`.
     pub kubelet_uid: String,
+    /// The Kubernetes version of the pod's image, if the pod is a static apiserver, controller
+    /// manager or scheduler.
     pub control_plane_version: Option<Kubernetes>,
 }
 
-/// Of a container that runs again, by its node's clock.
+/// The times of a container's last restart, by the clock of its node.
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub struct Restart {
+    /// The time at which the container's previous run began.
     pub last_began: SystemTime,
+    /// The time at which the container's previous run ended.
     pub last_ended: SystemTime,
+    /// The time at which the container's present run began.
     pub runs_since: SystemTime,
 }
 
@@ -78,16 +93,17 @@ impl Restart {
     }
 }
 
+/// A pod in the form in which the apiserver sends it.
 #[derive(Deserialize)]
-struct Stored {
+struct StoredPod {
     metadata: Metadata,
-    spec: Spec,
+    spec: PodSpec,
     #[serde(default)]
-    status: Status,
+    status: PodStatus,
 }
 
 #[derive(Deserialize)]
-struct Spec {
+struct PodSpec {
     #[serde(default)]
     volumes: Vec<Value>,
     containers: Vec<Container>,
@@ -100,16 +116,17 @@ struct Container {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Status {
+struct PodStatus {
     phase: String,
     message: String,
-    conditions: Vec<Condition>,
+    conditions: Vec<ObjectCondition>,
     init_container_statuses: Vec<Value>,
     container_statuses: Vec<Value>,
 }
 
-impl Status {
-    fn in_words(&self) -> String {
+impl PodStatus {
+    /// Describes the pod's phase, and the state of each container that is not ready.
+    fn describe(&self) -> String {
         let mut parts = vec![format!("{} {}", self.phase, self.message).trim().to_owned()];
         let all = self
             .init_container_statuses
@@ -128,7 +145,8 @@ impl Status {
     }
 }
 
-/// Of a container's state, or an Event.
+/// Returns `subject`, followed by the reason, the exit code and the message in `why`, which is a
+/// container's state or an Event.
 fn explain(subject: &str, why: &Value) -> String {
     let code = why["exitCode"].as_i64().map(|code| format!("({code})"));
     let parts = [
@@ -141,18 +159,18 @@ fn explain(subject: &str, why: &Value) -> String {
     text.trim_end_matches(':').into()
 }
 
-impl From<Stored> for Pod {
-    fn from(pod: Stored) -> Self {
+impl From<StoredPod> for Pod {
+    fn from(pod: StoredPod) -> Self {
         let (metadata, volumes) = (pod.metadata, pod.spec.volumes.iter());
         let is_live = !matches!(pod.status.phase.as_str(), "Succeeded" | "Failed");
         let mut owners = metadata.owner_references.iter();
         let controller = owners.find(|owner| owner.controller == Some(true));
         let is_ours = metadata.labels.get(MANAGER_LABEL).map(String::as_str) == Some("slotup");
         let mirror = metadata.annotations.get(MIRROR);
-        let set = controller.filter(|owner| owner.kind == "DaemonSet");
-        let role = match (mirror, set) {
+        let daemon_set = controller.filter(|owner| owner.kind == "DaemonSet");
+        let role = match (mirror, daemon_set) {
             (Some(_), _) if !is_ours => Some((Self::STATIC, &metadata.name)),
-            (_, set) => set.map(|set| ("DaemonSet", &set.name)),
+            _ => daemon_set.map(|set| ("DaemonSet", &set.name)),
         };
         let component = metadata.labels.get("component");
         let image = pod
@@ -163,10 +181,10 @@ impl From<Stored> for Pod {
         let image = image.filter(|_| {
             mirror.is_some()
                 && metadata.namespace == "kube-system"
-                && component.is_some_and(|name| COMPONENTS.contains(&name.as_str()))
+                && component.is_some_and(|name| CONTROL_PLANE_COMPONENTS.contains(&name.as_str()))
         });
-        let state = pod.status.in_words();
-        let ready = Condition::ready_of(pod.status.conditions);
+        let state = pod.status.describe();
+        let ready = ObjectCondition::find_ready(pod.status.conditions);
         let containers = pod.status.container_statuses.iter();
         let starts = containers
             .clone()
@@ -183,7 +201,7 @@ impl From<Stored> for Pod {
             controller: controller.map(|owner| owner.uid.clone()),
             has_built_in_controller: controller
                 .is_some_and(|owner| BUILT_IN_CONTROLLERS.contains(&owner.kind.as_str())),
-            is_node_bound: mirror.is_some() || is_live && set.is_some(),
+            is_node_bound: mirror.is_some() || is_live && daemon_set.is_some(),
             is_unmanaged: is_live && controller.is_none() && !is_ours,
             has_local_data: is_live && volumes.clone().any(|item| item["emptyDir"].is_object()),
             volumes: volumes
@@ -199,7 +217,8 @@ impl From<Stored> for Pod {
     }
 }
 
-/// A tag has `_` for the `+` of a version, and a digest may follow it.
+/// Returns the version in the tag of `image`. A tag has `_` in place of a version's `+`, and a
+/// digest may follow it.
 fn version_in(image: &str) -> Option<Kubernetes> {
     let (_, tag) = image.split('@').next()?.rsplit_once(':')?;
     tag.replace('_', "+").parse().ok()
@@ -212,7 +231,8 @@ impl Object for Pod {
 }
 
 impl Pod {
-    /// The role of a static pod begins with this. A baseline stores roles, so it must not change.
+    /// The role of a static pod begins with this text. A baseline stores roles, so the text must
+    /// not change.
     const STATIC: &str = "static pod";
 
     /// Whether `role` is that of a static pod, and not that of a DaemonSet's pod.
@@ -220,16 +240,18 @@ impl Pod {
         role.starts_with(Self::STATIC)
     }
 
+    /// Returns the path with which to list or watch the pods on `node`.
     pub fn on(node: &str) -> String {
         format!("/api/v1/pods?fieldSelector=spec.nodeName={node}")
     }
 
+    /// Returns the pod's name in the form `NAMESPACE/NAME`.
     pub fn full_name(&self) -> String {
         format!("{}/{}", self.namespace, self.name)
     }
 
-    /// Its state and, if the client may read them, its last warning. Only an Event
-    /// says why a pod's network could not be set up.
+    /// Describes the pod's state, and adds its last warning if the client may read Events. Only an
+    /// Event says why a pod's network could not be set up.
     pub fn explain(&self, client: &Client) -> String {
         let events = Self::warnings(client, &self.namespace, &self.kubelet_uid).unwrap_or_default();
         match events["items"].as_array().and_then(|all| all.last()) {
@@ -238,6 +260,7 @@ impl Pod {
         }
     }
 
+    /// Lists the Events about the object with this `uid`, except those of the type `Normal`.
     pub fn warnings(client: &Client, namespace: &str, uid: &str) -> Result<Value> {
         let query = format!(
             "fieldSelector=type!=Normal,involvedObject.uid={}",
@@ -248,8 +271,9 @@ impl Pod {
             .json()
     }
 
-    /// Returns why it was refused, if it was. A kubelet is refused a pod that is
-    /// gone, so only the next list says what a refusal meant.
+    /// Asks the apiserver to evict the pod. If the apiserver refuses, this returns its message. A
+    /// kubelet is also refused the eviction of a pod that is gone, so only the next list of pods
+    /// shows what a refusal meant.
     pub fn evict(&self, client: &Client) -> Result<Option<String>> {
         let eviction = json!({
             "apiVersion": "policy/v1",
@@ -261,7 +285,7 @@ impl Pod {
             "/api/v1/namespaces/{}/pods/{}/eviction",
             self.namespace, self.name
         );
-        let answer = client.create_once(&path, &eviction)?;
+        let answer = client.create_without_retry(&path, &eviction)?;
         let is_refused = !answer.status.is_success() && answer.status != StatusCode::NOT_FOUND;
         Ok(is_refused.then(|| answer.message()))
     }

@@ -1,4 +1,4 @@
-//! The OSUpgradeProgress: one node's account of one OSUpgrade.
+//! The progress object (OSUpgradeProgress), which holds one node's status for one OSUpgrade.
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,7 @@ use crate::text;
 
 const MAX_MESSAGE: usize = 1024;
 
+/// The `phase` of a progress object. docs/status.md explains each value.
 #[derive(Clone, Copy, Debug, PartialEq, Hash, Serialize, Deserialize)]
 pub enum ProgressPhase {
     Pending,
@@ -50,59 +51,69 @@ impl ProgressPhase {
         ]
     };
 
+    /// Whether a node in this phase has nothing more to do for the OSUpgrade.
     pub fn is_final(self) -> bool {
         matches!(self, Self::Completed | Self::Skipped | Self::Failed)
     }
 }
 
-/// Serializes as a merge patch: `None` clears a field.
+/// The status that a node writes to its progress object. It serializes as a merge patch, in which
+/// `None` clears a field.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ProgressStatus {
     pub phase: ProgressPhase,
     pub reason: Option<Reason>,
     pub message: String,
+    /// The version that the node runs now.
     pub current_version: Option<Version>,
+    /// How much of the present phase is done.
     pub percent: Option<u8>,
-    /// `None` leaves these fields as they are: during a trial the node knows
-    /// only its own record.
+    /// The node's plan. `None` leaves the stored plan as it is, which is needed during a trial,
+    /// when the node knows only its own slot record.
     #[serde(flatten)]
     pub planned: Option<PlanFields>,
 }
 
 impl ProgressStatus {
-    /// Comparable with [`ProgressObject::stage`].
-    pub fn stage(&self) -> Value {
+    /// Returns the phase and the reason, in the form of [`ProgressObject::phase_and_reason`].
+    pub fn phase_and_reason(&self) -> Value {
         json!([self.phase, self.reason])
     }
 
-    /// Whether an attempt went wrong, and so is news even if the last did too.
-    pub fn is_setback(&self) -> bool {
+    /// Whether the status reports that an attempt has gone wrong. Such a status is worth an Event
+    /// even if the previous attempt went wrong in the same way.
+    pub fn is_failed_attempt(&self) -> bool {
         let is_fault = |reason: Reason| reason.is_transient() && !reason.is_waiting();
         self.phase == ProgressPhase::Failed || self.reason.is_some_and(is_fault)
     }
 }
 
+/// The fields of a progress object's status that say what the node plans to install.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PlanFields {
+    /// The version at the end of the upgrade path.
     pub target_version: Option<Version>,
+    /// The versions that the node has yet to install, in order.
     pub planned_path: Option<Vec<Version>>,
+    /// The generation of the OSUpgrade's spec that the status is about.
     pub source_generation: i64,
 }
 
+/// This node's progress object for one OSUpgrade, as it was last read or written.
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct ProgressObject {
     metadata: Metadata,
-    spec: Spec,
-    /// As it is stored, to compare with a merge patch.
+    spec: ProgressSpec,
+    /// The status exactly as it is stored, so that it can be compared with a merge patch.
     status: Value,
 }
 
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Spec {
+struct ProgressSpec {
     node_name: String,
     source_ref: SourceRef,
 }
@@ -119,23 +130,25 @@ impl Object for ProgressObject {
 }
 
 impl ProgressObject {
-    /// The query for a watch of one node's object.
+    /// Returns the path with which to watch only the progress object of `node` for `upgrade`.
     pub fn only(namespace: &str, upgrade: &str, node: &str) -> String {
         let (collection, name) = (collection(namespace), object_name(upgrade, node));
         format!("{collection}?fieldSelector=metadata.name={name}")
     }
 
-    /// Adopts this node's object, or creates it.
+    /// Returns this node's progress object for `upgrade`. The object is created if it does not
+    /// exist, and is made to belong to `upgrade` if it does.
     pub fn open(client: &Client, namespace: &str, upgrade: &Upgrade) -> Result<Self> {
         if let Some(object) = Self::find(client, namespace, upgrade)? {
-            return Ok(object.owned_by(client, upgrade));
+            return Ok(object.set_owner(client, upgrade));
         }
         let mut object = new_object(&upgrade.name, &client.node_name()?);
         object["metadata"]["ownerReferences"] = json!([upgrade.as_owner()]);
         client.create(&collection(namespace), &object)?.json()
     }
 
-    /// Fails if the name is taken by someone else's.
+    /// Reads this node's progress object for `upgrade`, or returns `None` if there is none. Fails
+    /// if the object of that name belongs to another node or another OSUpgrade.
     pub fn find(client: &Client, namespace: &str, upgrade: &Upgrade) -> Result<Option<Self>> {
         let (source, node) = (&upgrade.name, client.node_name()?);
         let name = object_name(source, &node);
@@ -155,14 +168,15 @@ impl ProgressObject {
         Ok(Some(object))
     }
 
-    /// An adopted object, too, should go away with its OSUpgrade. If this
-    /// fails, the next pass tries again.
-    fn owned_by(mut self, client: &Client, upgrade: &Upgrade) -> Self {
+    /// Makes `upgrade` the owner of an existing object, so that the object is deleted with it. A
+    /// failure is ignored, because the next pass tries again.
+    fn set_owner(mut self, client: &Client, upgrade: &Upgrade) -> Self {
         let (owner, mut owners) = (upgrade.as_owner(), self.metadata.owner_references.clone());
         if owners.iter().any(|present| present.uid == owner.uid) {
             return self;
         }
-        // What it says is about another OSUpgrade, whose generation may have the same number.
+        // The stored status is about another OSUpgrade, whose generation may have the same number
+        // as this one's.
         if self.generation().is_some() {
             let patch = json!({"status": {"sourceGeneration": null}});
             let path = format!("{}/status", self.path());
@@ -187,17 +201,18 @@ impl ProgressObject {
         )
     }
 
-    /// Writes `status`, unless the object says so already. The patch is
-    /// conditional, so it cannot land on an object that has been replaced.
+    /// Writes `status`, unless the object has that status already. The patch names the object's
+    /// `resourceVersion`, so it cannot change an object that has been replaced.
     pub fn update(mut self, client: &Client, status: &ProgressStatus) -> Result<Self> {
         let mut wanted = serde_json::to_value(status)?;
         wanted["message"] = text::excerpt(&status.message, MAX_MESSAGE).into();
-        // What a trial saw is lost at the reboot, except from here.
+        // The stored message may have details of the failed trial that the board has lost in the
+        // reboot, so that message is kept.
         let stored = self.status["message"].as_str().unwrap_or_default();
         if status.reason == Some(Reason::RolledBack) && stored.starts_with(&status.message) {
             wanted["message"] = stored.into();
         }
-        if self.says(&wanted) {
+        if self.has_fields(&wanted) {
             return Ok(self);
         }
         let now = clock::timestamp();
@@ -218,41 +233,47 @@ impl ProgressObject {
             .patch(&format!("{}/status", self.path()), &patch)?
             .json()?;
         ensure!(
-            self.says(&wanted),
+            self.has_fields(&wanted),
             "the apiserver dropped part of the status; apply `slotup manifests` again"
         );
         Ok(self)
     }
 
-    /// The stored phase and reason.
-    pub fn stage(&self) -> Value {
+    /// Returns the stored phase and reason.
+    pub fn phase_and_reason(&self) -> Value {
         json!([self.status["phase"], self.status["reason"]])
     }
 
+    /// Returns the generation of the OSUpgrade's spec that the stored status is about.
     pub fn generation(&self) -> Option<i64> {
         self.status["sourceGeneration"].as_i64()
     }
 
+    /// Whether the stored phase is a final one.
     pub fn has_ended(&self) -> bool {
         ProgressPhase::deserialize(&self.status["phase"]).is_ok_and(ProgressPhase::is_final)
     }
 
-    /// By the fields that every CRD stores as they are sent.
-    pub fn says_in_short(&self, status: &ProgressStatus) -> bool {
-        self.stage() == status.stage()
+    /// Whether the object has the phase, the reason and the running version of `status`. Only these
+    /// are compared, because every version of the CRD stores them as they are sent.
+    pub fn agrees_with(&self, status: &ProgressStatus) -> bool {
+        self.phase_and_reason() == status.phase_and_reason()
             && self.status["currentVersion"] == json!(status.current_version)
     }
 
-    fn says(&self, status: &Value) -> bool {
+    /// Whether each field of `status` has the same value in the stored status.
+    fn has_fields(&self, status: &Value) -> bool {
         let mut fields = status.as_object().into_iter().flatten();
         fields.all(|(key, value)| self.status[key] == *value)
     }
 }
 
+/// Returns the path of the progress objects in `namespace`.
 pub fn collection(namespace: &str) -> String {
     format!("/apis/{API_VERSION}/namespaces/{namespace}/osupgradeprogresses")
 }
 
+/// Returns a new progress object of `node` for `upgrade`, with no owner and no status.
 pub fn new_object(upgrade: &str, node: &str) -> Value {
     json!({
         "apiVersion": API_VERSION,
@@ -262,7 +283,7 @@ pub fn new_object(upgrade: &str, node: &str) -> Value {
     })
 }
 
-/// `<upgrade>-<node>`, ending in a hash where that would be too long.
+/// Returns `<upgrade>-<node>`. If that is too long for a name, its end is replaced by a hash.
 fn object_name(upgrade: &str, node: &str) -> String {
     let name = format!("{upgrade}-{node}");
     match name.get(..244).filter(|_| name.len() > 253) {

@@ -1,5 +1,5 @@
-//! Sends statuses and Events from a thread of its own, so that a slow or absent
-//! apiserver holds up no write, reboot or fallback.
+//! Sends statuses and Events from a thread of its own, so that a slow or unreachable apiserver does
+//! not hold up a write, a reboot or a fallback.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::mpsc::{self, Receiver, SyncSender};
@@ -19,29 +19,34 @@ use crate::wait::{self, Backoff, Deadline, TICK, locked};
 /// The least time between two reports that differ only in their percentage.
 const PERCENT_INTERVAL: Duration = Duration::from_secs(5);
 
-/// Far more than one pass makes.
+/// At most this many Events wait to be sent. One pass makes far fewer.
 const MAX_UNSENT_EVENTS: usize = 50;
 
 /// A status, and the OSUpgrade that it is about.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
-    /// All that a slot record remembers across a reboot.
+    /// The tag of the OSUpgrade. After a reboot, the slot record knows nothing else about it.
     pub upgrade: Tag,
     pub status: ProgressStatus,
     pub mode: Mode,
 }
 
+/// The conditions under which a report is written to the progress object.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Mode {
+    /// The report replaces any stored status.
     Always,
-    /// A final status stays as it is, unless it is about an earlier spec.
+    /// The report replaces a final status only if that is about another generation of this
+    /// OSUpgrade's spec.
     UnlessEnded(Upgrade),
-    /// No object is made for this one, and only `Completed` replaces a final status.
+    /// The report is written only if the progress object exists already. It replaces a final status
+    /// only if it says `Completed`, and that status is about another generation of this OSUpgrade's
+    /// spec.
     IfBegun(Upgrade),
 }
 
 impl Report {
-    /// Whether it replaces a final status about this generation of the spec.
+    /// Whether this report may replace a final status that is about this `generation` of the spec.
     pub fn outdates(&self, generation: Option<i64>) -> bool {
         match &self.mode {
             Mode::Always => true,
@@ -53,62 +58,73 @@ impl Report {
     }
 }
 
+/// The handle by which reports are passed to the thread that sends them. The thread ends after this
+/// handle is dropped.
 pub struct Reporter {
-    mailbox: Arc<Mutex<Mailbox>>,
-    /// Not `unpark`, whose token any channel inside the HTTP client may use up.
-    bell: SyncSender<()>,
+    queue: Arc<Mutex<ReportQueue>>,
+    /// This channel wakes the thread. `unpark` would not do, because any channel inside the HTTP
+    /// client may use up its token.
+    wake_sender: SyncSender<()>,
 }
 
+/// The state that the [`Reporter`] shares with its thread. Each map is keyed by the tag of an
+/// OSUpgrade.
 #[derive(Default)]
-struct Mailbox {
+struct ReportQueue {
+    /// The last report that was accepted for each OSUpgrade, and the time at which it was posted.
     posted: BTreeMap<Tag, (Report, Instant)>,
-    /// Only the latest status of each OSUpgrade is worth sending.
+    /// The reports that have yet to be sent. Only the latest one for each OSUpgrade is kept.
     unsent: BTreeMap<Tag, Report>,
-    /// Every change of phase or reason is worth an Event.
-    transitions: VecDeque<Report>,
+    /// The reports that have yet to become Events. Each change of phase or reason gets an Event.
+    unsent_events: VecDeque<Report>,
+    /// The progress objects, as they were last read or written.
     objects: BTreeMap<Tag, ProgressObject>,
-    /// Why something is still unsent.
-    trouble: Option<String>,
+    /// The transient error that has kept a report from being sent.
+    last_error: Option<String>,
 }
 
 impl Reporter {
-    /// `on_change` hears of each new phase, reason or generation that has arrived.
+    /// Starts the thread. It calls `on_change` with the OSUpgrade's tag whenever it has stored a
+    /// new phase, reason or generation.
     pub fn spawn(
         client: Client,
         namespace: String,
         on_change: impl Fn(Tag) + Send + 'static,
     ) -> Self {
-        let mailbox = Arc::default();
-        let sender = Sender {
+        let queue = Arc::default();
+        let sender = ReportSender {
             client,
             namespace,
-            mailbox: Arc::downgrade(&mailbox),
-            announced: BTreeMap::new(),
+            queue: Arc::downgrade(&queue),
+            last_recorded: BTreeMap::new(),
             on_change: Box::new(on_change),
         };
-        let (bell, rings) = mpsc::sync_channel(1);
-        thread::spawn(move || sender.work(&rings));
-        Self { mailbox, bell }
+        let (wake_sender, wakeups) = mpsc::sync_channel(1);
+        thread::spawn(move || sender.work(&wakeups));
+        Self { queue, wake_sender }
     }
 
-    /// Takes over an object that the caller has just read.
+    /// Caches a progress object that the caller has just read. The next report about `upgrade` is
+    /// then queued even if it equals the last one.
     pub fn adopt(&self, upgrade: Tag, object: ProgressObject) {
-        let mut mailbox = locked(&self.mailbox);
-        mailbox.posted.remove(&upgrade);
-        mailbox.objects.insert(upgrade, object);
+        let mut queue = locked(&self.queue);
+        queue.posted.remove(&upgrade);
+        queue.objects.insert(upgrade, object);
     }
 
-    /// Returns at once.
+    /// Queues `report`, and returns without waiting. A report is dropped if it repeats the last
+    /// one, if only its percentage has changed and the last one is recent, or if it may not replace
+    /// the last one's final status.
     pub fn post(&self, mut report: Report) {
-        let (tag, mailbox) = (report.upgrade, &mut *locked(&self.mailbox));
-        let mut is_transition = report.mode == Mode::Always;
-        if let Some((last, when)) = mailbox.posted.get(&tag) {
+        let (tag, queue) = (report.upgrade, &mut *locked(&self.queue));
+        let mut needs_event = report.mode == Mode::Always;
+        if let Some((last, when)) = queue.posted.get(&tag) {
             let generation = last
                 .status
                 .planned
                 .as_ref()
                 .map(|plan| plan.source_generation);
-            let stays = last.status.phase.is_final() && !report.outdates(generation);
+            let keeps_final_status = last.status.phase.is_final() && !report.outdates(generation);
             let (last, status) = (&last.status, &mut report.status);
             status.planned = status.planned.take().or(last.planned.clone());
             let percent = match when.elapsed() < PERCENT_INTERVAL {
@@ -120,134 +136,139 @@ impl Reporter {
                     percent,
                     ..last.clone()
                 })
-                || stays
+                || keeps_final_status
             {
                 return;
             }
-            is_transition &= last.stage() != status.stage();
+            needs_event &= last.phase_and_reason() != status.phase_and_reason();
         }
-        if is_transition && mailbox.transitions.len() < MAX_UNSENT_EVENTS {
-            mailbox.transitions.push_back(report.clone());
+        if needs_event && queue.unsent_events.len() < MAX_UNSENT_EVENTS {
+            queue.unsent_events.push_back(report.clone());
         }
-        mailbox.posted.insert(tag, (report.clone(), Instant::now()));
-        mailbox.unsent.insert(tag, report);
-        _ = self.bell.try_send(());
+        queue.posted.insert(tag, (report.clone(), Instant::now()));
+        queue.unsent.insert(tag, report);
+        _ = self.wake_sender.try_send(());
     }
 
-    /// Sends the last status again if the object, as a watch has `seen` it, has
-    /// been deleted or changed by someone else. Returns whether it has.
+    /// Sends the last status again if someone else has deleted or changed the progress object.
+    /// `seen` is the object as a watch shows it. Returns whether the status is being sent again.
     pub fn correct(&self, upgrade: Tag, seen: Option<&ProgressObject>) -> bool {
-        let mailbox = &mut *locked(&self.mailbox);
-        if let Some((report, _)) = mailbox.posted.get(&upgrade)
-            && !mailbox.unsent.contains_key(&upgrade)
-            && (seen.is_none() || seen != mailbox.objects.get(&upgrade))
-            && seen.is_none_or(|seen| !seen.says_in_short(&report.status))
+        let queue = &mut *locked(&self.queue);
+        if let Some((report, _)) = queue.posted.get(&upgrade)
+            && !queue.unsent.contains_key(&upgrade)
+            && (seen.is_none() || seen != queue.objects.get(&upgrade))
+            && seen.is_none_or(|seen| !seen.agrees_with(&report.status))
         {
-            mailbox.objects.remove(&upgrade);
-            mailbox.unsent.insert(upgrade, report.clone());
-            _ = self.bell.try_send(());
+            queue.objects.remove(&upgrade);
+            queue.unsent.insert(upgrade, report.clone());
+            _ = self.wake_sender.try_send(());
             return true;
         }
         false
     }
 
-    /// Waits until all that was posted has arrived or been refused for good.
+    /// Waits until every report has been stored, or refused with a lasting error. Fails if a status
+    /// is still unsent after `timeout`, or soon after the work is cancelled.
     pub fn flush(&self, timeout: Duration) -> Result<()> {
         let deadline = Deadline::after(timeout);
         let grace = Deadline::after(Duration::from_secs(1));
-        // Cuts a back-off short: the apiserver may just have come back.
-        _ = self.bell.try_send(());
+        // This cuts the thread's back-off short, because the apiserver may just have come back.
+        _ = self.wake_sender.try_send(());
         loop {
             let is_late = deadline.has_passed() || wait::is_cancelled() && grace.has_passed();
-            let mailbox = locked(&self.mailbox);
-            if mailbox.unsent.is_empty() && (is_late || mailbox.transitions.is_empty()) {
+            let queue = locked(&self.queue);
+            if queue.unsent.is_empty() && (is_late || queue.unsent_events.is_empty()) {
                 return Ok(());
             }
             if is_late {
-                let trouble = mailbox.trouble.as_deref();
-                let trouble = trouble.unwrap_or("the apiserver does not answer");
-                fail!(ApiserverUnavailable, "status not reported: {trouble}");
+                let last_error = queue.last_error.as_deref();
+                let last_error = last_error.unwrap_or("the apiserver does not answer");
+                fail!(ApiserverUnavailable, "status not reported: {last_error}");
             }
-            drop(mailbox);
+            drop(queue);
             thread::sleep(TICK / 5);
         }
     }
 }
 
-/// The thread's side.
-struct Sender {
+/// The state of the thread that sends the reports.
+struct ReportSender {
     client: Client,
     namespace: String,
-    mailbox: Weak<Mutex<Mailbox>>,
-    /// The phase and reason that the cluster last heard, from any process.
-    announced: BTreeMap<Tag, Value>,
+    queue: Weak<Mutex<ReportQueue>>,
+    /// For each OSUpgrade, the phase and reason that were last reported to the cluster, by this
+    /// process or an earlier one.
+    last_recorded: BTreeMap<Tag, Value>,
     on_change: Box<dyn Fn(Tag) + Send>,
 }
 
-impl Sender {
-    fn work(mut self, rings: &Receiver<()>) {
+impl ReportSender {
+    fn work(mut self, wakeups: &Receiver<()>) {
         let mut backoff = Backoff::new();
-        while let Some(mailbox) = self.mailbox.upgrade() {
-            let (unsent, transitions) = {
-                let mailbox = locked(&mailbox);
-                (mailbox.unsent.clone(), mailbox.transitions.clone())
+        while let Some(queue) = self.queue.upgrade() {
+            let (unsent, unsent_events) = {
+                let queue = locked(&queue);
+                (queue.unsent.clone(), queue.unsent_events.clone())
             };
             let mut all_sent = true;
             for report in unsent.values() {
-                all_sent &= self.deliver(&mailbox, report);
+                all_sent &= self.deliver(&queue, report);
             }
-            for report in transitions.iter().filter(|_| all_sent) {
-                self.announce(report.upgrade, &report.status);
-                locked(&mailbox).transitions.pop_front();
+            for report in unsent_events.iter().filter(|_| all_sent) {
+                self.record_event(report.upgrade, &report.status);
+                locked(&queue).unsent_events.pop_front();
             }
-            drop(mailbox);
+            drop(queue);
             if all_sent {
                 backoff.reset();
-                _ = rings.recv();
+                _ = wakeups.recv();
             } else {
-                _ = rings.recv_timeout(backoff.next_pause());
+                _ = wakeups.recv_timeout(backoff.next_pause());
             }
         }
     }
 
-    /// An Event gets one try, and only if its OSUpgrade still exists.
-    fn announce(&mut self, upgrade: Tag, status: &ProgressStatus) {
-        if let Some(last) = self.announced.get_mut(&upgrade)
-            && (std::mem::replace(last, status.stage()) != status.stage() || status.is_setback())
+    /// Records `status` as an Event, if it has a new phase or reason or reports a failed attempt.
+    /// This is tried only once, and only if the OSUpgrade still exists.
+    fn record_event(&mut self, upgrade: Tag, status: &ProgressStatus) {
+        if let Some(last) = self.last_recorded.get_mut(&upgrade)
+            && (std::mem::replace(last, status.phase_and_reason()) != status.phase_and_reason()
+                || status.is_failed_attempt())
             && let Err(error) = event::record(&self.client, upgrade, status)
         {
             debug!("cannot record an Event: {error:#}");
         }
     }
 
-    /// Whether there is no need to try again.
-    fn deliver(&mut self, mailbox: &Mutex<Mailbox>, report: &Report) -> bool {
+    /// Tries to send `report`. Returns `false` if it has to be tried again.
+    fn deliver(&mut self, queue: &Mutex<ReportQueue>, report: &Report) -> bool {
         let tag = report.upgrade;
-        let known = locked(mailbox).objects.remove(&tag);
+        let known = locked(queue).objects.remove(&tag);
         let sent = self.send(known, report);
-        let mut mailbox = locked(mailbox);
+        let mut queue = locked(queue);
         match sent {
             Ok(object) => {
-                mailbox.objects.extend(object.map(|object| (tag, object)));
-                mailbox.trouble = None;
+                queue.objects.extend(object.map(|object| (tag, object)));
+                queue.last_error = None;
             }
             Err(error) if Reason::of(&error).is_transient() => {
-                let trouble = format!("{error:#}");
-                if mailbox.trouble.replace(trouble.clone()).is_none() {
-                    warn!("cannot report yet: {trouble}");
+                let last_error = format!("{error:#}");
+                if queue.last_error.replace(last_error.clone()).is_none() {
+                    warn!("cannot report yet: {last_error}");
                 }
                 return false;
             }
             Err(error) => warn!("cannot report: {error:#}"),
         }
-        if mailbox.unsent.get(&tag) == Some(report) {
-            mailbox.unsent.remove(&tag);
+        if queue.unsent.get(&tag) == Some(report) {
+            queue.unsent.remove(&tag);
         }
         true
     }
 
-    /// After any failure the object is read again, since the outcome of the
-    /// request is unknown. Returns it, if later reports are to be expected.
+    /// Writes `report` to its progress object, and returns that object if more reports are expected
+    /// for it. `known` is the cached object, if there is one. A failure leaves no object in the
+    /// cache, because the outcome of the request is unknown, so the next attempt reads it again.
     fn send(
         &mut self,
         known: Option<ProgressObject>,
@@ -270,22 +291,24 @@ impl Sender {
         let Some(object) = object else {
             return Ok(None);
         };
-        let is_last_word = report.mode != Mode::Always;
+        let is_last_report = report.mode != Mode::Always;
         if object.has_ended() && !report.outdates(object.generation()) {
             return Ok(None);
         }
-        let before = (object.stage(), object.generation());
-        if is_last_word {
-            self.announced.remove(&tag);
+        let before = (object.phase_and_reason(), object.generation());
+        if is_last_report {
+            self.last_recorded.remove(&tag);
         }
-        self.announced.entry(tag).or_insert(object.stage());
+        self.last_recorded
+            .entry(tag)
+            .or_insert(object.phase_and_reason());
         let object = object.update(client, &report.status)?;
-        if (object.stage(), object.generation()) != before {
+        if (object.phase_and_reason(), object.generation()) != before {
             (self.on_change)(tag);
         }
-        if is_last_word {
-            self.announce(tag, &report.status);
+        if is_last_report {
+            self.record_event(tag, &report.status);
         }
-        Ok(Some(object).filter(|_| !is_last_word))
+        Ok(Some(object).filter(|_| !is_last_report))
     }
 }

@@ -1,4 +1,4 @@
-//! The status of an OSUpgrade: what all its nodes amount to.
+//! The summary, which is the `status` of an OSUpgrade. It sums up the progress of all nodes.
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -8,19 +8,22 @@ use ureq::http::StatusCode;
 use super::object::Object;
 use super::{Client, Upgrade, upgrade};
 
-/// Serializes as a merge patch: `None` clears a field.
+/// The `status` of an OSUpgrade. It serializes as a merge patch, in which `None` clears a field.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Summary {
+    /// The generation of the OSUpgrade's spec that this summary is about.
     pub observed_generation: i64,
     pub nodes: Counts,
     pub conditions: Vec<Condition>,
     /// The node that watches the others, and keeps this summary current.
     #[serde(rename = "keeper")]
     pub leader: Option<String>,
+    /// The node that the rollout is waiting for, if one is absent.
     pub absent: Option<Absence>,
 }
 
+/// How many nodes an OSUpgrade selects, and how many of those are updated or have failed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Counts {
@@ -29,6 +32,7 @@ pub struct Counts {
     pub failed: usize,
 }
 
+/// One of the conditions in a summary. There is one for each [`RolloutState`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Condition {
@@ -36,19 +40,21 @@ pub struct Condition {
     pub status: String,
     pub reason: String,
     pub message: String,
-    /// `kubectl wait` goes by this.
+    /// The generation of the spec that this condition is about. `kubectl wait` ignores a condition
+    /// about an earlier generation.
     pub observed_generation: i64,
     pub last_transition_time: String,
 }
 
-/// A node that the rollout waits for, and since when by the apiserver's clock.
+/// A node that the rollout is waiting for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Absence {
     pub node: String,
+    /// The time since which the rollout has waited, by the apiserver's clock, in RFC 3339.
     pub since: String,
 }
 
-/// Each is the one condition that is true.
+/// The state of a rollout. A summary has a condition for each state, and one of them is true.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RolloutState {
     Ready,
@@ -66,6 +72,7 @@ impl Summary {
         self.conditions.iter().find(|one| one.r#type == name)
     }
 
+    /// Returns the state whose condition is true, if there is one.
     pub fn state(&self) -> Option<RolloutState> {
         let is_true =
             |which: &RolloutState| self.condition(*which).is_some_and(|it| it.status == "True");
@@ -73,18 +80,19 @@ impl Summary {
     }
 }
 
-/// An OSUpgrade with its status, which is no part of any decision.
+/// An OSUpgrade together with its summary. [`Upgrade`] leaves the summary out, because no decision
+/// about an update depends on it.
 #[derive(Clone, PartialEq, Deserialize)]
-#[serde(from = "upgrade::Stored")]
+#[serde(from = "upgrade::StoredUpgrade")]
 pub struct UpgradeWithSummary {
     pub upgrade: Upgrade,
     pub resource_version: String,
-    /// `None` under a CRD that has no status.
+    /// The summary, or `None` if the cluster has a CRD without a `status`.
     pub summary: Option<Summary>,
 }
 
-impl From<upgrade::Stored> for UpgradeWithSummary {
-    fn from(stored: upgrade::Stored) -> Self {
+impl From<upgrade::StoredUpgrade> for UpgradeWithSummary {
+    fn from(stored: upgrade::StoredUpgrade) -> Self {
         let read = |status: &Value| Summary::deserialize(status).unwrap_or_default();
         Self {
             resource_version: stored.metadata.resource_version.clone(),
@@ -101,7 +109,8 @@ impl Object for UpgradeWithSummary {
 }
 
 impl UpgradeWithSummary {
-    /// `None` if the object has gone or changed since it was read, so that an older view
+    /// Writes `summary`, and returns the OSUpgrade as it is afterwards. If the object has changed
+    /// or gone since it was read, this writes nothing and returns `None`, so that an older summary
     /// never overwrites a newer one.
     pub fn store(&self, client: &Client, summary: &Summary) -> Result<Option<Self>> {
         let path = format!("{}/{}/status", Upgrade::COLLECTION, self.upgrade.name);

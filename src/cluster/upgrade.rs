@@ -1,4 +1,4 @@
-//! The OSUpgrade: the version that a set of nodes should run.
+//! The OSUpgrade, which says what version a set of nodes should run.
 
 use std::sync::Arc;
 
@@ -8,34 +8,38 @@ use serde_json::Value;
 use super::object::{Metadata, Object, Owner};
 use crate::release::{API_VERSION, Selector, SoakTimes, Spec, Tag};
 
-/// One that cannot be read keeps the message, so that it stops no other.
+/// An OSUpgrade without its status. A part that cannot be parsed holds the error message instead,
+/// so that one invalid OSUpgrade does not keep the others from being listed.
 #[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
-#[serde(from = "Stored")]
+#[serde(from = "StoredUpgrade")]
 pub struct Upgrade {
     pub name: String,
     pub uid: String,
-    /// How a slot record remembers it.
+    /// The tag of the UID, by which a slot record refers to this OSUpgrade.
     pub tag: Tag,
     pub generation: i64,
-    /// RFC 3339 in UTC, which sorts as text.
+    /// The time of creation, in RFC 3339 and in UTC, so that it can be sorted as text.
     pub created: String,
+    /// Whether the object is being deleted.
     pub is_deleted: bool,
     pub selector: Result<Selector, String>,
-    /// It holds even where the rest of the spec cannot be read.
+    /// The soak times. They are parsed by themselves, so that they apply even if the rest of the
+    /// spec is invalid.
     pub soak: SoakTimes,
     pub spec: Result<Arc<Spec>, String>,
 }
 
+/// An OSUpgrade in the form in which the apiserver sends it.
 #[derive(Deserialize)]
-pub(super) struct Stored {
+pub(super) struct StoredUpgrade {
     pub metadata: Metadata,
     #[serde(default)]
     spec: Value,
     pub status: Option<Value>,
 }
 
-impl From<Stored> for Upgrade {
-    fn from(Stored { metadata, spec, .. }: Stored) -> Self {
+impl From<StoredUpgrade> for Upgrade {
+    fn from(StoredUpgrade { metadata, spec, .. }: StoredUpgrade) -> Self {
         let name = metadata.name;
         Self {
             tag: Tag::of(&metadata.uid),
@@ -64,7 +68,7 @@ impl Object for Upgrade {
 impl Upgrade {
     pub const COLLECTION: &str = "/apis/monok8s.io/v1alpha1/osupgrades";
 
-    /// One that is in no cluster.
+    /// Returns an OSUpgrade that is not stored in any cluster, such as one that `--from` names.
     pub fn of(spec: Result<Spec, String>) -> Self {
         Self {
             name: String::new(),

@@ -11,10 +11,11 @@ use super::Client;
 pub enum Volume {
     /// The pod's own spec describes the volume, so its name in `volumesInUse` is known.
     Named(String),
+    /// The pod uses the volume through a claim, which has to be read to find the volume's name.
     Claimed(Claim),
 }
 
-/// A PersistentVolumeClaim.
+/// The namespace and the name of a PersistentVolumeClaim.
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub struct Claim {
     pub namespace: String,
@@ -35,8 +36,9 @@ impl Volume {
 }
 
 impl Claim {
-    /// Returns the name that the claim's volume has in `volumesInUse`, if it has one. A node
-    /// may read the claims and volumes of its own pods, and is refused those that are gone.
+    /// Returns the name that the claim's volume has in `volumesInUse`, if it has one. A node may
+    /// read the claims and volumes of its own pods. It gets a 403 for those that are gone, so a 403
+    /// counts as "not found".
     pub fn name_in_use(&self, client: &Client) -> Result<Option<String>> {
         let spec_at = |path: String| -> Result<Value> {
             let answer = client.get(&path)?;
@@ -57,7 +59,8 @@ impl Claim {
     }
 }
 
-/// Spells the name as the kubelet's three plugins that attach volumes do.
+/// Returns the name that the volume in `source` has in `volumesInUse`. The kubelet has three
+/// plugins that attach volumes, and each spells the name in its own way.
 fn name_in_use(source: &Value) -> Option<String> {
     let (csi, iscsi, fc) = (&source["csi"], &source["iscsi"], &source["fc"]);
     let list = |items: &Value| {

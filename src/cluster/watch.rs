@@ -1,4 +1,4 @@
-//! Following some objects by list and watch.
+//! Keeps a set of objects up to date, by listing them and then watching them for changes.
 
 use std::io::{BufRead, BufReader, Read};
 use std::time::{Duration, Instant};
@@ -13,14 +13,15 @@ use super::Client;
 use super::object::{Listing, Object};
 use crate::wait::{self, Backoff};
 
-/// etcd stores no object of even half this size.
+/// The greatest size of one line of a watch. etcd stores no object of even half this size.
 const MAX_LINE: u64 = 4 << 20;
 
-/// A watch that has lasted this long was no failure.
-const HEALTHY: Duration = Duration::from_secs(30);
+/// A watch that has lasted this long has worked, so the next one starts without a long pause.
+const MIN_HEALTHY_DURATION: Duration = Duration::from_secs(30);
 
-/// Passes the objects at `path` to `on_change` whenever the fields that are kept of them change,
-/// until it is cancelled. After any failure, a 410 among them, it lists the objects again.
+/// Passes the objects at `path` to `on_change`, at first and whenever the fields that `T` keeps of
+/// them change, until the work is cancelled. After any failure, including a 410, it lists the
+/// objects again.
 pub fn watch<T: Object>(client: &Client, path: &str, on_change: impl Fn(Listing<T>)) {
     let send = |items: &[T], version: &str| {
         let (items, version) = (items.to_vec(), version.into());
@@ -31,13 +32,14 @@ pub fn watch<T: Object>(client: &Client, path: &str, on_change: impl Fn(Listing<
         let start = Instant::now();
         let Err(error) = follow(client, path, &send);
         debug!("watching {path}: {error:#}");
-        if start.elapsed() > HEALTHY {
+        if start.elapsed() > MIN_HEALTHY_DURATION {
             backoff.reset();
         }
         _ = wait::sleep(backoff.next_pause());
     }
 }
 
+/// Lists the objects, and then watches them until something fails.
 fn follow<T: Object>(
     client: &Client,
     path: &str,
@@ -61,11 +63,14 @@ fn follow<T: Object>(
                 send(&items, &version);
             }
         }
-        ensure!(start.elapsed() > HEALTHY, "the watch ended early");
+        ensure!(
+            start.elapsed() > MIN_HEALTHY_DURATION,
+            "the watch ended early"
+        );
     }
 }
 
-/// The `items` are sorted by name.
+/// Finds `item` by its name among `items`, which have to be sorted by name.
 fn position<T: Object>(items: &[T], item: &T) -> Result<usize, usize> {
     items.binary_search_by_key(&item.name(), T::name)
 }
@@ -80,6 +85,8 @@ fn put<T: Object>(items: &mut Vec<T>, item: T) -> bool {
     true
 }
 
+/// One line of a watch. It says that an object was added, modified or deleted, or it is a bookmark
+/// or an error.
 #[derive(Deserialize)]
 pub struct Event {
     r#type: String,
@@ -87,7 +94,7 @@ pub struct Event {
 }
 
 impl Event {
-    /// `None` at the end of the stream.
+    /// Reads the next event, or returns `None` at the end of the stream.
     pub fn read(lines: &mut impl BufRead) -> Result<Option<Self>> {
         let mut line = Vec::new();
         let mut lines = lines.take(MAX_LINE);
@@ -106,7 +113,7 @@ impl Event {
         Ok(event.transpose()?)
     }
 
-    /// Returns whether it changed anything.
+    /// Applies the event to `items`, which are sorted by name. Returns whether they have changed.
     pub fn apply<T: Object>(&self, items: &mut Vec<T>) -> Result<bool> {
         if self.r#type == "BOOKMARK" {
             return Ok(false);
@@ -120,7 +127,8 @@ impl Event {
         })
     }
 
-    /// An error arrives inside an answer that began with 200.
+    /// Returns the `resourceVersion` from which the watch can continue. Fails on an `ERROR` event,
+    /// which is how an error arrives once the answer has begun with status 200.
     pub fn version(&self) -> Result<String> {
         let object: Value = serde_json::from_slice(self.object.get().as_bytes())?;
         match object["metadata"]["resourceVersion"].as_str() {

@@ -1,18 +1,24 @@
-//! The node's identity: whether it survives an update, and what it may do.
+//! Checks that the node's credentials and state survive an update, and that the node may do in its
+//! cluster all that an update needs.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::notes::Notes;
 use crate::board::Board;
-use crate::cluster::{Node, permissions};
+use crate::cluster::{Node, try_permissions};
 use crate::fault::Reason;
+use crate::kubeadm::{ETCD_FOLDER, KUBELET_FOLDER};
 
-const STATE: [&str; 3] = ["/var/lib/kubelet", "/var/lib/etcd", "/var/lib/containerd"];
+/// The fix for a cluster that lacks the CRDs or the RBAC.
+pub const APPLY_MANIFESTS: &str = "run `slotup manifests | kubectl apply -f -` as a cluster admin";
 
+const STATE_FOLDERS: [&str; 3] = [KUBELET_FOLDER, ETCD_FOLDER, "/var/lib/containerd"];
+
+/// Checks that the node's credentials and state are kept outside the slots, and not only in memory.
 pub fn node_data(board: &Board, notes: &mut Notes) {
     let mut paths = board.clients.apiserver().credential_files();
-    paths.extend(STATE.map(|path| board.host.path(path)));
+    paths.extend(STATE_FOLDERS.map(|path| board.host.path(path)));
     paths.retain(|path| path.exists());
     let lost: Vec<_> = paths
         .iter()
@@ -28,7 +34,7 @@ pub fn node_data(board: &Board, notes: &mut Notes) {
         );
     }
     if lost.is_empty() && !paths.is_empty() {
-        notes.fine("credentials and state are outside the slots");
+        notes.fine("the node's credentials and state are outside the slots");
     }
 }
 
@@ -36,11 +42,13 @@ fn is_lost_by_updating(board: &Board, path: &Path) -> bool {
     let file_system = |path: &Path| path.metadata().map(|file| file.dev()).ok();
     let is_volatile =
         rustix::fs::statfs(path).is_ok_and(|info| info.f_type as u32 == libc::TMPFS_MAGIC as u32);
-    // A simulated board shares the host's file systems.
+    // A simulated board uses the file systems of the machine that runs it, so their kind says
+    // nothing about the board.
     let is_on_root = file_system(path) == file_system(Path::new("/"));
     board.is_inside_a_slot(path) || !board.host.is_simulated() && (is_on_root || is_volatile)
 }
 
+/// Checks that the node can reach its cluster, is Ready, and has the permissions that it needs.
 pub fn access(board: &Board, notes: &mut Notes) {
     let client = board.clients.apiserver();
     if !client.has_kubeconfig() {
@@ -53,9 +61,10 @@ pub fn access(board: &Board, notes: &mut Notes) {
         Err(error) => {
             let fix = match Reason::of(&error) {
                 Reason::ClockWrong => "set the clock",
-                Reason::InvalidConfig => "correct that file",
+                Reason::InvalidConfig => "correct the file or the setting that is named above",
                 _ => {
-                    "check the network, the kubeconfig, and that cluster.nodeName is the Node's name"
+                    "check the network, the kubeconfig, and that cluster.nodeName is the Node's \
+                     name"
                 }
             };
             return notes.fail(format!("{error:#}"), fix);
@@ -68,10 +77,10 @@ pub fn access(board: &Board, notes: &mut Notes) {
                 "Node {} is not Ready in this boot, which would fail a trial",
                 node.name
             ),
-            "look at the kubelet",
+            "check that the kubelet runs, and read its log",
         ),
     }
-    let tried = permissions(&client, &board.config.cluster.namespace, &node);
+    let tried = try_permissions(&client, &board.config.cluster.namespace, &node);
     let refused: Vec<_> = tried
         .iter()
         .filter_map(|(what, result)| Some((*what, result.as_ref().err()?)))
@@ -82,7 +91,7 @@ pub fn access(board: &Board, notes: &mut Notes) {
             let all: Vec<_> = refused.iter().map(|(what, _)| *what).collect();
             notes.fail(
                 format!("the node cannot {}: {error:#}", all.join(", ")),
-                "as an admin: slotup manifests | kubectl apply -f -",
+                APPLY_MANIFESTS,
             );
         }
     }

@@ -1,4 +1,4 @@
-//! The environment's copies, and where they are if not where they should be.
+//! Checks the copies of the environment. If they cannot be read, it searches the disk for them.
 
 use std::path::PathBuf;
 
@@ -6,6 +6,8 @@ use super::notes::Notes;
 use crate::board::Board;
 use crate::uboot::{self, Store};
 
+/// Checks that the environment is valid and redundant, says which slot boots, and has room for the
+/// slot records.
 pub fn check(board: &Board, notes: &mut Notes) {
     let store = match board
         .store
@@ -20,17 +22,18 @@ pub fn check(board: &Board, notes: &mut Notes) {
             true => notes.fine(format!("the copy in {copy} is valid")),
             false => notes.warn(
                 format!("the copy in {copy} is not valid"),
-                "any write mends it, such as `slotup hold on; slotup hold off`; but first check that U-Boot has it at that offset",
+                "first check that U-Boot has a copy at that offset; any write then repairs it, \
+                 such as `slotup hold on; slotup hold off`",
             ),
         }
     }
-    let fix = "give U-Boot two copies, in erase blocks of their own";
+    let fix = "give U-Boot two copies of the environment, each in erase blocks of its own";
     if notes.require(board.store.check_redundant(), fix).is_some()
         && let Some(power_cut_risk) = store.power_cut_risk()
     {
         notes.warn(power_cut_risk, fix);
     }
-    let fix = "set it to the running slot with `slotup env set`";
+    let fix = "set the slot variable to the running slot with `slotup env set`";
     if let Some(state) = notes.require(board.store.read(), fix) {
         if state.next.is_none() {
             let variable = &board.config.env.slot_variable;
@@ -39,11 +42,12 @@ pub fn check(board: &Board, notes: &mut Notes) {
                 fix,
             );
         }
-        let fix = "free some space, or make the device writable";
+        let fix = "remove unused variables from the environment, or make its device writable";
         notes.require(board.store.check_room(), fix);
     }
 }
 
+/// Searches for valid copies of the environment, and returns the fix that follows from the result.
 fn suggest_place(board: &Board) -> String {
     let mut devices = board
         .store
@@ -55,11 +59,11 @@ fn suggest_place(board: &Board) -> String {
     let search = |device: &PathBuf| uboot::search(device);
     let found: Vec<_> = devices.iter().flat_map(search).collect();
     let Some(form) = found.first().map(|copy| copy.form) else {
-        return "no valid copy is to be found. If fw_env.config has the place that U-Boot uses: \
-                `slotup env init FILE`"
+        return "slotup found no valid copy on the disk. If fw_env.config names the place that \
+                U-Boot uses, rebuild the environment with `slotup env init FILE`"
             .into();
     };
     let line = |copy: &uboot::Found| format!("\n  {}", copy.place);
     let lines: String = found.iter().map(line).collect();
-    format!("what is stored is {form}; put this in fw_env.config:{lines}")
+    format!("the environment on the disk is {form}; put this in fw_env.config:{lines}")
 }

@@ -1,7 +1,7 @@
-//! Whether a dead image would lead back to the old one.
+//! Checks that the board would fall back to the previous image if a new one crashed or hung.
 //!
-//! U-Boot's script is only read here, not run. A script that does not switch slots is a
-//! failure. Its other gaps are warnings, since the board still boots with each of them.
+//! These checks only read the boot script, and do not run it. A script that does not switch slots
+//! is a failure. Anything else that it lacks is a warning, because the board still boots.
 
 use super::notes::Notes;
 use crate::board::Board;
@@ -9,11 +9,14 @@ use crate::boot::{check_fallback, script};
 use crate::text;
 use crate::uboot::Env;
 
-const SCRIPT: &str = "take the boot script from board/common/boot.env";
+const USE_SHIPPED_SCRIPT: &str = "use the boot script from slotup's release, which installs it as \
+                                  /usr/share/slotup/boot.env";
 
-/// As in board/common/slotup-service.
+/// The default of `TRIAL_LIMIT` in board/common/slotup-service, in seconds.
 const DEFAULT_TRIAL_LIMIT: u64 = 1800;
 
+/// Checks the boot script, the reset after a kernel panic, the watchdog and the service's limit on
+/// a trial.
 pub fn check(board: &Board, notes: &mut Notes) {
     let cmdline = board.host.cmdline();
     let argument = |key: &str| {
@@ -23,7 +26,7 @@ pub fn check(board: &Board, notes: &mut Notes) {
     let slot_variable = &board.config.env.slot_variable;
     if let Ok(env) = board.store.environment().and_then(|store| store.read())
         && notes
-            .require(check_fallback(&env, slot_variable), SCRIPT)
+            .require(check_fallback(&env, slot_variable), USE_SHIPPED_SCRIPT)
             .is_some()
     {
         let booted = argument("slotup.script=").and_then(|text| text.parse().ok());
@@ -34,7 +37,7 @@ pub fn check(board: &Board, notes: &mut Notes) {
     let fix = "add panic=5 to the kernel command line";
     match argument("panic=").or(setting.as_deref().map(str::trim)) {
         Some("0") => notes.fail(
-            "a kernel panic would hang the board, and count no boot",
+            "a kernel panic would hang the board, so U-Boot could not fall back",
             fix,
         ),
         Some(_) => notes.fine("a kernel panic resets the board"),
@@ -44,18 +47,21 @@ pub fn check(board: &Board, notes: &mut Notes) {
     trial_limit(board, notes);
 }
 
-/// `booted` is the version of the script that started this kernel.
+/// Checks that the boot script is current and complete. `booted` is the version of the script that
+/// started the running kernel.
 fn boot_script(board: &Board, env: &Env, booted: Option<u32>, notes: &mut Notes) {
     const OUTDATED: &str = "the boot script is outdated: after a load error it can leave the \
                             board retrying a slot that never worked";
-    const IMPORT: &str = "`slotup env import FILE`, with this release's boot.env followed by the \
-                          board's own variables; an image usually has that as /etc/slotup/uboot.env";
+    const IMPORT: &str = "`slotup env import FILE`, where FILE holds this release's boot.env \
+                          followed by the board's own variables; an image usually has such a file \
+                          as /etc/slotup/uboot.env";
     if script::is_elsewhere(env) {
         return match booted < Some(script::VERSION) {
             true => notes.warn(
                 OUTDATED,
-                "it is in the firmware's environment: run this release's `provision FILE`, which \
-                 does `slotup env import` there. This check passes after the next boot",
+                "it is in the firmware's environment, so run `provision FILE` from \
+                 board/mono-gateway in slotup's source, which does `slotup env import` there. This \
+                 check passes after the next boot",
             ),
             false => notes.fine("a current boot script started this kernel"),
         };
@@ -64,11 +70,16 @@ fn boot_script(board: &Board, env: &Env, booted: Option<u32>, notes: &mut Notes)
         notes.warn(OUTDATED, IMPORT);
     }
     match &gaps(env, &board.config.env.slot_variable)[..] {
-        [] => notes.fine("altbootcmd switches the slot, clears the flag and saves"),
-        gaps => gaps.iter().for_each(|gap| notes.warn(gap, SCRIPT)),
+        [] => notes.fine(
+            "altbootcmd switches the slot, clears upgrade_available and saves the environment",
+        ),
+        gaps => gaps
+            .iter()
+            .for_each(|gap| notes.warn(gap, USE_SHIPPED_SCRIPT)),
     }
 }
 
+/// Warns if slotup-service would end a trial before the health gates can decide it.
 fn trial_limit(board: &Board, notes: &mut Notes) {
     let settings = text::read_file(&board.host.path("/etc/default/slotup")).unwrap_or_default();
     let limit = trial_limit_in(&settings);
@@ -86,7 +97,8 @@ fn trial_limit(board: &Board, notes: &mut Notes) {
     }
 }
 
-/// The service's settings are shell code, so this is `None` unless it is a plain number.
+/// Returns the `TRIAL_LIMIT` that the service's `settings` lead to. They are shell code, so the
+/// result is `None` if the value is not a plain number.
 fn trial_limit_in(settings: &str) -> Option<u64> {
     let code = settings.lines().flat_map(|line| line.split('#').next());
     let words = code.flat_map(|line| line.split([' ', '\t', ';']));
@@ -114,7 +126,8 @@ fn watchdog(board: &Board, notes: &mut Notes) {
     );
 }
 
-/// What a fallback needs and the boot script does not seem to do.
+/// Returns a message for each thing that a fallback needs, and that the boot script does not seem
+/// to do. `slot` is the name of the slot variable.
 fn gaps(env: &Env, slot: &str) -> Vec<String> {
     let fallback = format!(" {} ", script::words(env, "altbootcmd").join(" "));
     let runs = |command: &str| fallback.contains(&format!(" {command} "));

@@ -1,4 +1,4 @@
-//! Checks all that an update needs, changing nothing.
+//! The checks of `slotup doctor`. They cover all that an update needs, and change nothing.
 
 mod cluster;
 mod environment;
@@ -13,7 +13,8 @@ use self::notes::Notes;
 pub use self::notes::{Finding, Level};
 use crate::board::Board;
 
-/// Hands on each finding as it is made, since the network's may take a while.
+/// Runs all checks, and passes each finding to `found` as soon as it is made, because the checks
+/// that use the network may take a while.
 pub fn examine(board: &Board, found: &mut dyn FnMut(Finding)) {
     type Check = fn(&Board, &mut Notes);
     let checks: [(&str, Check); 13] = [

@@ -1,4 +1,4 @@
-//! The slots, the board's state, its reboot command and its clock.
+//! Checks the slots and their state, the keys, the logins, the reboot command and the clock.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -12,6 +12,7 @@ use crate::install::Keys;
 use crate::net;
 use crate::slot::{Device, Slot};
 
+/// Checks that both slots exist and overlap nothing, and that the spare slot can be written.
 pub fn slots(board: &Board, notes: &mut Notes) {
     let running = notes
         .require(
@@ -31,7 +32,7 @@ pub fn slots(board: &Board, notes: &mut Notes) {
         match (!is_running).then(|| Device::check_writable(device.path())) {
             Some(Err(error)) => notes.fail(
                 format!("slot {slot}: {error:#}"),
-                "the spare slot must be unmounted and writable, and slotup run as root",
+                "unmount the spare slot, make it writable, and run slotup as root",
             ),
             _ => notes.fine(format!(
                 "slot {slot} is {}, {}{}",
@@ -43,25 +44,27 @@ pub fn slots(board: &Board, notes: &mut Notes) {
     }
 }
 
+/// Checks that the board's situation allows an update, and that the running version is known.
 pub fn state(board: &Board, notes: &mut Notes) {
-    // An unreadable environment has been noted already.
+    // If the environment cannot be read, the check `environment` has reported that already.
     let Ok(state) = board.store.read() else {
         return;
     };
     match state.situation() {
         Situation::Rescue => {
-            let fix = "on a rescue system use `slotup install --slot`; otherwise put slotup.slot=a or b \
-                       on the kernel command line";
+            let fix = "on a rescue system, use `slotup install --slot`; otherwise put \
+                       slotup.slot=a or slotup.slot=b on the kernel command line";
             return notes.fail(state.describe(), fix);
         }
-        Situation::Unconfirmed => {
-            notes.fail(state.describe(), "`slotup confirm --force` keeps this slot")
-        }
+        Situation::Unconfirmed => notes.fail(
+            state.describe(),
+            "to keep the running slot, run `slotup confirm --force`",
+        ),
         Situation::BootloaderIgnored => notes.fail(
             state.describe(),
             "check that U-Boot reads this environment, and that bootcmd follows the slot variable",
         ),
-        _ if state.hold => notes.warn("the hold is on", "`slotup hold off`"),
+        _ if state.hold => notes.warn("the hold is on", "to allow updates, run `slotup hold off`"),
         _ => notes.fine(state.describe()),
     }
     if state.running_version().is_none() {
@@ -72,8 +75,9 @@ pub fn state(board: &Board, notes: &mut Notes) {
     }
 }
 
+/// Checks that the keys for verifying signatures can be read, and warns if there are none.
 pub fn keys(board: &Board, notes: &mut Notes) {
-    let fix = "keep only Ed25519 public keys in PEM in that folder";
+    let fix = "keep only Ed25519 public keys in PEM format in that folder";
     let Some(Keys { folder, keys }) = notes.require(Keys::of(board), fix) else {
         return;
     };
@@ -89,18 +93,21 @@ pub fn keys(board: &Board, notes: &mut Notes) {
     }
 }
 
-/// Says nothing on a board that has no credentials.
+/// Checks the logins in `download.auth`. It reports nothing on a board that has none.
 pub fn logins(board: &Board, notes: &mut Notes) {
     let fix = "write the file with `oras login --registry-config FILE HOST`";
     let Some(logins) = notes.require(net::logins(&board.config.download), fix) else {
         return;
     };
-    for flaw in logins.entries().flatten() {
-        notes.warn(format!("in download.auth, {flaw}"), fix);
+    for problem in logins.entries().flatten() {
+        notes.warn(format!("in download.auth, {problem}"), fix);
     }
     let file = board.config.download.auth.as_ref();
     if file.is_some_and(|path| path.metadata().is_ok_and(|it| it.mode() & 0o004 != 0)) {
-        notes.warn("every user can read download.auth", "`chmod 600` it");
+        notes.warn(
+            "every user can read download.auth",
+            "run `chmod 600` on that file",
+        );
     }
     match logins.entries().filter(Option::is_none).count() {
         0 => {}
@@ -108,6 +115,7 @@ pub fn logins(board: &Board, notes: &mut Notes) {
     }
 }
 
+/// Checks that the program of `rebootCommand` exists.
 pub fn reboot(board: &Board, notes: &mut Notes) {
     let program = board
         .config
@@ -115,20 +123,21 @@ pub fn reboot(board: &Board, notes: &mut Notes) {
         .as_ref()
         .map_or("reboot", |words| &words[0]);
     match program::is_on_path(program) {
-        true => notes.fine(format!("reboots by `{program}`")),
+        true => notes.fine(format!("slotup reboots the board with `{program}`")),
         false => notes.warn(
-            format!("there is no `{program}`, so a reboot would not shut down in order"),
+            format!("there is no `{program}`, so slotup would reboot without an orderly shutdown"),
             "correct `rebootCommand` in /etc/slotup/config.yaml",
         ),
     }
 }
 
+/// Checks that the wall clock has been set.
 pub fn clock(_: &Board, notes: &mut Notes) {
     let text = clock::timestamp();
     match clock::now() {
         None => notes.fail(
-            format!("it says {text}, so no certificate is valid yet"),
-            "start NTP, or: date -s 'YYYY-MM-DD hh:mm'",
+            format!("the clock says {text}, so no certificate is valid yet"),
+            "start NTP, or set the clock with `date -s 'YYYY-MM-DD hh:mm'`",
         ),
         Some(_) => notes.fine(text),
     }

@@ -1,8 +1,9 @@
-//! The gate that an image fails if it could not install the next one. Once such an image is
-//! confirmed, only a person at the board can replace it.
+//! The gate that checks that the image on trial could install the next image. If an image that
+//! cannot do so were confirmed, only a person at the board could replace it.
 //!
-//! The next image is taken to come by the same way as this one. What an edit of the OSUpgrade
-//! can repair, such as a catalog on plain http or a missing time zone, is not checked.
+//! The gate assumes that the next image comes in the same way as this one did. It does not check
+//! what an edit of the OSUpgrade can repair, such as a catalog on plain http or a missing time
+//! zone.
 
 use std::time::Duration;
 
@@ -18,6 +19,7 @@ use crate::host::files_if_present;
 use crate::host::hooks::{self, Point};
 use crate::image::{self, Format, Opened};
 use crate::install::Keys;
+use crate::kubeadm::ETCD_FOLDER;
 use crate::net;
 use crate::release::{BoardNames, Digest, Spec};
 use crate::slot::Device;
@@ -27,11 +29,11 @@ use crate::wait::Task;
 /// How long the catalog's server may hold up the gates.
 const CATALOG_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// The way by which this `run` learns of updates.
+/// The place from which this `run` reads its OSUpgrade: the cluster, or the location in `--from`.
 pub struct UpdateSource<'a> {
-    /// This is set if the cluster asked for the running image.
+    /// The apiserver's client and this board's Node, if the cluster asked for the running image.
     pub cluster: Option<(&'a Client, &'a Node)>,
-    /// This is set if `run` was given `--from`.
+    /// The location of the OSUpgrade, if `run` was given `--from`.
     pub from: Option<&'a Location>,
 }
 
@@ -43,8 +45,8 @@ pub fn failure(error: &anyhow::Error) -> GateFailure {
     }
 }
 
-/// Fails if the running image, whose `record` this is, could not install another. An image that
-/// a person has rolled back to always passes.
+/// Fails if the running image could not install another one. `record` is the running slot's record.
+/// An image that a person has rolled back to always passes.
 pub fn check(board: &Board, record: &Record, source: UpdateSource) -> Result<()> {
     let running = board.boot.running;
     let Some(running) = running.filter(|_| record.by != Some(Requester::Rollback)) else {
@@ -74,13 +76,13 @@ pub fn check(board: &Board, record: &Record, source: UpdateSource) -> Result<()>
             kubeadm.check_configuration(node.is_control_plane())?;
         }
     }
-    check_name(board, record, source)
+    check_board_name(board, record, source)
 }
 
-/// Refuses a board whose etcd keeps its data in a slot, which the next image does not see and
-/// the one after it overwrites.
+/// Fails if etcd keeps its data inside a slot. The next image would not see that data, and the
+/// image after it would overwrite the data.
 pub fn check_etcd_is_kept(board: &Board) -> Result<()> {
-    let folder = board.host.path("/var/lib/etcd");
+    let folder = board.host.path(ETCD_FOLDER);
     let is_in_use = files_if_present(&folder).is_ok_and(|files| !files.is_empty());
     if is_in_use && board.is_inside_a_slot(&folder) {
         fail!(
@@ -93,10 +95,13 @@ pub fn check_etcd_is_kept(board: &Board) -> Result<()> {
     Ok(())
 }
 
-/// Fails if the running image was published for a board name that it does not give this board.
-/// Only the catalog says which name that was. A catalog that cannot be read now is no fault of
-/// the image's, and the board can still be sent an image that names no board.
-fn check_name(board: &Board, record: &Record, source: UpdateSource) -> Result<()> {
+/// Fails if the running image was published for a board name that it does not itself give to this
+/// board. The next image for that name would then be refused.
+///
+/// Only the catalog says which name the image was published for. If the catalog cannot be read now,
+/// the check passes: that is not the image's fault, and the board can still be sent an image that
+/// names no board.
+fn check_board_name(board: &Board, record: &Record, source: UpdateSource) -> Result<()> {
     let upgrades = source
         .cluster
         .map(|(client, _)| client.list::<Upgrade>(Upgrade::COLLECTION));
@@ -113,16 +118,17 @@ fn check_name(board: &Board, record: &Record, source: UpdateSource) -> Result<()
             }
             _ => return Ok(None),
         };
-        foreign_name(&spec, &origin, digest, &names, &settings)
+        other_board_name(&spec, &origin, digest, &names, &settings)
     };
     let answer = Task::spawn(look_up).wait(CATALOG_TIMEOUT).ok().flatten();
     let name = answer.and_then(Result::ok).flatten();
     board.names().check(name.as_deref())
 }
 
-/// Returns the name that the image with this digest is bound to, unless it is one of `names`.
-/// A name that only the catalog gives can be edited away, unlike one in a signature or a header.
-fn foreign_name(
+/// Returns the board name that the image with this `digest` is bound to, unless it is one of
+/// `names`. Only a name in a signature or in a packed image's header binds the image. A name that
+/// only the catalog gives can be removed by editing the catalog.
+fn other_board_name(
     spec: &Spec,
     origin: &Origin,
     digest: Option<Digest>,

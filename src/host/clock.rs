@@ -1,25 +1,25 @@
-//! The wall clock, which a board without a battery starts in 1970, and the boot
-//! clock, which nobody sets.
+//! The board's two clocks. The wall clock starts in 1970 on a board without a battery, and may be
+//! set at any time. The boot clock counts the uptime, and nobody can set it.
 
 use std::time::{Duration, SystemTime};
 
 use rustix::time::{ClockId, clock_gettime};
 
-/// 2026-01-01. A clock that says less has not been set.
+/// The start of 2026, as a time since 1970. A clock that shows an earlier time has not been set.
 const EARLIEST: Duration = Duration::from_secs(1_767_225_600);
 
-/// The time since 1970, unless the clock is unset.
+/// Returns the time since 1970, or `None` if the wall clock has not been set.
 pub fn now() -> Option<Duration> {
     let now = SystemTime::UNIX_EPOCH.elapsed().ok();
     now.filter(|&now| now >= EARLIEST)
 }
 
-/// What the clock says, set or not, in RFC 3339.
+/// Returns the wall clock's time in RFC 3339, whether or not the clock has been set.
 pub fn timestamp() -> String {
     crate::text::timestamp(SystemTime::now())
 }
 
-/// The time since the kernel started.
+/// Returns the time since the kernel started.
 pub fn uptime() -> Duration {
     Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default()
 }

@@ -1,4 +1,4 @@
-//! Finding and reading the configuration.
+//! Finds and reads slotup's configuration file.
 
 use std::path::PathBuf;
 
@@ -9,13 +9,17 @@ use crate::config::{self, Config};
 use crate::fault::{Because, Reason};
 use crate::text;
 
+/// A configuration file that has been read, and that may be invalid.
 pub struct ConfigFile {
+    /// The file's text, which is empty if there is no file.
     pub text: String,
+    /// The parsed configuration, or the mistake in it.
     pub config: Result<Config>,
 }
 
 impl ConfigFile {
-    /// The default file may be missing. One that is named by `path` may not.
+    /// Reads the file at `path`, or else the default file. A missing default file gives the default
+    /// configuration. Any other file that cannot be read is an error.
     pub fn read(host: &Host, path: Option<PathBuf>) -> Result<Self> {
         let default = host.path(config::DEFAULT_PATH);
         let mistyped = default.with_extension("yml");
@@ -28,7 +32,7 @@ impl ConfigFile {
             }
             None if mistyped.exists() => {
                 let name = mistyped.display();
-                let mistake = format!("{name} would not be read; name it config.yaml");
+                let mistake = format!("slotup does not read {name}; name it config.yaml");
                 (
                     text::read_file(&mistyped)?,
                     Err(Reason::InvalidConfig.error(mistake)),

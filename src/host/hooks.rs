@@ -1,4 +1,4 @@
-//! The integrator's executables in `/etc/slotup/hooks/POINT.d/`.
+//! The hooks, which are the integrator's programs in `/etc/slotup/hooks/POINT.d/`.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -11,6 +11,7 @@ use super::program::{self, StartProblem};
 use super::{Host, check_no_misspelling_of, files_if_present, process};
 use crate::fault::{Because, Reason};
 
+/// A point in an update at which hooks run. Each point has its own folder of hooks.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Point {
     PreInstall,
@@ -37,14 +38,17 @@ impl Point {
     }
 }
 
+/// One file in the folder of a hook point. It may turn out not to be a program that can run.
 pub struct Hook {
+    /// The name of the file, without its folder.
     pub name: String,
     pub point: Point,
     pub path: PathBuf,
 }
 
-/// Returns the hooks in name order. A folder that cannot be read, or whose name is mistyped,
-/// is an error, since its hooks would never run.
+/// Returns the hooks of `point`, in the order of their names. Hidden files, backups that end in `~`
+/// and a README that is not executable are left out. A folder that cannot be read, or whose name is
+/// mistyped, is an error, because its hooks would never run.
 pub fn list(host: &Host, point: Point) -> Result<Vec<Hook>> {
     let top = host.path("/etc/slotup/hooks");
     let folder = top.join(format!("{}.d", point.name()));
@@ -79,11 +83,12 @@ impl Hook {
         Some(Reason::HookFailed.error(format!("{} cannot run: {cause}; {fix}", self.title())))
     }
 
-    /// Each of the `facts` becomes a `SLOTUP_` variable.
-    pub fn run(&self, facts: &[(&str, String)], limit: Duration) -> Result<()> {
+    /// Runs the hook, and fails unless it exits with 0 within `limit`. The hook gets each of the
+    /// `variables` in its environment, with `SLOTUP_` before the name.
+    pub fn run(&self, variables: &[(&str, String)], limit: Duration) -> Result<()> {
         let mut command = Command::new(&self.path);
         command.env("SLOTUP_HOOK", self.point.name());
-        for (name, value) in facts {
+        for (name, value) in variables {
             command.env(format!("SLOTUP_{name}"), value);
         }
         process::run(&self.title(), command, limit, process::last_line)

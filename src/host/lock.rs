@@ -1,4 +1,4 @@
-//! Locks between processes. They are `flock`s, so none outlives its holder.
+//! Locks between processes. They are `flock`s, so no lock outlives the process that holds it.
 
 use std::fs::{self, File};
 use std::io;
@@ -15,10 +15,11 @@ use crate::fault::fail;
 use crate::text;
 use crate::wait::{self, Deadline};
 
-/// Opens a lock file, creating it if need be. Read-only is enough to lock.
+/// Opens a lock file, and creates it if it is missing. A file that cannot be written is opened
+/// read-only, which is enough to lock it.
 pub fn open(path: &Path) -> io::Result<File> {
     if let Some(directory) = path.parent() {
-        // If this fails, so does the open, with the better message.
+        // If the folder cannot be made, opening the file fails too, and gives a better message.
         let _ = fs::create_dir_all(directory);
     }
     let mut options = File::options();
@@ -28,13 +29,15 @@ pub fn open(path: &Path) -> io::Result<File> {
         .or_else(|error| File::open(path).or(Err(error)))
 }
 
+/// Whether other processes may hold a lock at the same time.
 #[derive(Clone, Copy)]
 pub enum Access {
     Shared,
     Exclusive,
 }
 
-/// Whether the lock was had within `timeout`.
+/// Locks `file` until it is closed. Returns `false` if the lock did not become free within
+/// `timeout`.
 pub fn acquire(file: &File, access: Access, timeout: Duration) -> Result<bool> {
     let deadline = Deadline::after(timeout);
     let operation = match access {
@@ -50,15 +53,18 @@ pub fn acquire(file: &File, access: Access, timeout: Duration) -> Result<bool> {
     }
 }
 
-/// Marks a command as running, and tells a second one what it is doing.
+/// A locked file that shows that a command is running, and tells a second instance of the command
+/// what the first is doing.
 ///
-/// Where no file can be created this does nothing: the locks that safety
-/// rests on are on the slot and the environment themselves.
+/// If the file cannot be created, the command runs without it. That is safe, because the slot and
+/// the environment have locks of their own.
 pub struct Presence(Option<File>);
 
 impl Presence {
+    /// Locks the file at `path` for this `command`. Fails with `Busy` if another process holds it.
     pub fn announce(path: &Path, command: &str) -> Result<Self> {
-        let file = open(path).inspect_err(|error| debug!("no {}: {error}", path.display()));
+        let file = open(path)
+            .inspect_err(|error| debug!("cannot open the lock file {}: {error}", path.display()));
         // Another process's `is_announced` holds the lock for a moment, so wait a little.
         if let Ok(file) = &file
             && !acquire(file, Access::Exclusive, Duration::from_millis(200))?
@@ -75,11 +81,13 @@ impl Presence {
         Ok(presence)
     }
 
+    /// Whether a running command holds the lock on the file at `path`.
     pub fn is_announced(path: &Path) -> bool {
         let probe = |file| flock(file, FlockOperation::NonBlockingLockShared);
         File::open(path).is_ok_and(|file| probe(file) == Err(Errno::WOULDBLOCK))
     }
 
+    /// Writes to the file what this process is doing, for a second instance to show.
     pub fn describe(&self, activity: &str) {
         if let Some(file) = &self.0 {
             let line = format!("{activity} (process {})\n", std::process::id());

@@ -1,6 +1,6 @@
-//! Keeping a resident process small.
+//! Keeps the memory use of a long-running process small. These functions affect only glibc.
 
-/// For a process that is about to idle: hands the heap's free pages back.
+/// Returns the heap's free pages to the kernel. A process calls this before it goes idle.
 #[allow(unsafe_code)]
 pub fn trim() {
     // SAFETY: malloc_trim takes only an integer.
@@ -10,8 +10,9 @@ pub fn trim() {
     }
 }
 
-/// Once glibc has freed one large buffer, it keeps later ones in a heap for each
-/// thread, and does not give them back. A fixed threshold stops that.
+/// Makes glibc return each large buffer to the kernel as soon as it is freed. By default, once
+/// glibc has freed one large buffer, it puts later ones in a heap for each thread and keeps their
+/// memory. A fixed threshold and a single heap prevent that.
 #[allow(unsafe_code)]
 pub fn return_large_buffers() {
     // SAFETY: mallopt takes only integers.

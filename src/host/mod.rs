@@ -1,4 +1,4 @@
-//! The system that slotup runs on, real or beneath `--root`.
+//! The system that slotup runs on. It is a real board, or a simulated one beneath `--root`.
 
 pub mod clock;
 mod config_file;
@@ -29,6 +29,7 @@ use crate::fault::{Because, Reason, fail};
 use crate::release::Zone;
 use crate::text;
 
+/// Access to the files of the system that slotup runs on, with `--root` taken into account.
 #[derive(Clone)]
 pub struct Host {
     root: Option<PathBuf>,
@@ -44,11 +45,12 @@ impl Host {
         Ok(Self { root })
     }
 
+    /// Whether slotup was started with `--root`.
     pub fn is_simulated(&self) -> bool {
         self.root.is_some()
     }
 
-    /// A default path, which moves beneath `--root`.
+    /// Returns the path `default`, or the same path beneath `--root` if that option is given.
     pub fn path(&self, default: &str) -> PathBuf {
         match &self.root {
             Some(root) => root.join(default.trim_start_matches('/')),
@@ -56,7 +58,8 @@ impl Host {
         }
     }
 
-    /// A configured path is used as written.
+    /// Returns the `configured` path as it is written, or else what [`Self::path`] makes of
+    /// `default`.
     pub fn path_or(&self, configured: Option<&Path>, default: &str) -> PathBuf {
         configured.map_or_else(|| self.path(default), Path::to_owned)
     }
@@ -66,13 +69,15 @@ impl Host {
         self.path("/run/slotup").join(name)
     }
 
-    /// With the default of `download.auth`, for code that does not know the root.
+    /// Fills in the default path of `download.auth`, because the code that reads that file does not
+    /// know about `--root`.
     pub fn complete(&self, mut config: Config) -> Config {
         let auth = &mut config.download.auth;
         auth.get_or_insert_with(|| self.path(config::DEFAULT_AUTH));
         config
     }
 
+    /// Returns the kernel's command line, or an empty string if it cannot be read.
     pub fn cmdline(&self) -> String {
         text::read_file(&self.path("/proc/cmdline")).unwrap_or_default()
     }
@@ -88,6 +93,7 @@ impl Host {
         OsRelease::parse(&text.unwrap_or_default())
     }
 
+    /// Reads the time zone of this IANA `name`. If that fails, the result holds the error message.
     pub fn zone(&self, name: &str) -> Zone {
         let path = self.path("/usr/share/zoneinfo").join(name);
         let read = || fs::read(&path).with_context(|| format!("cannot read {}", path.display()));
@@ -95,14 +101,14 @@ impl Host {
         Zone(file.map(Into::into).map_err(|error| format!("{error:#}")))
     }
 
-    /// The names that the device tree gives this board, the most specific first.
+    /// Returns the names that the device tree gives this board, with the most specific first.
     pub fn device_tree_names(&self) -> Vec<String> {
         let names = text::read_file(&self.path("/proc/device-tree/compatible")).unwrap_or_default();
         let names = names.split(['\0', '\n']).filter(|name| !name.is_empty());
         names.map(String::from).collect()
     }
 
-    /// In lower case, as the kubelet registers it.
+    /// Returns the host name in lower case, which is how the kubelet registers it.
     pub fn name(&self) -> String {
         let name = text::read_file(&self.path("/proc/sys/kernel/hostname"))
             .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into());
@@ -110,9 +116,10 @@ impl Host {
     }
 }
 
-/// A new file that can be renamed to `path`, and is removed otherwise.
+/// Creates a temporary file in the folder of `path`, so that it can be renamed to `path`. The file
+/// is removed if it is dropped before that.
 pub fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
-    // The rename would replace a device or a link.
+    // If `path` were a device or a link, the rename would replace it and not write through it.
     if fs::symlink_metadata(path).is_ok_and(|file| !file.is_file()) {
         fail!(InvalidConfig, "{} is not a plain file", path.display());
     }
@@ -123,8 +130,9 @@ pub fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
         .with_context(|| format!("cannot write beside {}", path.display()))
 }
 
-/// Like [`visible_files`], for a folder that need not exist. A link to it that leads nowhere
-/// is still an error, since it may lead to a partition that is not mounted.
+/// Returns the [`visible_files`] of `folder`, or no files if the folder does not exist. A dangling
+/// link on the way to it is still an error, because the link may lead to a partition that is not
+/// mounted.
 pub fn files_if_present(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let is_dangling = |path: &Path| path.is_symlink() && !path.exists();
     match visible_files(folder) {
@@ -137,7 +145,8 @@ pub fn files_if_present(folder: &Path) -> io::Result<Vec<PathBuf>> {
     }
 }
 
-/// Fails if a folder beside this one has nearly its name, since what is in there would be ignored.
+/// Fails if a folder beside `folder` has nearly the same name, because slotup would ignore the
+/// files in it.
 pub fn check_no_misspelling_of(folder: &Path) -> Result<()> {
     let stem = |path: &Path| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -155,7 +164,7 @@ pub fn check_no_misspelling_of(folder: &Path) -> Result<()> {
     let beside = folder.parent().and_then(|it| visible_files(it).ok());
     match beside.iter().flatten().find(is_misspelling) {
         Some(path) => bail!(
-            "what is in {} would be ignored; it belongs in {}",
+            "the files in {} would be ignored; move them to {}",
             path.display(),
             folder.display()
         ),
@@ -163,7 +172,8 @@ pub fn check_no_misspelling_of(folder: &Path) -> Result<()> {
     }
 }
 
-/// The entries of `folder` whose names do not start with a dot, in name order.
+/// Returns the entries of `folder` whose names do not start with a dot, in the order of their
+/// names.
 pub fn visible_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
     entries.retain(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));

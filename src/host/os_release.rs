@@ -1,13 +1,16 @@
-//! The version that the running image claims for itself.
+//! The version that the running image states in its `os-release` file.
 
 use crate::release::{Tag, Version};
 
+/// What an `os-release` file says about the image's version.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct OsRelease {
+    /// The version in `IMAGE_VERSION`, or else in `VERSION_ID`, if it is usable.
     pub version: Option<Version>,
-    /// Of the version as it is written, whether or not that can be parsed.
+    /// A tag of the version as it is written, whether or not it is usable.
     pub tag: Option<Tag>,
-    /// It is `VERSION_ID`, which may be the distribution's.
+    /// Whether the file lacks `IMAGE_VERSION`. Any version then comes from `VERSION_ID`, and may be
+    /// that of the distribution.
     pub lacks_image_version: bool,
 }
 
@@ -22,7 +25,8 @@ impl OsRelease {
         };
         let own = value("IMAGE_VERSION=");
         let written = own.or_else(|| value("VERSION_ID="));
-        // A bare number there is that of Debian or Fedora.
+        // A `VERSION_ID` without a dot is the release number of a distribution such as Debian or
+        // Fedora.
         let usable = written.filter(|text| own.is_some() || text.contains('.'));
         Self {
             version: usable.and_then(|text| text.parse().ok()),

@@ -1,28 +1,33 @@
-//! Holding a transfer to a rate.
+//! Limits the rate of a download or a write.
 
 use std::time::{Duration, Instant};
 
 use crate::config::Rate;
 
+/// A rate limiter for one transfer. It only calculates the pauses, and the caller sleeps.
 #[derive(Clone)]
 pub struct Pace {
     rate: Option<Rate>,
+    /// The moment from which the rate allows the next bytes to be moved.
     due: Instant,
 }
 
 impl Pace {
+    /// Returns a limiter for `rate`. Without a rate, it never asks for a pause.
     pub fn new(rate: Option<Rate>) -> Self {
         let due = Instant::now();
         Self { rate, due }
     }
 
-    /// How much to move at a time, so that there are 50 steps a second.
+    /// Returns how many bytes to move at a time so that there are 50 steps a second, but no more
+    /// than `most`.
     pub fn step(&self, most: usize) -> usize {
         let step = |Rate(rate)| (rate / 50).clamp(1, most as u64) as usize;
         self.rate.map_or(most, step)
     }
 
-    /// How long to pause after `bytes`. Idle time earns no burst.
+    /// Returns how long to pause after moving `bytes`. Time that was spent idle does not allow a
+    /// burst later.
     pub fn pause_after(&mut self, bytes: usize) -> Duration {
         let Some(Rate(rate)) = self.rate else {
             return Duration::ZERO;

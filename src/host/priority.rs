@@ -1,16 +1,19 @@
-//! Letting the node's own work go first.
+//! Lowers slotup's priority, so that the node's own work goes first.
 
 use rustix::process::{getpriority_process, setpriority_process};
 
 const NICE: i32 = 10;
 
-/// The last level of the best-effort class. The idle class could starve for ever.
-const IO_PRIORITY: libc::c_long = 2 << 13 | 7;
+/// The lowest level of the best-effort class. In the idle class, slotup could be starved for ever.
+const LOW_IO_PRIORITY: libc::c_long = 2 << 13 | 7;
+/// The arguments with which `ioprio_get` and `ioprio_set` refer to the calling thread.
 const THIS_THREAD: [libc::c_long; 2] = [1, 0];
 
-/// Lowers the CPU and I/O priority of this thread, and so of those that it
-/// starts, until it is dropped: a hook may start a kubelet. A failure does no
-/// harm, and only root can raise the CPU priority again.
+/// A guard that lowers the CPU and I/O priority of this thread, and so of the threads and programs
+/// that it starts. Dropping the guard restores the priority, because a later hook may start a
+/// kubelet, which must not inherit the low one.
+///
+/// Failures are ignored, since they do no harm. Only root can raise the CPU priority again.
 pub struct Lowered {
     nice: i32,
     io: libc::c_long,
@@ -21,7 +24,7 @@ impl Lowered {
         let nice = getpriority_process(None).unwrap_or(0);
         let io = io_priority(libc::SYS_ioprio_get, 0).max(0);
         _ = setpriority_process(None, nice.max(NICE));
-        io_priority(libc::SYS_ioprio_set, io.max(IO_PRIORITY));
+        io_priority(libc::SYS_ioprio_set, io.max(LOW_IO_PRIORITY));
         Self { nice, io }
     }
 }
@@ -29,7 +32,8 @@ impl Lowered {
 impl Drop for Lowered {
     fn drop(&mut self) {
         _ = setpriority_process(None, self.nice);
-        // Some kernels give a level with the class "none", and refuse that back.
+        // Some kernels report a level together with the class "none", but refuse to set that same
+        // value.
         io_priority(
             libc::SYS_ioprio_set,
             if self.io >> 13 == 0 { 0 } else { self.io },

@@ -1,4 +1,4 @@
-//! Running another program with a time limit.
+//! Runs another program with a time limit.
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, PipeReader, Read};
@@ -14,51 +14,54 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use crate::text;
 use crate::wait::{self, Deadline, Task};
 
-/// So many of the first lines are logged, and of the last are kept.
+/// The first this many lines of a program's output are logged, and the last this many are kept.
 const MAX_LINES: usize = 1000;
 const MAX_LINE_LENGTH: u64 = 1000;
 
-/// Logs the program's output, and fails unless it exits with 0 in time. The error
-/// then ends with the `complaint` that is found in that output. The program is
-/// killed if the caller's work is cancelled.
+/// Runs `command` and logs its output. Fails unless it exits with 0 within `limit`. If it exits
+/// with another status, the error ends with the message that `find_error` picks from the output.
+/// The program is killed if the caller's work is cancelled.
 pub fn run(
     name: &str,
     command: Command,
     limit: Duration,
-    complaint: fn(&[String]) -> String,
+    find_error: fn(&[String]) -> String,
 ) -> Result<()> {
-    let (status, lines) = finish(name, command, limit, log::Level::Info)?;
-    match complaint(&lines) {
+    let (status, lines) = run_to_end(name, command, limit, log::Level::Info)?;
+    match find_error(&lines) {
         _ if status.success() => Ok(()),
-        complaint if complaint.is_empty() => bail!("{name} failed ({status})"),
-        complaint => bail!("{name} failed ({status}): {complaint}"),
+        message if message.is_empty() => bail!("{name} failed ({status})"),
+        message => bail!("{name} failed ({status}): {message}"),
     }
 }
 
+/// Returns the last of `lines`, shortened to fit into a message.
 pub fn last_line(lines: &[String]) -> String {
     text::excerpt(lines.last().map_or("", String::as_str), 200)
 }
 
-/// For a program that is only asked something: how it ended, and what it printed.
-pub fn ask(name: &str, command: Command) -> Result<(ExitStatus, Vec<String>)> {
+/// Runs a program that only answers a question, and returns its exit status and its output. The
+/// output is logged only at the debug level.
+pub fn query(name: &str, command: Command) -> Result<(ExitStatus, Vec<String>)> {
     let limit = Duration::from_secs(60);
-    finish(name, command, limit, log::Level::Debug)
+    run_to_end(name, command, limit, log::Level::Debug)
 }
 
-/// For a program that prints a secret: its standard output, which is not logged.
+/// Runs a program that prints a secret, and returns its standard output without logging it. Fails
+/// unless the program exits with 0 within `limit`.
 pub fn secret_output(name: &str, mut command: Command, limit: Duration) -> Result<String> {
     let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn();
     let mut child = child.with_context(|| format!("cannot start {name}"))?;
     let (output, deadline) = (child.stdout.take(), Deadline::after(limit));
-    let late = || format!("{name} did not finish within {}s", limit.as_secs());
-    let whose = format!("the output of {name}");
-    let read = move || text::read(output.context("it has no output")?).context(whose);
+    let timed_out = || format!("{name} did not finish within {}s", limit.as_secs());
+    let subject = format!("the output of {name}");
+    let read = move || text::read(output.context("it has no output")?).context(subject);
     let text = Task::spawn(read)
         .wait(limit)
-        .and_then(|text| text.with_context(late)?);
+        .and_then(|text| text.with_context(timed_out)?);
     let status = text.and_then(|text| {
         let status = wait_for(&mut child, deadline)?;
-        Ok((status.with_context(late)?, text))
+        Ok((status.with_context(timed_out)?, text))
     });
     let _ = child.kill();
     thread::spawn(move || child.wait());
@@ -68,7 +71,9 @@ pub fn secret_output(name: &str, mut command: Command, limit: Duration) -> Resul
     }
 }
 
-fn finish(
+/// Runs `command`, logs its output at `level`, and returns its exit status and its last lines.
+/// After `limit`, or on cancellation, this kills the program's process group and fails.
+fn run_to_end(
     name: &str,
     mut command: Command,
     limit: Duration,
@@ -94,16 +99,19 @@ fn finish(
     let status = wait_for(&mut child, Deadline::after(limit));
     if !matches!(status, Ok(Some(_))) {
         let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
-        // One that is stuck in the kernel must not hold up a rollback.
+        // Another thread reaps the program, because one that is stuck in the kernel must not hold
+        // up a rollback.
         thread::spawn(move || child.wait());
     }
-    // A daemon that it started may keep the pipe open for ever.
+    // The wait is short, because a daemon that the program has started may keep the pipe open for
+    // ever.
     let _ = closed.recv_timeout(Duration::from_millis(200));
     let lines = std::mem::take(&mut *lines.lock().unwrap_or_else(PoisonError::into_inner));
-    let late = || format!("{name} did not finish within {:.1}s", limit.as_secs_f32());
-    Ok((status?.with_context(late)?, lines.into()))
+    let timed_out = || format!("{name} did not finish within {:.1}s", limit.as_secs_f32());
+    Ok((status?.with_context(timed_out)?, lines.into()))
 }
 
+/// Waits for `child` to exit. Returns `None` if it is still running at the `deadline`.
 fn wait_for(child: &mut Child, deadline: Deadline) -> Result<Option<ExitStatus>> {
     loop {
         let status = child.try_wait()?;

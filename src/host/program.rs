@@ -1,5 +1,5 @@
-//! Why the kernel would not start a file. Its own errors mislead: a script with
-//! Windows line ends "does not exist".
+//! Finds out why the kernel would not start a program. The kernel's own errors are misleading. For
+//! example, it says that a script with Windows line ends "does not exist".
 
 use std::fs::File;
 use std::io::Read;
@@ -10,11 +10,14 @@ use rustix::fs::{Access, access};
 
 const ELF: &[u8] = b"\x7fELF";
 
-/// The ELF machines that each kernel can run: its own, and its 32-bit one.
+/// The ELF machine numbers that each architecture can run: its own, and that of its 32-bit variant.
 const MACHINES: [(&str, [u8; 2]); 2] = [("aarch64", [183, 40]), ("x86_64", [62, 3])];
 
+/// The reason why a file cannot be started as a program.
 pub struct StartProblem {
+    /// What is wrong with the file, in words that call the file "it".
     pub cause: String,
+    /// What a person can do to correct the file.
     pub fix: &'static str,
 }
 
@@ -23,7 +26,8 @@ fn problem(cause: impl Into<String>, fix: &'static str) -> Option<StartProblem> 
     Some(StartProblem { cause, fix })
 }
 
-/// Finds a name as a shell would. A path is taken as it is.
+/// Whether a shell would find a program of this `name` on the `PATH`. An absolute path is checked
+/// as it is.
 pub fn is_on_path(name: &str) -> bool {
     let search = std::env::var_os("PATH").unwrap_or_default();
     std::env::split_paths(&search).any(|folder| {
@@ -32,7 +36,8 @@ pub fn is_on_path(name: &str) -> bool {
     })
 }
 
-/// Only reads the start of the file.
+/// Returns why the file at `path` cannot be started, if it finds a reason. This only reads the
+/// start of the file, and does not run it.
 pub fn start_problem(path: &Path) -> Option<StartProblem> {
     if path.is_dir() {
         return problem(
@@ -46,29 +51,30 @@ pub fn start_problem(path: &Path) -> Option<StartProblem> {
     if access(path, Access::EXEC_OK).is_err() {
         return problem(
             "it may not be executed",
-            "`chmod +x` it, on a file system that is not mounted noexec",
+            "`chmod +x` it, and check that its file system is not mounted noexec",
         );
     }
     let mut start = Vec::new();
     let file = File::open(path).ok()?;
     file.take(4096).read_to_end(&mut start).ok()?;
     match &start[..] {
-        [b'#', b'!', rest @ ..] => of_script(&String::from_utf8_lossy(rest)),
+        [b'#', b'!', rest @ ..] => script_problem(&String::from_utf8_lossy(rest)),
         [0xef, 0xbb, 0xbf, ..] | [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => problem(
             "it starts with a byte order mark",
             "save it as UTF-8 without one",
         ),
-        _ if start.starts_with(ELF) => of_binary(&start),
+        _ if start.starts_with(ELF) => binary_problem(&start),
         _ => problem("it does not start with #!", "make its first line #!/bin/sh"),
     }
 }
 
-fn of_script(text: &str) -> Option<StartProblem> {
+/// Checks the first line of a script. `text` is what follows the `#!`.
+fn script_problem(text: &str) -> Option<StartProblem> {
     let line = text.split('\n').next()?;
     if line.contains('\r') {
         return problem(
             "its lines end in a carriage return (CRLF), as on Windows",
-            "`dos2unix` it",
+            "convert it with `dos2unix`",
         );
     }
     let missing = match line.split_whitespace().collect::<Vec<_>>()[..] {
@@ -79,11 +85,11 @@ fn of_script(text: &str) -> Option<StartProblem> {
     };
     problem(
         format!("its interpreter {missing} is missing"),
-        "name one that the image has, such as /bin/sh",
+        "name an interpreter that the image has, such as /bin/sh",
     )
 }
 
-fn of_binary(start: &[u8]) -> Option<StartProblem> {
+fn binary_problem(start: &[u8]) -> Option<StartProblem> {
     const FIX: &str = "build it with this image's toolchain";
     let (arch, machine) = (std::env::consts::ARCH, start.get(18)?);
     let is_foreign = |(name, own): &(&str, [u8; 2])| *name == arch && !own.contains(machine);

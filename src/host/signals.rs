@@ -1,7 +1,8 @@
-//! SIGTERM and SIGINT ask slotup to stop; a second one ends it at once.
+//! Handles SIGTERM and SIGINT. The first such signal asks slotup to stop, and a second one of the
+//! same kind ends it at once.
 //!
-//! Either is safe at any moment. Stopping in order only lets slotup end its
-//! hooks and say what became of the update.
+//! Both ways to end are safe at any moment. An orderly stop only lets slotup end its hooks, and
+//! report what became of the update.
 
 use std::io;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use signal_hook::flag;
 
 use crate::wait::SIGNALLED;
 
+/// Installs the handlers for both signals.
 pub fn catch() -> io::Result<()> {
     for signal in [SIGTERM, SIGINT] {
         let has_come_before = Arc::new(AtomicBool::new(false));

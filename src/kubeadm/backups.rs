@@ -1,7 +1,8 @@
 //! The backups of etcd and of the manifests that each `kubeadm upgrade` leaves.
 //!
-//! A failing upgrade is tried again and again, and its backups would fill the disk that etcd
-//! is on. slotup therefore marks those that its own runs have made, and removes only these.
+//! A failing upgrade is tried again and again, and its backups would fill the disk that etcd is on.
+//! slotup therefore removes old backups. It marks the backups that its own runs of kubeadm have
+//! made, and never removes any others.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,23 +16,27 @@ use crate::host::{Host, files_if_present, visible_files};
 use crate::release::Kubernetes;
 use crate::text;
 
+/// The folder in which kubeadm puts its backups.
 const FOLDER: &str = "/etc/kubernetes/tmp";
-const ETCD: &str = "/var/lib/etcd";
-/// kubeadm appends the time to these.
-const KINDS: [&str; 2] = ["kubeadm-backup-etcd-", "kubeadm-backup-manifests-"];
-/// This file in a backup holds a serial number and the version that was upgraded to. The time
-/// in a backup's name does not order them, since a board's clock may go back.
-const MARK: &str = "made-by-slotup";
-/// The backups from before so many upgrades are kept, while there is room.
+/// The folder in which the etcd of a kubeadm cluster keeps its data.
+pub const ETCD_FOLDER: &str = "/var/lib/etcd";
+/// The name of a backup is one of these prefixes, followed by the time.
+const NAME_PREFIXES: [&str; 2] = ["kubeadm-backup-etcd-", "kubeadm-backup-manifests-"];
+/// The file that marks a backup as slotup's. It holds a serial number and the version that was
+/// upgraded to. The time in a backup's name cannot order the backups, because a board's clock may
+/// go back.
+const MARK_FILE: &str = "made-by-slotup";
+/// The backups of this many recent upgrades are kept, as long as there is room.
 const UPGRADES_KEPT: usize = 3;
 
-/// The backups that were there before kubeadm ran.
+/// A list of the backups that existed before kubeadm ran, by which the new ones are recognised.
 pub struct Backups {
     folder: PathBuf,
     earlier: Vec<PathBuf>,
 }
 
-struct Marked {
+/// A backup that one of slotup's own runs of kubeadm has made.
+struct MarkedBackup {
     number: u64,
     version: String,
     size: u64,
@@ -39,10 +44,11 @@ struct Marked {
 }
 
 impl Backups {
-    /// Makes room for one more backup, if older ones are in its way. Returns `None` if the folder
-    /// cannot be listed, so that no backup is taken for a new one.
+    /// Removes old backups if a new one would not fit otherwise, and lists those that are left.
+    /// Returns `None` if the folder cannot be listed, because an existing backup could then be
+    /// mistaken for a new one.
     pub fn before_upgrade(host: &Host) -> Option<Self> {
-        let (needed, folder) = (size_of(&host.path(ETCD)), host.path(FOLDER));
+        let (needed, folder) = (size_of(&host.path(ETCD_FOLDER)), host.path(FOLDER));
         for backup in expendable(&folder) {
             if free_bytes(&folder) < needed {
                 backup.remove();
@@ -54,34 +60,36 @@ impl Backups {
 
     /// Marks the backups that are new, and removes the marked ones that are not needed.
     pub fn tidy_after_upgrade(self, version: Kubernetes) {
-        for kind in KINDS {
-            let last = Marked::all(&self.folder, kind).pop().map(|it| it.number);
-            let new = backups(&self.folder, kind).filter(|path| !self.earlier.contains(path));
+        for prefix in NAME_PREFIXES {
+            let last = MarkedBackup::all(&self.folder, prefix)
+                .pop()
+                .map(|it| it.number);
+            let new = backups(&self.folder, prefix).filter(|path| !self.earlier.contains(path));
             for (number, path) in (last.unwrap_or(0).saturating_add(1)..u64::MAX).zip(new) {
                 // A backup that cannot be marked is never removed.
-                _ = fs::write(path.join(MARK), format!("{number:010} {version}\n"));
+                _ = fs::write(path.join(MARK_FILE), format!("{number:010} {version}\n"));
             }
-            let marked = Marked::all(&self.folder, kind);
-            unneeded(&marked).into_iter().for_each(Marked::remove);
+            let marked = MarkedBackup::all(&self.folder, prefix);
+            unneeded(&marked).into_iter().for_each(MarkedBackup::remove);
         }
     }
 }
 
-fn backups(folder: &Path, kind: &str) -> impl Iterator<Item = PathBuf> {
-    let is_of_kind = move |path: &PathBuf| {
+fn backups(folder: &Path, prefix: &str) -> impl Iterator<Item = PathBuf> {
+    let has_prefix = move |path: &PathBuf| {
         path.file_name()
-            .is_some_and(|name| name.to_string_lossy().starts_with(kind))
+            .is_some_and(|name| name.to_string_lossy().starts_with(prefix))
     };
     visible_files(folder)
         .unwrap_or_default()
         .into_iter()
-        .filter(is_of_kind)
+        .filter(has_prefix)
 }
 
-impl Marked {
-    /// Returns the marked backups of this `kind`, the oldest first.
-    fn all(folder: &Path, kind: &str) -> Vec<Self> {
-        let mut all: Vec<_> = backups(folder, kind)
+impl MarkedBackup {
+    /// Returns the marked backups whose names begin with `prefix`, with the oldest first.
+    fn all(folder: &Path, prefix: &str) -> Vec<Self> {
+        let mut all: Vec<_> = backups(folder, prefix)
             .filter_map(|it| Self::read(&it))
             .collect();
         all.sort_unstable_by_key(|backup| backup.number);
@@ -96,7 +104,7 @@ impl Marked {
     }
 
     fn read(path: &Path) -> Option<Self> {
-        let mark = text::read_file(&path.join(MARK)).ok()?;
+        let mark = text::read_file(&path.join(MARK_FILE)).ok()?;
         let (number, version) = mark.trim().split_once(' ')?;
         Some(Self {
             number: number.parse().ok()?,
@@ -107,19 +115,20 @@ impl Marked {
     }
 }
 
-/// Returns the backups to remove. Each recent upgrade keeps its first and its last. A try that
-/// fails early leaves an empty backup or part of one, so the first whole one is kept too.
-fn unneeded(oldest_first: &[Marked]) -> Vec<&Marked> {
+/// Returns the backups to remove. For each recent upgrade, the backups of the first and the last
+/// attempt are kept. An attempt that fails early leaves an empty or partial backup, so the first
+/// complete backup is kept too.
+fn unneeded(oldest_first: &[MarkedBackup]) -> Vec<&MarkedBackup> {
     let upgrades = oldest_first.chunk_by(|one, next| one.version == next.version);
     let mut unneeded = Vec::new();
-    for (age, tries) in upgrades.rev().enumerate() {
-        let largest = tries.iter().map(|it| it.size).max().unwrap_or(0);
-        let first_whole = tries.iter().position(|it| it.size >= largest / 2);
+    for (age, attempts) in upgrades.rev().enumerate() {
+        let largest = attempts.iter().map(|it| it.size).max().unwrap_or(0);
+        let first_complete = attempts.iter().position(|it| it.size >= largest / 2);
         let is_kept = |index| {
             age < UPGRADES_KEPT
-                && (index == 0 || index == tries.len() - 1 || Some(index) == first_whole)
+                && (index == 0 || index == attempts.len() - 1 || Some(index) == first_complete)
         };
-        let numbered = tries.iter().enumerate();
+        let numbered = attempts.iter().enumerate();
         unneeded.extend(
             numbered
                 .filter(|(index, _)| !is_kept(*index))
@@ -129,9 +138,10 @@ fn unneeded(oldest_first: &[Marked]) -> Vec<&Marked> {
     unneeded
 }
 
-/// Returns the backups of etcd that may make way for a new one: those of all upgrades but the last.
-fn expendable(folder: &Path) -> Vec<Marked> {
-    let mut all = Marked::all(folder, KINDS[0]);
+/// Returns the backups of etcd that may be removed to make room for a new one. These are the
+/// backups of all upgrades except the last.
+fn expendable(folder: &Path) -> Vec<MarkedBackup> {
+    let mut all = MarkedBackup::all(folder, NAME_PREFIXES[0]);
     let last = all.last().map(|backup| backup.version.clone());
     all.retain(|backup| Some(&backup.version) != last.as_ref());
     all
@@ -139,7 +149,7 @@ fn expendable(folder: &Path) -> Vec<Marked> {
 
 /// Fails if one more copy of etcd's data would fill the file system.
 pub fn check_room(host: &Host) -> Result<()> {
-    let (needed, folder) = (size_of(&host.path(ETCD)), host.path(FOLDER));
+    let (needed, folder) = (size_of(&host.path(ETCD_FOLDER)), host.path(FOLDER));
     let freed = expendable(&folder).iter().map(|backup| backup.size).sum();
     let free = free_bytes(&folder).saturating_add(freed);
     if free < needed {
@@ -176,15 +186,16 @@ fn size_of(folder: &Path) -> u64 {
 mod tests {
     use super::*;
 
-    /// Each try is its upgrade's version and the size of its backup.
-    fn removed(tries: &[(&str, u64)]) -> Vec<u64> {
-        let backup = |(number, &(version, size)): (u64, &(&str, u64))| Marked {
+    /// Returns the indices of the attempts whose backups are removed. Each attempt is given as its
+    /// upgrade's version and the size of its backup.
+    fn removed(attempts: &[(&str, u64)]) -> Vec<u64> {
+        let backup = |(number, &(version, size)): (u64, &(&str, u64))| MarkedBackup {
             number,
             version: version.into(),
             size,
             path: PathBuf::new(),
         };
-        let all: Vec<_> = (0..).zip(tries).map(backup).collect();
+        let all: Vec<_> = (0..).zip(attempts).map(backup).collect();
         unneeded(&all).iter().map(|it| it.number).collect()
     }
 

@@ -1,4 +1,4 @@
-//! What kubeadm keeps in the cluster, and lets every node read.
+//! The ConfigMaps that kubeadm keeps in the cluster, and lets every node read.
 
 use std::collections::BTreeMap;
 
@@ -13,12 +13,15 @@ use crate::text::Tree;
 const COLLECTION: &str = "/api/v1/namespaces/kube-system/configmaps";
 const NAME: &str = "kubeadm-config";
 
-/// What cannot be read is `None`; kubeadm's preflight says what is wrong with it.
+/// The settings that slotup uses from the ConfigMap `kubeadm-config`. A setting that cannot be read
+/// is `None`, and kubeadm's preflight then says what is wrong with it.
 #[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
 #[serde(from = "ConfigMap")]
 pub struct KubeadmConfig {
-    /// That of the last `upgrade apply`, and the one that `upgrade node` installs.
+    /// The cluster's Kubernetes version. The last `upgrade apply` has set it, and `upgrade node`
+    /// installs it.
     pub version: Option<Kubernetes>,
+    /// The repository from which kubeadm pulls the container images.
     pub image_repository: Option<String>,
 }
 
@@ -29,6 +32,7 @@ struct ConfigMap {
 }
 
 impl ConfigMap {
+    /// Parses the YAML under `key`. The result is empty if that is missing or invalid.
     fn document(&self, key: &str) -> Tree {
         let parse = |text: &String| Tree::parse(text).ok();
         self.data.get(key).and_then(parse).unwrap_or_default()
@@ -52,8 +56,10 @@ impl Object for KubeadmConfig {
 }
 
 impl KubeadmConfig {
-    /// `None` if the cluster is not kubeadm's. A node is then refused even the answer,
-    /// as it is while an apiserver starts; `is_expected` tells the two apart.
+    /// Reads `kubeadm-config`, or returns `None` if kubeadm did not make the cluster.
+    ///
+    /// In such a cluster a node gets a 403 for the ConfigMap, but it also gets one while an
+    /// apiserver starts. So if the ConfigMap `is_expected`, a 403 or a 404 is a transient error.
     pub fn get(client: &Client, is_expected: bool) -> Result<Option<Self>> {
         let answer = client.get(&format!("{COLLECTION}/{NAME}"))?;
         match answer.status {
@@ -62,16 +68,18 @@ impl KubeadmConfig {
         }
     }
 
-    /// The query for a watch.
+    /// Returns the path with which to watch only `kubeadm-config`.
     pub fn only() -> String {
         format!("{COLLECTION}?fieldSelector=metadata.name={NAME}")
     }
 }
 
-/// What kubeadm gives each kubelet at its next upgrade.
-pub fn kubelet_config(client: &Client) -> Result<Tree> {
+/// Returns the names of the feature gates in the configuration that kubeadm gives each kubelet at
+/// its next upgrade.
+pub fn kubelet_feature_gates(client: &Client) -> Result<Vec<String>> {
     let map: ConfigMap = client
         .get(&format!("{COLLECTION}/kubelet-config"))?
         .json()?;
-    Ok(map.document("kubelet"))
+    let gates = map.document("kubelet").get("featureGates");
+    Ok(gates.keys().map(Into::into).collect())
 }

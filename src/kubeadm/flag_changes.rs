@@ -1,5 +1,7 @@
-//! Keeps the flags that kubeadm gave the kubelet, which both slots share, fit for
-//! the slot that runs. Nothing here fails: the gates show whether the kubelet starts.
+//! Keeps the kubelet's flags acceptable to the kubelet of the running slot. kubeadm writes these
+//! flags to a file that both slots share.
+//!
+//! A failure here is only logged, because the gates show whether the kubelet starts.
 
 use std::fs;
 
@@ -11,10 +13,11 @@ use crate::boot::{Record, Situation, State};
 use crate::release::Minor;
 use crate::slot::Slot;
 
-/// From this minor on, a kubelet loses nothing with [`OBSOLETE_FLAG`].
+/// From this minor on, a kubelet works just as well without [`OBSOLETE_FLAG`].
 const OBSOLETE_SINCE: Minor = Minor(1, 29);
 
-/// Before the reboot, so that the next kubelet starts at its first try.
+/// Removes [`OBSOLETE_FLAG`] if the running kubelet does not need it. This is done before the
+/// reboot, so that the next kubelet starts at its first attempt.
 pub fn drop_obsolete(kubelet: &Kubelet, state: &State) {
     let flag = OBSOLETE_FLAG.to_owned();
     let running = state.running_record().and_then(Record::kubernetes_inside);
@@ -25,8 +28,9 @@ pub fn drop_obsolete(kubelet: &Kubelet, state: &State) {
     }
 }
 
-/// In a trial, removes the flags that the new kubelet refuses. After it, keeps that
-/// change if the slot stays, and undoes it if not.
+/// Brings the flags into line with `state`. During a trial, this removes the flags that the new
+/// kubelet refuses. After the trial, it keeps that change if the slot is confirmed, and undoes it
+/// if the board goes back to the other slot.
 pub fn follow(kubelet: &Kubelet, state: &State) {
     let Some(running) = state.boot.running else {
         return;
@@ -52,6 +56,7 @@ fn drop_refused(kubelet: &Kubelet, slot: Slot) -> Result<()> {
     }
 }
 
+/// Puts back the flags from before the trial of `slot`, if that trial has changed them.
 fn restore(kubelet: &Kubelet, slot: Slot) -> Result<()> {
     let backup = kubelet.backup(&backup_name(slot));
     if backup.exists() {

@@ -1,4 +1,4 @@
-//! The kubelet's own files: its configuration, and the flags that kubeadm gave it.
+//! The kubelet's program, its configuration file, and the file with the flags that kubeadm gave it.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -14,19 +14,24 @@ use crate::config::Config;
 use crate::host::{Host, process, visible_files};
 use crate::text::{self, Tree};
 
-/// kubeadm writes it up to 1.34, and kubelet 1.35 exits on it. It has done nothing since 1.29.
+/// A flag that kubeadm writes up to 1.34, and that makes kubelet 1.35 exit. It has had no effect
+/// since 1.29.
 pub const OBSOLETE_FLAG: &str = "--pod-infra-container-image";
-/// Changes nothing. `kubeadm upgrade` fails, up to 1.35.0, if no flag at all is left.
-const FILLER: &str = "--version=false";
+/// A flag that has no effect. It is written if no other flag is left, because `kubeadm upgrade` up
+/// to 1.35.0 fails on an empty list.
+const PLACEHOLDER_FLAG: &str = "--version=false";
 
-const FLAGS: &str = "kubeadm-flags.env";
+/// The folder in which kubeadm puts the kubelet's files, and the kubelet keeps its state.
+pub const KUBELET_FOLDER: &str = "/var/lib/kubelet";
+const FLAGS_FILE: &str = "kubeadm-flags.env";
+/// The start of the assignment that holds the flags in [`FLAGS_FILE`].
 const VARIABLE: &str = "KUBELET_KUBEADM_ARGS=";
 
 /// The kubelet of the running image, and the files that both slots share for it.
 #[derive(Clone)]
 pub struct Kubelet {
     pub program: PathBuf,
-    /// The kubelet's folder, which is `/var/lib/kubelet`.
+    /// The path of [`KUBELET_FOLDER`] on this host.
     folder: PathBuf,
     host: Host,
 }
@@ -36,7 +41,7 @@ impl Kubelet {
     pub fn of(host: &Host, config: &Config) -> Self {
         Self {
             program: host.path_or(config.cluster.kubelet.as_deref(), "/usr/bin/kubelet"),
-            folder: host.path("/var/lib/kubelet"),
+            folder: host.path(KUBELET_FOLDER),
             host: host.clone(),
         }
     }
@@ -75,34 +80,44 @@ impl Kubelet {
         Tree::parse(&text::read_file(&path)?).with_context(|| path.display().to_string())
     }
 
+    /// Whether kubeadm has set up this node, as the presence of `kubeadm-flags.env` shows.
     pub fn was_joined_by_kubeadm(&self) -> bool {
-        self.folder.join(FLAGS).exists()
+        self.folder.join(FLAGS_FILE).exists()
     }
 
-    /// The names of the flags in kubeadm's file.
+    /// Returns the names of the flags in `kubeadm-flags.env`.
     pub fn flags(&self) -> Vec<String> {
-        let text = text::read_file(&self.folder.join(FLAGS)).unwrap_or_default();
+        let text = text::read_file(&self.folder.join(FLAGS_FILE)).unwrap_or_default();
         let words = values(&text).flat_map(|value| words(&text[value]));
         words.filter_map(flag_name).map(Into::into).collect()
     }
 
-    /// Whether this image's kubelet would exit on the flag.
+    /// Whether this image's kubelet would exit because it does not know `flag`.
     pub fn refuses(&self, flag: &str) -> bool {
         let mut command = Command::new(&self.program);
         command.args(["--help", &format!("{flag}=")]);
         let is_refusal = |line: &String| line.contains(&format!("unknown flag: {flag}"));
-        process::ask("kubelet", command).is_ok_and(|(_, said)| said.iter().any(is_refusal))
+        process::query("kubelet", command).is_ok_and(|(_, lines)| lines.iter().any(is_refusal))
     }
 
-    pub fn help(&self) -> Result<Vec<String>> {
+    /// Returns those of the feature `gates` that this image's kubelet does not list in its
+    /// `--help`. It lists a gate until that gate is final or deprecated, and a later kubelet then
+    /// drops the gate.
+    pub fn unlisted_feature_gates(&self, mut gates: Vec<String>) -> Result<Vec<String>> {
         let mut command = Command::new(&self.program);
         command.arg("--help");
-        Ok(process::ask("kubelet", command)?.1)
+        let (_, help) = process::query("kubelet", command)?;
+        gates.retain(|gate| {
+            let start = format!("{gate}=");
+            !help.iter().any(|line| line.trim().starts_with(&start))
+        });
+        Ok(gates)
     }
 
-    /// With a `backup`, the file as it was first is kept under that name.
+    /// Removes `flags` from `kubeadm-flags.env`. If `backup` gives a name, the file is first saved
+    /// under that name, unless such a backup exists already.
     pub fn drop_flags(&self, flags: &[String], backup: Option<&str>) -> Result<()> {
-        let path = self.folder.join(FLAGS);
+        let path = self.folder.join(FLAGS_FILE);
         let before = text::read_file(&path)?;
         if let Some(backup) = backup.map(|name| self.backup(name))
             && !backup.exists()
@@ -114,21 +129,25 @@ impl Kubelet {
         Ok(())
     }
 
+    /// Returns the path of the backup of `kubeadm-flags.env` that has this `name`.
     pub fn backup(&self, name: &str) -> PathBuf {
-        self.folder.join(format!("{FLAGS}.{name}"))
+        self.folder.join(format!("{FLAGS_FILE}.{name}"))
     }
 
+    /// Moves the file `backup` back into the place of `kubeadm-flags.env`.
     pub fn restore_flags(&self, backup: &Path) -> Result<()> {
-        fs::rename(backup, self.folder.join(FLAGS))?;
+        fs::rename(backup, self.folder.join(FLAGS_FILE))?;
         Ok(File::open(&self.folder)?.sync_all()?)
     }
 }
 
-/// Whoever reads the file, after a power cut too, gets all of the old text or of the new.
+/// Replaces the file at `path` atomically. A reader gets all of the old text or all of the new
+/// text, even after a power cut.
 pub fn replace_file(path: &Path, text: &str) -> Result<()> {
     let write = || -> Result<()> {
         let folder = path.parent().context("it is in no folder")?;
-        // The kubelet passes over names that start with a dot.
+        // The temporary file's name starts with a dot, so the kubelet ignores it in the folder of
+        // static pods.
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(text.as_bytes())?;
         file.as_file().sync_all()?;
@@ -138,7 +157,8 @@ pub fn replace_file(path: &Path, text: &str) -> Result<()> {
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Where each value of the variable is, inside its quotes. It may span lines.
+/// Returns the position in `text` of each value that is assigned to [`VARIABLE`], without its
+/// quotes. A value may span several lines.
 fn values(text: &str) -> impl Iterator<Item = Range<usize>> {
     text.match_indices(VARIABLE).filter_map(|(at, _)| {
         let before = text[..at].rsplit('\n').next()?.trim();
@@ -165,11 +185,13 @@ fn flag_name(word: &str) -> Option<&str> {
     word.split('=').next().filter(|name| name.starts_with("--"))
 }
 
-/// A flag goes with the words of its value. A variable after that may hold more flags.
+/// Returns `text` without these `flags`. The words of a flag's value are removed with the flag. A
+/// shell variable after the value stays, because it may hold more flags.
 fn without(text: &str, flags: &[String]) -> String {
     let (mut edited, mut done) = (String::new(), 0);
     for value in values(text) {
-        // Inside the value before it, where a quote was left open.
+        // This value begins inside the previous one, whose quote was left open. Such a file is left
+        // as it is.
         if value.start < done {
             return text.into();
         }
@@ -183,7 +205,7 @@ fn without(text: &str, flags: &[String]) -> String {
             !is_dropped
         });
         if kept.is_empty() {
-            kept.push(FILLER);
+            kept.push(PLACEHOLDER_FLAG);
         }
         edited += &(text[done..value.start].to_owned() + &kept.join(" "));
         done = value.end;

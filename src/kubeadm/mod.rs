@@ -1,11 +1,11 @@
-//! All that slotup knows of kubeadm. docs/kubeadm.md describes it for users.
+//! All that slotup knows about kubeadm. docs/kubeadm.md describes it for users.
 //!
-//! - `versions` has kubeadm's rules about versions, as pure functions. `rollout` decides by them
-//!   when kubeadm runs.
+//! - `versions` has kubeadm's rules about versions, as pure functions. `rollout` uses them to
+//!   decide when kubeadm runs.
 //! - `program` runs kubeadm, and `backups` limits the backups that each run leaves.
 //! - `config` reads what kubeadm keeps in the cluster.
-//! - `kubelet` reads and edits the files that kubeadm writes for the kubelet, and `flag_changes`
-//!   keeps the flags in them fit for the slot that runs.
+//! - `kubelet` reads and edits the files that kubeadm writes for the kubelet.
+//! - `flag_changes` decides when flags are removed from those files, and when they are put back.
 
 mod backups;
 mod config;
@@ -14,7 +14,8 @@ mod kubelet;
 mod program;
 pub mod versions;
 
-pub use config::{KubeadmConfig, kubelet_config};
-pub use kubelet::{Kubelet, OBSOLETE_FLAG, replace_file};
+pub use backups::ETCD_FOLDER;
+pub use config::{KubeadmConfig, kubelet_feature_gates};
+pub use kubelet::{KUBELET_FOLDER, Kubelet, OBSOLETE_FLAG, replace_file};
 pub use program::{Kubeadm, NO_KUBEADM};
 pub use versions::KubeadmUpgrade;

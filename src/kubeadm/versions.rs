@@ -1,5 +1,5 @@
-//! kubeadm's rules about versions. kubeadm itself would apply them only after the reboot, when
-//! it is too late, so slotup applies them first. Nothing here does I/O.
+//! kubeadm's rules about versions. kubeadm itself would apply them only after the reboot, when it
+//! is too late, so slotup applies them first. This file does no I/O.
 
 use anyhow::Result;
 
@@ -16,7 +16,8 @@ const KUBELET_SKEW: i128 = 3;
 pub struct KubeadmUpgrade {
     /// The Kubernetes version of the image that the node runs.
     pub version: Kubernetes,
-    /// `upgrade apply` changes the cluster's version. The other command is `upgrade node`.
+    /// Whether the command is `upgrade apply`, which changes the cluster's version. Otherwise it is
+    /// `upgrade node`.
     pub is_apply: bool,
 }
 
@@ -26,7 +27,7 @@ impl KubeadmUpgrade {
     /// `upgrade node` installs the cluster's version, whatever the node's image holds. That is
     /// right if the two versions are the same, or if the node is on its way up to the cluster's.
     pub fn choose(node: &Node, pods: &[Pod], config: &KubeadmConfig, version: Kubernetes) -> Self {
-        let from = components(pods).max();
+        let from = component_versions(pods).max();
         let from = from.or(Peer::from(node).finished_version());
         let is_on_its_way =
             from.is_none_or(|from| from < version) && Some(version) < config.version;
@@ -49,20 +50,19 @@ impl KubeadmUpgrade {
 }
 
 /// Returns the versions of the control plane's static pods among these `pods`.
-fn components(pods: &[Pod]) -> impl Iterator<Item = Kubernetes> {
+fn component_versions(pods: &[Pod]) -> impl Iterator<Item = Kubernetes> {
     pods.iter().filter_map(|pod| pod.control_plane_version)
 }
 
-/// Returns the version that the control plane runs, if that keeps a node from being finished with
-/// `version`. For a node that is itself a control plane, `own_pods` are its pods.
-///
-/// A worker may be older than the control plane, and one control plane may be older than another.
+/// Returns the version that the control plane runs, if that keeps a node whose image holds
+/// `version` from completing its update. `own_pods` are the node's pods if it is itself a control
+/// plane, and `None` if it is a worker.
 pub fn mismatch(
     config: &KubeadmConfig,
     own_pods: Option<&[Pod]>,
     version: Kubernetes,
 ) -> Option<Kubernetes> {
-    let own = || components(own_pods.unwrap_or_default());
+    let own = || component_versions(own_pods.unwrap_or_default());
     let older = own().chain(config.version).filter(|its| *its < version);
     let newest = own().max().or(config.version);
     let newer = newest.filter(|its| own_pods.is_some() && *its > version);
@@ -75,7 +75,7 @@ pub fn is_kubelet_too_old(peer: &Peer, version: Kubernetes) -> bool {
     peer.kubelet.is_some_and(|it| distance(it) > KUBELET_SKEW)
 }
 
-/// Describes a wait for a node of which [`is_kubelet_too_old`] is true.
+/// Returns the message for a node that waits because the kubelet of `peer` is too old.
 pub fn explain_old_kubelet(peer: &Peer, version: Kubernetes) -> String {
     let (name, minor) = (&peer.name, version.minor);
     format!("waiting for {name}, whose kubelet would be over {KUBELET_SKEW} minors behind {minor}")
@@ -95,14 +95,15 @@ pub fn check_steps(mut from: Option<Kubernetes>, path: &[CatalogEntry]) -> Resul
         let Some(from) = from.replace(to) else {
             fail!(
                 UnknownVersion,
-                "the running version does not say which Kubernetes it holds, and the kubelet has \
-                 not said so either; list that version in the catalog, with the key `kubernetes`"
+                "neither the running version nor the kubelet says which Kubernetes this node runs; \
+                 list the running version in the catalog, with the key `kubernetes`"
             );
         };
         if !(0..=1).contains(&to.minor.ahead_of(from.minor)) {
             fail!(
                 NoUpgradePath,
-                "{} would take Kubernetes from {} to {}, and kubeadm can neither skip a minor nor go back one",
+                "{} would take Kubernetes from {} to {}, and kubeadm can neither skip a minor nor \
+                 go back one",
                 image.version,
                 from.minor,
                 to.minor

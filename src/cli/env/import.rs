@@ -1,4 +1,5 @@
-//! `env import`: a new boot script for a board in the field.
+//! `slotup env import` sets the variables in a file, usually to give a board in the field a new
+//! boot script.
 
 use std::collections::BTreeMap;
 
@@ -12,14 +13,16 @@ use crate::fault::fail;
 use crate::slot::Slot;
 use crate::uboot::{Env, EnvText};
 
-/// Sets the variables in one write, so that a power cut leaves no mixture of two
-/// scripts. The file also has a factory board's A/B state, which is left out.
+/// Sets the variables of `file` in one write, so that a power cut cannot leave a mixture of two
+/// scripts. The file may also hold the A/B state of a new board, which is left out. Returns the
+/// result in words.
 pub fn import(board: &Board, file: &EnvText) -> Result<String> {
     let slot_variable = &board.config.env.slot_variable;
     if file.assignments.is_empty() {
         fail!(InvalidConfig, "the file has no NAME=VALUE line");
     }
-    // Of two values the later counts, as when the board's file follows boot.env.
+    // If a variable is set twice, the later value counts. That lets the board's own variables
+    // override those of boot.env.
     let mut variables = BTreeMap::new();
     for (name, value) in file.assignments.clone() {
         if !is_state_variable(&name, slot_variable) {
@@ -35,8 +38,9 @@ pub fn import(board: &Board, file: &EnvText) -> Result<String> {
         let before = env.clone();
         ensure!(
             !script::is_elsewhere(env) || !variables.keys().any(|name| name.starts_with("ab_")),
-            "this environment holds only the A/B state, and the firmware's holds the boot \
-             script; on a Mono Gateway, use `provision FILE`"
+            "this environment holds only the A/B state, and the firmware's environment holds the \
+             boot script; on a Mono Gateway, use `provision FILE` from board/mono-gateway in \
+             slotup's source"
         );
         variables.retain(|name, value| before.get(name).unwrap_or_default() != &value[..]);
         for (name, value) in &variables {
@@ -45,12 +49,14 @@ pub fn import(board: &Board, file: &EnvText) -> Result<String> {
         if !variables.is_empty() {
             mistyped::check_boot_values(file, env)?;
             check_still_boots(&before, env, slot_variable)?;
-            // A firmware's own environment has no records, and never gets any.
+            // Only an environment with slot records needs room for them. A firmware's own
+            // environment never gets any.
             if RECORDS.0.iter().any(|name| env.get(name).is_some()) {
                 board.store.check_room_in(env.clone())?;
             }
         }
-        // A part of the shipped script must not be mixed with the rest of a stored one.
+        // The file has to hold all of the shipped script or none of it, so that a part of it is not
+        // mixed with the rest of a stored script.
         check_script_is_whole(&file.to_env())?;
         check_last_line_is_whole(file)?;
         Ok((variables.len(), choose_slot(board, file, &before, env)?))
@@ -74,6 +80,7 @@ pub(super) fn check_last_line_is_whole(file: &EnvText) -> Result<()> {
     Ok(())
 }
 
+/// Fails if `env` holds only a part of the shipped boot script.
 pub(super) fn check_script_is_whole(env: &Env) -> Result<()> {
     let missing = script::missing_parts(env);
     ensure!(
@@ -92,7 +99,8 @@ fn choose_slot(board: &Board, file: &EnvText, before: &Env, env: &mut Env) -> Re
     if was_in_use || !script::reads(env, variable) {
         return Ok(None);
     }
-    // On a rescue system no slot runs, so the environment's own choice counts, or the file's.
+    // On a rescue system no slot is running. The slot in the stored environment counts then, or
+    // else the slot in the file.
     let chosen_in = |env: &Env| str::from_utf8(env.get(variable)?).ok()?.parse().ok();
     let slot = board.layout.running()?;
     let slot = slot.or(chosen_in(before)).or(chosen_in(&file.to_env()));
@@ -103,6 +111,8 @@ fn choose_slot(board: &Board, file: &EnvText, before: &Env, env: &mut Env) -> Re
     Ok(Some(slot))
 }
 
+/// Fails if the change from `before` to `after` could keep the board from booting, or from falling
+/// back.
 fn check_still_boots(before: &Env, after: &Env, slot_variable: &str) -> Result<()> {
     let (undefined, unset) = (
         script::undefined(after),
@@ -118,13 +128,15 @@ fn check_still_boots(before: &Env, after: &Env, slot_variable: &str) -> Result<(
         "the file turns `bootlimit` off during a trial, which could then never fall back"
     );
     if !unset.is_empty() {
-        let complaint = format!(
-            "the board will NOT boot until {} are set; append the board's own variables to the file",
+        let message = format!(
+            "the board will NOT boot until {} are set; append the board's own variables to the \
+             file",
             unset.join(", ")
         );
-        // A stored script that lacks them too does not boot as it is.
-        ensure!(before.get("ab_boot").is_some(), complaint);
-        warn!("{complaint}");
+        // If the shipped script is stored already, it lacks these variables too. The import then
+        // makes nothing worse, and only gets a warning.
+        ensure!(before.get("ab_boot").is_some(), message);
+        warn!("{message}");
     }
     let was_undefined = script::undefined(before);
     let is_new = |name: &&String| {

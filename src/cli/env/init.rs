@@ -7,8 +7,9 @@ use crate::board::{Board, fw_env_config, overlap};
 use crate::boot::{RECORDS, script};
 use crate::uboot::{Assignment, Env, EnvText, Store};
 
-/// Stores the `file` as the whole environment. The text may be an old backup, so
-/// what it says of the slots is not believed.
+/// Stores `file` as the whole environment, and returns the result in words. The file may be an old
+/// backup, so its slot records and its trial are dropped, and the running slot boots next. A valid
+/// environment is overwritten only with `replace`.
 pub fn init_environment(board: &Board, file: &EnvText, replace: bool) -> Result<String> {
     let mut env = file.to_env();
     check_would_boot(board, file, &env)?;
@@ -39,7 +40,8 @@ pub fn init_environment(board: &Board, file: &EnvText, replace: bool) -> Result<
     ))
 }
 
-/// A stored environment replaces U-Boot's built-in one, which may be booting the board now.
+/// Fails if the board would not boot with `env`. A stored environment replaces U-Boot's built-in
+/// one, which may be what boots the board now.
 fn check_would_boot(board: &Board, file: &EnvText, env: &Env) -> Result<()> {
     ensure!(
         env.get("bootcmd").is_some(),
@@ -53,8 +55,9 @@ fn check_would_boot(board: &Board, file: &EnvText, env: &Env) -> Result<()> {
     if file.assignments.last().is_some_and(is_for_booting) {
         import::check_last_line_is_whole(file)?;
     }
-    // A vendor's script may run variables that it sets only at boot, and a simulated board loads
-    // no kernel. In those two cases a variable is demanded only if the stored environment has it.
+    // A vendor's script may run variables that it sets only at boot, and a simulated board loads no
+    // kernel. In those two cases, the file has to set a variable only if the stored environment has
+    // it.
     let stored = board
         .store
         .environment()

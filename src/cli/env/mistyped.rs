@@ -1,4 +1,4 @@
-//! Values in an environment's text that U-Boot would not read as their writer meant them.
+//! Finds values in an environment's text that U-Boot would not read as their writer meant them.
 
 use std::collections::BTreeSet;
 
@@ -8,14 +8,16 @@ use crate::boot::script;
 use crate::fault::fail;
 use crate::uboot::{Env, EnvText};
 
-/// What a word processor or a web page makes of blanks, dashes and quotes, and
-/// what an editor leaves of a byte that it could not decode.
-const PASTED: &str = "\u{a0}\u{2013}\u{2014}\u{2018}\u{2019}\u{201c}\u{201d}\u{fffd}";
+/// The characters into which a word processor or a web page turns blanks, dashes and quotes. The
+/// last one is what an editor makes of a byte that it could not decode.
+const PASTED_CHARACTERS: &str = "\u{a0}\u{2013}\u{2014}\u{2018}\u{2019}\u{201c}\u{201d}\u{fffd}";
+/// The no-break space, the long dashes and the curly quotes, as Windows-1252 encodes them.
 const PASTED_IN_WINDOWS_1252: &[u8] = b"\xa0\x96\x97\x91\x92\x93\x94";
 
-const CURE: &str = "retype it, or use `slotup env set` if it is meant";
+const ADVICE: &str = "retype the value, or use `slotup env set` if you do mean it";
 
-/// Checks the values that a boot depends on, of those that the `file` has put into `env`.
+/// Checks the values that `file` has put into `env`, as far as a boot depends on them. Fails if one
+/// has pasted characters, is in quotes, or ends in a blank that would split a word.
 pub fn check_boot_values(file: &EnvText, env: &Env) -> Result<()> {
     let mut names = BTreeSet::new();
     for start in ["bootcmd", "altbootcmd", "bootlimit"] {
@@ -32,29 +34,34 @@ pub fn check_boot_values(file: &EnvText, env: &Env) -> Result<()> {
         if is_quoted(value) {
             fail!(
                 InvalidConfig,
-                "the value of {name} is in quotes, which U-Boot would keep; {CURE}"
+                "the value of {name} is in quotes, which U-Boot would keep; {ADVICE}"
             );
         }
         if value.trim_ascii_end() != value && begins_a_word(name, &script) {
             fail!(
                 InvalidConfig,
-                "the value of {name} ends in a blank, which would split a word of the boot script; {CURE}"
+                "the value of {name} ends in a blank, which would split a word of the boot script; \
+                 {ADVICE}"
             );
         }
     }
     Ok(())
 }
 
+/// Fails if `value` holds a character that usually comes from pasting or re-encoding text.
 pub fn check_not_pasted(name: &str, value: &[u8]) -> Result<()> {
     for chunk in value.utf8_chunks() {
-        let character = chunk.valid().chars().find(|&c| PASTED.contains(c));
+        let character = chunk
+            .valid()
+            .chars()
+            .find(|&c| PASTED_CHARACTERS.contains(c));
         let mut bytes = chunk.invalid().iter();
         let byte = bytes.find(|byte| PASTED_IN_WINDOWS_1252.contains(byte));
         let byte = byte.map(|byte| format!("the byte {byte:#x}"));
         if let Some(sign) = character.map(String::from).or(byte) {
             fail!(
                 InvalidConfig,
-                "the value of {name} holds {sign}, as pasted or re-encoded text does; {CURE}"
+                "the value of {name} holds {sign}, as pasted or re-encoded text does; {ADVICE}"
             );
         }
     }
@@ -69,9 +76,13 @@ fn is_quoted(value: &[u8]) -> bool {
     }
 }
 
-/// Whether the script goes on with a word right after the variable, as in `${ab_disk}:1`.
+/// Whether `script` uses the variable `name` with more of the same word after it, as in
+/// `${ab_disk}:1`.
 fn begins_a_word(name: &str, script: &str) -> bool {
-    let goes_on =
+    let continues_word =
         |rest: &str| rest.starts_with(|c: char| c.is_alphanumeric() || ":/.,_-".contains(c));
-    script.split(&format!("${{{name}}}")).skip(1).any(goes_on)
+    script
+        .split(&format!("${{{name}}}"))
+        .skip(1)
+        .any(continues_word)
 }

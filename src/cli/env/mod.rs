@@ -1,4 +1,5 @@
-//! `slotup env`: the U-Boot environment, as `fw_printenv` shows it.
+//! `slotup env` reads and changes the U-Boot environment. It lists the variables as `fw_printenv`
+//! does.
 
 mod import;
 mod init;
@@ -73,7 +74,8 @@ fn change(store: &Store, arguments: Result<Vec<Assignment>>) -> Result<()> {
     store.update(|env| changes.try_for_each(|(name, value)| env.set(&name, value)))
 }
 
-/// A script gets the very bytes, and a terminal nothing that could steer it.
+/// Prints `lines`. A script gets their exact bytes. A terminal gets only printable characters, so
+/// that a value cannot control it.
 fn print(lines: impl IntoIterator<Item = Vec<u8>>) -> Result<()> {
     let (mut bytes, is_terminal) = (Vec::new(), io::stdout().is_terminal());
     for line in lines {

@@ -32,8 +32,8 @@ spec:
       schema:
         openAPIV3Schema:
           description: >-
-            The version that a set of nodes should run. Of several that select
-            a node, the newest counts.
+            An OSUpgrade says which version a set of nodes should run. If several OSUpgrades select
+            a node, the node follows the newest.
           type: object
           required: [spec]
           properties:
@@ -42,28 +42,30 @@ spec:
               required: [version, catalog]
               properties:
                 version:
-                  description: A version from the catalog, or "stable".
+                  description: The version to run. It is a version from the catalog, or "stable".
                   type: string
                   maxLength: 40
                   pattern: '^(stable|[vV]?\d+((\.\d+){0,4}([-+_~][-+.~\w]+)?|(\.\d+){1,4}[A-Za-z][-+.~\w]*|(\.\d+){2,4}\.[-_~A-Za-z][-+.~\w]*))$'
                 catalog:
-                  description: The images to choose from.
+                  description: The catalog, which lists the images that the nodes can install.
                   type: object
                   x-kubernetes-validations:
                     - rule: has(self.inline) != has(self.url)
                       message: give either inline or url
                   properties:
                     inline:
-                      description: The catalog as YAML or JSON text.
+                      description: The catalog itself, as YAML or JSON text.
                       type: string
                       maxLength: 262144
                     url:
-                      description: Where the catalog is, over http or https, or in an OCI registry.
+                      description: >-
+                        The URL of the catalog, on an http or https server or in an OCI registry.
                       type: string
                       maxLength: 2048
                       pattern: '^(https?|oci(\+http)?)://\S+$'
                 nodeSelector:
-                  description: A label selector. Empty selects every node.
+                  description: >-
+                    A label selector for the nodes to update. An empty one selects every node.
                   type: object
                   properties:
                     matchLabels:
@@ -89,88 +91,94 @@ spec:
                             type: array
                             items: {type: string}
                 retryNonce:
-                  description: Change this to try a failed image once more.
+                  description: Change this value to have the nodes try a bad image once more.
                   type: string
                   maxLength: 253
                   default: ""
                 allowDowngrade:
-                  description: Lets a node that is ahead go back.
+                  description: Whether a node that runs a newer version may go back to this one.
                   type: boolean
                   default: false
                 paused:
-                  description: Keeps nodes from starting an update.
+                  description: While this is true, no node starts an update.
                   type: boolean
                   default: false
                 maxUnavailable:
-                  description: How many nodes may be down at once.
+                  description: The number of nodes that may be down at the same time.
                   type: integer
                   format: int32
                   minimum: 1
                   default: 1
                 drain:
-                  description: How a node is emptied before it reboots.
+                  description: The settings for evicting a node's pods before it reboots.
                   type: object
                   default: {}
                   properties:
                     enabled:
-                      description: If false, nodes are not even cordoned.
+                      description: >-
+                        Whether nodes are drained. If this is false, they are not cordoned either.
                       type: boolean
                       default: true
                     timeout:
-                      description: How long one attempt may take.
+                      description: The time that one attempt to drain a node may take.
                       type: string
                       pattern: '^(\d{1,6}(d|h|m|s|ms) ?){1,4}$'
                       default: 10m
                     force:
-                      description: Evicts pods that have no controller.
+                      description: Whether to evict pods that have no controller to replace them.
                       type: boolean
                       default: false
                     deleteEmptyDirData:
-                      description: Evicts pods that have an emptyDir.
+                      description: >-
+                        Whether to evict pods that have an emptyDir volume, whose data is lost.
                       type: boolean
                       default: true
                 soak:
                   description: >-
-                    How long a finished node has to stay healthy before it frees
-                    its lock.
+                    The times for which an updated node has to stay healthy before it releases its
+                    lock.
                   type: object
                   properties:
                     canary:
-                      description: For the first node with an image, such as 30m.
+                      description: The soak time of the first node that tries an image, such as 30m.
                       type: string
                       pattern: '^((\d{1,3}d|\d{1,5}h|\d{1,6}(m|s|ms)) ?){1,4}$'
                     others:
-                      description: For each later one.
+                      description: The soak time of every node after the canary.
                       type: string
                       pattern: '^((\d{1,3}d|\d{1,5}h|\d{1,6}(m|s|ms)) ?){1,4}$'
                 window:
-                  description: When a drain may start.
+                  description: >-
+                    The maintenance window. A node starts its drain only while this is open.
                   type: object
                   nullable: true
                   required: [start, duration]
                   properties:
                     days:
-                      description: On which it opens. None means every day.
+                      description: >-
+                        The days on which the window opens. Without any, it opens every day.
                       type: array
                       maxItems: 7
                       items:
                         type: string
                         enum: [Mon, Tue, Wed, Thu, Fri, Sat, Sun]
                     start:
-                      description: Such as "02:00".
+                      description: The time of day at which the window opens, such as "02:00".
                       type: string
                       pattern: '^([01]?\d|2[0-3]):[0-5]\d$'
                     duration:
-                      description: Such as 2h.
+                      description: The time for which the window stays open, such as 2h.
                       type: string
                       pattern: '^(\d{1,6}(d|h|m|s) ?){1,4}$'
                     timeZone:
-                      description: An IANA name, such as Europe/Berlin. Without it, UTC.
+                      description: >-
+                        The IANA name of the window's time zone, such as Europe/Berlin. The default
+                        is UTC.
                       type: string
                       maxLength: 64
                       pattern: '^([-+\w]+(/[-+\w]+)*)?$'
             status:
-              description: The nodes write it.
+              description: The summary of the rollout, which the nodes write.
               type: object
               # A GitOps tool would take an object with no status for a finished one.
               default:
@@ -188,7 +196,7 @@ spec:
                     updated: {type: integer, minimum: 0}
                     failed: {type: integer, minimum: 0}
                 conditions:
-                  description: Ready, Reconciling and Stalled; one of them is true.
+                  description: The conditions Ready, Reconciling and Stalled. One of them is true.
                   type: array
                   maxItems: 16
                   x-kubernetes-list-type: map
@@ -204,11 +212,13 @@ spec:
                       observedGeneration: {type: integer, format: int64}
                       lastTransitionTime: {type: string, format: date-time}
                 keeper:
-                  description: The node that keeps this status current.
+                  description: >-
+                    The leader, which is the node that watches the others and writes this summary.
                   type: string
                   maxLength: 253
                 absent:
-                  description: A node that the rollout waits for.
+                  description: >-
+                    A node that the rollout is waiting for, and the time since which it has waited.
                   type: object
                   required: [node, since]
                   properties:
@@ -244,7 +254,8 @@ spec:
         - {name: Message, type: string, jsonPath: .status.message, priority: 1}
       schema:
         openAPIV3Schema:
-          description: One node's account of one OSUpgrade. The node writes it.
+          description: >-
+            An OSUpgradeProgress holds one node's status for one OSUpgrade. That node writes it.
           type: object
           required: [spec]
           properties:
@@ -254,7 +265,7 @@ spec:
               properties:
                 nodeName: {type: string, minLength: 1, maxLength: 253}
                 sourceRef:
-                  description: The OSUpgrade.
+                  description: The OSUpgrade that this status is about.
                   type: object
                   required: [name]
                   properties:
@@ -278,26 +289,26 @@ spec:
                     - Skipped
                     - Failed
                 reason:
-                  description: Why it waits, was skipped or failed; one word.
+                  description: One word for why the node waits, was skipped or has failed.
                   type: string
                   maxLength: 64
                 message: {type: string, maxLength: 1024}
                 currentVersion: {type: string, maxLength: 40}
                 targetVersion:
-                  description: The final version.
+                  description: The version at the end of the node's upgrade path.
                   type: string
                   maxLength: 40
                 plannedPath:
-                  description: The versions still to install, a reboot each.
+                  description: The versions that the node has yet to install. Each takes one reboot.
                   type: array
                   items: {type: string, maxLength: 40}
                 percent:
-                  description: Of the present phase.
+                  description: How much of the present phase is done, in percent.
                   type: integer
                   minimum: 0
                   maximum: 100
                 sourceGeneration:
-                  description: The OSUpgrade's generation that this refers to.
+                  description: The generation of the OSUpgrade that this status is about.
                   type: integer
                   format: int64
                 lastUpdatedAt: {type: string, format: date-time}
@@ -328,8 +339,8 @@ spec:
       schema:
         openAPIV3Schema:
           description: >-
-            A node's right to go down: reboot-N, or control-plane. The node
-            creates it, and deletes it when it is done.
+            An OSUpgradeLock is a node's permission to go out of service. It is named reboot-N or
+            control-plane. The node creates it, and deletes it when the update is done.
           type: object
           required: [spec]
           properties:
@@ -339,14 +350,16 @@ spec:
               properties:
                 nodeName: {type: string, minLength: 1, maxLength: 253}
                 upgrade:
-                  description: The OSUpgrade's name.
+                  description: The name of the OSUpgrade for which the lock was taken.
                   type: string
                   maxLength: 253
                 upgradeUid: {type: string, maxLength: 64}
                 version: {type: string, maxLength: 40}
                 checksum: {type: string, maxLength: 64}
                 failed:
-                  description: The image failed on this node. No node boots it.
+                  description: >-
+                    Whether the image has failed on this node. While this is true, no other node
+                    boots that image.
                   type: boolean
                   default: false
                 message: {type: string, maxLength: 1024}

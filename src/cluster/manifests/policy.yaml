@@ -1,5 +1,5 @@
 ---
-# RBAC cannot tell one node's objects from another's; this does.
+# RBAC cannot tell one node's objects from another's. This policy lets a node write only its own.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

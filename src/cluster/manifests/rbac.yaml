@@ -4,8 +4,8 @@ kind: Namespace
 metadata:
   name: "$NAMESPACE"
 ---
-# Without any rule a kubelet may label and cordon its own Node, list and evict
-# its own pods, and write Events.
+# This role has only what a kubelet lacks. A kubelet needs no rule to label and cordon its own Node,
+# to list and evict its own pods, or to write Events.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -14,7 +14,7 @@ rules:
   - apiGroups: [monok8s.io]
     resources: [osupgrades]
     verbs: [list, watch]
-  # A write to this path cannot change the spec, or the metadata.
+  # A write to the status subresource cannot change the spec or the metadata.
   - apiGroups: [monok8s.io]
     resources: [osupgrades/status]
     verbs: [patch]
@@ -55,8 +55,8 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: slotup}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
 ---
-# Only an Event says why a pod did not start. A node that waits for the control
-# plane watches kubeadm-config, which kubeadm lets it read.
+# A node lists Events, because only an Event says why a pod did not start. A node that waits for the
+# control plane watches kubeadm-config, which kubeadm already lets it read.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

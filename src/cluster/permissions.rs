@@ -1,5 +1,5 @@
-//! Whether this node may do all that an update needs. `auth can-i` does not
-//! know of admission plugins, so each write is tried as a dry run.
+//! Finds out whether this node may do all that an update needs. `kubectl auth can-i` does not take
+//! admission plugins into account, so each write is tried as a dry run instead.
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -8,29 +8,33 @@ use ureq::http::StatusCode;
 use super::connection::Answer;
 use super::{Client, Lock, Node, ProgressObject, Upgrade, event, node, progress};
 
-/// Each thing that was tried, in words, and how it went.
-pub fn permissions(
+/// Tries each kind of request that an update makes. Returns the outcome of each, with words that
+/// complete the sentence "the node cannot ...".
+pub fn try_permissions(
     client: &Client,
     namespace: &str,
     node: &Node,
 ) -> Vec<(&'static str, Result<()>)> {
     const NAME: &str = "slotup-doctor";
-    let (collection, me) = (progress::collection(namespace), &node.name);
+    let (collection, node_name) = (progress::collection(namespace), &node.name);
     let read = |path: &str| succeeds(client.get(&format!("{path}?limit=1")));
     let watch = |path: &str| client.watch::<Upgrade>(path, "").map(drop);
     let mut lock = Lock::default();
-    (lock.name, lock.spec.node_name) = (NAME.into(), me.clone());
+    (lock.name, lock.spec.node_name) = (NAME.into(), node_name.clone());
     let create =
         |path: &str, object| succeeds(client.create(&format!("{path}?dryRun=All"), &object));
     let patch_absent =
         |path: String| is_allowed(client.patch(&format!("{path}?dryRun=All"), &json!({})));
-    let cordon = json!({"metadata": {"labels": {node::VERSION_LABEL: NAME}}, "spec": {"unschedulable": true}});
+    let cordon = json!({
+        "metadata": {"labels": {node::VERSION_LABEL: NAME}},
+        "spec": {"unschedulable": true},
+    });
     vec![
         ("list OSUpgrades", read(Upgrade::COLLECTION)),
         ("watch OSUpgrades", watch(Upgrade::COLLECTION)),
         (
             "create its progress object",
-            create(&collection, progress::new_object(NAME, me)),
+            create(&collection, progress::new_object(NAME, node_name)),
         ),
         (
             "read its progress object",
@@ -42,10 +46,10 @@ pub fn permissions(
         ),
         (
             "watch its progress object",
-            watch(&ProgressObject::only(namespace, NAME, me)),
+            watch(&ProgressObject::only(namespace, NAME, node_name)),
         ),
         (
-            "keep an OSUpgrade's status",
+            "write an OSUpgrade's status",
             patch_absent(format!("{}/{NAME}/status", Upgrade::COLLECTION)),
         ),
         ("list locks", read(Lock::COLLECTION)),
@@ -54,7 +58,7 @@ pub fn permissions(
             create(Lock::COLLECTION, lock.to_object(node, None)),
         ),
         (
-            "mark a lock",
+            "change a lock",
             patch_absent(format!("{}/{NAME}", Lock::COLLECTION)),
         ),
         (
@@ -64,17 +68,20 @@ pub fn permissions(
         ("list Nodes", read(Node::COLLECTION)),
         (
             "label and cordon its Node",
-            succeeds(client.patch(&format!("{}/{me}?dryRun=All", Node::COLLECTION), &cordon)),
+            succeeds(client.patch(
+                &format!("{}/{node_name}?dryRun=All", Node::COLLECTION),
+                &cordon,
+            )),
         ),
         (
             "write Events",
-            create(event::COLLECTION, event::new_object(NAME, me)),
+            create(event::COLLECTION, event::new_object(NAME, node_name)),
         ),
     ]
 }
 
-/// Fails if this identity is forbidden to read the OSUpgrades, the locks, or the progress
-/// objects in `namespace`. A cluster without the CRDs forbids nothing.
+/// Fails if the `client` is forbidden to read the OSUpgrades, the locks, or the progress objects in
+/// `namespace`. A cluster that lacks the CRDs passes this check.
 pub fn check_may_follow_upgrades(client: &Client, namespace: &str) -> Result<()> {
     let paths = [
         format!("{}?limit=1", Upgrade::COLLECTION),
@@ -90,7 +97,8 @@ fn succeeds(answer: Result<Answer>) -> Result<()> {
     answer?.json::<Value>().map(drop)
 }
 
-/// Only a request that is allowed learns that its object does not exist.
+/// Checks that a request was allowed. A 404 counts, because the apiserver says that an object does
+/// not exist only to a client that is allowed to ask.
 fn is_allowed(answer: Result<Answer>) -> Result<()> {
     match answer {
         Ok(answer) if answer.status == StatusCode::NOT_FOUND => Ok(()),
