@@ -136,13 +136,13 @@ pub fn delta(file: &[u8]) {
 
 /// Checks that an event of a watch changes nothing when it comes a second time.
 pub fn watch_stream(mut lines: &[u8]) {
-    fn twice<T: Object>(event: &watch::Event) {
+    fn twice<T: Object>(event: &watch::WatchEvent) {
         let mut items = Default::default();
         if event.apply::<T>(&mut items).is_ok() {
             assert!(!event.apply(&mut items).unwrap());
         }
     }
-    while let Ok(Some(event)) = watch::Event::read(&mut lines) {
+    while let Ok(Some(event)) = watch::WatchEvent::read(&mut lines) {
         _ = event.version();
         twice::<Lock>(&event);
         twice::<Node>(&event);

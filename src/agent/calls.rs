@@ -158,9 +158,10 @@ impl Remote {
                     Fact::Peers(which.clone(), peers)
                 })
             }
-            (Subject::Pods, _) => {
-                Versioned::of_listing(client.list(&Pod::on(&client.node_name()?))?, Fact::Pods)
-            }
+            (Subject::Pods, _) => Versioned::of_listing(
+                client.list(&Pod::path_on_node(&client.node_name()?))?,
+                Fact::Pods,
+            ),
             (Subject::Volume(claim), _) => {
                 read_now(Fact::Volume(claim.clone(), claim.name_in_use(client)?))
             }

@@ -17,7 +17,7 @@ use crate::boot::{Situation, State};
 use crate::cluster::{Client, Node, Pod};
 use crate::fault::{Reason, fail};
 use crate::health::{self, Gates, KubeletProbes, Note, next_update};
-use crate::host::hooks::{self, Point};
+use crate::host::hooks::{self, HookPoint};
 use crate::image::{Format, Observer, Progress};
 use crate::install::{Job, Provenance, Staged};
 use crate::kubeadm::{Kubeadm, KubeadmUpgrade, NO_KUBEADM};
@@ -127,7 +127,7 @@ impl Effects {
         let (board, facts) = (&self.board, &self.pass.facts);
         next_update::check_etcd_is_kept(board)?;
         if facts.setup.may_reboot {
-            hooks::check_can_run(&board.host, Point::PreReboot)?;
+            hooks::check_can_run(&board.host, HookPoint::PreReboot)?;
         }
         if let Some(kubeadm) = board
             .clients
@@ -153,13 +153,13 @@ impl Effects {
                 unprotected: documents
                     .find(|it| !it.is_trusted())
                     .map(Location::to_string),
-                is_waived: false,
+                allows_unsigned: false,
             },
             file_digest: None,
             format: Format::Detected,
             attempt: Attempt::waiting(self.wait),
             opened: None.into(),
-            may_be_there: target.may_be_there,
+            may_be_in_slot: target.may_be_in_slot,
         })
     }
 
@@ -253,7 +253,7 @@ impl Effects {
             Hooks::BeforeDrain | Hooks::PreReboot => {
                 self.send(Message::Activity("running the pre-reboot hooks"));
                 let image = facts.board.records[facts.spare()].as_ref();
-                hooks.run(Point::PreReboot, facts.spare(), image)?;
+                hooks.run(HookPoint::PreReboot, facts.spare(), image)?;
             }
             Hooks::BeforeRollback => hooks.before_rollback(facts.spare(), &facts.board),
             Hooks::PostConfirm => {

@@ -104,7 +104,7 @@ impl Copies {
 fn describe_install(action: &Action, target: &Target) -> String {
     let first = match action {
         Action::Verify(_) => format!("would verify and arm {target:?}"),
-        _ if target.may_be_there => format!(
+        _ if target.may_be_in_slot => format!(
             "would verify and arm {target:?} or, if it has changed, install it from {}",
             target.source
         ),

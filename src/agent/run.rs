@@ -7,11 +7,12 @@ use anyhow::Result;
 use log::{error, info, warn};
 
 use super::calls::Remote;
+use super::driver::drive;
+use super::preview;
 use super::running::Running;
 use super::timeouts::{BRIEFLY, Timeouts};
 use super::view::{Session, View};
 use super::worker::Worker;
-use super::{drive, preview};
 use crate::board::Board;
 use crate::boot::{self, Situation};
 use crate::fault::Reason;
@@ -19,7 +20,7 @@ use crate::health;
 use crate::image::Observer;
 use crate::kubeadm::flag_changes;
 use crate::rollout::{self, Ending, Setup};
-use crate::source::{Location, Origin};
+use crate::source::{Location, UpgradeOrigin};
 use crate::status::{Reports, SummaryWriter};
 use crate::wait::{self, Backoff, Deadline};
 
@@ -45,15 +46,21 @@ pub struct Options {
 pub fn run(board: &Board, options: Options, meter: Observer) -> Result<String> {
     board.host.boot_id()?;
     board.layout.running()?;
-    let session = &mut start_session(board, &options);
-    if options.dry_run {
-        return preview::preview(&mut open(board, session, &options)?);
-    }
-    session.reports.claim_board(board)?;
-    if options.watch {
-        return watch(board, session, &options, meter);
-    }
-    let view = &mut open(board, session, &options)?;
+    Worker::serve(|worker| {
+        let session = &mut start_session(board, &options, worker);
+        if options.dry_run {
+            return preview::preview(&mut open(board, session, &options)?);
+        }
+        session.reports.claim_board(board)?;
+        match options.watch {
+            true => watch(board, session, &options, meter),
+            false => run_once(&mut open(board, session, &options)?, meter),
+        }
+    })
+}
+
+/// Makes a single pass, and delivers the reports that it has left unsent.
+fn run_once(view: &mut View, meter: Observer) -> Result<String> {
     let (ending, facts) = (make_pass(view, meter), &view.pass.facts);
     if !facts.has_failed() && boot::required_step(&facts.board).is_none() {
         // No later pass may come to send the last status of a node that has finished.
@@ -74,18 +81,20 @@ pub fn run(board: &Board, options: Options, meter: Observer) -> Result<String> {
 /// Halts the image that `slotup rollback` has just left, if the apiserver answers within seconds.
 /// Otherwise the next `run` does that.
 pub fn tell_cluster(board: &Board) {
-    let options = Options::default();
-    let session = &mut start_session(board, &options);
-    if let Ok(view) = &mut open(board, session, &options) {
-        while let Some(call) = rollout::halt_call(&view.pass.facts)
-            && let Some(outcome) = view.take_briefly(&call)
-        {
-            view.finish(&call, outcome);
+    Worker::serve(|worker| {
+        let options = Options::default();
+        let session = &mut start_session(board, &options, worker);
+        if let Ok(view) = &mut open(board, session, &options) {
+            while let Some(call) = rollout::halt_call(&view.pass.facts)
+                && let Some(outcome) = view.take_briefly(&call)
+            {
+                view.finish(&call, outcome);
+            }
         }
-    }
+    })
 }
 
-fn start_session(board: &Board, options: &Options) -> Session {
+fn start_session(board: &Board, options: &Options, worker: Worker) -> Session {
     let client = board.clients.apiserver();
     let writer = match options.dry_run || options.from.is_some() {
         true => SummaryWriter::none(),
@@ -95,7 +104,7 @@ fn start_session(board: &Board, options: &Options) -> Session {
     Session {
         reports: Reports::new(remote.reporter.clone()),
         watches: Default::default(),
-        worker: Worker::spawn(),
+        worker,
         throttle: Default::default(),
         remote,
     }
@@ -108,8 +117,10 @@ fn open<'a>(board: &Board, session: &'a mut Session, options: &Options) -> Resul
     let node_name = board.config.cluster.node_name.clone();
     let setup = Setup {
         origin: match &options.from {
-            None => Origin::Cluster,
-            Some(from) => Origin::of_document(from, node_name.unwrap_or_else(|| board.host.name())),
+            None => UpgradeOrigin::Cluster,
+            Some(from) => {
+                UpgradeOrigin::of_document(from, node_name.unwrap_or_else(|| board.host.name()))
+            }
         },
         board_names: board.names(),
         has_kubeadm: board.clients.kubeadm().is_some(),
@@ -126,7 +137,7 @@ fn open<'a>(board: &Board, session: &'a mut Session, options: &Options) -> Resul
 
 fn make_pass(view: &mut View, meter: Observer) -> Ending {
     // A crash or a power cut may have left either of these undone.
-    flag_changes::follow(&view.board.clients.kubelet(), &view.pass.facts.board);
+    flag_changes::sync_with_state(&view.board.clients.kubelet(), &view.pass.facts.board);
     health::remove_pause_pod(&view.board);
     let ending = drive(view, None, meter);
     view.session.reports.metrics.record(&view.board);

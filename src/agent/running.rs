@@ -11,7 +11,7 @@ use crate::cluster::{ProgressPhase, ProgressStatus};
 use crate::fault::Reason;
 use crate::health::Note;
 use crate::host::memory;
-use crate::image::{Activity, Observer, Progress};
+use crate::image::{ImageStep, Observer, Progress};
 use crate::rollout::{self, Action, Ending, Facts, Outcome, Revision};
 use crate::wait::{self, CancelToken, Deadline};
 
@@ -188,9 +188,9 @@ fn pass_on(message: Message, view: &mut View, meter: Observer) {
 
 fn show_progress(progress: Progress, status: &mut ProgressStatus) {
     status.percent = progress.fraction.map(|part| (part.min(1.0) * 100.0) as u8);
-    status.phase = match progress.activity {
-        Activity::WRITING => ProgressPhase::Writing,
-        Activity::VERIFYING => ProgressPhase::Verifying,
+    status.phase = match progress.step {
+        ImageStep::Writing => ProgressPhase::Writing,
+        ImageStep::Verifying => ProgressPhase::Verifying,
         _ => ProgressPhase::Downloading,
     };
 }

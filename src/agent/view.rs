@@ -14,7 +14,7 @@ use super::watches::Watches;
 use super::worker::Worker;
 use crate::board::Board;
 use crate::host::clock;
-use crate::host::lock::Presence;
+use crate::host::lock::CommandLock;
 use crate::install::{INSTALL_LOCK, Staged};
 use crate::rollout::{self, Action, Call, Decision, Ending, Outcome, Pass, Phase, Setup};
 use crate::status::Reports;
@@ -226,7 +226,7 @@ impl<'a> View<'a> {
         facts.uptime = clock::uptime();
         facts.is_starting = facts.uptime < board.config.health.timeout.0;
         facts.has_kubeconfig = self.session.remote.client.has_kubeconfig();
-        facts.is_installing = Presence::is_announced(&board.host.runtime_file(INSTALL_LOCK));
+        facts.is_installing = CommandLock::is_held(&board.host.runtime_file(INSTALL_LOCK));
         self.next_look = Deadline::after(until_next);
     }
 }

@@ -9,7 +9,7 @@ use crate::host::clock;
 use crate::kubeadm::KubeadmConfig;
 use crate::release::{Catalog, Tag};
 use crate::rollout::{Fact, Subject};
-use crate::source::{Location, Origin};
+use crate::source::{Location, UpgradeOrigin};
 use crate::wait::{self, Deadline, Latest, Throttle};
 
 /// A document in a file is read again this often.
@@ -54,7 +54,7 @@ impl Watches {
         &mut self,
         subjects: Vec<Subject>,
         remote: &Remote,
-        origin: &Origin,
+        origin: &UpgradeOrigin,
     ) -> Vec<Fact> {
         self.running
             .retain(|(subject, _)| subjects.contains(subject));
@@ -83,14 +83,18 @@ impl Watches {
         match (&mut self.progress, upgrade) {
             (Some(watch), _) if watch.next_correction.has_passed() => {
                 let seen = watch.object.take();
-                if seen.is_some_and(|seen| remote.reporter.correct(watch.upgrade, seen.as_ref())) {
+                if seen.is_some_and(|seen| {
+                    remote
+                        .reporter
+                        .resend_if_changed(watch.upgrade, seen.as_ref())
+                }) {
                     watch.next_correction = Deadline::after(self.corrections.next_pause());
                 }
             }
             (None, Some(upgrade)) => {
                 let (client, namespace) = (remote.client.clone(), &remote.config.cluster.namespace);
                 let node = client.node_name().unwrap_or_default();
-                let query = ProgressObject::only(namespace, &upgrade.name, &node);
+                let query = ProgressObject::watch_path(namespace, &upgrade.name, &node);
                 self.progress = Some(ProgressWatch {
                     upgrade: upgrade.tag,
                     object: Latest::spawn(move |send| {
@@ -105,11 +109,11 @@ impl Watches {
 }
 
 /// Starts a watch of `subject`, or returns `None` if that is not a subject which is watched.
-fn start(subject: &Subject, remote: &Remote, origin: &Origin) -> Option<Latest<Versioned>> {
+fn start(subject: &Subject, remote: &Remote, origin: &UpgradeOrigin) -> Option<Latest<Versioned>> {
     let writer = remote.writer.clone();
     Some(match (subject.clone(), remote.from.clone()) {
         (Subject::Node, _) => {
-            let query = Node::only(&remote.client.node_name().ok()?);
+            let query = Node::watch_path(&remote.client.node_name().ok()?);
             // If the Node is deleted, that shows at the next request.
             follow(remote, query, |mut nodes| nodes.pop().map(Fact::Node))
         }
@@ -126,7 +130,7 @@ fn start(subject: &Subject, remote: &Remote, origin: &Origin) -> Option<Latest<V
         (Subject::Peers(which), _) => follow(remote, which.query(), move |peers| {
             Some(Fact::Peers(which.clone(), peers))
         }),
-        (Subject::KubeadmConfig, _) => follow(remote, KubeadmConfig::only(), |mut all| {
+        (Subject::KubeadmConfig, _) => follow(remote, KubeadmConfig::watch_path(), |mut all| {
             Some(Fact::KubeadmConfig(Some(all.pop()?)))
         }),
         (Subject::Catalog(source), _) => {

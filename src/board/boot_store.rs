@@ -79,7 +79,7 @@ impl BootStore {
             (before, after) if before == after => {}
             (Situation::Trial, _) => {
                 self.note_trial_over();
-                flag_changes::follow(&self.kubelet, &after);
+                flag_changes::sync_with_state(&self.kubelet, &after);
             }
             (_, Situation::Armed) => flag_changes::drop_obsolete(&self.kubelet, &after),
             _ => {}

@@ -11,7 +11,7 @@ use crate::boot::{Record, Requester, State};
 use crate::config::Config;
 use crate::fault::fail;
 use crate::host::Host;
-use crate::host::hooks::{self, Hook, Point};
+use crate::host::hooks::{self, Hook, HookPoint};
 use crate::kubeadm::Kubelet;
 use crate::slot::{Layout, Slot};
 use crate::wait;
@@ -43,7 +43,7 @@ impl HookRunner {
     }
 
     /// Runs the hooks of this `point` about the `image` in `slot`, up to the first that fails.
-    pub fn run(&self, point: Point, slot: Slot, image: Option<&Record>) -> Result<()> {
+    pub fn run(&self, point: HookPoint, slot: Slot, image: Option<&Record>) -> Result<()> {
         let all = hooks::list(&self.host, point)?;
         all.iter()
             .try_for_each(|hook| self.run_one(hook, slot, image, self.timeout))
@@ -52,7 +52,7 @@ impl HookRunner {
     /// Runs the `pre-reboot` hooks before a rollback to the slot `to`. Nothing may stand in the way
     /// of a rollback, so a failure is only logged.
     pub fn before_rollback(&self, to: Slot, state: &State) {
-        if let Err(error) = self.run(Point::PreReboot, to, state.records[to].as_ref()) {
+        if let Err(error) = self.run(HookPoint::PreReboot, to, state.records[to].as_ref()) {
             warn!("{error:#}; going back all the same");
         }
     }
@@ -65,7 +65,7 @@ impl HookRunner {
     /// in that case, unless the kubelet's old process is seen to have ended.
     pub fn after_confirming(&self, slot: Slot, state: &State) -> Result<bool> {
         let (image, old_kubelets) = (state.running_record(), self.kubelet.processes());
-        let (all, mut errors) = match hooks::list(&self.host, Point::PostConfirm) {
+        let (all, mut errors) = match hooks::list(&self.host, HookPoint::PostConfirm) {
             Ok(all) => (all, Vec::new()),
             Err(error) => (Vec::new(), vec![error]),
         };

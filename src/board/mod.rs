@@ -40,7 +40,7 @@ impl Board {
     /// Opens the board. This cannot fail: what is wrong with the slots or the environment shows
     /// when they are used, so that every command gets as far as it can.
     pub fn open(host: Host, config: Config) -> Self {
-        let config = host.complete(config);
+        let config = host.with_default_paths(config);
         let layout = Layout::find(&config.slots, &host.cmdline(), host.is_simulated());
         let layout = Arc::new(layout);
         let boot = Boot {

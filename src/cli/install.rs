@@ -12,9 +12,9 @@ use crate::board::Board;
 use crate::boot::{RECORDS, Record, Requester, SlotState};
 use crate::config;
 use crate::fault::{Reason, fail};
-use crate::host::hooks::Point;
-use crate::host::lock::Presence;
-use crate::image::{Activity, Expected, Format, Observer, Opened, Stream};
+use crate::host::hooks::HookPoint;
+use crate::host::lock::CommandLock;
+use crate::image::{ExpectedImage, Format, ImageStep, Observer, OpenedImage, Stream};
 use crate::install::{INSTALL_LOCK, Job, Provenance};
 use crate::release::{Digest, Version};
 use crate::slot::Slot;
@@ -32,9 +32,9 @@ struct InstallRequest {
     source: Location,
     format: Format,
     /// The source, if it is open already.
-    opened: Option<Opened>,
+    opened: Option<OpenedImage>,
     version: Version,
-    expected: Expected,
+    expected: ExpectedImage,
     provenance: Provenance,
     /// The digest that the whole file has to have, if the checksum in its header is trusted only
     /// through that digest.
@@ -72,7 +72,7 @@ pub fn run(board: &Board, arguments: args::InstallArguments, observer: Observer)
         by: Some(Requester::Console),
         ..Record::new(SlotState::Writing)
     };
-    let presence = Presence::announce(&board.host.runtime_file(INSTALL_LOCK), "install")?;
+    let presence = CommandLock::acquire(&board.host.runtime_file(INSTALL_LOCK), "install")?;
     presence.describe(&format!("installing {} in slot {slot}", request.name()));
 
     let job = Job {
@@ -85,7 +85,7 @@ pub fn run(board: &Board, arguments: args::InstallArguments, observer: Observer)
         format: install.format,
         attempt: ATTEMPT,
         opened: install.opened.into(),
-        may_be_there: false,
+        may_be_in_slot: false,
     };
     if let Some(error) = unusable {
         warn!("{error:#}");
@@ -94,7 +94,9 @@ pub fn run(board: &Board, arguments: args::InstallArguments, observer: Observer)
     let staged = job.stage(board, |_| Ok(()), observer)?;
     if install.reboot {
         let record = board.store.read()?.records[slot].clone();
-        board.hooks.run(Point::PreReboot, slot, record.as_ref())?;
+        board
+            .hooks
+            .run(HookPoint::PreReboot, slot, record.as_ref())?;
     }
     let name = board.store.change(|state| {
         state.arm(slot, &job.request, &staged.image)?;
@@ -122,7 +124,10 @@ fn write_without_environment(board: &Board, job: &Job, observer: Observer) -> Re
 /// source is opened up to three times, until the same label has arrived twice in a row. A label
 /// from a server without ranges is accepted at once, because that server would send the whole file
 /// again.
-fn open_for_label(source: &Location, open: impl Fn() -> Result<Opened>) -> Result<Opened> {
+fn open_for_label(
+    source: &Location,
+    open: impl Fn() -> Result<OpenedImage>,
+) -> Result<OpenedImage> {
     let mut last = open()?;
     for _ in 0..2 {
         if !source.is_remote() || last.label().is_some() && !last.has_ranges() {
@@ -144,12 +149,12 @@ fn request(
 ) -> Result<InstallRequest> {
     let source = Location::from_argument(&arguments.source)?;
     let format = Format::raw_if(arguments.raw);
-    let open = || Opened::new(&source, format, settings, ATTEMPT, &mut |_| {});
+    let open = || OpenedImage::new(&source, format, settings, ATTEMPT, &mut |_| {});
     let needs_label = arguments.version.is_none() || arguments.sha256.is_none();
     let mut opened = needs_label
         .then(|| open_for_label(&source, open))
         .transpose()?;
-    let label = opened.as_ref().and_then(Opened::label);
+    let label = opened.as_ref().and_then(OpenedImage::label);
     let digest = arguments.sha256.or(label.map(|label| label.digest));
     let Some(version) = arguments
         .version
@@ -177,7 +182,7 @@ fn request(
     // Without --sha256, the checksum comes from the header. It can be trusted only as far as the
     // path by which the header came.
     let header = opened.as_ref().filter(|_| arguments.sha256.is_none());
-    let (file_digest, unprotected) = match header.map(Opened::authenticity) {
+    let (file_digest, unprotected) = match header.map(OpenedImage::authenticity) {
         Some(Authenticity::IfFileHas(digest)) => (Some(digest), None),
         Some(Authenticity::Unprotected) if source.is_trusted() => {
             (None, Some(format!("the server that {source} redirects to")))
@@ -185,7 +190,7 @@ fn request(
         Some(Authenticity::Unprotected) => (None, Some(source.to_string())),
         Some(Authenticity::Trusted) | None => (None, None),
     };
-    let mut expected = Expected {
+    let mut expected = ExpectedImage {
         digest,
         size: arguments.size,
     };
@@ -199,7 +204,7 @@ fn request(
         let image = opened.take().map_or_else(open, Ok)?;
         let quiet: Observer = &mut |_| {};
         let stream = Stream::new(image, None, quiet)?;
-        let (digest, size) = stream.measure(Activity::VERIFYING, quiet, |_| Ok(()))?;
+        let (digest, size) = stream.measure(ImageStep::Verifying, quiet, |_| Ok(()))?;
         expected.digest.get_or_insert(digest);
         expected.size.get_or_insert(size);
     }
@@ -212,7 +217,7 @@ fn request(
         provenance: Provenance {
             signature: arguments.signature,
             unprotected,
-            is_waived: arguments.allow_unsigned,
+            allows_unsigned: arguments.allow_unsigned,
         },
         file_digest,
         slot: arguments.slot,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use bytesize::ByteSize;
 
 use super::output;
-use crate::image::{Activity, Progress};
+use crate::image::{ImageStep, Progress};
 
 /// The time between two drawings of the bar. It is long enough that the bar takes only a small
 /// share of a serial line at 115200 baud.
@@ -19,9 +19,9 @@ const BAR_WIDTH: usize = 20;
 pub struct Meter {
     is_terminal: bool,
     last: Option<Progress>,
-    /// The moment at which the present activity began.
+    /// The moment at which the present step began.
     started: Instant,
-    /// The moment at which progress was last shown, or the present activity began.
+    /// The moment at which progress was last shown, or the present step began.
     shown: Instant,
 }
 
@@ -37,8 +37,8 @@ impl Meter {
 
     pub fn show(&mut self, progress: Progress) {
         let last = self.last.replace(progress);
-        let is_new = last
-            .is_none_or(|last| last.activity != progress.activity || last.bytes > progress.bytes);
+        let is_new =
+            last.is_none_or(|last| last.step != progress.step || last.bytes > progress.bytes);
         if is_new {
             (self.started, self.shown) = (Instant::now(), Instant::now());
         }
@@ -60,8 +60,8 @@ impl Meter {
 }
 
 fn describe(progress: Progress, elapsed: Duration, with_bar: bool) -> String {
-    let mut line = String::from(progress.activity.0);
-    if progress.activity == Activity::DOWNLOADING {
+    let mut line = progress.step.to_string();
+    if progress.step == ImageStep::Waiting {
         return format!("{line}, {}s", elapsed.as_secs());
     }
     let fraction = progress.fraction.map(|fraction| fraction.clamp(0.0, 1.0));
@@ -88,7 +88,7 @@ mod tests {
     #[test]
     fn the_line_has_the_rate_and_the_time_left() {
         let mut progress = Progress {
-            activity: Activity::WRITING,
+            step: ImageStep::Writing,
             bytes: 256 << 20,
             fraction: Some(0.25),
         };

@@ -25,7 +25,7 @@ use self::meter::Meter;
 use crate::board::Board;
 use crate::fault::Reason;
 use crate::host::{ConfigFile, Host, memory, signals};
-use crate::image::Progress;
+use crate::image::Observer;
 use crate::status::metrics;
 use crate::{agent, text, workstation};
 
@@ -81,11 +81,7 @@ fn dispatch(arguments: CommandLine) -> Result<()> {
     }
 }
 
-fn run_on_board(
-    board: &Board,
-    command: BoardCommand,
-    meter: &mut dyn FnMut(Progress),
-) -> Result<()> {
+fn run_on_board(board: &Board, command: BoardCommand, meter: Observer) -> Result<()> {
     let result = match command {
         BoardCommand::Manifests => {
             return output::raw(

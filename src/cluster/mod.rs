@@ -36,7 +36,7 @@ pub use peer_status::PeerStatus;
 pub use permissions::{check_may_follow_upgrades, try_permissions};
 pub use pod::{Pod, Restart};
 pub use progress::{PlanFields, ProgressObject, ProgressPhase, ProgressStatus};
-pub use reporter::{Mode, Report, Reporter};
+pub use reporter::{Report, ReportMode, Reporter};
 pub use summary::{Absence, Condition, Counts, RolloutState, Summary, UpgradeWithSummary};
 pub use upgrade::Upgrade;
 pub use volume::{Claim, Volume};

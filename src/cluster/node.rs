@@ -195,7 +195,7 @@ impl Node {
     }
 
     /// Returns the path with which to list or watch only the Node of this `name`.
-    pub fn only(name: &str) -> String {
+    pub fn watch_path(name: &str) -> String {
         format!("{}?fieldSelector=metadata.name={name}", Self::COLLECTION)
     }
 

@@ -96,7 +96,10 @@ pub fn await_ready(client: &Client, node: &str, name: &str, deadline: Deadline) 
 
 /// Lists slotup's pause pods on `node`.
 fn all_on(client: &Client, node: &str) -> Result<Vec<Pod>> {
-    let query = format!("{}&labelSelector={MANAGER_LABEL}=slotup", Pod::on(node));
+    let query = format!(
+        "{}&labelSelector={MANAGER_LABEL}=slotup",
+        Pod::path_on_node(node)
+    );
     let mut all: Vec<Pod> = client.list(&query)?.items;
     all.retain(|pod| pod.namespace == "kube-system");
     Ok(all)

@@ -32,7 +32,7 @@ pub enum Peers {
     /// The nodes that match this selector.
     Selected(Selector),
     /// The nodes that have completed the image with this checksum.
-    Running(Digest),
+    Completed(Digest),
     /// The nodes that have completed the image with this checksum, and passed a soak with it.
     Soaked(Digest),
 }
@@ -52,7 +52,7 @@ impl Peers {
             Self::All => Selector::default(),
             Self::ControlPlanes => Selector::of_key(format!("{ROLE_PREFIX}control-plane")),
             Self::Selected(selector) => selector.clone(),
-            Self::Running(image) => having(IMAGE_LABEL, image),
+            Self::Completed(image) => having(IMAGE_LABEL, image),
             Self::Soaked(image) => having(SOAKED_LABEL, image),
         }
     }

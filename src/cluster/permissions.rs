@@ -46,7 +46,7 @@ pub fn try_permissions(
         ),
         (
             "watch its progress object",
-            watch(&ProgressObject::only(namespace, NAME, node_name)),
+            watch(&ProgressObject::watch_path(namespace, NAME, node_name)),
         ),
         (
             "write an OSUpgrade's status",

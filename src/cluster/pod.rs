@@ -241,7 +241,7 @@ impl Pod {
     }
 
     /// Returns the path with which to list or watch the pods on `node`.
-    pub fn on(node: &str) -> String {
+    pub fn path_on_node(node: &str) -> String {
         format!("/api/v1/pods?fieldSelector=spec.nodeName={node}")
     }
 

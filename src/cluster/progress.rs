@@ -131,7 +131,7 @@ impl Object for ProgressObject {
 
 impl ProgressObject {
     /// Returns the path with which to watch only the progress object of `node` for `upgrade`.
-    pub fn only(namespace: &str, upgrade: &str, node: &str) -> String {
+    pub fn watch_path(namespace: &str, upgrade: &str, node: &str) -> String {
         let (collection, name) = (collection(namespace), object_name(upgrade, node));
         format!("{collection}?fieldSelector=metadata.name={name}")
     }

@@ -28,12 +28,12 @@ pub struct Report {
     /// The tag of the OSUpgrade. After a reboot, the slot record knows nothing else about it.
     pub upgrade: Tag,
     pub status: ProgressStatus,
-    pub mode: Mode,
+    pub mode: ReportMode,
 }
 
 /// The conditions under which a report is written to the progress object.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Mode {
+pub enum ReportMode {
     /// The report replaces any stored status.
     Always,
     /// The report replaces a final status only if that is about another generation of this
@@ -47,11 +47,11 @@ pub enum Mode {
 
 impl Report {
     /// Whether this report may replace a final status that is about this `generation` of the spec.
-    pub fn outdates(&self, generation: Option<i64>) -> bool {
+    pub fn replaces_final_status(&self, generation: Option<i64>) -> bool {
         match &self.mode {
-            Mode::Always => true,
-            Mode::IfBegun(_) if self.status.phase != ProgressPhase::Completed => false,
-            Mode::UnlessEnded(upgrade) | Mode::IfBegun(upgrade) => {
+            ReportMode::Always => true,
+            ReportMode::IfBegun(_) if self.status.phase != ProgressPhase::Completed => false,
+            ReportMode::UnlessEnded(upgrade) | ReportMode::IfBegun(upgrade) => {
                 generation != Some(upgrade.generation)
             }
         }
@@ -117,14 +117,15 @@ impl Reporter {
     /// the last one's final status.
     pub fn post(&self, mut report: Report) {
         let (tag, queue) = (report.upgrade, &mut *locked(&self.queue));
-        let mut needs_event = report.mode == Mode::Always;
+        let mut needs_event = report.mode == ReportMode::Always;
         if let Some((last, when)) = queue.posted.get(&tag) {
             let generation = last
                 .status
                 .planned
                 .as_ref()
                 .map(|plan| plan.source_generation);
-            let keeps_final_status = last.status.phase.is_final() && !report.outdates(generation);
+            let keeps_final_status =
+                last.status.phase.is_final() && !report.replaces_final_status(generation);
             let (last, status) = (&last.status, &mut report.status);
             status.planned = status.planned.take().or(last.planned.clone());
             let percent = match when.elapsed() < PERCENT_INTERVAL {
@@ -152,7 +153,7 @@ impl Reporter {
 
     /// Sends the last status again if someone else has deleted or changed the progress object.
     /// `seen` is the object as a watch shows it. Returns whether the status is being sent again.
-    pub fn correct(&self, upgrade: Tag, seen: Option<&ProgressObject>) -> bool {
+    pub fn resend_if_changed(&self, upgrade: Tag, seen: Option<&ProgressObject>) -> bool {
         let queue = &mut *locked(&self.queue);
         if let Some((report, _)) = queue.posted.get(&upgrade)
             && !queue.unsent.contains_key(&upgrade)
@@ -278,9 +279,11 @@ impl ReportSender {
         let open = |upgrade| ProgressObject::open(client, namespace, upgrade);
         let object = match (known, &report.mode) {
             (Some(object), _) => Some(object),
-            (None, Mode::UnlessEnded(upgrade)) => Some(open(upgrade)?),
-            (None, Mode::IfBegun(upgrade)) => ProgressObject::find(client, namespace, upgrade)?,
-            (None, Mode::Always) => {
+            (None, ReportMode::UnlessEnded(upgrade)) => Some(open(upgrade)?),
+            (None, ReportMode::IfBegun(upgrade)) => {
+                ProgressObject::find(client, namespace, upgrade)?
+            }
+            (None, ReportMode::Always) => {
                 let all = client.list::<Upgrade>(Upgrade::COLLECTION)?.items;
                 let upgrade = all.iter().find(|u| u.tag == tag && !u.is_deleted);
                 upgrade
@@ -291,8 +294,8 @@ impl ReportSender {
         let Some(object) = object else {
             return Ok(None);
         };
-        let is_last_report = report.mode != Mode::Always;
-        if object.has_ended() && !report.outdates(object.generation()) {
+        let is_last_report = report.mode != ReportMode::Always;
+        if object.has_ended() && !report.replaces_final_status(object.generation()) {
             return Ok(None);
         }
         let before = (object.phase_and_reason(), object.generation());

@@ -57,7 +57,7 @@ fn follow<T: Object>(
     loop {
         let start = Instant::now();
         let mut lines = BufReader::new(client.watch::<T>(path, &version)?);
-        while let Some(event) = Event::read(&mut lines)? {
+        while let Some(event) = WatchEvent::read(&mut lines)? {
             version = event.version()?;
             if event.apply(&mut items)? {
                 send(&items, &version);
@@ -88,12 +88,12 @@ fn put<T: Object>(items: &mut Vec<T>, item: T) -> bool {
 /// One line of a watch. It says that an object was added, modified or deleted, or it is a bookmark
 /// or an error.
 #[derive(Deserialize)]
-pub struct Event {
+pub struct WatchEvent {
     r#type: String,
     object: Box<RawValue>,
 }
 
-impl Event {
+impl WatchEvent {
     /// Reads the next event, or returns `None` at the end of the stream.
     pub fn read(lines: &mut impl BufRead) -> Result<Option<Self>> {
         let mut line = Vec::new();

@@ -7,7 +7,7 @@ use super::notes::Notes;
 use crate::board::Board;
 use crate::cluster::{Node, Pod, pause_pod};
 use crate::fault::Reason;
-use crate::host::hooks::{self, Hook, Point};
+use crate::host::hooks::{self, Hook, HookPoint};
 use crate::kubeadm::{Kubelet, OBSOLETE_FLAG, kubelet_feature_gates};
 
 pub fn check(board: &Board, notes: &mut Notes) {
@@ -25,7 +25,7 @@ pub fn check(board: &Board, notes: &mut Notes) {
             "set staticPodPath to a folder on the data partition",
         ),
     }
-    let hooks = hooks::list(&board.host, Point::PostConfirm).unwrap_or_default();
+    let hooks = hooks::list(&board.host, HookPoint::PostConfirm).unwrap_or_default();
     if board.clients.kubeadm().is_some() && !hooks.iter().any(mentions_kubelet) {
         notes.warn(
             "no post-confirm hook restarts the kubelet, so if kubeadm wrote a configuration that \

@@ -14,7 +14,7 @@ use crate::boot::{Record, Requester, Situation, State, Why};
 use crate::cluster::{Client, Node};
 use crate::fault::Reason;
 use crate::host::clock;
-use crate::host::hooks::{self, Point};
+use crate::host::hooks::{self, HookPoint};
 use crate::kubeadm::{Kubeadm, KubeadmUpgrade, NO_KUBEADM};
 use crate::release::Kubernetes;
 use crate::slot::Slot;
@@ -88,7 +88,7 @@ impl Gates<'_> {
 
     fn hooks(&self, deadline: Deadline) -> Result<(), GateFailure> {
         let (board, image) = (self.board, self.state.running_record());
-        let all = hooks::list(&board.host, Point::Health);
+        let all = hooks::list(&board.host, HookPoint::Health);
         for hook in all.map_err(failing(Why::hook("health.d")))? {
             let timeout = deadline.left().max(SHORTEST_HOOK);
             let ran = board.hooks.run_one(&hook, self.slot, image, timeout);

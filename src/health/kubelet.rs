@@ -63,7 +63,7 @@ impl KubeletProbes<'_> {
     }
 
     pub(super) fn pods(&self) -> Result<Vec<Pod>> {
-        Ok(self.client.list(&Pod::on(&self.node.name))?.items)
+        Ok(self.client.list(&Pod::path_on_node(&self.node.name))?.items)
     }
 
     /// Waits until the kubelet has renewed its Lease, which shows that it is alive.

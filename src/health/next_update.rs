@@ -16,14 +16,14 @@ use crate::cluster::{Client, Node, Upgrade, check_may_follow_upgrades};
 use crate::config::DownloadSettings;
 use crate::fault::{Reason, fail};
 use crate::host::files_if_present;
-use crate::host::hooks::{self, Point};
-use crate::image::{self, Format, Opened};
+use crate::host::hooks::{self, HookPoint};
+use crate::image::{self, Format, OpenedImage};
 use crate::install::Keys;
 use crate::kubeadm::ETCD_FOLDER;
 use crate::net;
 use crate::release::{BoardNames, Digest, Spec};
 use crate::slot::Device;
-use crate::source::{Attempt, Location, Origin, read_catalog};
+use crate::source::{Attempt, Location, UpgradeOrigin, read_catalog};
 use crate::wait::Task;
 
 /// How long the catalog's server may hold up the gates.
@@ -58,7 +58,11 @@ pub fn check(board: &Board, record: &Record, source: UpdateSource) -> Result<()>
     Device::check_writable(spare)?;
     image::check_capacity(record.size.unwrap_or(0), &Device::open(spare)?)?;
     let keys = Keys::of(board)?;
-    for point in [Point::PreInstall, Point::PreReboot, Point::PostConfirm] {
+    for point in [
+        HookPoint::PreInstall,
+        HookPoint::PreReboot,
+        HookPoint::PostConfirm,
+    ] {
         hooks::check_can_run(&board.host, point)?;
     }
     if !matches!(record.by, Some(Requester::Cluster | Requester::File)) {
@@ -111,10 +115,12 @@ fn check_board_name(board: &Board, record: &Record, source: UpdateSource) -> Res
     let (names, settings, digest) = (board.names(), board.config.download.clone(), record.digest);
     let look_up = move || {
         let (spec, origin) = match (asked, &from) {
-            (Some(Upgrade { spec: Ok(spec), .. }), _) => (Spec::clone(&spec), Origin::Cluster),
+            (Some(Upgrade { spec: Ok(spec), .. }), _) => {
+                (Spec::clone(&spec), UpgradeOrigin::Cluster)
+            }
             (_, Some(from)) => {
                 let spec = Spec::from_document(&from.read_text(&settings)?)?;
-                (spec, Origin::of_document(from, String::new()))
+                (spec, UpgradeOrigin::of_document(from, String::new()))
             }
             _ => return Ok(None),
         };
@@ -130,7 +136,7 @@ fn check_board_name(board: &Board, record: &Record, source: UpdateSource) -> Res
 /// only the catalog gives can be removed by editing the catalog.
 fn other_board_name(
     spec: &Spec,
-    origin: &Origin,
+    origin: &UpgradeOrigin,
     digest: Option<Digest>,
     names: &BoardNames,
     settings: &DownloadSettings,
@@ -154,6 +160,6 @@ fn other_board_name(
         return Ok(entry.compatible.clone());
     }
     let (source, attempt) = (origin.locate(&entry.url)?, Attempt::default());
-    let opened = Opened::new(&source, Format::Detected, settings, attempt, &mut |_| {})?;
+    let opened = OpenedImage::new(&source, Format::Detected, settings, attempt, &mut |_| {})?;
     Ok(opened.board_name())
 }

@@ -40,7 +40,7 @@ impl ConfigFile {
             }
             None => (String::new(), Ok(Config::default())),
         };
-        let config = config.map(|config| host.complete(config));
+        let config = config.map(|config| host.with_default_paths(config));
         Ok(Self { text, config })
     }
 }

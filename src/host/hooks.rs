@@ -13,14 +13,14 @@ use crate::fault::{Because, Reason};
 
 /// A point in an update at which hooks run. Each point has its own folder of hooks.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Point {
+pub enum HookPoint {
     PreInstall,
     PreReboot,
     Health,
     PostConfirm,
 }
 
-impl Point {
+impl HookPoint {
     pub const ALL: [Self; 4] = [
         Self::PreInstall,
         Self::PreReboot,
@@ -42,14 +42,14 @@ impl Point {
 pub struct Hook {
     /// The name of the file, without its folder.
     pub name: String,
-    pub point: Point,
+    pub point: HookPoint,
     pub path: PathBuf,
 }
 
 /// Returns the hooks of `point`, in the order of their names. Hidden files, backups that end in `~`
 /// and a README that is not executable are left out. A folder that cannot be read, or whose name is
 /// mistyped, is an error, because its hooks would never run.
-pub fn list(host: &Host, point: Point) -> Result<Vec<Hook>> {
+pub fn list(host: &Host, point: HookPoint) -> Result<Vec<Hook>> {
     let top = host.path("/etc/slotup/hooks");
     let folder = top.join(format!("{}.d", point.name()));
     for folder in [&top, &folder] {
@@ -68,7 +68,7 @@ pub fn list(host: &Host, point: Point) -> Result<Vec<Hook>> {
 }
 
 /// Fails if one of the hooks at this `point` could not be started. It runs none of them.
-pub fn check_can_run(host: &Host, point: Point) -> Result<()> {
+pub fn check_can_run(host: &Host, point: HookPoint) -> Result<()> {
     let all = list(host, point)?;
     all.iter().find_map(Hook::start_error).map_or(Ok(()), Err)
 }

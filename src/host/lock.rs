@@ -58,14 +58,14 @@ pub fn acquire(file: &File, access: Access, timeout: Duration) -> Result<bool> {
 ///
 /// If the file cannot be created, the command runs without it. That is safe, because the slot and
 /// the environment have locks of their own.
-pub struct Presence(Option<File>);
+pub struct CommandLock(Option<File>);
 
-impl Presence {
+impl CommandLock {
     /// Locks the file at `path` for this `command`. Fails with `Busy` if another process holds it.
-    pub fn announce(path: &Path, command: &str) -> Result<Self> {
+    pub fn acquire(path: &Path, command: &str) -> Result<Self> {
         let file = open(path)
             .inspect_err(|error| debug!("cannot open the lock file {}: {error}", path.display()));
-        // Another process's `is_announced` holds the lock for a moment, so wait a little.
+        // Another process's `is_held` holds the lock for a moment, so wait a little.
         if let Ok(file) = &file
             && !acquire(file, Access::Exclusive, Duration::from_millis(200))?
         {
@@ -82,7 +82,7 @@ impl Presence {
     }
 
     /// Whether a running command holds the lock on the file at `path`.
-    pub fn is_announced(path: &Path) -> bool {
+    pub fn is_held(path: &Path) -> bool {
         let probe = |file| flock(file, FlockOperation::NonBlockingLockShared);
         File::open(path).is_ok_and(|file| probe(file) == Err(Errno::WOULDBLOCK))
     }

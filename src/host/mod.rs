@@ -71,7 +71,7 @@ impl Host {
 
     /// Fills in the default path of `download.auth`, because the code that reads that file does not
     /// know about `--root`.
-    pub fn complete(&self, mut config: Config) -> Config {
+    pub fn with_default_paths(&self, mut config: Config) -> Config {
         let auth = &mut config.download.auth;
         auth.get_or_insert_with(|| self.path(config::DEFAULT_AUTH));
         config

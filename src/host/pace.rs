@@ -6,13 +6,13 @@ use crate::config::Rate;
 
 /// A rate limiter for one transfer. It only calculates the pauses, and the caller sleeps.
 #[derive(Clone)]
-pub struct Pace {
+pub struct RateLimiter {
     rate: Option<Rate>,
     /// The moment from which the rate allows the next bytes to be moved.
     due: Instant,
 }
 
-impl Pace {
+impl RateLimiter {
     /// Returns a limiter for `rate`. Without a rate, it never asks for a pause.
     pub fn new(rate: Option<Rate>) -> Self {
         let due = Instant::now();
@@ -44,13 +44,13 @@ mod tests {
 
     #[test]
     fn pauses_add_up_to_the_bytes_over_the_rate() {
-        let mut pace = Pace::new(Some(Rate(10)));
+        let mut pace = RateLimiter::new(Some(Rate(10)));
         pace.pause_after(10_000);
         let pause = pace.pause_after(20_000).as_secs();
         assert!((2900..=3000).contains(&pause), "{pause}");
-        assert!(Pace::new(None).pause_after(1 << 30).is_zero());
+        assert!(RateLimiter::new(None).pause_after(1 << 30).is_zero());
         assert_eq!(
-            [10, 5000, 1 << 30].map(|rate| Pace::new(Some(Rate(rate))).step(999)),
+            [10, 5000, 1 << 30].map(|rate| RateLimiter::new(Some(Rate(rate))).step(999)),
             [1, 100, 999]
         );
     }

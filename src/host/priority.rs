@@ -14,12 +14,12 @@ const THIS_THREAD: [libc::c_long; 2] = [1, 0];
 /// kubelet, which must not inherit the low one.
 ///
 /// Failures are ignored, since they do no harm. Only root can raise the CPU priority again.
-pub struct Lowered {
+pub struct LowPriority {
     nice: i32,
     io: libc::c_long,
 }
 
-impl Lowered {
+impl LowPriority {
     pub fn new() -> Self {
         let nice = getpriority_process(None).unwrap_or(0);
         let io = io_priority(libc::SYS_ioprio_get, 0).max(0);
@@ -29,7 +29,7 @@ impl Lowered {
     }
 }
 
-impl Drop for Lowered {
+impl Drop for LowPriority {
     fn drop(&mut self) {
         _ = setpriority_process(None, self.nice);
         // Some kernels report a level together with the class "none", but refuse to set that same

@@ -46,7 +46,10 @@ pub fn start_problem(path: &Path) -> Option<StartProblem> {
         );
     }
     if !path.is_file() {
-        return problem("it is no file, nor a link to one", "replace or remove it");
+        return problem(
+            "it is neither a file nor a link to one",
+            "replace or remove it",
+        );
     }
     if access(path, Access::EXEC_OK).is_err() {
         return problem(

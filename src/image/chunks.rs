@@ -6,7 +6,7 @@ use std::thread;
 
 use anyhow::Result;
 
-use super::{Activity, Observer, Progress};
+use super::{ImageStep, Observer, Progress};
 use crate::slot::{ALIGNMENT, Device};
 use crate::wait::{self, Task};
 
@@ -148,7 +148,7 @@ impl ChunkQueue {
     pub fn read_device(
         device: &Device,
         size: u64,
-        activity: Activity,
+        step: ImageStep,
         observer: Observer,
         mut consume: impl FnMut(&[u8]) -> ControlFlow<()>,
     ) -> Result<u64> {
@@ -173,7 +173,7 @@ impl ChunkQueue {
                 let chunks = &readers[(bytes / CHUNK_SIZE as u64) as usize % READERS];
                 let fraction = Some(bytes as f64 / size as f64);
                 let progress = Progress {
-                    activity,
+                    step,
                     bytes,
                     fraction,
                 };

@@ -14,7 +14,7 @@ use super::input::is_caused_by_source;
 use super::stream::SizeHint;
 use super::verify::ImageHashes;
 use super::writer::SlotWriter;
-use super::{Expected, Observer, Progress, Stream, Verified};
+use super::{ExpectedImage, Observer, Progress, Stream, Verified};
 use crate::config::Rate;
 use crate::fault::{Reason, Symptom, fail};
 use crate::release::Digest;
@@ -27,7 +27,7 @@ use crate::wait::{self, CancelToken};
 pub fn copy(
     stream: Stream,
     device: &Device,
-    expected: Expected,
+    expected: ExpectedImage,
     limit: Option<Rate>,
     observer: Observer,
 ) -> Result<Verified> {
@@ -45,7 +45,7 @@ pub fn copy(
             stream,
             sender,
             device,
-            Expected { size, ..expected },
+            ExpectedImage { size, ..expected },
             observer,
         );
         let received = received.and_then(|(hashes, file_digest)| {
@@ -62,7 +62,8 @@ pub fn copy(
         let written = writer
             .join()
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        written.and(received)
+        // So does a cancellation, and an image that was cut short by one is not a bad image.
+        written.and(wait::check_cancelled()).and(received)
     })?;
     device.flush()?;
     if writer.written < hashes.size {
@@ -106,7 +107,7 @@ fn receive(
     mut stream: Stream,
     writer: Sender<Chunk>,
     device: &Device,
-    expected: Expected,
+    expected: ExpectedImage,
     observer: Observer,
 ) -> Result<(ImageHashes, Option<Digest>)> {
     let mut hashes = ImageHashes::default();

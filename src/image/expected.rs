@@ -13,12 +13,12 @@ use crate::slot::Device;
 /// The checksum and the size that the raw image has to have, as far as the catalog, the command
 /// line or the image's label has declared them.
 #[derive(Clone, Copy, Default)]
-pub struct Expected {
+pub struct ExpectedImage {
     pub digest: Option<Digest>,
     pub size: Option<u64>,
 }
 
-impl Expected {
+impl ExpectedImage {
     /// Checks that the slot can hold an image of the declared size.
     pub fn check_fits(self, device: &Device) -> Result<()> {
         check_capacity(self.size.unwrap_or(0), device)

@@ -26,9 +26,9 @@ mod verify;
 mod writer;
 
 pub use copy::copy;
-pub use expected::{Expected, check_capacity};
+pub use expected::{ExpectedImage, check_capacity};
 pub use input::is_caused_by_source;
-pub use opened::{Format, Opened};
-pub use progress::{Activity, Observer, Progress};
+pub use opened::{Format, OpenedImage};
+pub use progress::{ImageStep, Observer, Progress};
 pub use stream::Stream;
 pub use verify::{Verified, holds_filesystem, is_immutable, verify, verify_unsized};

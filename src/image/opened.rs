@@ -36,7 +36,7 @@ impl Format {
 
 /// An image whose source is open, and of which just enough has been read to tell whether it is
 /// packed.
-pub struct Opened {
+pub struct OpenedImage {
     pub(super) location: Location,
     pub(super) format: Format,
     pub(super) source: Box<dyn Source>,
@@ -50,7 +50,7 @@ pub struct Opened {
     attempt: Attempt,
 }
 
-impl Opened {
+impl OpenedImage {
     /// Opens `location` and reads its first bytes. Fails if they are a web page, unless the format
     /// is raw.
     pub fn new(

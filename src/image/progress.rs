@@ -1,23 +1,38 @@
 //! Reports how far the work on an image has got.
 
-/// The step of the work on an image that is under way, with the words that the progress bar shows
-/// for it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Activity(pub &'static str);
+use std::fmt;
 
-impl Activity {
+/// The step of the work on an image that is under way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ImageStep {
     /// slotup is waiting for the first bytes of the image.
-    pub const DOWNLOADING: Self = Self("waiting for the image");
+    Waiting,
     /// slotup is searching the slots for parts of the image that it need not fetch.
-    pub const SEARCHING: Self = Self("searching a slot");
-    pub const WRITING: Self = Self("writing");
-    pub const VERIFYING: Self = Self("verifying");
+    Searching,
+    Writing,
+    Verifying,
+    /// `slotup pack` is at a step of its own, which these words describe.
+    #[cfg(feature = "workstation")]
+    Packing(&'static str),
+}
+
+impl fmt::Display for ImageStep {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Waiting => "waiting for the image",
+            Self::Searching => "searching a slot",
+            Self::Writing => "writing",
+            Self::Verifying => "verifying",
+            #[cfg(feature = "workstation")]
+            Self::Packing(words) => words,
+        })
+    }
 }
 
 /// How far the current step of the work on an image has got.
 #[derive(Clone, Copy, Debug)]
 pub struct Progress {
-    pub activity: Activity,
+    pub step: ImageStep,
     /// How many bytes of the raw image this step has dealt with.
     pub bytes: u64,
     /// The share of this step that is done, from 0 to 1. It is `None` if the total is not known.
@@ -27,14 +42,14 @@ pub struct Progress {
 impl Progress {
     /// The progress that is reported until the first bytes of the image have arrived.
     pub const WAITING: Self = Self {
-        activity: Activity::DOWNLOADING,
+        step: ImageStep::Waiting,
         bytes: 0,
         fraction: None,
     };
 
     pub(super) fn writing(bytes: u64, fraction: Option<f64>) -> Self {
         Self {
-            activity: Activity::WRITING,
+            step: ImageStep::Writing,
             bytes,
             fraction,
         }
@@ -43,4 +58,4 @@ impl Progress {
 
 /// A function that is told of the progress. It is called on the caller's thread many times a
 /// second, also while the source is silent. It cannot stop the work; only a cancellation does.
-pub type Observer<'a> = &'a mut dyn FnMut(Progress);
+pub type Observer<'a> = &'a mut (dyn FnMut(Progress) + Send);

@@ -13,7 +13,7 @@ use super::delta::{Delta, Patcher};
 use super::input::{Counters, Input, is_caused_by_source};
 use super::packed::{self, Fetch, Repairer, SlotPaths};
 use super::verify::{ImageHashes, first_chunk_of};
-use super::{Activity, Format, Observer, Opened, Progress};
+use super::{Format, ImageStep, Observer, OpenedImage, Progress};
 use crate::fault::fail;
 use crate::release::Digest;
 use crate::slot::Device;
@@ -54,7 +54,7 @@ pub struct Stream {
 impl Stream {
     /// Returns the stream that makes a packed image from one of its deltas. The parts that come out
     /// wrong are fetched from the packed image.
-    pub fn patched(opened: Opened, delta: Delta) -> Result<Self> {
+    pub fn patched(opened: OpenedImage, delta: Delta) -> Result<Self> {
         let header = opened.header.context("the image is not packed")?;
         let size = SizeHint::Exactly(header.label.size);
         let mut patcher = Patcher::new(delta, Repairer::new(opened.source, header)?)?;
@@ -78,7 +78,7 @@ impl Stream {
     ///
     /// Unless the image is assembled in that way, this waits for the first chunk, and fails if the
     /// image is empty.
-    pub fn new(opened: Opened, slots: Option<SlotPaths>, observer: Observer) -> Result<Self> {
+    pub fn new(opened: OpenedImage, slots: Option<SlotPaths>, observer: Observer) -> Result<Self> {
         let (location, head, is_raw) = (opened.location, opened.head, opened.format == Format::Raw);
         let compression = Compression::of(&head).filter(|_| !is_raw);
         let skips_content_check = is_raw || opened.header.is_some();
@@ -169,7 +169,7 @@ impl Stream {
     /// Passes every chunk to `consume`, and returns the digest and the size of the raw image.
     pub fn measure(
         mut self,
-        activity: Activity,
+        step: ImageStep,
         observer: Observer,
         mut consume: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<(Digest, u64)> {
@@ -177,7 +177,7 @@ impl Stream {
         let mut hashes = ImageHashes::default();
         loop {
             let progress = Progress {
-                activity,
+                step,
                 bytes: hashes.size,
                 fraction: self.fraction(),
             };
@@ -245,7 +245,7 @@ impl Stream {
             Some(inside) if inside.size > size => fail!(
                 SizeMismatch,
                 symptom = (size, inside.size),
-                "the image is truncated: it has {size} bytes, and its {} file system {}; copy or \
+                "the image is truncated: it has {size} bytes, but its {} file system needs {}; copy or \
                  build it again (--raw takes any bytes as they are)",
                 inside.name,
                 inside.size

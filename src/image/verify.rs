@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 use super::chunks::{AlignedBuffer, ChunkQueue};
 use super::content::Filesystem;
 use super::hasher::DeferringHasher;
-use super::{Activity, Observer};
+use super::{ImageStep, Observer};
 use crate::release::Digest;
 use crate::slot::Device;
 
@@ -73,7 +73,7 @@ impl ImageHashes {
         };
         let read = thread::scope(|scope| {
             scope.spawn(|| self.sha256.digest());
-            ChunkQueue::read_device(device, size, Activity::VERIFYING, observer, add)
+            ChunkQueue::read_device(device, size, ImageStep::Verifying, observer, add)
         })?;
         let digest = self.digest();
         let is_same = read == size && found.digest128() == self.xxh3.digest128();
@@ -93,7 +93,7 @@ pub fn verify(
         hasher.update(bytes);
         ControlFlow::Continue(())
     };
-    let read = ChunkQueue::read_device(device, size, Activity::VERIFYING, observer, add)?;
+    let read = ChunkQueue::read_device(device, size, ImageStep::Verifying, observer, add)?;
     Ok((read == size && Digest::from(hasher) == digest).then_some(Verified { digest, size }))
 }
 
@@ -116,7 +116,7 @@ pub fn verify_unsized(
         }
         ControlFlow::Continue(())
     };
-    ChunkQueue::read_device(device, device.size(), Activity::VERIFYING, observer, add)?;
+    ChunkQueue::read_device(device, device.size(), ImageStep::Verifying, observer, add)?;
     Ok(found)
 }
 

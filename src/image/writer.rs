@@ -9,7 +9,7 @@ use super::chunks::{CHUNK_SIZE, Chunk};
 use super::compare::Comparer;
 use super::packed::index::is_zero;
 use crate::config::Rate;
-use crate::host::pace::Pace;
+use crate::host::pace::RateLimiter;
 use crate::host::traffic::WRITTEN;
 use crate::slot::Device;
 use crate::wait;
@@ -18,7 +18,7 @@ use crate::wait;
 /// limit.
 pub struct SlotWriter<'a> {
     device: &'a Device,
-    pace: Pace,
+    pace: RateLimiter,
     /// Whether the kernel may be asked to clear a chunk of zeros. It may not under a write limit,
     /// which the kernel would not keep to, or after such a request has failed.
     may_clear: bool,
@@ -32,7 +32,7 @@ impl<'a> SlotWriter<'a> {
     pub fn new(device: &'a Device, limit: Option<Rate>) -> Self {
         Self {
             device,
-            pace: Pace::new(limit),
+            pace: RateLimiter::new(limit),
             may_clear: limit.is_none(),
             cleared: Vec::new(),
             written: 0,

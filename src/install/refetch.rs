@@ -36,7 +36,7 @@ pub fn refetch_if_damaged<T>(
         if symptoms.len() == MOST_FETCHES {
             fail!(
                 DownloadFailed,
-                "{source} has arrived damaged {MOST_FETCHES} times, each in another way; the \
+                "{source} has arrived damaged {MOST_FETCHES} times, differently each time; the \
                  last: {error:#}"
             );
         }

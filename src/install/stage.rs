@@ -13,11 +13,11 @@ use super::trust::Provenance;
 use crate::board::Board;
 use crate::boot::{Record, Requester, State, Why};
 use crate::fault::Reason;
-use crate::host::hooks::Point;
-use crate::host::priority::Lowered;
-use crate::image::delta::{self, Offers};
+use crate::host::hooks::HookPoint;
+use crate::host::priority::LowPriority;
+use crate::image::delta::{self, DeltaOffers};
 use crate::image::packed::SlotPaths;
-use crate::image::{self, Expected, Format, Observer, Opened, Stream, Verified};
+use crate::image::{self, ExpectedImage, Format, Observer, OpenedImage, Stream, Verified};
 use crate::release::Digest;
 use crate::slot::{Device, Slot};
 use crate::source::{Attempt, Location};
@@ -35,7 +35,7 @@ pub struct Job {
     pub slot: Slot,
     pub source: Location,
     /// The deltas that the catalog lists for the image.
-    pub deltas: Offers,
+    pub deltas: DeltaOffers,
     /// The slot record that describes the wanted image.
     pub request: Record,
     pub provenance: Provenance,
@@ -46,10 +46,10 @@ pub struct Job {
     pub attempt: Attempt,
     /// The source, if it was opened already to read its label. It is kept because a pipe can be
     /// opened only once.
-    pub opened: Cell<Option<Opened>>,
+    pub opened: Cell<Option<OpenedImage>>,
     /// Whether the slot may hold the image already. If so, the slot is read before the source is
     /// opened.
-    pub may_be_there: bool,
+    pub may_be_in_slot: bool,
 }
 
 /// Which data on the board may be used to make a packed image, besides the frames that are fetched.
@@ -71,8 +71,8 @@ pub struct Staged {
 
 impl Job {
     /// Returns the checksum and the size that the request declares.
-    pub fn expected(&self) -> Expected {
-        Expected {
+    pub fn expected(&self) -> ExpectedImage {
+        ExpectedImage {
             digest: self.request.digest,
             size: self.request.size,
         }
@@ -99,13 +99,18 @@ impl Job {
     }
 
     /// Returns the source that is open already, or else opens it.
-    fn take_source(&self, board: &Board, is_repeat: bool, observer: Observer) -> Result<Opened> {
+    fn take_source(
+        &self,
+        board: &Board,
+        is_repeat: bool,
+        observer: Observer,
+    ) -> Result<OpenedImage> {
         let attempt = Attempt {
             is_repeat,
             ..self.attempt
         };
         let settings = &board.config.download;
-        let open = || Opened::new(&self.source, self.format, settings, attempt, observer);
+        let open = || OpenedImage::new(&self.source, self.format, settings, attempt, observer);
         self.opened.take().map_or_else(open, Ok)
     }
 
@@ -127,7 +132,7 @@ impl Job {
     fn open(
         &self,
         board: &Board,
-        mut opened: Opened,
+        mut opened: OpenedImage,
         device: &Device,
         reuse: Reuse,
         observer: Observer,
@@ -216,8 +221,8 @@ impl Job {
 
     /// Lowers the priority of the work until the result is dropped. An install from the console
     /// keeps its priority, because a person is waiting for it.
-    fn lower_priority(&self) -> Option<Lowered> {
-        (self.request.by != Some(Requester::Console)).then(Lowered::new)
+    fn lower_priority(&self) -> Option<LowPriority> {
+        (self.request.by != Some(Requester::Console)).then(LowPriority::new)
     }
 
     /// Takes all the steps that stage the image: the checks, the `pre-install` hooks, the writing
@@ -235,7 +240,7 @@ impl Job {
         self.check(board, observer)?;
         board
             .hooks
-            .run(Point::PreInstall, slot, Some(&self.request))?;
+            .run(HookPoint::PreInstall, slot, Some(&self.request))?;
         let _priority = self.lower_priority();
         if let Some(staged) = self.find_in_slot(board, observer)? {
             let (request, image) = (&self.request, &staged.image);
@@ -286,7 +291,7 @@ impl Job {
     /// Returns the slot if it was thought to hold the image, and does. A slot that cannot be read
     /// is no failure, because writing a bad sector may repair it.
     fn find_in_slot(&self, board: &Board, observer: Observer) -> Result<Option<Staged>> {
-        if !self.may_be_there {
+        if !self.may_be_in_slot {
             return Ok(None);
         }
         match self.read_slot(board, observer) {

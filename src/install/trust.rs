@@ -24,7 +24,7 @@ pub struct Provenance {
     pub unprotected: Option<String>,
     /// Whether a person at the console has given `--allow-unsigned`, so that the board's keys are
     /// ignored.
-    pub is_waived: bool,
+    pub allows_unsigned: bool,
 }
 
 /// The public keys that this board trusts, and the folder that they were read from.
@@ -99,7 +99,7 @@ impl Provenance {
         request: &Record,
         packed: impl FnOnce() -> Result<Option<ImageLabel>>,
     ) -> Result<()> {
-        let trusted = match self.is_waived {
+        let trusted = match self.allows_unsigned {
             true => Keys {
                 folder: Keys::folder_of(board),
                 keys: Vec::new(),

@@ -69,7 +69,7 @@ impl KubeadmConfig {
     }
 
     /// Returns the path with which to watch only `kubeadm-config`.
-    pub fn only() -> String {
+    pub fn watch_path() -> String {
         format!("{COLLECTION}?fieldSelector=metadata.name={NAME}")
     }
 }

@@ -31,7 +31,7 @@ pub fn drop_obsolete(kubelet: &Kubelet, state: &State) {
 /// Brings the flags into line with `state`. During a trial, this removes the flags that the new
 /// kubelet refuses. After the trial, it keeps that change if the slot is confirmed, and undoes it
 /// if the board goes back to the other slot.
-pub fn follow(kubelet: &Kubelet, state: &State) {
+pub fn sync_with_state(kubelet: &Kubelet, state: &State) {
     let Some(running) = state.boot.running else {
         return;
     };

@@ -57,7 +57,7 @@ fn component_versions(pods: &[Pod]) -> impl Iterator<Item = Kubernetes> {
 /// Returns the version that the control plane runs, if that keeps a node whose image holds
 /// `version` from completing its update. `own_pods` are the node's pods if it is itself a control
 /// plane, and `None` if it is a worker.
-pub fn mismatch(
+pub fn blocking_version(
     config: &KubeadmConfig,
     own_pods: Option<&[Pod]>,
     version: Kubernetes,
@@ -142,7 +142,7 @@ mod tests {
     #[test]
     fn a_worker_may_be_older_than_the_control_plane_but_not_newer() {
         let cluster = cluster_at("v1.34.0");
-        let of_worker = |version: &str| mismatch(&cluster, None, version.parse().unwrap());
+        let of_worker = |version: &str| blocking_version(&cluster, None, version.parse().unwrap());
         assert_eq!(of_worker("v1.33.4"), None);
         assert_eq!(of_worker("v1.34.3"), cluster.version);
     }

@@ -9,7 +9,7 @@ use super::common::{MOST_STEPS, fingerprint};
 use super::pods::Workload;
 use super::world::{Generations, Idle, Said, World, boot_id, decide};
 use super::{gates, promises};
-use crate::cluster::Mode;
+use crate::cluster::ReportMode;
 use crate::fault::Reason;
 use crate::image::Verified;
 use crate::rollout::{Action, Call, Facts, Hooks, Outcome, Subject, watched};
@@ -245,8 +245,8 @@ fn report(world: &mut World, node: usize, action: &Action) {
             .get(at)
             .filter(|said| said.upgrade == report.upgrade);
         let is_written = match old {
-            Some(old) => !old.phase.is_final() || report.outdates(old.generation),
-            None => !matches!(report.mode, Mode::IfBegun(_)),
+            Some(old) => !old.phase.is_final() || report.replaces_final_status(old.generation),
+            None => !matches!(report.mode, ReportMode::IfBegun(_)),
         };
         let path = report
             .status

@@ -17,7 +17,7 @@ use crate::host::OsRelease;
 use crate::release::{Tag, Version};
 use crate::rollout::{self, Action, Fact, Pass, Setup, Subject, still_holds};
 use crate::slot::{PerSlot, Slot};
-use crate::source::Origin;
+use crate::source::UpgradeOrigin;
 
 /// Returns the real decision. That is pure, so the model remembers it for each pass.
 pub fn decide(pass: &Pass) -> Rc<Action> {
@@ -132,7 +132,7 @@ impl World {
             failure: None,
         };
         let setup = Setup {
-            origin: Origin::Cluster,
+            origin: UpgradeOrigin::Cluster,
             board_names: Default::default(),
             has_kubeadm,
             was_joined_by_kubeadm: has_kubeadm,

@@ -13,7 +13,7 @@ use crate::config::Span;
 use crate::fault::{Cause, Reason};
 use crate::health::GateFailure;
 use crate::image::Verified;
-use crate::image::delta::Offers;
+use crate::image::delta::DeltaOffers;
 use crate::kubeadm::KubeadmUpgrade;
 use crate::release::{CatalogEntry, Kubernetes};
 use crate::slot::Slot;
@@ -134,11 +134,11 @@ pub struct Target {
     pub source: Location,
     /// The location of the catalog that lists the image, unless the catalog is inline.
     pub catalog: Option<Location>,
-    pub deltas: Offers,
+    pub deltas: DeltaOffers,
     /// This image's entry in the catalog, and the entries of the images that follow it.
     pub path: Vec<CatalogEntry>,
     /// The slot has held this image before. It is read first, and nothing is fetched if it still does.
-    pub may_be_there: bool,
+    pub may_be_in_slot: bool,
 }
 
 /// A soak that is under way.

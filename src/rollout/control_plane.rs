@@ -41,12 +41,16 @@ pub(super) fn installed_by_cluster(facts: &Facts) -> Option<Kubernetes> {
 
 /// Returns the version that the control plane runs, if that keeps this node from being finished
 /// with `version`.
-pub fn mismatch(facts: &Facts, version: Kubernetes) -> Known<Option<Kubernetes>> {
+pub fn blocking_version(facts: &Facts, version: Kubernetes) -> Known<Option<Kubernetes>> {
     let Some(config) = config(facts)? else {
         return Ok(None);
     };
     let own_pods = facts.node()?.is_control_plane().then(|| facts.pods());
-    Ok(versions::mismatch(config, own_pods.transpose()?, version))
+    Ok(versions::blocking_version(
+        config,
+        own_pods.transpose()?,
+        version,
+    ))
 }
 
 /// Returns the kubeadm command that brings this node to `version`.
@@ -132,7 +136,7 @@ fn wait_for_minor(facts: &Facts, version: Kubernetes) -> Step {
 /// lets it go first even with a patch. A worker that is down does not, because the control plane
 /// would in turn wait for that worker.
 fn let_control_plane_go_first(facts: &Facts, update: &Update, to: Kubernetes) -> Step {
-    let Some(runs) = need!(mismatch(facts, to)) else {
+    let Some(runs) = need!(blocking_version(facts, to)) else {
         return Step::Finished(());
     };
     let is_up = need!(facts.node()).is_ready && !facts.is_down();

@@ -14,7 +14,7 @@ use crate::image::Verified;
 use crate::kubeadm::KubeadmConfig;
 use crate::release::{Catalog, Digest, Tag};
 use crate::slot::{PerSlot, Slot};
-use crate::source::Origin;
+use crate::source::UpgradeOrigin;
 
 /// No example needs this many actions, so a test that gets there would go on for ever.
 const MOST_ACTIONS: usize = 200;
@@ -66,7 +66,7 @@ impl Example {
             failure: None,
         };
         let setup = Setup {
-            origin: Origin::Cluster,
+            origin: UpgradeOrigin::Cluster,
             board_names: Default::default(),
             has_kubeadm,
             was_joined_by_kubeadm: has_kubeadm,

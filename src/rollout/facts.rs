@@ -11,12 +11,12 @@ use crate::cluster::{Claim, Lock, Node, Peer, Peers, Pod, Upgrade};
 use crate::kubeadm::KubeadmConfig;
 use crate::release::{BoardNames, Catalog, CatalogSource, Labels, Tag, Zone};
 use crate::slot::Slot;
-use crate::source::Origin;
+use crate::source::UpgradeOrigin;
 
 /// The facts that hold for a whole pass.
 #[derive(Clone, Hash)]
 pub struct Setup {
-    pub origin: Origin,
+    pub origin: UpgradeOrigin,
     pub board_names: BoardNames,
     /// The running image has the kubeadm program.
     pub has_kubeadm: bool,
@@ -83,8 +83,8 @@ impl Facts {
     /// Returns the labels by which an OSUpgrade selects this board, which need not be in a cluster.
     pub fn labels(&self) -> Known<Labels> {
         Ok(match &self.setup.origin {
-            Origin::Cluster => self.node()?.labels.clone(),
-            Origin::Document { host_name, .. } => {
+            UpgradeOrigin::Cluster => self.node()?.labels.clone(),
+            UpgradeOrigin::Document { host_name, .. } => {
                 [("kubernetes.io/hostname".into(), host_name.clone())].into()
             }
         })
@@ -181,7 +181,7 @@ impl Facts {
     /// Whether the OSUpgrade comes from a cluster. Only then does the node take locks, drain,
     /// label itself and run kubeadm.
     pub fn follows_cluster(&self) -> bool {
-        matches!(self.setup.origin, Origin::Cluster)
+        matches!(self.setup.origin, UpgradeOrigin::Cluster)
     }
 
     /// Whether the node is to follow a cluster, but has not joined one yet.

@@ -23,7 +23,7 @@ pub fn selected(spec: &Spec) -> Peers {
 /// canary. Where a soak is asked for, a node that got the image without one has not proven it.
 pub fn provers(times: &SoakTimes, image: Digest) -> Peers {
     match times.canary.0.is_zero() {
-        true => Peers::Running(image),
+        true => Peers::Completed(image),
         false => Peers::Soaked(image),
     }
 }
@@ -76,7 +76,10 @@ pub fn wait_for_lock_holders(facts: &Facts, update: &Update) -> Step {
 pub fn wait_for_not_ready_nodes(facts: &Facts, update: &Update) -> Step {
     let (me, spec) = (need!(facts.node()), update.resolved.spec);
     // A node that has completed the image may have left the selector through slotup's own labels.
-    let (selected, running) = (selected(spec), update.request().digest.map(Peers::Running));
+    let (selected, running) = (
+        selected(spec),
+        update.request().digest.map(Peers::Completed),
+    );
     let completed = need!(with_image(facts, spec, running.as_ref()));
     // A node that is down already may take an image, which may be what repairs it.
     if need!(is_still_down(facts)) || !me.is_ready {

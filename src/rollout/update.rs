@@ -7,10 +7,10 @@ use super::facts::Facts;
 use super::selection::Resolved;
 use crate::boot::{Record, Requester, SlotState};
 use crate::fault::{Because, Reason};
-use crate::image::delta::Offer;
+use crate::image::delta::DeltaOffer;
 use crate::kubeadm::versions;
 use crate::release::{CatalogEntry, Kubernetes, ListedDelta, Version};
-use crate::source::Origin;
+use crate::source::UpgradeOrigin;
 
 /// One change to the node that an OSUpgrade asks for, and for which the node needs its turn.
 pub struct Update<'a> {
@@ -67,7 +67,7 @@ pub fn first_image(facts: &Facts, resolved: &Resolved, path: &[CatalogEntry]) ->
     let catalog = catalog.map(|url| origin.locate(url));
     // A catalog that came over the network may name no file on the board.
     let locate = |url: &str| match &catalog {
-        Some(Ok(catalog)) if catalog.is_remote() => Origin::Cluster.locate(url),
+        Some(Ok(catalog)) if catalog.is_remote() => UpgradeOrigin::Cluster.locate(url),
         _ => origin.locate(url),
     };
     let source_of = |image: &CatalogEntry| {
@@ -78,7 +78,7 @@ pub fn first_image(facts: &Facts, resolved: &Resolved, path: &[CatalogEntry]) ->
     let mut sources = path.iter().map(source_of).collect::<Result<Vec<_>>>()?;
     let offer = |delta: &Result<ListedDelta, String>| {
         let delta = delta.as_ref()?;
-        Ok(Offer {
+        Ok(DeltaOffer {
             from: delta.from.clone(),
             source: locate(&delta.url).map_err(|error| format!("{error:#}"))?,
             is_likely: match resolved.digest.zip(delta.from_checksum) {
@@ -94,7 +94,7 @@ pub fn first_image(facts: &Facts, resolved: &Resolved, path: &[CatalogEntry]) ->
         deltas: path[0].deltas.iter().map(offer).collect(),
         catalog: catalog.transpose()?,
         path: path.into(),
-        may_be_there: false,
+        may_be_in_slot: false,
     })
 }
 

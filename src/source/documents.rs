@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use anyhow::{Context, Result};
 
 use super::location::Location;
-use super::origin::Origin;
+use super::origin::UpgradeOrigin;
 use crate::fault::fail;
 use crate::release::{Catalog, CatalogSource, Spec};
 use crate::wait::locked;
@@ -17,7 +17,7 @@ pub fn read_spec(from: &Location, text: &str) -> Result<Spec, String> {
 
 /// Parses an inline catalog, or else the text that `read` fetches from the catalog's URL.
 pub fn read_catalog(
-    origin: &Origin,
+    origin: &UpgradeOrigin,
     source: &CatalogSource,
     read: impl FnOnce(&Location) -> Result<String>,
 ) -> Result<Catalog> {

@@ -11,7 +11,7 @@ use ureq::BodyReader;
 use super::{Attempt, Authenticity, END, Reference, Source};
 use crate::config;
 use crate::fault::{Reason, fail};
-use crate::host::pace::Pace;
+use crate::host::pace::RateLimiter;
 use crate::host::traffic::FETCHED;
 use crate::net::{self, Web};
 use crate::release::Digest;
@@ -40,7 +40,7 @@ pub struct Download {
     /// The time that reads have taken since the download last met the minimum rate, and the bytes
     /// that have arrived in that time.
     shortfall: (Duration, u64),
-    pace: Pace,
+    pace: RateLimiter,
     /// The response whose body is being read, if one is open.
     open_response: Option<OpenResponse>,
     /// The start of the range that is being read.
@@ -93,7 +93,7 @@ impl Download {
             attempt,
             give_up_after: settings.give_up_after.0,
             trickle_window: net::trickle_window(settings),
-            pace: Pace::new(settings.limit),
+            pace: RateLimiter::new(settings.limit),
             open_response: None,
             offset: 0,
             until: END,

@@ -15,7 +15,7 @@ use anyhow::Result;
 pub use self::documents::{read_catalog, read_spec};
 pub use self::location::Location;
 pub use self::oci::Reference;
-pub use self::origin::Origin;
+pub use self::origin::UpgradeOrigin;
 use crate::fault::fail;
 use crate::release::Digest;
 

@@ -10,7 +10,7 @@ use crate::release::CatalogSource;
 
 /// Where an OSUpgrade comes from.
 #[derive(Clone, Hash)]
-pub enum Origin {
+pub enum UpgradeOrigin {
     /// The apiserver holds the OSUpgrade.
     Cluster,
     /// `run --from` names a document that holds the OSUpgrade.
@@ -22,7 +22,7 @@ pub enum Origin {
     },
 }
 
-impl Origin {
+impl UpgradeOrigin {
     /// Returns the origin of an OSUpgrade in the document at `from`.
     pub fn of_document(from: &Location, host_name: String) -> Self {
         let path = match from {

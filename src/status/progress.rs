@@ -2,7 +2,7 @@
 
 use crate::boot::{self, Record, Requester, Situation, SlotState};
 use crate::cluster::{
-    Mode, OWN_LABELS, PlanFields, ProgressPhase, ProgressStatus, Report, Upgrade,
+    OWN_LABELS, PlanFields, ProgressPhase, ProgressStatus, Report, ReportMode, Upgrade,
 };
 use crate::fault::{Cause, Reason};
 use crate::release::{Kubernetes, Labels, Tag, UpgradePath, Version, VersionRef};
@@ -134,7 +134,7 @@ pub fn reports(pass: &Pass, action: &Action, mut status: ProgressStatus) -> Vec<
         _ if is_coming_up || facts.is_down() => upgrade_on_record(facts),
         _ => pass.opened_progress(),
     };
-    let mode = Mode::Always;
+    let mode = ReportMode::Always;
     reports.extend(recipient.map(|upgrade| Report {
         upgrade,
         status,
@@ -173,7 +173,7 @@ pub fn target_version(facts: &Facts) -> Option<Version> {
 /// Whether kubeadm has yet to run, here or on the control plane, for an image of this `version`.
 fn awaits_kubeadm(facts: &Facts, version: Kubernetes) -> bool {
     control_plane::is_kubeadm_deferred(facts)
-        || matches!(control_plane::mismatch(facts, version), Ok(Some(_)))
+        || matches!(control_plane::blocking_version(facts, version), Ok(Some(_)))
 }
 
 /// Returns the OSUpgrade whose image the board is busy with, as the slot records name it.
@@ -242,8 +242,8 @@ fn final_report(
         upgrade: upgrade.tag,
         status,
         mode: match is_selected {
-            true => Mode::UnlessEnded(upgrade.clone()),
-            false => Mode::IfBegun(upgrade.clone()),
+            true => ReportMode::UnlessEnded(upgrade.clone()),
+            false => ReportMode::IfBegun(upgrade.clone()),
         },
     }
 }

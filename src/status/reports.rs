@@ -8,15 +8,15 @@ use log::info;
 use super::metrics::Recorder;
 use super::progress;
 use crate::board::Board;
-use crate::cluster::{Mode, ProgressStatus, Report, Reporter, Upgrade};
-use crate::host::lock::Presence;
+use crate::cluster::{ProgressStatus, Report, ReportMode, Reporter, Upgrade};
+use crate::host::lock::CommandLock;
 use crate::rollout::{Action, Facts, Pass};
 
 /// All the places that show the status of this node.
 pub struct Reports {
     reporter: Arc<Reporter>,
     /// The lock that keeps a second `run` out. Its file says what this one is doing.
-    presence: Option<Presence>,
+    presence: Option<CommandLock>,
     /// The status of the last action that had one.
     status: Option<ProgressStatus>,
     /// The report that has carried that status to an OSUpgrade, if one has.
@@ -39,7 +39,7 @@ impl Reports {
     pub fn claim_board(&mut self, board: &Board) -> Result<()> {
         self.presence = None;
         let path = board.host.runtime_file("run.lock");
-        self.presence = Some(Presence::announce(&path, "run")?);
+        self.presence = Some(CommandLock::acquire(&path, "run")?);
         Ok(())
     }
 
@@ -65,7 +65,10 @@ impl Reports {
         let reports = progress::reports(pass, action, status.clone());
         self.metrics.target = progress::target_version(&pass.facts);
         self.metrics.note(board, self.status.insert(status));
-        self.report = reports.last().filter(|it| it.mode == Mode::Always).cloned();
+        self.report = reports
+            .last()
+            .filter(|it| it.mode == ReportMode::Always)
+            .cloned();
         reports.into_iter().for_each(|it| self.reporter.post(it));
     }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Subcommand;
 
-use crate::image::Progress;
+use crate::image::Observer;
 
 /// The workstation's commands, of which a board's build has none.
 #[derive(Subcommand)]
@@ -17,7 +17,7 @@ pub fn run(
     command: Command,
     _root: Option<PathBuf>,
     _config: Option<PathBuf>,
-    _meter: &mut dyn FnMut(Progress),
+    _meter: Observer,
     _print: fn(&[u8]) -> Result<()>,
 ) -> Result<()> {
     match command {}

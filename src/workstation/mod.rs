@@ -10,7 +10,7 @@ use anyhow::Result;
 use clap::Subcommand;
 
 use crate::fault::Reason;
-use crate::image::Progress;
+use crate::image::Observer;
 
 /// The commands that run on a workstation, and not on a board.
 #[derive(Subcommand)]
@@ -39,7 +39,7 @@ pub fn run(
     command: Command,
     root: Option<PathBuf>,
     config: Option<PathBuf>,
-    meter: &mut dyn FnMut(Progress),
+    meter: Observer,
     print: fn(&[u8]) -> Result<()>,
 ) -> Result<()> {
     match command {

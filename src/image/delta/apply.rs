@@ -109,7 +109,7 @@ impl Patcher {
             if self.budget.is_exceeded() {
                 fail!(
                     CorruptImage,
-                    "the delta would read the running slot too many times over"
+                    "the delta would read too much from the running slot"
                 );
             }
         }

@@ -12,7 +12,7 @@ use super::table::{DeltaHeader, Segment};
 use crate::fault::{Reason, fail};
 use crate::image::packed::SlotPaths;
 use crate::image::packed::index::BLOCK;
-use crate::image::{Activity, Observer, Opened, Progress};
+use crate::image::{ImageStep, Observer, OpenedImage, Progress};
 use crate::release::{ImageLabel, Version};
 use crate::slot::Device;
 use crate::source::{Location, Source};
@@ -27,7 +27,7 @@ const PROBE_INTERVAL: usize = 8;
 
 /// A delta that the catalog lists.
 #[derive(Clone, PartialEq)]
-pub struct Offer {
+pub struct DeltaOffer {
     /// The version of the image that the delta was made from.
     pub from: Version,
     pub source: Location,
@@ -38,7 +38,7 @@ pub struct Offer {
 
 /// The deltas that the catalog lists for one image. An item that cannot be used is a message that
 /// says why.
-pub type Offers = Vec<Result<Offer, String>>;
+pub type DeltaOffers = Vec<Result<DeltaOffer, String>>;
 
 /// A delta that fits the running slot, with all that is needed to apply it.
 pub struct Delta {
@@ -51,7 +51,7 @@ pub struct Delta {
 
 /// A delta that fits the running slot, and may yet be chosen.
 struct FittingDelta<'a> {
-    offer: &'a Offer,
+    offer: &'a DeltaOffer,
     source: Box<dyn Source>,
     segments: Vec<Segment>,
     /// The length of the delta's file, in bytes.
@@ -63,8 +63,8 @@ struct FittingDelta<'a> {
 /// Returns the delta that fits best, or `None` if none fits. This fails only if it is cancelled.
 /// Any other error is logged, and means that no delta is used.
 pub fn choose(
-    offers: &Offers,
-    image: &Opened,
+    offers: &DeltaOffers,
+    image: &OpenedImage,
     slots: &SlotPaths,
     observer: Observer,
 ) -> Result<Option<Delta>> {
@@ -81,8 +81,8 @@ pub fn choose(
 /// Tries the likely deltas first, and then the others. It stops once the cheapest delta so far is a
 /// likely one, and fails if no delta fits.
 fn find_best(
-    offers: &Offers,
-    image: &Opened,
+    offers: &DeltaOffers,
+    image: &OpenedImage,
     slots: &SlotPaths,
     observer: Observer,
 ) -> Result<Delta> {
@@ -152,8 +152,8 @@ pub fn saves_enough(cost: u64, whole: u64) -> bool {
 /// Reads a delta's header and table, and fails unless the delta fits. It fits if the `old` slot has
 /// three quarters of its samples, and if it saves enough.
 fn check_fit<'a>(
-    offer: &'a Offer,
-    image: &Opened,
+    offer: &'a DeltaOffer,
+    image: &OpenedImage,
     label: &ImageLabel,
     old: &Device,
     observer: Observer,
@@ -230,7 +230,7 @@ fn mark_segments_in_spare(
     for segment in segments.iter_mut().filter(|it| !it.file_range.is_empty()) {
         wait::check_cancelled()?;
         observer(Progress {
-            activity: Activity::SEARCHING,
+            step: ImageStep::Searching,
             bytes: segment.raw_range.start,
             fraction: None,
         });

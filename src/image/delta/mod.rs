@@ -15,5 +15,5 @@ pub mod segment;
 pub mod table;
 
 pub(super) use self::apply::Patcher;
-pub use self::choose::{Delta, Offer, Offers, choose};
+pub use self::choose::{Delta, DeltaOffer, DeltaOffers, choose};
 pub use self::segment::SEGMENT;

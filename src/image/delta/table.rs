@@ -94,7 +94,10 @@ impl DeltaHeader {
                 is_in_spare: false,
             });
         }
-        ensure!(end == length, "it has {length} bytes, and not {end}");
+        ensure!(
+            end == length,
+            "it has {length} bytes, but its table says {end}"
+        );
         Ok(segments)
     }
 }

@@ -9,7 +9,7 @@ use log::warn;
 use super::index::{self, BLOCK, BLOCKS_IN_FRAME, Index};
 use crate::fault::Reason;
 use crate::image::chunks::ChunkQueue;
-use crate::image::{Activity, Observer};
+use crate::image::{ImageStep, Observer};
 use crate::slot::Device;
 
 /// Two ranges that are at most this far apart are fetched as one, because fetching the gap costs
@@ -106,7 +106,7 @@ impl Matches {
                 .min(self.index.size.saturating_mul(2))
                 .min(1 << 42);
             let mut address = start;
-            ChunkQueue::read_device(device, size, Activity::SEARCHING, observer, |chunk| {
+            ChunkQueue::read_device(device, size, ImageStep::Searching, observer, |chunk| {
                 for block in chunk.chunks(BLOCK) {
                     self.note(address, block);
                     address = address.after(1);

@@ -60,7 +60,7 @@ fn end_unselected<T>(facts: &Facts) -> Step<T> {
         // A node can leave a selector by finishing its update. Its last report to that OSUpgrade
         // depends on the control plane's version, so that is read here.
         if let Some(version) = control_plane::installed_by_cluster(facts) {
-            need!(control_plane::mismatch(facts, version));
+            need!(control_plane::blocking_version(facts, version));
         }
         skip(None, "no OSUpgrade selects this node".into())
     })
@@ -89,7 +89,7 @@ fn unfinished_kubernetes(facts: &Facts, resolved: &Resolved) -> Known<Option<Kub
         // kubeadm cannot skip a minor, so the control plane has to reach this one before the next.
         UpgradePath::Images(path) if leaves_minor(&path[0]) => {
             is_deferred
-                || control_plane::mismatch(facts, version)?
+                || control_plane::blocking_version(facts, version)?
                     .is_some_and(|it| it.minor < version.minor)
         }
         path => *path == UpgradePath::Reached,
@@ -112,7 +112,7 @@ fn unfinished_kubernetes(facts: &Facts, resolved: &Resolved) -> Known<Option<Kub
 
 /// Returns the control plane's version if it does not fit `version`, unless this node does not work.
 fn mismatch_to_repair(facts: &Facts, version: Kubernetes) -> Known<Option<Kubernetes>> {
-    let runs = control_plane::mismatch(facts, version)?;
+    let runs = control_plane::blocking_version(facts, version)?;
     Ok(runs.filter(|_| facts.findings.problem().is_none()))
 }
 

@@ -68,7 +68,7 @@ fn write_slot(facts: &Facts, update: &Update) -> Step {
     match boot::next_step_towards(&target.request, &facts.board, target.slot) {
         SlotStep::Arm => Step::Finished(()),
         step => Step::Do(Action::Stage(Box::new(Target {
-            may_be_there: step == SlotStep::Restage,
+            may_be_in_slot: step == SlotStep::Restage,
             ..target.clone()
         }))),
     }

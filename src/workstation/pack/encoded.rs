@@ -8,7 +8,7 @@ use std::thread;
 
 use anyhow::{Context, Result};
 
-use crate::image::{Activity, Observer, Stream};
+use crate::image::{ImageStep, Observer, Stream};
 use crate::release::Digest;
 
 /// Each thread encodes this many bytes at a time. It is a whole number of frames, and of segments.
@@ -36,7 +36,7 @@ impl Encoded {
         image: Stream,
         encode: Encode,
         mut body: File,
-        activity: Activity,
+        step: ImageStep,
         observer: Observer,
     ) -> Result<Self> {
         let threads = thread::available_parallelism().map_or(1, NonZero::get);
@@ -58,7 +58,7 @@ impl Encoded {
                 })
             })
         };
-        let (digest, size) = image.measure(activity, observer, |chunk| {
+        let (digest, size) = image.measure(step, observer, |chunk| {
             pending.extend_from_slice(chunk);
             if pending.len() >= threads * BATCH {
                 append(&pending)?;

@@ -25,7 +25,7 @@ use crate::config::{Config, DownloadSettings};
 use crate::fault::{Because, Reason, fail};
 use crate::host::{ConfigFile, Host, temporary_beside};
 use crate::image::delta::choose::saves_enough;
-use crate::image::{Expected, Format, Observer, Opened, Stream};
+use crate::image::{ExpectedImage, Format, Observer, OpenedImage, Stream};
 use crate::release::ImageLabel;
 use crate::source::{Attempt, Authenticity, Location, Reference};
 use crate::{text, wait};
@@ -33,7 +33,7 @@ use crate::{text, wait};
 /// An older image that `--from` names, and from which a delta is made.
 struct DeltaBase {
     source: Location,
-    opened: Opened,
+    opened: OpenedImage,
     label: ImageLabel,
     /// The path that the delta is written to.
     path: PathBuf,
@@ -50,7 +50,7 @@ pub fn run(
     catch_hangup()?;
     // `pack` reads a configuration only if it is given one, and needs it only for a download.
     let config = Host::new(root).and_then(|host| match &config_file {
-        None => Ok(host.complete(Config::default())),
+        None => Ok(host.with_default_paths(Config::default())),
         path => ConfigFile::read(&host, path.clone())?.config,
     });
     let (source, path) = (
@@ -87,7 +87,7 @@ pub fn run(
         refused.because(Reason::InvalidConfig)?;
     }
     let open = |source: &Location, format| {
-        Opened::new(source, format, settings, Attempt::default(), &mut |_| {})
+        OpenedImage::new(source, format, settings, Attempt::default(), &mut |_| {})
     };
     let bases = open_bases(&arguments, &|source| open(source, Format::Detected))?;
     let opened = require_authentic(open(&source, Format::raw_if(arguments.raw))?, &source)?;
@@ -102,7 +102,7 @@ pub fn run(
         inputs.check_is_no_other_input(&base.path)?;
     }
     let mut image = Stream::new(opened, None, observer)?;
-    Expected::default().check_start(&mut image, None)?;
+    ExpectedImage::default().check_start(&mut image, None)?;
     let packer = Packer::compress(image, arguments.level, frames, observer)?;
     let (digest, size) = packer.digest_and_size();
     let mut label = ImageLabel {
@@ -176,7 +176,7 @@ fn catch_hangup() -> Result<()> {
 
 /// Returns the image if its bytes can be known to be the right ones, and fails otherwise. Those
 /// bytes are about to get a checksum, and perhaps a signature.
-fn require_authentic(mut opened: Opened, source: &Location) -> Result<Opened> {
+fn require_authentic(mut opened: OpenedImage, source: &Location) -> Result<OpenedImage> {
     if opened.is_meant_as_packed() && opened.label().is_none() {
         fail!(
             CorruptImage,
@@ -220,7 +220,7 @@ fn carry_over(earlier: &ImageLabel, label: &mut ImageLabel) -> Result<()> {
 /// minutes, so that a mistake shows at once.
 fn open_bases(
     arguments: &PackArguments,
-    open: &dyn Fn(&Location) -> Result<Opened>,
+    open: &dyn Fn(&Location) -> Result<OpenedImage>,
 ) -> Result<Vec<DeltaBase>> {
     let mut bases: Vec<DeltaBase> = Vec::new();
     for text in &arguments.from {
@@ -244,7 +244,7 @@ fn open_bases(
             Some(other) if other.label.digest == label.digest => {}
             Some(other) => fail!(
                 InvalidConfig,
-                "--from {} and {source} differ, and are both {}",
+                "--from {} and {source} are different images with the same version {}",
                 other.source,
                 label.version
             ),

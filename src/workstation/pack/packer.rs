@@ -8,7 +8,7 @@ use zstd::bulk::Compressor;
 use super::encoded::Encoded;
 use crate::image::packed::header::{FORMAT, MAGIC, NAME};
 use crate::image::packed::index::{BLOCK, FRAME, hash};
-use crate::image::{Activity, Observer, Stream};
+use crate::image::{ImageStep, Observer, Stream};
 use crate::release::{Digest, ImageLabel};
 
 /// The compressed frames and the index of a packed image, which lack only the label.
@@ -27,7 +27,7 @@ impl Packer {
             }
             Ok(frames)
         };
-        Encoded::new(image, &compress, scratch, Activity::WRITING, observer).map(Self)
+        Encoded::new(image, &compress, scratch, ImageStep::Writing, observer).map(Self)
     }
 
     /// Returns the SHA-256 and the size of the raw image.

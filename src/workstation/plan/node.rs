@@ -10,7 +10,7 @@ use crate::rollout::{
     Action, Call, Change, Ending, Outcome, Pass, Setup, Subject, decide, selection,
 };
 use crate::slot::{PerSlot, Slot};
-use crate::source::Origin;
+use crate::source::UpgradeOrigin;
 
 /// What the rollout would do to one selected node.
 pub struct NodeForecast {
@@ -185,7 +185,7 @@ fn pass_of(node: &Node, profile: &Profile) -> Pass {
         failure: None,
     };
     let setup = Setup {
-        origin: Origin::Cluster,
+        origin: UpgradeOrigin::Cluster,
         board_names: BoardNames {
             configured: profile.compatible.clone(),
             device_tree: profile.device_tree.clone(),

@@ -15,11 +15,11 @@ use crate::cluster::{Client, Lock, Node, Pod, ProgressPhase, Upgrade};
 use crate::config::{self, DownloadSettings};
 use crate::fault::{Cause, Reason, fail};
 use crate::host::Host;
-use crate::image::{Expected, Format, Observer, Opened, Stream};
+use crate::image::{ExpectedImage, Format, Observer, OpenedImage, Stream};
 use crate::kubeadm::KubeadmConfig;
 use crate::release::{CatalogEntry, Spec, Version};
 use crate::rollout::Ending;
-use crate::source::{Attempt, Location, Origin, read_catalog};
+use crate::source::{Attempt, Location, UpgradeOrigin, read_catalog};
 use crate::text::Tree;
 
 /// What an OSUpgrade would do to each node that it selects, and what would stop it.
@@ -60,7 +60,7 @@ pub fn plan(file: &str, client: &Client, host: &Host, settings: &DownloadSetting
     let pods_of = |node: &Node| {
         Ok((
             node.name.clone(),
-            client.list::<Pod>(&Pod::on(&node.name))?.items,
+            client.list::<Pod>(&Pod::path_on_node(&node.name))?.items,
         ))
     };
     let pods = selected.map(pods_of).collect::<Result<HashMap<_, _>>>()?;
@@ -85,7 +85,7 @@ pub fn plan(file: &str, client: &Client, host: &Host, settings: &DownloadSetting
         );
     }
     plan.check_spec(host);
-    let catalog = match read_catalog(&Origin::Cluster, &spec.catalog, |url| {
+    let catalog = match read_catalog(&UpgradeOrigin::Cluster, &spec.catalog, |url| {
         url.read_text(settings)
     }) {
         Ok(catalog) => Arc::new(catalog),
@@ -129,7 +129,7 @@ pub fn plan(file: &str, client: &Client, host: &Host, settings: &DownloadSetting
     });
     let (mut asked, listed_in) = (
         Vec::new(),
-        Origin::Cluster.locate_catalog(&plan.spec.catalog)?,
+        UpgradeOrigin::Cluster.locate_catalog(&plan.spec.catalog)?,
     );
     for forecast in &forecasts {
         for image in &forecast.path {
@@ -232,11 +232,11 @@ fn check_image(
     settings: &DownloadSettings,
 ) -> Result<()> {
     // The forecast of each node reports a malformed URL, so it is not reported here too.
-    let Ok(location) = Origin::Cluster.locate(&image.url) else {
+    let Ok(location) = UpgradeOrigin::Cluster.locate(&image.url) else {
         return Ok(());
     };
     let observer: Observer = &mut |_| {};
-    let opened = Opened::new(
+    let opened = OpenedImage::new(
         &location,
         Format::Detected,
         settings,
@@ -252,7 +252,7 @@ fn check_image(
              inline catalog, or sign it"
         );
     }
-    let expected = Expected {
+    let expected = ExpectedImage {
         digest: Some(image.checksum),
         size: image.size,
     };

@@ -23,7 +23,7 @@ use crate::image::delta::gather::ReadBudget;
 use crate::image::delta::segment::Excerpt;
 use crate::image::delta::table::{FORMAT, MOST_SAMPLES, NAME, Sample, image_lines};
 use crate::image::packed::index::BLOCK;
-use crate::image::{Activity, Observer, Stream};
+use crate::image::{ImageStep, Observer, Stream};
 use crate::release::ImageLabel;
 use crate::wait::locked;
 
@@ -55,7 +55,11 @@ pub fn make(
             .write_all(chunk)
             .context("cannot unpack it into a scratch file")
     };
-    let (digest, _) = old.measure(Activity("unpacking the old image"), observer, store)?;
+    let (digest, _) = old.measure(
+        ImageStep::Packing("unpacking the old image"),
+        observer,
+        store,
+    )?;
     ensure!(
         digest == old_label.digest,
         "it is damaged: its SHA-256 is {digest}, and its header says {}",
@@ -84,7 +88,7 @@ pub fn make(
         new,
         &encode,
         scratch()?,
-        Activity("making the delta"),
+        ImageStep::Packing("making the delta"),
         observer,
     )?;
     // A delta that would read too much of the old image gets no samples, so that boards skip it.

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::image::delta::segment::word;
 use crate::image::packed::index::{self, BLOCK};
-use crate::image::{Activity, Observer, Progress};
+use crate::image::{ImageStep, Observer, Progress};
 use crate::wait;
 
 /// The length of a seed, which is the run of equal bytes by which a match is found.
@@ -55,7 +55,7 @@ impl<'a> OldImage<'a> {
         for (done, start) in distinct.into_iter().enumerate() {
             wait::check_cancelled()?;
             observer(Progress {
-                activity: Activity("indexing the old image"),
+                step: ImageStep::Packing("indexing the old image"),
                 bytes: (done * BLOCK) as u64,
                 fraction: Some((done * BLOCK) as f64 / filled as f64),
             });

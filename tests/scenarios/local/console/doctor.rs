@@ -68,7 +68,7 @@ fn each_fault_of_a_board_comes_with_its_fix() {
         (
             |b| std::fs::remove_dir_all(b.path("etc/slotup/hooks")).unwrap(),
             0,
-            "warn hooks nothing would judge a trial",
+            "warn hooks nothing would test an image in its trial",
         ),
         (
             |b| _ = b.write("etc/slotup/hooks/health.d/20-net", "#!/bin/sh\n"),
@@ -78,7 +78,7 @@ fn each_fault_of_a_board_comes_with_its_fix() {
         (
             |b| symlink("absent", b.path("etc/slotup/hooks/health.d/20-net")).unwrap(),
             1,
-            "20-net cannot run: it is no file",
+            "20-net cannot run: it is neither a file nor a link to one",
         ),
         (
             |b| _ = b.write("sys/class/watchdog/watchdog0/state", "inactive\n"),

@@ -57,7 +57,7 @@ fn other_damage_each_time_condemns_nothing_and_the_same_damage_does() {
     for file in forms(&image) {
         let server = flipping(file.clone(), |count| Some(900_000 + count));
         let board = board_wanting(&image, &server.url("/image"));
-        board.run().exits(75, "each in another way");
+        board.run().exits(75, "differently each time");
         assert_eq!(board.summary(), "running a, next a; a good, b writing");
 
         let server = flipping(file, |_| Some(900_000));

@@ -183,7 +183,11 @@ fn pack_names_what_is_wrong_with_an_old_image_and_leaves_nothing_behind() {
         (&[raw.as_str()][..], 2, "is not a packed image"),
         (&["-"], 2, "a file or a URL"),
         (&[&board.path("absent")], 1, "No such file"),
-        (&[&old, &twin], 2, "differ, and are both v1.32.0"),
+        (
+            &[&old, &twin],
+            2,
+            "are different images with the same version v1.32.0",
+        ),
         (&[&cut], 1, "truncated"),
         (&[&relabelled], 1, "is damaged"),
     ] {
@@ -445,7 +449,7 @@ fn with_no_fitting_delta_the_packed_image_is_used_and_that_is_said() {
         (Server::of(release.delta[..50].into()), "ends at byte 50"),
         (
             Server::of(release.delta[..table + 200].into()),
-            "bytes, and not",
+            "but its table says",
         ),
         (edit("slotup-delta ".len(), b'2'), "newer format"),
         (
@@ -694,5 +698,5 @@ fn a_delta_that_would_read_the_running_slot_many_times_over_is_not_used() {
     release.board.fw_setenv("slot", "a");
     release.board.write("slot-b", vec![0xee; 7 * SEGMENT]);
     let (log, _) = release.installs_with(sampled);
-    assert!(log.contains("too many times over"), "{log}");
+    assert!(log.contains("too much from the running slot"), "{log}");
 }

@@ -67,7 +67,7 @@ const INCURABLE: &[(&str, &str)] = &[
     ("echo '<?xml version=\"1.0\"?><Error>AccessDenied</Error>' >in", "AccessDenied"),
     ("yes '{\"spdxId\": 1},' | head -c 1M >in", "the image is text"),
     ("printf 'version https://git-lfs.github.com/spec/v1\\nsize 9\\n' >in", "git lfs pull"),
-    ("head -c 1M fs >in", "truncated: it has 1048576 bytes, and its ext file system 2097152"),
+    ("head -c 1M fs >in", "truncated: it has 1048576 bytes, but its ext file system needs 2097152"),
     ("mksquashfs tree whole -quiet; head -c -8192 whole >in", "its SquashFS file system"),
     ("mkfs.erofs whole tree; head -c -4096 whole >in", "its EROFS file system"),
 ];
