@@ -27,7 +27,8 @@ pub fn check(board: &Board, notes: &mut Notes) {
             ),
         }
     }
-    let fix = "give U-Boot two copies of the environment, each in erase blocks of its own";
+    let fix =
+        "give U-Boot two copies of the environment, each in sectors or erase blocks of its own";
     if notes.require(board.store.check_redundant(), fix).is_some()
         && let Some(power_cut_risk) = store.power_cut_risk()
     {

@@ -112,7 +112,9 @@ impl Store {
             .extent_at_risk()
             .ok()?
             .overlaps(&second.extent_at_risk().ok()?);
-        shared.then_some("the environment's copies share an erase block: a power cut can lose both")
+        shared.then_some(
+            "the environment's copies share an erase block or a sector: a power cut can lose both",
+        )
     }
 
     /// Returns the device or file of each copy.
@@ -171,7 +173,7 @@ impl Store {
         let mut newest = match self.live() {
             Ok(_) if !replace => bail!("the environment is valid already; --force replaces it"),
             Ok(live) if self.copies.len() > 1 => self.supersede(live.index, live.flag, env)?,
-            Err(error) if !replace && self.copy_of_another_form().is_some() => return Err(error),
+            Err(error) if !replace && self.may_hold_environment() => return Err(error),
             _ => self.copies.len() - 1,
         };
         // The newest copy is overwritten last. So whichever copy a power cut destroys from here on,
@@ -182,6 +184,11 @@ impl Store {
             self.with_write_context(newest, written)?;
         }
         Ok(())
+    }
+
+    /// Whether U-Boot may find an environment here although slotup has not.
+    fn may_hold_environment(&self) -> bool {
+        self.unreadable_copy().is_some() || self.copy_of_another_form().is_some()
     }
 
     /// Writes `env` so that it supersedes the copy at the index `live`, which has this `flag`.
@@ -271,6 +278,9 @@ impl Store {
     /// by itself, because that would replace U-Boot's built-in environment and lose its `bootcmd`.
     fn explain_no_valid_copy(&self) -> anyhow::Error {
         let config = self.config.display();
+        if let Some((copy, error)) = self.unreadable_copy() {
+            return anyhow!("no valid environment: cannot read {copy}: {error}");
+        }
         if let Some((copy, form, size)) = self.copy_of_another_form() {
             return anyhow!(
                 "no valid environment: {config} says {} of size {:#x}, but {copy} holds one \
@@ -293,6 +303,12 @@ impl Store {
                 "wrong CRC"
             },
         )
+    }
+
+    /// Finds a copy that cannot be read, and returns it with the error.
+    fn unreadable_copy(&self) -> Option<(&Area, std::io::Error)> {
+        let mut copies = self.copies.iter();
+        copies.find_map(|copy| Some((copy, copy.read().err()?)))
     }
 
     /// Finds a copy that is valid in another form or size than the configured one, and returns it

@@ -160,6 +160,19 @@ fn nothing_is_stored_of_a_file_that_is_cut_in_mid_line() {
 }
 
 #[test]
+fn env_init_does_not_take_an_unreadable_environment_for_a_blank_one() {
+    let board = Board::new();
+    let file = board.write("uboot.env", "bootcmd=x\n");
+    let config = board.text("etc/fw_env.config");
+    let mut strace = vec!["strace", "-f", "-o/dev/null", "-einject=read:error=EIO"];
+    for copy in config.lines().filter_map(|line| line.split(' ').next()) {
+        strace.extend(["-P", copy]);
+    }
+    let outcome = board.untouched_by(|| board.under(&strace, &["env", "init", &file]));
+    outcome.exits(1, "no valid environment: cannot read");
+}
+
+#[test]
 fn env_init_stores_no_script_that_is_cut_at_the_end_of_a_line() {
     let (board, whole) = (Board::new(), format!("{TODAY}{QEMU_BOARD}"));
     board.make_environment(&whole, ENV_SIZE, 2);
