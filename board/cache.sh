@@ -1,11 +1,15 @@
 # shellcheck shell=bash
-# The user's cache of what takes long to fetch or build.
+# Scripts source this file to keep what is slow to fetch or build in the user's cache. It sets
+# $cache to the cache's folder, and defines `once`.
 
 cache=$(realpath -ms "${XDG_CACHE_HOME:-$HOME/.cache}/slotup")
 
-# once PATH RECIPE COMMAND...: has the command make PATH, unless it has done so by the same
-# RECIPE, which is any text. It runs in a temporary folder. Other callers wait for it.
-# Only `set -e` ends a command that fails, so this must not stand in a condition.
+# once PATH RECIPE COMMAND...: runs COMMAND, which has to create PATH, unless PATH was already made
+# with the same RECIPE. RECIPE is any text that changes whenever PATH has to be made again. COMMAND
+# runs in a temporary folder, and other callers for the same PATH wait until it has finished.
+#
+# Do not call `once` in a condition, such as after `if` or before `||`. It relies on `set -e` to
+# stop when COMMAND fails, and bash ignores `set -e` there.
 once() (
     mkdir -p "$cache" "$(dirname "$1")"
     exec 9>"$1.lock"

@@ -1,7 +1,8 @@
+# slotup's configuration for the Mono Gateway. Install this as /etc/slotup/config.yaml.
 compatible: mono-gateway
 slots: {a: PARTLABEL=rootfs.a, b: PARTLABEL=rootfs.b}
-# etcd shares the eMMC with the slots.
+# etcd is on the same eMMC as the slots, so an update must leave it some of the write speed.
 writeLimit: 20MiB
-# Longer than the watchdog's 60 s, so that an image which does not feed it is
-# never confirmed.
+# minUptime is longer than the watchdog's timeout of 60 s, so that an image which does not feed the
+# watchdog is never confirmed.
 health: {minUptime: 2m}

@@ -1,11 +1,12 @@
-# shellcheck shell=bash disable=SC2034,SC2154 # Its users set $here and $dir, and read the rest.
-# What the scripts of one cluster share.
+# shellcheck shell=bash disable=SC2034,SC2154 # Callers set $here and $dir, and use the rest.
+# The scripts in this folder source this file for the settings and functions that they share. A
+# cluster keeps these files in its folder, DIR (the script `site` explains what the site is):
 #
-#   DIR/site.pid         process 1 of the site, whose namespaces hold everything that runs
-#   DIR/hosts            /etc/hosts of the site and of every node
+#   DIR/site.pid         the ID of the site's process 1, whose namespaces hold all that runs
+#   DIR/hosts            the /etc/hosts of the site and of every node
 #   DIR/images/          the OS images, served as http://images.site.test/
 #   DIR/registry/        the container images, served as registry.site.test
-#   DIR/nodes/NAME/      slot-a, slot-b, data/ (the data partition), console.log
+#   DIR/nodes/NAME/      a node's slot-a, slot-b, data/ (the data partition) and console.log
 
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -13,7 +14,7 @@ PATH=$PATH:/usr/sbin:/sbin
 site_address=10.77.0.1
 most_nodes=9
 
-# Runs a command that can never reboot the host, set its clock or load a module.
+# A command with this prefix cannot reboot the host, set its clock or load a module.
 confined=(setpriv --bounding-set '-sys_boot,-sys_time,-sys_module,-sys_rawio' --inh-caps -all)
 
 die() {
@@ -23,7 +24,8 @@ die() {
 
 is_alive() { grep -qsv ') Z ' "/proc/$1"/task/*/stat; }
 
-# The site's process 1, unless it has ended and its number may be another's.
+# Prints the ID of the site's process 1. This fails if that process has ended, even if another
+# process has since been given the same ID.
 site_pid() {
     local pid
     pid=$(cat "$dir/site.pid" 2>/dev/null) && [[ /proc/$pid/cwd -ef $dir ]] && echo "$pid"

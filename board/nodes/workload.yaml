@@ -1,4 +1,5 @@
-# A web server on every node's port 30080, with a budget, and an agent on every node.
+# The workload that `cluster workload` applies. It has a web server with a disruption budget, which
+# answers on port 30080 of every node, and a DaemonSet called `agent`.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: web}
@@ -16,7 +17,8 @@ spec:
       containers:
         - name: web
           image: registry.site.test/k8s/busybox:1
-          # It serves on after SIGTERM, until kube-proxy has stopped sending to it.
+          # The server keeps answering for 3 s after SIGTERM, so that kube-proxy has time to stop
+          # sending requests to it.
           args: [-c, "trap 'sleep 3; exit' TERM; hostname >/dev/shm/index.html; httpd -f -h /dev/shm & wait"]
           readinessProbe: {httpGet: {port: 80}, periodSeconds: 2, timeoutSeconds: 5}
 ---
@@ -35,8 +37,8 @@ spec:
   minAvailable: 1
   selector: {matchLabels: {app: web}}
 ---
-# It is not Ready in an image that has the file /etc/break-agent, and keeps crashing in
-# one that has /etc/crash-agent.
+# An OS image can break this DaemonSet. Its pod is never Ready if the image has the file
+# /etc/break-agent, and keeps crashing if the image has /etc/crash-agent.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {name: agent}

@@ -1,9 +1,11 @@
-# Alert rules for slotup's metrics; docs/metrics.md explains them.
+# Prometheus alert rules for slotup's metrics. Add this file to `rule_files`. docs/metrics.md
+# explains the alerts.
 groups:
   - name: slotup
     rules:
       - alert: SlotupRolloutHalted
-        # A node that does not work keeps trying, and hides its reason meanwhile.
+        # A node that has failed keeps retrying, and reports no reason during a retry. The rule
+        # therefore looks back over 15 minutes.
         expr: max_over_time(slotup_reason{reason=~"RolloutHalted|SoakFailed|Unhealthy|KubeadmFailed"}[15m]) == 1
         labels: {severity: critical}
         annotations:
@@ -15,7 +17,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has gone back to its old image: {{ $labels.reason }}"
-          description: "`kubectl get osup -A -o wide` has the words of the gate that failed."
+          description: "`kubectl get osup -A -o wide` shows the message of the gate that failed."
 
       - alert: SlotupNodeStuck
         expr: slotup_phase{phase=~"Downloading|Writing|Verifying|Draining|Rebooting|Confirming|Upgrading"} == 1
@@ -25,8 +27,9 @@ groups:
           summary: "{{ $labels.instance }} has been {{ $labels.phase }} for an hour"
 
       - alert: SlotupNodeStuck
-        # Each new try hides the reason for a while. The ones left out are no faults of
-        # this node, or have an alert of their own.
+        # A node reports no reason during a retry, so the rule looks back over 20 minutes. The first
+        # list leaves out reasons that are not faults of this node. The second list leaves out
+        # reasons that have an alert of their own.
         expr: >-
           max_over_time(slotup_reason{
             reason!~"AlreadyNewer|Held|NotSelected|Paused|Superseded|OutsideWindow|WaitingFor.*|VersionSkew",
@@ -38,7 +41,7 @@ groups:
           summary: "{{ $labels.instance }} has not got past {{ $labels.reason }} for an hour"
 
       - alert: SlotupNodeStuck
-        # No slotup runs, so the file stands still and the soak never ends.
+        # If slotup is not running, the metrics file stops changing and the soak never ends.
         expr: slotup_phase{phase="Soaking"} == 1 and ignoring (phase) changes(slotup_phase_duration_seconds[30m]) == 0
         for: 30m
         labels: {severity: warning, by: silence}
@@ -46,7 +49,8 @@ groups:
           summary: "{{ $labels.instance }} is soaking, and nothing checks it"
 
       - alert: SlotupNodeLost
-        # A drain and a reboot may fall between two scrapes, so waiting counts too.
+        # A node can drain and reboot between two scrapes, so this also covers a node that was still
+        # waiting when it was last scraped.
         expr: >-
           last_over_time(slotup_phase{phase!~"Completed|Skipped|Failed"}[7d]) == 1
           unless slotup_phase

@@ -1,5 +1,5 @@
-//! `manuals DIR DATE`: writes the manual pages and the shell completions beneath DIR, a
-//! `usr/share`. They are made from the arguments, as the help is.
+//! `manuals DIR DATE` writes the manual pages and the shell completions under DIR, which is the
+//! `usr/share` of a release. Both are generated from the same definitions as `slotup --help`.
 
 use std::fs;
 use std::io::Write;
@@ -48,7 +48,7 @@ fn write_pages(command: &Command, folder: &Path, date: &str) -> Result<()> {
     if command.has_subcommands() {
         man.render_subcommands_section(&mut page)?;
     }
-    // The examples keep their lines.
+    // `.nf` turns off line filling, so that the examples keep their line breaks.
     if let Some(notes) = command.get_after_help() {
         let notes = notes.to_string().replace('\\', "\\e").replace('-', "\\-");
         writeln!(page, ".SH NOTES\n.nf\n{notes}\n.fi")?;

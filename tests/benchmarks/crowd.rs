@@ -1,5 +1,5 @@
-//! What one node reads for one update among many Nodes:
-//! `cargo bench --bench crowd [-- COUNT]`.
+//! Measures how many bytes one node reads from the apiserver for one update, and how much memory it
+//! uses, in a cluster of COUNT Nodes. Run it with `cargo bench --bench crowd [-- COUNT]`.
 
 #[allow(dead_code, unused_imports)]
 #[path = "../scenarios/rig/mod.rs"]
@@ -25,7 +25,7 @@ fn main() {
     fleet.cluster.admin("label node node-1 ring=all");
     let images = ["v1.32.1", "v1.32.2"].map(Image::new);
     for number in 1..count {
-        // Half have completed the second image, as in the middle of its rollout.
+        // Half of the Nodes have completed the second image, as in the middle of its rollout.
         let done = (number % 2 == 0).then(|| images[1].sha256()[..32].to_owned());
         let pulled = |n| json!({"names": [format!("images.example/app-{n}@sha256:{number:064}")], "sizeBytes": 1});
         let node = json!({
@@ -66,12 +66,13 @@ fn main() {
         .until("other-1 to be Ready");
     thread::sleep(Duration::from_secs(20));
     let [all, own] = ["VmRSS", "RssAnon"].map(|key| rig::usage(run.child.id(), key));
-    println!("{all} KiB are resident, {own} of them no file's, while it waits for one of them");
+    println!("{all} KiB are resident, {own} of them anonymous, while slotup waits for a Node");
     let whole = api.get("/api/v1/nodes").to_string().len();
     println!("{whole} bytes are one list of the Nodes as objects");
 }
 
-/// Puts a relay before the apiserver, which counts what it sends, TLS and all.
+/// Puts a relay between the board and the apiserver. The relay counts in `BYTES` all that the
+/// apiserver sends, including the overhead of TLS.
 fn count_bytes(member: &Member, port_file: &str) {
     let apiserver = format!(
         "127.0.0.1:{}",

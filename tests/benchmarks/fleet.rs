@@ -1,4 +1,5 @@
-//! What a fleet costs its apiserver: `cargo bench --bench fleet [-- SIZE...]`.
+//! Measures how many requests a fleet of SIZE boards sends to its apiserver, during an update and
+//! when idle. Run it with `cargo bench --bench fleet [-- SIZE...]`.
 
 #[allow(dead_code, unused_imports)]
 #[path = "../scenarios/rig/mod.rs"]
@@ -11,7 +12,8 @@ use std::time::{Duration, Instant};
 use rig::{Cluster, Fleet, Image};
 use serde_json::json;
 
-/// A watch is renewed after three to five minutes.
+/// How long the idle fleet is measured. This has to cover the renewal of watches, which happens
+/// every three to five minutes.
 const IDLE_MINUTES: u64 = 10;
 const MAX_UNAVAILABLE: usize = 5;
 

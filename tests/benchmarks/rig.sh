@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# The disks, the server, the board and the measuring behind tests/bench.
+# tests/bench sources this file. It sets up a simulated board and a web server, and defines the
+# functions that make disks and take measurements. File names are relative to $work.
 
 runs=${RUNS:-3}
 work=$(mktemp -d)
@@ -21,7 +22,8 @@ clean_up() {
 }
 trap clean_up EXIT
 
-# Without the header, by which slotup would refuse it as encrypted.
+# noise SIZE: prints that many random bytes. openssl's header is cut off, because slotup would
+# refuse the data as an encrypted file.
 noise() { head -c "$1" < <(openssl enc -aes-128-ctr -pbkdf2 -k "$1" </dev/zero 2>/dev/null | tail -c +17); }
 
 digest() {
@@ -29,7 +31,7 @@ digest() {
     cut -c-64 "$work/$1.sum"
 }
 
-# In bytes, counted by 4 KiB blocks.
+# differing FILE FILE: prints the total size, in bytes, of the 4 KiB blocks that differ.
 differing() {
     paste <(basenc --base16 -w 8192 "$work/$1") <(basenc --base16 -w 8192 "$work/$2") |
         awk '$1 "" != $2 "" { sum += 4096 } END { printf "%.0f", sum }'
@@ -47,7 +49,8 @@ direct_loop() {
     echo "$device"
 }
 
-# use_disk fast|slow SIZE: makes $slot and, on the slow disk, $beside.
+# use_disk fast|slow SIZE: creates the device $slot. The slow disk also gets the device $beside,
+# which shares the slot's speed limit.
 use_disk() {
     drop_disk
     rm -f "$disk"
@@ -57,7 +60,7 @@ use_disk() {
         return
     fi
     truncate -s 16M "$disk.beside"
-    # An export mixes up writes that overlap in time, so each writer has its own.
+    # A FUSE export mixes up writes that happen at the same time, so each writer gets its own.
     local file exports=()
     for file in "$disk" "$disk.beside"; do
         : >"$file.slow"
@@ -71,7 +74,8 @@ use_disk() {
     beside=$(direct_loop "$disk.beside.slow")
 }
 
-# With this file, again and again, past the throttle.
+# fill_slot FILE: fills the slot with copies of this 1 GiB file. It writes to the backing file, so
+# the slow disk's speed limit does not apply.
 fill_slot() {
     for _ in $(seq $(($(blockdev --getsize64 "$slot") >> 30))); do cat "$work/$1"; done |
         dd "of=$disk" bs=4M iflag=fullblock oflag=direct conv=notrunc status=none
@@ -91,7 +95,7 @@ run_from() {
 
 fetched() { awk '{ sum += $1 } END { printf "%.0f", sum }' "$work/access.log"; }
 
-# Bytes read from both slots, and written to them.
+# Prints how many bytes have been read from the two slots, and how many have been written to them.
 moved() {
     awk '{ read += $3 * 512; written += $7 * 512 } END { printf "%.0f %.0f", read, written }' \
         "/sys/block/${slot##*/}/stat" "/sys/block/${running##*/}/stat"
@@ -110,7 +114,7 @@ measured() {
         <<<"$(<"$work/time") $(fetched) $before $(moved)" >>"$work/results"
 }
 
-# median ROW FIGURE
+# median ROW FIGURE: prints the median of one figure, such as `time`, over the runs of ROW.
 median() {
     local -A column=([time]=2 [cpu]=3 [peak]=4 [fetched]=5 [read]=6 [written]=7)
     awk -F '\t' -v row="$1" -v at="${column[$2]}" '$1 == row { printf "%.2f\n", $at }' "$work/results" |
@@ -125,7 +129,7 @@ show() {
             '{ printf "%-36s %7.2f %6.2f %8.1f %9.1f %9.0f %9.0f\n", row, $1, $2, $3 / 1024, $4 / M, $5 / M, $6 / M }'
 }
 
-# ratio WHAT THIS THAT [TARGET]
+# ratio WHAT THIS THAT [TARGET]: prints THIS divided by THAT, and whether that is at most TARGET.
 ratio() {
     awk -v what="$1" '{ r = $1 / $2; printf "  %s: %.3f", what, r
         print NF < 3 ? "" : " (target " $3 ", " (r <= $3 ? "met" : "MISSED") ")" }' <<<"${*:2}"
@@ -133,7 +137,7 @@ ratio() {
 
 configure() { printf '%s\n' "slots: {a: $running, b: $slot}" "${settings:-}" >"$board/etc/slotup/config.yaml"; }
 
-# install_file FILE DIGEST
+# install_file FILE DIGEST: measures `slotup install` of a file on the web server.
 install_file() {
     reset_board
     measured "$SLOTUP" --root "$board" install "$server/$1" --version v1.34.3 --sha256 "$2"
@@ -148,26 +152,27 @@ pack() {
           spec: {version: "v1.34.3", catalog: {inline: $catalog}}}' >"$work/$1.yaml"
 }
 
-# pack_from OLD NEW [OPTION]...
+# pack_from OLD NEW [OPTION]...: packs both images, and makes a delta from OLD to NEW.
 pack_from() {
     row='' version=v1.34.0 pack "$1" --level 1
     pack "$2" --from "$work/www/$1.packed" "${@:3}"
 }
 
-# With an environment as from the factory, which has no digest on record.
+# Restores the board's factory environment, whose slot records hold no checksum.
 reset_board() {
     configure
     cp "$work/factory.env" "$environment"
 }
 
-# update_to IMAGE: follows the OSUpgrade of `pack`.
+# update_to IMAGE: measures `slotup run` with the OSUpgrade that `pack` has written for IMAGE.
 update_to() {
     reset_board
     measured "$SLOTUP" --root "$board" run --no-reboot --from "$work/$1.yaml"
 }
 
-# cut_update_to IMAGE BYTES ROW: kills it when so much has been fetched, and runs it again.
-# The link is slowed so that the moment can be hit.
+# cut_update_to IMAGE BYTES ROW: starts an update, kills slotup when it has fetched 80% of BYTES,
+# and measures a second run. The first download is slowed, so that the kill comes at the right
+# moment.
 cut_update_to() {
     fill_slot random.img
     settings='download: {limit: 10MiB}' reset_board
@@ -212,7 +217,8 @@ EOF
     echo new.swu
 )
 
-# Like etcd: a small write and an fsync, a hundred times a second.
+# Starts a writer beside the slot that behaves like etcd: it makes a small write and an fsync, about
+# a hundred times a second.
 start_neighbour() {
     fio --name neighbour --filename "$beside" --rw write --bs 4k --fsync 1 --thinktime 10ms \
         --time_based --runtime 1h --output-format json --output "$work/fio" &

@@ -1,4 +1,5 @@
-//! Long runs: `cargo bench --bench soak -- power-cuts|updates [COUNT] [SEED]`.
+//! Two long-running tests: one cuts the power during updates, and one looks for leaks over many
+//! updates. Run them with `cargo bench --bench soak -- power-cuts|updates [COUNT] [SEED]`.
 
 #[allow(dead_code, unused_imports)]
 #[path = "../scenarios/rig/mod.rs"]
@@ -30,7 +31,8 @@ fn main() {
     }
 }
 
-/// The QEMU board updates without end, and is killed at random moments.
+/// Keeps the QEMU board updating, and cuts its power `count` times at random moments. After each
+/// cut, the chosen slot has to hold the image that its record names.
 fn power_cuts(count: u64, seed: u64) {
     let asked = std::sync::Arc::new(std::sync::Mutex::new(String::new()));
     let document = asked.clone();
@@ -76,7 +78,8 @@ fn power_cuts(count: u64, seed: u64) {
     };
 
     ask(1, 0);
-    // Long enough for an install; the trial then has a boot of its own.
+    // The power is cut within `span` of power-on. That is long enough for an install, and the trial
+    // then runs in the next boot.
     let (span, mut wanted, mut completed) = (finish(1).mul_f64(0.7), 1, 0);
     let (mut random, mut moments) = (
         fastrand::Rng::with_seed(seed),
@@ -111,7 +114,8 @@ fn power_cuts(count: u64, seed: u64) {
     println!("the chosen slot was whole after each: {moments:#?}");
 }
 
-/// One process sees them all through, since a simulated reboot spares it.
+/// Runs `count` updates, and checks that slotup leaks neither memory nor file descriptors. One
+/// slotup process does all the updates, because a simulated reboot does not end it.
 fn updates(count: u64) {
     let board = Board::new();
     let cluster = Cluster::with(&board);

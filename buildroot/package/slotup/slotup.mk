@@ -4,11 +4,11 @@
 #
 ################################################################################
 
-# legal-info passes over a package that has no version.
+# `make legal-info` skips a package that has no version.
 SLOTUP_VERSION = local
 SLOTUP_SITE = $(BR2_EXTERNAL_SLOTUP_PATH)/..
 SLOTUP_SITE_METHOD = local
-# The crates' lines are those of `board/release/notices --names TARGET`.
+# The lines marked (crates) come from `board/release/notices --names TARGET`.
 SLOTUP_LICENSE = \
 	MIT or Apache-2.0, \
 	(Apache-2.0 or MIT) and BSD-3-Clause (crates), \
@@ -30,13 +30,14 @@ SLOTUP_LICENSE = \
 	Unlicense or MIT (crates)
 SLOTUP_LICENSE_FILES = LICENSE-MIT LICENSE-APACHE NOTICES-crates
 
-# Only what the build reads: not target/, nor an output folder in the checkout.
+# Copy only what the build reads. This leaves out target/, and any Buildroot output folder inside
+# the checkout.
 SLOTUP_OVERRIDE_SRCDIR_RSYNC_EXCLUSIONS = \
 	--include '/Cargo.*' --include '/LICENSE-*' --include /src --include /board \
 	--include /.fuzz --exclude '/*'
 
-# Buildroot vendors crates only for sources that it downloads, and then builds
-# offline. This is the one step that needs the network.
+# Buildroot builds offline, but vendors crates only for sources that it downloads. This source is
+# local, so the configure step fetches the crates. No other step needs the network.
 define SLOTUP_CONFIGURE_CMDS
 	cd $(@D) && $(HOST_MAKE_ENV) $(PKG_COMMON_CARGO_ENV) cargo fetch --locked
 endef
@@ -48,7 +49,8 @@ define SLOTUP_WRITE_NOTICES
 endef
 SLOTUP_POST_CONFIGURE_HOOKS += SLOTUP_WRITE_NOTICES
 
-# Buildroot overrides the release profile; these restore a small binary.
+# Buildroot overrides the release profile of Cargo.toml. These settings restore the options that
+# keep the binary small.
 SLOTUP_CARGO_ENV = \
 	CARGO_PROFILE_RELEASE_OPT_LEVEL=z \
 	CARGO_PROFILE_RELEASE_LTO=true \
@@ -99,5 +101,5 @@ endef
 
 $(eval $(cargo-package))
 
-# The notices come with the crates.
+# legal-info needs NOTICES-crates, which the configure step writes after it fetches the crates.
 slotup-legal-info: slotup-configure
