@@ -103,7 +103,7 @@ fn an_image_that_arrives_wrong_is_condemned_and_never_armed() {
             streamed(&image.bytes[..1_000_000]),
             &image,
             Some(1_500_003),
-            "short",
+            "too small",
             "SizeMismatch",
         ),
         (
@@ -154,7 +154,7 @@ fn what_the_first_bytes_give_away_is_refused_before_the_slot_is_touched() {
         (oversized.bytes.clone(), &[][..], "too large"),
         (oversized.zstd(), &[], "too large"),
         (image.bytes.clone(), &["--size", &too_large], "too large"),
-        (image.bytes.clone(), &["--size", "1500004"], "short"),
+        (image.bytes.clone(), &["--size", "1500004"], "too small"),
         (Vec::new(), &[], "empty"),
         (image.zstd()[..200_000].to_vec(), &[], "truncated"),
         (b"\x1f\x8b\x08 and so on".to_vec(), &[], "gzip"),
