@@ -8,7 +8,7 @@ use crate::cluster::{Lock, Node, Object, Peer, Upgrade, watch};
 use crate::fault::Reason;
 use crate::image::delta::{self, segment::Excerpt};
 use crate::image::packed::{self, PackedHeader, index::Index, search::Matches};
-use crate::release::ImageLabel;
+use crate::release::ImageMetadata;
 use crate::slot::running::Cmdline;
 use crate::uboot::{Env, format::Form, fw_config};
 
@@ -91,7 +91,7 @@ pub fn packed_index(file: &[u8]) {
         rest.read_exact(bytes).unwrap();
         Ok(())
     };
-    let index = match Index::read(&mut read, range, header.label.size, length) {
+    let index = match Index::read(&mut read, range, header.metadata.size, length) {
         Err(error) => return assert_eq!(Reason::of(&error), Reason::CorruptImage),
         Ok(index) => index,
     };
@@ -114,14 +114,14 @@ pub fn packed_index(file: &[u8]) {
 /// one segment.
 pub fn delta(file: &[u8]) {
     const SIZE: usize = 6000;
-    let label = format!(
+    let metadata = format!(
         "version=1\ncompatible=\nsize={SIZE}\nsha256={}",
         "0".repeat(64)
     );
-    let (label, mut rest) = (ImageLabel::parse(&label).unwrap(), file);
+    let (metadata, mut rest) = (ImageMetadata::parse(&metadata).unwrap(), file);
     let read: delta::table::ReadExact = &mut |bytes| Ok(rest.read_exact(bytes)?);
-    let segments = delta::table::DeltaHeader::read(read, &label)
-        .and_then(|header| header.segments(read, label.size, file.len() as u64));
+    let segments = delta::table::DeltaHeader::read(read, &metadata)
+        .and_then(|header| header.segments(read, metadata.size, file.len() as u64));
     let streams = zstd::bulk::compress(file, -9).unwrap();
     let listed = segments.iter().flatten();
     let listed = listed.map(|it| &file[it.file_range.start as usize..it.file_range.end as usize]);

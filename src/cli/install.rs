@@ -120,8 +120,8 @@ fn write_without_environment(board: &Board, job: &Job, observer: Observer) -> Re
     ))
 }
 
-/// Opens `source` to read the label of a packed image. The header has no checksum, so a remote
-/// source is opened up to three times, until the same label has arrived twice in a row. A label
+/// Opens `source` to read the metadata of a packed image. The header has no checksum, so a remote
+/// source is opened up to three times, until the same metadata has arrived twice in a row. Metadata
 /// from a server without ranges is accepted at once, because that server would send the whole file
 /// again.
 fn open_for_label(
@@ -130,11 +130,11 @@ fn open_for_label(
 ) -> Result<OpenedImage> {
     let mut last = open()?;
     for _ in 0..2 {
-        if !source.is_remote() || last.label().is_some() && !last.has_ranges() {
+        if !source.is_remote() || last.metadata().is_some() && !last.has_ranges() {
             break;
         }
         let earlier = std::mem::replace(&mut last, open()?);
-        if earlier.label() == last.label() {
+        if earlier.metadata() == last.metadata() {
             break;
         }
     }
@@ -154,11 +154,13 @@ fn request(
     let mut opened = needs_label
         .then(|| open_for_label(&source, open))
         .transpose()?;
-    let label = opened.as_ref().and_then(OpenedImage::label);
-    let digest = arguments.sha256.or(label.map(|label| label.digest));
+    let metadata = opened.as_ref().and_then(OpenedImage::metadata);
+    let digest = arguments
+        .sha256
+        .or(metadata.map(|metadata| metadata.digest));
     let Some(version) = arguments
         .version
-        .or(label.map(|label| label.version.clone()))
+        .or(metadata.map(|metadata| metadata.version.clone()))
     else {
         fail!(
             InvalidConfig,
@@ -198,7 +200,7 @@ fn request(
     // are not both given, the file is read once to find them.
     if arguments.signature.is_some()
         && !is_stream
-        && label.is_none()
+        && metadata.is_none()
         && digest.zip(expected.size).is_none()
     {
         let image = opened.take().map_or_else(open, Ok)?;

@@ -7,11 +7,11 @@ use anyhow::Result;
 use super::Stream;
 use super::stream::SizeHint;
 use crate::fault::fail;
-use crate::release::{Digest, ImageLabel};
+use crate::release::{Digest, ImageMetadata};
 use crate::slot::Device;
 
 /// The checksum and the size that the raw image has to have, as far as the catalog, the command
-/// line or the image's label has declared them.
+/// line or the image's metadata has declared them.
 #[derive(Clone, Copy, Default)]
 pub struct ExpectedImage {
     pub digest: Option<Digest>,
@@ -24,19 +24,22 @@ impl ExpectedImage {
         check_capacity(self.size.unwrap_or(0), device)
     }
 
-    /// Checks that a packed image's label has the expected checksum and size, and that the slot can
+    /// Checks that a packed image's metadata has the expected checksum and size, and that the slot can
     /// hold that size.
-    pub fn check_label(self, label: &ImageLabel, device: &Device) -> Result<()> {
-        self.check_digest(label)?;
-        check_capacity(self.compare(SizeHint::Exactly(label.size), None)?, device)
+    pub fn check_metadata(self, metadata: &ImageMetadata, device: &Device) -> Result<()> {
+        self.check_digest(metadata)?;
+        check_capacity(
+            self.compare(SizeHint::Exactly(metadata.size), None)?,
+            device,
+        )
     }
 
-    /// Checks that a packed image's label has the expected checksum.
-    pub fn check_digest(self, label: &ImageLabel) -> Result<()> {
-        if let Some(wanted) = self.digest.filter(|&wanted| wanted != label.digest) {
-            let ImageLabel {
+    /// Checks that a packed image's metadata has the expected checksum.
+    pub fn check_digest(self, metadata: &ImageMetadata) -> Result<()> {
+        if let Some(wanted) = self.digest.filter(|&wanted| wanted != metadata.digest) {
+            let ImageMetadata {
                 version, digest, ..
-            } = label;
+            } = metadata;
             fail!(
                 ChecksumMismatch,
                 symptom = (version, digest),

@@ -6,7 +6,7 @@ use log::warn;
 use super::packed::PackedHeader;
 use super::{Observer, Progress};
 use crate::fault::fail;
-use crate::release::{Digest, ImageLabel};
+use crate::release::{Digest, ImageMetadata};
 use crate::source::{Attempt, Authenticity, Location, Source};
 use crate::wait::{self, Backoff};
 use crate::{config, text};
@@ -126,8 +126,8 @@ impl OpenedImage {
     }
 
     /// Returns what a packed image says about itself, or `None` if the image is not packed.
-    pub fn label(&self) -> Option<&ImageLabel> {
-        self.header.as_ref().map(|header| &header.label)
+    pub fn metadata(&self) -> Option<&ImageMetadata> {
+        self.header.as_ref().map(|header| &header.metadata)
     }
 }
 

@@ -56,7 +56,7 @@ impl Stream {
     /// wrong are fetched from the packed image.
     pub fn patched(opened: OpenedImage, delta: Delta) -> Result<Self> {
         let header = opened.header.context("the image is not packed")?;
-        let size = SizeHint::Exactly(header.label.size);
+        let size = SizeHint::Exactly(header.metadata.size);
         let mut patcher = Patcher::new(delta, Repairer::new(opened.source, header)?)?;
         Ok(Self {
             location: opened.location,

@@ -44,7 +44,7 @@ pub struct Job {
     pub file_digest: Option<Digest>,
     pub format: Format,
     pub attempt: Attempt,
-    /// The source, if it was opened already to read its label. It is kept because a pipe can be
+    /// The source, if it was opened already to read its metadata. It is kept because a pipe can be
     /// opened only once.
     pub opened: Cell<Option<OpenedImage>>,
     /// Whether the slot may hold the image already. If so, the slot is read before the source is
@@ -92,9 +92,9 @@ impl Job {
         self.expected().check_fits(&device)?;
         self.provenance.check(board, &self.request, || {
             let opened = self.take_source(board, false, observer)?;
-            let label = opened.label().cloned();
+            let metadata = opened.metadata().cloned();
             self.opened.set(Some(opened));
-            Ok(label)
+            Ok(metadata)
         })
     }
 
@@ -128,7 +128,7 @@ impl Job {
         board.layout.device(self.slot.other()).ok()
     }
 
-    /// Returns the stream of an opened image, after checking its label and its first bytes.
+    /// Returns the stream of an opened image, after checking its metadata and its first bytes.
     fn open(
         &self,
         board: &Board,
@@ -138,8 +138,8 @@ impl Job {
         observer: Observer,
     ) -> Result<Stream> {
         opened.file_digest = self.file_digest;
-        if let Some(label) = opened.label() {
-            self.expected().check_label(label, device)?;
+        if let Some(metadata) = opened.metadata() {
+            self.expected().check_metadata(metadata, device)?;
         }
         board.names().check(opened.board_name().as_deref())?;
         let slots = SlotPaths {

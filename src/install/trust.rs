@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use crate::board::Board;
 use crate::boot::Record;
 use crate::fault::{Because, Reason, fail};
-use crate::release::{ImageLabel, PublicKey, Signature, Version};
+use crate::release::{ImageMetadata, PublicKey, Signature, Version};
 use crate::{host, text};
 
 const DEFAULT_FOLDER: &str = "/etc/slotup/keys";
@@ -91,13 +91,13 @@ impl Provenance {
     /// has come.
     ///
     /// The signature has to cover the version, checksum and size of `request`. The image's bytes
-    /// are compared with that checksum later. `packed` reads the label of a packed image, and is
+    /// are compared with that checksum later. `packed` reads the metadata of a packed image, and is
     /// called only if the signature or the size is still missing.
     pub fn check(
         &self,
         board: &Board,
         request: &Record,
-        packed: impl FnOnce() -> Result<Option<ImageLabel>>,
+        packed: impl FnOnce() -> Result<Option<ImageMetadata>>,
     ) -> Result<()> {
         let trusted = match self.allows_unsigned {
             true => Keys {
@@ -117,14 +117,17 @@ impl Provenance {
         let given = self.signature.as_deref().map(str::parse::<Signature>);
         let given = given.transpose().with_context(|| name.clone());
         let given = given.because(Reason::SignatureInvalid)?;
-        let Some(signature) = given.or(packed.as_ref().and_then(|label| label.signature)) else {
+        let Some(signature) = given.or(packed.as_ref().and_then(|metadata| metadata.signature))
+        else {
             fail!(
                 SignatureMissing,
                 "{name} is not signed, and this board accepts only signed images because {folder} \
                  holds a key"
             );
         };
-        let size = request.size.or(packed.as_ref().map(|label| label.size));
+        let size = request
+            .size
+            .or(packed.as_ref().map(|metadata| metadata.size));
         let (Some(version), Some(digest), Some(size)) = (&request.version, request.digest, size)
         else {
             fail!(
@@ -133,11 +136,11 @@ impl Provenance {
             );
         };
 
-        let spelling = packed.as_ref().map(|label| label.version.clone());
+        let spelling = packed.as_ref().map(|metadata| metadata.version.clone());
         names.check(
             packed
                 .as_ref()
-                .and_then(|label| label.compatible.as_deref()),
+                .and_then(|metadata| metadata.compatible.as_deref()),
         )?;
         let boards: Vec<_> = names
             .all()
@@ -146,18 +149,18 @@ impl Provenance {
             .map(Some)
             .chain([None])
             .collect();
-        // The catalog may spell the version differently from the signer, so the label's spelling is
+        // The catalog may spell the version differently from the signer, so the packed spelling is
         // tried too.
         let spelling = spelling.filter(|its| its == version);
         let is_signed_as = |version: &Version, compatible: &Option<String>| {
-            let label = ImageLabel {
+            let metadata = ImageMetadata {
                 version: version.clone(),
                 compatible: compatible.clone(),
                 size,
                 digest,
                 signature: None,
             };
-            keys.iter().any(|key| key.has_signed(&label, &signature))
+            keys.iter().any(|key| key.has_signed(&metadata, &signature))
         };
         let is_signed_for = |board| {
             spelling

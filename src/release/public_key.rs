@@ -6,7 +6,7 @@ use rustls::pki_types::SubjectPublicKeyInfoDer;
 use rustls::pki_types::pem::PemObject;
 use x509_cert::spki::{ObjectIdentifier, SubjectPublicKeyInfoRef};
 
-use super::{ImageLabel, Signature};
+use super::{ImageMetadata, Signature};
 
 /// The identifier of the Ed25519 algorithm, as RFC 8410 defines it.
 const ED25519_OID: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.101.112");
@@ -36,10 +36,10 @@ impl PublicKey {
         Ok(keys)
     }
 
-    /// Whether `signature` was made with this key over the statement of `label`.
-    pub fn has_signed(&self, label: &ImageLabel, signature: &Signature) -> bool {
+    /// Whether `signature` was made with this key over the statement of `metadata`.
+    pub fn has_signed(&self, metadata: &ImageMetadata, signature: &Signature) -> bool {
         let key = UnparsedPublicKey::new(&ED25519, &self.0);
-        key.verify(label.statement().as_bytes(), &signature.0)
+        key.verify(metadata.statement().as_bytes(), &signature.0)
             .is_ok()
     }
 }

@@ -13,7 +13,7 @@ use crate::fault::{Reason, fail};
 use crate::image::packed::SlotPaths;
 use crate::image::packed::index::BLOCK;
 use crate::image::{ImageStep, Observer, OpenedImage, Progress};
-use crate::release::{ImageLabel, Version};
+use crate::release::{ImageMetadata, Version};
 use crate::slot::Device;
 use crate::source::{Location, Source};
 use crate::wait;
@@ -86,7 +86,7 @@ fn find_best(
     slots: &SlotPaths,
     observer: Observer,
 ) -> Result<Delta> {
-    let label = image.label().context("the image is not packed")?;
+    let metadata = image.metadata().context("the image is not packed")?;
     let old = Device::open(
         slots
             .other
@@ -108,7 +108,7 @@ fn find_best(
         if down.contains(&offer.source.origin()) {
             continue;
         }
-        match check_fit(offer, image, label, &old, observer) {
+        match check_fit(offer, image, metadata, &old, observer) {
             Ok(it) if best.as_ref().is_none_or(|best| it.cost < best.cost) => best = Some(it),
             Ok(_) => {}
             Err(error) => {
@@ -154,18 +154,18 @@ pub fn saves_enough(cost: u64, whole: u64) -> bool {
 fn check_fit<'a>(
     offer: &'a DeltaOffer,
     image: &OpenedImage,
-    label: &ImageLabel,
+    metadata: &ImageMetadata,
     old: &Device,
     observer: Observer,
 ) -> Result<FittingDelta<'a>> {
-    let (open, size, label) = (
+    let (open, size, metadata) = (
         image.opener_for(offer.source.clone()),
-        label.size,
-        label.clone(),
+        metadata.size,
+        metadata.clone(),
     );
     let read = move || {
         let (mut source, mut rest) = (open()?, 0..DeltaHeader::LONGEST);
-        let header = DeltaHeader::read(&mut |bytes| source.fill(&mut rest, bytes), &label);
+        let header = DeltaHeader::read(&mut |bytes| source.fill(&mut rest, bytes), &metadata);
         // A file that is too short is corrupt. That error must not count as a server that is down.
         match header {
             Err(error) if source.length() == Some(rest.start) => fail!(CorruptImage, "{error}"),

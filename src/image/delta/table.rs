@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::SEGMENT;
 use super::segment::LONGEST_ENCODED;
-use crate::release::ImageLabel;
+use crate::release::ImageMetadata;
 
 /// The text with which a delta begins.
 pub const NAME: &str = "slotup-delta ";
@@ -52,9 +52,9 @@ impl DeltaHeader {
     /// A header ends within this many bytes of the file.
     pub const LONGEST: u64 = 1024;
 
-    /// Reads the header, and fails unless the delta makes the image with this `label`.
-    pub fn read(read_exact: ReadExact, label: &ImageLabel) -> Result<Self> {
-        let image = image_lines(label);
+    /// Reads the header, and fails unless the delta makes the image with this `metadata`.
+    pub fn read(read_exact: ReadExact, metadata: &ImageMetadata) -> Result<Self> {
+        let image = image_lines(metadata);
         for (expected, problem) in [
             (NAME, "it is not a delta"),
             (FORMAT, "it is of a newer format"),
@@ -73,7 +73,7 @@ impl DeltaHeader {
             samples.push(Sample { block, hash });
         }
         let start = (NAME.len() + FORMAT.len() + image.len() + 1 + count * ENTRY) as u64;
-        let table = start..start + label.size.div_ceil(SEGMENT as u64) * ENTRY as u64;
+        let table = start..start + metadata.size.div_ceil(SEGMENT as u64) * ENTRY as u64;
         Ok(Self { samples, table })
     }
 
@@ -114,8 +114,8 @@ impl Segment {
 }
 
 /// Returns the lines by which a delta's header names the image that the delta makes.
-pub fn image_lines(label: &ImageLabel) -> String {
-    format!("size={}\nsha256={}\n", label.size, label.digest)
+pub fn image_lines(metadata: &ImageMetadata) -> String {
+    format!("size={}\nsha256={}\n", metadata.size, metadata.digest)
 }
 
 fn read_entry(read_exact: ReadExact) -> Result<(u32, u64)> {

@@ -1,11 +1,11 @@
-//! Parses the start of a packed image: the header of the skippable frame, and the label.
+//! Parses the start of a packed image: the header of the skippable frame, and the metadata.
 
 use std::ops::Range;
 
 use anyhow::{Context, Result};
 use log::warn;
 
-use crate::release::ImageLabel;
+use crate::release::ImageMetadata;
 
 /// The magic number of the skippable zstd frame with which a packed image begins.
 pub const MAGIC: [u8; 4] = 0x184d_2a5b_u32.to_le_bytes();
@@ -16,7 +16,7 @@ pub const FORMAT: &str = "1";
 
 /// The header of a packed image, which says what the image is and where its index lies.
 pub struct PackedHeader {
-    pub label: ImageLabel,
+    pub metadata: ImageMetadata,
     /// The range of the file that holds the index. The first frame follows it.
     pub index: Range<u64>,
 }
@@ -41,7 +41,7 @@ impl PackedHeader {
         let understood = split(rest).and_then(|(text, length)| {
             let start = (Self::SHORTEST + NAME.len() + length) as u64;
             Ok(Self {
-                label: ImageLabel::parse(text)?,
+                metadata: ImageMetadata::parse(text)?,
                 index: start..end.max(start),
             })
         });
@@ -71,14 +71,14 @@ fn frame_end(start: &[u8]) -> Option<u64> {
     Some(PackedHeader::SHORTEST as u64 + u64::from(u32::from_le_bytes(*length)))
 }
 
-/// Checks the format's version at the start of `bytes`. Returns the lines of the label, and the
+/// Checks the format's version at the start of `bytes`. Returns the lines of the metadata, and the
 /// number of bytes up to the end of the empty line that follows them.
 fn split(bytes: &[u8]) -> Result<(&str, usize)> {
     let end = bytes.windows(2).position(|pair| pair == b"\n\n");
     let end = end.context("it lacks the empty line that ends it")?;
     let text = std::str::from_utf8(&bytes[..end])?;
-    let label = text
+    let metadata = text
         .split_once('\n')
         .filter(|(format, _)| *format == FORMAT);
-    Ok((label.context("it is of a newer format")?.1, end + 2))
+    Ok((metadata.context("it is of a newer format")?.1, end + 2))
 }

@@ -59,7 +59,12 @@ impl Index {
     pub fn fetch(source: &mut dyn Source, header: &PackedHeader, length: u64) -> Result<Self> {
         let mut rest = header.index.clone();
         let read_exact = &mut |bytes: &mut [u8]| source.fill(&mut rest, bytes);
-        Self::read(read_exact, header.index.clone(), header.label.size, length)
+        Self::read(
+            read_exact,
+            header.index.clone(),
+            header.metadata.size,
+            length,
+        )
     }
 
     /// Parses the index of a raw image of `size` bytes. `read_exact` delivers the index, which lies

@@ -43,7 +43,7 @@ pub struct PackArguments {
 }
 
 /// Accepts a board's name only if it is short and printable, so that it cannot add a line to the
-/// label.
+/// metadata.
 fn check_board_name(name: &str) -> Result<String> {
     let is_plain = name.bytes().all(|byte| matches!(byte, b' '..=b'~'));
     ensure!(

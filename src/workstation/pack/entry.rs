@@ -5,7 +5,7 @@ use std::path::Path;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
-use crate::release::{ImageLabel, Version};
+use crate::release::{ImageMetadata, Version};
 use crate::source::Reference;
 use crate::text;
 
@@ -28,22 +28,22 @@ pub fn beside(url: &str, name: &str) -> String {
 
 /// Returns an image's catalog entry in YAML. Free text is quoted as in JSON, which YAML reads in
 /// the same way.
-pub fn entry(label: &ImageLabel, url: &str) -> String {
-    let (version, size, digest) = (as_yaml(&label.version), label.size, label.digest);
+pub fn entry(metadata: &ImageMetadata, url: &str) -> String {
+    let (version, size, digest) = (as_yaml(&metadata.version), metadata.size, metadata.digest);
     let url = text::json(&json!(url));
     let mut entry =
         format!("version: {version}\nurl: {url}\nchecksum: sha256:{digest}\nsize: {size}\n");
-    if let Some(board) = &label.compatible {
+    if let Some(board) = &metadata.compatible {
         entry += &format!("compatible: {}\n", text::json(&json!(board)));
     }
-    if let Some(signature) = label.signature {
+    if let Some(signature) = metadata.signature {
         entry += &format!("signature: \"{signature}\"\n");
     }
     entry
 }
 
 /// Returns the item of the entry's `deltas` for the delta from the image `old`.
-pub fn delta_entry(old: &ImageLabel, url: &str) -> String {
+pub fn delta_entry(old: &ImageMetadata, url: &str) -> String {
     let (version, digest, url) = (as_yaml(&old.version), old.digest, text::json(&json!(url)));
     format!("  - from: {version}\n    fromChecksum: sha256:{digest}\n    url: {url}\n")
 }

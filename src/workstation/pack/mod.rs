@@ -26,7 +26,7 @@ use crate::fault::{Because, Reason, fail};
 use crate::host::{ConfigFile, Host, temporary_beside};
 use crate::image::delta::choose::saves_enough;
 use crate::image::{ExpectedImage, Format, Observer, OpenedImage, Stream};
-use crate::release::ImageLabel;
+use crate::release::ImageMetadata;
 use crate::source::{Attempt, Authenticity, Location, Reference};
 use crate::{text, wait};
 
@@ -34,7 +34,7 @@ use crate::{text, wait};
 struct DeltaBase {
     source: Location,
     opened: OpenedImage,
-    label: ImageLabel,
+    metadata: ImageMetadata,
     /// The path that the delta is written to.
     path: PathBuf,
 }
@@ -91,7 +91,7 @@ pub fn run(
     };
     let bases = open_bases(&arguments, &|source| open(source, Format::Detected))?;
     let opened = require_authentic(open(&source, Format::raw_if(arguments.raw))?, &source)?;
-    let earlier = opened.label().cloned();
+    let earlier = opened.metadata().cloned();
     // A packed image may be packed again in place, since the result holds the same image.
     if earlier.is_none() {
         inputs.check_is_not_image(path)?;
@@ -105,7 +105,7 @@ pub fn run(
     ExpectedImage::default().check_start(&mut image, None)?;
     let packer = Packer::compress(image, arguments.level, frames, observer)?;
     let (digest, size) = packer.digest_and_size();
-    let mut label = ImageLabel {
+    let mut metadata = ImageMetadata {
         version: arguments.version,
         compatible: arguments.compatible,
         size,
@@ -113,22 +113,22 @@ pub fn run(
         signature: arguments.signature,
     };
     if let Some(earlier) = &earlier {
-        carry_over(earlier, &mut label).with_context(|| source.to_string())?;
+        carry_over(earlier, &mut metadata).with_context(|| source.to_string())?;
     }
     if let Some(key) = key {
-        label.signature = Some(key.sign(&label)?);
+        metadata.signature = Some(key.sign(&metadata)?);
     }
-    if earlier.is_some_and(|it| it.signature.is_some()) && label.signature.is_none() {
+    if earlier.is_some_and(|it| it.signature.is_some()) && metadata.signature.is_none() {
         inputs
             .check_is_not_image(path)
             .context("its signature would be lost")?;
     }
     let mut packed = temporary_beside(path)?;
-    let written = packer.write(&label, packed.as_file_mut());
+    let written = packer.write(&metadata, packed.as_file_mut());
     written.with_context(|| cannot_write(path))?;
 
     let url = url.as_deref();
-    let mut entry = entry(&label, url.unwrap_or(&name_of(path)));
+    let mut entry = entry(&metadata, url.unwrap_or(&name_of(path)));
     if !bases.is_empty() {
         entry += "deltas:\n";
     }
@@ -136,21 +136,21 @@ pub fn run(
     for base in bases {
         let mut draft = temporary_beside(&base.path)?;
         let new = open(&Location::File(packed.path().into()), Format::Detected)?;
-        let from = (Stream::new(base.opened, None, observer)?, &base.label);
-        let to = (Stream::new(new, None, observer)?, &label);
+        let from = (Stream::new(base.opened, None, observer)?, &base.metadata);
+        let to = (Stream::new(new, None, observer)?, &metadata);
         // A delta is small, so higher levels take little time, and they make it a tenth smaller.
         let level = (arguments.level + 2).min(19);
         let is_useful = delta::make(from, to, level, &scratch, draft.as_file_mut(), observer)
             .with_context(|| format!("--from {}", base.source))?;
         let [own, whole] = [&draft, &packed].map(|it| it.as_file().metadata().map(|it| it.len()));
-        let (own, whole, version) = (ByteSize(own?), ByteSize(whole?), &base.label.version);
+        let (own, whole, version) = (ByteSize(own?), ByteSize(whole?), &base.metadata.version);
         info!("the delta from {version} has {own}, and the packed image {whole}");
         if !is_useful || !saves_enough(own.0, whole.0) {
             warn!("it saves too little, so boards will not use it");
         }
         let name = name_of(&base.path);
         entry += &delta_entry(
-            &base.label,
+            &base.metadata,
             &url.map_or(name.clone(), |url| beside(url, &name)),
         );
         drafts.push((draft, base.path));
@@ -177,7 +177,7 @@ fn catch_hangup() -> Result<()> {
 /// Returns the image if its bytes can be known to be the right ones, and fails otherwise. Those
 /// bytes are about to get a checksum, and perhaps a signature.
 fn require_authentic(mut opened: OpenedImage, source: &Location) -> Result<OpenedImage> {
-    if opened.is_meant_as_packed() && opened.label().is_none() {
+    if opened.is_meant_as_packed() && opened.metadata().is_none() {
         fail!(
             CorruptImage,
             "{source} is a packed image whose header cannot be read, so its bytes cannot be checked"
@@ -195,23 +195,23 @@ fn require_authentic(mut opened: OpenedImage, source: &Location) -> Result<Opene
     Ok(opened)
 }
 
-/// Checks an image that was packed before against its `earlier` label. The new `label` keeps the
+/// Checks an image that was packed before against its `earlier` metadata. The new `metadata` keeps the
 /// earlier board unless another is named, and keeps a signature that is still valid.
-fn carry_over(earlier: &ImageLabel, label: &mut ImageLabel) -> Result<()> {
-    if (earlier.size, earlier.digest) != (label.size, label.digest) {
+fn carry_over(earlier: &ImageMetadata, metadata: &mut ImageMetadata) -> Result<()> {
+    if (earlier.size, earlier.digest) != (metadata.size, metadata.digest) {
         fail!(
             CorruptImage,
             "it is cut short or damaged: it has {} bytes with the SHA-256 {}, and its header says \
              {} with {}",
-            label.size,
-            label.digest,
+            metadata.size,
+            metadata.digest,
             earlier.size,
             earlier.digest
         );
     }
-    label.compatible = label.compatible.take().or(earlier.compatible.clone());
-    if label.statement() == earlier.statement() {
-        label.signature = label.signature.or(earlier.signature);
+    metadata.compatible = metadata.compatible.take().or(earlier.compatible.clone());
+    if metadata.statement() == earlier.statement() {
+        metadata.signature = metadata.signature.or(earlier.signature);
     }
     Ok(())
 }
@@ -229,7 +229,7 @@ fn open_bases(
             fail!(InvalidConfig, "--from takes a file or a URL");
         }
         let opened = open(&source).context("--from")?;
-        let Some(label) = opened.label().cloned() else {
+        let Some(metadata) = opened.metadata().cloned() else {
             fail!(
                 InvalidConfig,
                 "--from {source} is not a packed image; pack it first, with its own --version \
@@ -237,21 +237,21 @@ fn open_bases(
             );
         };
         let mut path = arguments.output.clone().into_os_string();
-        path.push(format!(".from-{}.delta", label.version.as_label()));
+        path.push(format!(".from-{}.delta", metadata.version.as_label()));
         let path = PathBuf::from(path);
         temporary_beside(&path)?;
         match bases.iter().find(|base| base.path == path) {
-            Some(other) if other.label.digest == label.digest => {}
+            Some(other) if other.metadata.digest == metadata.digest => {}
             Some(other) => fail!(
                 InvalidConfig,
                 "--from {} and {source} are different images with the same version {}",
                 other.source,
-                label.version
+                metadata.version
             ),
             None => bases.push(DeltaBase {
                 source,
                 opened,
-                label,
+                metadata,
                 path,
             }),
         }

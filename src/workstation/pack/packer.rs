@@ -9,9 +9,9 @@ use super::encoded::Encoded;
 use crate::image::packed::header::{FORMAT, MAGIC, NAME};
 use crate::image::packed::index::{BLOCK, FRAME, hash};
 use crate::image::{ImageStep, Observer, Stream};
-use crate::release::{Digest, ImageLabel};
+use crate::release::{Digest, ImageMetadata};
 
-/// The compressed frames and the index of a packed image, which lack only the label.
+/// The compressed frames and the index of a packed image, which lack only the metadata.
 pub struct Packer(Encoded);
 
 impl Packer {
@@ -35,9 +35,9 @@ impl Packer {
         (self.0.digest, self.0.size)
     }
 
-    /// Writes the whole packed image, with this `label`, to `output`.
-    pub fn write(self, label: &ImageLabel, output: &mut File) -> Result<()> {
-        let text = format!("{NAME}{FORMAT}\n{label}\n");
+    /// Writes the whole packed image, with this `metadata`, to `output`.
+    pub fn write(self, metadata: &ImageMetadata, output: &mut File) -> Result<()> {
+        let text = format!("{NAME}{FORMAT}\n{metadata}\n");
         let length =
             u32::try_from(text.len() + self.0.table.len()).context("the image is too large")?;
         let header = [&MAGIC, &length.to_le_bytes(), text.as_bytes()].concat();

@@ -1,11 +1,11 @@
-//! Signs a label with an Ed25519 key in the format that OpenSSL writes.
+//! Signs an image's metadata with an Ed25519 key in the format that OpenSSL writes.
 
 use anyhow::{Context, Result};
 use ring::signature::Ed25519KeyPair;
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::pki_types::pem::PemObject;
 
-use crate::release::{ImageLabel, Signature};
+use crate::release::{ImageMetadata, Signature};
 
 /// The Ed25519 key with which `pack` signs an image.
 pub struct PrivateKey(Ed25519KeyPair);
@@ -20,8 +20,8 @@ impl PrivateKey {
             .context("it is not an unencrypted Ed25519 private key in PEM")
     }
 
-    pub fn sign(&self, label: &ImageLabel) -> Result<Signature> {
-        let signature = self.0.sign(label.statement().as_bytes());
+    pub fn sign(&self, metadata: &ImageMetadata) -> Result<Signature> {
+        let signature = self.0.sign(metadata.statement().as_bytes());
         Ok(Signature(signature.as_ref().try_into()?))
     }
 }

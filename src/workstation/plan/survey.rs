@@ -244,7 +244,7 @@ fn check_image(
         observer,
     )?;
     let is_signed =
-        image.signature.is_some() || opened.label().is_some_and(|it| it.signature.is_some());
+        image.signature.is_some() || opened.metadata().is_some_and(|it| it.signature.is_some());
     if let Some(catalog) = catalog.filter(|it| !it.is_trusted() && !is_signed) {
         fail!(
             UntrustedChecksum,
@@ -257,8 +257,8 @@ fn check_image(
         size: image.size,
     };
     opened
-        .label()
-        .map_or(Ok(()), |label| expected.check_digest(label))?;
+        .metadata()
+        .map_or(Ok(()), |metadata| expected.check_digest(metadata))?;
     let mut stream = Stream::new(opened, None, observer)?;
     expected.check_start(&mut stream, None).map(drop)
 }

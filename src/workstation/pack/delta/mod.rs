@@ -24,7 +24,7 @@ use crate::image::delta::segment::Excerpt;
 use crate::image::delta::table::{FORMAT, MOST_SAMPLES, NAME, Sample, image_lines};
 use crate::image::packed::index::BLOCK;
 use crate::image::{ImageStep, Observer, Stream};
-use crate::release::ImageLabel;
+use crate::release::ImageMetadata;
 use crate::wait::locked;
 
 /// How a delta uses a block of the old image.
@@ -39,11 +39,11 @@ enum BlockUse {
     Approximate,
 }
 
-/// Writes the delta between two images, each given with its label, to `output`. Returns whether
+/// Writes the delta between two images, each given with its metadata, to `output`. Returns whether
 /// boards can gain anything by it. `scratch` makes files that no other process can open.
 pub fn make(
-    (old, old_label): (Stream, &ImageLabel),
-    (new, label): (Stream, &ImageLabel),
+    (old, old_label): (Stream, &ImageMetadata),
+    (new, metadata): (Stream, &ImageMetadata),
     level: i32,
     scratch: &dyn Fn() -> Result<File>,
     output: &mut File,
@@ -71,7 +71,7 @@ pub fn make(
     let old = OldImage::index(&bytes, observer)?;
 
     let uses = Mutex::new(vec![BlockUse::Unused; bytes.len() / BLOCK]);
-    let budget = Mutex::new(ReadBudget::for_image(label.size));
+    let budget = Mutex::new(ReadBudget::for_image(metadata.size));
     let encode = |start: u64, batch: &[u8], table: &mut Vec<u8>| {
         let (mut compressor, mut all) = (Compressor::new(level)?, Vec::new());
         for (start, new) in (start..).step_by(SEGMENT).zip(batch.chunks(SEGMENT)) {
@@ -96,12 +96,12 @@ pub fn make(
         true => Vec::new(),
         false => samples(&locked(&uses), &bytes),
     };
-    encoded.write(&header(label, &samples), output)?;
+    encoded.write(&header(metadata, &samples), output)?;
     Ok(!samples.is_empty())
 }
 
-fn header(label: &ImageLabel, samples: &[Sample]) -> Vec<u8> {
-    let mut bytes = format!("{NAME}{FORMAT}{}", image_lines(label)).into_bytes();
+fn header(metadata: &ImageMetadata, samples: &[Sample]) -> Vec<u8> {
+    let mut bytes = format!("{NAME}{FORMAT}{}", image_lines(metadata)).into_bytes();
     bytes.push(samples.len() as u8);
     for sample in samples {
         bytes.extend(table_entry(sample.block, sample.hash));

@@ -1,4 +1,4 @@
-//! The label that describes an image in a few lines of `KEY=VALUE` text.
+//! The metadata that describes an image in a few lines of `KEY=VALUE` text.
 
 use std::fmt;
 
@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use super::{Digest, Signature, Version};
 
 /// The description of an image: its version, board, size and digest, and optionally a signature
-/// over those four. A packed image carries its label inside it.
+/// over those four. A packed image carries its metadata inside it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct ImageLabel {
+pub struct ImageMetadata {
     pub version: Version,
     /// The name of the board that the image is for, or `None` if it is for any board.
     pub compatible: Option<String>,
@@ -20,8 +20,8 @@ pub struct ImageLabel {
     pub signature: Option<Signature>,
 }
 
-impl ImageLabel {
-    /// Parses the text of a label. Unknown lines are ignored, because old boards read new images.
+impl ImageMetadata {
+    /// Parses the text of the metadata. Unknown lines are ignored, because old boards read new images.
     pub fn parse(text: &str) -> Result<Self> {
         let value = |key: &str| {
             let mut lines = text.lines();
@@ -37,7 +37,7 @@ impl ImageLabel {
         })
     }
 
-    /// Returns the text that a signature of this label is made over.
+    /// Returns the text that a signature of this metadata is made over.
     pub fn statement(&self) -> String {
         format!("slotup-image 1\n{}", self.lines(&self.version.canonical()))
     }
@@ -49,7 +49,7 @@ impl ImageLabel {
     }
 }
 
-impl fmt::Display for ImageLabel {
+impl fmt::Display for ImageMetadata {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.lines(&self.version.to_string()))?;
         self.signature
