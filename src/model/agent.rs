@@ -1,4 +1,4 @@
-//! Plays the agent of each node, its U-Boot and its kubeadm: it takes the actions that the node decides on.
+//! Simulates each node's agent, U-Boot and kubeadm: it takes the actions that a node decides on.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use super::bugs::{self, Bug};
 use super::cluster::Image;
 use super::common::{MOST_STEPS, fingerprint};
 use super::pods::Workload;
-use super::world::{Generations, Idle, Said, World, boot_id, decide};
+use super::world::{Generations, Idle, ReportedStatus, World, boot_id, decide};
 use super::{gates, promises};
 use crate::cluster::ReportMode;
 use crate::fault::Reason;
@@ -20,7 +20,8 @@ fn generations(facts: &Facts) -> Option<Generations> {
     Some(all.map(|one| (one.tag, one.generation)).collect())
 }
 
-/// Also a power cut. A kernel that panics uses up its boots, and U-Boot falls back.
+/// Reboots the node, on request or after a power cut. If the next slot holds `Image::Dead`, that
+/// image uses up its boots within this one call, and U-Boot falls back.
 pub fn reboot(world: &mut World, node: usize) {
     let member = world.member(node);
     let next = member.board.next.unwrap();
@@ -40,8 +41,8 @@ pub fn reboot(world: &mut World, node: usize) {
     world.restart(node);
 }
 
-/// Ends the wait or the rest of a node whose watches have news. Returns whether
-/// they have.
+/// Shows an idle node the current state of all that it watches. If that gives the node something to
+/// do, it stops being idle. Returns whether it has woken.
 pub fn wake(world: &mut World, node: usize) -> bool {
     let Some(Idle(action, subjects, seen)) = world.members[node].idle.clone() else {
         return false;
@@ -52,7 +53,8 @@ pub fn wake(world: &mut World, node: usize) -> bool {
             .learn(world.as_read(world.cluster.read(node, subject).unwrap()));
     }
     pass.observe(&action, Some(world.members[node].board.clone()), Vec::new());
-    // In time a node that has failed, or waits and does not work, starts a new pass.
+    // A node whose pass has found a problem starts a new pass after a while, even if nothing has
+    // changed.
     if pass.facts.findings.problem().is_some() {
         world.restart(node);
         return true;
@@ -74,7 +76,8 @@ pub fn wake(world: &mut World, node: usize) -> bool {
     is_due
 }
 
-/// An idle node reads a catalog's URL again within the hour.
+/// Starts a new pass if a catalog has changed. A real node that is idle reads a catalog's URL again
+/// within an hour.
 pub fn reread_catalog(world: &mut World, node: usize) {
     let facts = &world.members[node].pass.facts;
     let mut fresh = facts.clone();
@@ -86,8 +89,8 @@ pub fn reread_catalog(world: &mut World, node: usize) {
     }
 }
 
-/// Makes up to so many reads. The action that they lead to is taken in a later
-/// move, when they may be stale.
+/// Makes up to `limit` reads, and takes the actions between them that no other node can observe.
+/// The action that the reads lead to is taken in a later move, when they may be stale.
 pub fn read(world: &mut World, node: usize, mut limit: usize) -> Result<(), String> {
     for _ in 0..MOST_STEPS {
         let Some(action) = world.pending(node).filter(|_| limit > 0) else {
@@ -95,7 +98,7 @@ pub fn read(world: &mut World, node: usize, mut limit: usize) -> Result<(), Stri
         };
         match &*action {
             Action::Call(Call::Read(_)) | Action::TryCall(Call::Read(_)) => limit -= 1,
-            // No other node can tell when these happen.
+            // No other node can tell when these actions happen, so they need no move of their own.
             Action::Reread
             | Action::TryCall(Call::Publish(_))
             | Action::Announce(_)
@@ -110,7 +113,8 @@ pub fn read(world: &mut World, node: usize, mut limit: usize) -> Result<(), Stri
     Err("7: a node reads for ever".into())
 }
 
-/// With an `instead`, that is all that the node learns of how it went.
+/// Takes one action, and checks the promises before and after it. If `instead` is given, the action
+/// still takes effect, but the node sees that outcome in place of the true one.
 pub fn act(
     world: &mut World,
     node: usize,
@@ -148,6 +152,7 @@ pub fn act(
     promises::check_state(world, Some((node, action)))
 }
 
+/// Applies the effects of `action` to the world, and returns its outcome.
 fn take(world: &mut World, node: usize, action: &Action) -> Outcome {
     let member = world.members[node].clone();
     let running = member.image_in(member.running());
@@ -165,7 +170,7 @@ fn take(world: &mut World, node: usize, action: &Action) -> Outcome {
             Outcome::Recorded(board.clone().into())
         }
         Action::Stage(target) | Action::Verify(target) => {
-            // The node forgets all pods here.
+            // The node remembers no pod's UID beyond this action, so the UIDs can be reused.
             Rc::make_mut(&mut world.cluster.pods[node]).renumber();
             let image = Verified::assumed(target.path[0].checksum, 1);
             let board = &mut world.member(node).board;
@@ -181,18 +186,20 @@ fn take(world: &mut World, node: usize, action: &Action) -> Outcome {
             );
             let pods = Rc::make_mut(&mut cluster.pods[node]);
             let refusals = pods.evict(asked, cluster.is_budget_spent, is_all_or_none);
-            cluster.were_pinned_let_go[node] |=
+            cluster.were_pinned_evicted[node] |=
                 cluster.workload == Workload::Pinned && pods.are_pinned_leaving();
-            // Pinned pods come back for ever, and each round takes its time.
+            // Pinned pods always come back, so a refused round has to take time. Otherwise the
+            // drain would never reach its timeout.
             let is_endless = cluster.workload == Workload::Pinned && !refusals.is_empty();
             Outcome::Evicted {
                 time: Duration::from_secs(150 * u64::from(is_endless)),
                 refusals: bugs::as_refused(world.bug, refusals),
             }
         }
-        // Time passes, and so the drain's timeout comes, only while nothing else happens.
+        // A wait for pods takes time only if the kubelet has nothing left to do. It then takes so
+        // long that the drain times out.
         Action::AwaitPods { .. } => {
-            let is_in_vain = !world.cluster.tend_pods(node);
+            let is_in_vain = !world.cluster.run_kubelet(node);
             Outcome::Slept(Duration::from_secs(3600 * u64::from(is_in_vain)))
         }
         Action::RunHooks(Hooks::BeforeDrain | Hooks::PreReboot) if world.do_hooks_refuse => {
@@ -223,9 +230,10 @@ fn take(world: &mut World, node: usize, action: &Action) -> Outcome {
     }
 }
 
+/// Stores the statuses that the node reports as it begins `action`, in place of progress objects.
 fn report(world: &mut World, node: usize, action: &Action) {
     let member = world.member(node);
-    // Only a status at rest is checked, and the others take time.
+    // The checks need only the statuses of these actions, and computing the others would be slow.
     let is_lasting = matches!(
         action,
         Action::Wait { .. } | Action::End(_) | Action::Stage(_)
@@ -239,11 +247,11 @@ fn report(world: &mut World, node: usize, action: &Action) {
     for report in progress::reports(&member.pass, action, status) {
         let at = member
             .statuses
-            .partition_point(|said| said.upgrade < report.upgrade);
+            .partition_point(|reported| reported.upgrade < report.upgrade);
         let old = member
             .statuses
             .get(at)
-            .filter(|said| said.upgrade == report.upgrade);
+            .filter(|reported| reported.upgrade == report.upgrade);
         let is_written = match old {
             Some(old) => !old.phase.is_final() || report.replaces_final_status(old.generation),
             None => !matches!(report.mode, ReportMode::IfBegun(_)),
@@ -259,7 +267,7 @@ fn report(world: &mut World, node: usize, action: &Action) {
             None => old.map_or((None, None), |old| (old.generation, old.target.clone())),
         };
         let is_halted = report.status.reason == Some(Reason::RolloutHalted);
-        let said = Said {
+        let reported = ReportedStatus {
             upgrade: report.upgrade,
             generation,
             phase: report.status.phase,
@@ -270,7 +278,7 @@ fn report(world: &mut World, node: usize, action: &Action) {
         if is_written {
             member
                 .statuses
-                .splice(at..at + usize::from(old.is_some()), [said]);
+                .splice(at..at + usize::from(old.is_some()), [reported]);
         }
     }
 }

@@ -1,33 +1,56 @@
-//! Bugs to plant, by changing what a node learns.
+//! Bugs that a test can plant, to show that the checks would notice them.
+//!
+//! The product's code stays as it is. Most bugs work by falsifying what a node learns. Those of the
+//! gates and of the election take effect in `gates` and `leaders`.
 
 use std::collections::BTreeMap;
 
 use crate::cluster::{Pod, Volume};
 use crate::rollout::{Action, Call, Fact, Facts, Outcome, Pass, Subject};
 
-/// At least one for each promise, to show that its check can fail.
+/// A planted bug. There is at least one for each promise.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub enum Bug {
+    /// The node sees all other nodes as Ready.
     TakesAllForReady,
+    /// Once any node has rebooted, no lock says that its holder was NotReady before the update.
     ForgetsThatItWasDown,
+    /// The node does not see which image a failed lock halts.
     OverlooksFailedLocks,
+    /// The node keeps its cached catalog when it should read the catalog again.
     ReadsTheCatalogOnce,
+    /// The node believes that an evicted pod's volume belongs to a pod that stays.
     OverlooksVolumes,
+    /// The node lets a claim that is never attached account for an evicted pod's volume, as it
+    /// would if it compared the number of volumes and not their names.
     CountsVolumes,
+    /// The node takes a refused eviction for one that has succeeded.
     OverlooksRefusals,
+    /// The node evicts no pod unless it may evict all of them at once.
     AsksEveryBudgetFirst,
+    /// The node waits for a finished pod to be deleted, which a finalizer prevents.
     WaitsForFinalizers,
+    /// The final check passes, whatever the gates say.
     TrustsWithoutProof,
+    /// The node recognises its own cordon only in a pass that has verified an image, and so not
+    /// after the reboot.
     OverlooksItsCordon,
+    /// The node does not see that the OSUpgrade asks for a soak.
     OverlooksTheSoak,
+    /// A trial can pass before `health.minUptime` is over.
     SkipsTheMinimumUptime,
+    /// The gates fail at the first round that fails, and not at `health.timeout`.
     GivesUpAtTheFirstRound,
+    /// A soak lasts for only one round.
     EndsTheSoakEarly,
+    /// The election gets none of the observations that would make a node check on the leader.
     NeverChecksTheLeader,
+    /// The election sees no locks, so a node that is about to go down may become the leader.
     LeadsWithItsLock,
 }
 
-/// Returns `fact` as a node with this `bug` reads it. Some bugs show only once a node `has_rebooted`.
+/// Returns `fact` as a node with this `bug` reads it. `has_rebooted` says whether any node of the
+/// fleet has rebooted.
 pub fn as_read(bug: Option<Bug>, has_rebooted: bool, mut fact: Fact) -> Fact {
     match (bug, &mut fact) {
         (Some(Bug::TakesAllForReady), Fact::Peers(_, peers)) => {
@@ -54,7 +77,8 @@ pub fn as_read(bug: Option<Bug>, has_rebooted: bool, mut fact: Fact) -> Fact {
         }
         // The claim on NFS is taken to account for one of the volumes in use.
         (Some(Bug::CountsVolumes), Fact::Volume(_, name)) => _ = name.get_or_insert("disk".into()),
-        // Otherwise the Ready pod that is left would give the refusal away.
+        // The pods have to look unready too. A Ready pod that is left would show the node that its
+        // eviction was refused.
         (Some(Bug::OverlooksRefusals), Fact::Pods(pods)) => {
             pods.iter_mut().for_each(|pod| pod.is_ready = false)
         }
@@ -75,7 +99,8 @@ pub fn as_refused(
     refusals
 }
 
-/// Changes a `pass` that has taken `action` as a node with this `bug` would.
+/// Changes a `pass` that has just taken `action`, as this `bug` would. `before` holds the facts
+/// from before that action.
 pub fn plant(bug: Option<Bug>, pass: &mut Pass, action: &Action, before: &Facts) {
     match (bug, action) {
         (Some(Bug::ReadsTheCatalogOnce), Action::Reread) => before

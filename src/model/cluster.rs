@@ -1,4 +1,4 @@
-//! The apiserver, the catalogs and the images, in miniature.
+//! The simulated apiserver, with its objects, and the catalogs and images that it refers to.
 
 use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
@@ -11,20 +11,23 @@ use crate::kubeadm::{KubeadmConfig, KubeadmUpgrade};
 use crate::release::{Catalog, Digest, Kubernetes, VersionRef};
 use crate::rollout::{Call, Fact, Subject};
 
+/// The images that a node can install. Each behaves in its own way once it is booted.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub enum Image {
-    /// The factory's version, rebuilt.
+    /// A working image with the same version as the factory image.
     Old,
+    /// A working image with a newer version.
     Good,
-    /// Fails its health gates.
+    /// The image boots, but always fails its gates.
     Sick,
-    /// Its kernel panics.
+    /// The image's kernel panics, so U-Boot falls back.
     Dead,
-    /// Passes its trial, and breaks with kubeadm or the `post-confirm` hooks.
+    /// The image passes its trial, but fails its gates once kubeadm or the `post-confirm` hooks
+    /// have run.
     Brittle,
-    /// Passes every check, and breaks in its soak.
+    /// The image passes its trial and its final check, but fails halfway through its soak.
     Fading,
-    /// What a person installs, which is in no catalog.
+    /// A working image that a person installs, and that is in no catalog.
     Custom,
     /// The image passes its gates just after its boot, and fails them before `health.minUptime`.
     ShortLived,
@@ -65,7 +68,7 @@ impl Image {
         }
     }
 
-    /// One in which this is the stable image.
+    /// Returns a catalog that lists only this image, as the stable one.
     fn catalog(self) -> Arc<Catalog> {
         static CATALOGS: LazyLock<[Arc<Catalog>; 8]> = LazyLock::new(|| {
             Image::ALL.map(|image| {
@@ -88,7 +91,8 @@ pub struct Offer {
 }
 
 impl Offer {
-    /// Later names are newer.
+    /// Returns an OSUpgrade with this `spec` that asks for the stable image of its own catalog. Of
+    /// two OSUpgrades, the one whose name sorts later counts as the newer.
     pub fn new(name: &str, image: Image, mut spec: Value) -> Self {
         spec["version"] = "stable".into();
         spec["catalog"] = json!({"url": format!("http://catalogs/{name}")});
@@ -98,29 +102,40 @@ impl Offer {
         Self { upgrade, image }
     }
 
+    /// Whether `Edit::Typo` has made the OSUpgrade ask for a version that its catalog does not
+    /// have.
     pub fn has_typo(&self) -> bool {
         self.upgrade.spec.as_ref().unwrap().version != VersionRef::Stable
     }
 }
 
+/// The state of the cluster. `nodes`, `pods`, `were_pinned_evicted` and `control_planes` have one
+/// entry for each node.
 #[derive(Clone, Hash)]
 pub struct Cluster {
     pub nodes: Vec<Rc<Node>>,
+    /// Which pods each node has at the start, and gets again when an admin uncordons it.
     pub workload: Workload,
     pub pods: Vec<Rc<Pods>>,
-    /// For each node, whether the budget has let all of its pinned pods go since they landed.
-    pub were_pinned_let_go: Vec<bool>,
+    /// For each node, whether all of its pinned pods have been evicted together at least once since
+    /// `start_pods`.
+    pub were_pinned_evicted: Vec<bool>,
+    /// The locks, sorted by name.
     pub locks: Rc<Vec<Lock>>,
+    /// The OSUpgrades, oldest first.
     pub offers: Vec<Offer>,
+    /// Whether the disruption budgets have no replica to spare on other nodes.
     pub is_budget_spent: bool,
-    /// In kubeadm-config. Only with one do the nodes have real kubelets.
+    /// The Kubernetes version in kubeadm-config, if kubeadm has made the cluster. Only then do the
+    /// nodes take a baseline.
     pub version: Option<Kubernetes>,
-    /// What the static pods of each control plane run.
+    /// For each control plane, the Kubernetes version of its static pods. It is `None` for a
+    /// worker.
     pub control_planes: Vec<Option<Kubernetes>>,
 }
 
 impl Cluster {
-    /// Of those that select the node, the newest.
+    /// Returns the newest OSUpgrade that selects the node.
     pub fn offer_for(&self, node: usize) -> Option<&Offer> {
         let selects = |offer: &&Offer| {
             offer
@@ -143,6 +158,7 @@ impl Cluster {
             .filter(move |lock| lock.spec.node_name == self.nodes[node].name)
     }
 
+    /// Applies the effects of a successful `kubeadm upgrade` on the node.
     pub fn upgrade(&mut self, node: usize, upgrade: KubeadmUpgrade) {
         if upgrade.is_apply {
             self.version = Some(upgrade.version);
@@ -150,15 +166,16 @@ impl Cluster {
         self.control_planes[node] = self.control_planes[node].and(self.version);
     }
 
+    /// Replaces the node's pods with a fresh set of the workload's.
     pub fn start_pods(&mut self, node: usize) {
         self.pods[node] = Pods::of(self.workload).into();
         self.node_mut(node).volumes_in_use = self.pods[node].volumes();
-        self.were_pinned_let_go[node] = false;
+        self.were_pinned_evicted[node] = false;
     }
 
-    /// The kubelet ends the evicted pods and, a moment later, releases their volumes. Returns
-    /// whether it has done either.
-    pub fn tend_pods(&mut self, node: usize) -> bool {
+    /// Does the kubelet's next piece of work: it ends the evicted pods or, if there are none,
+    /// releases the volumes that no pod needs. Returns whether anything has changed.
+    pub fn run_kubelet(&mut self, node: usize) -> bool {
         if !self.nodes[node].is_ready {
             return false;
         }
@@ -167,13 +184,15 @@ impl Cluster {
             || std::mem::replace(&mut self.node_mut(node).volumes_in_use, needed.clone()) != needed
     }
 
-    /// Whether the node could reboot without ending a pod, or the use of an evicted pod's volume.
+    /// Whether the node is drained: it has no pod left to evict, and no volume of an evicted pod is
+    /// in use.
     pub fn is_empty(&self, node: usize) -> bool {
         let pods = &self.pods[node];
-        !pods.has_tenant(self.were_pinned_let_go[node])
+        !pods.has_pod_to_evict(self.were_pinned_evicted[node])
             && self.nodes[node].volumes_in_use == pods.volumes()
     }
 
+    /// Returns what the node reads about `subject`, or `None` if the model does not simulate that.
     pub fn read(&self, node: usize, subject: &Subject) -> Option<Fact> {
         Some(match subject {
             Subject::Node => Fact::Node(Node::clone(&self.nodes[node])),
@@ -216,7 +235,9 @@ impl Cluster {
         })
     }
 
-    /// `seen` is the Node as the caller has read it.
+    /// Handles a request of the node, and returns the fact that the answer holds, if any. `seen` is
+    /// the Node as the caller has last read it. A cordon or uncordon has no effect if the Node's
+    /// cordon has changed since then.
     pub fn call(&mut self, node: usize, call: &Call, seen: Option<&Node>) -> Option<Fact> {
         let cordon = |node: &Node| (node.is_cordoned, node.has_cordon_mark);
         let is_stale = seen.map(cordon) != Some(cordon(&self.nodes[node]));

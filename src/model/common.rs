@@ -4,7 +4,8 @@ use std::hash::{BuildHasher, Hash};
 
 use foldhash::quality::FixedState;
 
-/// No node needs this many steps to become idle.
+/// The limit on the model's loops. Nodes that take this many steps without becoming idle are taken
+/// to be in an endless loop.
 pub const MOST_STEPS: usize = 400;
 
 /// Returns the hash by which the model tells one state from another.

@@ -1,4 +1,5 @@
-//! Plays the probes, round by round on a clock of its own, and asks the real code for the verdict.
+//! Simulates the probes, round by round on a clock of its own, and asks the real code for the
+//! verdict.
 
 use std::time::Duration;
 
@@ -18,7 +19,8 @@ const SOAK: Duration = Duration::from_secs(20);
 /// A soak that is cut off from the apiserver is left to a later pass after this time.
 const WAIT: Duration = Duration::from_secs(30);
 
-/// Whether the gates of `action` ask the apiserver. Those of a person's install or rollback do not.
+/// Whether `action` runs gates that ask the apiserver. The trial after a person's install or
+/// rollback does not ask it.
 pub fn ask_the_cluster(world: &World, node: usize, action: &Action) -> bool {
     match action {
         Action::RunTrial => is_by_cluster(&world.members[node].board),
@@ -26,7 +28,8 @@ pub fn ask_the_cluster(world: &World, node: usize, action: &Action) -> bool {
     }
 }
 
-/// Returns the outcome of a trial, a final check or a soak. The node may be cut off from the apiserver.
+/// Returns the outcome of a trial, a final check or a soak. If the node `is_cut_off`, it cannot
+/// reach the apiserver in any round.
 pub fn run(world: &World, node: usize, action: &Action, is_cut_off: bool) -> Outcome {
     let has_bug = |bug| world.bug == Some(bug);
     let limits = TrialLimits {

@@ -1,14 +1,15 @@
-//! Follows a walk of the fleet with the real election on each node, to check who writes the status
-//! of the first OSUpgrade.
+//! Runs the real election on each node during a walk, to check who writes the status of the first
+//! OSUpgrade.
 //!
-//! A node's watch of the OSUpgrade lags at random, and a write on a stale version is refused. In the
-//! end the stored status has to be true and has to stay as it is, even if the leader has died.
+//! A node's watch of the OSUpgrade lags at random, and a write that is based on a stale
+//! `resourceVersion` is refused. In the end the stored status has to be true and has to stay as it
+//! is, even if the leader has died.
 
 use std::time::Duration;
 
 use super::bugs::Bug;
 use super::common::{broken_if, fingerprint};
-use super::summary::{said, with_census};
+use super::summary::{last_report, with_census};
 use super::world::World;
 use crate::cluster::{Summary, UpgradeWithSummary};
 use crate::release::Tag;
@@ -25,17 +26,22 @@ const RECOVERY: Duration = Duration::from_secs(45 * 60);
 /// The elections of all nodes, and the status that the apiserver has stored.
 pub struct Leaders {
     nodes: Vec<Candidate>,
+    /// The OSUpgrade's status, as the apiserver holds it.
     stored: Summary,
+    /// How often the status has been written.
     writes: i64,
+    /// The simulated time since the walk began.
     now: Duration,
     random: fastrand::Rng,
 }
 
+/// One node's part in the election.
 struct Candidate {
     election: Election,
-    /// The process has ended without a word, and stays away.
+    /// Whether the node's process has died without handing over the lead. It never comes back.
     is_gone: bool,
-    /// What the node has last observed: its report, the locks, and the OSUpgrade's version.
+    /// What the election was last told of: the hash of the node's own report, the hash of the
+    /// locks, and the OSUpgrade's `resourceVersion`.
     seen: (u64, u64, i64),
 }
 
@@ -52,7 +58,8 @@ impl Leaders {
     }
 
     /// Lets the nodes react to a move from the world `before` to the world `after`. A node that has
-    /// rebooted starts a new election, and has handed over only if the reboot `is_orderly`.
+    /// rebooted loses the state of its election. If the reboot `is_orderly`, the node first gets
+    /// the chance to hand over the lead.
     pub fn follow(
         &mut self,
         before: &World,
@@ -82,7 +89,8 @@ impl Leaders {
         }
     }
 
-    /// Lets time pass in a `world` that no longer changes, and checks where the status ends up.
+    /// Lets time pass in a `world` that has stopped changing. Then checks that the status is true
+    /// and stable, and that at most one node leads.
     pub fn check_end(&mut self, world: &World) -> Result<(), String> {
         let end = self.now + RECOVERY;
         while self.now < end {
@@ -143,7 +151,7 @@ impl Leaders {
         if world.bug == Some(Bug::NeverChecksTheLeader) {
             return;
         }
-        if has_changed(&mut seen.0, fingerprint(&said(world, node, offer))) {
+        if has_changed(&mut seen.0, fingerprint(&last_report(world, node, offer))) {
             observe(Observation::Reported(offer.upgrade.tag));
         }
         if has_changed(&mut seen.1, fingerprint(&world.cluster.locks)) {
@@ -157,7 +165,8 @@ impl Leaders {
         }
     }
 
-    /// Does what the writer's thread does in one step.
+    /// Takes one step of the thread that writes the status: it checks on the leader if that is due,
+    /// and updates the status if this node leads.
     fn act(&mut self, world: &World, node: usize) -> Result<(), String> {
         let (object, election) = (self.object(world), &mut self.nodes[node].election);
         if election.is_check_due(self.now)
@@ -171,6 +180,8 @@ impl Leaders {
         }
     }
 
+    /// Asks the node's election whether to write a new status, and stores that status unless the
+    /// node's copy of the OSUpgrade is stale.
     fn review(&mut self, world: &World, node: usize, is_watched: bool) -> Result<(), String> {
         let (offer, current) = (&world.cluster.offers[0], self.object(world));
         let (tag, election) = (offer.upgrade.tag, &mut self.nodes[node].election);
@@ -214,6 +225,7 @@ impl Candidate {
     }
 }
 
+/// Stores `now` in `seen`, and returns whether it differs from the previous value.
 fn has_changed<T: PartialEq + Copy>(seen: &mut T, now: T) -> bool {
     std::mem::replace(seen, now) != now
 }

@@ -1,14 +1,19 @@
-//! The model of a rollout. It drives the real `rollout::decide`, the real verdicts of `health` and
-//! the real summary and election of `status` over a fleet in miniature. In every state it checks the
-//! promises of docs/rollouts.md.
+//! The model of a rollout. It runs the real `rollout::decide`, the real verdicts of `health`, and
+//! the real summary and election of `status` on a small simulated fleet. In every state it checks
+//! the promises of docs/rollouts.md.
 //!
-//! The nodes take their actions in every order, each on reads that the others may have outdated
-//! since. A number of faults and edits may strike at any moment. With one fault, `tests/run full`
-//! explores every state. With more, and in other runs, seeded walks take a sample of the states.
+//! A *move* leads from one state to the next. It is a step of one node, a fault on one node, or an
+//! edit in the cluster. The nodes take their steps in every order, so what a node has read may be
+//! stale by the time it acts. Each test allows a number of faults and edits, which may happen at
+//! any moment.
+//!
+//! If a test allows at most one fault or edit, `tests/run full` explores every state. If it allows
+//! more, and in all other runs, the model takes *walks*: seeded, random sequences of moves.
 //!
 //! - `world`, `cluster` and `pods` hold the state, and `moves` says what can happen next.
-//! - `agent` takes a node's actions, and `gates` plays its probes.
-//! - `promises`, `summary`, `settling` and `leaders` are the checks, which rely on the `witness`.
+//! - `agent` takes a node's actions, and `gates` simulates its probes.
+//! - `witness` records what has really happened, whether or not a node knows of it.
+//! - `promises`, `summary`, `settling` and `leaders` are the checks.
 //! - `bugs` has the planted bugs, which show that each check can fail.
 
 mod agent;
@@ -42,6 +47,7 @@ use self::world::World;
 use crate::rollout::{Action, Call};
 use crate::sweep;
 
+/// The faults that delay or interrupt a node's requests. `REQUESTS[5..]` leaves out the slow reads.
 const REQUESTS: [Fault; 8] = [
     Fault::SlowRead(1),
     Fault::SlowRead(2),
@@ -52,7 +58,9 @@ const REQUESTS: [Fault; 8] = [
     Fault::Unreachable,
     Fault::Crash,
 ];
+/// The faults of a board or its kubelet.
 const BOARDS: [Fault; 3] = [Fault::PowerCut, Fault::LoadErrors, Fault::Dies];
+/// What a person can do to one node, at its console or with kubectl.
 const PEOPLE: [Fault; 7] = [
     Fault::Hold,
     Fault::Confirm,
@@ -76,13 +84,14 @@ const EDITS: [Edit; 11] = [
     Edit::Budget,
 ];
 
-/// A sample takes this many walks in place of exploring every state.
+/// How many walks a test takes when it does not explore every state.
 const SAMPLE_WALKS: usize = 24;
 
-/// A sample has to find a planted bug within this many walks.
+/// A test that does not explore every state has to find its planted bug within this many walks.
 const WALKS_TO_A_BUG: usize = 2000;
 
-/// The control planes among them have kubeadm run.
+/// Returns a fleet with one OSUpgrade, which asks for `image`. Up to `faults` faults and edits may
+/// happen to it. If the first node is a control plane, all nodes have kubeadm.
 fn fleet(names: &[&str], image: Image, max_unavailable: usize, faults: u8) -> World {
     let offer = Offer::new("first", image, json!({"maxUnavailable": max_unavailable}));
     let mut world = World::new(names, offer, names[0].starts_with("cp"));
@@ -90,13 +99,14 @@ fn fleet(names: &[&str], image: Image, max_unavailable: usize, faults: u8) -> Wo
     world
 }
 
-/// The OSUpgrade asks every node to soak.
+/// Changes the first OSUpgrade so that it asks every node to soak.
 fn with_soak(mut world: World) -> World {
     let soak = json!({"canary": "1h", "others": "1m"});
     Rc::make_mut(&mut world.cluster.offers[0].upgrade).soak = serde_json::from_value(soak).unwrap();
     world
 }
 
+/// Returns the moves to try in each state: a step and the `faults` for each node, and the `edits`.
 fn all_moves(world: &World, faults: &[Fault], edits: &[Edit]) -> Vec<Move> {
     let of_node = |node| {
         faults
@@ -111,10 +121,11 @@ fn all_moves(world: &World, faults: &[Fault], edits: &[Edit]) -> Vec<Move> {
         .collect()
 }
 
-/// What each move on the way to a broken promise did.
-fn retell(mut world: World, way: &[Move], broken: &str) -> String {
-    let mut story = format!("promise {broken}, after:\n");
-    for &which in way {
+/// Replays the `path` that has led from `world` to a `broken` promise, and returns a failure
+/// message with one line for each move.
+fn describe_path(mut world: World, path: &[Move], broken: &str) -> String {
+    let mut text = format!("promise {broken}, after:\n");
+    for &which in path {
         let action = match which {
             Move::Step(node) | Move::Fault(node, _) => world.pending(node),
             Move::Edit(_) => None,
@@ -125,15 +136,16 @@ fn retell(mut world: World, way: &[Move], broken: &str) -> String {
             }
             action => format!("{:.60}", format!("{action:?}")),
         });
-        story += &format!("{which:?} at {action}\n");
+        text += &format!("{which:?} at {action}\n");
         if let Ok(Some(next)) = moves::make(&world, which) {
             world = next;
         }
     }
-    story
+    text
 }
 
-/// Returns how many states there are, or the shortest way to a broken promise.
+/// Visits every state that can be reached from `start`, breadth first. Returns how many states
+/// there are, or describes the shortest path to a broken promise.
 fn explore(start: World, faults: &[Fault], edits: &[Edit]) -> Result<usize, String> {
     let moves = all_moves(&start, faults, edits);
     let mut came_from: HashMap<u64, Option<(u64, Move)>> = [(fingerprint(&start), None)].into();
@@ -150,9 +162,9 @@ fn explore(start: World, faults: &[Fault], edits: &[Edit]) -> Result<usize, Stri
             });
             let next = next.map_err(|broken| {
                 let back = std::iter::successors(Some((here, which)), |(from, _)| came_from[from]);
-                let mut way: Vec<_> = back.map(|(_, which)| which).collect();
-                way.reverse();
-                retell(start.clone(), &way, &broken)
+                let mut path: Vec<_> = back.map(|(_, which)| which).collect();
+                path.reverse();
+                describe_path(start.clone(), &path, &broken)
             })?;
             if let Some((there, next)) = next {
                 came_from.insert(there, Some((here, which)));
@@ -163,28 +175,29 @@ fn explore(start: World, faults: &[Fault], edits: &[Edit]) -> Result<usize, Stri
     Ok(came_from.len())
 }
 
-/// Makes random moves, and then lets the fleet come to rest.
+/// Makes random moves, and then checks that the fleet becomes idle.
 fn walk(start: &World, moves: &[Move], random: &mut fastrand::Rng) -> Result<(), String> {
-    let (mut world, mut way, rarity) = (start.clone(), Vec::new(), random.u8(2..20));
+    let (mut world, mut path, rarity) = (start.clone(), Vec::new(), random.u8(2..20));
     for _ in 0..300 {
         let which = match random.u8(..rarity) {
             0 => *random.choice(moves).unwrap(),
             _ => Move::Step(random.usize(..start.members.len())),
         };
-        way.push(which);
-        let next =
-            moves::make(&world, which).map_err(|broken| retell(start.clone(), &way, &broken))?;
+        path.push(which);
+        let next = moves::make(&world, which)
+            .map_err(|broken| describe_path(start.clone(), &path, &broken))?;
         match next {
             Some(next) => world = next,
-            None => _ = way.pop(),
+            None => _ = path.pop(),
         }
     }
     settle(world, &mut HashSet::new())
         .map(drop)
-        .map_err(|broken| retell(start.clone(), &way, &broken))
+        .map_err(|broken| describe_path(start.clone(), &path, &broken))
 }
 
-/// Explores every state in a full sweep, and otherwise takes so many seeded `walks`.
+/// Checks the promises: in every state in a full sweep, and otherwise on a number of seeded
+/// `walks`.
 fn check(start: World, faults: &[Fault], edits: &[Edit], walks: usize) -> Result<(), String> {
     if sweep::is_full() {
         return explore(start, faults, edits).map(|count| println!("explored {count} states"));
@@ -193,8 +206,8 @@ fn check(start: World, faults: &[Fault], edits: &[Edit], walks: usize) -> Result
     (0..sweep::size(walks)).try_for_each(|_| walk(&start, &moves, &mut random))
 }
 
-/// Takes a walk through a random fleet, with many faults.
-fn walk_anywhere(seed: u64) -> Result<(), String> {
+/// Takes one walk with many faults. The `seed` also chooses the fleet, its image and its workload.
+fn walk_random_fleet(seed: u64) -> Result<(), String> {
     let mut random = fastrand::Rng::with_seed(seed);
     let names = [
         ["a", "b", "c", "d", "e"],
@@ -218,29 +231,29 @@ fn walk_anywhere(seed: u64) -> Result<(), String> {
     } else {
         start
     };
-    let start = start.running(random.choice([Single, Storage, Siblings, Pinned]).unwrap());
+    let start = start.with_workload(random.choice([Single, Storage, Siblings, Pinned]).unwrap());
     let moves = all_moves(&start, &[&REQUESTS[..], &BOARDS, &PEOPLE].concat(), &EDITS);
     walk(&start, &moves, &mut random)
 }
 
 #[track_caller]
-fn holds(world: World, faults: &[Fault], edits: &[Edit]) {
+fn assert_promises(world: World, faults: &[Fault], edits: &[Edit]) {
     check(world, faults, edits, SAMPLE_WALKS).unwrap_or_else(|broken| panic!("{broken}"));
 }
 
 #[test]
 fn the_promises_hold_in_whatever_order_the_nodes_act() {
-    holds(fleet(&["a", "b", "c"], Good, 2, 0), &[], &[]);
+    assert_promises(fleet(&["a", "b", "c"], Good, 2, 0), &[], &[]);
 }
 
 #[test]
 fn they_hold_whichever_request_is_slow_lost_or_cut_short() {
-    holds(fleet(&["a", "b", "c"], Good, 2, 1), &REQUESTS, &[]);
+    assert_promises(fleet(&["a", "b", "c"], Good, 2, 1), &REQUESTS, &[]);
 }
 
 #[test]
 fn they_hold_whatever_befalls_a_board() {
-    holds(
+    assert_promises(
         fleet(&["a", "b", "c"], Good, 2, 1),
         &[&BOARDS[..], &PEOPLE].concat(),
         &[],
@@ -249,19 +262,19 @@ fn they_hold_whatever_befalls_a_board() {
 
 #[test]
 fn they_hold_among_control_planes_whatever_is_edited() {
-    holds(fleet(&["cp-1", "cp-2", "c"], Good, 1, 1), &BOARDS, &EDITS);
+    assert_promises(fleet(&["cp-1", "cp-2", "c"], Good, 1, 1), &BOARDS, &EDITS);
 }
 
 #[test]
 fn they_hold_where_the_control_planes_have_joined_from_a_newer_image() {
     let world = fleet(&["cp-1", "cp-2", "c"], Good, 1, 1);
     let world = world.joined_from(0, Good).joined_from(1, Good);
-    holds(world, &[&REQUESTS[5..], &BOARDS].concat(), &EDITS[2..]);
+    assert_promises(world, &[&REQUESTS[5..], &BOARDS].concat(), &EDITS[2..]);
 }
 
 #[test]
 fn they_hold_with_an_image_that_fails_its_trial() {
-    holds(
+    assert_promises(
         fleet(&["a", "b", "c"], Sick, 2, 1),
         &[&REQUESTS[..], &BOARDS, &PEOPLE].concat(),
         &EDITS,
@@ -272,7 +285,7 @@ fn they_hold_with_an_image_that_fails_its_trial() {
 fn they_hold_with_one_that_never_boots_or_breaks_after_its_trial() {
     for image in [Dead, Brittle] {
         let faults = [&REQUESTS[5..], &BOARDS, &PEOPLE].concat();
-        holds(
+        assert_promises(
             fleet(&["a", "b", "c"], image, 2, 1),
             &faults,
             &[Edit::Nonce, Edit::Delete],
@@ -283,7 +296,7 @@ fn they_hold_with_one_that_never_boots_or_breaks_after_its_trial() {
 #[test]
 fn they_hold_with_one_that_passes_its_gates_only_just_after_its_boot() {
     let faults = [&REQUESTS[5..], &BOARDS].concat();
-    holds(
+    assert_promises(
         fleet(&["a", "b"], ShortLived, 2, 1),
         &faults,
         &[Edit::Nonce],
@@ -294,9 +307,9 @@ fn they_hold_with_one_that_passes_its_gates_only_just_after_its_boot() {
 fn they_hold_while_nodes_soak() {
     for image in [Good, Fading] {
         let faults = [&REQUESTS[5..], &BOARDS, &PEOPLE].concat();
-        holds(with_soak(fleet(&["a", "b"], image, 3, 1)), &faults, &EDITS);
+        assert_promises(with_soak(fleet(&["a", "b"], image, 3, 1)), &faults, &EDITS);
     }
-    holds(
+    assert_promises(
         with_soak(fleet(&["cp-1", "b", "c"], Good, 3, 1)),
         &BOARDS,
         &[Edit::Replace],
@@ -307,21 +320,21 @@ fn they_hold_while_nodes_soak() {
 fn they_hold_whatever_pods_and_budgets_the_nodes_have() {
     let faults = [&REQUESTS[5..], &BOARDS, &[Fault::Cordon]].concat();
     for workload in [Storage, Siblings, Pinned] {
-        let mut world = fleet(&["a", "b"], Good, 2, 1).running(workload);
-        holds(
+        let mut world = fleet(&["a", "b"], Good, 2, 1).with_workload(workload);
+        assert_promises(
             world.clone(),
             &faults,
             &[Edit::Budget, Edit::Pause, Edit::Hooks],
         );
         world.cluster.is_budget_spent = true;
-        holds(world, &faults, &[Edit::Budget]);
+        assert_promises(world, &faults, &[Edit::Budget]);
     }
 }
 
 #[test]
 fn a_planted_bug_of_the_drain_shows_with_the_workload_that_it_needs() {
     let check_with = |bug, workload: Workload, walks| {
-        let mut world = fleet(&["a", "b"], Good, 1, 1).running(workload);
+        let mut world = fleet(&["a", "b"], Good, 1, 1).with_workload(workload);
         world.bug = Some(bug);
         check(world, &[], &[Edit::Budget], walks)
     };
@@ -341,7 +354,7 @@ fn a_planted_bug_of_the_drain_shows_with_the_workload_that_it_needs() {
     }
 }
 
-/// `WALKS` asks for more, and `SEED` for another first one.
+/// The environment variable `WALKS` sets the number of walks. With it, `SEED` sets the first seed.
 #[test]
 fn they_hold_on_random_walks_with_many_faults() {
     let setting = |name| {
@@ -353,8 +366,8 @@ fn they_hold_on_random_walks_with_many_faults() {
         Some(count) => Vec::from_iter((setting("SEED").unwrap_or(0)..).take(count as usize)),
         None => sweep::sample(0..1500, 90),
     };
-    let tell = |seed| Some(format!("seed {seed}: {}", walk_anywhere(seed).err()?));
-    let broken: Vec<_> = seeds.into_iter().filter_map(tell).collect();
+    let failure_of = |seed| Some(format!("seed {seed}: {}", walk_random_fleet(seed).err()?));
+    let broken: Vec<_> = seeds.into_iter().filter_map(failure_of).collect();
     assert!(broken.is_empty(), "{}", broken.concat());
 }
 

@@ -1,4 +1,4 @@
-//! All that can happen next: a node's own step, or a fault.
+//! The moves that lead from one state to the next: a node's step, a fault, or an edit.
 
 use std::rc::Rc;
 
@@ -15,59 +15,80 @@ use crate::image::Verified;
 use crate::release::{Spec, Tag, VersionRef};
 use crate::rollout::{Action, Call, Outcome};
 
+/// One thing that can happen next. Each `usize` is the index of a node.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Move {
+    /// The node takes its next action, and makes the reads for the one after that.
     Step(usize),
     Fault(usize, Fault),
     Edit(Edit),
 }
 
-/// What befalls one node.
+/// Something that goes wrong on one node, or that a person does to it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
-    /// The others act between two of its reads, after so many.
+    /// The node takes a step but stops after this many reads, so that other nodes can act before it
+    /// makes the rest.
     SlowRead(usize),
     /// A request takes effect, and its answer is lost.
     LostAnswer,
-    /// The apiserver is away for as long as the node tries.
+    /// The apiserver cannot be reached during the node's next request, or while its gates run.
     Unreachable,
+    /// The slotup process dies and is started again, which loses its pass.
     Crash,
+    /// The board reboots without warning.
     PowerCut,
-    /// U-Boot cannot load the good slot, and tries the other.
+    /// U-Boot cannot load the good slot, and boots the spare one, which is staged or bad.
     LoadErrors,
-    /// Its kubelet stops, or starts again.
+    /// The kubelet stops, or starts again if it had stopped.
     Dies,
+    /// A person switches the hold on, or off if it was on.
     Hold,
+    /// A person runs `slotup confirm` during a trial.
     Confirm,
+    /// A person runs `slotup rollback`, and reboots the board if that is needed.
     Rollback,
+    /// A person installs `Image::Custom` and reboots the board.
     Install,
-    /// An admin cordons it, or uncordons it and pods land.
+    /// An admin cordons the node. If it was cordoned, the admin uncordons it and it gets pods
+    /// again.
     Cordon,
+    /// An admin removes slotup's labels from the Node.
     LabelsRemoved,
+    /// An admin ends a halt by deleting the failed lock of a node that is back in service.
     FailedLockDeleted,
 }
 
-/// What befalls the cluster.
+/// A change that concerns the whole fleet. "The OSUpgrade" is the oldest one, if there are two.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Edit {
+    /// The OSUpgrade's catalog changes, and names this image as the stable one.
     Catalog(Image),
+    /// The OSUpgrade gets a new `retryNonce`.
     Nonce,
+    /// The OSUpgrade is paused, or resumed if it was paused.
     Pause,
-    /// The version is one that the catalog does not have, or is corrected.
+    /// The OSUpgrade asks for a version that the catalog does not have, or that typo is corrected.
     Typo,
+    /// The OSUpgrade is deleted.
     Delete,
-    /// It is deleted, and applied again.
+    /// The OSUpgrade is deleted and applied again, which gives it a new UID.
     Replace,
-    /// A newer OSUpgrade gives the first node another image.
+    /// A newer OSUpgrade selects only the first node, and asks for `Image::Good`.
     Rival,
-    /// A newer one sends nodes that have finished back.
+    /// A newer OSUpgrade sends the updated nodes back to the old version. If they obeyed, the two
+    /// OSUpgrades would undo each other for ever.
     Circle,
+    /// kubeadm begins to fail, or works again.
     Kubeadm,
+    /// The `pre-reboot` hooks begin to fail, or pass again.
     Hooks,
+    /// The disruption budgets run out of replicas to spare, or have some again.
     Budget,
 }
 
-/// `None` if the move is not possible now.
+/// Returns the state after a move, or `None` if the move is not possible in `world`. Fails if the
+/// move breaks a promise.
 pub fn make(world: &World, which: Move) -> Result<Option<World>, String> {
     match which {
         Move::Step(node) if world.in_stride.is_some_and(|other| other != node) => return Ok(None),
@@ -84,9 +105,9 @@ pub fn make(world: &World, which: Move) -> Result<Option<World>, String> {
         Move::Step(node) => stride(&mut next, node)?,
         Move::Fault(node, fault) => {
             next.in_stride.take_if(|&mut busy| busy == node);
-            befall(&mut next, node, fault)?
+            apply_fault(&mut next, node, fault)?
         }
-        Move::Edit(edit) => change(&mut next, edit).is_some(),
+        Move::Edit(edit) => apply_edit(&mut next, edit).is_some(),
     };
     if !is_possible {
         return Ok(None);
@@ -101,7 +122,8 @@ pub fn make(world: &World, which: Move) -> Result<Option<World>, String> {
     Ok(Some(next))
 }
 
-/// One step or, once no fault can come between them, all of a stride.
+/// Lets the node take one step. If no fault is left that could come between two steps, the node
+/// takes the rest of its stride too. Returns whether it had anything to do.
 fn stride(world: &mut World, node: usize) -> Result<bool, String> {
     for _ in 0..MOST_STEPS {
         let boots = world.members[node].boots;
@@ -119,7 +141,8 @@ fn stride(world: &mut World, node: usize) -> Result<bool, String> {
     Err("7: a node never waits".into())
 }
 
-/// Takes the action that was decided, and makes the reads for the next one.
+/// Takes the action that the node has decided on, or wakes the node if it is idle. Then makes up to
+/// `reads` reads for the next action. Returns whether anything has happened.
 pub fn step(world: &mut World, node: usize, reads: usize) -> Result<bool, String> {
     match world.pending(node) {
         Some(action) if !is_read(&action) => agent::act(world, node, &action, None)?,
@@ -142,7 +165,8 @@ fn is_read(action: &Action) -> bool {
     )
 }
 
-fn befall(world: &mut World, node: usize, fault: Fault) -> Result<bool, String> {
+/// Applies a `fault` to the node. Returns whether that fault is possible in this state.
+fn apply_fault(world: &mut World, node: usize, fault: Fault) -> Result<bool, String> {
     let call = world
         .pending(node)
         .filter(|action| matches!(**action, Action::Call(_) | Action::TryCall(_)));
@@ -170,7 +194,8 @@ fn befall(world: &mut World, node: usize, fault: Fault) -> Result<bool, String> 
             let outcome = gates::run(world, node, &action, true);
             let is_by_hook =
                 matches!(&outcome, Outcome::Verdict(Err(it)) if it.why != Why::Apiserver);
-            // A hook that fails comes before the apiserver, so the fault would change nothing.
+            // The hooks are probed before the apiserver. If one of them fails, this fault would
+            // change nothing.
             if is_by_hook || world.is_overtaken(node, &action) {
                 return Ok(false);
             }
@@ -208,15 +233,17 @@ fn befall(world: &mut World, node: usize, fault: Fault) -> Result<bool, String> 
             Rc::make_mut(&mut world.cluster.locks).retain(|other| *other != lock);
             world
                 .witness
-                .lift(|image| image.digest().to_string() == lock.spec.checksum);
+                .end_halts(|image| image.digest().to_string() == lock.spec.checksum);
         }
         (Fault::LostAnswer | Fault::Unreachable, None) => return Ok(false),
-        _ => return Ok(at_the_board(world, node, fault).is_some()),
+        _ => return Ok(apply_to_board(world, node, fault).is_some()),
     }
     Ok(true)
 }
 
-fn at_the_board(world: &mut World, node: usize, fault: Fault) -> Option<()> {
+/// Applies a command at the console, or `Fault::LoadErrors`. Returns `None` if the state of the
+/// board does not allow it.
+fn apply_to_board(world: &mut World, node: usize, fault: Fault) -> Option<()> {
     let member = world.member(node);
     let (running, spare) = (member.running(), member.running().other());
     let board = &mut member.board;
@@ -263,7 +290,8 @@ fn at_the_board(world: &mut World, node: usize, fault: Fault) -> Option<()> {
     Some(())
 }
 
-pub fn change(world: &mut World, edit: Edit) -> Option<()> {
+/// Applies an `edit`. Returns `None` if that edit is not possible in this state.
+pub fn apply_edit(world: &mut World, edit: Edit) -> Option<()> {
     let (offers, first_node) = (&mut world.cluster.offers, &world.cluster.nodes[0].name);
     let is_alone = offers.len() == 1 && offers[0].upgrade.name == "first";
     let mut edit_spec = |edit: fn(&mut Spec)| {

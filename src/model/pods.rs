@@ -9,12 +9,12 @@ use crate::cluster::{Claim, Pod, Volume};
 pub enum Workload {
     /// One pod with a volume.
     Single,
-    /// An application with a volume, and the storage pod that serves it. The storage pod's
-    /// budget refuses until the application's pod has gone. A DaemonSet has two claims: one on
-    /// NFS, which is never attached, and one that is.
+    /// An application with a volume, and the storage pod that serves it. The storage pod cannot be
+    /// evicted until the application's pod has gone. There is also a DaemonSet's pod with two
+    /// claims: one on NFS, which is never attached, and one that is attached.
     Storage,
-    /// Two unready pods and a Ready one of one controller, of which one is refused at first.
-    /// The pod of a finished Job has a finalizer that nobody removes.
+    /// Three pods of one controller, of which one is Ready. The two unready ones cannot be evicted
+    /// in the same round. There is also a finished Job's pod, with a finalizer that nobody removes.
     Siblings,
     /// Two pods whose controller starts them on this node again.
     Pinned,
@@ -35,7 +35,7 @@ fn claim(name: &str) -> Volume {
     Volume::Claimed(Claim { namespace, name })
 }
 
-/// The name of a claim's volume in `volumesInUse`.
+/// Returns the name of a claim's volume in `volumesInUse`, or `None` if it is never attached.
 pub fn attached_name(claim: &Claim) -> Option<String> {
     Some(claim.name.clone()).filter(|name| name != NFS)
 }
@@ -94,7 +94,7 @@ impl Pods {
             .collect()
     }
 
-    /// Whether the pod's eviction is refused. With `is_budget_spent`, no replica elsewhere is
+    /// Whether the pod's eviction is refused. If `is_budget_spent`, the other nodes have no replica
     /// to spare, so the last Ready pod of each controller has to stay.
     fn refuses(&self, pod: &Pod, is_budget_spent: bool) -> bool {
         let serves = |other: &&Pod| other.is_ready && !other.is_terminating;
@@ -105,7 +105,7 @@ impl Pods {
         };
         let is_needed =
             belongs_to(pod, STORAGE) && self.0.iter().any(|it| belongs_to(it, APPLICATION));
-        // Of the unready siblings, one is let go in each round.
+        // Only one of a controller's unready pods can be evicted in each round.
         let has_to_queue =
             !pod.is_ready && siblings().any(|other| !other.is_ready && other.is_terminating);
         is_needed
@@ -113,7 +113,8 @@ impl Pods {
             || pod.is_ready && is_budget_spent && siblings().filter(serves).count() < 2
     }
 
-    /// Returns the refusals by the pods' UIDs. With `is_all_or_none`, one refusal stops all.
+    /// Evicts the `asked` pods, and returns the refusals by the pods' UIDs. If `is_all_or_none`,
+    /// one refusal keeps all pods from being evicted.
     pub fn evict(
         &mut self,
         asked: &[Pod],
@@ -139,8 +140,8 @@ impl Pods {
         refusals
     }
 
-    /// The kubelet ends the evicted pods, and the pinned ones are started again. Returns
-    /// whether any has ended.
+    /// Ends the evicted pods, as the kubelet would, and replaces the pinned ones with new pods.
+    /// Returns whether any pod has ended.
     pub fn end_evicted(&mut self) -> bool {
         let is_ending = |pod: &Pod| pod.is_terminating && !pod.has_ended;
         let has_any = self.0.iter().any(is_ending);
@@ -164,15 +165,16 @@ impl Pods {
             .for_each(|(number, pod)| pod.uid = format!("{PINNED} {number}"));
     }
 
-    /// Whether a reboot would end a pod that had to be evicted first. Pinned pods always come
-    /// back, so they count only until the budget has let all of them go.
-    pub fn has_tenant(&self, were_pinned_let_go: bool) -> bool {
+    /// Whether a reboot would end a pod that has to be evicted first. Pinned pods always come back,
+    /// so they count only until all of them have been evicted together.
+    pub fn has_pod_to_evict(&self, were_pinned_evicted: bool) -> bool {
         let may_stay = |pod: &Pod| {
-            pod.is_node_bound || pod.has_ended || belongs_to(pod, PINNED) && were_pinned_let_go
+            pod.is_node_bound || pod.has_ended || belongs_to(pod, PINNED) && were_pinned_evicted
         };
         !self.0.iter().all(may_stay)
     }
 
+    /// Whether all pods are pinned ones that have been evicted.
     pub fn are_pinned_leaving(&self) -> bool {
         self.0
             .iter()

@@ -1,8 +1,11 @@
-//! The promises of docs/rollouts.md, checked against what is true and not
-//! against what a node believes.
+//! Checks the promises of docs/rollouts.md against what is true, and not against what a node
+//! believes.
 //!
-//! No node can know what happened after its last read. So an action breaks a
-//! promise if an objection to it has stood all the time since the node's step before.
+//! No node can know what has happened since its last read. So an action breaks a promise only if an
+//! objection to it has held all the time since the node's previous action.
+//!
+//! The text of each broken promise begins with that promise's number. The `note_` functions record
+//! events in the witness.
 
 use super::bugs::Bug;
 use super::cluster::{Image, Offer};
@@ -16,6 +19,8 @@ use crate::release::Tag;
 use crate::rollout::{Action, Call, Change, Ending, Hooks};
 use crate::slot::Slot;
 
+/// Returns the tags of the OSUpgrade and of its `retryNonce`. If either changes, a failed image may
+/// be tried again.
 fn attempt(offer: &Offer) -> (Tag, Tag) {
     (
         offer.upgrade.tag,
@@ -23,17 +28,21 @@ fn attempt(offer: &Offer) -> (Tag, Tag) {
     )
 }
 
-pub fn holds(lock: &&Lock) -> bool {
+/// Whether the lock stands for a node's turn. A failed lock does so only while its holder is still
+/// out of service.
+pub fn is_held(lock: &&Lock) -> bool {
     !lock.spec.failed || lock.is_still_down
 }
 
+/// Whether the running image was installed for an OSUpgrade in the cluster.
 pub fn is_by_cluster(board: &State) -> bool {
     board
         .running_record()
         .is_some_and(|record| record.by == Some(Requester::Cluster))
 }
 
-/// The image in `slot` has failed, or a person has left it.
+/// Records that the image in `slot` has failed, or that a person has rolled it back. That counts
+/// only if the node was Ready before it tried the image, or had completed the image.
 pub fn note_failure(world: &mut World, node: usize, slot: Slot) {
     let (image, history) = (
         world.members[node].image_in(slot),
@@ -63,8 +72,9 @@ pub fn note_failure(world: &mut World, node: usize, slot: Slot) {
     }
 }
 
-/// A rollback from a completed image is known only by the node's label and its
-/// record, until the node reaches the cluster.
+/// Forgets the node's unreported failures, unless it is in the middle of an update. Only the Node's
+/// label and the slot record show a rollback from a completed image, so the node cannot report one
+/// after either is lost.
 pub fn note_evidence_lost(world: &mut World, node: usize) {
     if !world.witness.nodes[node].is_down {
         world
@@ -74,7 +84,8 @@ pub fn note_evidence_lost(world: &mut World, node: usize) {
     }
 }
 
-/// A person goes back to the image in `slot`, before the cluster has heard that they left it.
+/// Forgets an unreported failure of the image in `slot`, because a person has gone back to that
+/// image.
 pub fn note_return(world: &mut World, node: usize, slot: Slot) {
     let image = world.members[node].image_in(slot);
     let failures = &mut world.witness.failures;
@@ -82,7 +93,7 @@ pub fn note_return(world: &mut World, node: usize, slot: Slot) {
         .retain(|failure| failure.is_known || (failure.node, Some(failure.image)) != (node, image));
 }
 
-/// One that leads back into the image that soaks is a failure.
+/// Records a failure if the node is soaking an image, and is about to reboot into that same image.
 pub fn note_reboot(world: &mut World, node: usize) {
     let member = world.members[node].clone();
     let is_soaking = |lock: &Lock| lock.soak.is_some() && !lock.spec.failed;
@@ -93,11 +104,14 @@ pub fn note_reboot(world: &mut World, node: usize) {
     }
 }
 
+/// Records that the node has been changed. In the middle of an update for the cluster, it then
+/// needs a final check.
 pub fn note_change(world: &mut World, node: usize) {
     let history = &mut world.witness.nodes[node];
     history.is_unchecked = history.is_down && is_by_cluster(&world.members[node].board);
 }
 
+/// Returns what speaks against taking the node down at this moment.
 fn objections(world: &World, node: usize) -> Objections {
     let (cluster, member, me) = (
         &world.cluster,
@@ -151,7 +165,7 @@ fn objections(world: &World, node: usize) -> Objections {
             !other.is_ready
                 && (is_peer || is_selected && (!other.is_cordoned || other.is_control_plane()))
         }),
-        holders: set(&|other| cluster.locks_of(other).any(|lock| holds(&lock))),
+        holders: set(&|other| cluster.locks_of(other).any(|lock| is_held(&lock))),
         others: flags
             .iter()
             .filter(|(_, is_so)| *is_so)
@@ -164,7 +178,7 @@ fn has_live_lock(world: &World, node: usize) -> bool {
     world.cluster.locks_of(node).any(|lock| !lock.spec.failed)
 }
 
-/// Whether its gates would pass.
+/// Whether the node's gates would pass.
 pub fn works(world: &World, node: usize) -> bool {
     let member = &world.members[node];
     !member.is_dead
@@ -174,14 +188,17 @@ pub fn works(world: &World, node: usize) -> bool {
             .is_some_and(Image::fails_its_gates)
 }
 
-fn check_room(world: &World, node: usize, stood: Objections) -> Result<(), String> {
-    let down = (stood.not_ready | stood.holders).count_ones() as usize;
-    let is_up = stood.others & WAS_READY != 0
+/// Checks the first promise for a node that is about to go down, given the `lasting` objections.
+/// The node needs a lock, and a control plane needs the other control planes to be Ready. Unless
+/// the node is down already, fewer than `maxUnavailable` others may be down.
+fn check_room(world: &World, node: usize, lasting: Objections) -> Result<(), String> {
+    let down = (lasting.not_ready | lasting.holders).count_ones() as usize;
+    let is_up = lasting.others & WAS_READY != 0
         && !world.witness.nodes[node].is_down
         && !world.members[node].board.is_kubeadm_due()
         && works(world, node);
     let lacks_peer = |other: usize| {
-        stood.not_ready & 1 << other != 0 && world.cluster.nodes[other].is_control_plane()
+        lasting.not_ready & 1 << other != 0 && world.cluster.nodes[other].is_control_plane()
     };
     let lacks_quorum =
         world.cluster.nodes[node].is_control_plane() && (0..world.members.len()).any(lacks_peer);
@@ -193,7 +210,8 @@ fn check_room(world: &World, node: usize, stood: Objections) -> Result<(), Strin
     )
 }
 
-/// Called just before `action` takes effect.
+/// Checks that the node may take `action`, and records it in the witness. This is called just
+/// before the action takes effect.
 pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(), String> {
     let (history, member) = (
         world.witness.nodes[node].clone(),
@@ -201,7 +219,7 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
     );
     let is_current = !world.is_overtaken(node, action);
     let running = member.image_in(member.running());
-    let owes_soak = history.owes_soak
+    let is_soak_pending = history.is_soak_pending
         && is_current
         && is_by_cluster(&member.board)
         && history.armed.map(|armed| armed.0) == running;
@@ -216,11 +234,12 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
         ),
     };
     broken_if(
-        owes_soak && is_done,
+        is_soak_pending && is_done,
         "6: an image is completed with no soak",
     )?;
     match action {
-        // From here on its failure counts, and under this nonce.
+        // The node begins a soak. From here on a failure of its image counts, under the nonce in
+        // this lock.
         Action::Call(Call::StoreLock(lock)) | Action::TryCall(Call::StoreLock(lock))
             if lock.soak.is_some() && !lock.spec.failed =>
         {
@@ -236,7 +255,7 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
             match works(world, node) && running != Some(Image::Fading) {
                 true => {
                     let witness = &mut world.witness;
-                    witness.nodes[node].owes_soak = false;
+                    witness.nodes[node].is_soak_pending = false;
                     witness
                         .soaked
                         .extend(running.filter(|image| !witness.soaked.contains(image)));
@@ -266,25 +285,25 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
                 world.do_hooks_refuse && member.pass.facts.findings.verified.is_some();
         }
         Action::Record(Change::Arm(target, _)) if is_current => {
-            let (stood, image) = (
+            let (lasting, image) = (
                 history.since_step,
                 Image::of(target.path[0].checksum).unwrap(),
             );
-            check_room(world, node, stood)?;
-            broken_if(stood.others & HALTED != 0, "3: a halted image is armed")?;
+            check_room(world, node, lasting)?;
+            broken_if(lasting.others & HALTED != 0, "3: a halted image is armed")?;
             broken_if(
-                stood.others & UNWANTED != 0,
+                lasting.others & UNWANTED != 0,
                 "4: an image that is not wanted is armed",
             )?;
             broken_if(
-                stood.others & NOT_EMPTY != 0,
+                lasting.others & NOT_EMPTY != 0,
                 "5: a node that is not empty is armed",
             )?;
             let was_ready = history.was_ready_at_lock;
             let attempt = target.request.upgrade.zip(target.request.nonce).unwrap();
             let history = &mut world.witness.nodes[node];
             (history.armed, history.is_down) = (Some((image, attempt, was_ready)), true);
-            history.owes_soak = true;
+            history.is_soak_pending = true;
         }
         Action::Record(Change::Confirm) if is_current => broken_if(
             running.is_some_and(Image::fails_its_gates),
@@ -317,7 +336,7 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
                 world.cluster.nodes[node].is_control_plane() && !has_lock,
                 "1: kubeadm runs on a control plane without its lock",
             )?;
-            let is_turn = |lock: &Lock| holds(&lock) && lock.name != "control-plane";
+            let is_turn = |lock: &Lock| is_held(&lock) && lock.name != "control-plane";
             broken_if(
                 !world.cluster.locks_of(node).any(is_turn),
                 "1: kubeadm runs on a node that has no turn",
@@ -328,7 +347,8 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
         Action::FinalCheck if is_current && world.bug != Some(Bug::TrustsWithoutProof) => {
             match works(world, node) {
                 true => world.witness.nodes[node].is_unchecked = false,
-                // A crash may lose this verdict, and the next one may be better.
+                // A kubelet that is down does not count as a failure of the image: a crash may lose
+                // this verdict, and the next check may pass.
                 false if !member.is_dead => note_failure(world, node, member.running()),
                 false => {}
             }
@@ -392,7 +412,9 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
     Ok(())
 }
 
-/// Called after every action, and every fault.
+/// Brings the witness up to date, and checks the promises that have to hold in every state. This is
+/// called after every action and every move. `after` holds the node and the action that it has just
+/// taken, if there is one.
 pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result<(), String> {
     let offers = &world.cluster.offers;
     let is_asked = |f: &Failure| {
@@ -406,17 +428,17 @@ pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result
             world.members[node].clone(),
             world.cluster.nodes[node].clone(),
         );
-        let has_lock = world.cluster.locks_of(node).any(|lock| holds(&lock));
+        let has_lock = world.cluster.locks_of(node).any(|lock| is_held(&lock));
         let now = if has_lock {
             objections(world, node)
         } else {
             Objections::default()
         };
         let history = &mut world.witness.nodes[node];
-        for stood in [&mut history.since_lock, &mut history.since_step] {
-            stood.not_ready &= now.not_ready;
-            stood.holders &= now.holders;
-            stood.others &= now.others;
+        for lasting in [&mut history.since_lock, &mut history.since_step] {
+            lasting.not_ready &= now.not_ready;
+            lasting.holders &= now.holders;
+            lasting.others &= now.others;
         }
         match after
             .filter(|(actor, _)| *actor == node)
@@ -441,10 +463,11 @@ pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result
             .was_ready_at_lock
             .take_if(|was_ready| !has_lock || !*was_ready && me.is_ready);
         let asks_soak = |offer: &Offer| {
-            let is_its = |(image, (tag, _), _)| (image, tag) == (offer.image, offer.upgrade.tag);
-            offer.upgrade.soak.is_enabled() && history.armed.is_some_and(is_its)
+            let is_from_offer =
+                |(image, (tag, _), _)| (image, tag) == (offer.image, offer.upgrade.tag);
+            offer.upgrade.soak.is_enabled() && history.armed.is_some_and(is_from_offer)
         };
-        history.owes_soak &= world.cluster.offers.iter().any(asks_soak);
+        history.is_soak_pending &= world.cluster.offers.iter().any(asks_soak);
         history.is_refused &= member.pass.facts.refused.is_some() && after.is_some();
         history.is_unchecked &= is_by_cluster(&member.board)
             && member.board.state_of(member.running()) == Some(SlotState::Good);
@@ -470,7 +493,7 @@ pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result
         away.len() > world.witness.max_unavailable,
         "1: too many nodes are down",
     )?;
-    let tries = |&node: &usize| {
+    let unproven_image = |&node: &usize| {
         let (image, ..) = witness.nodes[node]
             .armed
             .filter(|_| witness.nodes[node].is_down)?;
@@ -479,14 +502,14 @@ pub fn check_state(world: &mut World, after: Option<(usize, &Action)>) -> Result
                 && lock.name.starts_with("reboot")
                 && lock.spec.checksum == image.digest().to_string()
         });
-        let proven = if witness.nodes[node].owes_soak {
+        let proven = if witness.nodes[node].is_soak_pending {
             &witness.soaked
         } else {
             &witness.completed
         };
         (is_open && !proven.contains(&image)).then_some(image)
     };
-    let tried: Vec<_> = away.iter().filter_map(tries).collect();
+    let tried: Vec<_> = away.iter().filter_map(unproven_image).collect();
     let is_twice = |(index, image)| tried[..index].contains(image);
     broken_if(
         tried.iter().enumerate().any(is_twice),

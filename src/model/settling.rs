@@ -1,20 +1,23 @@
-//! The seventh promise: when faults stop, the fleet comes to rest in a true state.
+//! Checks the seventh promise: once faults stop, the nodes become idle and every status is true.
 
 use std::collections::HashSet;
 
 use super::cluster::{Image, Offer};
 use super::common::{MOST_STEPS, broken_if, fingerprint};
-use super::promises::{holds, works};
+use super::promises::{is_held, works};
 use super::world::World;
 use super::{agent, moves, summary};
 use crate::boot::SlotState;
 use crate::cluster::{IMAGE_LABEL, Lock, Node, ProgressPhase, VERSION_LABEL};
 use crate::fault::Reason;
 
+/// A node that reboots more often than this after the last fault is in a reboot loop.
 const MOST_BOOTS: u8 = 6;
 
-/// Ends every fault, lets the nodes take turns, and checks where they come to rest.
-/// `settled` are the states from which they are known to.
+/// Ends every fault, runs the nodes until all are idle, and checks the state that they end in.
+///
+/// `settled` holds the hashes of the states that are known to end well. This function adds to it,
+/// and returns early if it reaches one of them.
 pub fn settle(mut world: World, settled: &mut HashSet<u64>) -> Result<World, String> {
     (
         world.is_kubeadm_broken,
@@ -23,7 +26,7 @@ pub fn settle(mut world: World, settled: &mut HashSet<u64>) -> Result<World, Str
     ) = (false, false, false);
     (world.faults_left, world.in_stride) = (0, None);
     if world.cluster.offers.first().is_some_and(Offer::has_typo) {
-        moves::change(&mut world, moves::Edit::Typo);
+        moves::apply_edit(&mut world, moves::Edit::Typo);
     }
     let nodes = 0..world.members.len();
     let boots: Vec<_> = world.members.iter().map(|member| member.boots).collect();
@@ -33,22 +36,22 @@ pub fn settle(mut world: World, settled: &mut HashSet<u64>) -> Result<World, Str
             world.report_kubelet(node);
         }
     }
-    let (mut passed, mut last_idle) = (Vec::new(), None);
+    let (mut visited, mut last_idle) = (Vec::new(), None);
     for _ in 0..MOST_STEPS {
         let here = fingerprint(&world);
-        passed.push(here);
+        visited.push(here);
         match nodes
             .clone()
             .find(|&node| world.members[node].idle.is_none())
         {
             _ if settled.contains(&here) => {
-                settled.extend(passed);
+                settled.extend(visited);
                 return Ok(world);
             }
             Some(node) => _ = moves::step(&mut world, node, usize::MAX)?,
             None if last_idle.replace(here) == Some(here) => {
-                check_rest(&world)?;
-                summary::check_rest(&world)?;
+                check_idle(&world)?;
+                summary::check_idle(&world)?;
                 settled.insert(here);
             }
             None => {
@@ -66,11 +69,13 @@ pub fn settle(mut world: World, settled: &mut HashSet<u64>) -> Result<World, Str
             return Err("7: a node reboots again and again".into());
         }
     }
-    Err("7: the nodes never come to rest".into())
+    Err("7: the nodes never become idle".into())
 }
 
-/// Called when no fault is left, and no node has anything to do.
-fn check_rest(world: &World) -> Result<(), String> {
+/// Checks a fleet in which no fault is left and no node has anything to do. Each node has to have
+/// released what it held, and its labels and statuses have to be true. A node that cannot finish
+/// its update is exempt.
+fn check_idle(world: &World) -> Result<(), String> {
     let is_stuck = |node: usize| {
         let member = &world.members[node];
         !works(world, node) || member.board.hold && member.board.is_down_for_update()
@@ -83,10 +88,10 @@ fn check_rest(world: &World) -> Result<(), String> {
         })
     {
         let (me, offer) = (&world.cluster.nodes[node], world.cluster.offer_for(node));
-        let is_restless = !member.pass.facts.has_failed()
+        let wakes_again = !member.pass.facts.has_failed()
             && member.pass.facts.findings.problem().is_none()
             && agent::wake(&mut world.clone(), node);
-        broken_if(is_restless, "7: a node makes one pass after another")?;
+        broken_if(wakes_again, "7: a node makes one pass after another")?;
         let is_asked = |lock: &Lock| {
             world
                 .cluster
@@ -99,7 +104,7 @@ fn check_rest(world: &World) -> Result<(), String> {
             || world
                 .cluster
                 .locks_of(node)
-                .any(|lock| holds(&lock) || !is_asked(lock));
+                .any(|lock| is_held(&lock) || !is_asked(lock));
         broken_if(is_left, "7: a cordon, a lock or a baseline is left")?;
 
         let (running, version) = (
@@ -126,8 +131,8 @@ fn check_rest(world: &World) -> Result<(), String> {
             let status = member
                 .statuses
                 .iter()
-                .find(|said| said.upgrade == other.upgrade.tag);
-            let status = status.map(|said| (said.phase, said.reason));
+                .find(|reported| reported.upgrade == other.upgrade.tag);
+            let status = status.map(|reported| (reported.phase, reported.reason));
             if offer.is_none_or(|offer| offer.upgrade != other.upgrade) {
                 broken_if(
                     status.is_some_and(|(phase, _)| !phase.is_final()),
@@ -139,9 +144,9 @@ fn check_rest(world: &World) -> Result<(), String> {
                 .map_or(other.image.version() == version.to_string(), |image| {
                     image == other.image
                 });
-            let (cluster, inside) = (&world.cluster, version.kubernetes());
-            let is_ahead = cluster.version.is_some() && cluster.version < inside;
-            let is_led =
+            let (cluster, kubernetes) = (&world.cluster, version.kubernetes());
+            let is_ahead = cluster.version.is_some() && cluster.version < kubernetes;
+            let is_cluster_upgraded =
                 cluster.version.is_none() || cluster.version >= other.image.version().parse().ok();
             let is_true = match status {
                 Some((ProgressPhase::Completed, _)) => {
@@ -150,10 +155,11 @@ fn check_rest(world: &World) -> Result<(), String> {
                 Some((_, Some(Reason::Held))) => member.board.hold,
                 Some((_, Some(Reason::Paused))) => other.upgrade.spec.as_ref().unwrap().paused,
                 Some((_, Some(Reason::AlreadyNewer))) => {
-                    running == Some(Image::Custom) || cluster.control_planes[node] > inside
+                    running == Some(Image::Custom) || cluster.control_planes[node] > kubernetes
                 }
-                // Each control plane has to give its own reason for not going first.
-                Some((_, Some(Reason::VersionSkew))) if is_ahead || !is_led => {
+                // Only a worker may end up waiting for the cluster's version. A control plane could
+                // upgrade the cluster itself, so it needs another reason.
+                Some((_, Some(Reason::VersionSkew))) if is_ahead || !is_cluster_upgraded => {
                     !me.is_control_plane()
                 }
                 Some((_, Some(Reason::Superseded))) => world.cluster.offers.len() > 1,
@@ -164,7 +170,7 @@ fn check_rest(world: &World) -> Result<(), String> {
                 Some((ProgressPhase::Pending, Some(reason))) => reason.is_waiting() && is_halted,
                 _ => false,
             };
-            broken_if(!is_true, &format!("7: {} rests as {status:?}", me.name))?;
+            broken_if(!is_true, &format!("7: {} ends up as {status:?}", me.name))?;
         }
     }
     Ok(())

@@ -1,17 +1,18 @@
-//! The status of each OSUpgrade, as the real function makes it of the model's objects.
+//! Checks the status of each OSUpgrade, which the real `status::summary` computes from the model's
+//! objects.
 
 use std::time::{Duration, SystemTime};
 
 use super::cluster::Offer;
 use super::common::broken_if;
-use super::world::{Said, World};
+use super::world::{ReportedStatus, World};
 use crate::cluster::{PeerStatus, Peers, ProgressPhase, RolloutState, Summary};
 use crate::status::summary::{self, Census};
 
 /// Returns what the node has last reported to the OSUpgrade of `offer`.
-pub fn said<'a>(world: &'a World, node: usize, offer: &Offer) -> Option<&'a Said> {
+pub fn last_report<'a>(world: &'a World, node: usize, offer: &Offer) -> Option<&'a ReportedStatus> {
     let mut statuses = world.members[node].statuses.iter();
-    statuses.find(|said| said.upgrade == offer.upgrade.tag)
+    statuses.find(|reported| reported.upgrade == offer.upgrade.tag)
 }
 
 /// Calls `read` with the census that a node would take for `offer` at the time `now`.
@@ -23,15 +24,18 @@ pub fn with_census<T>(
 ) -> T {
     let nodes = &world.cluster.nodes;
     let status = |node: usize| {
-        let said = said(world, node, offer)?;
-        let (next, current) = said.halted.clone().unwrap_or_default();
+        let reported = last_report(world, node, offer)?;
+        let (next, current) = reported.halted.clone().unwrap_or_default();
         Some(PeerStatus {
             node: nodes[node].name.clone(),
             upgrade_uid: offer.upgrade.uid.clone(),
-            generation: said.generation?,
-            phase: Some(said.phase),
-            reason: said.reason.map(|it| format!("{it:?}")).unwrap_or_default(),
-            target: said.target.clone(),
+            generation: reported.generation?,
+            phase: Some(reported.phase),
+            reason: reported
+                .reason
+                .map(|it| format!("{it:?}"))
+                .unwrap_or_default(),
+            target: reported.target.clone(),
             next,
             current,
             ..PeerStatus::default()
@@ -55,7 +59,8 @@ fn summarize(world: &World, offer: &Offer) -> Summary {
     })
 }
 
-/// In every state: `Ready` is never early.
+/// Checks that the first OSUpgrade is not `Ready` before all of its nodes have finished. This has
+/// to hold in every state.
 pub fn check_ready(world: &World) -> Result<(), String> {
     let nodes = 0..world.members.len();
     let Some(offer) = world
@@ -66,8 +71,9 @@ pub fn check_ready(world: &World) -> Result<(), String> {
     else {
         return Ok(());
     };
-    // Most states are far from it, and a summary takes time.
-    let has_ended = |node| said(world, node, offer).is_some_and(|said| said.phase.is_final());
+    // Computing a summary is slow, so it is skipped while several nodes have no final status.
+    let has_ended =
+        |node| last_report(world, node, offer).is_some_and(|reported| reported.phase.is_final());
     if nodes.clone().filter(|&node| !has_ended(node)).count() > 1 {
         return Ok(());
     }
@@ -77,12 +83,12 @@ pub fn check_ready(world: &World) -> Result<(), String> {
             .running_version()
             .unwrap()
             .to_string();
-        let is_its = world
+        let follows_offer = world
             .cluster
             .offer_for(node)
-            .is_some_and(|its| its.upgrade == offer.upgrade);
+            .is_some_and(|own| own.upgrade == offer.upgrade);
         let mut locks = world.cluster.locks_of(node);
-        is_its && (offer.has_typo() || *version < *offer.image.version())
+        follows_offer && (offer.has_typo() || *version < *offer.image.version())
             || locks.any(|lock| !lock.spec.failed && lock.spec.upgrade_uid == offer.upgrade.uid)
     };
     broken_if(
@@ -92,8 +98,9 @@ pub fn check_ready(world: &World) -> Result<(), String> {
     )
 }
 
-/// At rest: it is `Ready` if all have finished, and `Stalled` by a node that has failed.
-pub fn check_rest(world: &World) -> Result<(), String> {
+/// Checks the summaries of an idle fleet. An OSUpgrade has to be `Ready` if all of its nodes have
+/// finished. If one has failed or is halted, it has to be `Stalled` and name a node.
+pub fn check_idle(world: &World) -> Result<(), String> {
     use ProgressPhase::{Completed, Failed, Skipped};
     for offer in &world.cluster.offers {
         let (nodes, selector) = (
@@ -101,8 +108,10 @@ pub fn check_rest(world: &World) -> Result<(), String> {
             offer.upgrade.selector.as_ref().unwrap(),
         );
         let selected = || (0..nodes.len()).filter(|&node| selector.matches(&nodes[node].labels));
-        let phase = |node| said(world, node, offer).map(|said| said.phase);
-        let is_halted = |node| said(world, node, offer).is_some_and(|said| said.halted.is_some());
+        let phase = |node| last_report(world, node, offer).map(|reported| reported.phase);
+        let is_halted = |node| {
+            last_report(world, node, offer).is_some_and(|reported| reported.halted.is_some())
+        };
         let expected = match () {
             _ if selected().any(|node| phase(node) == Some(Failed) || is_halted(node)) => {
                 RolloutState::Stalled
@@ -124,7 +133,7 @@ pub fn check_rest(world: &World) -> Result<(), String> {
             .any(|node| condition.message.contains(&format!("{}:", node.name)));
         broken_if(
             condition.status != "True" || expected == RolloutState::Stalled && !names_a_node,
-            &format!("7: {} rests as {condition:?}", offer.upgrade.name),
+            &format!("7: {} ends up as {condition:?}", offer.upgrade.name),
         )?;
     }
     Ok(())

@@ -1,4 +1,5 @@
-//! The state of a fleet in miniature. Each node's pass and slot records are the real ones.
+//! The state of the simulated fleet. Each node's pass and slot records have the product's own
+//! types.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
@@ -19,7 +20,8 @@ use crate::rollout::{self, Action, Fact, Pass, Setup, Subject, still_holds};
 use crate::slot::{PerSlot, Slot};
 use crate::source::UpgradeOrigin;
 
-/// Returns the real decision. That is pure, so the model remembers it for each pass.
+/// Returns the action that `rollout::decide` chooses. That function is pure, so its results are
+/// cached.
 pub fn decide(pass: &Pass) -> Rc<Action> {
     thread_local!(static KNOWN: RefCell<HashMap<u64, Rc<Action>>> = RefCell::default());
     KNOWN.with_borrow_mut(|known| {
@@ -30,35 +32,47 @@ pub fn decide(pass: &Pass) -> Rc<Action> {
     })
 }
 
+/// One state of the model. Everywhere in the model, a node is identified by its index in `members`.
 #[derive(Clone, Hash)]
 pub struct World {
     pub cluster: Cluster,
     pub members: Vec<Rc<Member>>,
     pub witness: Witness,
+    /// Whether kubeadm and its preflight checks fail, on every node.
     pub is_kubeadm_broken: bool,
+    /// Whether the `pre-reboot` hooks fail, on every node.
     pub do_hooks_refuse: bool,
+    /// How many more faults and edits may happen.
     pub faults_left: u8,
-    /// No other node acts until this one waits, reboots or reaches for a lock.
+    /// The node that is in the middle of a stride. No other node takes a step until that has ended.
     pub in_stride: Option<usize>,
+    /// Whether the nodes act in strides, which leaves fewer orders of steps to explore. A *stride*
+    /// is a series of steps of one node. It ends when the node becomes idle or reboots, or is about
+    /// to create a lock or to soak.
     pub takes_strides: bool,
+    /// The planted bug, which all nodes have.
     pub bug: Option<Bug>,
 }
 
+/// One node's board, and the slotup process on it. Its Node object is in `Cluster::nodes`.
 #[derive(Clone)]
 pub struct Member {
+    /// The true state of the board. The copy in the facts of `pass` may be stale.
     pub board: State,
     pub pass: Pass,
-    /// It waits or rests, and watches what it has forgotten for that.
+    /// What the node is watching, if it is waiting or has ended its pass.
     pub idle: Option<Idle>,
+    /// How often the board has rebooted.
     pub boots: u8,
-    /// Its kubelet does not report, whatever it boots.
+    /// Whether the kubelet is down, so that the Node is NotReady whichever image the board boots.
     pub is_dead: bool,
-    /// A brittle image has broken.
+    /// Whether the running image, which is `Brittle` or `Fading`, has begun to fail its gates.
     pub is_broken: bool,
-    /// What each OSUpgrade was last told.
-    pub statuses: Vec<Said>,
-    /// Most moves leave a member as it is, so these are worked out once.
+    /// What the node has last reported for each OSUpgrade, sorted by the OSUpgrade's tag.
+    pub statuses: Vec<ReportedStatus>,
+    /// The cached hash of this member. Most moves leave a member as it is.
     fingerprint: OnceCell<u64>,
+    /// The cached decision for `pass`.
     decision: OnceCell<Rc<Action>>,
 }
 
@@ -72,19 +86,24 @@ impl Hash for Member {
     }
 }
 
-/// As much of a progress object as a summary goes by.
+/// The fields of a progress object that the summary depends on.
 #[derive(Clone, Hash)]
-pub struct Said {
+pub struct ReportedStatus {
     pub upgrade: Tag,
+    /// The generation of the OSUpgrade that this status is about.
     pub generation: Option<i64>,
     pub phase: ProgressPhase,
     pub reason: Option<Reason>,
+    /// The version that the node is to reach in the end.
     pub target: Option<Version>,
-    /// The next version and the running one. Only a node that waits for a halt gives these, since
-    /// the others would multiply the states.
+    /// The next version on the upgrade path and the running version, if the node waits because of a
+    /// halt. They are left out in other cases, where they would only multiply the states.
     pub halted: Option<(Option<Version>, Option<Version>)>,
 }
 
+/// The state of an idle node: the `Wait` or `End` action that made it idle, the subjects that it
+/// watches, and the generations of the OSUpgrades that it had read by then. The node forgets the
+/// watched facts, and reads them afresh in `agent::wake`.
 #[derive(Clone)]
 pub struct Idle(pub Rc<Action>, pub Vec<Subject>, pub Option<Generations>);
 
@@ -92,7 +111,8 @@ pub struct Idle(pub Rc<Action>, pub Vec<Subject>, pub Option<Generations>);
 pub type Generations = Vec<(Tag, i64)>;
 
 impl Hash for Idle {
-    /// A message names who held the locks at first, which changes nothing.
+    /// Leaves out the message of a wait. That may name the nodes that held the locks when the wait
+    /// began, which has no effect on what happens next.
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.2.hash(state);
         match &*self.0 {
@@ -103,6 +123,7 @@ impl Hash for Idle {
 }
 
 impl Member {
+    /// Returns the image in `slot`, or `None` if the slot is empty or holds the factory image.
     pub fn image_in(&self, slot: Slot) -> Option<Image> {
         Image::of(self.board.records[slot].as_ref()?.digest?)
     }
@@ -113,7 +134,8 @@ impl Member {
 }
 
 impl World {
-    /// A node whose name begins with `cp` is a control plane.
+    /// Returns a fleet whose nodes all run the factory image from slot a. A node whose name begins
+    /// with `cp` is a control plane.
     pub fn new(names: &[&str], offer: Offer, has_kubeadm: bool) -> Self {
         let factory = Record {
             version: Image::Old.version().parse().ok(),
@@ -174,7 +196,7 @@ impl World {
                 nodes: names.iter().map(node).collect(),
                 workload: Workload::Single,
                 pods: vec![Rc::default(); names.len()],
-                were_pinned_let_go: vec![false; names.len()],
+                were_pinned_evicted: vec![false; names.len()],
                 locks: Rc::default(),
                 offers: vec![offer.clone()],
                 is_budget_spent: false,
@@ -200,13 +222,15 @@ impl World {
         world
     }
 
-    pub fn running(mut self, workload: Workload) -> Self {
+    /// Replaces the pods of every node with those of `workload`.
+    pub fn with_workload(mut self, workload: Workload) -> Self {
         self.cluster.workload = workload;
         (0..self.members.len()).for_each(|node| self.cluster.start_pods(node));
         self
     }
 
-    /// The node has joined from a factory image of another version than the cluster's.
+    /// Gives the node a factory image with the version of `image`, as if it had joined the cluster
+    /// from that. The cluster's own version stays as it is.
     pub fn joined_from(mut self, node: usize, image: Image) -> Self {
         let record = self.member(node).board.records[Slot::A].as_mut().unwrap();
         record.version = image.version().parse().ok();
@@ -215,13 +239,15 @@ impl World {
         self
     }
 
+    /// Returns a member so that it can be changed, and clears its cached hash and decision.
     pub fn member(&mut self, node: usize) -> &mut Member {
         let member = Rc::make_mut(&mut self.members[node]);
         (member.fingerprint, member.decision) = Default::default();
         member
     }
 
-    /// A new pass, in this process or another.
+    /// Starts a new pass on the node. Of the old pass it keeps only the setup, and which image the
+    /// hooks have refused.
     pub fn restart(&mut self, node: usize) {
         let member = self.member(node);
         let mut pass = Pass::new(Setup::clone(&member.pass.facts.setup), member.board.clone());
@@ -229,7 +255,8 @@ impl World {
         (member.pass, member.idle) = (pass, None);
     }
 
-    /// What the kubelet of this boot says, sooner or later.
+    /// Updates the status of the Node, as its kubelet does some time after a boot. If the kubelet
+    /// is down, the Node becomes NotReady.
     pub fn report_kubelet(&mut self, node: usize) {
         let member = &self.members[node];
         let (is_ready, boot) = (!member.is_dead, Some(member.board.boot.id));
@@ -258,7 +285,8 @@ impl World {
             .then(|| member.decision.get_or_init(|| decide(&member.pass)).clone())
     }
 
-    /// Whether a person has made `action` the wrong one, which the agent notices.
+    /// Whether the board has changed since the node decided on `action`, so that the real agent
+    /// would cancel that action.
     pub fn is_overtaken(&self, node: usize, action: &Action) -> bool {
         let member = &self.members[node];
         member.board != member.pass.facts.board && {
@@ -269,6 +297,7 @@ impl World {
     }
 }
 
+/// Returns the boot ID of a board that has rebooted `number` times.
 pub fn boot_id(number: u8) -> Tag {
     number.to_string().parse().unwrap()
 }

@@ -1,4 +1,4 @@
-//! `oci://` URLs, against the real docker-registry and oras.
+//! Tests `oci://` URLs against the real docker-registry and oras.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
@@ -20,7 +20,8 @@ fn by_catalog(entry: &Value, url: &str) -> Value {
     document
 }
 
-/// A packed image in this repository, and a board that trusts the registry.
+/// Pushes a packed image to the registry under `name`. Returns a board that trusts the registry's
+/// certificate, and the image.
 fn pushed(registry: &Registry, name: &str) -> (Board, Image) {
     let (board, image) = (Board::new(), Image::sized("v1.32.1", 300_000));
     pack(&board, &image, &[]);
@@ -29,6 +30,7 @@ fn pushed(registry: &Registry, name: &str) -> (Board, Image) {
     (board, image)
 }
 
+/// Runs `slotup install`, and checks that its log shows no password.
 fn install(board: &Board, url: &str) -> Outcome {
     let outcome = board.slotup(&["install", url]);
     assert!(!outcome.stderr.contains("p@ss") && !outcome.stderr.contains("hush"));
@@ -190,7 +192,7 @@ fn a_token_server_on_another_host_gets_a_login_only_if_both_are_listed_with_it()
     install(&board, &registry.url("os:v1")).ok();
 }
 
-/// The real one cannot be made to show these.
+/// This uses a fake registry, since the real one cannot be made to give these answers.
 #[test]
 fn an_expired_token_is_renewed_and_wrong_manifests_and_blobs_are_refused() {
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
@@ -211,14 +213,14 @@ fn an_expired_token_is_renewed_and_wrong_manifests_and_blobs_are_refused() {
         let container = json!({"mediaType": "application/vnd.oci.image.layer.v1.tar+gzip"});
         let plain = json!({"mediaType": "application/vnd.oci.image.layer.v1.tar"});
         let mut answer = |body: Value| reply.whole(200, body.to_string().as_bytes());
-        // A token serves for the next request only.
+        // A token is valid only for the next request.
         let is_fresh = request
             .headers
             .contains(&format!("bearer {}\n", request.number.wrapping_sub(1)));
         match request.path.rsplit('/').next().unwrap() {
             "token?scope=repository%3Aos%3Apull" => _ = reply.head(307, "Location: /moved\r\n"),
             "moved" => answer(json!({"token": request.number.to_string()})),
-            // As GHCR does, to a password and to a token that has expired.
+            // GHCR also answers 403 to a password, and to a token that has expired.
             _ if !is_fresh && request.headers.contains("authorization") => reply.whole(403, b""),
             _ if !is_fresh => _ = reply.head(401, &challenge),
             "index" => answer(json!({"manifests": []})),

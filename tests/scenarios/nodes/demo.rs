@@ -1,4 +1,4 @@
-//! The README's command for a newcomer.
+//! Tests board/nodes/demo, the demo on real nodes that the README offers to a newcomer.
 
 use std::process::Command;
 

@@ -1,4 +1,4 @@
-//! Images and upgrades after which a Node is Ready, and yet does not work.
+//! Tests images and upgrades after which a node does not work, even though its Node may be Ready.
 
 use serde_json::json;
 
@@ -67,7 +67,7 @@ fn an_image_in_which_a_daemon_set_keeps_crashing_is_rolled_back() {
 
 #[test]
 #[ignore = "needs root; tests/run field"]
-fn a_daemon_set_that_failed_before_condemns_nothing() {
+fn a_daemon_set_that_failed_before_the_update_does_not_fail_the_trial() {
     let site = Site::up("1.34.3", &["--change", "touch etc/break-agent"]);
     site.apply(include_str!("../../../board/nodes/workload.yaml"));
     let agents = || {

@@ -1,4 +1,4 @@
-//! The rig itself: what a node cannot do to the host, and what a cluster leaves.
+//! Tests the test cluster itself: its nodes cannot harm the host, and it leaves nothing behind.
 
 use std::fs;
 use std::mem::ManuallyDrop;
@@ -16,7 +16,7 @@ const DROPPED: u64 = 1 << 16 | 1 << 22 | 1 << 25;
 fn a_cluster_is_confined_and_ends_with_its_owner() {
     let owner = Running::start(Command::new("sleep").arg("1h"));
     let options = ["--workers", "0", "--owner", &owner.child.id().to_string()];
-    // Nothing but its owner's end may take it down.
+    // The site is never dropped, so only the end of its owner's process can take the cluster down.
     let site = ManuallyDrop::new(Site::up("1.34.3", &options));
 
     let bounds = site.sh("cp1", "grep -hs CapBnd /proc/[0-9]*/status || true");

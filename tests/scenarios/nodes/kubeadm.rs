@@ -1,4 +1,5 @@
-//! `kubeadm upgrade`: who runs it, with what, and what interrupts it.
+//! Tests the real `kubeadm upgrade`: which node runs it, with which arguments, and what happens if
+//! it is interrupted.
 
 use super::site::{APPLY, SOON, Site, wait_for};
 
@@ -22,7 +23,7 @@ fn of_three_control_planes_exactly_one_applies_the_upgrade() {
     assert_eq!(nodes.map(|node| site.reboots(node)), [1, 1, 1]);
 }
 
-/// Until kubeadm has replaced the apiserver's manifest, and not yet the scheduler's.
+/// Waits until kubeadm has replaced the apiserver's manifest, but not yet the scheduler's.
 fn wait_for_the_middle_of_apply(site: &Site) {
     let is_new = |program: &str| {
         let manifest = format!("/etc/kubernetes/manifests/{program}.yaml");
@@ -71,7 +72,7 @@ fn stopping_the_service_lets_kubeadm_finish() {
 
 #[test]
 #[ignore = "needs root; tests/run field"]
-fn missing_container_images_are_found_while_there_is_a_way_back() {
+fn missing_container_images_are_found_while_a_rollback_is_possible() {
     let site = Site::up("1.34.0", &[]);
     site.run("image", &["v1.34.3", "--config", SOON]);
     site.run("withhold", &["1.34.3"]);
@@ -99,7 +100,8 @@ fn kubeadm_args_keep_patches_and_doctor_objects_without_them() {
     site.sh("cp1", "grep -v kubeadmArgs /etc/slotup/config.yaml >/tmp/c");
     let refused = site.sh("cp1", "! slotup --config /tmp/c doctor");
     assert!(refused.contains("/etc/kubernetes/patches"), "{refused}");
-    // From a folder of another name, only their effects show.
+    // If the patches are in a folder with another name, `doctor` can find them only by their
+    // effects.
     site.sh("cp1", "cd /etc/kubernetes; mv patches ours");
     let report = site.doctor("cp1", "--config /tmp/c");
     assert!(report.contains("would drop patches or edits"), "{report}");

@@ -1,5 +1,5 @@
-//! Real kubeadm clusters, started by board/nodes/cluster. `tests/run nodes` runs
-//! those in `rollout`, and `tests/run field` runs all.
+//! Scenarios on real kubeadm clusters, which board/nodes/cluster starts. `tests/run nodes` runs
+//! those in `rollout`, and `tests/run field` runs all of them.
 
 mod demo;
 mod health;

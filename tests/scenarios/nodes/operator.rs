@@ -1,4 +1,5 @@
-//! What an operator sees of a rollout, from its plan to the way back.
+//! Follows a rollout as an operator would: from the plan, through a halt and a retry, to a
+//! downgrade.
 
 use super::site::{Site, wait_for};
 use crate::local::update::windows::window_by;
@@ -40,7 +41,8 @@ fn wait_for_ready(site: &Site, version: &str) {
     });
 }
 
-/// The apiserver can be reached only from inside the site.
+/// Returns the output of `slotup plan` as one line. The command runs on `cp1`, since the apiserver
+/// can be reached only from inside the site.
 fn plan(site: &Site, version: &str, spec: &[&str]) -> String {
     let document = site.run("upgrade", &[&[version], spec].concat());
     let plan = "slotup plan - --kubeconfig /etc/kubernetes/admin.conf 2>&1 <<'EOF' || echo exit $?";
@@ -50,7 +52,7 @@ fn plan(site: &Site, version: &str, spec: &[&str]) -> String {
 
 #[test]
 #[ignore = "needs root; tests/run field"]
-fn a_mixed_fleet_is_planned_halted_in_a_soak_finished_and_taken_back() {
+fn a_mixed_fleet_is_planned_halted_in_a_soak_finished_and_downgraded() {
     let today = format!(
         "install -D /usr/share/zoneinfo/{ZONE} usr/share/zoneinfo/{ZONE}
         echo 'metrics: {{file: /run/metrics/slotup.prom}}' >>etc/slotup/config.yaml"
@@ -144,7 +146,8 @@ fn a_mixed_fleet_is_planned_halted_in_a_soak_finished_and_taken_back() {
             .iter()
             .all(|node| view.progress(node).reason == "OutsideWindow")
     });
-    // Only the factory's image of w3 was another.
+    // w1 and w2 still have v1.34.3 in their spare slots. w3 joined from v1.34.2, so it has to
+    // download the image.
     let has_fetched = |node| {
         !site
             .sh(node, "slotup status --prometheus")

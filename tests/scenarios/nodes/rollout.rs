@@ -1,4 +1,4 @@
-//! A good rollout and a bad one, under a workload. Every CI run has these.
+//! Tests a good rollout and a bad one while a workload runs. Every CI run includes these scenarios.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;

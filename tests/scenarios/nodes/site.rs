@@ -1,4 +1,4 @@
-//! A thin wrapper over board/nodes/cluster.
+//! Starts, drives and checks a real kubeadm cluster, through the script board/nodes/cluster.
 
 use std::collections::BTreeSet;
 use std::io::{Seek, Write};
@@ -14,22 +14,26 @@ use crate::rig::Outcome;
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/nodes/cluster");
 
-/// Only there to turn a hang into a failure.
-const PATIENCE: Duration = Duration::from_secs(15 * 60);
+/// The limit on each wait. It is generous, since it only has to turn a hang into a failure.
+const TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
-/// For an image that is to fail: long enough for a control plane to come up on
-/// a busy machine, and so to fail for the reason that the scenario is about.
+/// The configuration of an image that is meant to fail. The timeout is short, but lets a control
+/// plane start on a busy machine, so that the image fails for the reason that the scenario is
+/// about.
 pub const SOON: &str = "health: {timeout: 90s, minUptime: 10s}";
 
-/// What slotup logs when it upgrades the cluster, as opposed to its checks.
+/// What slotup logs when it runs `kubeadm upgrade apply` for real, and not as a check.
 pub const APPLY: &str = "running `kubeadm upgrade apply -y ";
 
+/// A running cluster. Dropping it takes the cluster down, and prints a report if the test has
+/// failed.
 pub struct Site {
     pub directory: String,
 }
 
 impl Site {
-    /// A control plane `cp1` and a worker `w1`, unless the options say otherwise.
+    /// Starts a cluster. It has a control plane `cp1` and a worker `w1`, unless the `options` say
+    /// otherwise.
     pub fn up(kubernetes: &str, options: &[&str]) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let (pid, number) = (std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
@@ -64,12 +68,13 @@ impl Site {
         self.run("exec", &[node, "sh", "-ec", script])
     }
 
-    /// False also while the node is between two boots.
+    /// Whether a script succeeds in a node. It does not while the node is between two boots.
     pub fn succeeds(&self, node: &str, script: &str) -> bool {
         self.try_to("exec", &[node, "sh", "-ec", script]).status == Some(0)
     }
 
-    /// `None` while the apiserver does not answer.
+    /// Returns the JSON that kubectl prints, or `None` if it fails, as it does while the apiserver
+    /// is down.
     fn try_kubectl(&self, words: &str) -> Option<Value> {
         let words: Vec<_> = words.split(' ').chain(["--request-timeout=10s"]).collect();
         let outcome = self.try_to("kubectl", &words);
@@ -98,7 +103,7 @@ impl Site {
         self.ask_for(version, &[]);
     }
 
-    /// v1.34.4: the image of 1.34.3, after this script.
+    /// Rolls out v1.34.4, which is the image of Kubernetes 1.34.3 as the script `change` leaves it.
     #[track_caller]
     pub fn roll_out_broken(&self, change: &str) {
         let options = ["--kubernetes", "1.34.3", "--config", SOON];
@@ -115,7 +120,7 @@ impl Site {
         serde_json::from_str(&self.sh(node, "slotup status --json")).unwrap()
     }
 
-    /// Its report as one line, so that folding hides no phrase.
+    /// Returns the report of `slotup doctor` as one line, so that no line break splits a phrase.
     #[track_caller]
     pub fn doctor(&self, node: &str, options: &str) -> String {
         let report = self.sh(node, &format!("slotup {options} doctor"));
@@ -132,7 +137,7 @@ impl Site {
         self.run("log", &[node]).matches(words).count()
     }
 
-    /// The version that this control plane's own apiserver gives.
+    /// Returns the version that the apiserver on this control plane reports.
     #[track_caller]
     pub fn apiserver(&self, node: &str) -> String {
         let words = format!("get --raw=/version --server=https://{node}:6443");
@@ -147,7 +152,8 @@ impl Site {
         text(&serde_norway::from_str::<Value>(&yaml).unwrap()["kubernetesVersion"])
     }
 
-    /// The image of each container in the cluster, without its registry, by pod.
+    /// Returns the name of each pod in the cluster, and its first container's image without the
+    /// registry.
     #[track_caller]
     pub fn images(&self) -> Vec<(String, String)> {
         let read = |pod: &Value| {
@@ -159,13 +165,14 @@ impl Site {
         pods["items"].as_array().unwrap().iter().map(read).collect()
     }
 
+    /// Polls the cluster until `look` returns a value.
     #[track_caller]
     pub fn watch<T>(&self, what: &str, mut look: impl FnMut(&View) -> Option<T>) -> T {
         let words = format!("get {} --all-namespaces --output=json", View::KINDS);
         wait_for(what, || look(&View::of(&self.try_kubectl(&words)?)))
     }
 
-    /// Waits for something that has to come while no node has failed.
+    /// Waits until `is_so` holds, and panics if a node fails before that.
     #[track_caller]
     pub fn until(&self, what: &str, mut is_so: impl FnMut(&View) -> bool) {
         self.watch(what, |view| {
@@ -175,11 +182,12 @@ impl Site {
         });
     }
 
-    /// Waits until these nodes are Completed, and holds each to that word at once.
+    /// Waits until these nodes are Completed, and nothing is cordoned or locked. As soon as a node
+    /// is Completed, checks that the control plane runs this version of `kubernetes`.
     #[track_caller]
     pub fn completes_on(&self, nodes: &[&str], kubernetes: &str) {
         let mut waiting: BTreeSet<_> = nodes.iter().copied().collect();
-        // Each node has its own patience.
+        // The timeout starts again with each node that completes.
         while let before @ 1.. = waiting.len() {
             self.until("the next node completes", |view| {
                 for Progress { node, .. } in view.in_phase("Completed") {
@@ -216,7 +224,7 @@ impl Site {
             assert_eq!(running["state"], "good", "{status}");
             assert_eq!(status["trial"], false, "{status}");
         }
-        // The kubelet's mirrors and the DaemonSet may lag a little.
+        // The mirror pods and the pods of kube-proxy's DaemonSet may lag a little.
         let is_left_over = |(pod, image): &(String, String)| {
             pod.starts_with("slotup") || image.starts_with("kube-") && !image.ends_with(kubernetes)
         };
@@ -244,8 +252,8 @@ impl Site {
         })
     }
 
-    /// Waits until the first node serves again with its old image, and returns
-    /// what it says then.
+    /// Waits until the node that has failed is back in service with this old `version`, and returns
+    /// its progress.
     #[track_caller]
     pub fn rolls_back_to(&self, version: &str) -> Progress {
         let node = self.halts("RolledBack").node;
@@ -280,10 +288,11 @@ impl Drop for Site {
     }
 }
 
-/// Looks seldom, since each look starts a kubectl.
+/// Polls until `look` returns a value. The polls are two seconds apart, since each starts a
+/// kubectl.
 #[track_caller]
 pub fn wait_for<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
-    wait_at_most(PATIENCE, what, look)
+    wait_at_most(TIMEOUT, what, look)
 }
 
 #[track_caller]

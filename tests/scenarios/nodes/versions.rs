@@ -1,4 +1,4 @@
-//! Nodes whose image and whose Kubernetes have come apart.
+//! Tests nodes whose image has another Kubernetes version than the cluster runs.
 
 use serde_json::Value;
 

@@ -1,11 +1,13 @@
-//! What `kubectl get` shows of a rollout at one moment.
+//! Reads the state of a rollout from the output of `kubectl get`.
 
 use serde_json::Value;
 
+/// The Nodes and slotup's objects at one moment.
 pub struct View {
     items: Vec<Value>,
 }
 
+/// The status in one node's progress object.
 #[derive(Debug, Default)]
 pub struct Progress {
     pub node: String,
@@ -47,7 +49,8 @@ impl View {
         nodes
     }
 
-    /// Empty until the node has answered the OSUpgrade's present spec.
+    /// Returns the node's status. Its fields are empty until the node has reported on the current
+    /// generation of the OSUpgrade.
     pub fn progress(&self, node: &str) -> Progress {
         let upgrade = self.all("OSUpgrade").next().unwrap();
         let is_it = |progress: &&Value| {
@@ -71,7 +74,7 @@ impl View {
         all.filter(|progress| progress.phase == phase).collect()
     }
 
-    /// Each lock's holder, and whether it has failed.
+    /// Returns each lock's holder, and whether the lock has failed.
     pub fn locks(&self) -> Vec<(String, bool)> {
         let specs = self.all("OSUpgradeLock").map(|lock| &lock["spec"]);
         let read = |spec: &Value| (text(&spec["nodeName"]), spec["failed"] == true);

@@ -1,4 +1,4 @@
-//! The QEMU board's disks, and its life in a cluster.
+//! Builds the images and the disks of the QEMU board, and joins the board to a cluster.
 
 use std::fs;
 use std::time::Duration;
@@ -8,10 +8,11 @@ use serde_json::json;
 use super::serial::{BOARD, Serial};
 use crate::rig::{Board, Cluster, Image, Server, eventually, tool, upgrade};
 
-/// Where the disk has the environment.
+/// The offsets of the environment's two copies on the disk.
 pub const COPIES: [usize; 2] = [0x400000, 0x410000];
 
-/// Shortens the waits, and stands in for a kubelet by telling the boot's ID.
+/// Shell code that prepares an image for the tests. It shortens the waits, and adds a fake kubelet
+/// that prints the boot's ID on the console.
 const FOR_TESTS: &str = r#"
 mkdir -p etc/default etc/slotup/hooks/health.d
 echo INTERVAL=1 >etc/default/slotup
@@ -21,7 +22,7 @@ printf '#!/bin/sh\n[ $1 = stop ] || echo "boot ID $(cat /proc/sys/kernel/random/
 chmod +x etc/init.d/S80kubelet
 "#;
 
-/// An image for a slot; the shell `command` changes its tree.
+/// Builds an image for a slot. The shell `command` runs in the image's root folder, to change it.
 pub fn image(version: &str, command: &str) -> Image {
     let file = tempfile::NamedTempFile::new().unwrap();
     let path = file.path().to_str().unwrap();
@@ -35,14 +36,17 @@ pub fn image(version: &str, command: &str) -> Image {
     }
 }
 
+/// The disks of a QEMU board, which outlast its power cuts.
 pub struct Appliance {
-    /// The disk's folder. Its `slotup` works on the disk's environment.
+    /// The folder on the host that holds the disk. Commands that run on this `Board` work on the
+    /// disk's environment.
     pub files: Board,
+    /// The arguments for QEMU that attach the second disk, if there is one.
     second_disk: Vec<String>,
 }
 
 impl Appliance {
-    /// A factory board with v1.34.0, changed by the shell `command`.
+    /// Returns a board whose factory image is v1.34.0, changed by the shell `command`.
     pub fn new(command: &str) -> Self {
         Self::with_factory_image(Board::new(), image("v1.34.0", command))
     }
@@ -61,8 +65,8 @@ impl Appliance {
         }
     }
 
-    /// Attaches `/dev/vda`: a system that has lost its configuration, and holds
-    /// `/appliance.img.zst`.
+    /// Attaches a second disk as `/dev/vda`. It holds a system without slotup's configuration, and
+    /// the `payload` as `/appliance.img.zst`.
     pub fn plug_in(&mut self, payload: &Image) {
         let payload = self.files.write("payload", payload.zstd());
         let system = image(
@@ -108,8 +112,8 @@ pub struct Member {
     pub cluster: Cluster,
 }
 
-/// The guest knows the host's loopback by name, so its static binary has to
-/// resolve one.
+/// Replaces the host's loopback address with the name that the guest has for it. A name is used so
+/// that the static binary has to resolve one.
 fn from_guest(text: &str) -> String {
     text.replace("127.0.0.1", "host.sim")
 }
@@ -138,7 +142,8 @@ impl Member {
             .apply(&upgrade(&[image.entry(&from_guest(&server.url("/image")))]));
     }
 
-    /// Plays the kubelet until the status says `phase`, with `version` running.
+    /// Reports the Node as Ready after each boot, as a kubelet would, until the progress object
+    /// shows `phase` and the running `version`.
     #[track_caller]
     pub fn live_until(&self, serial: &Serial, phase: &str, version: &str) {
         let mut reported = String::new();

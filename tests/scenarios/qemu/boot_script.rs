@@ -1,5 +1,5 @@
-//! The boot script on the real U-Boot: that the imitation is true to it, and
-//! that it keeps the way back.
+//! Tests the boot script on the real U-Boot. The script has to behave like the imitation that the
+//! other tests boot with, and has to keep the fallback working.
 
 use super::appliance::{Appliance, COPIES, image};
 use super::mono_gateway::{STATE, STATE_SIZE, gateway_script};
@@ -10,6 +10,7 @@ use crate::rig::{ENV_SIZE, sweep};
 
 const SCRIPT: &str = include_str!("../../../board/qemu-aarch64/u-boot.env");
 
+/// The slot records that are tried in every combination for the two slots.
 const RECORDS: [&str; 7] = [
     "",
     "v1 writing ver=v1.34.1",
@@ -20,7 +21,8 @@ const RECORDS: [&str; 7] = [
     "v1 bad ver=v1.34.1 why=checksum",
 ];
 
-/// Each is tried beside a good slot, both ways round.
+/// Slot records that are tried only beside a good slot: once in the chosen slot, and once in the
+/// other.
 const RARE_RECORDS: [&str; 5] = [
     "v1 bad why=corrupt",
     "v1 bad why=size",
@@ -29,11 +31,11 @@ const RARE_RECORDS: [&str; 5] = [
     "v1 good colour=red",
 ];
 
-/// `upgrade_available`, `bootcount` and `bootlimit`.
+/// The values to try for `upgrade_available`, `bootcount` and `bootlimit`.
 const COUNTERS: [[&str; 3]; 3] = [["0", "0", "0"], ["1", "0", "3"], ["1", "3", "3"]];
 
-/// Every pair of records with every counter and load error, and some of that
-/// again with an environment that cannot be saved.
+/// Returns every pair of records with all counters and all load errors. Some of these cases are
+/// repeated with an environment that cannot be saved.
 fn cases() -> Vec<(Variables, Faults)> {
     let common = RECORDS.iter().flat_map(|a| RECORDS.map(|b| [*a, b]));
     let rare = RARE_RECORDS
@@ -78,8 +80,8 @@ fn cases() -> Vec<(Variables, Faults)> {
     cases
 }
 
-/// The script, changed to come back to the prompt where it would start a kernel
-/// or reset.
+/// Returns the script's variables, changed so that the `faults` happen, and so that U-Boot returns
+/// to its prompt where it would start a kernel or reset.
 fn rigged(script: &str, faults: Faults) -> Variables {
     assert!(script.contains("sleep 1; reset"));
     let parts = faults.unloadable.replace('a', " 1").replace('b', " 2");
@@ -99,9 +101,15 @@ fn rigged(script: &str, faults: Faults) -> Variables {
     variables
 }
 
-/// `boot` is given the rigged script and the A/B state. It boots once, and
-/// returns the console's output and the stored state with its two copies.
-fn is_imitated(script: &str, mut boot: impl FnMut(Variables, &Variables) -> (String, Vec<u8>)) {
+/// Checks on a sample of the cases that `script` starts the same slot and saves the same state as
+/// the imitation.
+///
+/// `boot` gets the rigged script and the A/B state. It has to boot once, and return the console's
+/// output and both stored copies of the state.
+fn assert_matches_imitation(
+    script: &str,
+    mut boot: impl FnMut(Variables, &Variables) -> (String, Vec<u8>),
+) {
     let cases = sweep::sample(cases(), 100);
     for (state, faults) in &cases {
         let case = format!("{state:?} {faults:?}");
@@ -132,6 +140,7 @@ fn is_imitated(script: &str, mut boot: impl FnMut(Variables, &Variables) -> (Str
 }
 
 impl Appliance {
+    /// Writes an environment with these `variables` to the disk, at the offsets of both `copies`.
     pub fn store(&self, copies: [usize; 2], size: usize, variables: &Variables) {
         for offset in copies {
             self.files
@@ -151,11 +160,11 @@ impl Appliance {
 fn the_common_script_does_as_its_imitation_for_every_pair_of_states() {
     let appliance = Appliance::new("");
     let mut serial = appliance.at_the_prompt();
-    is_imitated(SCRIPT, |mut variables, state| {
+    assert_matches_imitation(SCRIPT, |mut variables, state| {
         variables.extend(state.clone());
         appliance.store(COPIES, ENV_SIZE, &variables);
-        // U-Boot counts only as it starts. That is slow, so the cases with a
-        // fault begin where it would have got to.
+        // U-Boot increments `bootcount` only when it starts, and a reset is slow. So the cases with
+        // a fault set the counter by hand, and run the command that U-Boot would run next.
         let is_faultless = variables["ab_load"] == "true" && variables["ab_save"] == "saveenv";
         let output = serial.u_boot(match (&*state["upgrade_available"], &*state["bootcount"]) {
             ("0", _) => "env load; run bootcmd",
@@ -173,7 +182,7 @@ fn the_common_script_does_as_its_imitation_for_every_pair_of_states() {
 fn the_gateways_script_does_as_the_same_imitation_for_every_pair_of_states() {
     let appliance = Appliance::new("");
     let mut serial = appliance.at_the_prompt();
-    is_imitated(
+    assert_matches_imitation(
         &format!("{SCRIPT}{}", gateway_script()),
         |firmware, state| {
             appliance.store(COPIES, ENV_SIZE, &firmware);
@@ -270,8 +279,8 @@ fn with_both_copies_lost_the_built_in_script_boots_slot_a() {
     assert!(serial.sh("cat /proc/cmdline").contains("slotup.slot=a"));
 }
 
-/// A file is read extent by extent, so whether a kernel loads must not depend on
-/// how it lies in its file system.
+/// U-Boot reads a file one extent at a time. Whether a kernel loads must not depend on how large
+/// its extents happen to be.
 #[test]
 #[ignore = "needs the QEMU board"]
 fn a_kernel_of_32_mib_in_one_extent_would_load() {

@@ -1,10 +1,11 @@
-//! How U-Boot itself reads an environment.
+//! Tests that slotup and the real U-Boot read an environment in the same way.
 
 use super::appliance::{Appliance, COPIES};
 use super::serial::Serial;
 use crate::rig::{Board, ENV_SIZE, sweep};
 
-/// One stored copy, which names itself in `copy`, and may be torn.
+/// Returns one stored copy of an environment, with random `entries` and a random flag. Its variable
+/// `copy` holds `name`. One in five is damaged, as if its write had been cut short.
 pub fn generate(random: &mut fastrand::Rng, name: usize, size: usize, entries: &[&str]) -> Vec<u8> {
     let mut data = format!("copy={name}\0").into_bytes();
     for _ in 0..random.usize(..8) {
@@ -22,7 +23,8 @@ pub fn generate(random: &mut fastrand::Rng, name: usize, size: usize, entries: &
     copy
 }
 
-/// `None` if U-Boot turned to its built-in environment.
+/// Returns the test's variables as U-Boot reads them, or `None` if it uses its built-in
+/// environment.
 fn as_u_boot_sees_it(serial: &mut Serial) -> Option<Vec<String>> {
     // A bare `printenv` would show the values escaped again.
     let output = serial.u_boot("env load; printenv bootcmd copy left x y z zz");
@@ -33,8 +35,10 @@ fn as_u_boot_sees_it(serial: &mut Serial) -> Option<Vec<String>> {
     (!output.contains("bootcmd=")).then(|| lines.collect())
 }
 
-/// slotup shows the stored bytes, as `fw_printenv` does; U-Boot drops each
-/// backslash that has a character after it.
+/// Returns the test's variables as slotup reads them, or `None` if it finds none.
+///
+/// slotup shows the stored bytes, as `fw_printenv` does, but U-Boot drops each backslash that has a
+/// character after it. So this function drops those backslashes too.
 fn as_slotup_sees_it(files: &Board) -> Option<Vec<String>> {
     // `env list` would also show the entries that U-Boot skips or takes for a deletion.
     let get = |name: &str| {

@@ -1,4 +1,5 @@
-//! The real U-Boot, on each environment that the crash harness can leave.
+//! Tests that the real U-Boot does what the crash harness assumes, for the environments that a
+//! crash can leave.
 
 use std::collections::HashSet;
 
@@ -10,7 +11,7 @@ use crate::rig::{ENV_SIZE, sweep};
 
 #[test]
 #[ignore = "needs the QEMU board"]
-fn u_boot_chooses_and_saves_as_the_crash_harness_takes_it_to() {
+fn u_boot_chooses_and_saves_as_the_crash_harness_assumes() {
     let (mut seen, mut disks) = (HashSet::new(), Vec::new());
     for life in &LIVES {
         let (_, start, operations) = record(life);

@@ -1,19 +1,22 @@
-//! Environments on the kernel's real MTD and MMC layers, against U-Boot's own
-//! `fw_printenv`.
+//! Tests environments on the kernel's real MTD and MMC layers, and compares slotup with U-Boot's
+//! own `fw_printenv` and `fw_setenv`.
 
 use super::appliance::Appliance;
 use super::serial::Serial;
 
-/// Gives the machine's second flash chip the label `uboot-env`, as /dev/mtd1.
+/// Kernel arguments that make the machine's second flash chip /dev/mtd1, with the label
+/// `uboot-env`.
 pub const WITH_NOR: &str = "console=ttyAMA0 quiet mtdparts=0.flash:64M(firmware)ro,1M(uboot-env)";
 
-/// `ours` and `theirs` then work on these lines of fw_env.config.
+/// Writes the lines of fw_env.config that the shell functions `ours` and `theirs` use.
 fn place(serial: &mut Serial, ours: &str, theirs: &str) {
     serial.sh(&format!(
         "printf '{ours}' >ours.config; printf '{theirs}' >theirs.config"
     ));
 }
 
+/// Boots a board without slotup's service, and defines two shell functions on it: `ours` runs
+/// slotup, and `theirs` runs `fw_printenv` or `fw_setenv`.
 fn boot() -> (Appliance, Serial) {
     let appliance = Appliance::new("rm etc/init.d/S90slotup etc/init.d/S02data");
     appliance.files.fw_setenv("ab_args", WITH_NOR);
@@ -33,7 +36,8 @@ fn nor_flash_has_boolean_flags_and_keeps_the_rest_of_its_erase_blocks() {
     serial.sh("poke() { printf \"$2\" | dd of=/dev/mtd1 bs=4 seek=$(($1 / 4)) conv=notrunc 2>/dev/null; }");
     serial.sh("peek() { dd if=/dev/mtd1 bs=1 skip=$1 count=8 2>/dev/null; }");
 
-    // The second copy by label and from the end: 1 MiB - 0xc0000 is 0x40000.
+    // slotup is given the chip by its label, and the second copy's offset from the chip's end: 1
+    // MiB - 0xc0000 is 0x40000.
     let pair = "/dev/mtd1 0 0x4000 0x40000\\n/dev/mtd1 0x40000 0x4000 0x40000\\n";
     place(
         serial,
@@ -80,7 +84,8 @@ fn nor_flash_has_boolean_flags_and_keeps_the_rest_of_its_erase_blocks() {
     }
     assert_eq!(winners.len(), 2);
 
-    // fw_printenv reads these only if it is told of smaller blocks. slotup asks the chip.
+    // fw_printenv reads these layouts only if the lines claim smaller erase blocks than the chip
+    // has. slotup asks the chip for the true size.
     let shared = "/dev/mtd1 0x80000 0x4000 0x2000\\n/dev/mtd1 0x84000 0x4000 0x2000\\n";
     let single = "/dev/mtd1 0xc2000 0x2000 0x2000\\n";
     for (config, weakness) in [(shared, "share an erase block"), (single, "has one copy")] {

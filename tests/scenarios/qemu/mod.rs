@@ -1,5 +1,5 @@
-//! The aarch64 binary on an emulated board, started by the init script under
-//! real U-Boot. `tests/run board` builds the parts and asks for these by name.
+//! Scenarios that run the aarch64 binary on an emulated board, with a real U-Boot and the init
+//! script. They are ignored by default; `tests/run board` builds what they need and runs them.
 
 mod appliance;
 mod boot_script;

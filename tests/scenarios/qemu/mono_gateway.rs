@@ -1,5 +1,5 @@
-//! The Mono Gateway's scripts, on the QEMU board. Its U-Boot's own environment
-//! stands in for the firmware's, which an update must never write.
+//! Tests the Mono Gateway's scripts on the QEMU board. The environment of that board's U-Boot
+//! stands in for the gateway firmware's, which an update must never write.
 
 use super::appliance::{Appliance, image};
 use super::bootloader::generate;
@@ -8,6 +8,8 @@ use crate::rig::bootloader::parse;
 use crate::rig::{sweep, tool};
 
 const GATEWAY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/mono-gateway");
+/// The offsets of the two copies of the A/B state, which a gateway keeps apart from the firmware's
+/// environment.
 pub const STATE: [usize; 2] = [0x500000, 0x580000];
 pub const STATE_SIZE: usize = 0x2000;
 
@@ -17,7 +19,8 @@ fn state_config(device: &str) -> String {
         .concat()
 }
 
-/// What turns the QEMU board's script into a gateway's, but for its addresses.
+/// Returns the variables that turn the QEMU board's boot script into a gateway's, with addresses
+/// that suit QEMU.
 pub fn gateway_script() -> String {
     let board = include_str!("../../../board/mono-gateway/board.env").lines();
     let board = board.filter(|line| {
@@ -32,7 +35,7 @@ pub fn gateway_script() -> String {
     )
 }
 
-/// Turns an image's tree into a gateway's.
+/// Returns shell code that turns an image into a gateway's.
 fn as_gateway() -> String {
     format!(
         "cat >>etc/slotup/uboot.env <<'END'\n{}END
@@ -43,7 +46,8 @@ fn as_gateway() -> String {
     )
 }
 
-/// The same, with the early watchdog.
+/// Returns shell code that turns an image into a gateway's, and adds `watchdog-init` for this
+/// `driver`.
 fn with_watchdog_init(driver: &str) -> String {
     format!(
         "{}install {GATEWAY}/watchdog-init usr/sbin; sed -i 's/imx2_wdt/{driver}/' usr/sbin/watchdog-init\n",
@@ -100,7 +104,7 @@ fn updates_and_fallbacks_leave_the_firmwares_environments_alone() {
     assert!(firmware() == before);
 }
 
-/// This U-Boot has no `wdt` command either.
+/// Like the gateway's U-Boot, this one has no `wdt` command, so Linux has to start the watchdog.
 #[test]
 #[ignore = "needs the QEMU board"]
 fn an_init_that_hangs_is_reset_by_the_watchdog_that_linux_has_started() {
@@ -114,7 +118,8 @@ fn an_init_that_hangs_is_reset_by_the_watchdog_that_linux_has_started() {
     serial.expect("DRAM:");
     drop(serial);
 
-    // Outside a trial, a reset would only repeat the boot.
+    // Outside a trial the script does not use `watchdog-init`, since a reset would only repeat the
+    // same boot.
     store("slot=a\nupgrade_available=0");
     let command = "run ab_import; setenv bootargs x; run ab_fetch ab_init; printenv bootargs";
     assert!(

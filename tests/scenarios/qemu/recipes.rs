@@ -1,11 +1,11 @@
-//! The recipes of docs/integrating.md, as they are printed.
+//! Tests the recipes of docs/integrating.md, by running the commands from that page.
 
 use std::fs;
 
 use super::appliance::{Appliance, image};
 use crate::rig::{Board, Image, Server, tool};
 
-/// A section's shell commands, and its boot variables.
+/// Returns the first two code blocks of a section: its shell commands, and its boot variables.
 fn recipe(heading: &str) -> [&'static str; 2] {
     let manual = include_str!("../../../docs/integrating.md");
     let (_, section) = manual.split_once(&format!("\n## {heading}\n")).unwrap();
@@ -13,11 +13,11 @@ fn recipe(heading: &str) -> [&'static str; 2] {
     [1, 3].map(|index| blocks[index].split_once('\n').unwrap().1)
 }
 
-/// Its kernel is only in a FIT, and it has a hash tree.
+/// Builds an image that has its kernel only in a FIT image, and that has a dm-verity hash tree.
 fn fit_on_verity(version: &str) -> Image {
     let (files, [fit, verity]) = (Board::new(), ["A FIT image", "Another root"].map(recipe));
     let (dtb, variables) = (files.path("board.dtb"), [fit[1], verity[1]].concat());
-    // QEMU describes the machine otherwise if it has firmware.
+    // QEMU makes a different device tree if the machine has firmware, so the dump needs some too.
     let bios = files.write("bios", [0; 4096]);
     let dump =
         format!("-M virt,dumpdtb={dtb} -cpu cortex-a72 -m 512 -nographic -nic none -bios {bios}");

@@ -1,11 +1,12 @@
-//! docs/recovery.md, typed on the serial line as it is printed.
+//! Tests docs/recovery.md, by typing the commands from that page on the serial line.
 
 use super::appliance::{Appliance, image};
 use super::serial::Serial;
 
 const ON_A: &str = "slot a  v1.34.0, good, running, boots next";
 
-/// Types the section's commands. One for U-Boot starts at the next reset.
+/// Types the commands of the section with this `heading`. If they begin at U-Boot's prompt, it
+/// first interrupts the next boot.
 fn follow(serial: &mut Serial, heading: &str) {
     let runbook = include_str!("../../../docs/recovery.md");
     let (_, section) = runbook.split_once(&format!("\n## {heading}\n")).unwrap();
@@ -35,7 +36,7 @@ fn with_second_disk(command: &str) -> Appliance {
 #[test]
 #[ignore = "needs the QEMU board"]
 fn a_person_installs_from_a_second_disk_and_rolls_back() {
-    // This one's reboot command does nothing, so slotup has to reboot by force.
+    // The factory image's reboot command does nothing, so slotup has to reboot by force.
     let appliance = with_second_disk(
         "echo '{rebootCommand: [echo], rebootTimeout: 1s}' >etc/slotup/config.yaml",
     );
@@ -51,7 +52,7 @@ fn a_person_installs_from_a_second_disk_and_rolls_back() {
 
     follow(&mut serial, "Roll back by hand");
     assert_eq!(serial.settled(), format!("{ON_A}\nslot b  v1.34.1, bad"));
-    // This image has the default health.minUptime.
+    // The factory image has the default `health.minUptime`, so its trial has taken a minute.
     serial.sh("[ $(cut -d. -f1 /proc/uptime) -ge 60 ]");
 }
 

@@ -1,4 +1,4 @@
-//! A running QEMU, seen through its serial line.
+//! Starts QEMU, and drives the emulated board through its serial line.
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -7,10 +7,10 @@ use crate::rig::{Running, eventually};
 
 pub const BOARD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/qemu-aarch64");
 
-/// Dropping it cuts the power.
+/// The serial line of a running board. Dropping it cuts the board's power.
 pub struct Serial {
     qemu: Running,
-    /// How much of the output has been waited for.
+    /// How many bytes of the transcript `expect` has consumed.
     seen: usize,
 }
 
@@ -46,7 +46,7 @@ impl Serial {
             .unwrap();
     }
 
-    /// Presses a key in time for the next countdown.
+    /// Interrupts the next countdown of U-Boot, and waits for its prompt.
     #[track_caller]
     pub fn stop_autoboot(&mut self) {
         self.expect("DRAM:");
@@ -73,7 +73,7 @@ impl Serial {
     /// Runs a shell command that has to succeed, and returns its output.
     #[track_caller]
     pub fn sh(&mut self, command: &str) -> String {
-        // The marks are split, so that their echo is not taken for them.
+        // Quotes split the markers, so that the terminal's echo of the command does not match them.
         self.send(&format!("echo '<'begin; {command}; echo '<'end $?'>'\n"));
         self.expect("<begin\n");
         let output = self.expect("<end ");
@@ -81,7 +81,7 @@ impl Serial {
         output.trim().into()
     }
 
-    /// Waits until the board has settled, and says on what.
+    /// Waits until the board has settled, and returns the lines of `slotup status` about its slots.
     #[track_caller]
     pub fn settled(&mut self) -> String {
         self.sh(

@@ -1,4 +1,4 @@
-//! Updates from `kubectl apply` to the end, with real reboots.
+//! Tests whole updates with real reboots, from `kubectl apply` to the final status.
 
 use super::appliance::{Member, image};
 use crate::rig::{Server, eventually};
@@ -49,7 +49,8 @@ fn kubectl_apply_leads_from_a_to_b_and_on_to_a() {
     );
 }
 
-/// `symptom` shows on the console at each of `tries` boots of the bad image.
+/// Rolls out an image that the shell code `breakage` has broken. Checks that the board boots it
+/// `tries` times, each time with `symptom` on the console, and then stays on the old image.
 fn falls_back_and_stays(member: Member, breakage: &str, symptom: &str, tries: usize) {
     let image = image("v1.34.1", breakage);
     let server = Server::of(image.zstd());
@@ -95,7 +96,8 @@ fn an_image_that_hangs_is_rolled_back_by_the_watchdog() {
     falls_back_and_stays(member, hang, "init hangs", 1);
 }
 
-/// The watchdog is fed by then, and init does not answer `reboot`.
+/// The watchdog does not help here, since it is already being fed when the script hangs. Nor does
+/// init react to `reboot`.
 #[test]
 #[ignore = "needs the QEMU board"]
 fn an_image_whose_init_script_hangs_before_the_service_is_rolled_back() {
@@ -136,7 +138,7 @@ fn power_cuts_during_the_write_and_the_trial_only_delay_the_update() {
     drop(serial);
     assert!(files.fw_printenv("slotup_b").starts_with("v1 writing"));
 
-    // With no kubelet to say Ready, the trial stays open.
+    // Nothing reports the Node as Ready, so the trial goes on.
     let serial = appliance.power_on();
     eventually("the trial begins", || {
         std::thread::sleep(std::time::Duration::from_secs(1));

@@ -1,4 +1,4 @@
-//! Real block devices.
+//! Tests slots and environments on real block devices.
 
 use std::fs;
 use std::os::unix::fs::{FileExt, symlink};
@@ -7,13 +7,15 @@ use serde_json::json;
 
 use crate::rig::{Board, ENV_SIZE, Image, Loop, Mount, SLOT_SIZE, tool};
 
-/// Labels of their own keep tests that run at once apart.
+/// Returns an sfdisk script for the partitions `LABEL.a`, `LABEL.b` and `LABEL.data`.
 pub fn gpt(label: &str) -> String {
     format!(
         "label: gpt\nstart=2MiB, size=4MiB, name={label}.a\nsize=4MiB, name={label}.b\nsize=4MiB, name={label}.data"
     )
 }
 
+/// Makes the board find its slots by a random partition label, and returns that label. It is random
+/// so that tests that run at the same time do not find each other's disks.
 pub fn use_labels(board: &Board) -> String {
     let label = format!("t{}", fastrand::u32(..));
     board.configure(json!({"slots": {"a": format!("PARTLABEL={label}.a"), "b": format!("PARTLABEL={label}.b")}}));
@@ -85,7 +87,8 @@ fn the_image_goes_past_the_page_cache_and_is_flushed_before_it_is_read_back() {
         let mut calls: Vec<_> = lines
             .filter_map(|line| kinds.into_iter().find(|kind| line.contains(kind)))
             .collect();
-        // Until the flush, reads only compare.
+        // Reads before the flush only compare the slot's old content with the image, so they are
+        // left out.
         let mut is_flushed = false;
         calls.retain(|&call| {
             is_flushed |= call == "fsync(";

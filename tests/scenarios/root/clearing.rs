@@ -1,4 +1,5 @@
-//! Zeros that a real block device is told to clear.
+//! Tests how slotup writes a run of zeros to a real block device, which it asks to clear that
+//! range.
 
 use serde_json::json;
 

@@ -1,5 +1,5 @@
-//! The shipped service, hooks and units under a real systemd and a real OpenRC,
-//! each as process 1 of a namespace. slotup runs there without `--root`.
+//! Tests the shipped service, hooks and units under a real systemd and a real OpenRC. Each runs as
+//! process 1 of a namespace, in which slotup runs without `--root`.
 
 use std::process::Command;
 
@@ -19,6 +19,7 @@ printf '#!/bin/sh\nuntil [ -e /go ]; do sleep 0.1; done\n' >usr/sbin/slow
 chmod +x usr/sbin/slow
 "#;
 
+/// Shell code that enables the services `slotup` and `slow` under systemd.
 const SYSTEMD: &str = r#"
 cp "$common/slotup.service" usr/lib/systemd/system/
 printf '[Service]\nType=oneshot\nExecStart=/usr/sbin/slow\n[Install]\nWantedBy=multi-user.target\n' \
@@ -26,12 +27,16 @@ printf '[Service]\nType=oneshot\nExecStart=/usr/sbin/slow\n[Install]\nWantedBy=m
 chroot . systemctl enable slotup slow
 "#;
 
+/// Shell code that every systemd node needs. It masks units that the tests have no use for, and
+/// adds the commands `reboot` and `show-log`.
 const BARE_SYSTEMD: &str = r#"
 chroot . systemctl mask console-getty systemd-firstboot systemd-logind
 ln -s ../bin/systemctl usr/sbin/reboot
 printf '#!/bin/sh\njournalctl -u slotup\n' >usr/sbin/show-log
 "#;
 
+/// Shell code that enables the services under OpenRC, and adds the commands `reboot` and
+/// `show-log`.
 const OPENRC: &str = r#"
 install "$common/slotup.openrc" etc/init.d/slotup
 printf '#!/sbin/openrc-run\ndepend() { after slotup; }\nstart() { slow; }\n' >etc/init.d/slow
@@ -44,12 +49,13 @@ printf '#!/bin/sh\n[ $# = 0 ] || exec busybox reboot -f -n\nexec openrc-shutdown
 printf '#!/bin/sh\ncat /var/log/slotup.log\n' >usr/sbin/show-log
 "#;
 
+/// A board whose root folder holds a real init system.
 pub struct Node {
     pub board: Board,
     init: &'static str,
 }
 
-/// Dropping it cuts the power.
+/// A node whose init system is running. Dropping it cuts the power.
 pub struct Powered<'a>(Option<Running>, &'a Board);
 
 impl Node {
@@ -67,7 +73,8 @@ impl Node {
         let slotup = env!("CARGO_BIN_EXE_slotup");
         tool("sh", &["-ec", &script, &board.path(""), slotup]);
         board.configure(json!({"rebootCommand": null}));
-        // Tells what the log holds by now, and the uptime of each confirmation.
+        // These hooks let the test see slotup's log during a trial, and the uptime at which an
+        // image was confirmed.
         board.hook("health.d/00-log", "show-log >/log; true");
         board.hook("post-confirm.d/note", "cat /proc/uptime >/confirmed");
         Self { board, init }
@@ -103,6 +110,8 @@ impl Drop for Powered<'_> {
     }
 }
 
+/// Takes the node through three updates: to a good image, to one that fails its gates, and to one
+/// whose slotup cannot start. `unfinished` is what slotup logs while the boot has not finished.
 fn confirms_a_good_image_and_leaves_bad_ones(node: Node, unfinished: &str) {
     let board = &node.board;
     board.configure(json!({"health": {"timeout": "4m", "minUptime": "15s"}}));
@@ -117,14 +126,14 @@ fn confirms_a_good_image_and_leaves_bad_ones(node: Node, unfinished: &str) {
     assert_eq!(board.summary(), "running b, next b; a good, b good");
     drop(powered);
 
-    // slotup reboots.
+    // If the image fails its gates, slotup itself reboots the board.
     board.configure(json!({"health": {"timeout": "0s"}}));
     board.hook("health.d/01-sick", "echo it is sick; exit 1");
     board.install(&Image::new("v1.32.2")).ok();
     node.power_on().reboots();
     assert_eq!(board.summary(), "running a, next b; a bad, b good");
 
-    // The service reboots, until U-Boot falls back.
+    // If slotup cannot start, its service reboots the board until U-Boot falls back.
     assert_eq!(board.boot(), "b");
     board.fw_setenv("bootlimit", "1");
     board.install(&Image::new("v1.32.3")).ok();
@@ -137,14 +146,14 @@ fn confirms_a_good_image_and_leaves_bad_ones(node: Node, unfinished: &str) {
 
 #[test]
 #[ignore = "needs root for namespaces"]
-fn under_systemd() {
+fn under_systemd_a_good_image_is_confirmed_and_bad_ones_are_left() {
     let node = Node::with_systemd(&format!("{COMMON}{SYSTEMD}"));
     confirms_a_good_image_and_leaves_bad_ones(node, "systemd is in the state: starting");
 }
 
 #[test]
 #[ignore = "needs root for namespaces"]
-fn under_openrc() {
+fn under_openrc_a_good_image_is_confirmed_and_bad_ones_are_left() {
     let node = Node::new("/sbin/openrc-init", &format!("{COMMON}{OPENRC}"));
     confirms_a_good_image_and_leaves_bad_ones(node, "OpenRC is still starting services");
 }
@@ -164,7 +173,8 @@ fn under_openrc_the_guard_ends_a_trial_that_hangs_before_the_service() {
     assert_eq!(board.summary(), "running b, next b; a good, b trial");
 }
 
-/// The stand-in for slotup takes three seconds to stop, as it would while kubeadm runs.
+/// Shell code that replaces `slotup run` with a script that asks for a reboot and then takes three
+/// seconds to stop, as slotup would while kubeadm runs.
 const SLOW_TO_STOP: &str = r#"
 printf '#!/bin/sh\n' >usr/sbin/busy
 cat >>usr/sbin/busy <<'END'

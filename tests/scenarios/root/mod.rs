@@ -1,4 +1,4 @@
-//! Scenarios that need root, for loop devices and namespaces. `tests/run root` asks for them.
+//! Scenarios that need root, for loop devices and namespaces. `tests/run root` runs them.
 
 pub mod block_devices;
 pub mod clearing;

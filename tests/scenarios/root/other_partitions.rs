@@ -1,4 +1,5 @@
-//! Nothing else on the disk is written, and udev can share it. Most of these need root.
+//! Tests that slotup writes nothing on the disk but the slots and the environment, and that it
+//! shares the disk with udev. Most of these scenarios need root.
 
 use std::fs::File;
 
@@ -23,7 +24,8 @@ fn a_gpt_that_the_kernel_does_not_use_names_no_slot() {
     let disk = Loop::disk(&board.path("disk"), 512, &gpt(&use_labels(&board)));
     let protective = board.read("disk")[..512].to_vec();
     let scratch = board.write("scratch", vec![0; 32 << 20]);
-    // The second partition holds data now: first at the old slot's place, and then at another.
+    // A DOS table replaces the GPT, and its second partition holds data. That partition first lies
+    // where slot b was, and then elsewhere.
     for layout in [
         "start=2MiB, size=4MiB\nsize=4MiB",
         "start=2MiB, size=8MiB\nsize=8MiB",
@@ -102,7 +104,8 @@ fn a_file_system_whose_blocks_are_smaller_than_the_sectors_is_refused() {
         let (version, bytes) = ("v1.32.1".into(), board.read("root.img"));
         let image = Image { version, bytes };
         let (packed, mut entry) = pack(&board, &image, &[]);
-        // The running slot holds every block, so this one is assembled.
+        // The running slot holds every block of the image, so slotup assembles the image from
+        // there.
         tool(
             "dd",
             &[
@@ -126,8 +129,9 @@ fn a_file_system_whose_blocks_are_smaller_than_the_sectors_is_refused() {
     }
 }
 
-/// udev holds a disk's shared lock while it handles an event, and passes the event over if
-/// it cannot get that. It reads the table again whenever a handle for writing is closed.
+/// udev holds a shared lock on a disk while it handles an event, and skips the event if it cannot
+/// get that lock. It reads the partition table again whenever a handle that was open for writing is
+/// closed.
 #[test]
 fn a_command_that_changes_nothing_shares_the_environments_device_and_never_opens_it_to_write() {
     let board = Board::new();
@@ -154,7 +158,7 @@ fn a_command_that_changes_nothing_shares_the_environments_device_and_never_opens
     }
 }
 
-/// The test plays udev, since a real one would manage this machine's own devices too.
+/// The test imitates udev, since a real one would manage this machine's own devices too.
 #[test]
 #[ignore = "needs root for loop devices"]
 fn an_install_waits_while_the_table_is_read_again_and_then_keeps_the_partitions() {

@@ -1,4 +1,4 @@
-//! Proxies, side by side with curl and kubectl, and through a real Squid.
+//! Tests that slotup chooses and uses proxies as curl and kubectl do, with a real Squid.
 
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
@@ -11,8 +11,9 @@ use crate::local::downloads::faulty_servers::https_server;
 use crate::rig::site::{Proxies, isolate, with_only};
 use crate::rig::{Board, Image, Running, Server, tool};
 
-/// The variables, the URL, and the last number of the address that the request comes
-/// from: 1 if it is direct, else as [`Proxies`] lists, and 0 if it never arrives.
+/// Each case has the environment variables, the URL, and the last byte of the address that the
+/// server sees the request come from. That byte is 1 for a direct request, and otherwise identifies
+/// one of the [`Proxies`]. A 0 means that the download fails.
 #[rustfmt::skip]
 const DOWNLOADS: &[(&str, &str, u8)] = &[
     ("", "http://127.0.0.1", 1),
@@ -53,7 +54,7 @@ const DOWNLOADS: &[(&str, &str, u8)] = &[
 
 #[test]
 #[ignore = "needs root for a network of its own"]
-fn a_download_goes_the_way_that_curls_does() {
+fn a_download_uses_the_same_proxy_as_curl() {
     isolate();
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     let (secure, pem) = https_server(2000, image.zstd());
@@ -96,7 +97,8 @@ fn a_download_goes_the_way_that_curls_does() {
     assert!(all.iter().all(|it| !it.headers.contains("authorization")));
 }
 
-/// The variables, more keys for the cluster, and whether `host.sim` is reached.
+/// Each case has the environment variables, more keys for the kubeconfig's cluster, and whether the
+/// apiserver at `host.sim` is reached.
 #[rustfmt::skip]
 const KUBECONFIGS: &[(&str, &str, bool)] = &[
     ("", "", false),

@@ -1,4 +1,5 @@
-//! A rescue system that has to find the environment and the slots on a real disk.
+//! Tests that slotup finds the environment and the slots on a real disk when it runs from a rescue
+//! system.
 
 use std::fs;
 

@@ -1,11 +1,11 @@
-//! Keys that a later release's CRDs may have, and that today's binary does not know.
+//! Tests how this build treats unknown keys, which the CRDs of a later release may add.
 
 use serde_json::json;
 
 use crate::apiserver::node::update::asked_for;
 use crate::rig::{Cluster, Image};
 
-/// Gives the CRD of `kind` a key with a default, at this place in its schema.
+/// Adds the key `later`, which has a default, at this `place` in the schema of the CRD of `kind`.
 fn add_key(cluster: &Cluster, kind: &str, place: &str) {
     let path =
         format!("/spec/versions/0/schema/openAPIV3Schema/properties/{place}/properties/later");
@@ -23,6 +23,8 @@ fn add_key(cluster: &Cluster, kind: &str, place: &str) {
         .ok();
 }
 
+/// Waits until the apiserver fills in the default of `later` under this `key` of the OSUpgrade's
+/// spec.
 #[track_caller]
 fn until_served(cluster: &Cluster, key: &str) {
     crate::rig::eventually(key, || {

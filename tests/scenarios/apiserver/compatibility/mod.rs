@@ -1,4 +1,4 @@
-//! Other releases: their binary, their objects and their CRDs.
+//! Scenarios that combine this build with the binary, the objects or the CRDs of another release.
 
 pub mod later_crds;
 pub mod released_binary;

@@ -1,10 +1,11 @@
-//! Today's slotup lives beside the released binary: on one board, and in one cluster.
+//! Tests that this build ("today's binary") works together with the released binary, both on one
+//! board and in one cluster.
 
 use serde_json::json;
 
 use crate::rig::{Board, Cluster, Fleet, Image};
 
-/// Tells the binaries apart by a key of the configuration that only today's knows.
+/// Whether the board runs this build. Only this build accepts the key `env.allowSingleCopy`.
 fn runs_today(board: &Board) -> bool {
     let config = board.write("today.yaml", "env: {allowSingleCopy: true}");
     board.slotup(&["--config", &config, "manifests"]).status == Some(0)

@@ -1,4 +1,5 @@
-//! Today's slotup goes on from the objects that a release left in a cluster.
+//! Tests that this build can continue from the objects that an earlier release has left in a
+//! cluster.
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -18,7 +19,8 @@ fn restore_cluster(release: &str, name: &str) -> (Board, Cluster) {
     });
     let node = api.send("PATCH", "/api/v1/nodes/node-1", &marks).unwrap();
 
-    // The apiserver chooses the UIDs, so what refers to one has to follow.
+    // The apiserver gives each object a new UID, so every reference to an old UID has to be
+    // replaced.
     let uid = |object: &Value| object["metadata"]["uid"].as_str().unwrap().to_owned();
     let mut uids = vec![(uid(&stored["node"]), uid(&node))];
     for (key, collection) in [
@@ -62,7 +64,7 @@ fn restore_cluster(release: &str, name: &str) -> (Board, Cluster) {
 }
 
 #[test]
-fn an_update_that_a_release_began_is_finished_and_its_cordon_and_lock_given_back() {
+fn an_update_that_a_release_began_is_finished_and_its_cordon_and_lock_are_released() {
     for release in RELEASES {
         let (board, cluster) = restore_cluster(release, "cluster-down");
         assert_eq!(cluster.holdings(), "node-1 cordoned, node-1 reboot-0");

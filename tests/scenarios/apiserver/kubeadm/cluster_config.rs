@@ -1,4 +1,5 @@
-//! Clusters that have a kubeadm-config, which says what the control plane runs.
+//! Tests upgrades in a cluster that has a kubeadm-config, the ConfigMap that says which version the
+//! control plane runs.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -21,7 +22,8 @@ fn kubeadm_config(version: &str) -> Value {
     })
 }
 
-/// The stand-in's `upgrade apply` changes the version, as kubeadm's does.
+/// Returns a fleet whose kubeadm-config has this `version`. The nodes have a fake kubeadm, whose
+/// `upgrade apply` changes that version as the real one does.
 pub fn made_by_kubeadm(names: &[&str], version: &str) -> Fleet {
     let fleet = fleet_with_kubeadm(names);
     fleet.cluster.apply(&kubeadm_config(version));
@@ -34,7 +36,8 @@ pub fn made_by_kubeadm(names: &[&str], version: &str) -> Fleet {
     fleet
 }
 
-/// The words after `kubeadm upgrade`, of the upgrades that were for real.
+/// Returns each `kubeadm upgrade` that has run, as the node's name and the arguments. Runs of a
+/// single phase and of `--help` are left out.
 fn upgrades(fleet: &Fleet) -> Vec<String> {
     let mut all = fleet.journal("kubeadm upgrade");
     all.retain(|line| !line.contains("phase") && !line.contains("--help"));
@@ -128,7 +131,7 @@ fn a_control_plane_that_is_ahead_of_its_image_goes_back_only_if_that_is_allowed(
 }
 
 #[test]
-fn a_sites_arguments_reach_kubeadm_and_are_checked_while_there_is_a_way_back() {
+fn a_sites_arguments_reach_kubeadm_and_are_checked_while_a_rollback_is_possible() {
     let fleet = made_by_kubeadm(&["cp-1"], "v1.32.0");
     let (api, member) = (&fleet.cluster.api, &fleet.members[0]);
     let (board, patches) = (&member.board, member.board.path("my patches"));
@@ -143,7 +146,7 @@ fn a_sites_arguments_reach_kubeadm_and_are_checked_while_there_is_a_way_back() {
         ),
         (&arguments, "cluster.kubeadmArgs: there is no"),
     ] {
-        // The running image has them, and then only the new one.
+        // First the running image has the faulty arguments, and then only the new image has them.
         let configure = |arguments: &[&str]| {
             let cluster = json!({"kubeadmArgs": arguments});
             board.configure(json!({"cluster": cluster, "health": {"timeout": "0s"}}));
@@ -175,10 +178,11 @@ fn a_sites_arguments_reach_kubeadm_and_are_checked_while_there_is_a_way_back() {
 }
 
 #[test]
-fn slotup_refuses_beside_config_the_flags_that_the_real_kubeadm_does() {
+fn slotup_and_the_real_kubeadm_refuse_the_same_flags_together_with_config() {
     let fleet = made_by_kubeadm(&["cp-1"], "v1.32.0");
     let (board, real) = (&fleet.members[0].board, kubelet::real_program("kubeadm"));
-    // kubeadm stops at this file, if not before.
+    // This file is invalid, so kubeadm stops before it changes anything, even if it accepts the
+    // flags.
     let config = format!("--config={}", board.write("upgrade.conf", "not: [valid"));
     fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
     let mut refused = 0;
@@ -221,7 +225,7 @@ fn retries_of_kubeadm_keep_the_backup_from_before_the_upgrade_and_all_that_other
     for year in [2020, 2021, 2099] {
         board.write(&format!("{backup}{year}/etcd"), "an admin's");
     }
-    // The clock goes back from one try to the next.
+    // Each attempt's backup has an earlier time in its name, as if the clock had gone back.
     let make = format!(
         "echo >>tries; n=$((10 - $(wc -l <tries))); mkdir {backup}2030$n; echo data >{backup}2030$n/etcd"
     );
@@ -241,7 +245,7 @@ fn retries_of_kubeadm_keep_the_backup_from_before_the_upgrade_and_all_that_other
 }
 
 #[test]
-fn the_backups_of_older_upgrades_make_way_before_a_full_disk_blocks_the_next() {
+fn the_backups_of_older_upgrades_are_deleted_before_a_full_disk_blocks_the_next() {
     let fleet = made_by_kubeadm(&["cp-1"], "v1.31.9");
     let board = &fleet.members[0].board;
     // These files are sparse, and larger than any disk's free space.
@@ -334,7 +338,7 @@ fn after_kubeadm_a_failed_hook_counts_only_if_the_kubelets_process_is_still_ther
 }
 
 #[test]
-fn a_node_that_kubeadm_has_joined_never_completes_for_want_of_kubeadm() {
+fn a_node_that_kubeadm_has_joined_does_not_skip_the_upgrade_if_its_image_lacks_kubeadm() {
     let fleet = made_by_kubeadm(&["cp-1"], "v1.32.0");
     let (api, member) = (&fleet.cluster.api, &fleet.members[0]);
     let board = &member.board;
@@ -348,7 +352,8 @@ fn a_node_that_kubeadm_has_joined_never_completes_for_want_of_kubeadm() {
         board.slotup(&["run"]).exits(1, "this image has no kubeadm");
     }
 
-    // Nor if the old image had none either, until an admin has run it.
+    // If the old image had no kubeadm either, the trial passes. But the node does not complete
+    // until an admin has upgraded the cluster.
     fleet.cluster.edit_spec(json!({"retryNonce": "2"}));
     board.slotup(&["run"]).exits(0, "rebooting");
     member.boot(api);

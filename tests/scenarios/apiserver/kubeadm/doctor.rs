@@ -1,4 +1,5 @@
-//! What `doctor` foresees of the kubelet and of kubeadm.
+//! Tests that `doctor` finds problems with the kubelet and kubeadm before an upgrade runs into
+//! them.
 
 use std::fs::{self, File};
 
@@ -28,7 +29,7 @@ fn each_fault_that_would_spoil_an_upgrade_is_named_beforehand() {
         "apiVersion": "v1", "kind": "ConfigMap", "data": {"kubelet": gates},
         "metadata": {"name": "kubelet-config", "namespace": "kube-system"},
     }));
-    // As kubeadm does.
+    // Let the nodes read the ConfigMap, as kubeadm does.
     for words in [
         "create role config --verb=get --resource=configmaps",
         "create rolebinding config --role=config --group=system:nodes",
@@ -44,8 +45,8 @@ fn each_fault_that_would_spoil_an_upgrade_is_named_beforehand() {
     let status = json!({"status": {"hard": hard, "used": used}});
     fleet.cluster.api.send("PATCH", quota, &status).unwrap();
 
-    type Spoil = fn(&Board);
-    let cases: [(Spoil, i32, &str); 10] = [
+    type Fault = fn(&Board);
+    let cases: [(Fault, i32, &str); 10] = [
         (|_| {}, 0, "failed quota: site: must specify requests.cpu"),
         (|_| {}, 0, "the feature gate DynamicKubeletConfig is"),
         (
@@ -102,9 +103,9 @@ fn each_fault_that_would_spoil_an_upgrade_is_named_beforehand() {
             "slotup cannot upgrade Kubernetes",
         ),
     ];
-    for (spoil, status, words) in cases {
+    for (add_fault, status, words) in cases {
         assert!(!fine.contains(words), "{fine}");
-        spoil(board);
+        add_fault(board);
         let said = report(board, status);
         assert!(said.contains(words) && !said.contains("AllBeta"), "{said}");
     }

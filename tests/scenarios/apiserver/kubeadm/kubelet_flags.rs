@@ -1,4 +1,4 @@
-//! The flags in kubeadm-flags.env, held against the real kubelet.
+//! Tests that slotup removes from kubeadm-flags.env the flags that a real kubelet rejects.
 
 use serde_json::json;
 
@@ -18,7 +18,7 @@ fn board_with(flags: &str) -> Board {
 }
 
 #[test]
-fn a_flag_that_the_new_kubelet_refuses_goes_for_good_only_with_a_confirmed_image() {
+fn a_flag_that_the_new_kubelet_refuses_stays_removed_only_if_the_image_is_confirmed() {
     let (all, known) = (
         "--node-ip=10.0.0.2 --dropped on --fail-swap-on",
         "--node-ip=10.0.0.2 --fail-swap-on",
@@ -36,7 +36,7 @@ fn a_flag_that_the_new_kubelet_refuses_goes_for_good_only_with_a_confirmed_image
         (line(known), line(all))
     );
 
-    // U-Boot falls back from a trial that was never judged.
+    // The flags are also restored if U-Boot falls back before the trial has a verdict.
     board.boot();
     board.install(&Image::new("v1.32.2")).ok();
     board.boot();
@@ -58,7 +58,7 @@ fn a_flag_that_the_new_kubelet_refuses_goes_for_good_only_with_a_confirmed_image
 }
 
 #[test]
-fn the_flag_that_1_35_exits_on_goes_before_the_reboot_and_leaves_one_that_does_nothing() {
+fn the_flag_that_kubelet_1_35_exits_on_is_replaced_by_a_harmless_one_before_the_reboot() {
     let board = board_with("--pod-infra-container-image=site.test/pause:3.10.1");
     board.install(&Image::new("v1.35.0")).ok();
     assert_eq!(board.text(FILE), line("--version=false"));

@@ -1,4 +1,4 @@
-//! Nodes that have kubeadm and a kubelet.
+//! Scenarios with nodes that have kubeadm and a kubelet.
 
 pub mod cluster_config;
 pub mod doctor;

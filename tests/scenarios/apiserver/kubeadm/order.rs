@@ -1,4 +1,5 @@
-//! Nodes that have kubeadm: the order of their upgrades, and what they owe.
+//! Tests the order in which nodes with kubeadm upgrade, and that a kubeadm upgrade stays pending
+//! until it has succeeded.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -41,14 +42,14 @@ fn three_control_planes_and_two_workers_cross_two_minors_in_a_legal_order() {
     // How many minors each node has entered, and how many it has finished.
     let (mut entered, mut finished) = ([0; 5], [0; 5]);
     for line in fleet.journal("") {
-        let (name, deed) = line.split_once(' ').unwrap();
+        let (name, event) = line.split_once(' ').unwrap();
         let node = fleet.members.iter().position(|m| m.name == name).unwrap();
-        if let Some(version) = deed.strip_prefix("boots ") {
+        if let Some(version) = event.strip_prefix("boots ") {
             assert_eq!(version, images[entered[node]].version, "{line}");
             entered[node] += 1;
             let needed = entered[node] - usize::from(node < 3);
             assert!(finished[..3].iter().all(|&done| done >= needed), "{line}");
-        } else if let Some(words) = deed.strip_prefix("kubeadm upgrade ") {
+        } else if let Some(words) = event.strip_prefix("kubeadm upgrade ") {
             let version = &images[entered[node] - 1].version;
             let apply = format!("apply -y {version} --ignore-preflight-errors=CreateJob");
             let is_first = finished.iter().all(|&done| done < entered[node]);
@@ -60,7 +61,7 @@ fn three_control_planes_and_two_workers_cross_two_minors_in_a_legal_order() {
 }
 
 #[test]
-fn kubeadm_stays_owed_until_it_succeeds_even_after_a_console_confirm() {
+fn kubeadm_stays_pending_until_it_succeeds_even_after_a_console_confirm() {
     let fleet = fleet_with_kubeadm(&["cp-1", "node-1"]);
     let (cluster, member) = (&fleet.cluster, &fleet.members[0]);
     let board = &member.board;
@@ -84,23 +85,23 @@ fn kubeadm_stays_owed_until_it_succeeds_even_after_a_console_confirm() {
         "waiting for control plane cp-1 to finish Kubernetes 1.33",
     );
 
-    // The record is all that it takes.
+    // The slot record is enough to finish the upgrade, even without the OSUpgrade.
     cluster.kubectl(&["delete", "osupgrade", "december"]).ok();
     std::fs::remove_file(board.path("broken")).unwrap();
     for _ in 0..2 {
         board.slotup(&["run"]).exits(0, "no OSUpgrade");
     }
     assert_eq!(cluster.holdings(), "");
-    let deeds = [
+    let events = [
         "cp-1 kubeadm config images pull --kubernetes-version v1.33.0",
         "cp-1 kubeadm upgrade apply -y v1.33.0 --ignore-preflight-errors=CreateJob",
         "cp-1 kubelet restart",
     ];
-    assert_eq!(fleet.journal("cp-1"), deeds);
+    assert_eq!(fleet.journal("cp-1"), events);
 }
 
 #[test]
-fn an_image_that_replaces_one_whose_kubeadm_failed_inherits_its_debt_and_its_lock() {
+fn an_image_that_replaces_one_whose_kubeadm_failed_inherits_the_pending_upgrade_and_the_lock() {
     let fleet = fleet_with_kubeadm(&["node-1"]);
     let (cluster, member) = (&fleet.cluster, &fleet.members[0]);
     let board = &member.board;
@@ -152,7 +153,7 @@ fn a_control_plane_that_cannot_start_a_pod_rolls_back_before_kubeadm_runs() {
     );
     assert_eq!(fleet.journal("upgrade"), [""; 0]);
 
-    // An image with the same Kubernetes has no use for kubeadm, nor its gate.
+    // An image with the same Kubernetes version needs neither kubeadm nor the pause pod.
     let before = fleet.journal("kubeadm");
     let image = [Image::new("v1.32.0+2")];
     fleet.ask_for(&image, json!({}));
@@ -216,7 +217,7 @@ fn a_control_plane_enters_a_minor_only_if_no_node_would_be_left_too_far_behind()
         board.slotup(&AT_ONCE).exits(75, words);
         set_kubelet(node, old_enough);
     }
-    // By its label cp-2 has yet to run kubeadm, whatever its kubelet says.
+    // The label says that cp-2 has yet to run kubeadm, although its kubelet is at 1.33 already.
     cluster.admin("label node cp-2 monok8s.io/kubernetes=v1.32.0");
     fleet.members[0].updates(&cluster.api);
     assert_eq!(fleet.journal("upgrade apply").len(), 1);

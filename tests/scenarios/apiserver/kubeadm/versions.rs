@@ -1,4 +1,5 @@
-//! The Kubernetes version inside an image whose own version is a vendor's.
+//! Tests images that are numbered by a vendor's own scheme, and how slotup learns which Kubernetes
+//! version they hold.
 
 use serde_json::{Value, json};
 
@@ -13,11 +14,11 @@ const VALID: &str = "v1.34.3+rke2r10 v1.34.3+k3s1 v1.34.3-eks-5e0fdde v1.34.3-gk
     1.2.3.Final 1.2.3-01 1.2+git0+abc";
 
 #[test]
-fn each_is_shown_as_written_passes_the_crd_and_makes_a_label() {
+fn each_valid_version_is_shown_as_written_passes_the_crd_and_makes_a_label() {
     let board = Board::new();
     let cluster = Cluster::with(&board);
     cluster.apply(&upgrade(&[Image::new("v1.32.0").entry("x")]));
-    let is_taken = |image: &Image| {
+    let is_accepted = |image: &Image| {
         let spec = upgrade(&[image.entry("http://127.0.0.1:9/")]);
         let path = format!("{UPGRADES}/december");
         cluster.api.send("PATCH", &path, &spec).is_some()
@@ -30,7 +31,7 @@ fn each_is_shown_as_written_passes_the_crd_and_makes_a_label() {
         assert_eq!(slot["version"], version);
 
         cluster.report_ready("node-1", &board.boot_id());
-        assert!(is_taken(&image), "{version}");
+        assert!(is_accepted(&image), "{version}");
         board.slotup(&["run"]).exits(0, "up to date");
         assert_eq!(cluster.status()["targetVersion"], version);
         let node = cluster.get("node", "node-1");
@@ -41,7 +42,7 @@ fn each_is_shown_as_written_passes_the_crd_and_makes_a_label() {
     for version in INVALID.split(' ') {
         let install = ["install", "x", &format!("--version={version}")];
         board.slotup(&install).exits(2, "--help");
-        assert!(!is_taken(&Image::sized(version, 1)), "{version}");
+        assert!(!is_accepted(&Image::sized(version, 1)), "{version}");
     }
 }
 

@@ -1,5 +1,5 @@
-//! Answers that a healthy apiserver cannot be made to give, put in front of a
-//! real one. All of these also go through `kubectl proxy`, over plain http.
+//! Tests how a node copes with faulty answers from the apiserver. A proxy in front of a real
+//! apiserver injects the faults. The requests also go through `kubectl proxy`, over plain HTTP.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
@@ -21,11 +21,13 @@ fn is_report(request: &Request) -> bool {
     request.path.contains("/osupgradeprogresses/") && request.path.ends_with("/status")
 }
 
+/// Returns the body of each status report that has reached the proxy.
 fn patches(proxy: &Proxy) -> Vec<String> {
     let patches = proxy.front.requests().into_iter().filter(is_report);
     patches.map(|request| request.body).collect()
 }
 
+/// Takes the board through an update, and checks that it needs one download and one reboot.
 fn completes(board: &Board, cluster: &Cluster, images: &Server) {
     board.slotup(&["run"]).exits(0, "rebooting");
     cluster.boot(board);
@@ -57,7 +59,7 @@ fn a_conflict_on_every_first_patch_installs_once() {
 }
 
 #[test]
-fn every_passing_fault_is_outlasted() {
+fn an_update_survives_every_transient_fault() {
     let (board, cluster, images) = asked_for(&Image::new("v1.32.1"));
     let lists = AtomicUsize::new(0);
     let writes = AtomicUsize::new(0);
@@ -94,7 +96,9 @@ fn every_passing_fault_is_outlasted() {
     );
 }
 
-/// One update for each request that an update makes, and each fails in turn.
+/// Counts the requests of an update, and then repeats the update with a different request failing
+/// each time. If `is_carried_out`, that request takes effect and only its answer is lost. Every
+/// update has to end in the phase `end`.
 fn each_request_in_turn(is_carried_out: bool, image: fn(&str) -> Image, end: &str) {
     let fleet = Fleet::of(&["node-1", "node-2"]);
     let (cluster, member) = (&fleet.cluster, &fleet.members[0]);
@@ -111,7 +115,8 @@ fn each_request_in_turn(is_carried_out: bool, image: fn(&str) -> Image, end: &st
     });
     board.configure(json!({"health": {"timeout": if end == "Completed" { "60s" } else { "0s" }}}));
     let mut patch_level = 0;
-    // This fails the request with that number, and returns how many there were.
+    // Runs one update in which the request with this `number` fails, or none if it is -1. Returns
+    // how many requests the node has made.
     let mut update = |number: isize| {
         patch_level += 1;
         let image = image(&format!("v1.32.{patch_level}"));
@@ -122,7 +127,8 @@ fn each_request_in_turn(is_carried_out: bool, image: fn(&str) -> Image, end: &st
             .send("DELETE", &format!("{UPGRADES}/december"), &json!({}));
         cluster.api.send("POST", UPGRADES, &spec).unwrap();
         let reboots = board.reboots();
-        // Up to its reboot, a rollback is an update like any other.
+        // Until the first reboot, a bad image causes the same requests as a good one, so no fault
+        // is injected there.
         if end != "Completed" {
             countdown.store(-1, Relaxed);
             board.slotup(&["run"]).exits(0, "rebooting");
@@ -223,7 +229,8 @@ fn a_patch_that_hangs_holds_up_neither_the_write_nor_the_reboot() {
     });
     board.slotup(&["run"]).exits(0, "rebooting");
     assert!(board.holds("b", &image));
-    // Had anything waited for it, it would have timed out and been followed.
+    // If slotup had waited for the first patch, that would have timed out and a second one would
+    // have been sent.
     assert_eq!(patches(&proxy).len(), 1);
 }
 

@@ -1,4 +1,5 @@
-//! Kubeconfigs as kubectl writes them, and where credentials go.
+//! Tests that slotup accepts the kubeconfigs that kubectl does, and sends their credentials only to
+//! the apiserver.
 
 use std::fs;
 use std::process::Command;

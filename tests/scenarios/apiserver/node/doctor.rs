@@ -1,10 +1,10 @@
-//! What `doctor` says of a node's access to its cluster.
+//! Tests what `doctor` reports about a node's access to its cluster.
 
 use crate::local::console::doctor::{healthy, report};
 use crate::rig::Cluster;
 
 #[test]
-fn the_crds_and_each_right_are_tried_without_leaving_a_trace() {
+fn doctor_checks_the_crds_and_each_permission_and_changes_nothing() {
     let board = healthy();
     let cluster = Cluster::with(&board);
     let node = cluster.get("node", "node-1");

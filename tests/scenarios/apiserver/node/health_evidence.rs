@@ -1,5 +1,5 @@
-//! What counts as evidence that a node works, with its kubelet played.
-//! `nodes` has the same gates on real kubelets.
+//! Tests what the gates accept as evidence that a node works. The kubelet is simulated here; the
+//! scenarios in `nodes` run the same gates with real kubelets.
 
 use std::time::{Duration, SystemTime};
 
@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::rig::kubelet::{self, SYSTEM_PODS};
 use crate::rig::{Fleet, Image, Member};
 
-/// One node, with these static pods Ready.
+/// Returns a fleet of one node, on which these static pods are Ready.
 fn node_with(pods: &[&str]) -> Fleet {
     let fleet = Fleet::of(&["node-1"]);
     kubelet::start(&fleet, &fleet.members[0]);
@@ -23,7 +23,8 @@ fn node_with(pods: &[&str]) -> Fleet {
     fleet
 }
 
-/// As the kubelet would, for a container that has started anew.
+/// Sets a pod's status, as the kubelet would after it has restarted the pod's container.
+/// `container` is the new container's ID.
 fn report(fleet: &Fleet, pod: &str, container: &str, ready: &str) {
     let status = json!({"status": {
         "conditions": [{"type": "Ready", "status": ready}],
@@ -36,6 +37,7 @@ fn report(fleet: &Fleet, pod: &str, container: &str, ready: &str) {
     fleet.cluster.api.send("PATCH", &path, &status).unwrap();
 }
 
+/// Asks for an image with this `retryNonce`, and boots the node into it.
 fn enters_trial<'a>(fleet: &'a Fleet, nonce: &str) -> &'a Member {
     let member = &fleet.members[0];
     fleet.ask_for(&[Image::new("v1.32.1")], json!({"retryNonce": nonce}));
@@ -44,12 +46,14 @@ fn enters_trial<'a>(fleet: &'a Fleet, nonce: &str) -> &'a Member {
     member
 }
 
+/// Checks that the trial fails, and that the log, the progress object and the board's status all
+/// give `words` as the cause.
 #[track_caller]
 fn rolls_back(fleet: &Fleet, words: &str) {
     let member = &fleet.members[0];
     member.board.slotup(&["run"]).exits(1, words);
     member.boot(&fleet.cluster.api);
-    // So that only the board can know why.
+    // Without its progress object, the node has to take the cause from the board's environment.
     fleet.cluster.admin("delete osup --all --all-namespaces");
     member.board.slotup(&["run"]).exits(1, words);
     assert!(
@@ -108,7 +112,7 @@ fn a_pod_that_keeps_crashing_does_not_pass_between_two_crashes() {
     restarts([ago(55), ago(25)], ago(15));
     rolls_back(&fleet, "kube-system/agent has crashed in this boot");
 
-    // What ended with the last boot has not crashed.
+    // A container that ran from before the reboot and ended with it does not count as crashed.
     restarts([ago(58), ago(57)], ago(50));
     enters_trial(&fleet, "2");
     restarts([ago(1 << 29), ago(25)], ago(1));

@@ -1,4 +1,4 @@
-//! Which images a node in a cluster fetches, accepts and confirms.
+//! Tests which images a node in a cluster fetches, accepts and confirms.
 
 use std::fs;
 
@@ -78,7 +78,7 @@ fn not_even_a_cluster_admin_gets_an_unsigned_relabelled_or_foreign_image_written
 }
 
 #[test]
-fn the_cluster_hears_what_to_put_in_the_image() {
+fn the_status_names_what_keeps_an_image_from_installing_the_next_update() {
     let (board, cluster, _server) = asked_for(&Image::new("v1.32.1"));
     let board = board.impatient();
     let flaws: [(Flaw, &str); 2] = [

@@ -1,4 +1,4 @@
-//! One node and its apiserver.
+//! Scenarios with one node and a real apiserver.
 
 pub mod api_faults;
 pub mod credentials;

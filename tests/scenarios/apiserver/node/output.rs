@@ -1,4 +1,5 @@
-//! What a node in a cluster says: no secret, no raw text from outside, and nothing that could block it.
+//! Tests the output of a node in a cluster. It must hold no secret and no unescaped text from
+//! outside, and a terminal that takes no output must not block the node.
 
 use serde_json::json;
 
@@ -7,7 +8,7 @@ use crate::local::console::blocked_output::{spawn, stopped_terminal};
 use crate::rig::{Board, Image, Running, Server, eventually};
 
 #[test]
-fn a_signal_in_a_drain_gives_the_cordon_and_the_lock_back() {
+fn a_signal_in_a_drain_releases_the_cordon_and_the_lock() {
     let (board, cluster, _) = asked_for(&Image::new("v1.32.1"));
     cluster.join(&Board::new(), "node-2");
     board.hook("pre-reboot.d/slow", "seq 1000; sleep 600");

@@ -1,4 +1,4 @@
-//! `run --watch`, and the window that it waits for.
+//! Tests `run --watch`, which keeps running between updates, and its wait for a maintenance window.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
@@ -9,7 +9,7 @@ use crate::apiserver::node::update::asked_for;
 use crate::rig::{Api, Board, Cluster, Image, Server, eventually, upgrade};
 
 #[test]
-fn it_outlasts_a_late_kubeconfig_a_restart_and_a_rotated_certificate_and_then_idles() {
+fn run_watch_survives_a_late_kubeconfig_a_restart_and_a_rotated_certificate_and_then_idles() {
     let (board, mut cluster, image) = (Board::new(), Cluster::audited(), Image::new("v1.32.1"));
     cluster.apply_manifests(&board);
     let run = board.spawn(&["run", "--watch"]).until("no kubeconfig");
@@ -17,7 +17,7 @@ fn it_outlasts_a_late_kubeconfig_a_restart_and_a_rotated_certificate_and_then_id
     let run = run.until("no OSUpgrade selects");
     board.slotup(&["run"]).exits(75, "watching");
 
-    // The certificate that it began with is no longer accepted.
+    // After this restart, the apiserver rejects the certificate that slotup started with.
     cluster.script("stop-apiserver", &[]);
     let kubeconfig = board.path("etc/kubernetes/kubelet.conf");
     cluster.script("rotate", &["node-1", &kubeconfig]);
@@ -30,8 +30,8 @@ fn it_outlasts_a_late_kubeconfig_a_restart_and_a_rotated_certificate_and_then_id
 
     cluster.boot(&board);
     let run = board.spawn(&["run", "--watch"]).until("up to date");
-    // Once it has settled, it asks nothing and writes nothing between two looks
-    // at the environment, whatever the kubelet reports.
+    // An idle node sends no request and writes nothing, whatever the kubelet reports. The sleep is
+    // longer than the time between two of its reads of the environment.
     board.untouched_by(|| {
         eventually("it is quiet", || {
             let before = cluster.requests();
@@ -73,14 +73,14 @@ fn a_watch_that_has_expired_or_is_garbled_starts_again_with_a_list() {
     eventually("it reboots", || board.reboots() == 1);
 }
 
-/// Two hours long, and beginning in so many.
+/// Returns a window of two hours, which opens `hours` hours after the start of the current hour.
 fn window(hours: u64) -> Value {
     let hour = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() / 3600;
     json!({"start": format!("{:02}:00", (hour + hours) % 24), "duration": "2h"})
 }
 
 #[test]
-fn outside_the_window_the_image_is_staged_and_nothing_is_taken() {
+fn outside_the_window_the_image_is_staged_without_a_lock_or_a_cordon() {
     let (board, cluster, server) = asked_for(&Image::new("v1.32.1"));
     cluster.edit_spec(json!({"window": window(12)}));
     let run = board.slotup(&["run", "--wait", "0s"]);
@@ -98,7 +98,7 @@ fn outside_the_window_the_image_is_staged_and_nothing_is_taken() {
 }
 
 #[test]
-fn without_a_cluster_it_follows_a_file_and_the_console() {
+fn without_a_cluster_run_watch_follows_a_file_and_the_hold() {
     let board = Board::new();
     board.slotup(&["hold", "on"]).ok();
     board.ask_for(&Image::new("v1.32.1"));

@@ -1,4 +1,4 @@
-//! Updates against a real kube-apiserver.
+//! Tests the updates of one node against a real kube-apiserver.
 
 use std::sync::{Arc, Barrier};
 
@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use crate::rig::{Board, Cluster, Image, Server, eventually, upgrade};
 
-/// A joined board, and an applied OSUpgrade that asks for `image`.
+/// Returns a board that has joined a cluster, that cluster with an OSUpgrade that asks for `image`,
+/// and the server that has the image.
 pub fn asked_for(image: &Image) -> (Board, Cluster, Server) {
     let (board, server) = (Board::new(), Server::of(image.zstd()));
     let cluster = Cluster::with(&board);
@@ -41,7 +42,7 @@ fn a_good_update_ends_completed() {
         ("Rebooting", 1)
     );
 
-    // The Node is still Ready, but from the boot before.
+    // The Node is still Ready, but that status dates from the previous boot.
     board.boot();
     board.untouched_by(|| {
         board
@@ -262,7 +263,7 @@ fn the_update_goes_on_while_the_apiserver_is_down_and_a_brief_outage_fails_no_tr
     gate.wait();
     eventually("the slot is staged", || board.summary().ends_with("staged"));
     assert!(board.holds("b", &image));
-    // Going down takes a lock.
+    // The node needs the apiserver again to take its lock before it reboots.
     cluster.script("start-apiserver", &[]);
     run.finish().exits(0, "rebooting");
     cluster.script("stop-apiserver", &[]);
@@ -280,13 +281,13 @@ fn the_update_goes_on_while_the_apiserver_is_down_and_a_brief_outage_fails_no_tr
 }
 
 #[test]
-fn an_apiserver_that_is_down_for_the_whole_trial_rolls_back_and_hears_of_it_later() {
+fn an_apiserver_outage_for_the_whole_trial_causes_a_rollback_that_is_reported_later() {
     let (board, cluster, _) = asked_for(&Image::new("v1.32.1"));
     board.slotup(&["run"]).ok();
     cluster.script("stop-apiserver", &[]);
     board.configure(json!({"health": {"timeout": "5s"}}));
     board.boot();
-    // The timeout runs across passes, none of which waits by itself.
+    // No single pass waits, but the trial's timeout keeps running from one pass to the next.
     eventually("the trial ends", || {
         board.slotup(&["run", "--wait", "0s"]).status != Some(75)
     });
@@ -385,7 +386,7 @@ fn a_pause_or_hold_at_the_last_moment_still_counts() {
 }
 
 #[test]
-fn a_node_that_is_deselected_midway_still_gives_its_status_an_end() {
+fn a_node_that_is_deselected_midway_still_reports_a_final_phase() {
     let (board, cluster, _) = asked_for(&Image::new("v1.32.1"));
     for (boots, phase) in [(4, "Failed/RolledBack"), (1, "Skipped/NotSelected")] {
         cluster.edit_spec(json!({"nodeSelector": null, "retryNonce": phase}));

@@ -1,4 +1,5 @@
-//! Emptying a node, and giving everything back when that is not to be.
+//! Tests how a node is drained, and that it releases its cordon and its lock if the drain fails or
+//! is cancelled.
 
 use serde_json::{Value, json};
 
@@ -47,8 +48,9 @@ fn a_drain_skips_and_refuses_what_kubectl_drain_does() {
     assert_eq!(cluster.holdings(), "node-1 cordoned, node-1 reboot-0");
 }
 
-/// Both nodes have a pod that may never be evicted.
-fn stuck() -> Fleet {
+/// Returns a fleet of two nodes that are asked to update. Each has a pod whose disruption budget
+/// never allows its eviction.
+fn blocked_fleet() -> Fleet {
     let fleet = Fleet::of(&["node-1", "node-2"]);
     for replicas in [1, 2] {
         fleet.run_pods(replicas, replicas);
@@ -57,6 +59,7 @@ fn stuck() -> Fleet {
     fleet
 }
 
+/// Starts slotup on the first node, and waits until an eviction has been refused.
 fn start_draining(fleet: &Fleet, arguments: &[&str]) -> Running {
     let run = fleet.members[0]
         .board
@@ -68,7 +71,7 @@ fn start_draining(fleet: &Fleet, arguments: &[&str]) -> Running {
 
 #[test]
 fn a_budget_that_never_allows_the_eviction_is_named_and_repeats_fold_into_one_event() {
-    let fleet = stuck();
+    let fleet = blocked_fleet();
     let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
     cluster.edit_spec(json!({"drain": {"timeout": "1s"}}));
     for _ in 0..3 {
@@ -91,17 +94,17 @@ fn a_budget_that_never_allows_the_eviction_is_named_and_repeats_fold_into_one_ev
         (&json!(3), &json!("Warning"))
     );
 
-    // With nowhere to go, the pods stay.
+    // The only node of a cluster is not drained, since its pods have nowhere to go.
     cluster.kubectl(&["delete", "node", "node-2"]).ok();
     board.slotup(&["run"]).exits(0, "rebooting");
     assert_eq!(cluster.holdings(), "node-1 reboot-0");
 }
 
 #[test]
-fn whatever_cancels_a_drain_gives_everything_back() {
-    let fleet = stuck();
+fn a_cancelled_drain_always_releases_the_cordon_and_the_lock() {
+    let fleet = blocked_fleet();
     let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
-    let is_given_back = || fleet.until("all is given back", |_| cluster.holdings().is_empty());
+    let until_released = || fleet.until("all is released", |_| cluster.holdings().is_empty());
     start_draining(&fleet, &["run"])
         .terminate()
         .exits(75, "signal");
@@ -120,21 +123,21 @@ fn whatever_cancels_a_drain_gives_everything_back() {
         edit(json!({"paused": false, "version": "v1.32.1"}));
         let _run = start_draining(&fleet, &["run", "--watch"]);
         cancel();
-        is_given_back();
+        until_released();
         assert_eq!(board.summary(), STAGED);
         board.slotup(&["hold", "off"]).ok();
     }
 }
 
 #[test]
-fn what_cannot_be_given_back_is_named_and_the_next_pass_finishes_it() {
-    let fleet = stuck();
+fn what_cannot_be_released_is_named_and_the_next_pass_releases_it() {
+    let fleet = blocked_fleet();
     let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
     let run = start_draining(&fleet, &["run", "--watch"]);
     cluster.script("stop-apiserver", &[]);
     let left = "could not release the cordon and the lock reboot-0";
     run.terminate().exits(75, left);
-    // This one knows of no leftover, and claims none.
+    // A new process cannot know that anything is left to release, so it does not say so.
     let unaware = board
         .slotup(&["run", "--wait", "0s"])
         .exits(75, "apiserver");
@@ -148,7 +151,7 @@ fn what_cannot_be_given_back_is_named_and_the_next_pass_finishes_it() {
 
 #[test]
 fn a_blocked_drain_says_so_at_once_and_evicts_the_other_pods_meanwhile() {
-    let fleet = stuck();
+    let fleet = blocked_fleet();
     let cluster = &fleet.cluster;
     cluster.apply(&pods::pod("free", "node-1"));
     fleet.until("it serves", |api| {
@@ -174,7 +177,7 @@ fn a_blocked_drain_says_so_at_once_and_evicts_the_other_pods_meanwhile() {
 
 #[test]
 fn a_pause_just_after_the_lock_is_taken_is_noticed_even_with_no_watch() {
-    let fleet = stuck();
+    let fleet = blocked_fleet();
     let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
     let api = cluster.api.clone();
     let _proxy = cluster.proxy(board, move |request, reply, forward| {
@@ -228,7 +231,8 @@ fn the_node_is_empty_and_its_volumes_released_when_it_arms() {
             .send("PATCH", "/api/v1/nodes/node-1/status", &status)
             .unwrap();
     };
-    // A DaemonSet's pod stays. Its claim on NFS is never listed, and its other one always is.
+    // A DaemonSet's pod stays on the node. Its NFS volume is never listed in `volumesInUse`, and
+    // its CSI volume always is.
     let mut agent = pods::pod("agent", "node-1");
     agent["metadata"]["ownerReferences"] = json!([
         {"apiVersion": "example.test/v1", "kind": "DaemonSet", "name": "agent", "uid": "1", "controller": true}

@@ -1,4 +1,5 @@
-//! The same pods on two nodes: slotup drains `node-1`, and the real `kubectl drain` `node-2`.
+//! Compares slotup's drain with kubectl's. Two nodes have the same pods: slotup drains `node-1`,
+//! and the real `kubectl drain` drains `node-2`.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
@@ -9,7 +10,8 @@ const NODES: [&str; 2] = ["node-1", "node-2"];
 const PODS: &str = "/api/v1/namespaces/default/pods";
 const BUDGETS: &str = "/apis/policy/v1/namespaces/default/poddisruptionbudgets";
 
-/// A pod that an operator manages. Its name ends with its node's, and so does its label `group`.
+/// Returns a pod that an operator manages. The pod's name and its label `group` both end with the
+/// name of the node.
 fn managed(name: &str, group: &str, node: &str) -> Value {
     let (mut pod, group) = (
         pods::pod(&format!("{name}.{node}"), node),
@@ -22,7 +24,8 @@ fn managed(name: &str, group: &str, node: &str) -> Value {
     pod
 }
 
-/// Makes a budget that keeps one pod of the group, and waits until it has seen a healthy one.
+/// Creates a disruption budget that keeps one pod of the group, and waits until the budget counts
+/// one healthy pod.
 fn protect(fleet: &Fleet, group: &str, node: &str) {
     let name = format!("{group}.{node}");
     let spec = json!({"minAvailable": 1, "selector": {"matchLabels": {"group": name}}});
@@ -51,7 +54,8 @@ fn left_on(api: &Api, node: &str) -> Vec<String> {
     all.unwrap().iter().filter_map(name).collect()
 }
 
-/// Returns for slotup and then for kubectl whether the drain has succeeded, and which pods are left.
+/// Drains both nodes. Returns, first for slotup and then for kubectl, whether the drain has
+/// succeeded and which pods are left.
 fn drain_both(fleet: &Fleet, timeout: &str) -> [(bool, Vec<String>); 2] {
     fleet.ask_for(
         &[Image::new("v1.32.1")],
@@ -73,7 +77,7 @@ fn drain_both(fleet: &Fleet, timeout: &str) -> [(bool, Vec<String>); 2] {
     ]
 }
 
-/// As Longhorn does.
+/// This imitates Longhorn, which deletes a storage pod's budget once no application uses the pod.
 #[test]
 fn a_storage_pod_goes_once_its_operator_has_seen_the_application_go() {
     let fleet = Fleet::of(&NODES);
@@ -99,7 +103,8 @@ fn a_storage_pod_goes_once_its_operator_has_seen_the_application_go() {
     assert_eq!(drain_both(&fleet, "3m"), [(true, vec![]), (true, vec![])]);
 }
 
-/// As KubeVirt does: its webhook refuses each eviction, and a real one starts the migration.
+/// This imitates KubeVirt. Its webhook refuses every eviction of a virtual machine, but starts to
+/// migrate the machine unless the eviction is a dry run.
 #[test]
 fn a_webhook_gets_only_real_evictions_and_its_pod_is_waited_for() {
     let fleet = Fleet::of(&NODES);
@@ -171,7 +176,7 @@ fn a_ready_pod_that_its_budget_keeps_outlasts_its_unready_siblings() {
     assert!(message.contains("ready.node-1"), "{message}");
 }
 
-/// Here kubectl 1.34 waits in vain, and slotup does not follow it.
+/// In this case slotup differs on purpose from kubectl 1.34, which waits until its timeout.
 #[test]
 fn a_finished_pod_is_not_waited_for_whatever_its_finalizer_does() {
     let fleet = Fleet::of(&NODES);

@@ -1,4 +1,4 @@
-//! A halt belongs to the image, and a node is done only if it works.
+//! Tests what halts an image and what ends the halt, and that a node completes only if it works.
 
 use std::sync::{Arc, Mutex};
 
@@ -8,7 +8,8 @@ use crate::rig::{AT_ONCE, Fleet, Image, Member, Server};
 
 const HALTED: &str = "holds the failed lock";
 
-/// The image never gets as far as slotup.
+/// Installs the image, and lets it use up its boots without starting slotup, so that U-Boot falls
+/// back.
 fn falls_back(fleet: &Fleet, member: &Member) {
     member.board.slotup(&["run"]).exits(0, "rebooting");
     (0..4).for_each(|_| member.boot(&fleet.cluster.api));
@@ -41,7 +42,8 @@ fn nothing_that_is_done_to_the_failed_node_lifts_the_halt() {
     });
     is_halted();
 
-    // The others go on without it, one at a time.
+    // After a retry the other nodes go on without the deleted one. One of them has to be the
+    // canary.
     cluster.edit_spec(json!({"retryNonce": "2", "maxUnavailable": 2}));
     next.slotup(&AT_ONCE).exits(0, "rebooting");
     let third = fleet.members[2].board.slotup(&AT_ONCE);
@@ -69,7 +71,7 @@ fn a_rollback_by_hand_from_a_completed_image_halts_it_until_an_admin_says_otherw
     first.board.slotup(&["run"]).exits(1, "rolled back by hand");
     second.updates(&cluster.api);
 
-    // With the apiserver away the rollback goes ahead, and the halt follows.
+    // A rollback also works while the apiserver is down. The node reports the halt afterwards.
     cluster.script("stop-apiserver", &[]);
     second.board.slotup(&["rollback", "--reboot"]).ok();
     cluster.script("start-apiserver", &[]);
@@ -179,7 +181,7 @@ fn a_node_that_was_healthy_when_it_took_its_lock_halts_the_image() {
     member.board.hook("pre-reboot.d/stops-the-kubelet", hook);
     fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
 
-    // Just after its boot, a node that is not Ready yet is not down.
+    // A node that is not Ready yet just after its boot does not count as down already.
     member.report(&cluster.api, "Unknown").unwrap();
     member
         .board

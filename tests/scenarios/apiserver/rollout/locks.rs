@@ -1,4 +1,4 @@
-//! Whose a lock or a cordon is, and when it goes.
+//! Tests who owns a lock or a cordon, and when it is released.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -14,8 +14,8 @@ fn killed_between_any_two_clean_up_steps_our_cordon_goes_and_an_admins_stays() {
     let fleet = Fleet::of(&["node-1", "node-2"]);
     let (cluster, member) = (&fleet.cluster, &fleet.members[0]);
     let board = &member.board;
-    let [is_deadly, is_due] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
-    let flags = (is_deadly.clone(), is_due.clone());
+    let [stalls_after_step, has_taken_step] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
+    let flags = (stalls_after_step.clone(), has_taken_step.clone());
     let _proxy = cluster.proxy(board, move |request, reply, forward| {
         let is_step = request.method == "DELETE"
             || request.method == "PATCH" && request.path.contains("/nodes/");
@@ -39,12 +39,12 @@ fn killed_between_any_two_clean_up_steps_our_cordon_goes_and_an_admins_stays() {
         assert_eq!(cluster.holdings(), "node-1 cordoned, node-1 reboot-0");
         cluster.admin(after);
         member.boot(&cluster.api);
-        is_deadly.store(true, Relaxed);
+        stalls_after_step.store(true, Relaxed);
         for _ in 0..steps {
             let _killed = board.spawn(&["run"]);
-            eventually("a step is taken", || is_due.swap(false, Relaxed));
+            eventually("a step is taken", || has_taken_step.swap(false, Relaxed));
         }
-        is_deadly.store(false, Relaxed);
+        stalls_after_step.store(false, Relaxed);
         assert_eq!(cluster.holdings(), left);
         board.slotup(&["run"]).exits(0, "up to date");
         assert_eq!(cluster.holdings(), left);
@@ -86,7 +86,7 @@ fn a_failed_lock_goes_with_a_new_nonce_or_with_its_upgrade() {
     let (cluster, member) = (&fleet.cluster, &fleet.members[0]);
     let fails = || {
         member.board.slotup(&["run"]).exits(0, "rebooting");
-        // The image never gets as far as slotup.
+        // The image uses up its boots without ever starting slotup, so U-Boot falls back.
         (0..4).for_each(|_| member.boot(&cluster.api));
         member.board.slotup(&["run"]).exits(1, "is bad");
         assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
@@ -98,7 +98,8 @@ fn a_failed_lock_goes_with_a_new_nonce_or_with_its_upgrade() {
         .slotup(&AT_ONCE)
         .exits(75, "node-1, which rolled back");
 
-    // Another OSUpgrade takes the node over, which says nothing about the image.
+    // The halt stays if the OSUpgrade is paused or deselects the node, or if another one takes the
+    // node over. None of that shows that the image works.
     let mut older = upgrade(&[Image::new("v1.32.0").entry("http://127.0.0.1/unused")]);
     older["metadata"]["name"] = "august".into();
     older["spec"]["nodeSelector"] = json!({"matchLabels": {"ring": "none"}});
@@ -151,7 +152,8 @@ fn a_waiting_node_does_not_boot_an_image_that_the_catalog_has_withdrawn() {
     waiting.finish().exits(0, "rebooting");
     assert!(second.holds("b", &images[1]));
 
-    // Stopped just after confirming, it still gives back what the last boot took.
+    // If slotup is stopped just after it has confirmed the image, it still releases the cordon and
+    // the lock that it took in the previous boot.
     second.hook("post-confirm.d/slow", "echo lingering; sleep 600");
     fleet.members[1].boot(&cluster.api);
     let run = second.spawn(&["run"]).until("lingering");

@@ -1,11 +1,11 @@
-//! Several nodes that take turns.
+//! Scenarios in which several nodes take turns to update.
 
-pub mod at_rest;
 pub mod drain;
 pub mod drain_beside_kubectl;
 pub mod halts;
+pub mod idle;
 pub mod locks;
-pub mod random_meddling;
+pub mod random_faults;
 pub mod soak;
 pub mod turns;
 pub mod whole_fleet;

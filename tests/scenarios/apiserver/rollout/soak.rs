@@ -1,4 +1,4 @@
-//! A finished node serves, and keeps its lock while it soaks.
+//! Tests the soak, in which an updated node runs pods again but keeps its lock.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -9,7 +9,8 @@ use crate::rig::{AT_ONCE, Fleet, Image, Member, PROGRESS, kubelet};
 
 const NAMES: [&str; 4] = ["node-1", "node-2", "node-3", "node-4"];
 
-/// Asks for an image, three at a time, and waits until all wait for a canary that soaks.
+/// Asks for `image` with a `maxUnavailable` of three. Waits until one node soaks as the canary and
+/// all others wait for it, and returns that node.
 fn canary_of<'a>(fleet: &'a Fleet, image: &Image) -> &'a Member {
     let spec = json!({"maxUnavailable": 3, "soak": {"canary": "1h", "others": "1s"}});
     fleet.ask_for(std::slice::from_ref(image), spec);
@@ -29,6 +30,7 @@ fn canary_of<'a>(fleet: &'a Fleet, image: &Image) -> &'a Member {
     canary
 }
 
+/// Waits until all nodes but the canary report `phase`, and checks that none of them has rebooted.
 #[track_caller]
 fn others_say(fleet: &Fleet, canary: &Member, phase: &str) {
     for other in fleet
@@ -41,7 +43,7 @@ fn others_say(fleet: &Fleet, canary: &Member, phase: &str) {
     }
 }
 
-/// One node, which has booted an image that is to soak so long.
+/// Returns a fleet of one node, which has just booted an image that has to soak for this `length`.
 fn alone(length: &str) -> Fleet {
     let fleet = Fleet::of(&NAMES[..1]);
     fleet.ask_for(
@@ -57,7 +59,7 @@ fn alone(length: &str) -> Fleet {
 }
 
 #[test]
-fn a_canary_that_dies_in_its_soak_stops_three_at_a_time() {
+fn a_canary_that_dies_in_its_soak_halts_the_rollout_although_three_nodes_may_be_down() {
     let (fleet, image) = (Fleet::of(&NAMES), Image::new("v1.32.1"));
     let (cluster, api) = (&fleet.cluster, &fleet.cluster.api);
     let canary = canary_of(&fleet, &image);
@@ -79,7 +81,7 @@ fn a_canary_that_dies_in_its_soak_stops_three_at_a_time() {
         json!({"selected": 4, "updated": 0, "failed": 1})
     );
 
-    // It has to last its soak before the others go.
+    // After a retry, the canary has to pass a new soak before the others may update.
     cluster.edit_spec(json!({"retryNonce": "again"}));
     fleet.until_phase(name, "Soaking");
     assert!(
@@ -116,7 +118,7 @@ fn one_failure_of_a_hook_halts_the_image_and_a_corrected_one_goes_on() {
     );
     others_say(&fleet, canary, "Pending/RolloutHalted");
 
-    // That it works again changes nothing.
+    // The halt stays, although the canary passes its gates again.
     canary.kill();
     fleet.until("it has passed its gates", |_| {
         canary
@@ -135,7 +137,7 @@ fn one_failure_of_a_hook_halts_the_image_and_a_corrected_one_goes_on() {
 }
 
 #[test]
-fn a_node_that_stops_being_ready_fails_it() {
+fn a_node_that_stops_being_ready_fails_its_soak() {
     let fleet = alone("1h");
     let member = &fleet.members[0];
     let run = member.board.spawn(&["run"]).until("soaking");
@@ -146,7 +148,7 @@ fn a_node_that_stops_being_ready_fails_it() {
 }
 
 #[test]
-fn it_outlasts_its_process_and_the_apiserver_and_ends_with_its_image() {
+fn a_soak_survives_restarts_of_slotup_and_the_apiserver_and_ends_if_another_image_is_wanted() {
     let fleet = alone("1h");
     let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
     let soaks = || {
@@ -189,7 +191,7 @@ fn it_outlasts_its_process_and_the_apiserver_and_ends_with_its_image() {
 }
 
 #[test]
-fn it_takes_its_whole_time_and_asks_the_kubelet_for_a_pod_at_the_end() {
+fn a_soak_takes_its_whole_time_and_starts_a_pause_pod_at_the_end() {
     let fleet = alone("6s");
     let (member, start) = (&fleet.members[0], Instant::now());
     kubelet::start(&fleet, member);
@@ -213,7 +215,7 @@ fn it_takes_its_whole_time_and_asks_the_kubelet_for_a_pod_at_the_end() {
 }
 
 #[test]
-fn a_spell_of_not_ready_that_slotup_could_not_see_fails_it() {
+fn a_node_that_was_not_ready_between_two_runs_fails_its_soak() {
     let fleet = alone("1h");
     let (api, board) = (&fleet.cluster.api, &fleet.members[0].board);
     let ready_since = |time| {
@@ -238,7 +240,7 @@ fn a_spell_of_not_ready_that_slotup_could_not_see_fails_it() {
 }
 
 #[test]
-fn neither_a_soak_that_was_cut_short_nor_an_install_by_hand_spares_the_canary() {
+fn neither_a_soak_that_was_cut_short_nor_an_install_by_hand_counts_as_the_canary() {
     let (fleet, image) = (Fleet::of(&NAMES), Image::new("v1.32.1"));
     let (cluster, by_hand) = (&fleet.cluster, &fleet.members[3]);
     by_hand.board.settle_on(&image);

@@ -1,4 +1,5 @@
-//! Never too many down: which nodes count, and what a node that is down may do.
+//! Tests that too many nodes are never down at once: which nodes count as down, and what a node
+//! that is down may do.
 
 use serde_json::json;
 
@@ -12,7 +13,7 @@ fn an_image_whose_node_dies_after_finishing_stops_at_that_node() {
     first.updates(&cluster.api);
     first.report(&cluster.api, "Unknown").unwrap();
 
-    // By its new label the first node leaves this selector, and still counts.
+    // The first node's new label takes it out of this selector, but it still counts as down.
     let unfinished = json!({"matchExpressions": [
         {"key": "monok8s.io/version", "operator": "NotIn", "values": ["v1.32.1", "not a label"]},
     ]});

@@ -1,4 +1,5 @@
-//! One `kubectl apply`, and a whole fleet under `run --watch`.
+//! Tests whole rollouts, in which every node runs `run --watch` and the operator only applies an
+//! OSUpgrade.
 
 use serde_json::json;
 
@@ -6,7 +7,8 @@ use crate::rig::{Fleet, Image, PROGRESS, pods};
 
 const FIVE: [&str; 5] = ["node-1", "node-2", "node-3", "node-4", "node-5"];
 
-/// Five pods of which four have to serve, on five nodes of which two may be down.
+/// Updates five nodes, and calls `meanwhile` during the rollout. Checks that at most two nodes are
+/// ever cordoned, and that four of the workload's five pods always serve.
 fn rolls_safely(fleet: &Fleet, meanwhile: impl FnOnce()) {
     let image = Image::new("v1.32.1");
     fleet.run_pods(5, 4);
@@ -51,7 +53,7 @@ fn five_boards_finish_within_max_unavailable_and_the_budget() {
 }
 
 #[test]
-fn they_do_so_while_killed_at_random_moments() {
+fn five_boards_finish_safely_while_slotup_is_killed_at_random_moments() {
     let fleet = Fleet::of(&FIVE);
     let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
     let mut killer = fastrand::Rng::with_seed(seed);
@@ -65,7 +67,7 @@ fn they_do_so_while_killed_at_random_moments() {
 }
 
 #[test]
-fn they_do_so_while_the_apiserver_restarts() {
+fn five_boards_finish_safely_while_the_apiserver_restarts() {
     let fleet = Fleet::of(&FIVE);
     rolls_safely(&fleet, || {
         for boots in [0, 2] {

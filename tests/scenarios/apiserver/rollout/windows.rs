@@ -1,4 +1,4 @@
-//! Windows in local time, for a node in a cluster.
+//! Tests maintenance windows that have a time zone, on a node in a cluster.
 
 use serde_json::json;
 
@@ -7,7 +7,7 @@ use crate::local::update::windows::install_zone;
 use crate::rig::{AT_ONCE, Image};
 
 #[test]
-fn a_board_that_does_not_know_the_zone_stays_shut_and_says_why() {
+fn a_board_that_does_not_know_the_zone_keeps_the_window_closed_and_says_why() {
     let (board, cluster, _) = asked_for(&Image::new("v1.32.1"));
     let always = |zone| json!({"window": {"start": "00:00", "duration": "48h", "timeZone": zone}});
     board.write("usr/share/zoneinfo/Europe/Empty", "");

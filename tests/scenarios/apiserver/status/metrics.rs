@@ -1,4 +1,4 @@
-//! The metrics of nodes in a cluster.
+//! Tests the metrics of nodes in a cluster, and the Prometheus alerts that are based on them.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -12,8 +12,11 @@ use crate::rig::{AT_ONCE, Board, Fleet, Image, Running, eventually, pods, tool};
 
 const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/prometheus/alerts.yaml");
 
-/// Each board says the first for half an hour, and then the second for two hours, in
-/// which a stuck one tries again now and then.
+/// Checks with promtool that exactly the `firing` alerts fire, each given with its instance.
+///
+/// Each of the `boards` has an instance name, the samples that it exports for half an hour, and
+/// those that it exports for the next two hours, or `None` if it disappears. The instance `blocked`
+/// returns to its first samples at intervals, as a node does that retries its drain.
 fn assert_alerts(
     board: &Board,
     boards: &[(&str, &Samples, Option<&Samples>)],

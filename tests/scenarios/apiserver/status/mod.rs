@@ -1,4 +1,4 @@
-//! What an operator is told of a rollout.
+//! Scenarios about what an operator can see of a rollout: its plan, its status and its metrics.
 
 pub mod metrics;
 pub mod plan;

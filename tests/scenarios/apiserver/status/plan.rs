@@ -1,4 +1,4 @@
-//! `slotup plan`, on a workstation that has an admin's kubeconfig.
+//! Tests `slotup plan`, which runs on a workstation that has an admin's kubeconfig.
 
 use std::io::Write;
 use std::process::Command;
@@ -10,7 +10,8 @@ use crate::rig::{
     Fleet, Image, LOCKS, Outcome, PROGRESS, Running, Server, UPGRADES, pods, upgrade,
 };
 
-/// Each node makes one pass, with no OSUpgrade.
+/// Runs one pass on each node while there is no OSUpgrade, so that `plan` can learn from the Nodes
+/// what they run.
 pub fn introduce(fleet: &Fleet) {
     for member in &fleet.members {
         member
@@ -31,7 +32,8 @@ pub fn run_plan(fleet: &Fleet, text: &str, more: &[&str]) -> Outcome {
     Running::start(command.arg("plan").arg(file.path()).args(more)).finish()
 }
 
-/// The nodes as `TURNS NAME VERSION>PATH OUTCOME`, and the obstacles as `REASON NODES: MESSAGE`.
+/// Runs `plan --json`. Returns the nodes as `TURNS NAME VERSION>PATH OUTCOME`, and the obstacles as
+/// `REASON NODES: MESSAGE`.
 fn plan(fleet: &Fleet, document: &Value) -> (Vec<String>, Vec<String>) {
     let outcome = run_plan(fleet, &document.to_string(), &["--json"]);
     let plan: Value = serde_json::from_slice(&outcome.stdout).expect(&outcome.stderr);
@@ -54,6 +56,7 @@ fn plan(fleet: &Fleet, document: &Value) -> (Vec<String>, Vec<String>) {
     (each("nodes", line), obstacles)
 }
 
+/// Checks that the plan has an obstacle that begins with `start` and contains `words`.
 #[track_caller]
 fn stops(fleet: &Fleet, document: &Value, start: &str, words: &str) {
     let (_, obstacles) = plan(fleet, document);
@@ -123,7 +126,7 @@ fn it_shows_each_nodes_path_and_turn_and_changes_nothing() {
 }
 
 #[test]
-fn it_names_what_would_stop_the_rollout() {
+fn the_plan_names_what_would_stop_the_rollout() {
     let fleet = Fleet::of(&["node-1", "node-2"]);
     let (cluster, api, image) = (&fleet.cluster, &fleet.cluster.api, [Image::new("v1.32.1")]);
     let document = Fleet::upgrade_to(&image, json!({}));
@@ -231,7 +234,7 @@ fn it_names_what_would_stop_the_rollout() {
 }
 
 #[test]
-fn it_knows_a_halt_and_that_a_retry_lifts_it() {
+fn the_plan_shows_a_halt_and_that_a_retry_ends_it() {
     let fleet = Fleet::of(&["node-1", "node-2"]);
     let (cluster, first, second) = (&fleet.cluster, &fleet.members[0], &fleet.members[1]);
     fleet.ask_for(&[Image::new("v1.32.0")], json!({}));

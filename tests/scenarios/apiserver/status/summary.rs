@@ -1,4 +1,4 @@
-//! The status of the OSUpgrade itself.
+//! Tests the summary, which is the status of the OSUpgrade itself, and the leader that writes it.
 
 use std::process::Command;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,10 +8,10 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::apiserver::node::update::asked_for;
-use crate::apiserver::rollout::at_rest::apply;
+use crate::apiserver::rollout::idle::apply;
 use crate::rig::{Board, Cluster, Fleet, Image, Member, Running, UPGRADES, eventually};
 
-/// What kstatus, and so Flux, makes of `december`.
+/// Returns the health of the OSUpgrade `december` by the rules of kstatus, which Flux uses.
 fn health(cluster: &Cluster) -> &'static str {
     let object = cluster.api.get(&format!("{UPGRADES}/december"));
     let (status, generation) = (&object["status"], &object["metadata"]["generation"]);
@@ -55,13 +55,14 @@ fn status_writes(cluster: &Cluster) -> usize {
         .count()
 }
 
-fn keeper_of(fleet: &Fleet) -> &Member {
-    let mut keeper = Value::Null;
-    fleet.until("it has a keeper", |_| {
-        keeper = fleet.cluster.summary()["keeper"].take();
-        keeper.is_string()
+/// Waits until `status.keeper` names a leader, and returns that node.
+fn leader_of(fleet: &Fleet) -> &Member {
+    let mut leader = Value::Null;
+    fleet.until("it has a leader", |_| {
+        leader = fleet.cluster.summary()["keeper"].take();
+        leader.is_string()
     });
-    fleet.member(keeper.as_str().unwrap())
+    fleet.member(leader.as_str().unwrap())
 }
 
 #[test]
@@ -96,7 +97,7 @@ fn kubectl_wait_ends_with_the_last_node_and_the_writes_keep_to_the_size_of_the_f
         "{table}"
     );
 
-    keeper_of(&fleet);
+    leader_of(&fleet);
     thread::sleep(Duration::from_secs(4));
     let writes = status_writes(cluster);
     assert!(writes <= 2 * 8 * names.len(), "{writes}");
@@ -105,7 +106,7 @@ fn kubectl_wait_ends_with_the_last_node_and_the_writes_keep_to_the_size_of_the_f
 }
 
 #[test]
-fn single_passes_keep_it_and_never_take_an_earlier_object_for_this_one() {
+fn single_passes_write_the_summary_and_ignore_the_progress_of_a_deleted_upgrade() {
     let (board, cluster, _) = asked_for(&Image::new("v1.32.0"));
     let other = Board::new();
     cluster.join(&other, "node-2");
@@ -133,7 +134,7 @@ fn single_passes_keep_it_and_never_take_an_earlier_object_for_this_one() {
 }
 
 #[test]
-fn a_halt_fails_it_by_name_until_the_image_is_corrected() {
+fn a_halt_stalls_the_upgrade_and_names_the_node_until_the_image_is_corrected() {
     let fleet = Fleet::of(&["node-1", "node-2", "node-3"]);
     let cluster = &fleet.cluster;
     for member in &fleet.members {
@@ -162,15 +163,15 @@ fn a_halt_fails_it_by_name_until_the_image_is_corrected() {
     fleet.until_verdict("Ready");
     assert_eq!(stalls.most(), 0);
 
-    let keeper = keeper_of(&fleet);
-    keeper.dies(&cluster.api);
-    keeper.board.slotup(&["rollback"]).ok();
-    let halt = format!("halted by {}: v1.32.2 was rolled back by hand", keeper.name);
+    let leader = leader_of(&fleet);
+    leader.dies(&cluster.api);
+    leader.board.slotup(&["rollback"]).ok();
+    let halt = format!("halted by {}: v1.32.2 was rolled back by hand", leader.name);
     assert!(fleet.until_verdict("Stalled").ends_with(&halt));
 }
 
 #[test]
-fn it_names_a_node_that_never_comes_back_even_if_its_keeper_dies() {
+fn the_summary_names_a_node_that_never_comes_back_even_if_the_leader_dies() {
     let fleet = Fleet::of(&["node-1", "node-2", "node-3", "node-4"]);
     let (cluster, lost) = (&fleet.cluster, &fleet.members[0]);
     fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
@@ -187,18 +188,18 @@ fn it_names_a_node_that_never_comes_back_even_if_its_keeper_dies() {
     }
     fleet.until_verdict(&format!("Stalled/NodeLost: {message}, for over 30s"));
 
-    let keeper = keeper_of(&fleet);
-    keeper.dies(&cluster.api);
+    let leader = leader_of(&fleet);
+    leader.dies(&cluster.api);
     cluster.admin("delete node node-1");
     fleet.until_verdict(&format!(
         "Reconciling/WaitingForNode: waiting for {}, which is NotReady",
-        keeper.name
+        leader.name
     ));
     assert_eq!(cluster.summary()["nodes"], counts(3, 0, 0));
 }
 
 #[test]
-fn nodes_that_leave_the_selector_by_finishing_stay_counted_and_a_newer_upgrade_ends_it() {
+fn nodes_that_leave_the_selector_by_finishing_stay_counted_and_a_superseded_upgrade_is_ready() {
     let fleet = Fleet::of(&["node-1", "node-2"]);
     let cluster = &fleet.cluster;
     let behind = json!({"key": "monok8s.io/version", "operator": "NotIn", "values": ["v1.32.1"]});
@@ -250,7 +251,7 @@ fn a_node_can_write_the_status_and_nothing_else() {
 }
 
 #[test]
-fn it_does_not_stay_ready_for_want_of_a_keeper_when_another_node_goes_down() {
+fn the_summary_stops_being_ready_when_a_node_goes_down_even_if_the_leader_has_died() {
     let fleet = Fleet::of(&["node-1", "node-2", "node-3"]);
     let cluster = &fleet.cluster;
     for member in &fleet.members[..2] {
@@ -262,9 +263,9 @@ fn it_does_not_stay_ready_for_want_of_a_keeper_when_another_node_goes_down() {
         json!({"nodeSelector": {"matchLabels": {"ring": "a"}}}),
     );
     fleet.until_verdict("Ready");
-    keeper_of(&fleet).dies(&cluster.api);
+    leader_of(&fleet).dies(&cluster.api);
     cluster.admin("label node node-3 ring=a");
-    // That node takes its lock, and goes down before it has looked at the status.
+    // This lock makes it look as if node-3 had gone down before it could update the status.
     let uid = cluster.api.get(&format!("{UPGRADES}/december"))["metadata"]["uid"].take();
     cluster.apply(&json!({
         "apiVersion": "monok8s.io/v1alpha1", "kind": "OSUpgradeLock", "metadata": {"name": "reboot-0"},

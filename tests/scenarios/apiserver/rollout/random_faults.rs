@@ -1,5 +1,6 @@
-//! Five boards under random operator actions and faults, with the promises
-//! checked from outside. `SEED` and `ROUNDS` choose another story, or a longer one.
+//! Runs five boards under random faults and actions of an operator, and checks the promises from
+//! outside. The environment variable `SEED` chooses other faults, and `ROUNDS` makes the test
+//! longer.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -15,13 +16,13 @@ fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
 
-struct Story {
+struct Scenario {
     fleet: Fleet,
     random: Rng,
 }
 
-impl Story {
-    fn anyone(&mut self) -> std::sync::Arc<Member> {
+impl Scenario {
+    fn random_member(&mut self) -> std::sync::Arc<Member> {
         self.random.choice(&self.fleet.members).unwrap().clone()
     }
 
@@ -36,10 +37,10 @@ impl Story {
         self.fleet.ask_for(std::slice::from_ref(image), spec);
     }
 
-    /// None of these may change how the rollout ends.
-    fn meddle(&mut self, times: u8) {
+    /// Causes this many random disturbances. None of them may change how the rollout ends.
+    fn disturb(&mut self, times: u8) {
         for _ in 0..times {
-            let (member, pause) = (self.anyone(), self.random.u64(..1500));
+            let (member, pause) = (self.random_member(), self.random.u64(..1500));
             let (cluster, name) = (&self.fleet.cluster, &member.name);
             let for_a_while = |set: &dyn Fn(bool)| {
                 set(true);
@@ -76,25 +77,25 @@ impl Story {
         });
     }
 
-    /// It stops at the first node, whatever is done to that.
+    /// Rolls out a bad image. Only one node may boot it, whatever the disturbances are.
     fn bad_image(&mut self, image: &Image) {
         self.ask_for(image);
-        self.meddle(3);
+        self.disturb(3);
         self.until_all_but_one_are_halted();
-        self.meddle(3);
+        self.disturb(3);
         self.until_all_but_one_are_halted();
         assert_eq!(self.boots(image), 1);
     }
 
-    /// One node is down throughout, which leaves room for one more.
+    /// Rolls out an image while one node is down, so that the others have to update one at a time.
     fn node_down(&mut self, image: &Image) {
-        let (down, api) = (self.anyone(), self.fleet.cluster.api.clone());
+        let (down, api) = (self.random_member(), self.fleet.cluster.api.clone());
         down.is_on.store(false, Relaxed);
         down.kill();
         down.report(&api, "Unknown").unwrap();
         let cordons = self.fleet.watch_cordons();
         self.ask_for(image);
-        self.meddle(4);
+        self.disturb(4);
         self.fleet.until("the others are done", |_| {
             self.boots(image) == 4 && !self.fleet.cluster.holdings().contains("cordoned")
         });
@@ -104,7 +105,8 @@ impl Story {
         self.fleet.completes(image);
     }
 
-    /// A person rolls back the first node that has finished, and then retries.
+    /// Rolls out an image, rolls back by hand the first node that has finished, and then ends the
+    /// halt with a new `retryNonce`.
     fn rolled_back(&mut self, image: &Image) {
         self.ask_for(image);
         let label = format!(
@@ -120,35 +122,35 @@ impl Story {
         let first = members.find(|member| finished[0]["metadata"]["name"] == member.name);
         first.unwrap().board.slotup(&["rollback", "--reboot"]).ok();
         let on_their_way = self.boots(image) + MAX_UNAVAILABLE;
-        self.meddle(2);
+        self.disturb(2);
         self.until_all_but_one_are_halted();
         assert!(self.boots(image) <= on_their_way);
         self.fleet
             .cluster
             .edit_spec(json!({"retryNonce": image.version}));
-        self.meddle(3);
+        self.disturb(3);
         self.fleet.completes(image);
     }
 }
 
 #[test]
-fn the_promises_hold_under_random_meddling() {
+fn the_promises_hold_under_random_faults() {
     let fleet = Fleet::of(&["node-1", "node-2", "node-3", "node-4", "node-5"]);
     fleet.run_pods(5, 4);
     let cordons = fleet.watch_cordons();
     let serving = fleet.watch("/api/v1/pods", pods::is_serving);
     fleet.switch_on();
-    let mut story = Story {
+    let mut scenario = Scenario {
         fleet,
         random: Rng::with_seed(setting("SEED", 1)),
     };
     for round in 0..setting("ROUNDS", 1) {
         let version = |step| format!("v1.32.{}{step}", round + 1);
-        story.bad_image(&Image::dead(&version(0)));
-        story.rolled_back(&Image::new(&version(1)));
-        story.node_down(&Image::new(&version(2)));
+        scenario.bad_image(&Image::dead(&version(0)));
+        scenario.rolled_back(&Image::new(&version(1)));
+        scenario.node_down(&Image::new(&version(2)));
     }
     assert!(cordons.most() <= MAX_UNAVAILABLE);
     assert_eq!(serving.fewest(), 4);
-    assert_eq!(story.fleet.journal("under a pod"), [""; 0]);
+    assert_eq!(scenario.fleet.journal("under a pod"), [""; 0]);
 }

@@ -1,4 +1,5 @@
-//! A rollout comes to rest, and a resting node keeps what it says true.
+//! Tests that the nodes become idle, without reboot loops or busy loops, and that an idle node
+//! keeps its labels and its status true.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -8,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::rig::{Fleet, Image, LOCKS, PROGRESS, Server, usage};
 
+/// Applies an OSUpgrade with this `name` that asks for `image`, with the further keys of `spec`.
 pub fn apply(fleet: &Fleet, name: &str, image: &Image, spec: Value) {
     let mut document = Fleet::upgrade_to(std::slice::from_ref(image), spec);
     document["metadata"]["name"] = name.into();
@@ -77,7 +79,7 @@ fn a_catalog_that_alternates_between_two_answers_drains_nothing_and_is_left_for_
 }
 
 #[test]
-fn a_resting_node_puts_right_what_is_its_own_and_leaves_its_history_alone() {
+fn an_idle_node_repairs_its_own_objects_and_leaves_the_status_of_an_older_upgrade_alone() {
     let fleet = Fleet::of(&["node-1", "node-2"]);
     let (cluster, image) = (&fleet.cluster, [Image::new("v1.32.1")]);
     fleet.switch_on();
@@ -93,7 +95,7 @@ fn a_resting_node_puts_right_what_is_its_own_and_leaves_its_history_alone() {
     let cordon = json!({"metadata": {"annotations": {"monok8s.io/cordoned": "slotup"}}, "spec": {"unschedulable": true}});
     let false_status = json!({"status": {"phase": "Draining"}});
     let send = |method, path: &str, body| _ = cluster.api.send(method, path, body).unwrap();
-    let meddlings: [&dyn Fn(); 6] = [
+    let disturbances: [&dyn Fn(); 6] = [
         &|| cluster.admin("delete osup --all -n mono-system --wait=false"),
         &|| {
             send(
@@ -107,8 +109,8 @@ fn a_resting_node_puts_right_what_is_its_own_and_leaves_its_history_alone() {
         &|| send("PATCH", "/api/v1/nodes/node-1", &cordon),
         &|| send("POST", LOCKS, &lock),
     ];
-    for meddle in meddlings {
-        meddle();
+    for disturb in disturbances {
+        disturb();
         fleet.until("all is as it was", |_| {
             labels() == before && cluster.holdings().is_empty() && cluster.phase() == "Completed"
         });
@@ -156,7 +158,7 @@ fn changes_to_a_waiting_node_cost_no_threads_and_no_sockets() {
 }
 
 #[test]
-fn any_edit_makes_a_resting_node_read_the_catalog_again_and_restate_its_status() {
+fn any_edit_makes_an_idle_node_read_the_catalog_again_and_restate_its_status() {
     let fleet = Fleet::of(&["node-1"]);
     let (cluster, image) = (&fleet.cluster, Image::new("v1.32.1"));
     let entry = image.entry(&Server::of(image.zstd()).url("/"));
