@@ -1,5 +1,6 @@
-//! Scenarios that drive the real binary, each on a board of its own. The folders group them by
-//! what they need, and then by subject.
+//! Scenarios are tests that drive the real slotup binary, each on a board of its own. The folders
+//! group them first by what they need in order to run, and then by subject. `rig` holds the helpers
+//! that they share.
 
 mod rig;
 

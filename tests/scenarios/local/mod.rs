@@ -1,4 +1,4 @@
-//! Scenarios that need no server and no root. `tests/run quick` runs them.
+//! Scenarios that need no apiserver, no registry and no root. `tests/run quick` runs them.
 
 pub mod console;
 pub mod crash;

@@ -1,4 +1,5 @@
-//! Today's slotup opens all that a release stored on a board or published. tests/released has it.
+//! Tests that slotup can still read what earlier releases have stored on a board or published. The
+//! recorded files are in tests/released.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -7,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::rig::{Board, Image, Server, upgrade};
 
+/// The commits of the recorded releases. Each has a folder in tests/released.
 pub const RELEASES: [&str; 2] = ["4840c94", "0cba12c"];
 
 /// Reads a file of tests/released, such as `4840c94/boards.json`.
@@ -18,11 +20,13 @@ pub fn fixture(name: &str) -> Vec<u8> {
     .unwrap()
 }
 
+/// Reads a JSON file of tests/released, and returns its top-level entries.
 pub fn entries(name: &str) -> serde_json::Map<String, Value> {
     serde_json::from_slice(&fixture(name)).unwrap()
 }
 
-/// Asserts that `today` has every value of `released`. It may have more keys.
+/// Asserts that `today` has every value that `released` has. `today` may have more keys. `place`
+/// names the value if the assertion fails.
 #[track_caller]
 pub fn assert_holds(today: &Value, released: &Value, place: &str) {
     match released.as_object() {
@@ -33,6 +37,8 @@ pub fn assert_holds(today: &Value, released: &Value, place: &str) {
     }
 }
 
+/// Rebuilds the board that `release` has recorded as `name`, from its `entry` in `boards.json`.
+/// Asserts that slotup reports the status that the release reported.
 pub fn restore(release: &str, name: &str, entry: &Value) -> Board {
     let (board, env) = (
         Board::new(),
@@ -48,7 +54,7 @@ pub fn restore(release: &str, name: &str, entry: &Value) -> Board {
 }
 
 #[test]
-fn their_environments_mean_the_same_in_every_situation() {
+fn environments_stored_by_releases_mean_the_same_in_every_situation() {
     for release in RELEASES {
         let mut situations = BTreeSet::new();
         for (name, entry) in entries(&format!("{release}/boards.json")) {
@@ -64,7 +70,7 @@ fn their_environments_mean_the_same_in_every_situation() {
 }
 
 #[test]
-fn their_packed_image_installs_by_its_index_and_its_signature() {
+fn an_image_packed_by_a_release_installs_with_its_index_and_its_signature() {
     for release in RELEASES {
         let (file, mut entry) = (
             fixture(&format!("{release}/packed.img.zst")),
@@ -74,7 +80,7 @@ fn their_packed_image_installs_by_its_index_and_its_signature() {
             version: "v1.32.1".into(),
             bytes: zstd::decode_all(&file[..]).unwrap(),
         };
-        let trusting = || {
+        let board_with_key = || {
             let board = Board::new();
             board.configure(json!({"compatible": "gateway"}));
             board.write(
@@ -83,13 +89,13 @@ fn their_packed_image_installs_by_its_index_and_its_signature() {
             );
             board
         };
-        let board = trusting();
+        let board = board_with_key();
         board
             .slotup(&["install", &board.write("image", &file)])
             .exits(0, "armed v1.32.1");
         assert!(board.holds("b", &image));
 
-        let (board, server) = (trusting(), Server::of(file));
+        let (board, server) = (board_with_key(), Server::of(file));
         (entry["url"], entry["deltas"]) = (server.url("/").into(), Value::Null);
         board.ask(&upgrade(&[entry]));
         let log = board.run().exits(0, "rebooting").log().to_owned();
@@ -101,7 +107,7 @@ fn their_packed_image_installs_by_its_index_and_its_signature() {
 }
 
 #[test]
-fn a_delta_makes_its_image() {
+fn a_delta_made_by_a_release_produces_its_image() {
     let raw = |name| zstd::decode_all(&fixture(name)[..]).unwrap();
     let board = Board::new();
     board.configure(json!({"compatible": "gateway"}));

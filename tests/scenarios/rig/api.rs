@@ -1,4 +1,5 @@
-//! The admin's own client, for what is asked too often to start `kubectl`.
+//! An HTTP client for the apiserver, with the admin's credentials. The rig uses it for frequent
+//! requests, because `kubectl` is slow to start.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -8,6 +9,7 @@ use std::sync::Arc;
 use serde_json::Value;
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 
+/// A client with which a scenario talks to the apiserver as the admin.
 #[derive(Clone)]
 pub struct Api {
     agent: ureq::Agent,
@@ -15,7 +17,7 @@ pub struct Api {
 }
 
 impl Api {
-    /// Of the cluster that `board/sim/cluster` keeps in `directory`.
+    /// Returns a client for the cluster whose files `board/sim/cluster` keeps in `directory`.
     pub fn of(directory: &str) -> Self {
         let read = |name| fs::read(format!("{directory}/{name}")).unwrap();
         let chain = |name| [Certificate::from_pem(&read(name)).unwrap()];
@@ -35,21 +37,24 @@ impl Api {
         }
     }
 
-    /// `None` if the request fails, for whatever reason.
+    /// Sends a request and returns the answer, or `None` if the request fails for any reason. A
+    /// `PATCH` is sent as a JSON merge patch.
     pub fn send(&self, method: &str, path: &str, body: &Value) -> Option<Value> {
         serde_json::from_reader(self.open(method, path, body)?).ok()
     }
 
-    /// `null` if there is none.
+    /// Returns the object at `path`, or `null` if it does not exist or the request fails.
     pub fn get(&self, path: &str) -> Value {
         self.send("GET", path, &Value::Null).unwrap_or_default()
     }
 
+    /// Returns the items of the collection at `path`, or `None` if the request fails.
     pub fn list(&self, path: &str) -> Option<Vec<Value>> {
         serde_json::from_value(self.get(path)["items"].take()).ok()
     }
 
-    /// Shows `see` every state of a collection, until the connection breaks.
+    /// Watches the collection at `path` until the watch ends. `see` is called with all the items,
+    /// once at the start and again after each change.
     pub fn follow(&self, path: &str, mut see: impl FnMut(Vec<&Value>)) -> Option<()> {
         let list = self.get(path);
         let entry = |item: &Value| (item["metadata"]["uid"].to_string(), item.clone());
@@ -83,7 +88,7 @@ impl Api {
             .body(body.unwrap_or_default());
         let mut response = self.agent.run(request.unwrap()).ok()?;
         if !response.status().is_success() {
-            // A connection is used again only if its answer was read.
+            // The client reuses a connection only if the answer has been read to its end.
             _ = response.body_mut().read_to_vec();
             return None;
         }

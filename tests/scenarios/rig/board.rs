@@ -1,5 +1,6 @@
-//! A board made of files. Its environment is made by `mkenvimage`, and its
-//! bootloader reads and writes it with `fw_printenv` and `fw_setenv`.
+//! A simulated board, whose slots and environment are files in a temporary folder. `mkenvimage`
+//! makes the environment. An imitation of U-Boot reads and writes it with `fw_printenv` and
+//! `fw_setenv`.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -17,26 +18,30 @@ use super::{Image, Outcome, Running, tool, upgrade};
 pub const SLOT_SIZE: usize = 4 << 20;
 pub const ENV_SIZE: usize = 0x4000;
 
-/// A pass that waits for nothing.
+/// The arguments for one pass of `run` that waits for nothing.
 pub const AT_ONCE: [&str; 3] = ["run", "--wait", "0s"];
 
-/// The shortest `altbootcmd` that switches slots.
+/// The shortest `altbootcmd` that falls back to the other slot, as a line for an environment.
 pub const WAY_BACK: &str =
     "altbootcmd=if test $slot = a; then setenv slot b; else setenv slot a; fi; boot\n";
 
-/// The binary under test. `SLOTUP` may name another than the one that cargo has built.
+/// Returns the path of the binary under test. That is the one that cargo has built, unless the
+/// variable `SLOTUP` names another.
 pub fn binary() -> &'static str {
     static PATH: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("SLOTUP").ok());
     PATH.as_deref().unwrap_or(env!("CARGO_BIN_EXE_slotup"))
 }
 
+/// A board made of files, in a temporary folder that slotup gets as its `--root`. The methods take
+/// file names relative to that folder, such as `env`, `slot-a` and `slot-b`.
 pub struct Board {
     root: TempDir,
     config: Mutex<Value>,
-    /// The image that runs holds the released binary.
+    /// Whether the running image holds the released binary in place of the binary under test.
     runs_released: AtomicBool,
 }
 
+/// Returns the path of the released slotup, which `tests/released/build` builds from git history.
 pub fn released_binary() -> &'static str {
     const BUILD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/build");
     static PATH: LazyLock<String> = LazyLock::new(|| tool(BUILD, &[]));
@@ -44,12 +49,14 @@ pub fn released_binary() -> &'static str {
 }
 
 impl Board {
-    /// Runs the factory's v1.32.0 from slot a. Slot b is full of 0xEE.
+    /// Returns a board that runs the factory image, v1.32.0, from slot a. Slot b is filled with
+    /// 0xEE. The board has one health hook, which fails only on an [`Image::sick`].
     pub fn new() -> Self {
-        // Not /tmp, which may be a tmpfs without O_DIRECT.
+        // The board is not put in /tmp, which may be a tmpfs and so lack O_DIRECT.
         Self::beneath(env!("CARGO_TARGET_TMPDIR"))
     }
 
+    /// Returns a board as [`Self::new`] does, but with its files beneath `folder`.
     pub fn beneath(folder: &str) -> Self {
         let root = TempDir::new_in(folder).unwrap();
         let board = Self {
@@ -78,7 +85,8 @@ impl Board {
         board
     }
 
-    /// Makes the factory's image one with the released binary.
+    /// Replaces the factory image with one that holds the released binary, so that the board runs
+    /// that binary.
     pub fn as_released(&self) -> &Self {
         let image = Image::sized("v1.32.0", SLOT_SIZE).released();
         self.write("slot-a", image.bytes);
@@ -90,14 +98,17 @@ impl Board {
         format!("{}/{name}", self.root.path().display())
     }
 
+    /// Returns the bytes of a file. A file that cannot be read counts as empty.
     pub fn read(&self, name: &str) -> Vec<u8> {
         fs::read(self.path(name)).unwrap_or_default()
     }
 
+    /// Returns the text of a file. A file that cannot be read counts as empty.
     pub fn text(&self, name: &str) -> String {
         String::from_utf8_lossy(&self.read(name)).into()
     }
 
+    /// Writes a file, creates the folders that it needs, and returns its full path.
     pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> String {
         let path = self.path(name);
         fs::create_dir_all(path.rsplit_once('/').unwrap().0).unwrap();
@@ -105,12 +116,13 @@ impl Board {
         path
     }
 
+    /// Replaces the bytes at `offset` in an existing file, and keeps the rest.
     pub fn overwrite(&self, name: &str, offset: usize, bytes: &[u8]) {
         let file = File::options().write(true).open(self.path(name)).unwrap();
         file.write_all_at(bytes, offset as u64).unwrap();
     }
 
-    /// Replaces these top-level keys of the configuration.
+    /// Replaces these top-level keys of slotup's configuration, and keeps the others.
     pub fn configure(&self, keys: Value) {
         let mut config = self.config.lock().unwrap();
         config
@@ -123,23 +135,28 @@ impl Board {
         );
     }
 
-    /// Lets a failing trial end without a wait.
+    /// Sets `health.timeout` to zero, so that an unhealthy image fails its trial without a wait.
     pub fn impatient(self) -> Self {
         self.configure(json!({"health": {"timeout": "0s"}}));
         self
     }
 
+    /// Installs the shell code `script` as a hook. `name` is a path such as `health.d/20-net`.
     pub fn hook(&self, name: &str, script: &str) {
         self.program(&format!("etc/slotup/hooks/{name}"), script);
     }
 
+    /// Installs the shell code `script` as the executable file `name`.
     pub fn program(&self, name: &str, script: &str) {
-        // Written by another process: a file that this one holds open while a
-        // second test forks cannot be executed.
+        // Another process has to write the executable. If this process had it open for writing
+        // while a second test forked, the child would hold it open too, and it could not be
+        // executed.
         let source = self.write("script", format!("#!/bin/sh\n{script}\n"));
         tool("install", &["-D", &source, &self.path(name)]);
     }
 
+    /// Replaces the environment with one that holds `variables`, in one or two `copies` of `size`
+    /// bytes each, and writes the `fw_env.config` for it.
     pub fn make_environment(&self, variables: &str, size: usize, copies: usize) {
         let (text, env, length) = (
             self.write("env.txt", variables),
@@ -156,6 +173,7 @@ impl Board {
         );
     }
 
+    /// Returns the value of a variable, as U-Boot's own tool reads it.
     pub fn fw_printenv(&self, name: &str) -> String {
         tool(
             "fw_printenv",
@@ -163,6 +181,7 @@ impl Board {
         )
     }
 
+    /// Sets a variable with U-Boot's own tool. An empty `value` deletes the variable.
     pub fn fw_setenv(&self, name: &str, value: &str) {
         let config = self.path("etc/fw_env.config");
         let arguments = ["-c", &config, name, value];
@@ -172,12 +191,13 @@ impl Board {
         );
     }
 
-    /// Boots as U-Boot and the boot script do; returns the slot.
+    /// Boots the board as U-Boot and the boot script would, and returns the slot that has booted.
     pub fn boot(&self) -> String {
         self.boot_with(Faults::default()).unwrap()
     }
 
-    /// `None` if the board resets before a kernel starts.
+    /// Boots the board while the bootloader meets these `faults`. Returns the slot that has booted,
+    /// or `None` if the board resets before a kernel starts.
     pub fn boot_with(&self, faults: Faults) -> Option<String> {
         let listing = tool("fw_printenv", &["-c", &self.path("etc/fw_env.config")]);
         let stored = bootloader::parse(&listing);
@@ -190,12 +210,13 @@ impl Board {
         boot.slot.map(String::from)
     }
 
-    /// A new boot of this slot, whatever the environment says.
+    /// Starts a new boot of `slot` without the bootloader, whatever the environment says.
     pub fn start_kernel(&self, slot: &str) {
         self.load_image(slot);
         self.start_with(&format!("console=ttyS0 slotup.slot={slot}"));
     }
 
+    /// Takes the board's os-release, and the choice of its slotup binary, from the image in `slot`.
     fn load_image(&self, slot: &str) {
         let mut start = [0; 128];
         File::open(self.path(&format!("slot-{slot}")))
@@ -210,6 +231,8 @@ impl Board {
             .store(Image::is_released(&start), Relaxed);
     }
 
+    /// Starts a new boot with this kernel command line. The board gets a new boot ID, and loses
+    /// what was in its `/run`.
     pub fn start_with(&self, cmdline: &str) {
         self.write("proc/cmdline", format!("{cmdline}\n"));
         self.write(
@@ -226,11 +249,14 @@ impl Board {
             .into()
     }
 
-    /// How often `rebootCommand` has run.
+    /// Returns how often slotup has run `rebootCommand`. That command does not boot the board; a
+    /// scenario does so with [`Self::boot`].
     pub fn reboots(&self) -> usize {
         self.read("reboots").len()
     }
 
+    /// Returns a command that runs the slotup of the running image, with this board as its
+    /// `--root`.
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(match self.runs_released.load(Relaxed) {
             true => released_binary(),
@@ -244,7 +270,7 @@ impl Board {
         command
     }
 
-    /// Runs slotup as the last arguments of another program.
+    /// Runs slotup to its end under a `wrapper` command, such as `strace` with its options.
     pub fn under(&self, wrapper: &[&str], arguments: &[&str]) -> Outcome {
         let slotup = self.command(arguments);
         let mut command = Command::new(wrapper[0]);
@@ -262,31 +288,36 @@ impl Board {
         self.under(&strace, arguments)
     }
 
+    /// Starts slotup, and does not wait for it.
     pub fn spawn(&self, arguments: &[&str]) -> Running {
         Running::start(&mut self.command(arguments))
     }
 
+    /// Runs slotup to its end.
     pub fn slotup(&self, arguments: &[&str]) -> Outcome {
         self.spawn(arguments).finish()
     }
 
+    /// Writes `image` to a file, and runs `slotup install` on that file.
     pub fn install(&self, image: &Image) -> Outcome {
         self.install_with(image, &[])
     }
 
+    /// Writes `image` to a file, and runs `slotup install` on that file with `more` arguments.
     pub fn install_with(&self, image: &Image, more: &[&str]) -> Outcome {
         let file = self.write("image", &image.bytes);
         self.slotup(&[&["install", &file, "--version", &image.version], more].concat())
     }
 
-    /// Installs, boots and confirms.
+    /// Installs, boots and confirms `image`.
     pub fn settle_on(&self, image: &Image) {
         self.install(image).ok();
         self.boot();
         self.slotup(&["confirm"]).ok();
     }
 
-    /// An OSUpgrade for an image beside it, which [`Self::run`] then reads.
+    /// Puts `image` on the board, with an OSUpgrade that asks for it, and returns that OSUpgrade.
+    /// [`Self::run`] then reads it.
     pub fn ask_for(&self, image: &Image) -> Value {
         self.write("image.zst", image.zstd());
         let document = upgrade(&[image.entry("image.zst")]);
@@ -294,23 +325,27 @@ impl Board {
         document
     }
 
+    /// Writes `document` to `upgrade.yaml`, from which [`Self::run`] reads its OSUpgrade.
     pub fn ask(&self, document: &Value) {
         self.write("upgrade.yaml", serde_norway::to_string(document).unwrap());
     }
 
+    /// Starts `slotup run --from upgrade.yaml` with `more` arguments, and does not wait for it.
     pub fn spawn_run(&self, more: &[&str]) -> Running {
         self.spawn(&[&["run", "--from", &self.path("upgrade.yaml")], more].concat())
     }
 
+    /// Runs `slotup run --from upgrade.yaml` to its end.
     pub fn run(&self) -> Outcome {
         self.spawn_run(&[]).finish()
     }
 
+    /// Returns what `slotup status --json` prints.
     pub fn status(&self) -> Value {
         serde_json::from_str(&self.slotup(&["status", "--json"]).ok().text()).unwrap()
     }
 
-    /// Such as `running a, next b; a good, b trial`.
+    /// Returns the state of the slots in one line, such as `running a, next b; a good, b trial`.
     pub fn summary(&self) -> String {
         let status = self.status();
         let word = |path| status.pointer(path).unwrap().as_str().unwrap_or("none");
@@ -319,6 +354,7 @@ impl Board {
         format!("running {running}, next {next}; a {a}, b {b}")
     }
 
+    /// Returns whether `slot` begins with the bytes of `image`.
     pub fn holds(&self, slot: &str, image: &Image) -> bool {
         self.read(&format!("slot-{slot}")).starts_with(&image.bytes)
     }

@@ -1,5 +1,6 @@
-//! A real kube-apiserver with etcd. Boards talk to it as kubelets that hold
-//! only the shipped RBAC; the test plays the admin and the kubelets.
+//! A cluster that consists of a real kube-apiserver and etcd. Boards talk to it with a kubelet's
+//! credentials, and have only the RBAC rules that slotup ships. The scenario plays the admin and
+//! the kubelets.
 
 use std::fs;
 use std::process::Command;
@@ -10,37 +11,45 @@ use tempfile::NamedTempFile;
 use super::control_plane::ControlPlane;
 use super::{Api, Board, Outcome, Reply, Request, Running, Server, eventually};
 
+/// The API path of the OSUpgrades.
 pub const UPGRADES: &str = "/apis/monok8s.io/v1alpha1/osupgrades";
+/// The API path of the locks.
 pub const LOCKS: &str = "/apis/monok8s.io/v1alpha1/osupgradelocks";
+/// The API path of the progress objects.
 pub const PROGRESS: &str = "/apis/monok8s.io/v1alpha1/namespaces/mono-system/osupgradeprogresses";
 
-/// A later `kubectl apply` removes the keys that are in this annotation and not in its own file.
+/// The annotation in which `kubectl apply` records what it has applied. A later `kubectl apply`
+/// removes the keys that are in the annotation and not in its own file.
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
+/// A cluster that one scenario has to itself until this value is dropped.
 pub struct Cluster {
-    /// This is `None` only while it is being given back.
+    /// The apiserver and etcd. This is `None` only while the cluster is being dropped.
     servers: Option<ControlPlane>,
     pub api: Api,
 }
 
 impl Cluster {
-    /// Returns a cluster that has the manifests, and `board` as its `node-1`.
+    /// Returns a cluster that has slotup's manifests, and that `board` has joined as `node-1`.
     pub fn with(board: &Board) -> Self {
         let cluster = Self::of(ControlPlane::borrow(false));
         cluster.join(board, "node-1");
         cluster
     }
 
-    /// Returns a cluster that has the manifests, and the controllers for garbage, budgets and ReplicaSets.
+    /// Returns a cluster that has slotup's manifests, and that runs the garbage collector and the
+    /// controllers for disruption budgets and ReplicaSets.
     pub fn with_controllers() -> Self {
         Self::of(ControlPlane::borrow(true))
     }
 
+    /// Returns a new cluster that has neither slotup's manifests nor any node.
     pub fn bare() -> Self {
         Self::of(ControlPlane::start(None))
     }
 
-    /// Returns a cluster without manifests that logs what the nodes ask, for [`Self::requests`].
+    /// Returns a new cluster without manifests, which logs the requests of the nodes for
+    /// [`Self::requests`].
     pub fn audited() -> Self {
         Self::of(ControlPlane::start(Some(json!({
             "apiVersion": "audit.k8s.io/v1", "kind": "Policy",
@@ -60,11 +69,13 @@ impl Cluster {
         self.servers.as_ref().unwrap()
     }
 
+    /// Applies the manifests that the slotup of `board` prints.
     pub fn apply_manifests(&self, board: &Board) {
         self.servers().apply_manifests(board);
     }
 
-    /// Such as `create osupgradelocks`, for each request of any node so far.
+    /// Returns the verb and the resource of each request that a node has sent so far, such as
+    /// `create osupgradelocks`. Only an [`Self::audited`] cluster records them.
     pub fn requests(&self) -> Vec<String> {
         let log = fs::read_to_string(self.path("audit.log")).unwrap_or_default();
         let entries = log.lines().flat_map(serde_json::from_str::<Value>);
@@ -72,10 +83,12 @@ impl Cluster {
         entries.map(|entry| words(entry).replace('"', "")).collect()
     }
 
+    /// Returns the path of a file in the cluster's folder, such as `admin.conf`.
     pub fn path(&self, name: &str) -> String {
         format!("{}/{name}", self.servers().directory)
     }
 
+    /// Runs an action of `board/sim/cluster`, such as `stop-apiserver`, on this cluster.
     pub fn script(&self, action: &str, arguments: &[&str]) {
         self.servers().script(action, arguments);
     }
@@ -100,31 +113,36 @@ impl Cluster {
         self.api.send("PATCH", &path, &status).unwrap();
     }
 
-    /// Boots the board, whose kubelet then reports `node-1` Ready.
+    /// Boots the board, reports `node-1` as Ready, and returns the slot that has booted.
     pub fn boot(&self, board: &Board) -> String {
         let slot = board.boot();
         self.report_ready("node-1", &board.boot_id());
         slot
     }
 
+    /// Runs `kubectl` as the admin.
     pub fn kubectl(&self, arguments: &[&str]) -> Outcome {
         Running::start(Command::new(self.path("kubectl")).args(arguments)).finish()
     }
 
-    /// A `kubectl` command, which has to succeed.
+    /// Runs `kubectl` as the admin with these space-separated arguments, and asserts that it
+    /// succeeds.
     #[track_caller]
     pub fn admin(&self, words: &str) {
         self.kubectl(&words.split(' ').collect::<Vec<_>>()).ok();
     }
 
+    /// Runs `kubectl apply` on a file that holds `text`.
     pub fn apply_text(&self, text: &str) -> Outcome {
         let file = NamedTempFile::new().unwrap();
         fs::write(&file, text).unwrap();
         self.kubectl(&["apply", "-f", file.path().to_str().unwrap()])
     }
 
+    /// Creates or updates `object` as `kubectl apply` would, and asserts that this succeeds.
     pub fn apply(&self, object: &Value) {
-        // This is what nearly every scenario begins with, and kubectl is slow to start.
+        // Nearly every scenario begins by creating an OSUpgrade, and kubectl is slow to start. So a
+        // new OSUpgrade is sent straight to the apiserver.
         let is_upgrade = object["kind"] == "OSUpgrade";
         let mut annotated = object.clone();
         annotated["metadata"]["annotations"][LAST_APPLIED] = object.to_string().into();
@@ -135,6 +153,7 @@ impl Cluster {
         self.apply_text(&object.to_string()).ok();
     }
 
+    /// Merges `spec` into the spec of the OSUpgrade `december`.
     pub fn edit_spec(&self, spec: Value) {
         let (path, patch) = (format!("{UPGRADES}/december"), json!({"spec": spec}));
         self.api
@@ -142,7 +161,8 @@ impl Cluster {
             .expect("the apiserver refuses the edit");
     }
 
-    /// A `node`, or an `osup`; `null` if there is none.
+    /// Returns the Node called `name` if `kind` is `node`, and otherwise the progress object
+    /// (`osup`) of that name. Returns `null` if the object does not exist.
     pub fn get(&self, kind: &str, name: &str) -> Value {
         let collection = match kind {
             "node" => "/api/v1/nodes",
@@ -151,26 +171,29 @@ impl Cluster {
         self.api.get(&format!("{collection}/{name}"))
     }
 
-    /// Of `december` on `node-1`.
+    /// Returns the status of the progress object that `node-1` has for the OSUpgrade `december`.
     pub fn status(&self) -> Value {
         self.status_of("node-1")
     }
 
+    /// Returns the status of the progress object that `node` has for the OSUpgrade `december`.
     pub fn status_of(&self, node: &str) -> Value {
         self.get("osup", &format!("december-{node}"))["status"].take()
     }
 
-    /// The status of `december` itself.
+    /// Returns the summary, which is the status of the OSUpgrade `december`.
     pub fn summary(&self) -> Value {
         self.api.get(&format!("{UPGRADES}/december"))["status"].take()
     }
 
-    /// Its true condition, such as `Stalled/RolledBack: halted by ...`. It is empty while
-    /// the status is about another spec.
+    /// Returns the condition of the OSUpgrade `december` that is true, in the form that
+    /// [`Self::verdict_in`] describes.
     pub fn verdict(&self) -> String {
         Self::verdict_in(&self.api.get(&format!("{UPGRADES}/december")))
     }
 
+    /// Returns the condition of `upgrade` that is true, such as `Stalled/RolledBack: halted by
+    /// ...`. The text is empty while the status still describes an earlier spec.
     pub fn verdict_in(upgrade: &Value) -> String {
         let conditions = upgrade["status"]["conditions"]
             .as_array()
@@ -186,21 +209,25 @@ impl Cluster {
         conditions.filter(holds).map(words).collect()
     }
 
-    /// Such as `Failed/RolledBack`.
+    /// Returns the progress phase and the reason of `node-1`, such as `Failed/RolledBack`.
     pub fn phase(&self) -> String {
         self.phase_of("node-1")
     }
 
+    /// Returns the progress phase and the reason of `node`, such as `Failed/RolledBack`.
     pub fn phase_of(&self, node: &str) -> String {
         Self::phase_in(&self.status_of(node))
     }
 
+    /// Returns the phase in a progress object's `status`, followed by `/` and the reason if there
+    /// is one.
     pub fn phase_in(status: &Value) -> String {
         let words = [&status["phase"], &status["reason"]].map(Value::as_str);
         words.into_iter().flatten().collect::<Vec<_>>().join("/")
     }
 
-    /// Every cordon and lock, such as `node-1 cordoned, node-1 reboot-0 failed`.
+    /// Returns every cordon and lock in one line, such as `node-1 cordoned, node-1 reboot-0
+    /// failed`.
     pub fn holdings(&self) -> String {
         let cordoned = "/api/v1/nodes?fieldSelector=spec.unschedulable=true";
         let cordons = self.api.list(cordoned).unwrap().into_iter();
@@ -218,8 +245,11 @@ impl Cluster {
         all.join(", ").replace('"', "")
     }
 
-    /// Puts `kubectl proxy`, with the board's identity, between the board and
-    /// the apiserver. Each request first meets `fault`, which may pass it on.
+    /// Puts a proxy between the board and the apiserver, so that a scenario can inject faults.
+    ///
+    /// `fault` handles each request. Its third argument forwards the request to the apiserver,
+    /// through a `kubectl proxy` with the board's credentials, and returns the status and the body
+    /// of the answer.
     pub fn proxy(
         &self,
         board: &Board,
@@ -259,7 +289,9 @@ impl Drop for Cluster {
     }
 }
 
+/// The proxy that [`Cluster::proxy`] starts. It forwards requests until it is dropped.
 pub struct Proxy {
+    /// The server to which the board sends its requests.
     pub front: Server,
     _kubectl: Running,
 }

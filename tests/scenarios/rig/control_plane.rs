@@ -1,5 +1,5 @@
-//! A running kube-apiserver with its etcd. Starting one takes seconds of CPU time, so one that a
-//! scenario is done with is emptied and lent to the next.
+//! A running kube-apiserver with its etcd. Starting the two takes seconds of CPU time, so when a
+//! scenario has finished with them, they are emptied and kept in a pool for the next scenario.
 
 use std::fs;
 use std::process::{Child, Command, Stdio};
@@ -14,19 +14,26 @@ use super::{Api, Board, eventually, tool};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/sim/cluster");
 
-/// The apiserver keeps renewing this object of its own.
+/// The start of the etcd key of the apiserver's own Lease. The apiserver keeps renewing that Lease,
+/// so comparisons of etcd's content leave it out.
 const OWN_LEASE: &str = "/registry/leases/kube-system/apiserver-";
 
+/// The pool of control planes that no scenario is using.
 static IDLE: Mutex<Vec<ControlPlane>> = Mutex::new(Vec::new());
 
+/// An apiserver and its etcd, which are stopped when this value is dropped.
 pub struct ControlPlane {
+    /// The folder in which `board/sim/cluster` keeps the servers' files.
     pub directory: String,
     has_controllers: bool,
-    /// This is etcd's content when it was first lent, and `None` if it is never lent again.
+    /// The keys that etcd held before the first scenario used it. This is `None` if the control
+    /// plane is not to be reused.
     original: Option<Vec<StoredKey>>,
-    /// A scenario has stopped the apiserver, or replaced its certificates.
+    /// Whether a scenario has stopped the apiserver or replaced its certificates, which rules out
+    /// reuse.
     is_spoiled: AtomicBool,
-    /// It stops the servers when its standard input closes, so also if the tests are killed.
+    /// A shell that stops the servers when its standard input closes. That also happens if the
+    /// tests are killed.
     janitor: Child,
 }
 
@@ -34,8 +41,8 @@ pub struct ControlPlane {
 type StoredKey = (String, String);
 
 impl ControlPlane {
-    /// Starts a control plane that has no manifests and is not shared.
-    /// It logs requests by an `audit_policy`.
+    /// Starts a control plane that has no manifests and is not reused. If there is an
+    /// `audit_policy`, the apiserver logs requests by that policy.
     pub fn start(audit_policy: Option<Value>) -> Self {
         let directory = TempDir::new().unwrap().keep().display().to_string();
         if let Some(policy) = audit_policy {
@@ -63,9 +70,11 @@ impl ControlPlane {
         started
     }
 
-    /// Lends a control plane that has the manifests and nothing else.
+    /// Returns a control plane that has slotup's manifests and nothing else. It comes from the pool
+    /// if the pool has a suitable one.
     pub fn borrow(needs_controllers: bool) -> Self {
-        // A scenario with a network of its own could reach no other's apiserver.
+        // A scenario in its own network namespace cannot reach the apiservers in the pool, and
+        // other scenarios cannot reach its apiserver.
         let network = |process| fs::read_link(format!("/proc/{process}/ns/net")).unwrap();
         let is_shared = network("thread-self") == network("self");
         let mut idle = IDLE.lock().unwrap();
@@ -85,18 +94,22 @@ impl ControlPlane {
         new
     }
 
+    /// Empties the control plane and puts it in the pool, or stops it if it cannot be reused.
     pub fn give_back(self) {
         if !std::thread::panicking() && !self.is_spoiled.load(Relaxed) && self.restore() {
             IDLE.lock().unwrap().push(self);
         }
     }
 
+    /// Runs an action of `board/sim/cluster` on this control plane.
     pub fn script(&self, action: &str, arguments: &[&str]) {
         self.is_spoiled
             .fetch_or(["stop-apiserver", "rotate"].contains(&action), Relaxed);
         tool(SCRIPT, &[&[action, &self.directory], arguments].concat());
     }
 
+    /// Applies the manifests that the slotup of `board` prints, and waits until the CRDs are
+    /// established.
     pub fn apply_manifests(&self, board: &Board) {
         let file = board.write("manifests.yaml", board.slotup(&["manifests"]).ok().text());
         let kubectl = format!("{}/kubectl", self.directory);
@@ -107,7 +120,7 @@ impl ControlPlane {
         );
     }
 
-    /// Returns once pods can be made in every namespace.
+    /// Starts the controllers, and waits until pods can be created in every namespace.
     pub fn start_controllers(&self) {
         self.script("start-controllers", &[]);
         let api = Api::of(&self.directory);
@@ -117,13 +130,15 @@ impl ControlPlane {
         });
     }
 
-    /// Deletes all that has been added. It does so in etcd, where no finalizer stands in the way.
-    /// Returns `false` if something of the original content has changed, or the API itself has.
+    /// Deletes every object that a scenario has added. It deletes them directly in etcd, where
+    /// finalizers have no effect. Returns `false` if the control plane cannot be reused, for
+    /// example because an original object has changed or a CRD has been added.
     fn restore(&self) -> bool {
         let Some(original) = &self.original else {
             return false;
         };
-        // A controller may make a last pod while its ReplicaSet goes.
+        // A controller may create one more pod while its ReplicaSet is being deleted, so this
+        // repeats until nothing is left.
         loop {
             let (kept, added): (Vec<_>, Vec<_>) = self
                 .stored_keys()
@@ -176,7 +191,7 @@ impl ControlPlane {
 
 impl Drop for ControlPlane {
     fn drop(&mut self) {
-        // This closes its standard input first.
+        // `wait` first closes the janitor's standard input, which makes it stop the servers.
         _ = self.janitor.wait();
     }
 }

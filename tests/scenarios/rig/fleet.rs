@@ -1,4 +1,4 @@
-//! Several boards in one cluster, and a watcher that sees every state of it.
+//! Several boards in one cluster, with helpers that wait for a rollout and watch its every state.
 
 use std::fs;
 use std::sync::Arc;
@@ -10,6 +10,8 @@ use serde_json::Value;
 
 use super::{Api, Board, Cluster, Image, Member, Server, eventually, pods, upgrade};
 
+/// A cluster and the boards that have joined it. Background threads play each board's init system,
+/// and schedule and start pods, until the fleet is dropped.
 pub struct Fleet {
     pub cluster: Cluster,
     pub members: Vec<Arc<Member>>,
@@ -17,7 +19,7 @@ pub struct Fleet {
     threads: Vec<JoinHandle<()>>,
 }
 
-/// The most and the fewest objects of some kind that there ever were.
+/// The highest and the lowest count that a [`Fleet::watch`] has seen so far.
 pub struct Extremes(Arc<[AtomicUsize; 2]>);
 
 impl Extremes {
@@ -31,12 +33,14 @@ impl Extremes {
 }
 
 impl Fleet {
-    /// The members have joined, and are not on yet.
+    /// Returns a fleet with a member for each name. The members have joined the cluster, but run no
+    /// slotup until they are switched on.
     pub fn of(names: &[impl AsRef<str>]) -> Self {
         Self::join(Cluster::with_controllers(), names)
     }
 
-    /// Makes a fleet in the scenario's own cluster, and applies today's manifests to that.
+    /// Returns a fleet in a cluster that the scenario has prepared. It first applies the manifests
+    /// of the binary under test, and starts the controllers.
     pub fn in_cluster(cluster: Cluster, names: &[impl AsRef<str>]) -> Self {
         cluster.apply_manifests(&Board::new());
         cluster.servers().start_controllers();
@@ -61,17 +65,20 @@ impl Fleet {
         fleet
     }
 
+    /// Switches every member on, so that it runs `slotup run --watch`.
     pub fn switch_on(&self) {
         for member in &self.members {
             member.is_on.store(true, Relaxed);
         }
     }
 
-    /// Applies `december` for the last of these images, with more of a `spec`.
+    /// Applies the OSUpgrade that [`Self::upgrade_to`] returns.
     pub fn ask_for(&self, images: &[Image], spec: Value) {
         self.cluster.apply(&Self::upgrade_to(images, spec));
     }
 
+    /// Starts a web server for each image, and returns the OSUpgrade `december`, which lists them
+    /// all and asks for the last. The keys of `spec` are added to its spec.
     pub fn upgrade_to(images: &[Image], spec: Value) -> Value {
         let entry = |image: &Image| image.entry(&Server::of(image.zstd()).url("/"));
         let mut document = upgrade(&images.iter().map(entry).collect::<Vec<_>>());
@@ -88,6 +95,7 @@ impl Fleet {
             .unwrap()
     }
 
+    /// Applies a [`pods::workload`], and waits until all its pods are healthy.
     pub fn run_pods(&self, replicas: usize, min_available: usize) {
         self.cluster.apply(&pods::workload(replicas, min_available));
         self.until("the pods serve", |api| {
@@ -96,7 +104,8 @@ impl Fleet {
         });
     }
 
-    /// Counts the objects that are `so`, in every state from now on.
+    /// Starts to watch `collection`, and counts in each of its states the objects for which `is_so`
+    /// is true.
     pub fn watch(&self, collection: &'static str, is_so: fn(&Value) -> bool) -> Extremes {
         let extremes = Extremes(Arc::new([0, usize::MAX].map(AtomicUsize::new)));
         let seen = extremes.0.clone();
@@ -111,12 +120,14 @@ impl Fleet {
         extremes
     }
 
+    /// Starts to watch how many Nodes are cordoned at the same time.
     pub fn watch_cordons(&self) -> Extremes {
         self.watch("/api/v1/nodes", |node| {
             node["spec"]["unschedulable"] == true
         })
     }
 
+    /// Waits until `is_so` is true. `what` names the condition if the wait times out.
     #[track_caller]
     pub fn until(&self, what: &str, mut is_so: impl FnMut(&Api) -> bool) {
         eventually(what, || {
@@ -125,7 +136,8 @@ impl Fleet {
         });
     }
 
-    /// Waits for a phase such as `Pending/Paused`, and returns its message.
+    /// Waits until `node` has a progress phase and a reason such as `Pending/Paused`, and returns
+    /// the message of that status.
     #[track_caller]
     pub fn until_phase(&self, node: &str, phase: &str) -> String {
         let mut status = Value::Null;
@@ -136,7 +148,7 @@ impl Fleet {
         status["message"].as_str().unwrap().into()
     }
 
-    /// Waits for a [`Cluster::verdict`] that begins so, and returns it.
+    /// Waits for a [`Cluster::verdict`] that begins with `start`, and returns it.
     #[track_caller]
     pub fn until_verdict(&self, start: &str) -> String {
         let mut verdict = String::new();
@@ -147,7 +159,8 @@ impl Fleet {
         verdict
     }
 
-    /// Waits until every Node is labelled, and checks that nothing is held.
+    /// Waits until every member has completed the update to `image`. Then asserts that no cordon or
+    /// lock is left.
     #[track_caller]
     pub fn completes(&self, image: &Image) {
         let labelled = format!(
@@ -164,13 +177,15 @@ impl Fleet {
         assert_eq!(self.cluster.holdings(), "");
     }
 
-    /// The lines with `word` of what the members have done, in order.
+    /// Returns the lines of the journal that contain `word`. The journal records, in order, what
+    /// the members have done, such as their boots and their calls of kubeadm.
     pub fn journal(&self, word: &str) -> Vec<String> {
         let journal = fs::read_to_string(self.cluster.path("journal")).unwrap();
         let lines = journal.lines().filter(|line| line.contains(word));
         lines.map(String::from).collect()
     }
 
+    /// Runs `work` again and again on a new thread, 100 ms apart, until the fleet is dropped.
     pub fn repeat(&self, work: impl Fn(&Api) + Send + 'static) {
         let (api, is_over) = (self.cluster.api.clone(), self.is_over.clone());
         thread::spawn(move || {

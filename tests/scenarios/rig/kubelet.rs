@@ -1,24 +1,29 @@
-//! As much of a kubelet as the gates ask for: its configuration, its Lease, and the
-//! mirrors of its static pods. It shows the moments that a real one passes too quickly.
+//! A simulated kubelet, with only what the gates look at: its configuration, its Lease, and the
+//! mirror pods of its static pods. It lets a scenario stay in states that a real kubelet passes
+//! through too quickly.
 
 use serde_json::{Value, json};
 
 use super::{Api, Fleet, Member, pods, tool};
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
+/// The API path of the pods in `kube-system`.
 pub const SYSTEM_PODS: &str = "/api/v1/namespaces/kube-system/pods";
 
-/// The real program, which knows its own flags and feature gates.
+/// Returns the path of the real kubelet, for scenarios that need its checks of flags and feature
+/// gates.
 pub fn real() -> String {
     real_program("kubelet")
 }
 
+/// Returns the path of a real Kubernetes program, such as `kubeadm`.
 pub fn real_program(name: &str) -> String {
     let tools = concat!(env!("CARGO_MANIFEST_DIR"), "/board/sim/kubernetes-tools");
     format!("{}/{name}", tool(tools, &[name]))
 }
 
-/// It does nothing while the board has a file `dead`. With `no-cni`, no pod starts.
+/// Starts a simulated kubelet for `member`. The kubelet does nothing while the board has a file
+/// called `dead`. While the board has a file called `no-cni`, the pause pod does not start.
 pub fn start(fleet: &Fleet, member: &std::sync::Arc<Member>) {
     let (api, name) = (&fleet.cluster.api, &member.name);
     let config = "staticPodPath: /etc/kubernetes/manifests\n";
@@ -32,6 +37,7 @@ pub fn start(fleet: &Fleet, member: &std::sync::Arc<Member>) {
     fleet.repeat(move |api| _ = tick(api, &member));
 }
 
+/// Renews the node's Lease, and creates the mirror of the pause pod if its manifest exists.
 fn tick(api: &Api, member: &Member) -> Option<Value> {
     let (board, node) = (&member.board, &member.name);
     let has = |name| std::path::Path::new(&board.path(name)).exists();
@@ -53,7 +59,8 @@ fn tick(api: &Api, member: &Member) -> Option<Value> {
     api.send("POST", SYSTEM_PODS, &pod)
 }
 
-/// The mirror of a static pod of kube-system, which the rig then starts.
+/// Returns the mirror pod of a static pod in `kube-system`. Once a scenario has created it, the
+/// fleet starts it as it does any other pod.
 pub fn mirror(name: &str, node: &str) -> Value {
     let mut pod = pods::pod(name, node);
     pod["metadata"]["namespace"] = "kube-system".into();

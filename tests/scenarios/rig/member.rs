@@ -1,4 +1,5 @@
-//! One board of a fleet, with its init system and its kubelet played.
+//! One board of a fleet. The rig plays its init system, and reports its Node's status as a kubelet
+//! would.
 
 use std::fs::File;
 use std::io::Write;
@@ -10,8 +11,9 @@ use serde_json::{Value, json};
 
 use super::{Api, Board, Cluster, Image, Running, pods};
 
-/// Records its arguments. Its preflight fails while there is a file `refused`, and
-/// its upgrade while there is one called `broken`.
+/// A stand-in for kubeadm, which records each successful call in the journal. Its preflight fails
+/// while the board has a file called `refused`, and its upgrade fails while the board has a file
+/// called `broken`.
 const KUBEADM: &str = r#"
 cd "$(dirname "$0")/../.."
 case $* in
@@ -23,18 +25,24 @@ esac
 [ "$2 $3" != 'apply -y' ] || [ ! -e on-apply ] || ./on-apply "$4"
 echo "$(cat name) kubeadm $*" >>journal"#;
 
+/// A board that has joined the cluster of a fleet.
 pub struct Member {
+    /// The name of the member's Node.
     pub name: String,
     pub board: Board,
+    /// While this is set, the rig keeps `slotup run --watch` running, and reboots the board when
+    /// slotup asks for that.
     pub is_on: AtomicBool,
-    /// If set, picks the moments at which slotup is killed.
+    /// If this is set, each slotup is killed after a random time of 16 ms to 4 s, drawn from this
+    /// generator.
     pub killer: Mutex<Option<fastrand::Rng>>,
     slotup: Mutex<Option<Running>>,
     log: Mutex<String>,
 }
 
 impl Member {
-    /// It is a control plane if its name begins with `cp`.
+    /// Makes a new board and joins it to `cluster`. It becomes a control-plane node if `name`
+    /// begins with `cp`.
     pub fn join(cluster: &Cluster, name: &str) -> Self {
         let board = Board::new();
         cluster.join(&board, name);
@@ -58,7 +66,9 @@ impl Member {
         member
     }
 
-    /// A whole `kubeadm upgrade` needs a container runtime, as `nodes` has; this stands in.
+    /// Installs a stand-in for kubeadm, the shipped hook that restarts the kubelet, and an init
+    /// script that records such a restart in the journal. The real `kubeadm upgrade` needs a
+    /// container runtime, which only the scenarios in `nodes` have.
     pub fn install_kubeadm(&self) {
         self.board.program("usr/bin/kubeadm", KUBEADM);
         let restart = include_str!("../../../board/common/restart-kubelet");
@@ -67,7 +77,8 @@ impl Member {
         self.board.program("etc/init.d/S80kubelet", note);
     }
 
-    /// Sets the Node's status, as the kubelet of this boot would.
+    /// Sets the Node's status, as the kubelet of this boot would. `ready` is the status of the
+    /// Ready condition, such as `True` or `Unknown`.
     pub fn report(&self, api: &Api, ready: &str) -> Option<Value> {
         let status = json!({"status": {
             "nodeInfo": {"bootID": self.board.boot_id(), "kubeletVersion": self.kubelet_version()},
@@ -77,20 +88,22 @@ impl Member {
         api.send("PATCH", &path, &status)
     }
 
-    /// Boots by hand, while the member is not on.
+    /// Boots the board and reports its Node as Ready. Use this while the member is switched off.
     pub fn boot(&self, api: &Api) {
         self.board.boot();
         self.report(api, "True").unwrap();
     }
 
-    /// It loses its power, and the node controller notices.
+    /// Simulates a loss of power: slotup is killed, and the Node's Ready condition becomes
+    /// `Unknown`, as the node controller would set it.
     pub fn dies(&self, api: &Api) {
         self.is_on.store(false, Relaxed);
         super::eventually("it is off", || self.slotup.lock().unwrap().is_none());
         self.report(api, "Unknown").unwrap();
     }
 
-    /// Takes it through a whole update by hand.
+    /// Takes the member through a whole update: it runs slotup, boots the board, and runs slotup
+    /// again. Use this while the member is switched off.
     #[track_caller]
     pub fn updates(&self, api: &Api) {
         self.board.slotup(&["run"]).exits(0, "rebooting");
@@ -98,23 +111,25 @@ impl Member {
         self.board.slotup(&["run"]).ok();
     }
 
-    /// Of every slotup that has run here.
+    /// Returns the output of every `slotup run --watch` that the rig has started on this member.
     pub fn log(&self) -> String {
         let running = self.slotup.lock().unwrap().as_ref().map(Running::printed);
         self.log.lock().unwrap().clone() + &running.unwrap_or_default()
     }
 
-    /// Of its slotup.
+    /// Returns the process ID of the member's running slotup.
     pub fn pid(&self) -> u32 {
         self.slotup.lock().unwrap().as_ref().unwrap().child.id()
     }
 
-    /// Keeps `run --watch` going while the member is on, and reboots on request.
+    /// Plays the init system until `is_over` is set. While the member is on, this keeps `slotup run
+    /// --watch` running, and reboots the board when slotup asks for that.
     pub(super) fn live(&self, api: &Api, is_over: &AtomicBool) {
-        let (mut reboots, mut is_reported, mut doom) = (0, true, None);
+        let (mut reboots, mut is_reported, mut kill_at) = (0, true, None);
         while !is_over.load(Relaxed) {
             std::thread::sleep(Duration::from_millis(20));
-            if !self.is_on.load(Relaxed) || doom.is_some_and(|doom| Instant::now() > doom) {
+            if !self.is_on.load(Relaxed) || kill_at.is_some_and(|kill_at| Instant::now() > kill_at)
+            {
                 self.kill();
             }
             if !self.is_on.load(Relaxed) {
@@ -128,16 +143,17 @@ impl Member {
             }
             is_reported = is_reported || self.report(api, "True").is_some();
             self.slotup.lock().unwrap().get_or_insert_with(|| {
-                let life = |killer: &mut fastrand::Rng| 2_f64.powf(4.0 + 8.0 * killer.f64());
-                let life = self.killer.lock().unwrap().as_mut().map(life);
-                doom = life.map(|life| Instant::now() + Duration::from_millis(life as u64));
+                let lifetime = |killer: &mut fastrand::Rng| 2_f64.powf(4.0 + 8.0 * killer.f64());
+                let lifetime = self.killer.lock().unwrap().as_mut().map(lifetime);
+                kill_at = lifetime
+                    .map(|lifetime| Instant::now() + Duration::from_millis(lifetime as u64));
                 self.board.spawn(&["run", "--watch"])
             });
         }
         self.kill();
     }
 
-    /// While the member is on, its init system starts another.
+    /// Kills the member's slotup. If the member is on, its init system then starts another.
     pub fn kill(&self) {
         if let Some(slotup) = self.slotup.lock().unwrap().take() {
             *self.log.lock().unwrap() += &(slotup.printed() + "-- killed\n");
@@ -157,6 +173,7 @@ impl Member {
         }
     }
 
+    /// Appends a line about this member to the fleet's journal.
     fn note(&self, what: &str) {
         let journal = File::options()
             .append(true)
@@ -165,7 +182,8 @@ impl Member {
         journal.unwrap().write_all(line.as_bytes()).unwrap();
     }
 
-    /// The image's, unless the board has a file of that name.
+    /// Returns the version of the running image, unless the board has a file called
+    /// `kubelet-version` that gives another.
     fn kubelet_version(&self) -> String {
         let own = Some(self.board.text("kubelet-version")).filter(|text| !text.is_empty());
         own.unwrap_or_else(|| self.version())

@@ -1,5 +1,5 @@
-//! What the scenarios share: a board made of files, images, a web server, a
-//! real apiserver, a fleet of boards in it, and loop devices.
+//! The helpers that the scenarios share: a board made of files, images, a web server, a registry,
+//! proxies, loop devices, a real apiserver, and a fleet of boards that have joined it.
 
 mod api;
 mod board;

@@ -1,11 +1,11 @@
-//! What a scheduler and the kubelets would do with pods. The ReplicaSet and
-//! disruption controllers are the real ones.
+//! Schedules, starts and removes pods, as a scheduler and the kubelets would. The controllers for
+//! ReplicaSets and disruption budgets are the real ones.
 
 use serde_json::{Value, json};
 
 use super::Api;
 
-/// A ReplicaSet `web`, and a budget of the same name.
+/// Returns a ReplicaSet called `web`, and a PodDisruptionBudget of the same name for its pods.
 pub fn workload(replicas: usize, min_available: usize) -> Value {
     let (metadata, labels) = (json!({"name": "web"}), json!({"app": "web"}));
     let template = json!({"metadata": {"labels": labels}, "spec": pod("", "")["spec"]});
@@ -21,7 +21,7 @@ pub fn workload(replicas: usize, min_available: usize) -> Value {
     ]})
 }
 
-/// One that no controller owns.
+/// Returns a pod on `node` that no controller owns.
 pub fn pod(name: &str, node: &str) -> Value {
     json!({
         "apiVersion": "v1", "kind": "Pod", "metadata": {"name": name},
@@ -29,6 +29,7 @@ pub fn pod(name: &str, node: &str) -> Value {
     })
 }
 
+/// Returns whether `pod` belongs to the workload `web`, is Ready, and is not being deleted.
 pub fn is_serving(pod: &Value) -> bool {
     let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
     pod["metadata"]["labels"]["app"] == "web"
@@ -36,11 +37,11 @@ pub fn is_serving(pod: &Value) -> bool {
         && conditions.any(|condition| condition["type"] == "Ready")
 }
 
-/// Takes each pod one step further. One whose image is named `absent` does
-/// not start.
+/// Takes each pod one step further: it is scheduled, started or, if it is being deleted, removed. A
+/// pod does not start if the name of its image contains `absent`.
 pub fn tend(api: &Api) -> Option<()> {
     let pods = api.list("/api/v1/pods")?;
-    // Most scenarios have no pods, and asking for them keeps the apiserver busy.
+    // Most scenarios have no pods, and listing them often would keep the apiserver busy.
     if pods.is_empty() {
         std::thread::sleep(std::time::Duration::from_millis(400));
     }
@@ -58,8 +59,8 @@ pub fn tend(api: &Api) -> Option<()> {
     Some(())
 }
 
-/// Deletes the pods that the budget `web` has let go. If a client dies in the middle of an
-/// eviction, the pod stays, and the budget is spent for the next two minutes.
+/// Deletes the pods whose eviction the budget `web` has allowed. If a client dies in the middle of
+/// an eviction, the pod stays, and the budget counts it as disrupted for the next two minutes.
 pub fn finish_evictions(api: &Api) -> Option<()> {
     let budget = "/apis/policy/v1/namespaces/default/poddisruptionbudgets/web";
     let budget = api.send("GET", budget, &Value::Null)?;
@@ -91,7 +92,7 @@ fn schedule(api: &Api, path: &str, name: &str, pods: &[Value]) -> Option<Value> 
 fn start(api: &Api, path: &str, pod: &Value) -> Option<Value> {
     let node = format!("/api/v1/nodes/{}", pod["spec"]["nodeName"].as_str()?);
     let is_cordoned = api.send("GET", &node, &Value::Null)?["spec"]["unschedulable"] == true;
-    // It was bound just as the cordon came, and the drain may have missed it.
+    // The pod was bound just as the node was cordoned, so the drain may have missed it.
     if is_cordoned && pod["metadata"]["labels"]["app"] == "web" {
         remove(api, path);
         return None;

@@ -1,4 +1,4 @@
-//! Running programs, and judging how they ended.
+//! Runs programs, waits for conditions, and checks how a program has ended.
 
 use std::fs::File;
 use std::io::{Read, Seek, Write};
@@ -11,22 +11,25 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::Board;
 
-/// Only there to turn a hang into a failure; no test measures speed.
-const PATIENCE: Duration = Duration::from_secs(240);
+/// The longest wait for any condition. It only turns a hang into a failure, and does not test
+/// speed.
+const TIMEOUT: Duration = Duration::from_secs(240);
 
+/// Polls until `is_so` is true. If that takes too long, it panics with a message that names `what`.
 #[track_caller]
 pub fn eventually(what: &str, mut is_so: impl FnMut() -> bool) {
     let start = Instant::now();
     while !is_so() {
-        assert!(start.elapsed() < PATIENCE, "never happened: {what}");
-        // Looking takes CPU time from what is waited for.
+        assert!(start.elapsed() < TIMEOUT, "never happened: {what}");
+        // Polling takes CPU time from the work that it waits for, so the pauses grow.
         let pause =
             (start.elapsed() / 20).clamp(Duration::from_millis(5), Duration::from_millis(150));
         std::thread::sleep(pause);
     }
 }
 
-/// Runs another program, which has to succeed, and returns its output.
+/// Runs a program, asserts that it succeeds, and returns its standard output without trailing white
+/// space.
 #[track_caller]
 pub fn tool(program: &str, arguments: &[&str]) -> String {
     Running::start(Command::new(program).args(arguments).stdin(Stdio::null()))
@@ -35,14 +38,14 @@ pub fn tool(program: &str, arguments: &[&str]) -> String {
         .text()
 }
 
-/// The path of one of Debian 13's programs.
+/// Returns the path of a program from Debian 13 (trixie), which `tests/trixie` provides.
 pub fn trixie(program: &str) -> String {
     const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/trixie");
     static FOLDER: LazyLock<String> = LazyLock::new(|| tool(SCRIPT, &[]));
     format!("{}/{program}", *FOLDER)
 }
 
-/// A `PATH` with only programs that Buildroot's default BusyBox has.
+/// Returns a value for `PATH` that offers only the programs of Buildroot's default BusyBox.
 pub fn busybox_path(board: &Board) -> String {
     let (folder, busybox) = (board.path("applets"), tool("which", &["busybox"]));
     let lines = include_str!("../../init/applets").lines();
@@ -55,7 +58,8 @@ pub fn busybox_path(board: &Board) -> String {
     folder
 }
 
-/// The end to keep open, and the end at which a write blocks.
+/// Returns the reading and the writing end of a pipe that is full. A write blocks for as long as
+/// the caller keeps the reading end open and does not read.
 pub fn full_pipe() -> (OwnedFd, OwnedFd) {
     let (reader, mut writer) = std::io::pipe().unwrap();
     let size = rustix::pipe::fcntl_getpipe_size(&writer).unwrap();
@@ -63,20 +67,21 @@ pub fn full_pipe() -> (OwnedFd, OwnedFd) {
     (reader.into(), writer.into())
 }
 
-/// A figure from `/proc/PID/status`, such as `VmRSS`.
+/// Returns a number from `/proc/PID/status`, such as that of `VmRSS`.
 pub fn usage(pid: u32, key: &str) -> usize {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let line = status.lines().find(|line| line.starts_with(key)).unwrap();
     line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
-/// Killed when it is dropped.
+/// A program that has been started. It is killed when this value is dropped.
 pub struct Running {
     pub child: Child,
     output: [File; 2],
 }
 
 impl Running {
+    /// Starts `command`, and captures its standard output and standard error.
     #[track_caller]
     pub fn start(command: &mut Command) -> Self {
         let output = [(); 2].map(|()| tempfile::tempfile().unwrap());
@@ -86,7 +91,7 @@ impl Running {
         Self::spawn(command, output)
     }
 
-    /// Leaves its output where `command` sends it.
+    /// Starts `command` without capturing its output, which goes wherever `command` sends it.
     #[track_caller]
     pub fn as_it_is(command: &mut Command) -> Self {
         Self::spawn(command, [(); 2].map(|()| tempfile::tempfile().unwrap()))
@@ -100,7 +105,8 @@ impl Running {
         }
     }
 
-    /// What it has written so far.
+    /// Returns what the program has written so far: its standard output, and then its standard
+    /// error.
     pub fn printed(&self) -> String {
         let path = |file| format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file));
         self.output
@@ -109,18 +115,21 @@ impl Running {
             .collect()
     }
 
+    /// Waits until the program has printed `text`.
     #[track_caller]
     pub fn until(self, text: &str) -> Self {
         eventually(text, || self.printed().contains(text));
         self
     }
 
+    /// Sends SIGTERM to the program, and waits for it to end.
     #[track_caller]
     pub fn terminate(self) -> Outcome {
         kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
         self.finish()
     }
 
+    /// Waits for the program to end.
     #[track_caller]
     pub fn finish(mut self) -> Outcome {
         eventually("the program ends", || {
@@ -153,8 +162,10 @@ impl Drop for Running {
     }
 }
 
+/// The exit status and the output of a program that has ended.
 #[must_use]
 pub struct Outcome {
+    /// The exit status, or `None` if a signal has killed the program.
     pub status: Option<i32>,
     pub stdout: Vec<u8>,
     pub stderr: String,
@@ -170,16 +181,18 @@ impl From<Output> for Outcome {
     }
 }
 
-/// An outcome that was as expected.
+/// An outcome whose exit status has been checked.
 pub struct Checked(pub Outcome);
 
 impl Outcome {
+    /// Asserts that the exit status is 0.
     #[track_caller]
     pub fn ok(self) -> Checked {
         self.exits(0, "")
     }
 
-    /// `words` have to be in the result, or else in the last line of the log.
+    /// Asserts that the program has exited with `status` and has printed `words`. If `status` is 0,
+    /// the words have to be in standard output, and otherwise in the last line of standard error.
     #[track_caller]
     pub fn exits(self, status: i32, words: &str) -> Checked {
         let stdout = String::from_utf8_lossy(&self.stdout);
@@ -199,10 +212,12 @@ impl Outcome {
 }
 
 impl Checked {
+    /// Returns the standard output, without trailing white space.
     pub fn text(&self) -> String {
         String::from_utf8_lossy(&self.0.stdout).trim_end().into()
     }
 
+    /// Returns the standard error, to which slotup writes its log.
     pub fn log(&self) -> &str {
         &self.0.stderr
     }

@@ -1,4 +1,5 @@
-//! The real docker-registry on loopback, filled by the real oras.
+//! An OCI registry for the scenarios. It is the real docker-registry on loopback, and the real oras
+//! pushes files to it.
 
 use std::fs;
 use std::process::Command;
@@ -12,28 +13,36 @@ use tempfile::TempDir;
 
 use super::{Running, Server, tool};
 
-/// The only user and password, and the same as htpasswd has it.
+/// The only login that the registry accepts, as `user:password`.
 pub const LOGIN: &str = "me:p@ss:word";
+/// [`LOGIN`] as a line of an htpasswd file.
 const HTPASSWD: &str = "me:$2y$04$L3ax3CTWHwPwXL1HYWTFcOKX4xFzuePXRFm4wzPBWzerCMqJ72tTq";
 
-/// The token server takes it in place of the login.
+/// A refresh token that the token server accepts in place of [`LOGIN`].
 pub const REFRESH_TOKEN: &str = "refresh";
 
+/// How a client reaches the registry and logs in to it.
 #[derive(Clone, Copy)]
 pub enum Access {
-    /// Over plain http. The others have TLS.
+    /// The registry needs no login, and uses plain HTTP. Every other variant uses TLS.
     Open,
+    /// The registry asks for HTTP basic authentication.
     Basic,
-    /// With a token server of this name, which is the registry's own unless it is `localhost`.
+    /// The registry sends clients to a token server under this host name. `127.0.0.1` is the
+    /// registry's own host, and `localhost` counts as another.
     Token(&'static str),
-    /// The same, and blobs are fetched from [`Registry::storage`].
+    /// The registry uses a token server on its own host, and redirects requests for blobs to
+    /// [`Registry::storage`].
     TokenAndRedirect,
 }
 
+/// A running registry, which is stopped when this value is dropped.
 pub struct Registry {
-    /// With the port.
+    /// The registry's address and port, such as `127.0.0.1:5000`.
     pub host: String,
+    /// The server that issues tokens.
     pub tokens: Server,
+    /// The server to which requests for blobs are redirected under [`Access::TokenAndRedirect`].
     pub storage: Server,
     access: Access,
     folder: TempDir,
@@ -102,19 +111,19 @@ impl Registry {
         }
     }
 
-    /// For `download.caFile`.
+    /// Returns the path of the registry's certificate, for use as `download.caFile`.
     pub fn certificate(&self) -> String {
         format!("{}/cert.pem", self.folder.path().display())
     }
 
-    /// Has `oras login` write this file.
+    /// Runs `oras login`, which stores the credentials in `file`.
     pub fn log_in(&self, file: &str) {
         let (user, password) = LOGIN.split_once(':').unwrap();
         let login = ["login", "-u", user, "-p", password, &self.host];
         self.oras("/", file, &login);
     }
 
-    /// Pushes files from `folder`, and returns the manifest's digest.
+    /// Pushes `files` from `folder` under `name`, and returns the manifest's digest.
     pub fn push(&self, name: &str, folder: &str, files: &[&str]) -> String {
         let logins = format!("{}/auth.json", self.folder.path().display());
         if !matches!(self.access, Access::Open) {
@@ -138,11 +147,13 @@ impl Registry {
         Running::start(&mut oras).finish().ok().text()
     }
 
+    /// Returns the `oci://` URL of `name` in this registry.
     pub fn url(&self, name: &str) -> String {
         format!("oci://{}/{name}", self.host)
     }
 
-    /// Of blobs, to slotup, by its access log.
+    /// Returns how many bytes of blobs the registry has sent to slotup, according to its access
+    /// log.
     pub fn bytes_sent(&self) -> usize {
         let log = self.running.printed();
         let is_blob = |line: &&str| line.contains("\"GET /v2/") && line.contains("/blobs/");
@@ -155,7 +166,8 @@ impl Registry {
     }
 }
 
-/// Gives [`LOGIN`] all that it asks for, and others the repository `public`.
+/// Starts a token server. A client with [`LOGIN`] or [`REFRESH_TOKEN`] is granted all that it asks
+/// for. An anonymous client is granted only the repository `public`.
 fn token_server(certificate: &[u8], key: Vec<u8>) -> Server {
     let header =
         json!({"typ": "JWT", "alg": "ES256", "x5c": [BASE64_STANDARD.encode(certificate)]});

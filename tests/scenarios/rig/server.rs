@@ -6,20 +6,22 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+/// A request that a [`Server`] has received.
 #[derive(Clone)]
 pub struct Request {
-    /// How many came before it.
+    /// How many requests the server had received before this one.
     pub number: usize,
     pub peer: Ipv4Addr,
     pub method: String,
     pub path: String,
-    /// In lower case.
+    /// The request's headers in lower case, one on each line.
     pub headers: String,
     pub body: String,
 }
 
 impl Request {
-    /// Where its `Range` starts, unless that is at the file's start.
+    /// Returns the offset at which the request's `Range` starts, or `None` if the request asks for
+    /// the file from its first byte.
     pub fn offset(&self) -> Option<usize> {
         Some(self.range()?.0).filter(|&start| start > 0)
     }
@@ -34,27 +36,30 @@ impl Request {
 trait Socket: Read + Write {}
 impl<T: Read + Write> Socket for T {}
 
-/// The connection closes when the handler returns.
+/// The connection on which a handler answers a request. It closes when the handler returns.
 pub struct Reply(BufReader<Box<dyn Socket>>, Arc<AtomicUsize>);
 
 impl Reply {
+    /// Sends `bytes` as they are.
     pub fn raw(&mut self, bytes: &[u8]) -> &mut Self {
-        // The client is free to hang up.
+        // A failed write is ignored, because the client may hang up at any time.
         let _ = self.0.get_mut().write_all(bytes);
         self
     }
 
-    /// Each of the `headers` ends with CRLF.
+    /// Sends the status line and the `headers`, each of which has to end with CRLF.
     pub fn head(&mut self, status: u16, headers: &str) -> &mut Self {
         self.raw(format!("HTTP/1.1 {status} X\r\nConnection: close\r\n{headers}\r\n").as_bytes())
     }
 
+    /// Sends a complete answer with this status and body.
     pub fn whole(&mut self, status: u16, body: &[u8]) {
         self.head(status, &format!("Content-Length: {}\r\n", body.len()))
             .raw(body);
     }
 
-    /// Answers as a static server does.
+    /// Answers as a static file server does: with the range of `file` that the request asks for, or
+    /// else with the whole file.
     pub fn range(&mut self, file: &[u8], request: &Request) {
         let Some((start, last)) = request.range() else {
             return self.whole(200, file);
@@ -70,7 +75,8 @@ impl Reply {
         self.head(206, &headers).raw(&file[start..end]);
     }
 
-    /// Promises `file` from `offset` on, or all of it, and sends it up to `end`.
+    /// Announces `file` from `offset` to its last byte, but sends it only up to `end`. The status
+    /// is 206 if there is an `offset`, and otherwise 200 for the whole file.
     pub fn part(&mut self, file: &[u8], offset: Option<usize>, end: usize) -> &mut Self {
         let (start, total) = (offset.unwrap_or(0), file.len());
         let length = format!("Content-Length: {}\r\n", total - start);
@@ -87,7 +93,7 @@ impl Reply {
         self.raw(&file[start..end.min(total)])
     }
 
-    /// Until the client hangs up.
+    /// Sends these bytes again and again, until the client hangs up.
     pub fn endlessly(&mut self, bytes: &[u8]) {
         while self.0.get_mut().write_all(bytes).is_ok() {}
     }
@@ -99,12 +105,14 @@ impl Reply {
         }
     }
 
-    /// Says nothing more until the client hangs up.
+    /// Sends nothing more, and keeps the connection open until the client hangs up.
     pub fn stall(&mut self) {
         let _ = io::copy(&mut self.0, &mut io::sink());
     }
 }
 
+/// A web server on a free port, which records its requests. It goes on serving after this value is
+/// dropped.
 pub struct Server {
     base: String,
     requests: Arc<Mutex<Vec<Request>>>,
@@ -112,17 +120,18 @@ pub struct Server {
 }
 
 impl Server {
+    /// Starts a plain HTTP server that calls `handler` for each request.
     pub fn new(handler: impl Fn(&Request, &mut Reply) + Send + Sync + 'static) -> Self {
         Self::start(None, handler)
     }
 
-    /// Serves this file under every path, with Range.
+    /// Starts a server that serves `file` under every path, and supports `Range`.
     pub fn of(file: Vec<u8>) -> Self {
         Self::new(move |request, reply| reply.range(&file, request))
     }
 
-    /// Sends the first megabyte of this file, and then nothing. Later requests
-    /// get the rest.
+    /// Starts a server that answers its first request with the first MiB of `file`, and then
+    /// stalls. Later requests get the file from the offset that they ask for.
     pub fn stalling(file: Vec<u8>) -> Self {
         Self::new(move |request, reply| match request.number {
             0 => reply.part(&file, None, 1 << 20).stall(),
@@ -130,6 +139,7 @@ impl Server {
         })
     }
 
+    /// Starts a server that calls `handler` for each request. It uses HTTPS if `tls` is given.
     pub fn start(
         tls: Option<rustls::ServerConfig>,
         handler: impl Fn(&Request, &mut Reply) + Send + Sync + 'static,
@@ -179,7 +189,7 @@ impl Server {
         self.base.rsplit(':').next().unwrap().parse().unwrap()
     }
 
-    /// How often a file was begun.
+    /// Returns how many requests have asked for a file from its first byte.
     pub fn downloads(&self) -> usize {
         let requests = self.requests().into_iter();
         requests
@@ -187,7 +197,7 @@ impl Server {
             .count()
     }
 
-    /// In the bodies of [`Reply::range`].
+    /// Returns how many bytes [`Reply::range`] has sent in answer to requests with a `Range`.
     pub fn bytes_sent(&self) -> usize {
         self.sent.load(Relaxed)
     }

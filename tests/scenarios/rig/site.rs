@@ -1,4 +1,5 @@
-//! A network of its own with no route out, and the proxies of a company in it.
+//! Simulates a company's site: a network namespace with no route to the outside, and the proxies
+//! that run in it.
 
 use std::fs;
 use std::net::TcpStream;
@@ -10,8 +11,9 @@ use tempfile::TempDir;
 
 use super::{Running, eventually, tool, trixie};
 
-/// Only Squid resolves `images.test`, `a.images.test` and `host.sim`, all to 127.0.0.1.
-/// A server tells by its peer's address which way a request has come:
+/// A running Squid and a SOCKS proxy. Only Squid resolves `images.test`, `a.images.test` and
+/// `host.sim`, all to 127.0.0.1. The proxies connect onwards from the addresses below, so a server
+/// can tell from its peer's address which proxy a request has come through:
 ///
 /// | Port | Is | Peer |
 /// |---|---|---|
@@ -25,16 +27,17 @@ pub struct Proxies {
     _running: [Running; 2],
 }
 
-/// Moves this thread, and all that it starts, to a new network. It needs root.
+/// Moves this thread, and everything that it starts, to a new network namespace. This needs root.
 pub fn isolate() {
     unshare(CloneFlags::CLONE_NEWNET).unwrap();
     tool("ip", &["link", "set", "lo", "up"]);
 }
 
 impl Proxies {
-    /// As Squid does for 443, it allows a tunnel only to `tls_port`.
+    /// Starts the proxies. Squid allows a tunnel only to `tls_port`, as it usually does only to
+    /// 443.
     pub fn start(tls_port: u16) -> Self {
-        // Squid gives up root.
+        // Squid drops its root privileges, so the folder has to be readable by everyone.
         let folder = TempDir::new().unwrap();
         fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
         let here = folder.path().display();
@@ -85,13 +88,14 @@ impl Proxies {
         }
     }
 
-    /// The file with the certificate of port 3131.
+    /// Returns the path of the certificate that Squid presents on port 3131.
     pub fn certificate(&self) -> String {
         format!("{}/proxy.pem", self.folder.path().display())
     }
 }
 
-/// Leaves the command only these variables, given as `A=1;B=2`, and `PATH`.
+/// Clears the command's environment variables except for `PATH`, and sets these `variables`, which
+/// are given as `A=1;B=2`.
 pub fn with_only<'a>(command: &'a mut Command, variables: &str) -> &'a mut Command {
     let pairs = variables.split(';').filter_map(|pair| pair.split_once('='));
     let path = std::env::var_os("PATH").unwrap();

@@ -1,14 +1,16 @@
-//! How far the models and the scenarios take a long sweep. `tests/run` takes a sample, and `SEED`
-//! chooses which. `tests/run quick` sets `SWEEP=short` for a smaller sample, and `tests/run full`
-//! sets `SWEEP=full` for every case.
+//! Decides how many cases of a sweep are run. A sweep is a long list of cases in a model or a
+//! scenario. `tests/run` takes a sample of them, which the variable `SEED` chooses. `tests/run
+//! quick` sets `SWEEP=short` for a smaller sample, and `tests/run full` sets `SWEEP=full` for every
+//! case.
 
 use std::env;
 
+/// Returns whether every case of each sweep is to be run.
 pub fn is_full() -> bool {
     env::var("SWEEP").is_ok_and(|sweep| sweep == "full")
 }
 
-/// Returns how many cases to take of a sweep whose usual sample has `count`.
+/// Returns how many cases to run of a sweep whose usual sample has `count` cases.
 pub fn size(count: usize) -> usize {
     match env::var("SWEEP").as_deref() {
         _ if is_full() => usize::MAX,
@@ -17,6 +19,7 @@ pub fn size(count: usize) -> usize {
     }
 }
 
+/// Returns a random generator whose seed is the variable `SEED`, or 1 if that is not set.
 pub fn random() -> fastrand::Rng {
     fastrand::Rng::with_seed(env::var("SEED").map_or(1, |seed| seed.parse().unwrap()))
 }

@@ -1,4 +1,4 @@
-//! Bad input gets a message that names the cause, and changes nothing.
+//! Tests that bad input gets a message that names the cause, and changes nothing on the board.
 
 use std::fs;
 
@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::rig::{Board, Image, Server, upgrade};
 
 #[test]
-fn a_bad_configuration_is_named_with_its_file() {
+fn an_error_in_the_configuration_names_the_file() {
     let board = Board::new();
     board.ask_for(&Image::new("v1.32.1"));
     for (text, words) in [
@@ -24,7 +24,7 @@ fn a_bad_configuration_is_named_with_its_file() {
 }
 
 #[test]
-fn a_bad_upgrade_or_catalog_is_named() {
+fn an_error_in_an_osupgrade_or_a_catalog_names_the_cause() {
     let board = Board::new();
     let good = board.ask_for(&Image::new("v1.32.1"));
     let far = upgrade(&[Image::new("v1.35.0").entry("image.zst")]);
@@ -82,7 +82,7 @@ fn a_document_from_the_network_cannot_name_a_file() {
 }
 
 #[test]
-fn text_from_outside_cannot_steer_a_terminal() {
+fn control_characters_from_a_document_are_escaped_in_the_log() {
     let board = Board::new();
     board.ask(&upgrade(&[
         Image::new("v1.32.1").entry("a\x1b[2J\nslotup: forged")
@@ -100,7 +100,7 @@ fn an_unknown_running_version_is_not_guessed() {
 }
 
 #[test]
-fn a_missing_slot_is_not_created_and_stops_no_status() {
+fn a_missing_slot_is_not_created_and_status_still_works() {
     let board = Board::new();
     fs::remove_file(board.path("slot-b")).unwrap();
     board.untouched_by(|| {
@@ -113,7 +113,7 @@ fn a_missing_slot_is_not_created_and_stops_no_status() {
 }
 
 #[test]
-fn a_spare_slot_that_is_really_something_else_is_not_written() {
+fn a_spare_slot_that_is_really_the_running_slot_or_the_environment_is_not_written() {
     let board = Board::new();
     for (target, words) in [
         ("slot-a", "same device"),

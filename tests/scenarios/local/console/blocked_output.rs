@@ -1,4 +1,5 @@
-//! Standard output and error lead to a terminal under XOFF, or to a full pipe.
+//! Tests that slotup goes on working while its standard output and standard error are blocked,
+//! either by a terminal that has been stopped with XOFF or by a full pipe.
 
 use std::fs::File;
 use std::io::Read;
@@ -10,9 +11,11 @@ use serde_json::json;
 
 use crate::rig::{Board, Image, Running, eventually, full_pipe};
 
-/// The end to keep open, and the end that blocks.
+/// The two ends of a blocked output. The test keeps the first end open, and a write to the second
+/// end blocks.
 type Blocked = (OwnedFd, OwnedFd);
 
+/// Returns the two ends of a pseudo-terminal whose output is stopped, as it is after Ctrl-S.
 pub fn stopped_terminal() -> Blocked {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let keyboard = openpt(flags).unwrap();
@@ -22,6 +25,7 @@ pub fn stopped_terminal() -> Blocked {
     (keyboard, terminal)
 }
 
+/// Starts slotup with its standard output and standard error both sent to `output`.
 pub fn spawn(board: &Board, arguments: &[&str], output: &OwnedFd) -> Running {
     let [stdout, stderr] = [(); 2].map(|()| output.try_clone().unwrap());
     Running::as_it_is(board.command(arguments).stdout(stdout).stderr(stderr))
@@ -41,7 +45,7 @@ fn a_failing_trial_is_rolled_back() {
 }
 
 #[test]
-fn a_signal_ends_it_and_frees_the_boards_locks() {
+fn a_signal_ends_slotup_and_frees_its_file_locks() {
     for (_reader, output) in [stopped_terminal(), full_pipe()] {
         let board = Board::new();
         board.install(&Image::sick("v1.32.1")).ok();
@@ -57,7 +61,7 @@ fn a_signal_ends_it_and_frees_the_boards_locks() {
 }
 
 #[test]
-fn a_log_that_flows_again_has_the_newest_lines_and_says_that_it_lost_some() {
+fn an_unblocked_log_has_the_newest_lines_and_says_that_it_lost_some() {
     let (board, (reader, output)) = (Board::new(), full_pipe());
     board.configure(json!({"health": {"timeout": "10m"}}));
     board.install(&Image::new("v1.32.1")).ok();
@@ -81,7 +85,7 @@ fn a_log_that_flows_again_has_the_newest_lines_and_says_that_it_lost_some() {
 }
 
 #[test]
-fn a_slow_reader_gets_the_last_word_and_does_not_keep_the_command_from_ending() {
+fn a_slow_reader_gets_the_final_error_and_does_not_keep_the_command_from_ending() {
     let (board, (reader, output)) = (Board::new().impatient(), full_pipe());
     board.install(&Image::new("v1.32.1")).ok();
     board.hook("health.d/flood", "seq -f %0900.0f 999; exit 1");

@@ -1,4 +1,5 @@
-//! What a person at the console does.
+//! Tests the commands with which a person updates a board by hand: `install`, `confirm`,
+//! `rollback`, `verify` and `status`.
 
 use crate::rig::{Board, Image};
 
@@ -37,7 +38,7 @@ fn rollback_disarms_and_run_does_not_undo_that() {
 }
 
 #[test]
-fn during_a_trial_and_its_rollback_the_way_back_is_not_written() {
+fn during_a_trial_and_its_rollback_the_fallback_slot_is_not_written() {
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     board.install(&image).ok();
     board.boot();
@@ -55,7 +56,7 @@ fn during_a_trial_and_its_rollback_the_way_back_is_not_written() {
 }
 
 #[test]
-fn a_settled_rollback_is_a_trial_and_one_slot_is_always_good() {
+fn a_rollback_from_a_confirmed_image_is_a_trial_so_one_slot_is_always_good() {
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     board.settle_on(&image);
     board.slotup(&["rollback", "--reboot"]).ok();
@@ -91,12 +92,12 @@ fn rollback_to_a_slot_that_is_not_good_needs_force_and_a_whole_image() {
 }
 
 #[test]
-fn nothing_is_installed_from_a_bad_slot_until_a_person_vouches_for_it() {
+fn nothing_is_installed_while_a_bad_slot_runs_until_a_person_confirms_it() {
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     board.install(&image).ok();
     board.slotup(&["rollback"]).ok();
     board.fw_setenv("slot", "b");
-    // A boot script of the board's own may not make a trial of it.
+    // The bad slot starts without a trial, as it might under a board's own boot script.
     board.start_kernel("b");
     board.untouched_by(|| board.install(&image).exits(1, "is not good"));
     board.slotup(&["confirm", "--force"]).ok();

@@ -1,4 +1,4 @@
-//! `doctor` names each fault with its fix, and changes nothing.
+//! Tests that `doctor` names each fault together with its fix, and changes nothing.
 
 use std::os::unix::fs::symlink;
 
@@ -6,16 +6,18 @@ use serde_json::json;
 
 use crate::rig::{Board, ENV_SIZE, Image, tool};
 
-/// The report as one line, so that folding hides no phrase.
+/// Runs `doctor`, and asserts that it exits with `status`, changes nothing and fits 80 columns.
+/// Returns the report as one line, so that a search also finds a phrase that was wrapped.
 #[track_caller]
 pub fn report(board: &Board, status: i32) -> String {
     let text = board.untouched_by(|| board.slotup(&["doctor"]).exits(status, "").text());
-    // A path is never broken.
+    // A single word may be longer than 80 columns, because a path is never wrapped.
     let is_folded = |line: &str| line.len() <= 80 || line.split_whitespace().count() == 1;
     assert!(text.is_ascii() && text.lines().all(is_folded), "{text}");
     text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
+/// Returns a board on which no check of `doctor` fails.
 pub fn healthy() -> Board {
     let board = Board::new();
     board.make_environment(
@@ -146,12 +148,13 @@ fn each_fault_of_a_board_comes_with_its_fix() {
 }
 
 #[test]
-fn a_hook_that_cannot_run_is_named_with_the_cause_here_and_in_the_log() {
+fn a_hook_that_cannot_run_is_named_with_the_cause_by_doctor_and_by_run() {
     let binary = std::fs::read("/bin/true").unwrap();
-    let (mut foreign, mut orphan) = (binary.clone(), binary);
+    let (mut foreign, mut without_loader) = (binary.clone(), binary);
+    // Byte 18 of an ELF file names its architecture, and 243 is RISC-V.
     foreign[18] = 243;
-    let loader = orphan.windows(4).position(|bytes| bytes == b"/ld-");
-    orphan[loader.unwrap() + 4] = b'_';
+    let loader = without_loader.windows(4).position(|bytes| bytes == b"/ld-");
+    without_loader[loader.unwrap() + 4] = b'_';
     for (bytes, cause) in [
         (&b"#!/bin/sh\r\nexit 0\r\n"[..], "carriage return (CRLF)"),
         (b"#!/usr/bin/env sh\r\nexit 0\r\n", "carriage return (CRLF)"),
@@ -160,7 +163,7 @@ fn a_hook_that_cannot_run_is_named_with_the_cause_here_and_in_the_log() {
         (b"#!/bin/absent -e\n", "interpreter /bin/absent is missing"),
         (b"#!/usr/bin/env absent\n", "interpreter absent is missing"),
         (&foreign, "is not built for"),
-        (&orphan, "its loader"),
+        (&without_loader, "its loader"),
     ] {
         let board = healthy().impatient();
         let hook = board.path("etc/slotup/hooks/health.d/20-net");

@@ -1,4 +1,4 @@
-//! What a person at the console does and sees.
+//! Tests the commands that a person runs at the console, and what those commands print.
 
 pub mod bad_input;
 pub mod blocked_output;

@@ -1,4 +1,5 @@
-//! A board whose environment is lost, or that runs a rescue system.
+//! Tests how a board whose environment is lost is recovered, with `env init` or from a rescue
+//! system.
 
 use crate::rig::{Board, ENV_SIZE, Image, tool};
 
@@ -46,7 +47,7 @@ fn env_init_refuses_what_would_stop_the_board_booting() {
 }
 
 #[test]
-fn env_init_believes_the_kernel_and_not_an_old_backup() {
+fn env_init_takes_the_slot_from_the_kernel_and_not_from_an_old_backup() {
     let board = Board::new();
     board.settle_on(&Image::new("v1.32.1"));
     board.write("env", [0; 2 * ENV_SIZE]);

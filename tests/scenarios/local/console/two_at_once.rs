@@ -1,10 +1,11 @@
-//! Two commands at once, signals and crashes.
+//! Tests what happens to a `run` that is under way when a second command starts, its OSUpgrade
+//! changes, or it gets a signal.
 
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::rig::{Board, Image, Running, Server, upgrade};
 
-/// A `run` that is stuck in the middle of writing `image`.
+/// Starts a `run` whose download stalls, and returns once it has begun to write `image`.
 fn stuck_run(board: &Board, image: &Image) -> Running {
     let server = Server::stalling(image.bytes.clone());
     board.ask(&upgrade(&[image.entry(&server.url("/image"))]));
@@ -47,7 +48,7 @@ fn run_gives_way_to_the_hold() {
 }
 
 #[test]
-fn a_person_can_end_a_trial_that_run_is_judging() {
+fn a_person_can_end_a_trial_while_run_is_checking_the_gates() {
     for (command, words, summary) in [
         ("confirm", "up to date", "running b, next b; a good, b good"),
         (
@@ -90,7 +91,7 @@ fn a_run_that_is_stopped_or_killed_in_mid_write_boots_the_old_slot_and_finishes_
 }
 
 #[test]
-fn a_signal_during_a_trial_is_no_verdict() {
+fn a_signal_during_a_trial_leaves_the_trial_open() {
     let board = Board::new().impatient();
     board.hook("health.d/slow", "echo started; sleep 600");
     board.install(&Image::new("v1.32.1")).ok();

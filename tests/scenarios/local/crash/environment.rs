@@ -1,5 +1,5 @@
-//! How U-Boot reads and saves the bytes of an environment. It shares no code with
-//! slotup, and `qemu::crash_states` holds it to the real thing.
+//! A model of how U-Boot reads and saves the bytes of an environment. It shares no code with
+//! slotup, and `qemu::crash_states` compares it with the real U-Boot.
 
 use std::ffi::CStr;
 
@@ -8,7 +8,8 @@ use crate::rig::ENV_SIZE;
 pub use crate::rig::bootloader::Variables;
 use crate::rig::bootloader::{self, Faults};
 
-/// The flag and the variables of each copy that is valid.
+/// Returns the flag and the variables of each of the two copies, or `None` for a copy whose CRC is
+/// wrong. The flag is a counter that tells which copy is newer.
 pub fn copies(env: &[u8]) -> [Option<(u8, Variables)>; 2] {
     let size = env.len() / 2;
     [0, 1].map(|index| {
@@ -26,7 +27,8 @@ pub fn copies(env: &[u8]) -> [Option<(u8, Variables)>; 2] {
     })
 }
 
-/// The index, flag and variables of the copy that counts.
+/// Returns the index, the flag and the variables of the copy that U-Boot uses, or `None` if neither
+/// copy is valid.
 pub fn live(env: &[u8]) -> Option<(usize, u8, Variables)> {
     let valid = copies(env).into_iter().enumerate();
     let valid =
@@ -39,6 +41,7 @@ pub fn live(env: &[u8]) -> Option<(usize, u8, Variables)> {
     })
 }
 
+/// Returns the `size` bytes of one copy of a redundant environment.
 pub fn encode(variables: &Variables, flag: u8, size: usize) -> Vec<u8> {
     let entries = variables
         .iter()
@@ -48,7 +51,8 @@ pub fn encode(variables: &Variables, flag: u8, size: usize) -> Vec<u8> {
     [&crc32fast::hash(&data).to_le_bytes()[..], &[flag], &data].concat()
 }
 
-/// The slot that boots, and what is saved on the way there.
+/// Returns the slot that U-Boot boots from this environment, and the writes and flushes with which
+/// it saves the environment before that.
 pub fn boot(env: &[u8]) -> Option<(String, Vec<Operation>)> {
     let (mut index, mut flag, stored) = live(env)?;
     let boot = bootloader::boot(&stored, Faults::default());

@@ -1,12 +1,14 @@
-//! An I/O error at each operation, and a disk that drops a write in silence.
+//! Tests that a board survives an I/O error in each read, write and flush, and a disk that silently
+//! drops any one write.
 
 use super::life::{LIVES, Life, Step, Subject};
 use super::medium::{Disk, Operation, Part};
 use super::trace::traced;
 use crate::rig::sweep;
 
-/// Returns how many faults there were to inject.
-fn outlasts(life: &Life) -> usize {
+/// Injects each possible fault into each step of `life`, one at a time, and asserts that the board
+/// still boots and recovers. Returns how many faults were injected.
+fn check_each_fault(life: &Life) -> usize {
     let (subject, mut count) = (Subject::new(life), 0);
     let board = &subject.board;
     for &step in life.steps {
@@ -26,7 +28,8 @@ fn outlasts(life: &Life) -> usize {
         if matches!(step, Step::Boot | Step::KilledInstall(_)) {
             continue;
         }
-        // Whether the fault was reached.
+        // Repeats the step with `fault` injected into call number `when`, and checks the disk.
+        // Returns `false` if slotup made fewer calls than that.
         let mut inject = |part: Part, call: &str, fault: &str, when: usize| {
             restore();
             let (trace, inject) = (
@@ -76,9 +79,9 @@ fn outlasts(life: &Life) -> usize {
 }
 
 #[test]
-fn every_life_outlasts_an_error_in_each_operation_and_each_dropped_write() {
+fn every_life_survives_an_error_in_each_operation_and_each_dropped_write() {
     for life in sweep::sample(&LIVES, 2) {
-        let count = outlasts(life);
+        let count = check_each_fault(life);
         assert!(count > 5);
         println!("{}: {count} faults", life.name);
     }

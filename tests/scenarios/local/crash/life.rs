@@ -1,4 +1,5 @@
-//! Whole lives of a board, and what has to be true at every moment of them.
+//! Defines the lives that the crash tests take a board through, and the checks that the board's
+//! disk has to pass wherever a life is interrupted.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -10,17 +11,20 @@ use super::medium::{Disk, Operation};
 use super::trace;
 use crate::rig::{Board, ENV_SIZE, Image, upgrade};
 
-/// An image takes two blocks and a tail.
+/// The size of each image. slotup writes it as one whole chunk and a short last one.
 const IMAGE_SIZE: usize = (512 << 10) + 5000;
 
+/// One command or boot in a life. The number in a step is the index of an image, such as `GOOD`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
-    /// `run`, while this image is asked for.
+    /// `slotup run`, with an OSUpgrade that asks for this image.
     Run(usize),
-    /// The same, with a hook that keeps it from being armed.
+    /// `slotup run` for this image, with a hook that lets it be staged but not armed.
     Stage(usize),
+    /// `slotup install` of this image.
     Install(usize),
-    /// Killed between its first write of the environment and the flush.
+    /// `slotup install` of this image, which is killed after its first write to the environment and
+    /// before it flushes that write.
     KilledInstall(usize),
     Rollback,
     Boot,
@@ -31,13 +35,16 @@ const GOOD: usize = 1;
 const NEWER: usize = 2;
 const SICK: usize = 3;
 
+/// A sequence of commands and boots, and the result that it has to lead to.
 pub struct Life {
     pub name: &'static str,
-    /// Unrecorded, and then recorded.
+    /// The steps that prepare the board. They are not recorded or interrupted.
     pub past: &'static [Step],
+    /// The steps that are recorded and interrupted.
     pub steps: &'static [Step],
-    /// The image that is asked for, and the one that runs in the end.
+    /// The image that the OSUpgrade asks for while the board recovers.
     wanted: usize,
+    /// The image that has to be running in the end.
     end: usize,
 }
 
@@ -87,17 +94,19 @@ pub const LIVES: [Life; 6] = [
     },
 ];
 
-/// Copies with a wrong CRC are all alike to whoever reads them.
-type Likeness = ([Option<(u8, Variables)>; 2], [u64; 2]);
+/// What tells one disk from another: the valid copies of its environment, and a hash of each slot.
+/// Copies with a wrong CRC all count as the same, because every reader ignores them.
+type DiskKey = ([Option<(u8, Variables)>; 2], [u64; 2]);
 
-/// Its environment is the shipped boot script, with a kernel that only says
-/// which slot it is, and with the flag about to wrap.
+/// The board under test. Its environment holds the shipped boot script, which prints the chosen
+/// slot in place of starting a kernel. The environment's flag is about to wrap from 255 to 0.
 pub struct Subject {
     pub board: Board,
     images: [Image; 4],
+    /// The variables that no step may change, with their original values.
     others: Variables,
-    /// Disks that have been seen to recover.
-    pub recovered: RefCell<HashSet<Likeness>>,
+    /// The disks whose recovery has been checked already.
+    pub recovered: RefCell<HashSet<DiskKey>>,
 }
 
 const BOARD_VARIABLES: &str = "bootdelay=0\nethaddr=02:00:00:00:00:01\nab_watchdog=true\nab_load=true\n\
@@ -105,13 +114,15 @@ const BOARD_VARIABLES: &str = "bootdelay=0\nethaddr=02:00:00:00:00:01\nab_watchd
 
 impl Subject {
     pub fn new(life: &Life) -> Self {
-        // The medium is modelled, so real flushes would only take time.
+        // The board is kept in memory. The tests model the write cache themselves, so real flushes
+        // would only take time.
         let board = Board::beneath("/dev/shm").impatient();
         let mut images = ["v1.32.0", "v1.32.1", "v1.32.2", "v1.32.3"]
             .map(|version| Image::sized(version, IMAGE_SIZE));
         images[SICK].bytes[64..70].copy_from_slice(b"\nsick\n");
         for (number, image) in images.iter_mut().enumerate() {
-            // strace shows in hex what is not all ASCII.
+            // `trace` parses only hex, and strace prints a write in hex only if it is not all
+            // ASCII.
             image.bytes[100..].iter_mut().for_each(|byte| *byte |= 0x80);
             board.write(&format!("image-{number}"), &image.bytes);
             let document = upgrade(&[image.entry(&format!("image-{number}"))]);
@@ -121,7 +132,8 @@ impl Subject {
         board.write("slot-b", vec![0xee; IMAGE_SIZE]);
         let script = include_str!("../../../../board/common/boot.env");
         board.make_environment(&format!("{script}{BOARD_VARIABLES}"), ENV_SIZE, 2);
-        // As U-Boot saves it: padded with zeros, so that few sectors change.
+        // The environment is padded with zeros, as U-Boot saves it, so that a write changes few
+        // sectors.
         let variables = environment::live(&board.read("env")).unwrap().2;
         board.write(
             "env",
@@ -144,7 +156,7 @@ impl Subject {
         subject
     }
 
-    /// slotup's arguments for this step.
+    /// Sets the board up for `step`, and returns the arguments for slotup.
     pub fn prepare(&self, step: Step) -> Vec<String> {
         let path = |name, number| self.board.path(&format!("{name}-{number}"));
         if let Stage(_) = step {
@@ -166,7 +178,7 @@ impl Subject {
         }
     }
 
-    /// Returns what it did to the disk.
+    /// Performs `step`, and returns the writes and flushes that it has made.
     pub fn take(&self, step: Step) -> Vec<Operation> {
         let arguments = self.prepare(step);
         let arguments: Vec<_> = arguments.iter().map(String::as_str).collect();
@@ -191,8 +203,9 @@ impl Subject {
         (slot, saves)
     }
 
-    /// The slot that boots, and the one that U-Boot would fall back to, each
-    /// hold the whole image that their record names, and no variable is lost.
+    /// Checks the slot that boots from `disk`, and the slot that U-Boot would fall back to. Each
+    /// has to hold a whole image, which is the factory image or the one that its record names. Also
+    /// checks that no unrelated variable is lost.
     pub fn check_bootable(&self, disk: &Disk) -> Result<(), String> {
         let mut disk = disk.clone();
         for _ in 0..5 {
@@ -223,7 +236,8 @@ impl Subject {
         Err("U-Boot counts for ever".into())
     }
 
-    /// Switches on a board with this disk, and lets it run until it is at rest.
+    /// Boots the board from `disk`, and runs slotup until it asks for no more reboots. Checks that
+    /// the board is then settled on the image that `life` has to end with.
     pub fn check_recovery(&self, life: &Life, disk: &Disk) -> Result<(), String> {
         let slots = [1, 2].map(|part| xxhash_rust::xxh3::xxh3_64(&disk.0[part]));
         if !self
@@ -238,7 +252,7 @@ impl Subject {
         let run: Vec<_> = run.iter().map(String::as_str).collect();
         for _ in 0..4 {
             let (slot, _) = self.boot();
-            // A person whose command was cut short types it again.
+            // If the rollback was interrupted before it took effect, the person runs it again.
             if life.steps[0] == Rollback && slot == "b" {
                 self.board.slotup(&["rollback"]).ok();
                 continue;
@@ -248,14 +262,14 @@ impl Subject {
                 continue;
             }
             let (.., variables) = environment::live(&self.board.read("env")).unwrap();
-            let is_at_rest = variables["slot"] == slot && variables["upgrade_available"] == "0";
+            let is_settled = variables["slot"] == slot && variables["upgrade_available"] == "0";
             let said = String::from_utf8_lossy(&outcome.stdout) + outcome.stderr.as_str();
             let words = if life.end == life.wanted {
                 "up to date"
             } else {
                 "is bad"
             };
-            return match is_at_rest
+            return match is_settled
                 && said.contains(words)
                 && self.board.holds(&slot, &self.images[life.end])
             {
@@ -267,7 +281,7 @@ impl Subject {
     }
 }
 
-/// The variables that an update has no business with.
+/// Returns the variables that an update must not change.
 fn others(mut variables: Variables) -> Variables {
     let ours = [
         "slot",
@@ -281,7 +295,8 @@ fn others(mut variables: Variables) -> Variables {
     variables
 }
 
-/// The disk before the life, and all that is then done to it.
+/// Takes a new board through `life`. Returns the board, its disk as it was before the recorded
+/// steps, and all the writes and flushes of those steps.
 pub fn record(life: &Life) -> (Subject, Disk, Vec<Operation>) {
     let subject = Subject::new(life);
     let start = Disk::of(&subject.board);

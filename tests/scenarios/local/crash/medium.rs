@@ -1,4 +1,4 @@
-//! What a disk may hold after a power cut.
+//! A model of a disk with a write cache, which lists the states that a power cut can leave it in.
 
 use std::rc::Rc;
 
@@ -6,6 +6,7 @@ use crate::rig::Board;
 
 const SECTOR: usize = 512;
 
+/// A region of the disk. Each is a file of its own on the simulated board.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Part {
     Env,
@@ -16,6 +17,7 @@ pub enum Part {
 impl Part {
     pub const ALL: [Self; 3] = [Self::Env, Self::SlotA, Self::SlotB];
 
+    /// Returns the name of the board's file for this part.
     pub fn file(self) -> &'static str {
         ["env", "slot-a", "slot-b"][self as usize]
     }
@@ -23,19 +25,22 @@ impl Part {
 
 #[derive(Clone)]
 pub enum Operation {
+    /// A write to a part, with its offset and its bytes.
     Write(Part, usize, Vec<u8>),
     Flush(Part),
 }
 
-/// The copies of a disk share each part until it is written.
+/// The bytes of each [`Part`]. The clones of a disk share a part until one of them writes to it.
 #[derive(Clone, PartialEq)]
 pub struct Disk(pub [Rc<Vec<u8>>; 3]);
 
 impl Disk {
+    /// Reads the disk from the board's files.
     pub fn of(board: &Board) -> Self {
         Self(Part::ALL.map(|part| board.read(part.file()).into()))
     }
 
+    /// Writes the disk to the board's files.
     pub fn put_into(&self, board: &Board) {
         for part in Part::ALL
             .into_iter()
@@ -76,8 +81,9 @@ impl Medium {
     }
 }
 
-/// Each of the `cached` writes is lost, whole or torn, whatever became of the
-/// others. That the latest is lost belongs to an earlier moment.
+/// Calls `see` with each disk that a power cut can leave while the `cached` writes are not flushed.
+/// Each write may be lost, complete or torn, independently of the others. The case that the last
+/// write is lost is left out, because a power cut before that write covers it.
 fn after_a_power_cut(disk: &Disk, cached: &[Operation], see: &mut dyn FnMut(Disk)) {
     let Some((write, later)) = cached.split_first() else {
         return see(disk.clone());
@@ -93,8 +99,11 @@ fn after_a_power_cut(disk: &Disk, cached: &[Operation], see: &mut dyn FnMut(Disk
     });
 }
 
-/// In the environment, any set of the sectors that change arrives, or one of
-/// them is left as rubbish. In a slot, the first half does and then rubbish.
+/// Calls `see` with each disk that can result if `write` is torn.
+///
+/// In the environment, either any subset of the changed sectors arrives, or they arrive in order up
+/// to one that is left as garbage. In a slot, the first half of the write arrives, followed by a
+/// sector of garbage.
 fn tear(disk: &Disk, write: &Operation, see: &mut dyn FnMut(Disk)) {
     let Operation::Write(part, offset, bytes) = write else {
         return;
@@ -106,10 +115,10 @@ fn tear(disk: &Disk, write: &Operation, see: &mut dyn FnMut(Disk)) {
         });
         see(disk);
     };
-    let rubbish = &[0x5a; SECTOR][..SECTOR.min(bytes.len() / 2)];
+    let garbage = &[0x5a; SECTOR][..SECTOR.min(bytes.len() / 2)];
     if *part != Part::Env {
         let half = bytes.len() / 2 / SECTOR * SECTOR;
-        return with(&mut [(0, &bytes[..half]), (half, rubbish)].into_iter());
+        return with(&mut [(0, &bytes[..half]), (half, garbage)].into_iter());
     }
     let sectors = (0..).step_by(SECTOR).zip(bytes.chunks(SECTOR));
     let changing: Vec<_> = sectors
@@ -124,11 +133,12 @@ fn tear(disk: &Disk, write: &Operation, see: &mut dyn FnMut(Disk)) {
         );
     }
     for (number, (at, _)) in changing.iter().enumerate() {
-        with(&mut changing[..number].iter().copied().chain([(*at, rubbish)]));
+        with(&mut changing[..number].iter().copied().chain([(*at, garbage)]));
     }
 }
 
-/// Shows `see` each disk that a power cut can leave, beside what was durable then.
+/// Calls `see` for each disk that a power cut during `operations` can leave. `see` gets what had
+/// been flushed by that moment, and then the disk that the power cut has left.
 pub fn every_crash(start: &Disk, operations: &[Operation], see: &mut dyn FnMut(&Disk, Disk)) {
     let mut medium = Medium {
         durable: start.clone(),
@@ -137,7 +147,7 @@ pub fn every_crash(start: &Disk, operations: &[Operation], see: &mut dyn FnMut(&
     see(start, start.clone());
     for operation in operations {
         medium.perform(operation);
-        // A flush only rules states out.
+        // A flush makes no new state possible, so only writes need to be looked at.
         if let Operation::Write(..) = operation {
             after_a_power_cut(&medium.durable, &medium.cached, &mut |disk| {
                 see(&medium.durable, disk)

@@ -1,5 +1,6 @@
-//! A power cut at every write, and a fault in every operation, of whole lives
-//! of the real binary. `cargo test crash:: -- --nocapture` prints the counts.
+//! Tests that a board survives a power cut at any write, and a fault in any read, write or flush.
+//! The tests take the real binary through *lives*: sequences of commands and boots, such as an
+//! update and its rollback. `cargo test crash:: -- --nocapture` prints how many cases were checked.
 
 pub mod environment;
 mod faults;

@@ -1,11 +1,13 @@
-//! Every disk that a power cut can leave boots, and goes on to the right end.
+//! Tests that a board boots from every disk that a power cut can leave, and then ends up on the
+//! right image.
 
 use super::environment;
 use super::life::{LIVES, Life, Subject, record};
 use super::medium::{Disk, Operation, Part, every_crash};
 use crate::rig::{ENV_SIZE, sweep};
 
-/// Each disk boots, and with no state older than the last that was flushed.
+/// Checks that each disk which a power cut can leave boots, and that its environment is no older
+/// than the last one that was flushed. Calls `see` with each disk and the result of its check.
 fn check_each(
     subject: &Subject,
     start: &Disk,
@@ -47,7 +49,7 @@ fn every_life_survives_a_power_cut_at_every_point() {
         .for_each(survives);
 }
 
-/// Every write goes to the copy that is live.
+/// Plants a bug: every write to the environment goes to the copy that is in use at the start.
 fn write_in_place(start: &Disk, operations: &mut [Operation]) {
     for operation in operations {
         if let Operation::Write(Part::Env, offset, _) = operation {
@@ -56,6 +58,7 @@ fn write_in_place(start: &Disk, operations: &mut [Operation]) {
     }
 }
 
+/// Tests the harness itself, by planting bugs in the recorded operations.
 #[test]
 fn a_missing_flush_or_a_write_to_the_live_copy_is_caught() {
     type Bug = fn(&Disk, &mut Vec<Operation>);
@@ -70,7 +73,8 @@ fn a_missing_flush_or_a_write_to_the_live_copy_is_caught() {
             3,
             "no valid environment",
         ),
-        // The one that makes up for a killed process.
+        // This removes the flush that slotup makes in case an earlier process was killed before it
+        // could flush its own write.
         (
             |_, all| assert!(matches!(all.remove(2), Operation::Flush(Part::Env))),
             5,

@@ -1,17 +1,18 @@
-//! The real binary's writes and flushes, as strace sees them.
+//! Records the real binary's writes and flushes with strace.
 
 use super::medium::{Operation, Part};
 use crate::rig::Board;
 
-/// Runs slotup with more `options` for strace, and returns the calls on these
-/// `parts`, a line each.
+/// Runs slotup under strace, which gets these extra `options`. Returns the system calls on these
+/// `parts`, one on each line.
 pub fn traced(board: &Board, parts: &[Part], options: &[&str], arguments: &[&str]) -> String {
     let (trace, paths) = (
         board.path("trace"),
         parts.iter().map(|part| board.path(part.file())),
     );
     let paths: Vec<_> = paths.map(|path| format!("--trace-path={path}")).collect();
-    // On one core, a traced call takes a tenth of the time in a virtual machine.
+    // strace and slotup are kept on the current core. In a virtual machine, that makes a traced
+    // call ten times as fast.
     let stat = std::fs::read_to_string("/proc/thread-self/stat").unwrap();
     let core = stat
         .rsplit_once(") ")
@@ -46,7 +47,8 @@ pub fn traced(board: &Board, parts: &[Part], options: &[&str], arguments: &[&str
     String::from_utf8(board.read("trace")).unwrap()
 }
 
-/// A write by any other call is missed, and then the replay does not add up.
+/// Runs slotup, and returns its writes and flushes. Only writes by `pwrite64` are seen. If slotup
+/// wrote by another call, `life::record` would notice that the replayed disk differs.
 pub fn record(board: &Board, options: &[&str], arguments: &[&str]) -> Vec<Operation> {
     let options = [
         &["-x", "-s1000000", "-e", "trace=pwrite64,fsync,fdatasync"],
@@ -57,7 +59,7 @@ pub fn record(board: &Board, options: &[&str], arguments: &[&str]) -> Vec<Operat
     trace.lines().filter_map(operation).collect()
 }
 
-/// Such as `12 pwrite64(3</env>, "\x01\x02", 2, 0) = 2`.
+/// Parses a line of the trace, such as `12 pwrite64(3</env>, "\x01\x02", 2, 0) = 2`.
 fn operation(line: &str) -> Option<Operation> {
     let (call, result) = line.rsplit_once(" = ")?;
     let (start, rest) = call.split_once('>')?;

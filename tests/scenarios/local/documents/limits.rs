@@ -1,5 +1,5 @@
-//! Input past a limit is refused by name within 128 MiB, and input that is
-//! hostile or secret stays text, or stays hidden.
+//! Tests the limits on input. slotup has to refuse input that is too large or never ends, name the
+//! limit, and stay within 128 MiB of memory. A password in a mistyped URL has to stay hidden.
 
 use std::sync::Arc;
 
@@ -9,17 +9,18 @@ use crate::rig::{Board, Image, Outcome, Running, Server, eventually, upgrade};
 
 const CAP: [&str; 2] = ["prlimit", "--data=134217728"];
 
+/// Runs slotup with its memory limited to 128 MiB.
 fn capped(board: &Board, arguments: &[&str]) -> Outcome {
     board.under(&CAP, arguments)
 }
 
-/// It sends `start`, and then `filler` for ever.
+/// Starts a server that sends `start`, and then repeats `filler` for ever.
 fn endless(start: &'static [u8], filler: Vec<u8>) -> Server {
     Server::new(move |_, reply| reply.head(200, "").raw(start).endlessly(&filler))
 }
 
 #[test]
-fn a_document_past_a_limit_is_refused_by_name() {
+fn a_document_past_a_limit_is_refused_and_the_limit_is_named() {
     let board = Board::new();
     let laughs: String = (1..30)
         .map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1))
@@ -52,22 +53,22 @@ fn a_document_past_a_limit_is_refused_by_name() {
 }
 
 #[test]
-fn an_image_past_a_limit_is_refused_by_name() {
+fn an_image_past_a_limit_is_refused_and_the_limit_is_named() {
     let (board, digest) = (Board::new(), "0".repeat(64));
-    let circling =
+    let redirect_loop =
         Server::new(|_, reply| _ = reply.head(302, "Location: /\r\nContent-Length: 0\r\n"));
     let zeros = endless(b"", zstd::bulk::compress(&vec![0; 1 << 20], 1).unwrap());
-    let hollow = endless(
+    let skippable_frames = endless(
         b"",
         [&b"\x50\x2a\x4d\x18\0\0\x01\0"[..], &[0; 1 << 16]].concat(),
     );
-    // A frame's header that asks for a window of 2 GiB.
-    let greedy = endless(b"\x28\xb5\x2f\xfd\x00\xa8", vec![0; 4096]);
+    // This is the header of a zstd frame that asks for a window of 2 GiB.
+    let huge_window = endless(b"\x28\xb5\x2f\xfd\x00\xa8", vec![0; 4096]);
     for (server, status, words) in [
-        (circling, 75, "redirects"),
+        (redirect_loop, 75, "redirects"),
         (zeros, 1, "too large"),
-        (hollow, 1, "decode to nothing"),
-        (greedy, 1, "over 64 MiB"),
+        (skippable_frames, 1, "decode to nothing"),
+        (huge_window, 1, "over 64 MiB"),
     ] {
         let arguments = [
             "install",
@@ -97,7 +98,7 @@ fn an_image_past_a_limit_is_refused_by_name() {
 }
 
 #[test]
-fn an_apiserver_or_a_hook_that_never_stops_talking_is_cut_off() {
+fn endless_output_from_an_apiserver_or_a_hook_is_cut_off() {
     let board = Board::new();
     let server = Server::new(|request, reply| match request.path.contains("limit=") {
         true => reply.whole(200, br#"{"items": []}"#),
@@ -129,7 +130,7 @@ fn an_apiserver_or_a_hook_that_never_stops_talking_is_cut_off() {
 }
 
 #[test]
-fn a_document_within_4_mib_takes_no_more_memory_than_that_allows() {
+fn a_document_just_under_4_mib_cannot_exhaust_the_memory() {
     let board = Board::new();
     let words = "a ".repeat(2_000_000);
     for catalog in [
@@ -148,7 +149,7 @@ fn a_document_within_4_mib_takes_no_more_memory_than_that_allows() {
     capped(&board, &["install", &url]).exits(1, "over 65,000 values");
 }
 
-/// Each server sends its start, and then one piece every 20 ms for as long as it is listened to.
+/// Each server sends the start of an answer, and then one piece every 20 ms until slotup hangs up.
 #[test]
 fn a_server_that_trickles_is_given_up_and_leaves_no_connection() {
     let board = Board::new();

@@ -1,4 +1,5 @@
-//! The files that people write.
+//! Tests how slotup reads the files that people write, such as OSUpgrades, catalogs and its
+//! configuration.
 
 pub mod limits;
 pub mod saved_forms;

@@ -1,4 +1,5 @@
-//! Files as people and Windows save them, and a configuration that is broken.
+//! Tests files in the forms in which editors save them, such as with CRLF or in UTF-16. Also tests
+//! which commands still work while the configuration is broken.
 
 use serde_json::json;
 
@@ -6,6 +7,8 @@ use crate::rig::{Board, Image, Server};
 
 const CONFIG: &str = "etc/slotup/config.yaml";
 
+/// Returns `text` in four forms: unchanged, with a byte order mark and CRLF, in UTF-16, and with a
+/// tab after each key.
 fn saved_variously(text: &str) -> Vec<Vec<u8>> {
     let crlf = text.replace('\n', "\r\n");
     let utf16 = format!("\u{feff}{crlf}");
@@ -18,7 +21,7 @@ fn saved_variously(text: &str) -> Vec<Vec<u8>> {
 }
 
 #[test]
-fn every_file_gives_the_clean_ones_result_however_it_is_saved_but_yaml_takes_no_tabs() {
+fn a_file_means_the_same_however_it_is_saved_but_yaml_indented_with_tabs_is_refused() {
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     board.write("image", &image.bytes);
     let server = Server::new(|_, reply| reply.whole(418, b"reached"));
@@ -103,7 +106,7 @@ fn every_file_gives_the_clean_ones_result_however_it_is_saved_but_yaml_takes_no_
 }
 
 #[test]
-fn what_is_ambiguous_is_named_with_its_file_and_place() {
+fn a_duplicate_version_or_an_unknown_key_is_named_with_its_file_and_place() {
     let board = Board::new();
     let [one, other] = [Image::new, Image::sick].map(|image| image("v1.32.1").entry("image"));
     let mut document = board.ask_for(&Image::new("v1.32.1"));
@@ -122,7 +125,7 @@ fn what_is_ambiguous_is_named_with_its_file_and_place() {
 }
 
 #[test]
-fn a_broken_configuration_stops_no_rescue_that_is_sure_of_what_it_touches() {
+fn rescue_commands_work_with_a_broken_configuration_unless_their_target_is_in_doubt() {
     let board = Board::new();
     std::fs::rename(board.path("etc/fw_env.config"), board.path("moved")).unwrap();
     board.configure(json!({"env": {"config": board.path("moved")}}));
@@ -150,7 +153,8 @@ fn a_broken_configuration_stops_no_rescue_that_is_sure_of_what_it_touches() {
         assert_eq!(board.slotup(&["env", "get", "slot"]).ok().text(), "a");
     }
 
-    // With the environment in its usual place, even a file of which nothing can be read will do.
+    // If `fw_env.config` is in its default place, these commands work even when no part of the
+    // configuration can be read.
     board.write("etc/fw_env.config", board.read("moved"));
     for broken in [
         "{{{{",
@@ -165,7 +169,8 @@ fn a_broken_configuration_stops_no_rescue_that_is_sure_of_what_it_touches() {
         }
     }
 
-    // But that place may hold another environment than the one that the file names.
+    // A broken configuration may have been meant to name another environment than the default one.
+    // If it looks that way, slotup refuses to write.
     for broken in [
         good.replace("env:", "evn:"),
         good.replace("  config:", "config:"),

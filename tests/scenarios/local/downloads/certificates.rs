@@ -1,4 +1,5 @@
-//! Certificates as OpenSSL's recipes make them, side by side with curl.
+//! Tests which TLS certificates slotup trusts. OpenSSL makes the certificates, and slotup's
+//! decisions are compared with curl's.
 
 use std::process::Command;
 
@@ -7,7 +8,8 @@ use serde_json::json;
 use crate::rig::site::with_only;
 use crate::rig::{Board, Image, Running, sweep, tool};
 
-/// `own NAME` signs for itself, and `by CA NAME` for another. Each leaves NAME and NAME.key.
+/// Shell functions for the recipes. `own NAME CN` makes a self-signed certificate, and `by CA NAME
+/// CN [EXTENSIONS] [DAYS]` makes one that CA has signed. Each writes the files NAME and NAME.key.
 const FUNCTIONS: &str = r#"cd "$0"
 new() { n=$1 cn=$2; shift 2; openssl req -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout $n.key -subj "/CN=$cn" "$@"; }
 own() { n=$1 cn=$2; shift 2; new $n "$cn" -x509 -out $n "$@"; }
@@ -20,7 +22,8 @@ ip=subjectAltName=IP:127.0.0.1 is_ca=basicConstraints=CA:TRUE
 own ca ca; cp ca chain
 "#;
 
-/// Each recipe makes `server`. The client trusts `ca`, and the server also sends `chain`.
+/// Pairs of a shell recipe that makes the certificate `server`, and whether that certificate is to
+/// be trusted. The client trusts the file `ca`, and the server also sends the file `chain`.
 #[rustfmt::skip]
 const CASES: &[(&str, bool)] = &[
     ("by ca server x $ip", true),
@@ -54,7 +57,8 @@ const CASES: &[(&str, bool)] = &[
     ("own ca ca -addext nameConstraints='permitted;DNS:site.test'; cp ca chain; by ca server 127.0.0.1", false),
 ];
 
-/// Serves the board's folder; returns the server and the image's URL.
+/// Runs `recipe`, and serves the board's folder over TLS with the certificate that it has made.
+/// Returns the server and the image's URL.
 fn serve(board: &Board, recipe: &str, protocol: &str) -> (Running, String) {
     tool(
         "sh",
@@ -69,6 +73,8 @@ fn serve(board: &Board, recipe: &str, protocol: &str) -> (Running, String) {
     (server, format!("https://{}/image", address.unwrap()))
 }
 
+/// Fetches `url` with curl and then with slotup, and returns whether each has succeeded. Both get
+/// the environment `variables`, and curl also gets the arguments `ca`.
 fn fetch(board: &Board, image: &Image, url: &str, variables: &str, ca: &[&str]) -> [bool; 2] {
     let mut curl = Command::new("curl");
     curl.args(["-qfsS", "-o", "/dev/null", url]).args(ca);
@@ -98,7 +104,7 @@ fn a_server_is_trusted_where_curl_trusts_it() {
 }
 
 #[test]
-fn a_certificate_that_only_curl_would_take_from_a_ca_is_refused_with_its_cures() {
+fn a_ca_signed_certificate_that_only_curl_accepts_is_refused_with_the_fix() {
     let (board, image) = (Board::new(), Image::sized("v1.32.1", 5000));
     board.write("image", &image.bytes);
     let ca = board.path("ca");
@@ -127,7 +133,7 @@ fn a_certificate_that_only_curl_would_take_from_a_ca_is_refused_with_its_cures()
 }
 
 #[test]
-fn without_a_ca_file_the_systems_certificates_count() {
+fn without_a_ca_file_the_systems_certificates_are_trusted() {
     let (board, image) = (Board::new(), Image::sized("v1.32.1", 5000));
     board.write("image", &image.bytes);
     board.configure(json!({"download": {"giveUpAfter": "0s"}}));
@@ -150,7 +156,7 @@ fn without_a_ca_file_the_systems_certificates_count() {
 }
 
 #[test]
-fn a_ca_file_that_is_none_is_named() {
+fn an_unusable_ca_file_is_refused_with_the_cause() {
     let (board, sha256) = (Board::new(), "0".repeat(64));
     let torn = "-----BEGIN CERTIFICATE-----\n!\n";
     for (path, words) in [

@@ -1,4 +1,5 @@
-//! Networks and servers that misbehave.
+//! Tests downloads from servers that misbehave, for example by dropping the connection, stalling or
+//! ignoring `Range`.
 
 use std::sync::Arc;
 use std::thread::sleep;
@@ -8,8 +9,10 @@ use serde_json::json;
 
 use crate::rig::{Board, Image, Reply, Request, Server, tool, upgrade};
 
+/// The offset at which a faulty server cuts its answer short.
 const DROP_AT: usize = 700_001;
 
+/// Returns a board with short download timeouts, whose OSUpgrade asks for `image` at `url`.
 pub fn board_wanting(image: &Image, url: &str) -> Board {
     let board = Board::new();
     board.configure(json!({"download": {"stallTimeout": "2s", "giveUpAfter": "3s"}}));
@@ -17,9 +20,9 @@ pub fn board_wanting(image: &Image, url: &str) -> Board {
     board
 }
 
-/// Checks that raw and zstd both arrive exactly; returns the offsets that the
-/// raw one was asked from.
-fn arrives(handler: fn(&Request, &mut Reply, &[u8])) -> Vec<Option<usize>> {
+/// Installs an image from a server that answers with `handler`, once compressed and once raw, and
+/// asserts that the slot holds it each time. Returns the offset of each request for the raw file.
+fn install_through(handler: fn(&Request, &mut Reply, &[u8])) -> Vec<Option<usize>> {
     let image = Image::new("v1.32.1");
     let [_, offsets] = [image.zstd(), image.bytes.clone()].map(|file| {
         let server = Server::new(move |request, reply| handler(request, reply, &file));
@@ -33,7 +36,7 @@ fn arrives(handler: fn(&Request, &mut Reply, &[u8])) -> Vec<Option<usize>> {
 
 #[test]
 fn a_link_that_keeps_dropping_resumes_each_time() {
-    let offsets = arrives(|request, reply, file| {
+    let offsets = install_through(|request, reply, file| {
         reply.part(
             file,
             request.offset(),
@@ -48,7 +51,7 @@ fn a_link_that_keeps_dropping_resumes_each_time() {
 
 #[test]
 fn a_server_may_answer_range_with_the_whole_file() {
-    let offsets = arrives(|request, reply, file| {
+    let offsets = install_through(|request, reply, file| {
         reply.part(
             file,
             None,
@@ -64,7 +67,7 @@ fn a_server_may_answer_range_with_the_whole_file() {
 
 #[test]
 fn a_server_may_answer_range_from_an_earlier_offset() {
-    let offsets = arrives(|request, reply, file| match request.offset() {
+    let offsets = install_through(|request, reply, file| match request.offset() {
         None => _ = reply.part(file, None, DROP_AT),
         Some(offset) => _ = reply.part(file, Some(offset - 1000), usize::MAX),
     });
@@ -73,7 +76,7 @@ fn a_server_may_answer_range_from_an_earlier_offset() {
 
 #[test]
 fn a_server_that_answers_range_from_a_later_offset_is_asked_for_it_all() {
-    let offsets = arrives(|request, reply, file| match request.number {
+    let offsets = install_through(|request, reply, file| match request.number {
         0 => _ = reply.part(file, None, DROP_AT),
         _ => {
             _ = reply.part(
@@ -88,14 +91,15 @@ fn a_server_that_answers_range_from_a_later_offset_is_asked_for_it_all() {
 
 #[test]
 fn a_server_may_refuse_any_range_or_not_know_the_total() {
-    let offsets = arrives(
-        |request, reply, file| match request.headers.contains("range:") {
-            true => reply.whole(501, b""),
-            false => reply.whole(200, file),
-        },
-    );
+    let offsets =
+        install_through(
+            |request, reply, file| match request.headers.contains("range:") {
+                true => reply.whole(501, b""),
+                false => reply.whole(200, file),
+            },
+        );
     assert_eq!(offsets, [None, None]);
-    arrives(|request, reply, file| match request.offset().unwrap_or(0) {
+    install_through(|request, reply, file| match request.offset().unwrap_or(0) {
         start if start == file.len() => reply.whole(416, b""),
         start => {
             let end = file.len().min(start + DROP_AT);
@@ -106,8 +110,8 @@ fn a_server_may_refuse_any_range_or_not_know_the_total() {
 }
 
 #[test]
-fn a_silent_server_is_left_and_the_download_resumed() {
-    let offsets = arrives(|request, reply, file| match request.number {
+fn a_stalled_connection_is_closed_and_the_download_resumed() {
+    let offsets = install_through(|request, reply, file| match request.number {
         0 => reply.part(file, None, DROP_AT).stall(),
         _ => _ = reply.part(file, request.offset(), usize::MAX),
     });
@@ -116,7 +120,7 @@ fn a_silent_server_is_left_and_the_download_resumed() {
 
 #[test]
 fn a_server_that_only_trickles_is_waited_for() {
-    let offsets = arrives(|_, reply, file| {
+    let offsets = install_through(|_, reply, file| {
         reply.part(file, None, 0);
         for byte in file[..16].chunks(1) {
             reply.raw(byte);
@@ -129,7 +133,7 @@ fn a_server_that_only_trickles_is_waited_for() {
 
 #[test]
 fn a_body_without_a_length_is_not_taken_for_complete_when_it_is_cut() {
-    arrives(|request, reply, file| {
+    install_through(|request, reply, file| {
         reply.head(200, "").raw(
             &file[..if request.number == 0 {
                 DROP_AT
@@ -141,8 +145,8 @@ fn a_body_without_a_length_is_not_taken_for_complete_when_it_is_cut() {
 }
 
 #[test]
-fn a_server_without_lengths_may_be_gone_after_the_last_byte() {
-    arrives(|request, reply, file| {
+fn a_server_that_sends_no_length_may_go_away_after_the_last_byte() {
+    install_through(|request, reply, file| {
         if request.number == 0 {
             reply.head(200, "").raw(file);
         }
@@ -150,25 +154,26 @@ fn a_server_without_lengths_may_be_gone_after_the_last_byte() {
 }
 
 #[test]
-fn redirects_overload_and_chunks_are_all_ordinary() {
-    let offsets = arrives(
-        |request, reply, file| match (request.number, request.path.as_str()) {
-            (0, _) => reply.whole(503, b"busy"),
-            (_, "/image") => _ = reply.head(302, "Location: /mirror\r\nContent-Length: 0\r\n"),
-            _ => {
-                reply.head(200, "Transfer-Encoding: chunked\r\n");
-                reply
-                    .raw(format!("{:x}\r\n", file.len()).as_bytes())
-                    .raw(file)
-                    .raw(b"\r\n0\r\n\r\n");
-            }
-        },
-    );
+fn a_download_succeeds_through_a_503_a_redirect_and_chunked_encoding() {
+    let offsets =
+        install_through(
+            |request, reply, file| match (request.number, request.path.as_str()) {
+                (0, _) => reply.whole(503, b"busy"),
+                (_, "/image") => _ = reply.head(302, "Location: /mirror\r\nContent-Length: 0\r\n"),
+                _ => {
+                    reply.head(200, "Transfer-Encoding: chunked\r\n");
+                    reply
+                        .raw(format!("{:x}\r\n", file.len()).as_bytes())
+                        .raw(file)
+                        .raw(b"\r\n0\r\n\r\n");
+                }
+            },
+        );
     assert_eq!(offsets.len(), 3);
 }
 
 #[test]
-fn a_drop_and_then_404_for_ever_ends_and_condemns_nothing() {
+fn a_dropped_connection_followed_by_404_fails_without_marking_the_image_bad() {
     let image = Image::new("v1.32.1");
     let file = image.bytes.clone();
     let server = Server::new(move |request, reply| match request.number {
@@ -183,7 +188,7 @@ fn a_drop_and_then_404_for_ever_ends_and_condemns_nothing() {
 }
 
 #[test]
-fn a_content_encoding_is_named() {
+fn a_content_encoding_is_refused_and_named() {
     let server = Server::new(|_, reply| {
         _ = reply
             .head(200, "Content-Encoding: gzip\r\n")
@@ -211,7 +216,7 @@ fn the_secrets_in_a_url_reach_the_server_and_not_the_log() {
 }
 
 #[test]
-fn credentials_in_a_url_are_decoded_and_follow_the_redirects_that_curls_do() {
+fn credentials_in_a_url_are_decoded_and_follow_the_same_redirects_as_with_curl() {
     let image = Image::new("v1.32.1");
     let elsewhere = Server::of(image.zstd());
     let away = elsewhere.url("/x");
@@ -250,7 +255,8 @@ fn credentials_in_a_url_are_decoded_and_follow_the_redirects_that_curls_do() {
     assert!(seen(1)[1].1.is_some() && seen(1)[2].1.is_none());
 }
 
-/// An https server whose certificate starts in `year`, and that certificate.
+/// Starts an HTTPS server for `file`, with a self-signed certificate that is valid from `year` on.
+/// Returns the server and the certificate as PEM.
 pub fn https_server(year: i32, file: Vec<u8>) -> (Server, String) {
     let mut parameters =
         rcgen::CertificateParams::new(["127.0.0.1", "images.test"].map(String::from)).unwrap();
@@ -272,7 +278,7 @@ pub fn https_server(year: i32, file: Vec<u8>) -> (Server, String) {
 }
 
 #[test]
-fn a_clock_before_the_certificate_is_named_and_condemns_nothing() {
+fn a_certificate_that_is_not_yet_valid_points_to_the_clock_and_marks_no_image_bad() {
     let image = Image::new("v1.32.1");
     let (future, future_pem) = https_server(3000, image.zstd());
     let (present, present_pem) = https_server(2000, image.zstd());

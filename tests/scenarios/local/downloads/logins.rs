@@ -1,4 +1,5 @@
-//! `download.auth` for web servers: who gets the credentials, and what a bad file does.
+//! Tests `download.auth` with web servers: which servers get the credentials, and what happens if
+//! the file of logins is broken.
 
 use serde_json::json;
 
@@ -7,7 +8,8 @@ use crate::rig::{Board, Image, Running, Server, upgrade};
 
 const LOGINS: &str = "etc/slotup/auth.json";
 
-/// Only for `me` with the password `hush`.
+/// Starts a server that requires the user `me` with the password `hush`. For each path, `answer`
+/// returns either `Ok` with the file or `Err` with a URL to redirect to.
 fn guarded(answer: impl Fn(&str) -> Result<Vec<u8>, String> + Send + Sync + 'static) -> Server {
     Server::new(move |request, reply| match answer(&request.path) {
         _ if !request
@@ -21,6 +23,7 @@ fn guarded(answer: impl Fn(&str) -> Result<Vec<u8>, String> + Send + Sync + 'sta
     })
 }
 
+/// Returns the text of a file of logins that has one entry, for `server`.
 fn logins_for(server: &Server) -> String {
     let host = format!("127.0.0.1:{}", server.port());
     format!("{:#}", json!({"auths": {host: {"auth": "bWU6aHVzaA=="}}}))
@@ -45,7 +48,7 @@ fn a_server_gets_its_login_for_catalogs_and_images_and_a_redirect_does_not_pass_
     board.untouched_by(|| board.run().exits(1, &lack));
     assert!(!images.requests()[0].headers.contains("authorization"));
 
-    // As Windows saves it.
+    // This file has both logins, and is saved as on Windows, with a byte order mark and CRLF.
     let both = logins_for(&catalogs).replace("\n  }\n}", ",")
         + logins_for(&images).split_once("\"auths\": {").unwrap().1;
     board.write(

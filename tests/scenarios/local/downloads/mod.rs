@@ -1,4 +1,4 @@
-//! Fetching from servers that the scenario plays itself.
+//! Tests downloads, from web servers that each scenario starts on loopback.
 
 pub mod certificates;
 pub mod faulty_servers;

@@ -1,4 +1,5 @@
-//! With no key on the board, a checksum has to come by a path that nobody can tamper with.
+//! Tests that a board with no key accepts a checksum only by a trusted path. Also tests the other
+//! checks that keep a wrong image off a board: `compatible` and a catalog's `blocked` list.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -12,7 +13,8 @@ use crate::rig::{Board, Image, Outcome, Running, Server, upgrade};
 
 const REFUSED: &str = "anyone on the way could choose";
 
-/// Serves each file under every path that ends with its name, also as a proxy.
+/// Starts a server that serves each file under every path that ends with the file's name. The
+/// server can also act as an HTTP proxy.
 fn serving(files: Vec<(String, Vec<u8>)>) -> Server {
     Server::new(move |request, reply| {
         match files.iter().find(|(name, _)| request.path.ends_with(name)) {
@@ -22,12 +24,13 @@ fn serving(files: Vec<(String, Vec<u8>)>) -> Server {
     })
 }
 
-/// Only the proxy knows the host `images.test`.
+/// Runs slotup with `proxy` as its HTTP proxy. Only that proxy knows the host `images.test`.
 fn through(proxy: &Server, board: &Board, arguments: &[&str]) -> Outcome {
     let variables = format!("http_proxy={};no_proxy=127.0.0.1", proxy.url(""));
     Running::start(with_only(&mut board.command(arguments), &variables)).finish()
 }
 
+/// Returns an OSUpgrade that asks for `image`, and whose catalog is at `url`.
 fn by_catalog(image: &Image, url: &str) -> Value {
     let mut document = upgrade(&[image.entry("")]);
     document["spec"]["catalog"] = json!({"url": url});
@@ -175,7 +178,7 @@ fn an_image_for_a_named_board_needs_that_name_in_the_configuration_or_the_device
 }
 
 #[test]
-fn the_last_reading_of_the_catalog_passes_a_cache_and_has_to_succeed() {
+fn the_last_fetch_of_the_catalog_bypasses_caches_and_has_to_succeed() {
     let image = Image::new("v1.32.1");
     for (is_down, status, words) in [(false, 1, "blocks v1.32.1"), (true, 75, "503")] {
         let (board, fetched) = (Board::new(), Server::of(image.zstd()));
@@ -203,7 +206,7 @@ fn the_last_reading_of_the_catalog_passes_a_cache_and_has_to_succeed() {
 }
 
 #[test]
-fn a_near_miss_of_a_key_that_protects_is_an_error() {
+fn a_misspelled_or_misplaced_safety_setting_is_an_error() {
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     let mut document = board.ask_for(&image);
     let mut run_with = |place: &str, key: &str| {

@@ -1,4 +1,5 @@
-//! Networks that deliver wrong bytes. An image is bad only if it is wrong in the same way twice.
+//! Tests downloads that deliver wrong bytes, such as a flipped bit or a captive portal's page.
+//! slotup marks an image as bad only if it is wrong in the same way twice.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
@@ -7,7 +8,7 @@ use crate::local::downloads::faulty_servers::board_wanting;
 use crate::local::images::packed::pack;
 use crate::rig::{Board, Image, Reply, Server, upgrade};
 
-/// Raw, zstd with a checksum, and packed.
+/// Returns `image` in three forms: raw, compressed by zstd with a checksum, and packed.
 fn forms(image: &Image) -> [Vec<u8>; 3] {
     let mut compressor = zstd::bulk::Compressor::new(1).unwrap();
     compressor.include_checksum(true).unwrap();
@@ -19,7 +20,8 @@ fn forms(image: &Image) -> [Vec<u8>; 3] {
     ]
 }
 
-/// Flips a bit at the offset that `place` gives for each download, counted from 1.
+/// Starts a server that flips one bit of `file`. `place` gets the number of the download, counted
+/// from 1, and returns the offset of the byte to damage, if any.
 fn flipping(
     file: Vec<u8>,
     place: impl Fn(usize) -> Option<usize> + Send + Sync + 'static,
@@ -36,7 +38,7 @@ fn flipping(
 }
 
 #[test]
-fn a_bit_that_flips_once_costs_a_second_download_past_any_cache() {
+fn a_bit_that_flips_once_costs_a_second_download_that_bypasses_caches() {
     let image = Image::new("v1.32.1");
     for file in forms(&image) {
         for offset in [1, 20_000, 900_000] {
@@ -52,7 +54,7 @@ fn a_bit_that_flips_once_costs_a_second_download_past_any_cache() {
 }
 
 #[test]
-fn other_damage_each_time_condemns_nothing_and_the_same_damage_does() {
+fn an_image_is_marked_bad_only_if_the_damage_is_the_same_each_time() {
     let image = Image::new("v1.32.1");
     for file in forms(&image) {
         let server = flipping(file.clone(), |count| Some(900_000 + count));
@@ -64,7 +66,8 @@ fn other_damage_each_time_condemns_nothing_and_the_same_damage_does() {
         let board = board_wanting(&image, &server.url("/image"));
         board.run().exits(1, "SHA-256");
         assert_eq!(board.summary(), "running a, next a; a good, b bad");
-        // The first fetch of a packed image goes by its index, and so may fail otherwise.
+        // A packed image is first fetched by its index, which may fail in another way than a whole
+        // download does. It may therefore take a third download.
         let downloads = server.downloads();
         assert!(matches!(downloads, 2 | 3));
         board.run().exits(1, "is bad");
@@ -73,7 +76,7 @@ fn other_damage_each_time_condemns_nothing_and_the_same_damage_does() {
 }
 
 #[test]
-fn two_faults_that_give_the_same_wrong_size_or_then_nothing_condemn_nothing() {
+fn the_same_wrong_size_with_other_bytes_or_an_empty_retry_marks_no_image_bad() {
     let image = Image::new("v1.32.1");
     for is_then_empty in [false, true] {
         let (bytes, downloads) = (image.bytes.clone(), AtomicUsize::new(0));
@@ -96,7 +99,7 @@ fn two_faults_that_give_the_same_wrong_size_or_then_nothing_condemn_nothing() {
 }
 
 #[test]
-fn a_bit_that_flips_in_a_packed_images_header_is_not_believed() {
+fn a_bit_that_flips_once_in_a_packed_images_header_does_not_spoil_the_install() {
     let image = Image::new("v1.32.1");
     let [.., file] = forms(&image);
     let text = String::from_utf8_lossy(&file[8..200]).into_owned();
@@ -108,27 +111,29 @@ fn a_bit_that_flips_in_a_packed_images_header_is_not_believed() {
     }
 }
 
-fn portal(reply: &mut Reply, manner: usize) {
+/// Answers with a captive portal's login page. `variant`, from 0 to 3, chooses whether the answer
+/// has a `Content-Type`, and how it gives its length.
+fn portal(reply: &mut Reply, variant: usize) {
     let page = format!("<!-- -->\n<HTML>{}</HTML>", "log in ".repeat(9000));
     let (length, html) = (page.len(), "Content-Type: text/html\r\n");
     let chunked = format!("{length:x}\r\n{page}\r\n0\r\n\r\n");
-    match manner {
+    match variant {
         0 => reply.head(200, &format!("{html}Transfer-Encoding: chunked\r\n")),
         1 => reply.head(200, "Transfer-Encoding: chunked\r\n"),
         2 => reply.head(200, &format!("{html}Content-Length: {length}\r\n")),
         _ => reply.head(200, ""),
     }
-    .raw(if manner < 2 { &chunked } else { &page }.as_bytes());
+    .raw(if variant < 2 { &chunked } else { &page }.as_bytes());
 }
 
 #[test]
 fn a_portals_page_in_answer_to_any_one_request_is_never_taken_for_the_image() {
     let image = Image::new("v1.32.1");
     for file in forms(&image) {
-        for (number, manner) in (0..2).flat_map(|number| (0..4).map(move |it| (number, it))) {
+        for (number, variant) in (0..2).flat_map(|number| (0..4).map(move |it| (number, it))) {
             let file = file.clone();
             let server = Server::new(move |request, reply| match request.number == number {
-                true => portal(reply, manner),
+                true => portal(reply, variant),
                 false => reply.range(&file, request),
             });
             let board = board_wanting(&image, &server.url("/image"));
@@ -139,7 +144,7 @@ fn a_portals_page_in_answer_to_any_one_request_is_never_taken_for_the_image() {
 }
 
 #[test]
-fn a_portal_that_stays_condemns_nothing() {
+fn a_portal_that_never_goes_away_marks_no_image_bad() {
     let image = Image::new("v1.32.1");
     for (from, status) in [(0, 1), (1, 75)] {
         let file = image.zstd();

@@ -1,4 +1,5 @@
-//! The U-Boot environment, against `fw_printenv`, `fw_setenv` and `mkenvimage`.
+//! Tests that slotup reads, writes and locks the environment in the same way as U-Boot's own tools:
+//! `fw_printenv`, `fw_setenv` and `mkenvimage`.
 
 use std::fs::File;
 
@@ -11,6 +12,8 @@ fn get(board: &Board, name: &str) -> String {
     board.slotup(&["env", "get", name]).ok().text()
 }
 
+/// Returns the flag of each copy of the environment. The flag is a counter that tells which copy is
+/// newer.
 fn flags(board: &Board) -> [u8; 2] {
     let bytes = board.read("env");
     [bytes[4], bytes[ENV_SIZE + 4]]
@@ -20,7 +23,8 @@ fn flags(board: &Board) -> [u8; 2] {
 fn both_tools_take_turns_through_the_wrap_of_the_flag() {
     let board = Board::new();
     let mut wraps = Vec::new();
-    // Periods of 3 and 256 let each tool write each side of a wrap.
+    // `fw_setenv` takes every third turn and the flag wraps every 256 turns, so each tool gets to
+    // make the write that wraps it.
     for turn in 0..600 {
         let value = turn.to_string();
         let by_slotup = turn % 3 != 0;
@@ -56,7 +60,7 @@ fn the_same_copy_wins_for_every_awkward_pair_of_flags() {
 }
 
 #[test]
-fn both_forms_list_the_same_and_match_mkenvimage_byte_for_byte() {
+fn single_and_redundant_environments_match_fw_printenv_and_mkenvimage() {
     for copies in [1, 2] {
         let board = Board::new();
         let variables = "a=one two\nb=x=y \\\\ \"$z\" \u{e9}\n";
@@ -147,7 +151,7 @@ fn a_wrong_size_or_form_is_refused_with_the_one_that_fits() {
 }
 
 #[test]
-fn an_environment_that_cannot_serve_is_refused_before_any_download() {
+fn an_unusable_environment_is_refused_before_any_download() {
     type Spoil = fn(&Board);
     let cases: [(Spoil, &str); 5] = [
         (|board| _ = board.write("env", [0; 2 * ENV_SIZE]), "blank"),
@@ -186,7 +190,7 @@ fn an_untidy_fw_env_config_reads_like_the_clean_one() {
 }
 
 #[test]
-fn bad_changes_are_refused_whole() {
+fn one_bad_change_keeps_all_the_changes_from_being_stored() {
     let board = Board::new();
     let huge = format!("huge={}", "x".repeat(ENV_SIZE));
     board.untouched_by(|| {
@@ -216,7 +220,8 @@ fn the_slot_variable_may_have_another_name_and_a_boot_limit_is_kept() {
     );
 }
 
-/// Sets `turn=1`, which may happen only once this file is unlocked.
+/// Locks the file at `path`, and asserts that `slotup env set turn=1` writes nothing until the lock
+/// is released, and then succeeds.
 pub fn waits_for_lock(board: &Board, path: &str) {
     let lock = File::open(path).unwrap();
     flock(&lock, FlockOperation::LockExclusive).unwrap();

@@ -1,12 +1,12 @@
-//! `env import`, which brings a board in the field a new boot script.
+//! Tests `env import`, which gives a board in the field a new boot script.
 
 use crate::rig::bootloader::{Variables, parse};
 use crate::rig::{Board, ENV_SIZE, Image, tool};
 
-const TODAY: &str = include_str!("../../../../board/common/boot.env");
+const CURRENT: &str = include_str!("../../../../board/common/boot.env");
 const OUTDATED: &str = include_str!("../../../released/4840c94/boot.env");
 
-/// In a trial of slot b, with the hold on.
+/// Returns a board with an outdated boot script. Slot b is on trial, and the hold is on.
 fn in_the_field() -> Board {
     let board = Board::new();
     board.make_environment(&format!("{OUTDATED}ab_load=x\nold=1\n"), ENV_SIZE, 2);
@@ -24,16 +24,16 @@ fn stored(board: &Board) -> Variables {
 }
 
 #[test]
-fn it_is_one_write_that_leaves_the_state_and_other_variables_alone() {
+fn an_import_is_one_write_that_leaves_the_state_and_other_variables_alone() {
     let board = in_the_field();
     let (mut expected, bytes) = (stored(&board), board.read("env"));
     let is_script = |(name, _): &(String, String)| name.starts_with("ab_");
-    expected.extend(parse(TODAY).into_iter().filter(is_script));
+    expected.extend(parse(CURRENT).into_iter().filter(is_script));
     expected.remove("old");
     expected.insert("bootlimit".into(), "5".into());
 
     let more = "bootlimit=5\nold=\nslotup_a=v1 bad\nslotup_b=\nslotup_hold=\n";
-    let windows = format!("\u{feff}{TODAY}{more}").replace('\n', "\r\n");
+    let windows = format!("\u{feff}{CURRENT}{more}").replace('\n', "\r\n");
     let file = board.write("uboot.env", windows);
     let import = board.slotup(&["env", "import", &file]).ok();
     assert!(import.log().contains("NOT boot until ab_disk, ab_part_a"));
@@ -52,7 +52,7 @@ fn it_is_one_write_that_leaves_the_state_and_other_variables_alone() {
 #[test]
 fn a_script_goes_to_the_firmwares_environment_and_not_to_one_that_holds_only_the_state() {
     let board = Board::new();
-    let file = board.write("uboot.env", TODAY);
+    let file = board.write("uboot.env", CURRENT);
     board.make_environment("slot=a\naltbootcmd=run ab_other\n", ENV_SIZE, 2);
     board.untouched_by(|| {
         board
@@ -60,8 +60,8 @@ fn a_script_goes_to_the_firmwares_environment_and_not_to_one_that_holds_only_the
             .exits(1, "provision")
     });
 
-    // There it needs no room for records.
-    let script: usize = TODAY
+    // The firmware's environment holds no slot records, so the import needs no room for them.
+    let script: usize = CURRENT
         .lines()
         .filter(|line| !line.starts_with('#'))
         .map(str::len)
@@ -70,7 +70,7 @@ fn a_script_goes_to_the_firmwares_environment_and_not_to_one_that_holds_only_the
     board.make_environment(&vendor, 0x2000, 1);
     let file = board.write(
         "uboot.env",
-        format!("{TODAY}ab_disk=x\nab_part_a=1\nab_part_b=2\nab_load=x\nab_start=x\n"),
+        format!("{CURRENT}ab_disk=x\nab_part_a=1\nab_part_b=2\nab_load=x\nab_start=x\n"),
     );
     board.slotup(&["env", "import", &file]).ok();
 }
@@ -89,7 +89,7 @@ fn the_slot_variable_is_the_configured_one() {
 }
 
 #[test]
-fn it_refuses_what_would_lose_the_way_back() {
+fn an_import_that_is_malformed_or_would_break_the_fallback_is_refused() {
     let board = in_the_field();
     let free = ENV_SIZE - OUTDATED.len();
     let many: String = (0..6000).map(|number| format!("v{number}=1\n")).collect();
@@ -98,7 +98,7 @@ fn it_refuses_what_would_lose_the_way_back() {
         ("altbootcmd=", 1, "removes `altbootcmd`"),
         ("ab_enter=", 1, "removes `ab_enter`"),
         (
-            &TODAY[..TODAY.find("ab_guard=").unwrap()],
+            &CURRENT[..CURRENT.find("ab_guard=").unwrap()],
             1,
             "would lack ab_guard",
         ),
@@ -122,7 +122,7 @@ fn it_refuses_what_would_lose_the_way_back() {
             .exits(2, "the byte 0xa0")
     });
     board.write("env", [0; 2 * ENV_SIZE]);
-    let file = board.write("uboot.env", TODAY);
+    let file = board.write("uboot.env", CURRENT);
     board.untouched_by(|| {
         board
             .slotup(&["env", "import", &file])
@@ -134,7 +134,7 @@ const QEMU_BOARD: &str = include_str!("../../../../board/qemu-aarch64/board.env"
 
 #[test]
 fn nothing_is_stored_of_a_file_that_is_cut_in_mid_line() {
-    let (board, whole) = (Board::new(), format!("{TODAY}{QEMU_BOARD}"));
+    let (board, whole) = (Board::new(), format!("{CURRENT}{QEMU_BOARD}"));
     for stored in [format!("{OUTDATED}{QEMU_BOARD}"), "bootcmd=vendor\n".into()] {
         board.make_environment(&stored, ENV_SIZE, 2);
         let inside = |&end: &usize| !whole[..end].ends_with('\n');
@@ -174,7 +174,7 @@ fn env_init_does_not_take_an_unreadable_environment_for_a_blank_one() {
 
 #[test]
 fn env_init_stores_no_script_that_is_cut_at_the_end_of_a_line() {
-    let (board, whole) = (Board::new(), format!("{TODAY}{QEMU_BOARD}"));
+    let (board, whole) = (Board::new(), format!("{CURRENT}{QEMU_BOARD}"));
     board.make_environment(&whole, ENV_SIZE, 2);
     for (end, _) in whole[..whole.rfind("\nab_start=").unwrap()].match_indices('\n') {
         let file = board.write("uboot.env", &whole[..=end]);
@@ -185,7 +185,7 @@ fn env_init_stores_no_script_that_is_cut_at_the_end_of_a_line() {
 
 #[test]
 fn a_value_that_u_boot_would_misread_replaces_no_working_script() {
-    let (board, whole) = (Board::new(), format!("{TODAY}{QEMU_BOARD}"));
+    let (board, whole) = (Board::new(), format!("{CURRENT}{QEMU_BOARD}"));
     board.make_environment(&whole, ENV_SIZE, 2);
     for (line, words) in [
         ("bootcmd=\"run ab_boot\"", "bootcmd is in quotes"),
@@ -216,19 +216,19 @@ fn a_board_that_never_had_the_script_gets_all_of_it_and_goes_on_booting_the_runn
     for vendor in ["bootcmd=vendor\n", "bootcmd=vendor\nslot=a\n"] {
         board.make_environment(vendor, ENV_SIZE, 2);
         for (text, words) in [
-            (TODAY, "NOT boot until ab_disk"),
+            (CURRENT, "NOT boot until ab_disk"),
             ("bootcmd=run ab_boot\n", "would run `ab_boot`"),
         ] {
             let file = board.write("uboot.env", text);
             board.untouched_by(|| board.slotup(&["env", "import", &file]).exits(1, words));
         }
-        let file = board.write("uboot.env", format!("{TODAY}{QEMU_BOARD}"));
+        let file = board.write("uboot.env", format!("{CURRENT}{QEMU_BOARD}"));
         board
             .slotup(&["env", "import", &file])
             .exits(0, "`slot` is now b");
         assert_eq!(board.fw_printenv("slot"), "b");
     }
-    let file = board.write("uboot.env", TODAY);
+    let file = board.write("uboot.env", CURRENT);
     board.untouched_by(|| {
         board
             .slotup(&["env", "init", "--force", &file])

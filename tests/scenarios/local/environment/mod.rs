@@ -1,4 +1,4 @@
-//! The U-Boot environment.
+//! Tests how slotup reads and writes the U-Boot environment.
 
 pub mod beside_fw_printenv;
 pub mod import;

@@ -1,4 +1,5 @@
-//! The environment's text and configuration files, against `mkenvimage` and `fw_printenv`.
+//! Tests that slotup reads an environment's text file as `mkenvimage` does, and `fw_env.config` as
+//! `fw_printenv` does.
 
 use std::process::Command;
 
@@ -12,6 +13,7 @@ const TEXTS: [&[u8]; 4] = [
     b"a=ends in a backslash\\",
 ];
 
+/// Asserts that `slotup env list` prints the same bytes as `fw_printenv`.
 fn listings_agree(board: &Board) {
     let ours = board.slotup(&["env", "list"]).ok().0.stdout;
     let mut theirs = Command::new(trixie("fw_printenv"));
@@ -77,7 +79,7 @@ fn init_creates_a_missing_file_but_never_a_device() {
 }
 
 #[test]
-fn libubootenvs_yaml_means_the_same_to_both() {
+fn libubootenvs_yaml_configuration_means_the_same_to_slotup_and_to_fw_printenv() {
     let board = Board::new();
     let yaml = |text: &str| board.write("etc/fw_env.config", text.replace('@', &board.path("")));
     let application = "app:\n  size: 0x400\n  devices:\n    - path: @app\n";
@@ -99,7 +101,7 @@ fn libubootenvs_yaml_means_the_same_to_both() {
         board.slotup(&["env", "list"]).exits(0, &format!("ours={turn}\nslot=a\ntheirs={turn}"));
     }
 
-    // U-Boot may say which namespace is its own.
+    // U-Boot may say in the device tree which namespace of the configuration it uses.
     let uboot = "mmc: {size: 0x4000, lockfile: @lock, devices: [{path: @env}, {path: @env, offset: 0x4000}]}";
     yaml(&format!("{application}{uboot}"));
     let choose = |name| board.write("proc/device-tree/chosen/u-boot,env-config", name);

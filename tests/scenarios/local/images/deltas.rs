@@ -1,4 +1,5 @@
-//! Deltas: what is fetched with them, and that none is believed.
+//! Tests deltas: how much a board fetches when it uses one, and that a wrong or missing delta never
+//! spoils an install.
 
 use std::fs;
 use std::ops::Range;
@@ -16,9 +17,11 @@ const FRAME: usize = 64 * BLOCK;
 const SEGMENT: usize = 1 << 20;
 const SIZE: usize = 6 * SEGMENT + 12_345;
 
+/// The name that `pack` gives to the delta of a [`Release`].
 pub const DELTA: &str = "packed.zst.from-v1.32.0.delta";
 
-/// As a new build: code has come and gone, and addresses all through it have changed.
+/// Returns an image that differs from `old` as a new build would: some code is added, some is
+/// removed, and addresses have changed throughout.
 fn rebuilt(old: &Image, version: &str) -> Image {
     let mut new = Image::sized(version, 777);
     new.bytes.extend(&old.bytes[500..]);
@@ -31,10 +34,12 @@ fn rebuilt(old: &Image, version: &str) -> Image {
     new
 }
 
-/// A board from the factory, and a release with a delta from its image.
+/// A new image that has been packed with a delta from v1.32.0, and a board that runs v1.32.0 as its
+/// factory image.
 pub struct Release {
     pub board: Board,
     pub image: Image,
+    /// The catalog entry that `pack` has printed.
     pub entry: Value,
     pub packed: Vec<u8>,
     pub delta: Vec<u8>,
@@ -45,11 +50,12 @@ impl Release {
         Self::rebuilt(&[])
     }
 
-    /// With `more` options for `pack`.
+    /// Returns the release that [`Self::new`] does, but packs it with `more` options.
     pub fn rebuilt(more: &[&str]) -> Self {
         Self::of(|old| rebuilt(old, "v1.32.1"), more)
     }
 
+    /// Returns a release whose image `successor` makes from the old image.
     fn of(successor: impl Fn(&Image) -> Image, more: &[&str]) -> Self {
         let (board, old) = (Board::new(), Image::sized("v1.32.0", SIZE));
         board.write(
@@ -68,7 +74,8 @@ impl Release {
         }
     }
 
-    /// Asks for the image, with each file on a server of its own.
+    /// Starts a server for the packed image, and writes an OSUpgrade that takes the image from
+    /// there and its delta from `delta`. Returns the two servers in that order.
     fn serve(&self, delta: Server) -> [Server; 2] {
         let (packed, mut entry) = (Server::of(self.packed.clone()), self.entry.clone());
         entry["url"] = packed.url("/").into();
@@ -77,29 +84,32 @@ impl Release {
         [packed, delta]
     }
 
-    /// Returns the log.
+    /// Runs slotup, asserts that it installs the image, and returns its log.
     pub fn installs(&self) -> String {
         let log = self.board.run().exits(0, "rebooting").log().into();
         assert!(self.board.holds("b", &self.image));
         log
     }
 
-    /// Returns the log, and the bytes fetched of the packed image.
+    /// Installs the image with this `delta`. Returns the log, and how many bytes of the packed
+    /// image were fetched.
     fn installs_with(&self, delta: Vec<u8>) -> (String, usize) {
         let [packed, _] = self.serve(Server::of(delta));
         (self.installs(), packed.bytes_sent())
     }
 
+    /// Returns roughly the size of one compressed frame of the packed image.
     fn frame(&self) -> usize {
         self.packed.len() / 20
     }
 
-    /// The header and the index of the packed image.
+    /// Returns roughly the size of the packed image's header and index together.
     fn overhead(&self) -> usize {
         2 * BLOCK + SIZE / BLOCK * 8
     }
 
-    /// Where the table begins in the delta, and the segments, as the format says.
+    /// Returns the offset of the table in the delta, and the byte range of each segment, according
+    /// to the documented format.
     fn layout(&self) -> (usize, Vec<Range<usize>>) {
         let text = start_of(&self.image).len();
         let table = text + 1 + 12 * usize::from(self.delta[text]);
@@ -114,10 +124,12 @@ impl Release {
     }
 }
 
+/// Packs `image` into the board's file `name`, and returns the path of that file.
 fn pack_as(board: &Board, image: &Image, name: &str) -> String {
     board.write(name, pack(board, image, &[]).0)
 }
 
+/// Returns the lines of text with which a delta for `image` begins.
 fn start_of(image: &Image) -> String {
     let (size, digest) = (image.bytes.len(), image.sha256());
     format!("slotup-delta 1\nsize={size}\nsha256={digest}\n")
@@ -205,7 +217,7 @@ fn pack_names_what_is_wrong_with_an_old_image_and_leaves_nothing_behind() {
     }
 }
 
-/// Deltas outlive the slotup that made them.
+/// A delta has to stay readable by later versions of slotup, so this test pins the format.
 #[test]
 fn a_delta_made_from_the_documented_format_alone_is_understood() {
     let release = Release::of(
@@ -296,7 +308,7 @@ fn a_running_slot_that_was_written_to_costs_only_the_frames_that_come_out_wrong(
 }
 
 #[test]
-fn a_running_slot_that_is_short_or_cannot_be_read_is_healed_too() {
+fn what_a_short_or_unreadable_running_slot_lacks_is_fetched_from_the_packed_image() {
     let release = Release::new();
     let old = release.board.read("slot-a");
     release.board.write("slot-a", &old[..SIZE - FRAME + 1]);
@@ -355,7 +367,7 @@ fn what_the_spare_slot_has_is_found_also_after_a_long_stretch_that_it_lacks() {
 }
 
 #[test]
-fn pack_warns_of_a_useless_delta_and_leaves_no_draft_when_its_terminal_goes_away() {
+fn pack_warns_of_a_useless_delta_and_leaves_no_temporary_file_after_sighup() {
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     let (file, _) = pack(&board, &Image::new("v1.32.0"), &[]);
     let (old, raw) = (board.write("old", &file), board.write("raw", image.bytes));
@@ -390,7 +402,7 @@ fn pack_warns_of_a_useless_delta_and_leaves_no_draft_when_its_terminal_goes_away
 }
 
 #[test]
-fn a_delta_that_lies_consistently_costs_only_the_wrong_frame_and_condemns_nothing() {
+fn a_consistent_but_wrong_delta_costs_only_the_wrong_frame_and_marks_no_image_bad() {
     let other = |old: &Image| {
         let mut image = rebuilt(old, "v1.32.1");
         image.bytes[SEGMENT + 9] ^= 1;
@@ -408,7 +420,7 @@ fn a_delta_that_lies_consistently_costs_only_the_wrong_frame_and_condemns_nothin
 }
 
 #[test]
-fn an_image_whose_bytes_are_wrong_is_condemned_although_it_has_a_delta() {
+fn an_image_whose_bytes_are_wrong_is_marked_bad_although_it_has_a_delta() {
     let mut release = Release::new();
     let (right, wrong) = (release.image.sha256(), "5".repeat(64));
     for file in [&mut release.packed, &mut release.delta] {
@@ -422,11 +434,11 @@ fn an_image_whose_bytes_are_wrong_is_condemned_although_it_has_a_delta() {
 }
 
 #[test]
-fn with_no_fitting_delta_the_packed_image_is_used_and_that_is_said() {
+fn with_no_usable_delta_the_packed_image_is_used_and_the_log_says_why() {
     let release = Release::new();
     let (board, (table, _)) = (&release.board, release.layout());
     let (environment, spare) = (board.read("env"), board.read("slot-b"));
-    let falls_back = |words: &str| {
+    let installs_without_delta = |words: &str| {
         let log = release.installs();
         assert!(
             log.contains(words) && log.contains("using no delta"),
@@ -463,9 +475,9 @@ fn with_no_fitting_delta_the_packed_image_is_used_and_that_is_said() {
         (edit(table + 3, 255), "table is damaged"),
     ] {
         let _servers = release.serve(server);
-        falls_back(words);
+        installs_without_delta(words);
     }
-    // What came over the network may name no file on the board.
+    // A catalog that came over the network must not name a file on the board.
     let [packed, _] = release.serve(Server::of(Vec::new()));
     let mut entry = release.entry.clone();
     (entry["url"], entry["deltas"][0]["url"]) = (packed.url("/").into(), board.path(DELTA).into());
@@ -473,11 +485,11 @@ fn with_no_fitting_delta_the_packed_image_is_used_and_that_is_said() {
     let mut document = upgrade(&[entry]);
     document["spec"]["catalog"] = json!({"url": catalog.url("/")});
     board.ask(&document);
-    falls_back("is not an http or https URL");
+    installs_without_delta("is not an http or https URL");
 
     let [_, delta] = release.serve(Server::of(release.delta.clone()));
     board.overwrite("slot-a", BLOCK, &vec![7; 3 * SEGMENT]);
-    falls_back("samples differ in the running slot");
+    installs_without_delta("samples differ in the running slot");
     assert_eq!(delta.bytes_sent(), 1024);
 }
 
@@ -497,7 +509,7 @@ fn a_delta_that_the_catalog_lists_wrongly_spoils_nothing() {
 fn of_several_deltas_the_slots_bytes_choose_and_the_catalog_only_says_which_to_try_first() {
     let mut release = Release::new();
     let (board, old) = (&release.board, Image::sized("v1.32.0", SIZE));
-    // It differs from the running image in no more than a sixth.
+    // This image differs from the running one in no more than a sixth of its bytes.
     let mut near = Image::sized("v1.31.9", SEGMENT);
     near.bytes.extend(&old.bytes[SEGMENT..]);
     let olds = [
@@ -584,8 +596,9 @@ fn a_proxy_that_only_the_delta_needs_cannot_stop_the_install() {
     );
 }
 
-/// Each segment brings bytes of its own.
-fn with_much_news(old: &Image) -> Image {
+/// Returns a successor of `old` in which a quarter of each segment is new, so that every segment of
+/// the delta is large.
+fn with_new_bytes_in_each_segment(old: &Image) -> Image {
     let mut new = Image::sized("v1.32.1", SIZE);
     for start in (0..6).map(|segment| segment * SEGMENT + FRAME) {
         let kept = start..start + 3 * FRAME;
@@ -595,8 +608,8 @@ fn with_much_news(old: &Image) -> Image {
 }
 
 #[test]
-fn an_install_that_is_cut_goes_on_where_it_was_even_if_a_write_was_lost() {
-    let release = Release::of(with_much_news, &[]);
+fn an_interrupted_install_resumes_even_if_a_write_was_lost() {
+    let release = Release::of(with_new_bytes_in_each_segment, &[]);
     let (board, file, (_, places)) = (&release.board, release.delta.clone(), release.layout());
     let cut = places[4].end;
     let _servers = release.serve(Server::new(move |request, reply| match request.offset() {
@@ -620,7 +633,7 @@ fn an_install_that_is_cut_goes_on_where_it_was_even_if_a_write_was_lost() {
 
 #[test]
 fn a_deltas_server_may_drop_the_link_send_no_ranges_or_go_away() {
-    let release = Release::of(with_much_news, &[]);
+    let release = Release::of(with_new_bytes_in_each_segment, &[]);
     let (board, middle) = (&release.board, release.layout().1[3].start);
     board.configure(json!({"download": {"giveUpAfter": "1s"}}));
     let (environment, spare) = (board.read("env"), board.read("slot-b"));
@@ -684,7 +697,8 @@ fn a_delta_that_would_read_the_running_slot_many_times_over_is_not_used() {
     let (log, _) = release.installs_with(release.delta.clone());
     assert!(log.contains("using no delta"), "{log}");
 
-    // A delta from another maker has samples all the same.
+    // `pack` has left the samples out of this delta. Another tool might include them, so one is
+    // added here.
     let text = start_of(&release.image).len();
     let hash = xxh3_64(&release.board.read("slot-a")[..BLOCK]).to_le_bytes();
     let sampled = [

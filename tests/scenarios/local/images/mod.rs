@@ -1,4 +1,4 @@
-//! Reading, packing and writing images.
+//! Tests how slotup reads, packs, verifies and writes images.
 
 pub mod deltas;
 pub mod pack_inputs;

@@ -1,4 +1,5 @@
-//! `pack` signs only what it has checked, and overwrites nothing that it has read.
+//! Tests that `pack` signs only what it has checked, and overwrites neither its inputs nor a
+//! private key.
 
 use std::fs::{self, File};
 
@@ -8,6 +9,7 @@ use crate::local::images::packed::pack;
 use crate::local::images::signatures::trusted_key;
 use crate::rig::{Board, Image, Outcome, Running, tool};
 
+/// Runs `pack` from the board's file `input` to its file `output`, with `more` arguments.
 fn repack(board: &Board, input: &str, output: &str, more: &[&str]) -> Outcome {
     let (input, output) = (board.path(input), board.path(output));
     let arguments = [
@@ -22,7 +24,7 @@ fn repack(board: &Board, input: &str, output: &str, more: &[&str]) -> Outcome {
 }
 
 #[test]
-fn a_private_key_of_any_kind_is_spared() {
+fn a_private_key_of_any_kind_is_not_overwritten() {
     let board = Board::new();
     board.write("root.img", Image::new("v1.32.1").bytes);
     for kind in [
@@ -82,7 +84,7 @@ fn no_result_takes_the_place_of_an_input_or_a_private_key() {
 }
 
 #[test]
-fn a_packed_image_is_held_to_its_header_and_keeps_its_board() {
+fn a_packed_input_has_to_match_its_header_and_keeps_its_board_name() {
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     let key = trusted_key(&board, "vendor");
     let (packed, _) = pack(&board, &image, &["--compatible", "gateway"]);
@@ -106,7 +108,7 @@ fn a_packed_image_is_held_to_its_header_and_keeps_its_board() {
 }
 
 #[test]
-fn the_entry_holds_no_control_character() {
+fn the_printed_catalog_entry_holds_no_control_character() {
     let (board, url) = (Board::new(), "https://host/\u{9b}2J\u{85}\u{202e}.zst");
     board.write("root.img", Image::new("v1.32.1").bytes);
     let text = repack(&board, "root.img", "new.zst", &["--url", url])

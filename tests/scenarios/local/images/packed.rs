@@ -1,4 +1,5 @@
-//! Packed images: what is fetched of them, and that no index is believed.
+//! Tests packed images: which parts of one a board fetches, and that a wrong index never spoils an
+//! install.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -9,7 +10,8 @@ use crate::rig::{Board, Image, Running, SLOT_SIZE, Server, eventually, tool, upg
 const BLOCK: usize = 4096;
 const FRAME: usize = 64 * BLOCK;
 
-/// The factory's image, moved by a block, with a hole and two changed frames.
+/// Returns an image that reuses most of the factory image, shifted by one block. Frames 0 and 5
+/// have changed, and frames 8 and 9 are all zeros.
 fn successor() -> Image {
     let mut image = Image::sized("v1.32.1", BLOCK);
     image
@@ -20,7 +22,8 @@ fn successor() -> Image {
     image
 }
 
-/// The file, and its catalog entry.
+/// Runs `slotup pack` on `image` with `more` arguments, which writes the board's `packed.zst`.
+/// Returns the bytes of that file and its catalog entry.
 pub fn pack(board: &Board, image: &Image, more: &[&str]) -> (Vec<u8>, Value) {
     let (raw, output) = (board.write("raw", &image.bytes), board.path("packed.zst"));
     let arguments = [
@@ -40,14 +43,14 @@ pub fn pack(board: &Board, image: &Image, more: &[&str]) -> (Vec<u8>, Value) {
     )
 }
 
-/// Where the index begins and ends, as the documented format says.
+/// Returns the offsets at which the index begins and ends, according to the documented format.
 fn index_of(file: &[u8]) -> (usize, usize) {
     let text_end = file[8..].windows(2).position(|pair| pair == b"\n\n");
     let length = u32::from_le_bytes(file[4..8].try_into().unwrap());
     (8 + text_end.unwrap() + 2, 8 + length as usize)
 }
 
-/// Returns the log.
+/// Has the board install `image` from `server`, asserts that this succeeds, and returns the log.
 fn installs(board: &Board, image: &Image, server: &Server) -> String {
     board.ask(&upgrade(&[image.entry(&server.url("/image"))]));
     let log = board.run().exits(0, "rebooting").log().into();
@@ -67,7 +70,7 @@ fn a_packed_image_is_an_ordinary_reproducible_zst_that_names_itself() {
         tool("zstd", &["-dq", &path, "-o", &board.path("restored")]);
         assert!(board.read("restored") == image.bytes);
 
-        // From its own output, on one core, it is made again byte for byte.
+        // Packing the packed file again, on a single core, gives the same bytes.
         let again = [
             "pack",
             &path,
@@ -93,7 +96,7 @@ fn a_packed_image_is_an_ordinary_reproducible_zst_that_names_itself() {
     }
 }
 
-/// Packed images outlive the slotup that made them.
+/// A packed image has to stay readable by later versions of slotup, so this test pins the format.
 #[test]
 fn a_file_made_from_the_documented_format_alone_is_understood() {
     let (board, image) = (Board::new(), successor());
@@ -137,7 +140,7 @@ fn a_file_made_from_the_documented_format_alone_is_understood() {
 }
 
 #[test]
-fn a_packed_image_that_says_it_is_another_is_refused_untouched() {
+fn a_packed_image_whose_header_does_not_match_is_refused_before_any_write() {
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     pack(&board, &image, &["--compatible", "toaster"]);
     let (path, zeros) = (board.path("packed.zst"), "0".repeat(64));
@@ -166,7 +169,7 @@ fn only_the_frames_that_the_slots_lack_are_fetched_and_neighbours_share_a_reques
     let (frame, (_, index_end)) = (file.len() / 14, index_of(&file));
     let server = Server::of(file);
     installs(&board, &image, &server);
-    // The header, the index, frame 0, and frames 5 and 6.
+    // The four requests are for the header, the index, frame 0, and frames 5 and 6 together.
     assert_eq!(server.requests().len(), 4);
     assert!((3 * frame..3 * frame + index_end + BLOCK).contains(&server.bytes_sent()));
 }
@@ -174,7 +177,8 @@ fn only_the_frames_that_the_slots_lack_are_fetched_and_neighbours_share_a_reques
 #[test]
 fn blocks_of_the_spare_slot_are_used_only_until_they_are_overwritten() {
     let image = Image::sized("v1.32.1", 12 * FRAME);
-    // Further on in the slot, they outlast the writing; further back, they do not.
+    // A block that lies later in the slot than its new place is read before it is overwritten. A
+    // block that lies earlier is already overwritten when it is needed.
     for (shift, words) in [
         (FRAME + BLOCK, "fetching 0 B"),
         (SLOT_SIZE - 8 * FRAME, "in 1 ranges"),
@@ -193,7 +197,7 @@ fn blocks_of_the_spare_slot_are_used_only_until_they_are_overwritten() {
 }
 
 #[test]
-fn without_ranges_or_with_little_to_reuse_the_file_is_fetched_once_and_that_is_said() {
+fn without_ranges_or_with_little_to_reuse_the_file_is_fetched_once_and_the_log_says_why() {
     let (board, image) = (Board::new(), successor());
     let (file, _) = pack(&board, &image, &[]);
     let server = Server::new(move |_, reply| reply.whole(200, &file));
@@ -208,7 +212,7 @@ fn without_ranges_or_with_little_to_reuse_the_file_is_fetched_once_and_that_is_s
 }
 
 #[test]
-fn an_install_that_is_cut_goes_on_where_it_was() {
+fn an_interrupted_install_resumes() {
     let (board, image) = (Board::new(), Image::sized("v1.32.1", SLOT_SIZE));
     let (file, _) = pack(&board, &image, &[]);
     let (length, cut, index_end) = (file.len(), file.len() / 100 * 78, index_of(&file).1);
@@ -235,7 +239,8 @@ fn a_running_slot_that_changes_in_mid_install_costs_only_the_changed_frames() {
     let (file, _) = pack(&board, &image, &[]);
     let (frame, index_end) = (file.len() / 14, index_of(&file).1);
     let (slot, has_changed) = (board.path("slot-a"), AtomicBool::new(false));
-    // The first frame is asked for after the search, and before any is built.
+    // The running slot changes when slotup asks for the first frame. By then slotup has searched
+    // the slots for blocks, but has not yet built a frame from them.
     let server = Server::new(move |request, reply| {
         if request.offset() == Some(index_end) && !has_changed.swap(true, Relaxed) {
             let mut bytes = std::fs::read(&slot).unwrap();
@@ -253,7 +258,7 @@ fn a_running_slot_that_changes_in_mid_install_costs_only_the_changed_frames() {
 }
 
 #[test]
-fn a_lying_index_costs_a_whole_download_and_condemns_nothing() {
+fn a_wrong_index_costs_a_whole_download_and_marks_no_image_bad() {
     let image = successor();
     let (file, _) = pack(&Board::new(), &image, &[]);
     let (start, entry) = (index_of(&file).0, 12 + 64 * 8);
@@ -263,12 +268,12 @@ fn a_lying_index_costs_a_whole_download_and_condemns_nothing() {
         file
     };
     for (lie, words) in [
-        // Two blocks that the running slot has trade places.
+        // The index swaps the hashes of two blocks that the running slot has.
         (
             edit(&|file| file[start + 2 * entry + 12..][..16].rotate_left(8)),
             "fetching it again",
         ),
-        // The first frame ends a byte later, at the second one's expense.
+        // The index makes the first frame one byte longer, and the second one byte shorter.
         (
             edit(&|file| {
                 (file[start], file[start + entry]) = (file[start] + 1, file[start + entry] - 1)
@@ -292,7 +297,7 @@ fn a_lying_index_costs_a_whole_download_and_condemns_nothing() {
         assert!(log.contains(words), "{words}: {log}");
     }
 
-    // Only the frames themselves can condemn it.
+    // Only damage to the frames themselves makes the install fail.
     let board = Board::new();
     let damaged = Server::of(edit(&|bytes| bytes[index_of(&file).1 + 100_000] ^= 1));
     board.ask(&upgrade(&[image.entry(&damaged.url("/"))]));
@@ -301,7 +306,7 @@ fn a_lying_index_costs_a_whole_download_and_condemns_nothing() {
 }
 
 #[test]
-fn ranges_outlast_a_link_that_drops_and_a_server_that_stops_sending_them() {
+fn fetching_by_ranges_survives_a_link_that_drops_and_a_server_that_stops_sending_ranges() {
     let image = successor();
     let (file, _) = pack(&Board::new(), &image, &[]);
     let copy = file.clone();

@@ -1,10 +1,12 @@
-//! What build tools write beside the image of a file system, made by those tools.
+//! Tests that slotup refuses files which people mistake for the image of a file system, such as
+//! archives and whole disks, and says what they are. The real tools make each file.
 
 use std::process::Command;
 
 use crate::rig::{Board, Image, Outcome, Running, SLOT_SIZE, Server, sweep, tool, upgrade};
 
-/// Makes `fs`, and `gpt` and `mbr` with that in their second partitions.
+/// A script that makes the file system image `fs`, and the disks `gpt` and `mbr`, each of which has
+/// `fs` in its second partition.
 const SETUP: &str = r#"
 mkdir -p work/tree; cd work; head -c 600000 /dev/urandom >tree/payload
 mke2fs -q -t ext4 -d tree fs 2M
@@ -14,9 +16,10 @@ printf 'label: dos\n2048,2048,c\n8192,4096\n' | sfdisk -q mbr
 for disk in gpt mbr; do dd if=fs of=$disk bs=1M seek=4 conv=notrunc; done
 "#;
 
-/// A recipe for `in`, and its name. The commands in the messages lead from each to `fs`.
+/// Files that wrap the image `fs`. Each pair is a shell recipe that makes the file `in`, and words
+/// that slotup's refusal has to contain. The commands that slotup suggests have to recover `fs`.
 #[rustfmt::skip]
-const CURABLE: &[(&str, &str)] = &[
+const WRAPPED: &[(&str, &str)] = &[
     ("lz4 -l <fs >in", "lz4"),
     ("lz4 <fs >in", "lz4"),
     ("bzip2 <fs >in", "bzip2"),
@@ -42,8 +45,10 @@ const CURABLE: &[(&str, &str)] = &[
     ("qemu-img convert -O vhdx gpt in", "VHDX"),
 ];
 
+/// Files that are not a whole image, and that slotup installs only with `--raw`. Each pair is a
+/// shell recipe that makes the file `in`, and words that slotup's refusal has to contain.
 #[rustfmt::skip]
-const INCURABLE: &[(&str, &str)] = &[
+const NOT_IMAGES: &[(&str, &str)] = &[
     ("tar -cf in tree", "a tar archive; unpack it with `tar -xf in`"),
     ("head -c 4M gpt >in; echo damage | dd of=in bs=512 seek=2 conv=notrunc", "(GPT); cut out the root partition"),
     ("head -c 4M gpt >in; echo damage | dd of=in bs=512 seek=1 conv=notrunc", "(GPT); cut out the root partition"),
@@ -72,6 +77,7 @@ const INCURABLE: &[(&str, &str)] = &[
     ("mkfs.erofs whole tree; head -c -4096 whole >in", "its EROFS file system"),
 ];
 
+/// A board with a folder `work`, in which the recipes and slotup run.
 struct Workshop(Board);
 
 impl Workshop {
@@ -105,6 +111,7 @@ impl Workshop {
         self.slotup("install in --version 1.32.1")
     }
 
+    /// Asserts that both `install` and `pack` refuse the file `in` with these `words`.
     fn is_refused(&self, words: &str) {
         self.0.untouched_by(|| self.install().exits(1, words));
         self.slotup("pack in --version 1.32.1 --output packed")
@@ -118,9 +125,9 @@ impl Workshop {
 }
 
 #[test]
-fn a_wrapper_is_refused_by_name_with_the_command_that_takes_it_off() {
+fn a_wrapped_image_is_refused_with_its_format_and_the_command_that_unwraps_it() {
     let shop = Workshop::new();
-    for (recipe, name) in sweep::sample(CURABLE, CURABLE.len()) {
+    for (recipe, name) in sweep::sample(WRAPPED, WRAPPED.len()) {
         shop.0.write("slot-b", vec![0; SLOT_SIZE]);
         shop.make(recipe);
         shop.is_refused(name);
@@ -131,7 +138,8 @@ fn a_wrapper_is_refused_by_name_with_the_command_that_takes_it_off() {
         } = shop.install()
         {
             let commands: Vec<_> = stderr.split('`').skip(1).step_by(2).collect();
-            // gzip warns of what follows its stream.
+            // Exit statuses are ignored, because gzip exits with a warning if data follows its
+            // stream.
             shop.shell(&format!("set +e; {}; mv rootfs.img in", commands.join(";")));
         }
         assert!(shop.holds("fs"), "{recipe}");
@@ -139,9 +147,9 @@ fn a_wrapper_is_refused_by_name_with_the_command_that_takes_it_off() {
 }
 
 #[test]
-fn what_holds_no_whole_image_is_refused_by_name_unless_it_is_to_be_raw() {
+fn a_file_that_is_no_whole_image_is_refused_with_its_kind_unless_raw_is_given() {
     let shop = Workshop::new();
-    for (recipe, name) in INCURABLE {
+    for (recipe, name) in NOT_IMAGES {
         shop.make(recipe);
         shop.is_refused(name);
         shop.slotup("install in --version 1.32.1 --raw").ok();
@@ -170,7 +178,7 @@ fn file_systems_and_unknown_bytes_are_images() {
 }
 
 #[test]
-fn a_board_that_boots_something_odd_may_go_on_doing_so() {
+fn an_unusual_kind_of_image_is_accepted_if_the_running_slot_holds_the_same_kind() {
     let shop = Workshop::new();
     let fit = "mkimage -f auto -A arm64 -T kernel -C none -d fs in";
     shop.shell("dd if=fs of=../slot-a conv=notrunc");
@@ -181,7 +189,8 @@ fn a_board_that_boots_something_odd_may_go_on_doing_so() {
         shop.install().ok();
     }
 
-    // A packed image is what its publisher meant it to be.
+    // slotup does not check the kind of a packed image, because its publisher has chosen the
+    // content.
     shop.make("tar -cf whole tree");
     shop.slotup("pack whole --version 1.32.1 --raw --level 1 --output in")
         .ok();

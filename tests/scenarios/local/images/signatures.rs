@@ -1,4 +1,4 @@
-//! Only what the vendor signed is installed. The keys come from OpenSSL.
+//! Tests that a board with a key installs only what the vendor has signed. OpenSSL makes the keys.
 
 use std::fs;
 
@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use crate::local::images::packed::pack;
 use crate::rig::{Board, Image, Server, tool, upgrade};
 
+/// Generates a private key that the board does not trust, and returns the path of its file.
 pub fn new_key(board: &Board, name: &str, algorithm: &str) -> String {
     let key = board.path(&format!("{name}.key"));
     tool(
@@ -20,14 +21,15 @@ fn public(key: &str) -> String {
     tool("openssl", &["pkey", "-in", key, "-pubout"])
 }
 
-/// Returns the private key's file.
+/// Generates a key pair, and installs its public key on the board. Returns the path of the private
+/// key.
 pub fn trusted_key(board: &Board, name: &str) -> String {
     let key = new_key(board, name, "ed25519");
     board.write(&format!("etc/slotup/keys/{name}.pem"), public(&key));
     key
 }
 
-/// By the commands in the manual, with no slotup involved.
+/// Returns a signature for `image`. It is made by the commands in docs/signing.md, without slotup.
 pub fn sign(board: &Board, key: &str, image: &Image, compatible: &str) -> String {
     let manual = include_str!("../../../../docs/signing.md");
     let recipe = manual.split("```").find(|block| block.contains("pkeyutl"));
@@ -42,6 +44,7 @@ pub fn sign(board: &Board, key: &str, image: &Image, compatible: &str) -> String
     tool("sh", &["-ec", &format!("cd {}{recipe}", board.path(""))])
 }
 
+/// Returns a catalog entry for `image` that also has its size and this `signature`.
 pub fn signed_entry(image: &Image, url: &str, signature: &str) -> Value {
     let mut entry = image.entry(url);
     (entry["size"], entry["signature"]) = (image.bytes.len().into(), signature.into());
@@ -111,7 +114,7 @@ fn a_packed_image_carries_its_signature_and_any_of_several_keys_will_do() {
             .exits(1, "not signed");
     });
 
-    // The catalog need not repeat it.
+    // The catalog entry need not repeat the signature that the packed image carries.
     let board = Board::new();
     board.configure(json!({"compatible": "gateway"}));
     board.write("etc/slotup/keys/new.pem", public(&keys[1]));
@@ -170,7 +173,7 @@ fn an_unreadable_key_fails_closed_even_beside_a_good_one() {
     fs::remove_file(board.path("etc/slotup/keys/vendor.pem")).unwrap();
     install().ok();
 
-    // The partition that holds them is not mounted.
+    // The folder of keys is missing, as it is when its partition is not mounted.
     fs::remove_dir_all(board.path("etc/slotup/keys")).unwrap();
     std::os::unix::fs::symlink("absent", board.path("etc/slotup/keys")).unwrap();
     board.untouched_by(|| board.install(&image).exits(2, "cannot list"));

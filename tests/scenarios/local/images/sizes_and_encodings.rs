@@ -1,4 +1,5 @@
-//! Images of every size and encoding, right and wrong.
+//! Tests that images of every size and compression are installed exactly, and that an image with a
+//! wrong size or wrong bytes is never armed.
 
 use std::fs::File;
 
@@ -22,7 +23,7 @@ fn every_size_arrives_exactly_and_what_follows_it_stays() {
 }
 
 #[test]
-fn zstd_is_told_by_content_on_standard_input_and_in_several_frames() {
+fn zstd_is_recognised_by_content_on_standard_input_and_in_several_frames() {
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     let raw = board.write("raw", &image.bytes);
     let skippable = b"\x50\x2a\x4d\x18\x02\0\0\0hi";
@@ -77,7 +78,7 @@ fn gzip_and_xz_work_in_several_members_and_a_huge_window_is_named() {
 }
 
 #[test]
-fn an_image_that_arrives_wrong_is_condemned_and_never_armed() {
+fn an_image_that_arrives_wrong_is_marked_bad_and_never_armed() {
     let image = Image::new("v1.32.1");
     let oversized = Image::sized("v1.32.1", SLOT_SIZE + 1);
     // These frames do not say how large they are.
@@ -145,7 +146,7 @@ fn an_image_that_arrives_wrong_is_condemned_and_never_armed() {
 }
 
 #[test]
-fn what_the_first_bytes_give_away_is_refused_before_the_slot_is_touched() {
+fn a_fault_that_shows_in_the_first_bytes_is_refused_before_the_slot_is_touched() {
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     board.install(&image).ok();
     let oversized = Image::sized("v1.32.2", SLOT_SIZE + 1);
@@ -202,7 +203,7 @@ fn a_slot_that_reads_back_wrong_is_never_armed() {
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     let file = board.write("image", &image.bytes);
     let slot = board.path("slot-b");
-    // The second write is reported as done, and is not.
+    // strace skips the second write to the slot, but reports it as successful.
     let lossy = [
         "strace",
         "-f",

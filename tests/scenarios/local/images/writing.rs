@@ -1,4 +1,4 @@
-//! How much of a slot is read and written, how fast, and at what priority.
+//! Tests how much of a slot an install reads and writes, how fast it does so, and at what priority.
 
 use std::time::{Duration, Instant};
 
@@ -6,11 +6,12 @@ use serde_json::json;
 
 use crate::rig::{Board, Image, SLOT_SIZE, Server, eventually, tool, upgrade};
 
-/// The size of each call that an install makes on slot b.
+/// The size of each read and write that an install makes on slot b.
 struct Calls {
-    /// Before the flush, to compare.
+    /// The reads before the last flush, which compare the slot with the image.
     compared: Vec<usize>,
     written: Vec<usize>,
+    /// The reads after the last flush, which verify the slot.
     read_back: Vec<usize>,
 }
 
@@ -18,6 +19,7 @@ fn total(sizes: &[usize]) -> usize {
     sizes.iter().sum()
 }
 
+/// Installs `image` under strace, and returns the calls that slotup has made on slot b.
 fn traced(board: &Board, image: &Image) -> Calls {
     let (file, slot, trace) = (
         board.write("image", &image.bytes),
@@ -93,7 +95,7 @@ fn what_cannot_be_read_for_comparing_is_written() {
     let (board, image) = (Board::new(), Image::sized("v1.32.1", SLOT_SIZE));
     board.overwrite("slot-b", 0, &image.bytes);
     let file = board.write("image", &image.bytes);
-    // strace counts for each thread, so the read-back meets the error too.
+    // strace counts the reads of each thread separately, so the read-back also gets an error.
     let outcome = board.with_a_read_error("slot-b", &["install", &file, "--version=1.32.1"]);
     let log = &outcome.stderr;
     assert!(
@@ -125,7 +127,7 @@ fn each_limit_slows_the_install_to_its_rate_and_changes_no_byte() {
 }
 
 #[test]
-fn a_limited_write_never_takes_a_tenth_of_a_seconds_share_at_once() {
+fn under_a_write_limit_each_write_is_less_than_a_tenth_of_a_seconds_worth() {
     let (board, rate) = (Board::new(), 2_000_000);
     board.configure(json!({"writeLimit": rate}));
     let written = traced(&board, &Image::new("v1.32.1")).written;
@@ -151,7 +153,7 @@ fn run_writes_at_low_priority_and_its_hooks_do_not_inherit_that() {
     assert!(run.finish().ok().log().contains(&format!("I/O {usual}\n")));
 }
 
-/// Data, 3 MiB of zeros, and data again.
+/// Returns an image that has data at both ends, and over 3 MiB of zeros between them.
 pub fn with_a_hole() -> Image {
     let mut image = Image::sized("v1.32.1", SLOT_SIZE - 3);
     image.bytes[400_000..SLOT_SIZE - 400_000].fill(0);
@@ -159,7 +161,7 @@ pub fn with_a_hole() -> Image {
 }
 
 #[test]
-fn zeros_are_cleared_and_not_sent_except_under_a_write_limit() {
+fn a_run_of_zeros_is_cleared_without_writes_except_under_a_write_limit() {
     let (board, image) = (Board::new(), with_a_hole());
     for (limit, written) in [(json!(null), 1 << 20), (json!("1GB"), SLOT_SIZE)] {
         board.configure(json!({"writeLimit": limit}));

@@ -37,7 +37,8 @@ pub fn between(modules: &[(Segments, &str)]) -> Imports {
     files.iter().map(imports_of).collect()
 }
 
-/// Returns modules of which each imports the next, and the last the first, if there are any.
+/// Returns a circle of imports, if there is one: each module in it imports the next, and the last
+/// imports the first.
 pub fn circle(imports: &Imports) -> Option<Vec<Segments>> {
     // A module whose imports have all been removed is in no circle.
     let mut left = imports.clone();
@@ -58,7 +59,8 @@ pub fn circle(imports: &Imports) -> Option<Vec<Segments>> {
     }
 }
 
-/// Returns the module that defines what `path` means in `module`, or `None` if it means a module.
+/// Returns the module that defines the item which `path` refers to inside `module`, or `None` if
+/// `path` refers to a module.
 fn home_of(
     files: &BTreeMap<Segments, Names>,
     module: &[String],
@@ -74,7 +76,8 @@ fn home_of(
         _ if files.contains_key(&child) && (alias.is_none() || !rest.is_empty()) => {
             home_of(files, &child, rest)
         }
-        // An alias that begins with its own name is that of another crate.
+        // If an alias's path begins with the alias's own name, it refers to another crate, unless a
+        // child module has that name.
         (_, Some(alias)) if alias[0] != *first || files.contains_key(&child) => {
             home_of(files, module, &[alias, rest].concat())
         }

@@ -1,4 +1,5 @@
-//! The source keeps to the layers that docs/design.md lists, and its files form no circle.
+//! Tests that the source keeps to the layers that docs/design.md lists, and that its files have no
+//! circular imports.
 
 mod imports;
 
@@ -9,7 +10,7 @@ use self::imports::{Imports, Segments};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-/// These files do no I/O and read no clock, so that the models can drive them.
+/// The modules that must do no I/O and read no clock, so that the models can drive them.
 const PURE: [&str; 10] = [
     "boot",
     "health::pods",
@@ -79,7 +80,7 @@ fn imports() -> Imports {
 }
 
 #[test]
-fn imports_run_down_the_layers() {
+fn no_module_imports_from_a_higher_layer() {
     let layers = layers();
     let depth = |module: &Segments| match module.first().map(String::as_str) {
         // The crate's root and the entry points stand above all layers.
@@ -90,7 +91,8 @@ fn imports_run_down_the_layers() {
         }
     };
     for (module, imported) in imports() {
-        // The models take their samples with `sweep`, which the root includes from the tests.
+        // Imports from the crate's root are skipped. The models import `sweep`, which the root
+        // includes from the tests.
         for other in imported.iter().filter(|other| !other.is_empty()) {
             let (from, to) = (module.join("::"), other.join("::"));
             assert!(depth(&module) <= depth(other), "{from} imports {to}");

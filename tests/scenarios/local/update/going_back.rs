@@ -1,7 +1,9 @@
-//! Nothing is fetched that the spare slot holds.
+//! Tests a downgrade to an image that the spare slot still holds. slotup fetches that image again
+//! only if the slot has changed or cannot be read.
 
 use crate::rig::{Board, Image, Server, upgrade};
 
+/// Writes an OSUpgrade that asks for `image` and allows a downgrade. Returns the image's server.
 fn ask_to_go_back(board: &Board, image: &Image) -> Server {
     let server = Server::of(image.zstd());
     let mut document = upgrade(&[image.entry(&server.url("/"))]);
@@ -10,7 +12,7 @@ fn ask_to_go_back(board: &Board, image: &Image) -> Server {
     server
 }
 
-/// It runs v1.32.2 from slot a, and has `image` in slot b.
+/// Returns a board that runs v1.32.2 from slot a, and still has `image` in slot b.
 fn board_that_had(image: &Image) -> Board {
     let board = Board::new();
     board.settle_on(image);
@@ -42,7 +44,7 @@ fn a_slot_that_has_changed_is_written_again_and_its_hooks_are_asked_once() {
 }
 
 #[test]
-fn what_lies_in_the_slot_still_needs_its_signature() {
+fn an_image_that_is_already_in_the_slot_still_needs_its_signature() {
     let image = Image::new("v1.32.1");
     let board = board_that_had(&image);
     board.write(
@@ -58,7 +60,8 @@ fn a_slot_that_cannot_be_read_is_written_again() {
     let image = Image::sized("v1.32.1", 3 << 20);
     let board = board_that_had(&image);
     let server = ask_to_go_back(&board, &image);
-    // strace counts by thread: this is the second piece of each thread that reads the slot.
+    // strace counts the reads of each thread separately, so every thread that reads the slot gets
+    // an error on its second read.
     let run = ["run", "--from", &board.path("upgrade.yaml")];
     let outcome = board.with_a_read_error("slot-b", &run);
     assert!(

@@ -1,11 +1,11 @@
-//! The integrator's hooks, and the reboot.
+//! Tests how slotup runs hooks and `rebootCommand`, and what it does when they fail.
 
 use serde_json::json;
 
 use crate::rig::{Board, Image, eventually};
 
 #[test]
-fn hooks_run_in_name_order_and_get_the_facts() {
+fn hooks_run_in_name_order_and_get_the_update_in_their_variables() {
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     let note = "echo ${0##*/} $SLOTUP_HOOK $SLOTUP_RUNNING_SLOT $SLOTUP_RUNNING_VERSION $SLOTUP_SLOT \
                 $SLOTUP_VERSION $SLOTUP_REQUESTED_BY $SLOTUP_SHA256 >>\"$SLOTUP_ROOT/notes\"";
@@ -97,7 +97,7 @@ fn no_hook_stands_in_the_way_of_a_rollback() {
 }
 
 #[test]
-fn under_root_only_a_configured_command_reboots() {
+fn with_the_root_option_only_a_configured_command_reboots() {
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     board.configure(json!({"rebootCommand": null}));
     assert!(

@@ -1,4 +1,5 @@
-//! The life of an update under `run --from`.
+//! Tests the course of an update under `run --from`: the install, the reboot and the trial, and
+//! then the confirmation, rollback or fallback.
 
 use serde_json::json;
 
@@ -34,7 +35,7 @@ fn a_good_image_is_installed_booted_and_confirmed() {
 }
 
 #[test]
-fn a_sick_image_is_rolled_back_and_tried_again_only_with_a_new_nonce() {
+fn an_unhealthy_image_is_rolled_back_and_tried_again_only_with_a_new_nonce() {
     let board = Board::new().impatient();
     let mut document = board.ask_for(&Image::sick("v1.32.1"));
     board.run().ok();
@@ -106,7 +107,7 @@ fn a_slot_chosen_by_hand_is_left_alone() {
 
 #[test]
 fn a_staged_slot_is_read_again_and_rewritten_only_if_it_changed() {
-    for (rots, downloads) in [(false, 1), (true, 2)] {
+    for (is_damaged, downloads) in [(false, 1), (true, 2)] {
         let (board, image) = (Board::new(), Image::new("v1.32.1"));
         let server = Server::of(image.zstd());
         board.ask(&upgrade(&[image.entry(&server.url("/image"))]));
@@ -114,7 +115,7 @@ fn a_staged_slot_is_read_again_and_rewritten_only_if_it_changed() {
         board.run().exits(1, "pre-reboot hook veto failed");
         assert_eq!(board.summary(), "running a, next a; a good, b staged");
 
-        if rots {
+        if is_damaged {
             board.overwrite("slot-b", 1_000_000, b"?");
         }
         board.hook("pre-reboot.d/veto", "true");
@@ -236,7 +237,7 @@ fn the_document_and_its_catalog_may_be_urls() {
 }
 
 #[test]
-fn a_trial_is_judged_although_the_document_is_gone() {
+fn a_trial_reaches_its_verdict_although_the_document_is_gone() {
     let board = Board::new().impatient();
     board.ask_for(&Image::sick("v1.32.1"));
     board.run().ok();

@@ -1,4 +1,5 @@
-//! The metrics, and the alert rules on them, before the real promtool.
+//! Tests the metrics file, and provides helpers that read metrics and check them with the real
+//! promtool.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -8,6 +9,7 @@ use serde_json::json;
 
 use crate::rig::{Board, Image, Running, tool};
 
+/// The value of each series, by its name and labels as they are printed.
 pub type Samples = BTreeMap<String, u64>;
 
 pub fn promtool() -> Command {
@@ -17,7 +19,7 @@ pub fn promtool() -> Command {
     ))
 }
 
-/// promtool has to find nothing wrong with the file.
+/// Asserts that promtool accepts the metrics file at `path`, and returns its samples.
 pub fn samples_in(path: &str) -> Samples {
     Running::start(
         promtool()
@@ -36,6 +38,7 @@ pub fn samples_in(path: &str) -> Samples {
         .collect()
 }
 
+/// Returns the samples that `slotup status --prometheus` prints, once promtool has accepted them.
 pub fn samples(board: &Board) -> Samples {
     samples_in(&board.write(
         "printed",

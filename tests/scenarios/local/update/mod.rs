@@ -1,4 +1,4 @@
-//! The life of an update on one board, with no cluster.
+//! Tests an update from start to finish on a single board, with no cluster.
 
 pub mod going_back;
 pub mod hooks;

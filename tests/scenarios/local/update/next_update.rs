@@ -1,5 +1,5 @@
-//! An image that could not install the next one fails its trial, and a hook that cannot run
-//! has failed.
+//! Tests that an image fails its trial if it would be unable to install the next update. Also tests
+//! that a hook which cannot run counts as a hook that has failed.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -9,6 +9,7 @@ use serde_json::json;
 use crate::local::images::packed::pack;
 use crate::rig::{Board, ENV_SIZE, Image, WAY_BACK, upgrade};
 
+/// A function that breaks something on a board.
 pub type Flaw = fn(&Board);
 
 fn in_trial() -> Board {
@@ -19,12 +20,13 @@ fn in_trial() -> Board {
     board
 }
 
-/// Runs the trial, and checks that the old image then tells why it has failed.
+/// Asserts that the trial fails with these `words`, and that `status` still shows them once the old
+/// image has booted.
 #[track_caller]
 fn rolls_back(board: &Board, words: &str) {
     board.run().exits(1, words);
     assert_eq!(board.boot(), "a");
-    // The old image has a configuration of its own.
+    // The old image has its own configuration, so any flaw in the new image's `env` is gone.
     board.configure(json!({"env": null}));
     let detail = board.status()["slots"]["b"]["detail"].to_string();
     assert!(detail.contains(words), "{detail}");
@@ -140,7 +142,7 @@ fn an_image_whose_keys_slots_hooks_or_settings_allow_no_update_is_rolled_back() 
 }
 
 #[test]
-fn what_the_way_that_it_came_does_not_need_fails_no_trial() {
+fn a_manual_install_or_rollback_passes_its_trial_despite_flaws_that_it_does_not_depend_on() {
     let board = Board::new().impatient();
     board.install(&Image::new("v1.32.1")).ok();
     board.boot();
@@ -151,7 +153,7 @@ fn what_the_way_that_it_came_does_not_need_fails_no_trial() {
     );
     board.slotup(&["run"]).exits(0, "confirmed");
 
-    // A person may go back to an image whatever it could install.
+    // A person may roll back to an image even if that image could not install an update.
     board.slotup(&["rollback"]).ok();
     board.boot();
     board.write("etc/slotup/keys/vendor.pem", "no key");

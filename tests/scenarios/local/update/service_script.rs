@@ -1,6 +1,6 @@
-//! The script that every init system starts, with no more programs than
-//! Buildroot's BusyBox has. Stand-ins play a slotup that fails in ways that the
-//! real one cannot be made to.
+//! Tests `board/common/slotup-service`, the script that every init system starts. The script gets
+//! only the programs that Buildroot's BusyBox has. Shell code stands in for slotup where it has to
+//! fail in a way that the real binary cannot be made to.
 
 use std::fs;
 use std::process::Command;
@@ -12,13 +12,17 @@ use serde_json::json;
 use crate::rig::{Board, ENV_SIZE, Image, Running, busybox_path, eventually, full_pipe, tool};
 
 const SERVICE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/common/slotup-service");
+/// Shell code for [`service`] that runs the real slotup.
 const REAL: &str = concat!("exec ", env!("CARGO_BIN_EXE_slotup"), " --root . \"$@\"");
 
-/// With this setting the service's polls take no time, and each adds a byte to `polls`.
+/// A setting with which the service does not sleep between its polls. Each poll adds a byte to the
+/// board's file `polls`.
 const NO_PAUSES: &str =
     "sleep() { if [ $1 = 0.1 ]; then echo >>polls; else command sleep $1; fi; }";
 
-/// Its slotup is the shell code `script`, and it notes its reboots in `resets`.
+/// Returns a command that runs the service with these `settings`, and with the shell code `script`
+/// in place of slotup. The board's file `calls` gets a line for each call of slotup, and the file
+/// `resets` gets one for each reboot.
 fn service(board: &Board, script: &str, settings: &str) -> Command {
     board.program("slotup", &format!("echo $1 >>calls; {script}"));
     let defaults = format!(
@@ -33,6 +37,7 @@ fn service(board: &Board, script: &str, settings: &str) -> Command {
     command
 }
 
+/// Starts the [`service`], with its log going to the board's file `log`.
 fn serve(board: &Board, script: &str, settings: &str) -> Running {
     Running::start(service(board, script, settings).arg("--log"))
 }
@@ -50,13 +55,15 @@ fn on_trial() -> Board {
     board
 }
 
+/// Waits until the service asks for a reboot, and then stops the service.
 #[track_caller]
 fn reboots(board: &Board, service: Running) {
     eventually("it reboots", || !board.read("resets").is_empty());
     service.terminate().ok();
 }
 
-/// Lets it start slotup so many more times.
+/// Waits until the service has started slotup `runs` more times, and then stops the service.
+/// Asserts that it has not asked for a reboot.
 #[track_caller]
 fn stays_up(board: &Board, service: Running, runs: usize) {
     let count = || board.text("calls").matches("run").count();
@@ -89,14 +96,14 @@ fn a_slotup_that_dies_hangs_or_does_nothing_in_a_trial_leads_to_a_reboot() {
         ("", format!("{says_trial}exec sleep 600"), "TRIAL_LIMIT=1"),
     ] {
         let board = booted_with(cmdline);
-        // As when /run is not a tmpfs.
+        // A file from an earlier boot is still there, as it is when /run is not a tmpfs.
         board.write("run/slotup/trial-over", "an earlier boot\n");
         reboots(&board, serve(&board, &script, settings));
     }
 }
 
 #[test]
-fn slotup_tells_it_of_a_trial_by_an_exit_status_alone() {
+fn slotup_tells_the_service_of_a_trial_by_an_exit_status_alone() {
     let board = on_trial();
     let check = || board.slotup(&["status", "--check-trial"]);
     assert_eq!(check().exits(10, "").log(), "");
@@ -107,7 +114,7 @@ fn slotup_tells_it_of_a_trial_by_an_exit_status_alone() {
 }
 
 #[test]
-fn a_mistake_in_its_settings_does_not_keep_it_from_guarding_a_trial() {
+fn a_mistake_in_the_settings_does_not_keep_the_service_from_guarding_a_trial() {
     for (script, settings) in [
         ("exit 75", "TRIAL_LIMIT=1\r\n"),
         ("exit 127", "LOG_FILE='unfinished\n"),
@@ -140,14 +147,16 @@ fn outside_a_trial_nothing_reboots_and_the_log_stays_bounded() {
 
 #[test]
 fn a_confirmed_board_is_not_rebooted_whatever_breaks_afterwards() {
-    // Before the service has had a chance to ask, and for a later service too.
+    // slotup breaks before the service can ask it about the trial. Each service that starts in this
+    // boot learns from the file `trial-over` that the trial has ended.
     let board = on_trial();
     board.slotup(&["confirm"]).ok();
     for script in ["exit 127", "sleep 1; exit 1", "[ $1 = run ] || sleep 60"] {
         stays_up(&board, serve(&board, script, "TRIAL_LIMIT=0"), 3);
     }
 
-    // With no file to tell it, the service has to have asked.
+    // The file `trial-over` cannot be written, so the service has to remember what slotup answered
+    // before it broke.
     let board = on_trial();
     board.write("run", "not a folder");
     let script = format!("[ $1 = status ] && [ ! -e broken ] && {REAL}; sleep 1; exit 75");
@@ -163,7 +172,7 @@ fn a_confirmed_board_is_not_rebooted_whatever_breaks_afterwards() {
     board.write("broken", "");
     stays_up(&board, service, 3);
 
-    // By hand, with U-Boot's tools.
+    // A person has ended the trial by hand, with U-Boot's tools.
     let board = on_trial();
     board.fw_setenv("upgrade_available", "0");
     let tool = "fw_printenv() { /usr/bin/fw_printenv -c etc/fw_env.config \"$@\"; }";
@@ -184,9 +193,10 @@ fn the_trial_limit_passes_without_a_reboot_once_the_real_slotup_has_confirmed() 
 #[test]
 fn a_stop_waits_for_a_slotup_that_does_not_end_only_while_kubeadm_runs() {
     let board = booted_with("slotup.slot=a");
-    let deaf = "[ $1 = run ] || exit; trap '' TERM; echo $$ >pid; while :; do sleep 0.1; done";
+    let ignores_sigterm =
+        "[ $1 = run ] || exit; trap '' TERM; echo $$ >pid; while :; do sleep 0.1; done";
     board.write("run/slotup/kubeadm-runs", "");
-    let service = serve(&board, deaf, NO_PAUSES);
+    let service = serve(&board, ignores_sigterm, NO_PAUSES);
     eventually("slotup runs", || board.text("pid").ends_with('\n'));
     let is_alive = || fs::exists(format!("/proc/{}/exe", board.text("pid").trim())).unwrap();
     tool("kill", &[&service.child.id().to_string()]);
@@ -234,7 +244,7 @@ fn an_environment_that_appears_late_is_waited_for() {
 }
 
 #[test]
-fn a_blocked_log_delays_neither_its_reboot_nor_its_end() {
+fn a_blocked_log_keeps_the_service_neither_from_rebooting_nor_from_stopping() {
     let board = booted_with("slotup.trial=1");
     let (_reader, writer) = full_pipe();
     let mut command = service(

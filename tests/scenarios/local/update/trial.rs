@@ -1,4 +1,5 @@
-//! What a trial has to show: `health.minUptime`, and the shipped health hooks.
+//! Tests what an image has to do to pass its trial: reach `health.minUptime`, and pass the health
+//! hooks that slotup ships.
 
 use std::fs;
 use std::process::Command;
@@ -12,31 +13,31 @@ fn uptime() -> u64 {
     text.split('.').next().unwrap().parse().unwrap()
 }
 
-/// On trial, with a `health.timeout` that is over at once. Also returns its
-/// `health.minUptime`, which is so many seconds from now.
+/// Returns a board that is on trial with a `health.timeout` of zero. Also returns its
+/// `health.minUptime`, which this host reaches in `seconds` from now.
 fn on_trial(seconds: u64) -> (Board, u64) {
     let board = Board::new();
     board.install(&Image::new("v1.32.1")).ok();
     board.boot();
-    let least = uptime() + seconds;
-    board.configure(json!({"health": {"timeout": "0s", "minUptime": format!("{least}s")}}));
-    (board, least)
+    let min_uptime = uptime() + seconds;
+    board.configure(json!({"health": {"timeout": "0s", "minUptime": format!("{min_uptime}s")}}));
+    (board, min_uptime)
 }
 
 #[test]
 fn an_image_is_not_confirmed_before_min_uptime_even_with_no_hook() {
-    let (board, least) = on_trial(4);
+    let (board, min_uptime) = on_trial(4);
     fs::remove_dir_all(board.path("etc/slotup/hooks")).unwrap();
     board.slotup(&["run", "--wait", "0s"]).exits(0, "confirmed");
-    assert!(uptime() >= least);
+    assert!(uptime() >= min_uptime);
 }
 
 #[test]
 fn the_gates_have_to_pass_again_at_min_uptime() {
-    let (board, least) = on_trial(15);
+    let (board, min_uptime) = on_trial(15);
     board.hook("health.d/once", "mkdir $SLOTUP_ROOT/passed");
     board.slotup(&["run"]).exits(1, "failed its trial");
-    assert!(uptime() >= least);
+    assert!(uptime() >= min_uptime);
     assert_eq!(board.summary(), "running b, next a; a good, b bad");
 }
 
@@ -63,7 +64,7 @@ fn neither_a_failure_nor_a_person_nor_a_signal_waits_for_min_uptime() {
     board.slotup(&["run"]).exits(1, "failed its trial");
 }
 
-/// Whether the shipped `hook` passes on a board with these files.
+/// Returns whether the shipped `hook` passes on a board with these files.
 fn passes(hook: &str, files: &[(&str, &str)]) -> bool {
     let board = Board::new();
     for (name, text) in files {
@@ -106,7 +107,8 @@ fn the_route_hook_wants_a_default_route_that_leads_somewhere() {
     }
 }
 
-/// `init_systems` has it under systemd and OpenRC, and the QEMU board under BusyBox.
+/// `root::init_systems` also runs this hook under systemd and OpenRC, and the QEMU board runs it
+/// under BusyBox.
 #[test]
 fn the_init_hook_waits_for_the_init_scripts_and_not_for_what_they_leave_running() {
     for (stat, expected) in [

@@ -1,4 +1,4 @@
-//! Versions as vendors write them.
+//! Tests how slotup reads and compares versions in the forms in which vendors write them.
 
 use serde_json::{Value, json};
 
@@ -6,7 +6,7 @@ use crate::local::images::packed::pack;
 use crate::local::images::signatures::trusted_key;
 use crate::rig::{Board, Image, upgrade};
 #[test]
-fn a_later_one_is_installed_and_an_earlier_one_is_not() {
+fn a_later_version_is_installed_and_an_earlier_one_is_not() {
     for (earlier, later) in [
         ("v1.34.3+rke2r9", "v1.34.3+rke2r10"),
         ("v1.34.3-r9", "v1.34.3-r10"),
@@ -17,7 +17,7 @@ fn a_later_one_is_installed_and_an_earlier_one_is_not() {
             let (board, image) = (Board::new(), Image::new(wanted));
             board.write("etc/os-release", format!("IMAGE_VERSION={running}"));
             board.write("image", &image.bytes);
-            // Unquoted, as people type it.
+            // The version has no quotes, because that is how people type it.
             let text = format!(
                 "apiVersion: monok8s.io/v1alpha1\nkind: OSUpgrade\nspec:\n  version: {wanted}\n  \
                  catalog:\n    inline: 'images: [{{version: {wanted}, url: image, checksum: {}}}]'",

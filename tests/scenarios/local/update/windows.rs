@@ -1,15 +1,17 @@
-//! Windows in local time, by the zoneinfo of this host.
+//! Tests maintenance windows in local time. The time zones come from this host's zoneinfo.
 
 use serde_json::{Value, json};
 
 use crate::rig::{AT_ONCE, Board, Image, tool};
 
+/// Copies a time zone's file from this host to the board.
 pub fn install_zone(board: &Board, zone: &str) {
     let path = format!("usr/share/zoneinfo/{zone}");
     board.write(&path, std::fs::read(format!("/{path}")).unwrap());
 }
 
-/// It has been open for ten minutes, as `date` tells the time in `clock`, and lasts 25.
+/// Returns a window of 25 minutes in the time zone `zone`. Its start is the local time of ten
+/// minutes ago in the time zone `clock`, so it is open if the two zones are the same.
 pub fn window_by(clock: &str, zone: &str) -> Value {
     let now = tool(
         "env",
@@ -27,7 +29,7 @@ pub fn window_by(clock: &str, zone: &str) -> Value {
 }
 
 #[test]
-fn it_opens_when_the_clocks_of_its_zone_say_so() {
+fn a_window_opens_by_the_local_time_of_its_zone() {
     for zone in [
         "Asia/Kolkata",
         "Pacific/Kiritimati",
