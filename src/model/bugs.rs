@@ -31,7 +31,7 @@ pub enum Bug {
     /// The node waits for a finished pod to be deleted, which a finalizer prevents.
     WaitsForFinalizers,
     /// The final check passes, whatever the gates say.
-    TrustsWithoutProof,
+    SkipsTheFinalCheck,
     /// The node recognises its own cordon only in a pass that has verified an image, and so not
     /// after the reboot.
     OverlooksItsCordon,
@@ -106,7 +106,7 @@ pub fn plant(bug: Option<Bug>, pass: &mut Pass, action: &Action, before: &Facts)
         (Some(Bug::ReadsTheCatalogOnce), Action::Reread) => before
             .remote_catalogs()
             .for_each(|catalog| pass.facts.learn(catalog.clone())),
-        (Some(Bug::TrustsWithoutProof), Action::FinalCheck) => {
+        (Some(Bug::SkipsTheFinalCheck), Action::FinalCheck) => {
             pass.finish(action, Outcome::Verdict(Ok(())))
         }
         (

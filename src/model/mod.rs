@@ -247,12 +247,12 @@ fn the_promises_hold_in_whatever_order_the_nodes_act() {
 }
 
 #[test]
-fn they_hold_whichever_request_is_slow_lost_or_cut_short() {
+fn the_promises_hold_whichever_request_is_slow_lost_or_cut_short() {
     assert_promises(fleet(&["a", "b", "c"], Good, 2, 1), &REQUESTS, &[]);
 }
 
 #[test]
-fn they_hold_whatever_befalls_a_board() {
+fn the_promises_hold_whatever_befalls_a_board() {
     assert_promises(
         fleet(&["a", "b", "c"], Good, 2, 1),
         &[&BOARDS[..], &PEOPLE].concat(),
@@ -261,19 +261,19 @@ fn they_hold_whatever_befalls_a_board() {
 }
 
 #[test]
-fn they_hold_among_control_planes_whatever_is_edited() {
+fn the_promises_hold_among_control_planes_whatever_is_edited() {
     assert_promises(fleet(&["cp-1", "cp-2", "c"], Good, 1, 1), &BOARDS, &EDITS);
 }
 
 #[test]
-fn they_hold_where_the_control_planes_have_joined_from_a_newer_image() {
+fn the_promises_hold_where_the_control_planes_have_joined_from_a_newer_image() {
     let world = fleet(&["cp-1", "cp-2", "c"], Good, 1, 1);
     let world = world.joined_from(0, Good).joined_from(1, Good);
     assert_promises(world, &[&REQUESTS[5..], &BOARDS].concat(), &EDITS[2..]);
 }
 
 #[test]
-fn they_hold_with_an_image_that_fails_its_trial() {
+fn the_promises_hold_with_an_image_that_fails_its_trial() {
     assert_promises(
         fleet(&["a", "b", "c"], Sick, 2, 1),
         &[&REQUESTS[..], &BOARDS, &PEOPLE].concat(),
@@ -282,7 +282,7 @@ fn they_hold_with_an_image_that_fails_its_trial() {
 }
 
 #[test]
-fn they_hold_with_one_that_never_boots_or_breaks_after_its_trial() {
+fn the_promises_hold_with_an_image_that_never_boots_or_breaks_after_its_trial() {
     for image in [Dead, Brittle] {
         let faults = [&REQUESTS[5..], &BOARDS, &PEOPLE].concat();
         assert_promises(
@@ -294,7 +294,7 @@ fn they_hold_with_one_that_never_boots_or_breaks_after_its_trial() {
 }
 
 #[test]
-fn they_hold_with_one_that_passes_its_gates_only_just_after_its_boot() {
+fn the_promises_hold_with_an_image_that_passes_its_gates_only_just_after_its_boot() {
     let faults = [&REQUESTS[5..], &BOARDS].concat();
     assert_promises(
         fleet(&["a", "b"], ShortLived, 2, 1),
@@ -304,7 +304,7 @@ fn they_hold_with_one_that_passes_its_gates_only_just_after_its_boot() {
 }
 
 #[test]
-fn they_hold_while_nodes_soak() {
+fn the_promises_hold_while_nodes_soak() {
     for image in [Good, Fading] {
         let faults = [&REQUESTS[5..], &BOARDS, &PEOPLE].concat();
         assert_promises(with_soak(fleet(&["a", "b"], image, 3, 1)), &faults, &EDITS);
@@ -317,7 +317,7 @@ fn they_hold_while_nodes_soak() {
 }
 
 #[test]
-fn they_hold_whatever_pods_and_budgets_the_nodes_have() {
+fn the_promises_hold_whatever_pods_and_budgets_the_nodes_have() {
     let faults = [&REQUESTS[5..], &BOARDS, &[Fault::Cordon]].concat();
     for workload in [Storage, Siblings, Pinned] {
         let mut world = fleet(&["a", "b"], Good, 2, 1).with_workload(workload);
@@ -356,7 +356,7 @@ fn a_planted_bug_of_the_drain_shows_with_the_workload_that_it_needs() {
 
 /// The environment variable `WALKS` sets the number of walks. With it, `SEED` sets the first seed.
 #[test]
-fn they_hold_on_random_walks_with_many_faults() {
+fn the_promises_hold_on_random_walks_with_many_faults() {
     let setting = |name| {
         std::env::var(name)
             .ok()
@@ -385,7 +385,7 @@ fn a_planted_bug_breaks_each_promise() {
             &[Edit::Catalog(Sick)],
         ),
         (5, Bug::OverlooksVolumes, Good, &[], &[]),
-        (6, Bug::TrustsWithoutProof, Brittle, &[], &[]),
+        (6, Bug::SkipsTheFinalCheck, Brittle, &[], &[]),
         (6, Bug::OverlooksTheSoak, Good, &[], &[]),
         (6, Bug::SkipsTheMinimumUptime, ShortLived, &[], &[]),
         (6, Bug::EndsTheSoakEarly, Fading, &[], &[]),

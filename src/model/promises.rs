@@ -344,7 +344,7 @@ pub fn check_action(world: &mut World, node: usize, action: &Action) -> Result<(
             note_change(world, node)
         }
         Action::RunHooks(Hooks::PostConfirm) => note_change(world, node),
-        Action::FinalCheck if is_current && world.bug != Some(Bug::TrustsWithoutProof) => {
+        Action::FinalCheck if is_current && world.bug != Some(Bug::SkipsTheFinalCheck) => {
             match works(world, node) {
                 true => world.witness.nodes[node].is_unchecked = false,
                 // A kubelet that is down does not count as a failure of the image: a crash may lose

@@ -50,7 +50,7 @@ fn main() {
     ]) {
         fleet.ask_for(std::slice::from_ref(image), spec.clone());
         BYTES.store(0, Relaxed);
-        member.updates(api);
+        member.update_by_hand(api);
         println!(
             "{} bytes among {count} Nodes, with {spec}",
             BYTES.load(Relaxed)

@@ -34,7 +34,7 @@ fn it_updates_a_board_once_its_service_is_enabled() {
 
     let _powered = node.power_on();
     eventually("it confirms", || !board.text("confirmed").is_empty());
-    assert_eq!(board.summary(), "running b, next b; a good, b good");
+    assert_eq!(board.slot_states(), "running b, next b; a good, b good");
     assert!(board.holds("b", &image));
 }
 

@@ -28,11 +28,11 @@ pub fn entries(name: &str) -> serde_json::Map<String, Value> {
 /// Asserts that `today` has every value that `released` has. `today` may have more keys. `place`
 /// names the value if the assertion fails.
 #[track_caller]
-pub fn assert_holds(today: &Value, released: &Value, place: &str) {
+pub fn assert_contains(today: &Value, released: &Value, place: &str) {
     match released.as_object() {
-        Some(keys) => keys
-            .iter()
-            .for_each(|(key, value)| assert_holds(&today[key], value, &format!("{place}.{key}"))),
+        Some(keys) => keys.iter().for_each(|(key, value)| {
+            assert_contains(&today[key], value, &format!("{place}.{key}"))
+        }),
         None => assert_eq!(today, released, "{place}"),
     }
 }
@@ -49,7 +49,7 @@ pub fn restore(release: &str, name: &str, entry: &Value) -> Board {
     for (file, text) in entry["files"].as_object().unwrap() {
         board.write(file, text.as_str().unwrap());
     }
-    assert_holds(&board.status(), &entry["status"], name);
+    assert_contains(&board.status(), &entry["status"], name);
     board
 }
 
@@ -62,7 +62,7 @@ fn environments_stored_by_releases_mean_the_same_in_every_situation() {
             situations.insert(entry["status"]["situation"].to_string());
             let exit = board.slotup(&["run", "--wait", "0s", "--no-reboot"]).status;
             let records = ["slotup_a", "slotup_b"].map(|name| board.fw_printenv(name));
-            let after = json!({"exit": exit, "summary": board.summary(), "records": records});
+            let after = json!({"exit": exit, "summary": board.slot_states(), "records": records});
             assert_eq!(after, entry["afterRun"], "{release} {name}");
         }
         assert_eq!(situations.len(), 10);

@@ -12,8 +12,8 @@ const SPEC: [&str; 2] = [
     "nodeSelector: {matchExpressions: [{key: kubernetes.io/hostname, operator: NotIn, values: [cp1]}]}",
 ];
 
-fn until_verdict(site: &Site, start: &str) -> String {
-    let verdict = || Cluster::verdict_in(&site.get("osupgrade rollout"));
+fn until_condition(site: &Site, start: &str) -> String {
+    let verdict = || Cluster::condition_in(&site.get("osupgrade rollout"));
     wait_for(start, || {
         Some(verdict()).filter(|verdict| verdict.starts_with(start))
     })
@@ -85,7 +85,7 @@ fn a_mixed_fleet_is_planned_halted_in_a_soak_finished_and_downgraded() {
     }
 
     site.ask_for("v1.34.4", &spec(&[soak]));
-    let verdict = until_verdict(site, "Reconciling/Soaking");
+    let verdict = until_condition(site, "Reconciling/Soaking");
     let canary = verdict.split(' ').nth(1).unwrap();
     site.until("the canary serves", |view| view.cordoned().is_empty());
     site.run("cut", &[canary]);
@@ -106,7 +106,7 @@ fn a_mixed_fleet_is_planned_halted_in_a_soak_finished_and_downgraded() {
         WORKERS.map(|node| site.reboots(node)).iter().sum::<usize>(),
         2
     );
-    until_verdict(
+    until_condition(
         site,
         &format!("Stalled/SoakFailed: halted by {canary}: the node rebooted unasked"),
     );

@@ -19,10 +19,10 @@ pub const SLOT_SIZE: usize = 4 << 20;
 pub const ENV_SIZE: usize = 0x4000;
 
 /// The arguments for one pass of `run` that waits for nothing.
-pub const AT_ONCE: [&str; 3] = ["run", "--wait", "0s"];
+pub const RUN_WITHOUT_WAITING: [&str; 3] = ["run", "--wait", "0s"];
 
 /// The shortest `altbootcmd` that falls back to the other slot, as a line for an environment.
-pub const WAY_BACK: &str =
+pub const ALTBOOTCMD: &str =
     "altbootcmd=if test $slot = a; then setenv slot b; else setenv slot a; fi; boot\n";
 
 /// Returns the path of the binary under test. That is the one that cargo has built, unless the
@@ -50,7 +50,7 @@ pub fn released_binary() -> &'static str {
 
 impl Board {
     /// Returns a board that runs the factory image, v1.32.0, from slot a. Slot b is filled with
-    /// 0xEE. The board has one health hook, which fails only on an [`Image::sick`].
+    /// 0xEE. The board has one health hook, which fails only on an [`Image::unhealthy`].
     pub fn new() -> Self {
         // The board is not put in /tmp, which may be a tmpfs and so lack O_DIRECT.
         Self::beneath(env!("CARGO_TARGET_TMPDIR"))
@@ -68,7 +68,7 @@ impl Board {
         board.write("slot-a", &FACTORY.bytes);
         board.write("slot-b", vec![0xee; SLOT_SIZE]);
         board.make_environment(
-            &format!("bootcmd=run boot_$slot\n{WAY_BACK}slot=a\n"),
+            &format!("bootcmd=run boot_$slot\n{ALTBOOTCMD}slot=a\n"),
             ENV_SIZE,
             2,
         );
@@ -136,7 +136,7 @@ impl Board {
     }
 
     /// Sets `health.timeout` to zero, so that an unhealthy image fails its trial without a wait.
-    pub fn impatient(self) -> Self {
+    pub fn without_health_timeout(self) -> Self {
         self.configure(json!({"health": {"timeout": "0s"}}));
         self
     }
@@ -346,7 +346,7 @@ impl Board {
     }
 
     /// Returns the state of the slots in one line, such as `running a, next b; a good, b trial`.
-    pub fn summary(&self) -> String {
+    pub fn slot_states(&self) -> String {
         let status = self.status();
         let word = |path| status.pointer(path).unwrap().as_str().unwrap_or("none");
         let [running, next, a, b] =

@@ -187,14 +187,14 @@ impl Cluster {
     }
 
     /// Returns the condition of the OSUpgrade `december` that is true, in the form that
-    /// [`Self::verdict_in`] describes.
-    pub fn verdict(&self) -> String {
-        Self::verdict_in(&self.api.get(&format!("{UPGRADES}/december")))
+    /// [`Self::condition_in`] describes.
+    pub fn condition(&self) -> String {
+        Self::condition_in(&self.api.get(&format!("{UPGRADES}/december")))
     }
 
     /// Returns the condition of `upgrade` that is true, such as `Stalled/RolledBack: halted by
     /// ...`. The text is empty while the status still describes an earlier spec.
-    pub fn verdict_in(upgrade: &Value) -> String {
+    pub fn condition_in(upgrade: &Value) -> String {
         let conditions = upgrade["status"]["conditions"]
             .as_array()
             .into_iter()
@@ -228,7 +228,7 @@ impl Cluster {
 
     /// Returns every cordon and lock in one line, such as `node-1 cordoned, node-1 reboot-0
     /// failed`.
-    pub fn holdings(&self) -> String {
+    pub fn cordons_and_locks(&self) -> String {
         let cordoned = "/api/v1/nodes?fieldSelector=spec.unschedulable=true";
         let cordons = self.api.list(cordoned).unwrap().into_iter();
         let cordons = cordons.map(|node| format!("{} cordoned", node["metadata"]["name"]));
@@ -285,7 +285,7 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        self.servers.take().unwrap().give_back();
+        self.servers.take().unwrap().return_to_pool();
     }
 }
 

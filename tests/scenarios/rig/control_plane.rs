@@ -95,7 +95,7 @@ impl ControlPlane {
     }
 
     /// Empties the control plane and puts it in the pool, or stops it if it cannot be reused.
-    pub fn give_back(self) {
+    pub fn return_to_pool(self) {
         if !std::thread::panicking() && !self.is_spoiled.load(Relaxed) && self.restore() {
             IDLE.lock().unwrap().push(self);
         }

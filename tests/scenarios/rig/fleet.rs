@@ -61,7 +61,7 @@ impl Fleet {
             let life = move || member.live(&api, &is_over);
             fleet.threads.push(thread::spawn(life));
         }
-        fleet.repeat(|api| _ = pods::tend(api));
+        fleet.repeat(|api| _ = pods::advance(api));
         fleet
     }
 
@@ -148,12 +148,12 @@ impl Fleet {
         status["message"].as_str().unwrap().into()
     }
 
-    /// Waits for a [`Cluster::verdict`] that begins with `start`, and returns it.
+    /// Waits for a [`Cluster::condition`] that begins with `start`, and returns it.
     #[track_caller]
-    pub fn until_verdict(&self, start: &str) -> String {
+    pub fn until_condition(&self, start: &str) -> String {
         let mut verdict = String::new();
         self.until(start, |_| {
-            verdict = self.cluster.verdict();
+            verdict = self.cluster.condition();
             verdict.starts_with(start)
         });
         verdict
@@ -174,7 +174,7 @@ impl Fleet {
             self.until_phase(&member.name, "Completed");
             assert!(member.board.holds(&member.board.fw_printenv("slot"), image));
         }
-        assert_eq!(self.cluster.holdings(), "");
+        assert_eq!(self.cluster.cordons_and_locks(), "");
     }
 
     /// Returns the lines of the journal that contain `word`. The journal records, in order, what

@@ -18,7 +18,7 @@ impl Image {
     }
 
     /// Returns an image that boots, but on which the rig's health hook fails.
-    pub fn sick(version: &str) -> Self {
+    pub fn unhealthy(version: &str) -> Self {
         let mut image = Self::new(version);
         image.bytes[64..70].copy_from_slice(b"\nsick\n");
         image

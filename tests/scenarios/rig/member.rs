@@ -96,7 +96,7 @@ impl Member {
 
     /// Simulates a loss of power: slotup is killed, and the Node's Ready condition becomes
     /// `Unknown`, as the node controller would set it.
-    pub fn dies(&self, api: &Api) {
+    pub fn lose_power(&self, api: &Api) {
         self.is_on.store(false, Relaxed);
         super::eventually("it is off", || self.slotup.lock().unwrap().is_none());
         self.report(api, "Unknown").unwrap();
@@ -105,7 +105,7 @@ impl Member {
     /// Takes the member through a whole update: it runs slotup, boots the board, and runs slotup
     /// again. Use this while the member is switched off.
     #[track_caller]
-    pub fn updates(&self, api: &Api) {
+    pub fn update_by_hand(&self, api: &Api) {
         self.board.slotup(&["run"]).exits(0, "rebooting");
         self.boot(api);
         self.board.slotup(&["run"]).ok();

@@ -20,7 +20,9 @@ pub mod site;
 pub mod sweep;
 
 pub use api::Api;
-pub use board::{AT_ONCE, Board, ENV_SIZE, SLOT_SIZE, WAY_BACK, binary, released_binary};
+pub use board::{
+    ALTBOOTCMD, Board, ENV_SIZE, RUN_WITHOUT_WAITING, SLOT_SIZE, binary, released_binary,
+};
 pub use cluster::{Cluster, LOCKS, PROGRESS, Proxy, UPGRADES};
 pub use fleet::Fleet;
 pub use image::{Image, upgrade};

@@ -39,7 +39,7 @@ pub fn is_serving(pod: &Value) -> bool {
 
 /// Takes each pod one step further: it is scheduled, started or, if it is being deleted, removed. A
 /// pod does not start if the name of its image contains `absent`.
-pub fn tend(api: &Api) -> Option<()> {
+pub fn advance(api: &Api) -> Option<()> {
     let pods = api.list("/api/v1/pods")?;
     // Most scenarios have no pods, and listing them often would keep the apiserver busy.
     if pods.is_empty() {

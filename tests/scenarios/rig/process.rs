@@ -93,7 +93,7 @@ impl Running {
 
     /// Starts `command` without capturing its output, which goes wherever `command` sends it.
     #[track_caller]
-    pub fn as_it_is(command: &mut Command) -> Self {
+    pub fn start_uncaptured(command: &mut Command) -> Self {
         Self::spawn(command, [(); 2].map(|()| tempfile::tempfile().unwrap()))
     }
 

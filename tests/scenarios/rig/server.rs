@@ -62,6 +62,7 @@ impl Reply {
     /// else with the whole file.
     pub fn range(&mut self, file: &[u8], request: &Request) {
         let Some((start, last)) = request.range() else {
+            self.1.fetch_add(file.len(), Relaxed);
             return self.whole(200, file);
         };
         let end = last.map_or(file.len(), |last| file.len().min(last + 1));
@@ -197,7 +198,7 @@ impl Server {
             .count()
     }
 
-    /// Returns how many bytes [`Reply::range`] has sent in answer to requests with a `Range`.
+    /// Returns how many bytes [`Reply::range`] has sent.
     pub fn bytes_sent(&self) -> usize {
         self.sent.load(Relaxed)
     }

@@ -123,7 +123,7 @@ fn confirms_a_good_image_and_leaves_bad_ones(node: Node, unfinished: &str) {
     let uptime = board.text("confirmed");
     let seconds: u32 = uptime.split('.').next().unwrap().parse().unwrap();
     assert!(seconds >= 15, "{uptime}");
-    assert_eq!(board.summary(), "running b, next b; a good, b good");
+    assert_eq!(board.slot_states(), "running b, next b; a good, b good");
     drop(powered);
 
     // If the image fails its gates, slotup itself reboots the board.
@@ -131,7 +131,7 @@ fn confirms_a_good_image_and_leaves_bad_ones(node: Node, unfinished: &str) {
     board.hook("health.d/01-sick", "echo it is sick; exit 1");
     board.install(&Image::new("v1.32.2")).ok();
     node.power_on().reboots();
-    assert_eq!(board.summary(), "running a, next b; a bad, b good");
+    assert_eq!(board.slot_states(), "running a, next b; a bad, b good");
 
     // If slotup cannot start, its service reboots the board until U-Boot falls back.
     assert_eq!(board.boot(), "b");
@@ -139,7 +139,7 @@ fn confirms_a_good_image_and_leaves_bad_ones(node: Node, unfinished: &str) {
     board.install(&Image::new("v1.32.3")).ok();
     board.write("usr/sbin/slotup", "\x7fELF, cut short");
     node.power_on().reboots();
-    assert_eq!(board.summary(), "running a, next a; a trial, b good");
+    assert_eq!(board.slot_states(), "running a, next a; a trial, b good");
     assert_eq!(board.boot(), "b");
     assert!(!board.text("console").contains("failed to stop"));
 }
@@ -170,7 +170,7 @@ fn under_openrc_the_guard_ends_a_trial_that_hangs_before_the_service() {
     board.install(&Image::new("v1.32.1")).ok();
     node.power_on().reboots();
     assert!(!board.text("console").contains("Starting slotup"));
-    assert_eq!(board.summary(), "running b, next b; a good, b trial");
+    assert_eq!(board.slot_states(), "running b, next b; a good, b trial");
 }
 
 /// Shell code that replaces `slotup run` with a script that asks for a reboot and then takes three

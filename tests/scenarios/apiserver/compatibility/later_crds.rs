@@ -53,7 +53,7 @@ fn keys_of_a_later_crd_are_ignored() {
     cluster.boot(&board);
     board.slotup(&["run"]).ok();
     assert_eq!(
-        (cluster.phase(), cluster.holdings()),
+        (cluster.phase(), cluster.cordons_and_locks()),
         ("Completed".into(), "".into())
     );
 }

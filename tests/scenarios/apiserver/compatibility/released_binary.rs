@@ -13,9 +13,9 @@ fn runs_today(board: &Board) -> bool {
 
 #[test]
 fn the_release_falls_back_from_todays_binary_then_updates_to_it_and_can_be_returned_to() {
-    let board = Board::new().impatient();
+    let board = Board::new().without_health_timeout();
     board.as_released();
-    board.ask_for(&Image::sick("v1.32.1"));
+    board.ask_for(&Image::unhealthy("v1.32.1"));
     board.run().exits(0, "rebooting");
     assert!(!runs_today(&board) && board.boot() == "b" && runs_today(&board));
     board.run().exits(1, "failed its trial");
@@ -31,7 +31,7 @@ fn the_release_falls_back_from_todays_binary_then_updates_to_it_and_can_be_retur
     board.slotup(&["rollback"]).ok();
     assert!(board.boot() == "a" && !runs_today(&board));
     board.run().exits(1, "rolled back by hand");
-    assert_eq!(board.summary(), "running a, next a; a good, b bad");
+    assert_eq!(board.slot_states(), "running a, next a; a good, b bad");
 }
 
 #[test]
@@ -58,9 +58,12 @@ fn the_release_shares_a_cluster_and_todays_manifests_with_todays_binary() {
                 .for_each(|other| _ = other.board.slotup(&["hold", switch]).ok())
         };
         hold("on");
-        fleet.ask_for(&[Image::sick(&format!("v1.32.{}", round + 1))], json!({}));
+        fleet.ask_for(
+            &[Image::unhealthy(&format!("v1.32.{}", round + 1))],
+            json!({}),
+        );
         let held = format!("{canary} reboot-0 failed");
-        fleet.until(&held, |_| fleet.cluster.holdings() == held);
+        fleet.until(&held, |_| fleet.cluster.cordons_and_locks() == held);
         hold("off");
         for other in others.clone() {
             fleet.until_phase(&other.name, "Pending/RolloutHalted");

@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::local::stored_by_releases::{RELEASES, assert_holds, entries, restore};
+use crate::local::stored_by_releases::{RELEASES, assert_contains, entries, restore};
 use crate::rig::{Board, Cluster, Image, LOCKS, PROGRESS, UPGRADES};
 
 /// Creates the stored objects under today's CRDs, and checks that they lose nothing.
@@ -44,9 +44,9 @@ fn restore_cluster(release: &str, name: &str) -> (Board, Cluster) {
             created = api
                 .send("PATCH", &path, &json!({"status": object["status"]}))
                 .unwrap();
-            assert_holds(&created["status"], &object["status"], key);
+            assert_contains(&created["status"], &object["status"], key);
         }
-        assert_holds(&created["spec"], &object["spec"], key);
+        assert_contains(&created["spec"], &object["spec"], key);
         uids.push((uid(&object), uid(&created)));
     }
     let tag = |uid: &str| {
@@ -67,12 +67,15 @@ fn restore_cluster(release: &str, name: &str) -> (Board, Cluster) {
 fn an_update_that_a_release_began_is_finished_and_its_cordon_and_lock_are_released() {
     for release in RELEASES {
         let (board, cluster) = restore_cluster(release, "cluster-down");
-        assert_eq!(cluster.holdings(), "node-1 cordoned, node-1 reboot-0");
+        assert_eq!(
+            cluster.cordons_and_locks(),
+            "node-1 cordoned, node-1 reboot-0"
+        );
         board.overwrite("slot-b", 0, &Image::new("v1.32.1").bytes);
         cluster.boot(&board);
         board.slotup(&["run"]).exits(0, "up to date");
         assert_eq!(
-            (cluster.phase(), cluster.holdings()),
+            (cluster.phase(), cluster.cordons_and_locks()),
             ("Completed".into(), "".into())
         );
     }
@@ -84,6 +87,6 @@ fn a_rollout_that_a_release_halted_stays_halted() {
         let (board, cluster) = restore_cluster(release, "cluster-halted");
         board.untouched_by(|| board.slotup(&["run"]).exits(1, "is bad"));
         assert_eq!(cluster.phase(), "Failed/RolledBack");
-        assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+        assert_eq!(cluster.cordons_and_locks(), "node-1 reboot-0 failed");
     }
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::apiserver::kubeadm::order::fleet_with_kubeadm;
 use crate::rig::bootloader::Faults;
-use crate::rig::{AT_ONCE, Fleet, Image, Running, kubelet};
+use crate::rig::{Fleet, Image, RUN_WITHOUT_WAITING, Running, kubelet};
 
 fn kubeadm_config(version: &str) -> Value {
     let text = json!({
@@ -74,13 +74,19 @@ fn nodes_that_joined_from_a_newer_image_bring_the_cluster_along_without_a_reboot
             .slotup(&["run"])
             .exits(1, ": [ERROR ImagePull]: no such image")
     });
-    assert_eq!((cluster.holdings(), upgrades(&fleet).len()), ("".into(), 0));
+    assert_eq!(
+        (cluster.cordons_and_locks(), upgrades(&fleet).len()),
+        ("".into(), 0)
+    );
 
     fs::remove_file(board.path("refused")).unwrap();
     board.slotup(&["run"]).exits(0, "up to date");
     fleet.until_phase("node-1", "Completed");
     assert_eq!(upgrades(&fleet), ["cp-1 apply -y v1.32.0"]);
-    assert_eq!((cluster.holdings(), board.reboots()), ("".into(), 0));
+    assert_eq!(
+        (cluster.cordons_and_locks(), board.reboots()),
+        ("".into(), 0)
+    );
 }
 
 #[test]
@@ -89,7 +95,7 @@ fn a_worker_lets_a_selected_control_plane_go_first_unless_it_is_down() {
     let (image, worker) = ([Image::new("v1.32.1")], &fleet.members[1]);
     fleet.ask_for(&image, json!({"maxUnavailable": 2}));
     let waiting = "the control plane runs Kubernetes v1.32.0; waiting";
-    worker.board.slotup(&AT_ONCE).exits(75, waiting);
+    worker.board.slotup(&RUN_WITHOUT_WAITING).exits(75, waiting);
 
     let alone = json!({"matchExpressions": [{"key": "node-role.kubernetes.io/control-plane", "operator": "DoesNotExist"}]});
     fleet.cluster.edit_spec(json!({"nodeSelector": alone}));
@@ -97,15 +103,17 @@ fn a_worker_lets_a_selected_control_plane_go_first_unless_it_is_down() {
     worker.boot(&fleet.cluster.api);
     worker
         .board
-        .slotup(&AT_ONCE)
+        .slotup(&RUN_WITHOUT_WAITING)
         .exits(75, "but the control plane runs v1.32.0");
-    assert_eq!(fleet.cluster.holdings(), "");
+    assert_eq!(fleet.cluster.cordons_and_locks(), "");
 
     fleet.cluster.edit_spec(json!({"nodeSelector": null}));
     let down = &fleet.members[2];
     down.board.configure(json!({"health": {"timeout": "0s"}}));
     down.report(&fleet.cluster.api, "False").unwrap();
-    down.board.slotup(&AT_ONCE).exits(0, "rebooting");
+    down.board
+        .slotup(&RUN_WITHOUT_WAITING)
+        .exits(0, "rebooting");
     assert_eq!(fleet.journal("images pull"), [""; 0]);
 }
 
@@ -169,7 +177,7 @@ fn a_sites_arguments_reach_kubeadm_and_are_checked_while_a_rollback_is_possible(
 
     board.write("my patches/etcd.yaml", "");
     fleet.cluster.edit_spec(json!({"retryNonce": "2"}));
-    member.updates(api);
+    member.update_by_hand(api);
     assert!(fleet.journal("preflight -y")[0].ends_with("CreateJob --ignore-preflight-errors=Swap"));
     assert_eq!(
         upgrades(&fleet),
@@ -277,7 +285,7 @@ fn a_staged_image_that_a_load_error_has_booted_waits_for_its_turn_to_run_kubeadm
     };
     let (board, waiting) = (&worker.board, "the control plane runs");
     fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
-    board.slotup(&AT_ONCE).exits(75, waiting);
+    board.slotup(&RUN_WITHOUT_WAITING).exits(75, waiting);
     let a_fails = Faults {
         unloadable: "a",
         ..Faults::default()
@@ -286,7 +294,7 @@ fn a_staged_image_that_a_load_error_has_booted_waits_for_its_turn_to_run_kubeadm
     worker.report(&cluster.api, "True").unwrap();
     assert!(
         board
-            .slotup(&AT_ONCE)
+            .slotup(&RUN_WITHOUT_WAITING)
             .exits(75, waiting)
             .log()
             .contains("confirmed")
@@ -295,13 +303,15 @@ fn a_staged_image_that_a_load_error_has_booted_waits_for_its_turn_to_run_kubeadm
 
     control_plane.board.slotup(&["run"]).exits(0, "rebooting");
     cluster.apply(&kubeadm_config("v1.32.1"));
-    board.slotup(&AT_ONCE).exits(75, "waiting for a lock");
+    board
+        .slotup(&RUN_WITHOUT_WAITING)
+        .exits(75, "waiting for a lock");
     assert_eq!(upgrades(&fleet), [""; 0]);
     control_plane.boot(&cluster.api);
     control_plane.board.slotup(&["run"]).ok();
     board.slotup(&["run"]).exits(0, "up to date");
     assert_eq!(upgrades(&fleet), ["cp-1 node", "node-1 node"]);
-    assert_eq!(cluster.holdings(), "");
+    assert_eq!(cluster.cordons_and_locks(), "");
 }
 
 #[test]
@@ -313,7 +323,10 @@ fn a_kubelet_that_is_not_restarted_after_kubeadm_keeps_the_node_from_finishing()
     board
         .slotup(&["run"])
         .exits(1, "the kubelet was not restarted");
-    assert_eq!(cluster.holdings(), "cp-1 control-plane, cp-1 reboot-0");
+    assert_eq!(
+        cluster.cordons_and_locks(),
+        "cp-1 control-plane, cp-1 reboot-0"
+    );
     board.program("etc/init.d/S80kubelet", "true");
     board.slotup(&["run"]).exits(0, "up to date");
 }
@@ -334,7 +347,7 @@ fn after_kubeadm_a_failed_hook_counts_only_if_the_kubelets_process_is_still_ther
     board.hook("post-confirm.d/90-services", "rm -r $SLOTUP_ROOT/proc/77");
     let outcome = board.slotup(&["run"]).exits(0, "up to date");
     assert!(outcome.log().contains("10-notify failed"));
-    assert_eq!(fleet.cluster.holdings(), "");
+    assert_eq!(fleet.cluster.cordons_and_locks(), "");
 }
 
 #[test]
@@ -357,7 +370,9 @@ fn a_node_that_kubeadm_has_joined_does_not_skip_the_upgrade_if_its_image_lacks_k
     fleet.cluster.edit_spec(json!({"retryNonce": "2"}));
     board.slotup(&["run"]).exits(0, "rebooting");
     member.boot(api);
-    board.slotup(&AT_ONCE).exits(75, "this node has no kubeadm");
+    board
+        .slotup(&RUN_WITHOUT_WAITING)
+        .exits(75, "this node has no kubeadm");
     assert_eq!(fleet.cluster.phase_of("cp-1"), "Pending/VersionSkew");
     fleet.cluster.apply(&kubeadm_config("v1.32.1"));
     board.slotup(&["run"]).exits(0, "up to date");
@@ -400,11 +415,11 @@ fn a_new_retry_nonce_runs_kubeadm_again_on_a_node_that_it_has_broken() {
     member.boot(&cluster.api);
     board.slotup(&["run"]).exits(1, "does not work");
     board.write("config-map", "");
-    board.slotup(&AT_ONCE).exits(1, "does not work");
+    board.slotup(&RUN_WITHOUT_WAITING).exits(1, "does not work");
     assert_eq!(upgrades(&fleet), ["node-1 node"]);
 
     cluster.edit_spec(json!({"retryNonce": "2"}));
     board.slotup(&["run"]).exits(0, "up to date");
     assert_eq!(upgrades(&fleet), ["node-1 node"; 2]);
-    assert!(!cluster.holdings().contains("cordoned"));
+    assert!(!cluster.cordons_and_locks().contains("cordoned"));
 }

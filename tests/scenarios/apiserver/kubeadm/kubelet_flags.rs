@@ -11,7 +11,7 @@ fn line(flags: &str) -> String {
 }
 
 fn board_with(flags: &str) -> Board {
-    let board = Board::new().impatient();
+    let board = Board::new().without_health_timeout();
     board.configure(json!({"cluster": {"kubelet": kubelet::real()}}));
     board.write(FILE, line(flags));
     board
@@ -28,7 +28,7 @@ fn a_flag_that_the_new_kubelet_refuses_stays_removed_only_if_the_image_is_confir
         "health.d/00-note",
         &format!("cd $SLOTUP_ROOT; cp {FILE} seen"),
     );
-    board.install(&Image::sick("v1.32.1")).ok();
+    board.install(&Image::unhealthy("v1.32.1")).ok();
     board.boot();
     board.slotup(&["run"]).exits(1, "failed its trial");
     assert_eq!(

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::json;
 
-use crate::rig::{AT_ONCE, Fleet, Image};
+use crate::rig::{Fleet, Image, RUN_WITHOUT_WAITING};
 
 pub fn fleet_with_kubeadm(names: &[&str]) -> Fleet {
     let fleet = Fleet::of(names);
@@ -76,7 +76,7 @@ fn kubeadm_stays_pending_until_it_succeeds_even_after_a_console_confirm() {
         assert!(failed.log().contains("kubeadm: [preflight] Running\n"));
         fleet.until_phase("cp-1", "Failed/KubeadmFailed");
         let held = "cp-1 cordoned, cp-1 control-plane, cp-1 reboot-0";
-        assert_eq!(cluster.holdings(), held);
+        assert_eq!(cluster.cordons_and_locks(), held);
         member.boot(&cluster.api);
     }
     let worker = fleet.members[1].board.slotup(&["run", "--wait", "0s"]);
@@ -91,7 +91,7 @@ fn kubeadm_stays_pending_until_it_succeeds_even_after_a_console_confirm() {
     for _ in 0..2 {
         board.slotup(&["run"]).exits(0, "no OSUpgrade");
     }
-    assert_eq!(cluster.holdings(), "");
+    assert_eq!(cluster.cordons_and_locks(), "");
     let events = [
         "cp-1 kubeadm config images pull --kubernetes-version v1.33.0",
         "cp-1 kubeadm upgrade apply -y v1.33.0 --ignore-preflight-errors=CreateJob",
@@ -120,7 +120,7 @@ fn an_image_that_replaces_one_whose_kubeadm_failed_inherits_the_pending_upgrade_
     std::fs::remove_file(board.path("broken")).unwrap();
     board.slotup(&["run"]).exits(1, "is bad");
     assert_eq!(fleet.journal("upgrade"), ["node-1 kubeadm upgrade node"]);
-    assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+    assert_eq!(cluster.cordons_and_locks(), "node-1 reboot-0 failed");
 }
 
 #[test]
@@ -161,7 +161,7 @@ fn a_control_plane_that_cannot_start_a_pod_rolls_back_before_kubeadm_runs() {
     member.boot(&cluster.api);
     board.slotup(&["run"]).exits(0, "up to date");
     assert_eq!(
-        (fleet.journal("kubeadm"), cluster.holdings()),
+        (fleet.journal("kubeadm"), cluster.cordons_and_locks()),
         (before, "".into())
     );
 }
@@ -179,8 +179,8 @@ fn the_other_control_planes_are_checked_again_just_before_arming() {
         .unwrap();
     board.write("go", "");
     run.finish().exits(75, "control plane cp-2");
-    assert_eq!(board.summary(), "running a, next a; a good, b staged");
-    assert_eq!(fleet.cluster.holdings(), "");
+    assert_eq!(board.slot_states(), "running a, next a; a good, b staged");
+    assert_eq!(fleet.cluster.cordons_and_locks(), "");
 }
 
 #[test]
@@ -214,11 +214,11 @@ fn a_control_plane_enters_a_minor_only_if_no_node_would_be_left_too_far_behind()
         ),
     ] {
         set_kubelet(node, too_old);
-        board.slotup(&AT_ONCE).exits(75, words);
+        board.slotup(&RUN_WITHOUT_WAITING).exits(75, words);
         set_kubelet(node, old_enough);
     }
     // The label says that cp-2 has yet to run kubeadm, although its kubelet is at 1.33 already.
     cluster.admin("label node cp-2 monok8s.io/kubernetes=v1.32.0");
-    fleet.members[0].updates(&cluster.api);
+    fleet.members[0].update_by_hand(&cluster.api);
     assert_eq!(fleet.journal("upgrade apply").len(), 1);
 }

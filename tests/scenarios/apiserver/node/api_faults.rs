@@ -150,7 +150,7 @@ fn each_request_in_turn(is_carried_out: bool, image: fn(&str) -> Image, end: &st
         };
         let found = (
             cluster.phase(),
-            cluster.holdings(),
+            cluster.cordons_and_locks(),
             board.reboots() - reboots,
             server.downloads(),
         );
@@ -181,12 +181,12 @@ fn each_request_of_an_update_may_lose_its_answer() {
 
 #[test]
 fn each_request_of_a_rollback_may_fail() {
-    each_request_in_turn(false, Image::sick, "Failed/RolledBack");
+    each_request_in_turn(false, Image::unhealthy, "Failed/RolledBack");
 }
 
 #[test]
 fn each_request_of_a_rollback_may_lose_its_answer() {
-    each_request_in_turn(true, Image::sick, "Failed/RolledBack");
+    each_request_in_turn(true, Image::unhealthy, "Failed/RolledBack");
 }
 
 #[test]

@@ -30,7 +30,7 @@ fn a_cluster_goes_back_to_the_previous_image_with_its_server_gone() {
             .exits(0, "would verify and arm v1.32.1")
     });
     update();
-    assert_eq!(board.summary(), "running b, next b; a good, b good");
+    assert_eq!(board.slot_states(), "running b, next b; a good, b good");
     assert_eq!(cluster.status()["currentVersion"], json!("v1.32.1"));
     assert!(gone.requests().is_empty());
 }
@@ -60,7 +60,7 @@ fn not_even_a_cluster_admin_gets_an_unsigned_relabelled_or_foreign_image_written
         ("version", "v1.32.2".into(), "SignatureInvalid"),
         (
             "checksum",
-            Image::sick("v1.32.1").sha256().into(),
+            Image::unhealthy("v1.32.1").sha256().into(),
             "SignatureInvalid",
         ),
         ("size", 7.into(), "SignatureInvalid"),
@@ -80,7 +80,7 @@ fn not_even_a_cluster_admin_gets_an_unsigned_relabelled_or_foreign_image_written
 #[test]
 fn the_status_names_what_keeps_an_image_from_installing_the_next_update() {
     let (board, cluster, _server) = asked_for(&Image::new("v1.32.1"));
-    let board = board.impatient();
+    let board = board.without_health_timeout();
     let flaws: [(Flaw, &str); 2] = [
         (
             |b| b.configure(json!({"cluster": {"namespace": "other"}})),

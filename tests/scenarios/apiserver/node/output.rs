@@ -15,10 +15,10 @@ fn a_signal_in_a_drain_releases_the_cordon_and_the_lock() {
     let (_keyboard, terminal) = stopped_terminal();
     let run = spawn(&board, &["run"], &terminal);
     eventually("it holds both", || {
-        cluster.holdings() == "node-1 cordoned, node-1 reboot-0"
+        cluster.cordons_and_locks() == "node-1 cordoned, node-1 reboot-0"
     });
     run.terminate().exits(75, "");
-    assert_eq!(cluster.holdings(), "");
+    assert_eq!(cluster.cordons_and_locks(), "");
 }
 
 #[test]

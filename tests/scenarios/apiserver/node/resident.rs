@@ -26,7 +26,7 @@ fn run_watch_survives_a_late_kubeconfig_a_restart_and_a_rotated_certificate_and_
     cluster.apply(&upgrade(&[image.entry(&Server::of(image.zstd()).url("/"))]));
     eventually("it reboots", || board.reboots() == 1);
     run.terminate().ok();
-    assert_eq!(cluster.holdings(), "node-1 reboot-0");
+    assert_eq!(cluster.cordons_and_locks(), "node-1 reboot-0");
 
     cluster.boot(&board);
     let run = board.spawn(&["run", "--watch"]).until("up to date");
@@ -41,7 +41,10 @@ fn run_watch_survives_a_late_kubeconfig_a_restart_and_a_rotated_certificate_and_
         })
     });
     run.terminate().ok();
-    assert_eq!((cluster.holdings().as_str(), board.reboots()), ("", 1));
+    assert_eq!(
+        (cluster.cordons_and_locks().as_str(), board.reboots()),
+        ("", 1)
+    );
 }
 
 #[test]
@@ -86,7 +89,7 @@ fn outside_the_window_the_image_is_staged_without_a_lock_or_a_cordon() {
     let run = board.slotup(&["run", "--wait", "0s"]);
     run.exits(75, "waiting for the window");
     assert_eq!(cluster.phase(), "Pending/OutsideWindow");
-    assert_eq!(cluster.holdings(), "");
+    assert_eq!(cluster.cordons_and_locks(), "");
     assert_eq!(board.boot(), "a");
 
     let _run = board
@@ -111,5 +114,5 @@ fn without_a_cluster_run_watch_follows_a_file_and_the_hold() {
     board.ask_for(&Image::new("v1.32.2"));
     eventually("it reboots again", || board.reboots() == 2);
     run.terminate().ok();
-    assert_eq!(board.summary(), "running b, next a; a trial, b good");
+    assert_eq!(board.slot_states(), "running b, next a; a trial, b good");
 }

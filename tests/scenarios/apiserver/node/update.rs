@@ -53,7 +53,7 @@ fn a_good_update_ends_completed() {
 
     cluster.boot(&board);
     board.slotup(&["run"]).ok();
-    assert_eq!(board.summary(), "running b, next b; a good, b good");
+    assert_eq!(board.slot_states(), "running b, next b; a good, b good");
     let table = cluster.kubectl(&["get", "osup", "-A"]).ok().text();
     let row: Vec<_> = table.lines().nth(1).unwrap().split_whitespace().collect();
     assert_eq!(
@@ -81,8 +81,8 @@ fn a_good_update_ends_completed() {
 
 #[test]
 fn a_bad_image_ends_rolled_back_and_is_not_tried_again() {
-    let (board, cluster, server) = asked_for(&Image::sick("v1.32.1"));
-    let board = board.impatient();
+    let (board, cluster, server) = asked_for(&Image::unhealthy("v1.32.1"));
+    let board = board.without_health_timeout();
     board.slotup(&["run"]).ok();
     cluster.boot(&board);
     board.slotup(&["run"]).exits(1, "failed its trial");
@@ -261,7 +261,9 @@ fn the_update_goes_on_while_the_apiserver_is_down_and_a_brief_outage_fails_no_tr
     eventually("the write is reported", || cluster.phase() == "Writing");
     cluster.script("stop-apiserver", &[]);
     gate.wait();
-    eventually("the slot is staged", || board.summary().ends_with("staged"));
+    eventually("the slot is staged", || {
+        board.slot_states().ends_with("staged")
+    });
     assert!(board.holds("b", &image));
     // The node needs the apiserver again to take its lock before it reboots.
     cluster.script("start-apiserver", &[]);
@@ -376,7 +378,7 @@ fn a_pause_or_hold_at_the_last_moment_still_counts() {
     cluster.edit_spec(json!({"paused": true}));
     board.write("go", "");
     run.finish().exits(0, "paused");
-    assert_eq!(board.summary(), "running a, next a; a good, b staged");
+    assert_eq!(board.slot_states(), "running a, next a; a good, b staged");
 
     cluster.edit_spec(json!({"paused": false}));
     board.slotup(&["run", "--no-reboot"]).exits(0, "armed");

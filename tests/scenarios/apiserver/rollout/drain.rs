@@ -38,14 +38,20 @@ fn a_drain_skips_and_refuses_what_kubectl_drain_does() {
         board.slotup(&["run"]).exits(75, &words);
         board.untouched_by(|| board.slotup(&["run", "--dry-run"]).exits(75, &words));
         assert_eq!(
-            (cluster.holdings().as_str(), pod_names(&fleet).len()),
+            (
+                cluster.cordons_and_locks().as_str(),
+                pod_names(&fleet).len()
+            ),
             ("", 4)
         );
     }
     cluster.edit_spec(json!({"drain": {"deleteEmptyDirData": true}}));
     board.slotup(&["run"]).exits(0, "rebooting");
     assert_eq!(pod_names(&fleet), ["agent", "mirror", "other"]);
-    assert_eq!(cluster.holdings(), "node-1 cordoned, node-1 reboot-0");
+    assert_eq!(
+        cluster.cordons_and_locks(),
+        "node-1 cordoned, node-1 reboot-0"
+    );
 }
 
 /// Returns a fleet of two nodes that are asked to update. Each has a pod whose disruption budget
@@ -65,7 +71,10 @@ fn start_draining(fleet: &Fleet, arguments: &[&str]) -> Running {
         .board
         .spawn(arguments)
         .until("cannot evict");
-    assert_eq!(fleet.cluster.holdings(), "node-1 cordoned, node-1 reboot-0");
+    assert_eq!(
+        fleet.cluster.cordons_and_locks(),
+        "node-1 cordoned, node-1 reboot-0"
+    );
     run
 }
 
@@ -77,7 +86,10 @@ fn a_budget_that_never_allows_the_eviction_is_named_and_repeats_fold_into_one_ev
     for _ in 0..3 {
         board.slotup(&["run"]).exits(75, "disruption budget web");
         assert_eq!(
-            (cluster.holdings().as_str(), board.summary().as_str()),
+            (
+                cluster.cordons_and_locks().as_str(),
+                board.slot_states().as_str()
+            ),
             ("", STAGED)
         );
     }
@@ -97,20 +109,24 @@ fn a_budget_that_never_allows_the_eviction_is_named_and_repeats_fold_into_one_ev
     // The only node of a cluster is not drained, since its pods have nowhere to go.
     cluster.kubectl(&["delete", "node", "node-2"]).ok();
     board.slotup(&["run"]).exits(0, "rebooting");
-    assert_eq!(cluster.holdings(), "node-1 reboot-0");
+    assert_eq!(cluster.cordons_and_locks(), "node-1 reboot-0");
 }
 
 #[test]
 fn a_cancelled_drain_always_releases_the_cordon_and_the_lock() {
     let fleet = blocked_fleet();
     let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
-    let until_released = || fleet.until("all is released", |_| cluster.holdings().is_empty());
+    let until_released = || {
+        fleet.until("all is released", |_| {
+            cluster.cordons_and_locks().is_empty()
+        })
+    };
     start_draining(&fleet, &["run"])
         .terminate()
         .exits(75, "signal");
-    assert_eq!(cluster.holdings(), "");
+    assert_eq!(cluster.cordons_and_locks(), "");
     start_draining(&fleet, &["run", "--watch"]).terminate().ok();
-    assert_eq!(cluster.holdings(), "");
+    assert_eq!(cluster.cordons_and_locks(), "");
 
     let edit = |spec: Value| cluster.edit_spec(spec);
     let cancellations: [&dyn Fn(); 4] = [
@@ -124,7 +140,7 @@ fn a_cancelled_drain_always_releases_the_cordon_and_the_lock() {
         let _run = start_draining(&fleet, &["run", "--watch"]);
         cancel();
         until_released();
-        assert_eq!(board.summary(), STAGED);
+        assert_eq!(board.slot_states(), STAGED);
         board.slotup(&["hold", "off"]).ok();
     }
 }
@@ -146,7 +162,7 @@ fn what_cannot_be_released_is_named_and_the_next_pass_releases_it() {
     cluster.script("start-apiserver", &[]);
     cluster.edit_spec(json!({"paused": true}));
     board.slotup(&["run"]).exits(0, "paused");
-    assert_eq!(cluster.holdings(), "");
+    assert_eq!(cluster.cordons_and_locks(), "");
 }
 
 #[test]
@@ -193,7 +209,10 @@ fn a_pause_just_after_the_lock_is_taken_is_noticed_even_with_no_watch() {
     });
     board.slotup(&["run"]).exits(0, "paused");
     assert_eq!(
-        (cluster.holdings().as_str(), board.summary().as_str()),
+        (
+            cluster.cordons_and_locks().as_str(),
+            board.slot_states().as_str()
+        ),
         ("", STAGED)
     );
 }
@@ -282,7 +301,10 @@ fn the_node_is_empty_and_its_volumes_released_when_it_arms() {
     board.write("go", "");
     run.finish().exits(0, "rebooting");
     assert_eq!(pod_names(&fleet), ["agent"]);
-    assert_eq!(cluster.holdings(), "node-1 cordoned, node-1 reboot-0");
+    assert_eq!(
+        cluster.cordons_and_locks(),
+        "node-1 cordoned, node-1 reboot-0"
+    );
 }
 
 #[test]
@@ -321,5 +343,5 @@ fn pinned_pods_block_the_drain_if_their_budget_never_lets_all_of_them_go() {
     );
     let board = &fleet.members[0].board;
     let run = board.slotup(&["run"]).exits(75, "the drain is not done");
-    assert!(run.log().contains("evicted pod") && board.summary() == STAGED);
+    assert!(run.log().contains("evicted pod") && board.slot_states() == STAGED);
 }

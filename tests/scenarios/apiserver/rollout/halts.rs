@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
 
-use crate::rig::{AT_ONCE, Fleet, Image, Member, Server};
+use crate::rig::{Fleet, Image, Member, RUN_WITHOUT_WAITING, Server};
 
 const HALTED: &str = "holds the failed lock";
 
@@ -20,8 +20,8 @@ fn nothing_that_is_done_to_the_failed_node_lifts_the_halt() {
     let fleet = Fleet::of(&["node-1", "node-2", "node-3"]);
     let (cluster, failed, next) = (&fleet.cluster, &fleet.members[0], &fleet.members[1].board);
     let is_halted = || {
-        next.untouched_by(|| next.slotup(&AT_ONCE).exits(75, HALTED));
-        assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+        next.untouched_by(|| next.slotup(&RUN_WITHOUT_WAITING).exits(75, HALTED));
+        assert_eq!(cluster.cordons_and_locks(), "node-1 reboot-0 failed");
     };
     fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
     // The record of the failure is overwritten before the cluster has heard of it.
@@ -45,12 +45,12 @@ fn nothing_that_is_done_to_the_failed_node_lifts_the_halt() {
     // After a retry the other nodes go on without the deleted one. One of them has to be the
     // canary.
     cluster.edit_spec(json!({"retryNonce": "2", "maxUnavailable": 2}));
-    next.slotup(&AT_ONCE).exits(0, "rebooting");
-    let third = fleet.members[2].board.slotup(&AT_ONCE);
+    next.slotup(&RUN_WITHOUT_WAITING).exits(0, "rebooting");
+    let third = fleet.members[2].board.slotup(&RUN_WITHOUT_WAITING);
     third.exits(75, "one node to complete this image");
     cluster.admin("delete osupgrade december");
     fleet.until("the halt goes with its OSUpgrade", |_| {
-        cluster.holdings() == "node-2 cordoned, node-2 reboot-1"
+        cluster.cordons_and_locks() == "node-2 cordoned, node-2 reboot-1"
     });
 }
 
@@ -60,16 +60,16 @@ fn a_rollback_by_hand_from_a_completed_image_halts_it_until_an_admin_says_otherw
     let (cluster, [first, second, third]) =
         (&fleet.cluster, [0, 1, 2].map(|at| &fleet.members[at]));
     fleet.ask_for(&[Image::new("v1.32.1")], json!({"maxUnavailable": 2}));
-    first.updates(&cluster.api);
+    first.update_by_hand(&cluster.api);
     first.board.slotup(&["rollback", "--reboot"]).ok();
-    second.board.slotup(&AT_ONCE).exits(75, HALTED);
+    second.board.slotup(&RUN_WITHOUT_WAITING).exits(75, HALTED);
     first.boot(&cluster.api);
     first.board.slotup(&["run"]).exits(1, "rolled back by hand");
-    assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+    assert_eq!(cluster.cordons_and_locks(), "node-1 reboot-0 failed");
 
     cluster.admin("delete osupgradelock reboot-0");
     first.board.slotup(&["run"]).exits(1, "rolled back by hand");
-    second.updates(&cluster.api);
+    second.update_by_hand(&cluster.api);
 
     // A rollback also works while the apiserver is down. The node reports the halt afterwards.
     cluster.script("stop-apiserver", &[]);
@@ -80,7 +80,7 @@ fn a_rollback_by_hand_from_a_completed_image_halts_it_until_an_admin_says_otherw
         .board
         .slotup(&["run"])
         .exits(1, "rolled back by hand");
-    third.board.slotup(&AT_ONCE).exits(75, HALTED);
+    third.board.slotup(&RUN_WITHOUT_WAITING).exits(75, HALTED);
 }
 
 #[test]
@@ -101,7 +101,7 @@ fn once_the_catalog_blocks_an_image_that_failed_on_the_second_node_the_rest_take
         json!({"version": "stable", "catalog": {"url": catalog.url("/")}}),
     );
     let (api, failed) = (&fleet.cluster.api, &fleet.members[1]);
-    fleet.members[0].updates(api);
+    fleet.members[0].update_by_hand(api);
     failed.board.slotup(&["run"]).exits(0, "rebooting");
     let waiting = [2, 3].map(|at| {
         let run = fleet.members[at].board.spawn(&["run", "--wait", "4m"]);
@@ -112,7 +112,7 @@ fn once_the_catalog_blocks_an_image_that_failed_on_the_second_node_the_rest_take
     let waiting = waiting.map(|run| run.until(HALTED));
 
     *text.lock().unwrap() = json!({"stable": "v1.32.2", "blocked": ["v1.32.1"], "images": entries});
-    failed.updates(api);
+    failed.update_by_hand(api);
     let mut left: Vec<_> = fleet.members[2..].iter().zip(waiting).collect();
     fleet.until("both have the corrected image", |_| {
         for (member, _) in left.extract_if(.., |(member, _)| member.board.reboots() > 0) {
@@ -139,7 +139,7 @@ fn a_node_that_stops_working_after_its_trial_is_not_completed_and_halts_the_imag
         board.slotup(&["run"]).exits(1, "health hook works failed");
         assert_eq!(cluster.phase(), "Failed/Unhealthy");
         assert_eq!(
-            cluster.holdings(),
+            cluster.cordons_and_locks(),
             "node-1 cordoned, node-1 reboot-0 failed"
         );
     }
@@ -149,8 +149,11 @@ fn a_node_that_stops_working_after_its_trial_is_not_completed_and_halts_the_imag
 
     member.report(&cluster.api, "True").unwrap();
     board.slotup(&["run"]).exits(0, "up to date");
-    assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
-    fleet.members[1].board.slotup(&AT_ONCE).exits(75, HALTED);
+    assert_eq!(cluster.cordons_and_locks(), "node-1 reboot-0 failed");
+    fleet.members[1]
+        .board
+        .slotup(&RUN_WITHOUT_WAITING)
+        .exits(75, HALTED);
 }
 
 #[test]
@@ -159,18 +162,18 @@ fn an_unhealthy_node_that_is_rolled_back_by_hand_stays_cordoned_until_it_has_reb
     let (cluster, member) = (&fleet.cluster, &fleet.members[0]);
     let board = &member.board;
     board.configure(json!({"health": {"timeout": "0s"}}));
-    fleet.ask_for(&[Image::sick("v1.32.1")], json!({}));
+    fleet.ask_for(&[Image::unhealthy("v1.32.1")], json!({}));
     board.slotup(&["run"]).exits(0, "rebooting");
     member.boot(&cluster.api);
     board.slotup(&["confirm"]).ok();
     board.slotup(&["run"]).exits(1, "does not work");
 
     board.slotup(&["rollback"]).ok();
-    board.slotup(&AT_ONCE).exits(0, "is armed");
-    assert!(cluster.holdings().contains("cordoned"));
+    board.slotup(&RUN_WITHOUT_WAITING).exits(0, "is armed");
+    assert!(cluster.cordons_and_locks().contains("cordoned"));
     member.boot(&cluster.api);
-    _ = board.slotup(&AT_ONCE);
-    assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+    _ = board.slotup(&RUN_WITHOUT_WAITING);
+    assert_eq!(cluster.cordons_and_locks(), "node-1 reboot-0 failed");
 }
 
 #[test]
@@ -194,7 +197,10 @@ fn a_node_that_was_healthy_when_it_took_its_lock_halts_the_image() {
     run.finish().exits(0, "rebooting");
     (0..4).for_each(|_| member.boot(&cluster.api));
     member.board.slotup(&["run"]).exits(1, "is bad");
-    fleet.members[1].board.slotup(&AT_ONCE).exits(75, HALTED);
+    fleet.members[1]
+        .board
+        .slotup(&RUN_WITHOUT_WAITING)
+        .exits(75, HALTED);
 }
 
 #[test]
@@ -214,15 +220,15 @@ fn neither_a_typo_nor_a_dead_catalog_lifts_a_halt_or_keeps_a_newer_upgrade_from_
     ] {
         cluster.edit_spec(spec);
         member.board.slotup(&["run"]).exits(status, "");
-        assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+        assert_eq!(cluster.cordons_and_locks(), "node-1 reboot-0 failed");
     }
 
     let fixed = Image::new("v1.32.2");
     let mut newer = crate::rig::upgrade(&[fixed.entry(&Server::of(fixed.zstd()).url("/"))]);
     newer["metadata"]["name"] = "january".into();
     cluster.apply(&newer);
-    member.updates(&cluster.api);
-    assert_eq!(cluster.holdings(), "");
+    member.update_by_hand(&cluster.api);
+    assert_eq!(cluster.cordons_and_locks(), "");
 }
 
 #[test]
@@ -237,15 +243,18 @@ fn a_dry_run_says_that_the_node_would_wait_and_writes_nothing() {
             .untouched_by(|| second.board.slotup(&["run", "--dry-run"]))
     };
     first.board.configure(json!({"health": {"timeout": "0s"}}));
-    fleet.ask_for(&[Image::sick("v1.32.1")], json!({}));
+    fleet.ask_for(&[Image::unhealthy("v1.32.1")], json!({}));
     first.board.slotup(&["run"]).exits(0, "rebooting");
     dry_run().exits(0, "would install");
     for _ in ["the trial", "the fallback"] {
         first.boot(&cluster.api);
         first.board.slotup(&["run"]).exits(1, "");
     }
-    let before = (cluster.get("node", "node-2"), cluster.holdings());
+    let before = (cluster.get("node", "node-2"), cluster.cordons_and_locks());
     dry_run().exits(75, "would wait: waiting for node-1, which rolled back");
-    assert_eq!((cluster.get("node", "node-2"), cluster.holdings()), before);
+    assert_eq!(
+        (cluster.get("node", "node-2"), cluster.cordons_and_locks()),
+        before
+    );
     assert!(cluster.status_of("node-2").is_null());
 }

@@ -57,7 +57,7 @@ fn two_upgrades_that_would_undo_each_other_cause_one_reboot() {
 #[test]
 fn a_catalog_that_alternates_between_two_answers_drains_nothing_and_is_left_for_later() {
     let fleet = Fleet::of(&["node-1", "node-2"]);
-    let images = [Image::new("v1.32.1"), Image::sick("v1.32.1")];
+    let images = [Image::new("v1.32.1"), Image::unhealthy("v1.32.1")];
     let entries = images
         .each_ref()
         .map(|image| image.entry(&Server::of(image.zstd()).url("/")));
@@ -112,7 +112,9 @@ fn an_idle_node_repairs_its_own_objects_and_leaves_the_status_of_an_older_upgrad
     for disturb in disturbances {
         disturb();
         fleet.until("all is as it was", |_| {
-            labels() == before && cluster.holdings().is_empty() && cluster.phase() == "Completed"
+            labels() == before
+                && cluster.cordons_and_locks().is_empty()
+                && cluster.phase() == "Completed"
         });
     }
 

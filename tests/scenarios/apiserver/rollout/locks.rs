@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use serde_json::json;
 
 use crate::rig::{
-    AT_ONCE, Board, Fleet, Image, LOCKS, Outcome, PROGRESS, Server, eventually, upgrade,
+    Board, Fleet, Image, LOCKS, Outcome, PROGRESS, RUN_WITHOUT_WAITING, Server, eventually, upgrade,
 };
 
 #[test]
@@ -36,7 +36,10 @@ fn killed_between_any_two_clean_up_steps_our_cordon_goes_and_an_admins_stays() {
         cluster.admin(before);
         fleet.ask_for(&[Image::new(version)], json!({}));
         board.slotup(&["run"]).exits(0, "rebooting");
-        assert_eq!(cluster.holdings(), "node-1 cordoned, node-1 reboot-0");
+        assert_eq!(
+            cluster.cordons_and_locks(),
+            "node-1 cordoned, node-1 reboot-0"
+        );
         cluster.admin(after);
         member.boot(&cluster.api);
         stalls_after_step.store(true, Relaxed);
@@ -45,9 +48,9 @@ fn killed_between_any_two_clean_up_steps_our_cordon_goes_and_an_admins_stays() {
             eventually("a step is taken", || has_taken_step.swap(false, Relaxed));
         }
         stalls_after_step.store(false, Relaxed);
-        assert_eq!(cluster.holdings(), left);
+        assert_eq!(cluster.cordons_and_locks(), left);
         board.slotup(&["run"]).exits(0, "up to date");
-        assert_eq!(cluster.holdings(), left);
+        assert_eq!(cluster.cordons_and_locks(), left);
     }
 }
 
@@ -64,20 +67,25 @@ fn a_lock_outlives_its_upgrade_but_not_its_node_and_a_reimaged_node_clears_its_o
         api.list(PROGRESS) == Some(vec![])
     });
     fleet.ask_for(&image, json!({}));
-    second.slotup(&AT_ONCE).exits(75, "reboot-0 with node-1");
+    second
+        .slotup(&RUN_WITHOUT_WAITING)
+        .exits(75, "reboot-0 with node-1");
 
     let waiting = second.spawn(&["run"]).until("waiting for a lock");
     cluster.kubectl(&["delete", "node", "node-1"]).ok();
     waiting.finish().exits(0, "rebooting");
-    assert_eq!(cluster.holdings(), "node-2 cordoned, node-2 reboot-0");
+    assert_eq!(
+        cluster.cordons_and_locks(),
+        "node-2 cordoned, node-2 reboot-0"
+    );
 
     let reimaged = Board::new();
     let kubeconfig = "etc/kubernetes/kubelet.conf";
     reimaged.write(kubeconfig, second.read(kubeconfig));
     reimaged.slotup(&["hold", "on"]).ok();
     reimaged.slotup(&["run"]).exits(0, "on hold");
-    assert_eq!(cluster.holdings(), "");
-    third.slotup(&AT_ONCE).exits(0, "rebooting");
+    assert_eq!(cluster.cordons_and_locks(), "");
+    third.slotup(&RUN_WITHOUT_WAITING).exits(0, "rebooting");
 }
 
 #[test]
@@ -89,13 +97,13 @@ fn a_failed_lock_goes_with_a_new_nonce_or_with_its_upgrade() {
         // The image uses up its boots without ever starting slotup, so U-Boot falls back.
         (0..4).for_each(|_| member.boot(&cluster.api));
         member.board.slotup(&["run"]).exits(1, "is bad");
-        assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+        assert_eq!(cluster.cordons_and_locks(), "node-1 reboot-0 failed");
     };
     fleet.ask_for(&[Image::new("v1.32.1")], json!({"maxUnavailable": 2}));
     fails();
     fleet.members[1]
         .board
-        .slotup(&AT_ONCE)
+        .slotup(&RUN_WITHOUT_WAITING)
         .exits(75, "node-1, which rolled back");
 
     // The halt stays if the OSUpgrade is paused or deselects the node, or if another one takes the
@@ -109,28 +117,28 @@ fn a_failed_lock_goes_with_a_new_nonce_or_with_its_upgrade() {
     for spec in [json!({"paused": true}), json!({"nodeSelector": others})] {
         cluster.edit_spec(spec);
         _ = member.board.slotup(&["run"]);
-        assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+        assert_eq!(cluster.cordons_and_locks(), "node-1 reboot-0 failed");
     }
     relabel("ring=none");
     member.board.slotup(&["run"]).exits(0, "up to date");
-    assert_eq!(cluster.holdings(), "node-1 reboot-0 failed");
+    assert_eq!(cluster.cordons_and_locks(), "node-1 reboot-0 failed");
     relabel("ring-");
     cluster.edit_spec(json!({"nodeSelector": null, "retryNonce": "2"}));
     member.board.slotup(&["run"]).exits(0, "paused");
-    assert_eq!(cluster.holdings(), "");
+    assert_eq!(cluster.cordons_and_locks(), "");
 
     cluster.edit_spec(json!({"paused": false}));
     fails();
     cluster.kubectl(&["delete", "osupgrade", "december"]).ok();
     member.board.slotup(&["run"]).exits(0, "no OSUpgrade");
-    assert_eq!(cluster.holdings(), "");
+    assert_eq!(cluster.cordons_and_locks(), "");
 }
 
 #[test]
 fn a_waiting_node_does_not_boot_an_image_that_the_catalog_has_withdrawn() {
     let fleet = Fleet::of(&["node-1", "node-2"]);
     let (cluster, first, second) = (&fleet.cluster, &fleet.members[0], &fleet.members[1].board);
-    let images = [Image::sick("v1.32.1"), Image::new("v1.32.1")];
+    let images = [Image::unhealthy("v1.32.1"), Image::new("v1.32.1")];
     let entry = |image: &Image| image.entry(&Server::of(image.zstd()).url("/"));
     let (entries, is_corrected) = (
         images.each_ref().map(entry),
@@ -158,7 +166,7 @@ fn a_waiting_node_does_not_boot_an_image_that_the_catalog_has_withdrawn() {
     fleet.members[1].boot(&cluster.api);
     let run = second.spawn(&["run"]).until("lingering");
     run.terminate().exits(75, "signal");
-    assert_eq!(cluster.holdings(), "");
+    assert_eq!(cluster.cordons_and_locks(), "");
 }
 
 #[test]
@@ -189,6 +197,7 @@ fn a_node_may_not_write_anothers_lock_or_progress() {
         (forge("reboot-1", lock.clone(), "node-1"), "only its own"),
         (forge("reboot-2", lock, "node-2"), "its holder's Node alone"),
         (forge("december-node-3", progress, "node-2"), "is named"),
+        (status.into(), "only its own"),
         (status.replace("--subresource=status ", ""), "only its own"),
         (
             r#"patch osup december-node-1 --type=merge -p {"spec":{"nodeName":"node-2"}}"#.into(),

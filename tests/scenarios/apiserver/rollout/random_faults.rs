@@ -73,7 +73,7 @@ impl Scenario {
                 .map(|member| cluster.phase_of(&member.name))
                 .collect();
             phases.retain(|phase| !matches!(&**phase, "Pending/RolloutHalted" | "Completed"));
-            phases == ["Failed/RolledBack"] && !cluster.holdings().contains("cordoned")
+            phases == ["Failed/RolledBack"] && !cluster.cordons_and_locks().contains("cordoned")
         });
     }
 
@@ -97,7 +97,7 @@ impl Scenario {
         self.ask_for(image);
         self.disturb(4);
         self.fleet.until("the others are done", |_| {
-            self.boots(image) == 4 && !self.fleet.cluster.holdings().contains("cordoned")
+            self.boots(image) == 4 && !self.fleet.cluster.cordons_and_locks().contains("cordoned")
         });
         assert_eq!(cordons.most(), MAX_UNAVAILABLE - 1);
         down.report(&api, "True").unwrap();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::rig::{AT_ONCE, Fleet, Image, Member, PROGRESS, kubelet};
+use crate::rig::{Fleet, Image, Member, PROGRESS, RUN_WITHOUT_WAITING, kubelet};
 
 const NAMES: [&str; 4] = ["node-1", "node-2", "node-3", "node-4"];
 
@@ -15,7 +15,7 @@ fn canary_of<'a>(fleet: &'a Fleet, image: &Image) -> &'a Member {
     let spec = json!({"maxUnavailable": 3, "soak": {"canary": "1h", "others": "1s"}});
     fleet.ask_for(std::slice::from_ref(image), spec);
     fleet.switch_on();
-    let verdict = fleet.until_verdict("Reconciling/Soaking");
+    let verdict = fleet.until_condition("Reconciling/Soaking");
     let canary = fleet.member(verdict.split(' ').nth(1).unwrap());
     assert!(
         fleet
@@ -24,7 +24,7 @@ fn canary_of<'a>(fleet: &'a Fleet, image: &Image) -> &'a Member {
     );
     others_say(fleet, canary, "Pending/WaitingForCanary");
     assert_eq!(
-        fleet.cluster.holdings(),
+        fleet.cluster.cordons_and_locks(),
         format!("{} reboot-0", canary.name)
     );
     canary
@@ -65,17 +65,20 @@ fn a_canary_that_dies_in_its_soak_halts_the_rollout_although_three_nodes_may_be_
     let canary = canary_of(&fleet, &image);
     let name = &canary.name;
 
-    canary.dies(api);
-    fleet.until_verdict(&format!(
+    canary.lose_power(api);
+    fleet.until_condition(&format!(
         "Stalled/NodeLost: waiting for {name}, which has stopped being Ready"
     ));
     canary.boot(api);
     canary.is_on.store(true, Relaxed);
-    fleet.until_verdict(&format!(
+    fleet.until_condition(&format!(
         "Stalled/SoakFailed: halted by {name}: the node rebooted unasked"
     ));
     others_say(&fleet, canary, "Pending/RolloutHalted");
-    assert_eq!(cluster.holdings(), format!("{name} reboot-0 failed"));
+    assert_eq!(
+        cluster.cordons_and_locks(),
+        format!("{name} reboot-0 failed")
+    );
     assert_eq!(
         cluster.summary()["nodes"],
         json!({"selected": 4, "updated": 0, "failed": 1})
@@ -91,7 +94,7 @@ fn a_canary_that_dies_in_its_soak_halts_the_rollout_although_three_nodes_may_be_
     );
     cluster.edit_spec(json!({"soak": {"canary": "1s"}}));
     fleet.completes(&image);
-    fleet.until_verdict("Ready/Finished: 4 of 4");
+    fleet.until_condition("Ready/Finished: 4 of 4");
     let soaks = |words| {
         fleet
             .members
@@ -111,7 +114,7 @@ fn one_failure_of_a_hook_halts_the_image_and_a_corrected_one_goes_on() {
         "health.d/20-once",
         "mkdir $SLOTUP_ROOT/failed 2>/dev/null || exit 0; echo no uplink; exit 1",
     );
-    let verdict = fleet.until_verdict("Stalled/SoakFailed");
+    let verdict = fleet.until_condition("Stalled/SoakFailed");
     assert!(
         verdict.contains(&canary.name) && verdict.contains("no uplink"),
         "{verdict}"
@@ -144,7 +147,7 @@ fn a_node_that_stops_being_ready_fails_its_soak() {
     member.report(&fleet.cluster.api, "False");
     run.finish()
         .exits(1, "has failed in its soak: Node node-1 is not Ready");
-    assert_eq!(fleet.cluster.holdings(), "node-1 reboot-0 failed");
+    assert_eq!(fleet.cluster.cordons_and_locks(), "node-1 reboot-0 failed");
 }
 
 #[test]
@@ -153,17 +156,19 @@ fn a_soak_survives_restarts_of_slotup_and_the_apiserver_and_ends_if_another_imag
     let (cluster, board) = (&fleet.cluster, &fleet.members[0].board);
     let soaks = || {
         assert_eq!(
-            (cluster.phase(), cluster.holdings()),
+            (cluster.phase(), cluster.cordons_and_locks()),
             ("Soaking".into(), "node-1 reboot-0".into())
         )
     };
-    board.slotup(&AT_ONCE).exits(75, "the next `run` goes on");
+    board
+        .slotup(&RUN_WITHOUT_WAITING)
+        .exits(75, "the next `run` goes on");
     board
         .slotup(&["run", "--dry-run"])
         .exits(0, "would go on with its soak");
     soaks();
     assert_eq!(
-        cluster.verdict(),
+        cluster.condition(),
         "Reconciling/Soaking: node-1 is soaking v1.32.1"
     );
     board
@@ -196,7 +201,7 @@ fn a_soak_takes_its_whole_time_and_starts_a_pause_pod_at_the_end() {
     let (member, start) = (&fleet.members[0], Instant::now());
     kubelet::start(&fleet, member);
     member.board.slotup(&["run"]).exits(0, "up to date");
-    assert!(start.elapsed().as_secs() >= 6 && fleet.cluster.holdings().is_empty());
+    assert!(start.elapsed().as_secs() >= 6 && fleet.cluster.cordons_and_locks().is_empty());
 
     fleet.ask_for(&[Image::new("v1.32.2")], json!({"soak": {"canary": "1h"}}));
     member.board.slotup(&["run"]).exits(0, "rebooting");
@@ -233,10 +238,10 @@ fn a_node_that_was_not_ready_between_two_runs_fails_its_soak() {
         ("2027-01-01T00:05:00Z", 1, "has been NotReady"),
     ] {
         ready_since(time);
-        board.slotup(&AT_ONCE).exits(status, words);
+        board.slotup(&RUN_WITHOUT_WAITING).exits(status, words);
         std::thread::sleep(Duration::from_secs(if status == 75 { 11 } else { 0 }));
     }
-    assert_eq!(fleet.cluster.holdings(), "node-1 reboot-0 failed");
+    assert_eq!(fleet.cluster.cordons_and_locks(), "node-1 reboot-0 failed");
 }
 
 #[test]
@@ -262,7 +267,7 @@ fn neither_a_soak_that_was_cut_short_nor_an_install_by_hand_counts_as_the_canary
         assert_eq!(fleet.journal("boots").len(), done);
         cluster.admin("delete osupgrade december");
         fleet.until("the soak has ended", |api| {
-            cluster.holdings().is_empty() && api.list(PROGRESS).unwrap().is_empty()
+            cluster.cordons_and_locks().is_empty() && api.list(PROGRESS).unwrap().is_empty()
         });
     }
 }

@@ -3,14 +3,14 @@
 
 use serde_json::json;
 
-use crate::rig::{AT_ONCE, Fleet, Image, pods};
+use crate::rig::{Fleet, Image, RUN_WITHOUT_WAITING, pods};
 
 #[test]
 fn an_image_whose_node_dies_after_finishing_stops_at_that_node() {
     let fleet = Fleet::of(&["node-1", "node-2", "node-3", "node-4"]);
     let (cluster, first) = (&fleet.cluster, &fleet.members[0]);
     fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
-    first.updates(&cluster.api);
+    first.update_by_hand(&cluster.api);
     first.report(&cluster.api, "Unknown").unwrap();
 
     // The first node's new label takes it out of this selector, but it still counts as down.
@@ -24,10 +24,13 @@ fn an_image_whose_node_dies_after_finishing_stops_at_that_node() {
     ] {
         cluster.edit_spec(spec);
         for other in &fleet.members[1..] {
-            other.board.slotup(&AT_ONCE).exits(75, "node-1 to be Ready");
+            other
+                .board
+                .slotup(&RUN_WITHOUT_WAITING)
+                .exits(75, "node-1 to be Ready");
             assert_eq!(cluster.phase_of(&other.name), "Pending/NodesNotReady");
         }
-        assert_eq!(cluster.holdings(), "");
+        assert_eq!(cluster.cordons_and_locks(), "");
     }
 }
 
@@ -42,7 +45,7 @@ fn the_last_worker_waits_until_the_other_is_ready_or_out_of_service() {
         down.report(&cluster.api, "False").unwrap();
         fleet.ask_for(&[Image::new(version)], json!({}));
         let run = last.board.spawn(&["run"]).until("node-2 to be Ready");
-        assert_eq!(cluster.holdings(), "");
+        assert_eq!(cluster.cordons_and_locks(), "");
         cure();
         run.finish().exits(0, "rebooting");
         last.boot(&cluster.api);
@@ -61,11 +64,13 @@ fn a_member_of_etcd_that_is_down_always_counts_for_its_peers() {
     fleet.ask_for(&[Image::new("v1.32.1")], spec);
     for role in ["etcd", "master"] {
         cluster.admin(&format!("label node --all node-role.kubernetes.io/{role}="));
-        board.slotup(&AT_ONCE).exits(75, "node-3 to be Ready");
+        board
+            .slotup(&RUN_WITHOUT_WAITING)
+            .exits(75, "node-3 to be Ready");
         assert_eq!(cluster.phase(), "Pending/ControlPlaneNotReady");
         cluster.admin(&format!("label node --all node-role.kubernetes.io/{role}-"));
     }
-    board.slotup(&AT_ONCE).exits(0, "rebooting");
+    board.slotup(&RUN_WITHOUT_WAITING).exits(0, "rebooting");
 }
 
 #[test]
@@ -87,8 +92,8 @@ fn a_node_that_is_down_already_may_try_an_image_and_its_failure_halts_nobody() {
     down.board.slotup(&["run"]).exits(1, "not Ready");
     down.board.boot();
     down.board.slotup(&["run"]).exits(1, "is bad");
-    assert_eq!(cluster.holdings(), "");
+    assert_eq!(cluster.cordons_and_locks(), "");
 
     cluster.edit_spec(json!({"maxUnavailable": 3}));
-    fleet.members[2].updates(&cluster.api);
+    fleet.members[2].update_by_hand(&cluster.api);
 }

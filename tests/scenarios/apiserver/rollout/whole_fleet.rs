@@ -73,7 +73,7 @@ fn five_boards_finish_safely_while_the_apiserver_restarts() {
         for boots in [0, 2] {
             fleet.until("a node is draining", |_| {
                 fleet.journal("boots").len() >= boots
-                    && fleet.cluster.holdings().contains("cordoned")
+                    && fleet.cluster.cordons_and_locks().contains("cordoned")
             });
             fleet.cluster.script("stop-apiserver", &[]);
             fleet.cluster.script("start-apiserver", &[]);
@@ -89,7 +89,7 @@ fn a_bad_image_reboots_one_node_and_a_corrected_one_completes_all() {
     }
     let cordons = fleet.watch_cordons();
     fleet.switch_on();
-    fleet.ask_for(&[Image::sick("v1.32.1")], json!({"maxUnavailable": 3}));
+    fleet.ask_for(&[Image::unhealthy("v1.32.1")], json!({"maxUnavailable": 3}));
     fleet.until("one node is back", |_| fleet.journal("boots").len() > 1);
     let victim = fleet.journal("boots")[0][..6].to_owned();
     for other in FIVE.iter().filter(|&&name| name != victim) {
@@ -97,7 +97,7 @@ fn a_bad_image_reboots_one_node_and_a_corrected_one_completes_all() {
         assert!(message.contains(&victim), "{message}");
     }
     let held = format!("{victim} reboot-0 failed");
-    fleet.until(&held, |_| fleet.cluster.holdings() == held);
+    fleet.until(&held, |_| fleet.cluster.cordons_and_locks() == held);
     fleet.until_phase(&victim, "Failed/RolledBack");
     let boots = ["v1.32.1", "v1.32.0"].map(|version| format!("{victim} boots {version}"));
     assert_eq!((fleet.journal("boots"), cordons.most()), (boots.into(), 1));

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::apiserver::node::update::asked_for;
 use crate::local::update::windows::install_zone;
-use crate::rig::{AT_ONCE, Image};
+use crate::rig::{Image, RUN_WITHOUT_WAITING};
 
 #[test]
 fn a_board_that_does_not_know_the_zone_keeps_the_window_closed_and_says_why() {
@@ -17,14 +17,14 @@ fn a_board_that_does_not_know_the_zone_keeps_the_window_closed_and_says_why() {
         ("Europe/Empty", "is not a time zone"),
     ] {
         cluster.edit_spec(always(zone));
-        board.slotup(&AT_ONCE).exits(75, words);
+        board.slotup(&RUN_WITHOUT_WAITING).exits(75, words);
         assert_eq!(
-            (cluster.phase(), cluster.holdings()),
+            (cluster.phase(), cluster.cordons_and_locks()),
             ("Pending/OutsideWindow".into(), "".into())
         );
-        assert!(cluster.verdict().contains("node-1") && cluster.verdict().contains(words));
+        assert!(cluster.condition().contains("node-1") && cluster.condition().contains(words));
     }
     install_zone(&board, "Europe/Berlin");
     cluster.edit_spec(always("Europe/Berlin"));
-    board.slotup(&AT_ONCE).exits(0, "rebooting");
+    board.slotup(&RUN_WITHOUT_WAITING).exits(0, "rebooting");
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::apiserver::node::update::asked_for;
 use crate::local::update::metrics::Samples;
 use crate::local::update::metrics::{promtool, samples, samples_in};
-use crate::rig::{AT_ONCE, Board, Fleet, Image, Running, eventually, pods, tool};
+use crate::rig::{Board, Fleet, Image, RUN_WITHOUT_WAITING, Running, eventually, pods, tool};
 
 const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/prometheus/alerts.yaml");
 
@@ -106,7 +106,7 @@ fn the_file_and_the_command_follow_an_update() {
     );
     assert!(!listening.contains(" 0A "), "{listening}");
     run.terminate().ok();
-    board.slotup(&AT_ONCE).exits(0, "paused");
+    board.slotup(&RUN_WITHOUT_WAITING).exits(0, "paused");
     let paused = samples(&board);
     assert_set(
         &paused,
@@ -169,7 +169,7 @@ fn the_alerts_fire_on_what_real_nodes_say_and_not_on_those_that_are_well() {
     let fleet = Fleet::of(&["node-1", "node-2"]);
     let (cluster, first, second) = (&fleet.cluster, &fleet.members[0], &fleet.members[1]);
     let after = |board: &Board, words| {
-        let outcome = board.slotup(&AT_ONCE);
+        let outcome = board.slotup(&RUN_WITHOUT_WAITING);
         assert!(
             format!(
                 "{}{}",
@@ -184,7 +184,7 @@ fn the_alerts_fire_on_what_real_nodes_say_and_not_on_those_that_are_well() {
     };
     fleet.ask_for(&[Image::new("v1.32.0")], json!({}));
     let completed = after(&first.board, "up to date");
-    fleet.ask_for(&[Image::sick("v1.32.1")], json!({}));
+    fleet.ask_for(&[Image::unhealthy("v1.32.1")], json!({}));
     cluster.apply(&pods::pod("stray", "node-2"));
     let blocked = after(&second.board, "no controller");
     let rebooting = after(&first.board, "rebooting");

@@ -69,7 +69,7 @@ fn stops(fleet: &Fleet, document: &Value, start: &str, words: &str) {
 }
 
 #[test]
-fn it_shows_each_nodes_path_and_turn_and_changes_nothing() {
+fn the_plan_shows_each_nodes_path_and_turn_and_changes_nothing() {
     let fleet = made_by_kubeadm(&["a", "b", "c", "cp-1", "cp-2", "e"], "v1.32.0");
     let (cluster, ahead) = (&fleet.cluster, fleet.member("e"));
     ahead.board.settle_on(&Image::new("v1.35.0"));
@@ -239,7 +239,7 @@ fn the_plan_shows_a_halt_and_that_a_retry_ends_it() {
     let (cluster, first, second) = (&fleet.cluster, &fleet.members[0], &fleet.members[1]);
     fleet.ask_for(&[Image::new("v1.32.0")], json!({}));
     second.board.slotup(&["run"]).exits(0, "up to date");
-    let mut document = Fleet::upgrade_to(&[Image::sick("v1.32.1")], json!({}));
+    let mut document = Fleet::upgrade_to(&[Image::unhealthy("v1.32.1")], json!({}));
     cluster.apply(&document);
     first.board.configure(json!({"health": {"timeout": "0s"}}));
     for (status, words) in [(0, "rebooting"), (1, "failed its trial"), (1, "is bad")] {

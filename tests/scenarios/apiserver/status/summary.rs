@@ -84,7 +84,7 @@ fn kubectl_wait_ends_with_the_last_node_and_the_writes_keep_to_the_size_of_the_f
             );
         }
         assert_eq!(
-            (health(cluster), cluster.holdings()),
+            (health(cluster), cluster.cordons_and_locks()),
             ("Current", "".into())
         );
         assert_eq!(cluster.summary()["observedGeneration"], round);
@@ -117,7 +117,7 @@ fn single_passes_write_the_summary_and_ignore_the_progress_of_a_deleted_upgrade(
         assert_eq!(health(&cluster), "InProgress");
         board.slotup(&["run"]).exits(0, "up to date");
         assert_eq!(cluster.summary()["nodes"], counts(2, 1, 0));
-        assert!(!is_ready(&cluster) && cluster.verdict().contains("node-2"));
+        assert!(!is_ready(&cluster) && cluster.condition().contains("node-2"));
         other.slotup(&["run"]).exits(0, "up to date");
         assert!(is_ready(&cluster));
         cluster.edit_spec(json!({"maxUnavailable": 2}));
@@ -125,7 +125,7 @@ fn single_passes_write_the_summary_and_ignore_the_progress_of_a_deleted_upgrade(
         cluster.edit_spec(json!({"nodeSelector": {"matchLabels": {"rnig": "a"}}}));
         board.slotup(&["run"]).ok();
         assert_eq!(
-            cluster.verdict(),
+            cluster.condition(),
             "Reconciling/NoNodes: the nodeSelector matches no node"
         );
         cluster.admin("delete osupgrade december");
@@ -141,8 +141,8 @@ fn a_halt_stalls_the_upgrade_and_names_the_node_until_the_image_is_corrected() {
         member.board.configure(json!({"health": {"timeout": "0s"}}));
     }
     fleet.switch_on();
-    fleet.ask_for(&[Image::sick("v1.32.1")], json!({}));
-    let verdict = fleet.until_verdict("Stalled/RolledBack: halted by node-");
+    fleet.ask_for(&[Image::unhealthy("v1.32.1")], json!({}));
+    let verdict = fleet.until_condition("Stalled/RolledBack: halted by node-");
     let failed = fleet.journal("boots")[0].replace(" boots v1.32.1", ":");
     assert!(
         verdict.contains(&failed) && verdict.contains("the health hook 10-rig failed"),
@@ -154,20 +154,21 @@ fn a_halt_stalls_the_upgrade_and_names_the_node_until_the_image_is_corrected() {
     );
 
     fleet.until("it is back", |_| {
-        cluster.holdings().ends_with("reboot-0 failed") && !cluster.holdings().contains("cordoned")
+        cluster.cordons_and_locks().ends_with("reboot-0 failed")
+            && !cluster.cordons_and_locks().contains("cordoned")
     });
     fleet.ask_for(&[Image::new("v1.32.2")], json!({}));
     let stalls = fleet.watch(UPGRADES, |upgrade| {
-        Cluster::verdict_in(upgrade).starts_with("Stalled")
+        Cluster::condition_in(upgrade).starts_with("Stalled")
     });
-    fleet.until_verdict("Ready");
+    fleet.until_condition("Ready");
     assert_eq!(stalls.most(), 0);
 
     let leader = leader_of(&fleet);
-    leader.dies(&cluster.api);
+    leader.lose_power(&cluster.api);
     leader.board.slotup(&["rollback"]).ok();
     let halt = format!("halted by {}: v1.32.2 was rolled back by hand", leader.name);
-    assert!(fleet.until_verdict("Stalled").ends_with(&halt));
+    assert!(fleet.until_condition("Stalled").ends_with(&halt));
 }
 
 #[test]
@@ -178,20 +179,20 @@ fn the_summary_names_a_node_that_never_comes_back_even_if_the_leader_dies() {
     lost.board.slotup(&["run"]).exits(0, "rebooting");
     let message = "waiting for node-1, which went down for v1.32.1 and has not come back";
     assert_eq!(
-        cluster.verdict(),
+        cluster.condition(),
         format!("Reconciling/WaitingForNode: {message}")
     );
-    lost.dies(&cluster.api);
+    lost.lose_power(&cluster.api);
     for member in &fleet.members[1..] {
         member.board.configure(json!({"health": {"timeout": "0s"}}));
         member.is_on.store(true, Relaxed);
     }
-    fleet.until_verdict(&format!("Stalled/NodeLost: {message}, for over 30s"));
+    fleet.until_condition(&format!("Stalled/NodeLost: {message}, for over 30s"));
 
     let leader = leader_of(&fleet);
-    leader.dies(&cluster.api);
+    leader.lose_power(&cluster.api);
     cluster.admin("delete node node-1");
-    fleet.until_verdict(&format!(
+    fleet.until_condition(&format!(
         "Reconciling/WaitingForNode: waiting for {}, which is NotReady",
         leader.name
     ));
@@ -208,15 +209,15 @@ fn nodes_that_leave_the_selector_by_finishing_stay_counted_and_a_superseded_upgr
         &[Image::new("v1.32.1")],
         json!({"nodeSelector": {"matchExpressions": [behind]}}),
     );
-    fleet.until_verdict("Ready/Finished: 2 of 2");
+    fleet.until_condition("Ready/Finished: 2 of 2");
     cluster.edit_spec(json!({"maxUnavailable": 2}));
-    fleet.until_verdict("Ready/Finished: 2 of 2");
+    fleet.until_condition("Ready/Finished: 2 of 2");
 
     apply(&fleet, "january", &Image::new("v1.32.1"), json!({}));
     fleet.ask_for(&[Image::new("v1.32.2")], json!({}));
     assert!(
         fleet
-            .until_verdict("Ready/Finished: 0 of 2")
+            .until_condition("Ready/Finished: 0 of 2")
             .ends_with("OSUpgrade january is newer")
     );
 }
@@ -262,8 +263,8 @@ fn the_summary_stops_being_ready_when_a_node_goes_down_even_if_the_leader_has_di
         &[Image::new("v1.32.1")],
         json!({"nodeSelector": {"matchLabels": {"ring": "a"}}}),
     );
-    fleet.until_verdict("Ready");
-    leader_of(&fleet).dies(&cluster.api);
+    fleet.until_condition("Ready");
+    leader_of(&fleet).lose_power(&cluster.api);
     cluster.admin("label node node-3 ring=a");
     // This lock makes it look as if node-3 had gone down before it could update the status.
     let uid = cluster.api.get(&format!("{UPGRADES}/december"))["metadata"]["uid"].take();
@@ -271,5 +272,5 @@ fn the_summary_stops_being_ready_when_a_node_goes_down_even_if_the_leader_has_di
         "apiVersion": "monok8s.io/v1alpha1", "kind": "OSUpgradeLock", "metadata": {"name": "reboot-0"},
         "spec": {"nodeName": "node-3", "upgrade": "december", "upgradeUid": uid, "version": "v1.32.1"},
     }));
-    fleet.until_verdict("Reconciling/Progressing: node-3 is being updated");
+    fleet.until_condition("Reconciling/Progressing: node-3 is being updated");
 }

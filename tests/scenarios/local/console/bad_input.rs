@@ -109,7 +109,7 @@ fn a_missing_slot_is_not_created_and_status_still_works() {
             .exits(1, "slot-b: No such file")
     });
     assert!(!fs::exists(board.path("slot-b")).unwrap());
-    assert_eq!(board.summary(), "running a, next a; a good, b unknown");
+    assert_eq!(board.slot_states(), "running a, next a; a good, b unknown");
 }
 
 #[test]

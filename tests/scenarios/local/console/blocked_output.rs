@@ -28,18 +28,18 @@ pub fn stopped_terminal() -> Blocked {
 /// Starts slotup with its standard output and standard error both sent to `output`.
 pub fn spawn(board: &Board, arguments: &[&str], output: &OwnedFd) -> Running {
     let [stdout, stderr] = [(); 2].map(|()| output.try_clone().unwrap());
-    Running::as_it_is(board.command(arguments).stdout(stdout).stderr(stderr))
+    Running::start_uncaptured(board.command(arguments).stdout(stdout).stderr(stderr))
 }
 
 #[test]
 fn a_failing_trial_is_rolled_back() {
     for (_reader, output) in [stopped_terminal(), full_pipe()] {
-        let board = Board::new().impatient();
+        let board = Board::new().without_health_timeout();
         board.install(&Image::new("v1.32.1")).ok();
         board.hook("health.d/talkative", "seq 100000; exit 1");
         board.boot();
         spawn(&board, &["run"], &output).finish().exits(1, "");
-        assert_eq!(board.summary(), "running b, next a; a good, b bad");
+        assert_eq!(board.slot_states(), "running b, next a; a good, b bad");
         assert_eq!(board.reboots(), 1);
     }
 }
@@ -48,7 +48,7 @@ fn a_failing_trial_is_rolled_back() {
 fn a_signal_ends_slotup_and_frees_its_file_locks() {
     for (_reader, output) in [stopped_terminal(), full_pipe()] {
         let board = Board::new();
-        board.install(&Image::sick("v1.32.1")).ok();
+        board.install(&Image::unhealthy("v1.32.1")).ok();
         board.hook("health.d/0-note", "touch $SLOTUP_ROOT/judging");
         board.boot();
         let run = spawn(&board, &["run", "--watch"], &output);
@@ -71,7 +71,7 @@ fn an_unblocked_log_has_the_newest_lines_and_says_that_it_lost_some() {
     board.boot();
     let run = spawn(&board, &["run", "--watch"], &output);
     drop(output);
-    eventually("it confirms", || board.summary().ends_with("b good"));
+    eventually("it confirms", || board.slot_states().ends_with("b good"));
 
     let (mut reader, mut log) = (File::from(reader), String::new());
     eventually("the log catches up", || {
@@ -86,7 +86,7 @@ fn an_unblocked_log_has_the_newest_lines_and_says_that_it_lost_some() {
 
 #[test]
 fn a_slow_reader_gets_the_final_error_and_does_not_keep_the_command_from_ending() {
-    let (board, (reader, output)) = (Board::new().impatient(), full_pipe());
+    let (board, (reader, output)) = (Board::new().without_health_timeout(), full_pipe());
     board.install(&Image::new("v1.32.1")).ok();
     board.hook("health.d/flood", "seq -f %0900.0f 999; exit 1");
     board.boot();

@@ -31,7 +31,7 @@ fn rollback_disarms_and_run_does_not_undo_that() {
     board.spawn_run(&["--no-reboot"]).finish().ok();
     board.slotup(&["rollback", "--reboot"]).exits(0, "disarmed");
     assert_eq!(
-        (board.summary().as_str(), board.reboots()),
+        (board.slot_states().as_str(), board.reboots()),
         ("running a, next a; a good, b bad", 0)
     );
     board.untouched_by(|| board.run().exits(1, "by hand"));
@@ -62,14 +62,14 @@ fn a_rollback_from_a_confirmed_image_is_a_trial_so_one_slot_is_always_good() {
     board.slotup(&["rollback", "--reboot"]).ok();
     board.untouched_by(|| board.slotup(&["rollback"]).exits(0, "already"));
     assert_eq!(
-        (board.summary().as_str(), board.reboots()),
+        (board.slot_states().as_str(), board.reboots()),
         ("running b, next a; a trial, b good", 1)
     );
 
     board.boot();
     board.ask_for(&image);
     board.run().exits(1, "rolled back by hand");
-    assert_eq!(board.summary(), "running a, next a; a good, b bad");
+    assert_eq!(board.slot_states(), "running a, next a; a good, b bad");
     board.untouched_by(|| board.run().exits(1, "rolled back by hand"));
 }
 
@@ -78,7 +78,7 @@ fn rollback_to_a_slot_that_is_not_good_needs_force_and_a_whole_image() {
     let board = Board::new();
     board.untouched_by(|| board.slotup(&["rollback"]).exits(1, "slot b is unknown"));
     board.slotup(&["rollback", "--force"]).ok();
-    assert_eq!(board.summary(), "running a, next b; a good, b trial");
+    assert_eq!(board.slot_states(), "running a, next b; a good, b trial");
 
     board.slotup(&["confirm", "--force"]).ok();
     board
@@ -118,7 +118,10 @@ fn a_rescue_system_guesses_nothing_and_writes_either_slot() {
     });
     board.install_with(&image, &["--slot", "a"]).ok();
     assert!(board.holds("a", &image));
-    assert_eq!(board.summary(), "running none, next a; a trial, b unknown");
+    assert_eq!(
+        board.slot_states(),
+        "running none, next a; a trial, b unknown"
+    );
     assert_eq!(board.boot(), "a");
     board.untouched_by(|| {
         board
@@ -133,7 +136,7 @@ fn a_rescue_system_rolls_a_trial_back() {
     board.install(&Image::new("v1.32.1")).ok();
     board.start_with("root=/dev/ram0");
     board.slotup(&["rollback"]).exits(0, "slot a");
-    assert_eq!(board.summary(), "running none, next a; a good, b bad");
+    assert_eq!(board.slot_states(), "running none, next a; a good, b bad");
 }
 
 #[test]

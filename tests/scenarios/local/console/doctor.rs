@@ -165,7 +165,7 @@ fn a_hook_that_cannot_run_is_named_with_the_cause_by_doctor_and_by_run() {
         (&foreign, "is not built for"),
         (&without_loader, "its loader"),
     ] {
-        let board = healthy().impatient();
+        let board = healthy().without_health_timeout();
         let hook = board.path("etc/slotup/hooks/health.d/20-net");
         tool("install", &[&board.write("source", bytes), &hook]);
         let report = report(&board, 1);

@@ -4,5 +4,5 @@ pub mod bad_input;
 pub mod blocked_output;
 pub mod commands;
 pub mod doctor;
+pub mod interruptions;
 pub mod recovery;
-pub mod two_at_once;

@@ -58,7 +58,7 @@ fn env_init_takes_the_slot_from_the_kernel_and_not_from_an_old_backup() {
     board
         .slotup(&["env", "init", &file])
         .exits(0, "`slot` is b");
-    assert_eq!(board.summary(), "running b, next b; a unknown, b good");
+    assert_eq!(board.slot_states(), "running b, next b; a unknown, b good");
     assert_eq!(board.fw_printenv("upgrade_available"), "0");
 }
 

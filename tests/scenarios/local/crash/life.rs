@@ -116,7 +116,7 @@ impl Subject {
     pub fn new(life: &Life) -> Self {
         // The board is kept in memory. The tests model the write cache themselves, so real flushes
         // would only take time.
-        let board = Board::beneath("/dev/shm").impatient();
+        let board = Board::beneath("/dev/shm").without_health_timeout();
         let mut images = ["v1.32.0", "v1.32.1", "v1.32.2", "v1.32.3"]
             .map(|version| Image::sized(version, IMAGE_SIZE));
         images[SICK].bytes[64..70].copy_from_slice(b"\nsick\n");

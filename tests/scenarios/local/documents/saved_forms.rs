@@ -108,7 +108,7 @@ fn a_file_means_the_same_however_it_is_saved_but_yaml_indented_with_tabs_is_refu
 #[test]
 fn a_duplicate_version_or_an_unknown_key_is_named_with_its_file_and_place() {
     let board = Board::new();
-    let [one, other] = [Image::new, Image::sick].map(|image| image("v1.32.1").entry("image"));
+    let [one, other] = [Image::new, Image::unhealthy].map(|image| image("v1.32.1").entry("image"));
     let mut document = board.ask_for(&Image::new("v1.32.1"));
     document["spec"]["catalog"] = json!({"url": "catalog.yaml"});
     board.ask(&document);

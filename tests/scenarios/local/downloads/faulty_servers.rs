@@ -182,7 +182,7 @@ fn a_dropped_connection_followed_by_404_fails_without_marking_the_image_bad() {
     });
     let board = board_wanting(&image, &server.url("/image"));
     board.run().exits(1, "404");
-    assert_eq!(board.summary(), "running a, next a; a good, b writing");
+    assert_eq!(board.slot_states(), "running a, next a; a good, b writing");
     board.ask_for(&image);
     board.run().exits(0, "rebooting");
 }

@@ -97,7 +97,7 @@ fn a_proxy_cannot_choose_the_image_unless_a_key_has_signed_it() {
         board.fw_setenv("slot", "a");
         board.fw_setenv("slotup_b", "");
         through(&proxy, &board, arguments).ok();
-        assert_eq!(board.summary(), "running a, next b; a good, b trial");
+        assert_eq!(board.slot_states(), "running a, next b; a good, b trial");
     }
 }
 
@@ -112,7 +112,7 @@ fn a_urls_digest_pins_the_bytes_whatever_the_registry_sends() {
         format!("sha256:{digits}")
     };
     let (other, right) = (
-        pack(&board, &Image::sick("v1.32.1"), &[]).0,
+        pack(&board, &Image::unhealthy("v1.32.1"), &[]).0,
         pack(&board, &image, &[]).0,
     );
     let blob = digest(&right);
@@ -201,7 +201,7 @@ fn the_last_fetch_of_the_catalog_bypasses_caches_and_has_to_succeed() {
             .spawn_run(&["--wait=0s"])
             .finish()
             .exits(status, words);
-        assert_eq!(board.summary(), "running a, next a; a good, b staged");
+        assert_eq!(board.slot_states(), "running a, next a; a good, b staged");
     }
 }
 

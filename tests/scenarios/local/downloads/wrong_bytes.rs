@@ -60,12 +60,12 @@ fn an_image_is_marked_bad_only_if_the_damage_is_the_same_each_time() {
         let server = flipping(file.clone(), |count| Some(900_000 + count));
         let board = board_wanting(&image, &server.url("/image"));
         board.run().exits(75, "differently each time");
-        assert_eq!(board.summary(), "running a, next a; a good, b writing");
+        assert_eq!(board.slot_states(), "running a, next a; a good, b writing");
 
         let server = flipping(file, |_| Some(900_000));
         let board = board_wanting(&image, &server.url("/image"));
         board.run().exits(1, "SHA-256");
-        assert_eq!(board.summary(), "running a, next a; a good, b bad");
+        assert_eq!(board.slot_states(), "running a, next a; a good, b bad");
         // A packed image is first fetched by its index, which may fail in another way than a whole
         // download does. It may therefore take a third download.
         let downloads = server.downloads();
@@ -94,7 +94,7 @@ fn the_same_wrong_size_with_other_bytes_or_an_empty_retry_marks_no_image_bad() {
         entry["size"] = image.bytes.len().into();
         board.ask(&upgrade(&[entry]));
         board.run().exits(75, "");
-        assert_eq!(board.summary(), "running a, next a; a good, b writing");
+        assert_eq!(board.slot_states(), "running a, next a; a good, b writing");
     }
 }
 

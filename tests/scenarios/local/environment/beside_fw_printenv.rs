@@ -6,7 +6,7 @@ use std::fs::File;
 use rustix::fs::{FlockOperation, flock};
 use serde_json::json;
 
-use crate::rig::{Board, ENV_SIZE, Image, Server, WAY_BACK, tool, upgrade};
+use crate::rig::{ALTBOOTCMD, Board, ENV_SIZE, Image, Server, eventually, tool, upgrade};
 
 fn get(board: &Board, name: &str) -> String {
     board.slotup(&["env", "get", name]).ok().text()
@@ -210,7 +210,7 @@ fn one_bad_change_keeps_all_the_changes_from_being_stored() {
 #[test]
 fn the_slot_variable_may_have_another_name_and_a_boot_limit_is_kept() {
     let board = Board::new();
-    let text = format!("{WAY_BACK}bootlimit=5\nslot=a\n").replace("slot", "side");
+    let text = format!("{ALTBOOTCMD}bootlimit=5\nslot=a\n").replace("slot", "side");
     board.make_environment(&text, ENV_SIZE, 1);
     board.configure(json!({"env": {"slotVariable": "side", "allowSingleCopy": true}}));
     board.install(&Image::new("v1.32.1")).ok();
@@ -227,7 +227,11 @@ pub fn waits_for_lock(board: &Board, path: &str) {
     flock(&lock, FlockOperation::LockExclusive).unwrap();
     let waiting = board.untouched_by(|| {
         let waiting = board.spawn(&["env", "set", "turn=1"]);
-        std::thread::sleep(std::time::Duration::from_millis(500));
+        // slotup sleeps only between two tries of a lock.
+        let place = format!("/proc/{}/wchan", waiting.child.id());
+        eventually("slotup waits for the lock", || {
+            std::fs::read_to_string(&place).is_ok_and(|it| it.contains("nanosleep"))
+        });
         waiting
     });
     flock(&lock, FlockOperation::Unlock).unwrap();

@@ -430,7 +430,10 @@ fn an_image_whose_bytes_are_wrong_is_marked_bad_although_it_has_a_delta() {
     release.entry["checksum"] = wrong.into();
     let _servers = release.serve(Server::of(release.delta.clone()));
     release.board.run().exits(1, "checksum mismatch");
-    assert_eq!(release.board.summary(), "running a, next a; a good, b bad");
+    assert_eq!(
+        release.board.slot_states(),
+        "running a, next a; a good, b bad"
+    );
 }
 
 #[test]

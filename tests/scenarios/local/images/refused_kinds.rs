@@ -213,7 +213,7 @@ fn a_file_system_tells_its_size_before_a_compressed_image_is_written() {
 
     shop.make("head -c 1M fs | gzip >in");
     shop.install().exits(1, "truncated");
-    assert_eq!(shop.0.summary(), "running a, next a; a good, b bad");
+    assert_eq!(shop.0.slot_states(), "running a, next a; a good, b bad");
 }
 
 #[test]

@@ -55,7 +55,7 @@ pub fn signed_entry(image: &Image, url: &str, signature: &str) -> Value {
 fn other_bytes_behind_a_good_signature_never_boot() {
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     let signature = sign(&board, &trusted_key(&board, "vendor"), &image, "");
-    let file = board.write("image", Image::sick("v1.32.1").bytes);
+    let file = board.write("image", Image::unhealthy("v1.32.1").bytes);
     board.ask(&upgrade(&[signed_entry(&image, &file, &signature)]));
     board.run().exits(1, "checksum mismatch");
     assert_eq!(board.boot(), "a");

@@ -87,7 +87,7 @@ fn an_image_that_arrives_wrong_is_marked_bad_and_never_armed() {
     mangled.extend(&image.bytes[700_000..]);
     for (file, wanted, size, words, reason) in [
         (
-            Image::sick("v1.32.1").bytes,
+            Image::unhealthy("v1.32.1").bytes,
             &image,
             None,
             "checksum mismatch",
@@ -135,7 +135,7 @@ fn an_image_that_arrives_wrong_is_marked_bad_and_never_armed() {
         entry["size"] = json!(size);
         board.ask(&upgrade(&[entry]));
         board.run().exits(1, words);
-        assert_eq!(board.summary(), BOOTS_A, "{words}");
+        assert_eq!(board.slot_states(), BOOTS_A, "{words}");
         assert_eq!(board.status()["slots"]["b"]["reason"], reason);
         assert_eq!(
             (board.read("slot-b").len(), board.boot().as_str()),
@@ -193,7 +193,7 @@ fn a_failed_install_over_an_armed_slot_leaves_it_disarmed() {
         .install_with(&Image::new("v1.32.2"), &["--sha256", &"0".repeat(64)])
         .exits(1, "checksum");
     assert_eq!(
-        (board.summary().as_str(), board.boot().as_str()),
+        (board.slot_states().as_str(), board.boot().as_str()),
         (BOOTS_A, "a")
     );
 }
@@ -217,5 +217,5 @@ fn a_slot_that_reads_back_wrong_is_never_armed() {
     board
         .under(&lossy, &["install", &file, "--version", "1.32.1"])
         .exits(1, "reads back different");
-    assert_eq!(board.summary(), "running a, next a; a good, b writing");
+    assert_eq!(board.slot_states(), "running a, next a; a good, b writing");
 }

@@ -84,8 +84,8 @@ fn a_health_hook_is_tried_until_it_passes() {
 
 #[test]
 fn no_hook_stands_in_the_way_of_a_rollback() {
-    let board = Board::new().impatient();
-    board.install(&Image::sick("v1.32.1")).ok();
+    let board = Board::new().without_health_timeout();
+    board.install(&Image::unhealthy("v1.32.1")).ok();
     board.hook("pre-reboot.d/veto", "exit 1");
     board.boot();
     board
@@ -111,5 +111,5 @@ fn with_the_root_option_only_a_configured_command_reboots() {
     board
         .install_with(&image, &["--reboot"])
         .exits(1, "rebootCommand failed");
-    assert_eq!(board.summary(), "running a, next b; a good, b trial");
+    assert_eq!(board.slot_states(), "running a, next b; a good, b trial");
 }

@@ -28,7 +28,7 @@ fn a_good_image_is_installed_booted_and_confirmed() {
     assert_eq!(board.boot(), "b");
     assert_eq!(board.status()["trial"], true);
     board.run().exits(0, "up to date: running v1.32.1");
-    assert_eq!(board.summary(), "running b, next b; a good, b good");
+    assert_eq!(board.slot_states(), "running b, next b; a good, b good");
     assert_eq!(board.fw_printenv("upgrade_available"), "0");
     assert_eq!(board.status()["slots"]["b"]["sha256"], image.sha256());
     board.untouched_by(|| board.run().ok());
@@ -36,8 +36,8 @@ fn a_good_image_is_installed_booted_and_confirmed() {
 
 #[test]
 fn an_unhealthy_image_is_rolled_back_and_tried_again_only_with_a_new_nonce() {
-    let board = Board::new().impatient();
-    let mut document = board.ask_for(&Image::sick("v1.32.1"));
+    let board = Board::new().without_health_timeout();
+    let mut document = board.ask_for(&Image::unhealthy("v1.32.1"));
     board.run().ok();
     board.boot();
     board.run().exits(1, "health hook 10-rig failed");
@@ -48,7 +48,7 @@ fn an_unhealthy_image_is_rolled_back_and_tried_again_only_with_a_new_nonce() {
     document["spec"]["retryNonce"] = "again".into();
     board.ask(&document);
     board.run().ok();
-    assert_eq!(board.summary(), "running a, next b; a good, b trial");
+    assert_eq!(board.slot_states(), "running a, next b; a good, b trial");
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn more_power_cuts_than_the_boot_limit_end_on_the_old_slot_for_good() {
         assert_eq!(board.boot(), "a");
     }
     assert_eq!(
-        (board.summary().as_str(), board.reboots()),
+        (board.slot_states().as_str(), board.reboots()),
         ("running a, next a; a good, b bad", 1)
     );
 }
@@ -78,7 +78,7 @@ fn a_restart_without_a_reboot_confirms_nothing() {
     });
     board.run().exits(0, "rebooting");
     assert_eq!(
-        (board.summary().as_str(), board.reboots()),
+        (board.slot_states().as_str(), board.reboots()),
         ("running a, next b; a good, b trial", 1)
     );
 }
@@ -91,7 +91,7 @@ fn a_bootloader_that_ignores_the_slot_causes_no_reboot_loop() {
     board.start_kernel("a");
     board.run().exits(1, "the bootloader did not start it");
     assert_eq!(
-        (board.summary().as_str(), board.reboots()),
+        (board.slot_states().as_str(), board.reboots()),
         ("running a, next a; a good, b bad", 1)
     );
     assert_eq!(board.status()["slots"]["b"]["reason"], "BootloaderIgnored");
@@ -113,7 +113,7 @@ fn a_staged_slot_is_read_again_and_rewritten_only_if_it_changed() {
         board.ask(&upgrade(&[image.entry(&server.url("/image"))]));
         board.hook("pre-reboot.d/veto", "exit 1");
         board.run().exits(1, "pre-reboot hook veto failed");
-        assert_eq!(board.summary(), "running a, next a; a good, b staged");
+        assert_eq!(board.slot_states(), "running a, next a; a good, b staged");
 
         if is_damaged {
             board.overwrite("slot-b", 1_000_000, b"?");
@@ -170,8 +170,8 @@ fn an_os_release_that_is_spelled_differently_causes_no_second_install() {
 
 #[test]
 fn after_load_errors_a_bad_slot_is_only_tried_and_the_good_one_is_kept() {
-    let board = Board::new().impatient();
-    board.ask_for(&Image::sick("v1.32.1"));
+    let board = Board::new().without_health_timeout();
+    board.ask_for(&Image::unhealthy("v1.32.1"));
     board.run().ok();
     while board.boot() == "b" {}
     board.run().exits(1, "fell back");
@@ -211,7 +211,7 @@ fn records_from_a_newer_binary_stop_nothing_and_lose_nothing() {
     board.fw_setenv("slotup_a", "v1 good ver=v1.32.0 colour=red");
     board.fw_setenv("slotup_b", "v7 {\"state\": \"new\"}");
     board.slotup(&["hold", "on"]).ok();
-    assert_eq!(board.summary(), "running a, next a; a good, b unknown");
+    assert_eq!(board.slot_states(), "running a, next a; a good, b unknown");
     assert_eq!(board.fw_printenv("slotup_b"), "v7 {\"state\": \"new\"}");
 
     board.settle_on(&Image::new("v1.32.1"));
@@ -238,8 +238,8 @@ fn the_document_and_its_catalog_may_be_urls() {
 
 #[test]
 fn a_trial_reaches_its_verdict_although_the_document_is_gone() {
-    let board = Board::new().impatient();
-    board.ask_for(&Image::sick("v1.32.1"));
+    let board = Board::new().without_health_timeout();
+    board.ask_for(&Image::unhealthy("v1.32.1"));
     board.run().ok();
     board.boot();
     board

@@ -1,6 +1,6 @@
 //! Tests an update from start to finish on a single board, with no cluster.
 
-pub mod going_back;
+pub mod downgrade;
 pub mod hooks;
 pub mod lifecycle;
 pub mod metrics;

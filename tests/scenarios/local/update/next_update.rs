@@ -7,13 +7,13 @@ use std::os::unix::fs::symlink;
 use serde_json::json;
 
 use crate::local::images::packed::pack;
-use crate::rig::{Board, ENV_SIZE, Image, WAY_BACK, upgrade};
+use crate::rig::{ALTBOOTCMD, Board, ENV_SIZE, Image, upgrade};
 
 /// A function that breaks something on a board.
 pub type Flaw = fn(&Board);
 
 fn in_trial() -> Board {
-    let board = Board::new().impatient();
+    let board = Board::new().without_health_timeout();
     board.ask_for(&Image::new("v1.32.1"));
     board.run().ok();
     board.boot();
@@ -143,7 +143,7 @@ fn an_image_whose_keys_slots_hooks_or_settings_allow_no_update_is_rolled_back() 
 
 #[test]
 fn a_manual_install_or_rollback_passes_its_trial_despite_flaws_that_it_does_not_depend_on() {
-    let board = Board::new().impatient();
+    let board = Board::new().without_health_timeout();
     board.install(&Image::new("v1.32.1")).ok();
     board.boot();
     board.configure(json!({"download": {"caFile": "/absent.pem"}}));
@@ -163,10 +163,10 @@ fn a_manual_install_or_rollback_passes_its_trial_despite_flaws_that_it_does_not_
 #[test]
 fn with_one_copy_of_the_environment_each_image_has_to_allow_that() {
     let (board, allowed) = (
-        Board::new().impatient(),
+        Board::new().without_health_timeout(),
         json!({"env": {"allowSingleCopy": true}}),
     );
-    board.make_environment(&format!("{WAY_BACK}slot=a\n"), ENV_SIZE, 1);
+    board.make_environment(&format!("{ALTBOOTCMD}slot=a\n"), ENV_SIZE, 1);
     board.ask_for(&Image::new("v1.32.1"));
     board.untouched_by(|| board.run().exits(1, "allowSingleCopy"));
     board.untouched_by(|| {
@@ -184,7 +184,7 @@ fn with_one_copy_of_the_environment_each_image_has_to_allow_that() {
 #[test]
 fn an_image_that_is_bound_to_a_board_has_to_know_that_name() {
     for is_bound in [true, false] {
-        let (board, image) = (Board::new().impatient(), Image::new("v1.32.1"));
+        let (board, image) = (Board::new().without_health_timeout(), Image::new("v1.32.1"));
         let (_, mut entry) = pack(&board, &image, &["--compatible", "gateway"]);
         if !is_bound {
             entry["url"] = board.write("raw.img", &image.bytes).into();

@@ -253,5 +253,5 @@ fn a_blocked_log_keeps_the_service_neither_from_rebooting_nor_from_stopping() {
         "note() { echo going down; echo >>resets; }",
     );
     command.stdout(writer.try_clone().unwrap()).stderr(writer);
-    reboots(&board, Running::as_it_is(&mut command));
+    reboots(&board, Running::start_uncaptured(&mut command));
 }

@@ -38,7 +38,7 @@ fn the_gates_have_to_pass_again_at_min_uptime() {
     board.hook("health.d/once", "mkdir $SLOTUP_ROOT/passed");
     board.slotup(&["run"]).exits(1, "failed its trial");
     assert!(uptime() >= min_uptime);
-    assert_eq!(board.summary(), "running b, next a; a good, b bad");
+    assert_eq!(board.slot_states(), "running b, next a; a good, b bad");
 }
 
 #[test]
@@ -53,7 +53,7 @@ fn neither_a_failure_nor_a_person_nor_a_signal_waits_for_min_uptime() {
     let (board, _) = on_trial(100_000);
     let run = board.spawn(&["run"]).until("healthy so far");
     run.terminate().exits(75, "signal");
-    assert_eq!(board.summary(), "running b, next b; a good, b trial");
+    assert_eq!(board.slot_states(), "running b, next b; a good, b trial");
 
     let run = board.spawn(&["run", "--watch"]).until("healthy so far");
     board.slotup(&["confirm"]).exits(0, "confirmed");
@@ -125,7 +125,7 @@ fn the_init_hook_waits_for_the_init_scripts_and_not_for_what_they_leave_running(
 #[test]
 fn what_a_gate_said_is_kept_as_text_and_only_where_there_is_room_for_it() {
     for has_room in [true, false] {
-        let board = Board::new().impatient();
+        let board = Board::new().without_health_timeout();
         let said = r#"no "route" \033[2J $(reset); done"#;
         board.hook("health.d/50-net", &format!("printf '{said}%0200d'; false"));
         if !has_room {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::rig::{AT_ONCE, Board, Image, tool};
+use crate::rig::{Board, Image, RUN_WITHOUT_WAITING, tool};
 
 /// Copies a time zone's file from this host to the board.
 pub fn install_zone(board: &Board, zone: &str) {
@@ -42,7 +42,10 @@ fn a_window_opens_by_the_local_time_of_its_zone() {
         for (clock, status, words) in [("UTC", 75, zone), (zone, 0, "rebooting")] {
             document["spec"]["window"] = window_by(clock, zone);
             board.ask(&document);
-            board.spawn_run(&AT_ONCE[1..]).finish().exits(status, words);
+            board
+                .spawn_run(&RUN_WITHOUT_WAITING[1..])
+                .finish()
+                .exits(status, words);
         }
     }
 }
@@ -58,6 +61,9 @@ fn a_zone_names_no_file_outside_the_zoneinfo_and_utc_needs_none() {
     ] {
         document["spec"]["window"] = window_by("UTC", zone);
         board.ask(&document);
-        board.spawn_run(&AT_ONCE[1..]).finish().exits(status, words);
+        board
+            .spawn_run(&RUN_WITHOUT_WAITING[1..])
+            .finish()
+            .exits(status, words);
     }
 }

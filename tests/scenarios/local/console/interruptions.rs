@@ -23,7 +23,7 @@ fn a_second_run_says_what_the_first_is_doing() {
             first.child.id()
         ),
     );
-    assert_eq!(board.summary(), "running a, next a; a good, b writing");
+    assert_eq!(board.slot_states(), "running a, next a; a good, b writing");
 }
 
 #[test]
@@ -42,7 +42,7 @@ fn run_gives_way_to_the_hold() {
     board.slotup(&["hold", "on"]).ok();
     run.finish().exits(0, "on hold");
     assert_eq!(
-        (board.summary().as_str(), board.reboots()),
+        (board.slot_states().as_str(), board.reboots()),
         ("running a, next a; a good, b writing", 0)
     );
 }
@@ -58,13 +58,16 @@ fn a_person_can_end_a_trial_while_run_is_checking_the_gates() {
         ),
     ] {
         let board = Board::new();
-        board.ask_for(&Image::sick("v1.32.1"));
+        board.ask_for(&Image::unhealthy("v1.32.1"));
         board.run().ok();
         board.boot();
         let run = board.spawn_run(&[]).until("not healthy yet");
         board.slotup(&[command]).ok();
         run.finish().exits(0, words);
-        assert_eq!((board.summary().as_str(), board.reboots()), (summary, 1));
+        assert_eq!(
+            (board.slot_states().as_str(), board.reboots()),
+            (summary, 1)
+        );
     }
 }
 
@@ -92,7 +95,7 @@ fn a_run_that_is_stopped_or_killed_in_mid_write_boots_the_old_slot_and_finishes_
 
 #[test]
 fn a_signal_during_a_trial_leaves_the_trial_open() {
-    let board = Board::new().impatient();
+    let board = Board::new().without_health_timeout();
     board.hook("health.d/slow", "echo started; sleep 600");
     board.install(&Image::new("v1.32.1")).ok();
     board.boot();
