@@ -43,10 +43,9 @@ pub enum Message {
     Activity(&'static str),
     /// The apiserver has answered with this fact.
     Read(Versioned),
-    /// The spare slot is verified. Other processes cannot write it while this value is kept.
-    Staged(Staged),
-    /// The action has ended. This is its last message.
-    Ended(Result<Outcome>),
+    /// The action has ended, and this is its last message. If it has verified the spare slot, no
+    /// other process can write that slot for as long as the [`Staged`] is kept.
+    Ended(Result<Outcome>, Option<Staged>),
 }
 
 /// All that one action needs, in a form that can be sent to the worker thread.
@@ -76,8 +75,9 @@ impl Effects {
 
     /// Takes `action`, and sends its outcome to the loop.
     pub fn take(self, action: &Action) {
-        let outcome = wait::check_cancelled().and_then(|()| self.outcome_of(action));
-        self.send(Message::Ended(outcome));
+        let mut staged = None;
+        let outcome = wait::check_cancelled().and_then(|()| self.outcome_of(action, &mut staged));
+        self.send(Message::Ended(outcome, staged));
     }
 
     fn send(&self, message: Message) {
@@ -85,10 +85,13 @@ impl Effects {
     }
 
     /// The actions are in the order in which an update meets them.
-    fn outcome_of(&self, action: &Action) -> Result<Outcome> {
+    fn outcome_of(&self, action: &Action, staged: &mut Option<Staged>) -> Result<Outcome> {
         let (show, done) = (&|note| self.send(Message::Health(note)), |()| Outcome::Done);
         match action {
-            Action::Stage(target) | Action::Verify(target) => self.stage(action, target),
+            Action::Stage(target) | Action::Verify(target) => {
+                *staged = self.stage(action, target)?;
+                Ok(Outcome::Verified(staged.as_ref().map(|it| it.image)))
+            }
             Action::PullImages(version, from) => {
                 self.pull_images(*version, from.as_deref()).map(done)
             }
@@ -164,22 +167,17 @@ impl Effects {
     }
 
     /// Writes the slot or, for [`Action::Verify`], reads it again.
-    fn stage(&self, action: &Action, target: &Target) -> Result<Outcome> {
+    fn stage(&self, action: &Action, target: &Target) -> Result<Option<Staged>> {
         let (board, job) = (&self.board, self.checked_job(target)?);
         let observer: Observer = &mut |progress| self.send(Message::Progress(progress));
         let admit = |state: &State| match self.still_holds(action, state) {
             true => Ok(()),
             false => fail!(Busy, "gave way to the console: {}", state.describe()),
         };
-        let staged = match action {
-            Action::Verify(_) => job.reread(board, observer)?,
-            _ => Some(job.stage(board, admit, observer)?),
-        };
-        let image = staged.as_ref().map(|staged| staged.image);
-        staged
-            .into_iter()
-            .for_each(|it| self.send(Message::Staged(it)));
-        Ok(Outcome::Verified(image))
+        match action {
+            Action::Verify(_) => job.reread(board, observer),
+            _ => job.stage(board, admit, observer).map(Some),
+        }
     }
 
     /// Whether `action` is still the decision on a board in this `state`. This is asked under the
@@ -257,7 +255,8 @@ impl Effects {
             }
             Hooks::BeforeRollback => hooks.before_rollback(facts.spare(), &facts.board),
             Hooks::PostConfirm => {
-                if !hooks.after_confirming(facts.running(), &facts.board)? {
+                let is_after_kubeadm = facts.board.is_kubeadm_due() && facts.setup.has_kubeadm;
+                if !hooks.after_confirming(facts.running(), &facts.board, is_after_kubeadm)? {
                     return Ok(Outcome::NoHooks);
                 }
             }

@@ -87,7 +87,10 @@ impl Running {
         let moment = Deadline::after(pause);
         loop {
             match self.messages.recv_timeout(moment.left()) {
-                Ok(Message::Ended(outcome)) => return Some(self.outcome_of(outcome)),
+                Ok(Message::Ended(outcome, staged)) => {
+                    view.staged = staged.or(view.staged.take());
+                    return Some(self.outcome_of(outcome));
+                }
                 Ok(message) => pass_on(message, view, meter),
                 Err(RecvTimeoutError::Timeout) => return None,
                 Err(RecvTimeoutError::Disconnected) => {
@@ -181,8 +184,7 @@ fn pass_on(message: Message, view: &mut View, meter: Observer) {
         }),
         Message::Activity(activity) => session.reports.describe(activity),
         Message::Read(fact) => session.watches.note_read(&fact),
-        Message::Staged(staged) => view.staged = Some(staged),
-        Message::Ended(_) => {}
+        Message::Ended(..) => {}
     }
 }
 

@@ -62,8 +62,13 @@ impl HookRunner {
     /// A failure cannot undo the confirmation, so it is logged and the next hook runs. But after
     /// kubeadm, the hook that failed may be the one that restarts the kubelet. The gates would then
     /// test a kubelet that has not read its new configuration. So this fails with `KubeadmFailed`
-    /// in that case, unless the kubelet's old process is seen to have ended.
-    pub fn after_confirming(&self, slot: Slot, state: &State) -> Result<bool> {
+    /// in that case, unless the kubelet is seen to run in a new process.
+    pub fn after_confirming(
+        &self,
+        slot: Slot,
+        state: &State,
+        is_after_kubeadm: bool,
+    ) -> Result<bool> {
         let (image, old_kubelets) = (state.running_record(), self.kubelet.processes());
         let (all, mut errors) = match hooks::list(&self.host, HookPoint::PostConfirm) {
             Ok(all) => (all, Vec::new()),
@@ -75,16 +80,15 @@ impl HookRunner {
         for error in &errors {
             warn!("{error:#}; slot {slot} stays confirmed");
         }
-        // A kubeadm upgrade stays due until its hooks have run, so the next pass repeats them.
-        if state.is_kubeadm_due() {
+        if is_after_kubeadm {
+            // The upgrade stays due until its hooks have run, so the next pass repeats them.
             wait::check_cancelled()?;
-            let kubelets = self.kubelet.processes();
-            let is_restarted =
-                !old_kubelets.is_empty() && !old_kubelets.iter().any(|old| kubelets.contains(old));
-            if let Some(error) = errors.last().filter(|_| !is_restarted) {
+            if let Some(error) = errors.last()
+                && !self.kubelet.has_restarted(&old_kubelets)?
+            {
                 fail!(
                     KubeadmFailed,
-                    "the kubelet was not restarted after kubeadm: {error:#}"
+                    "cannot see that the kubelet was restarted after kubeadm: {error:#}"
                 );
             }
         }

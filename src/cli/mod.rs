@@ -37,6 +37,12 @@ pub fn command() -> clap::Command {
 
 /// Runs the command that the process's arguments name, and returns its exit status.
 pub fn main() -> ExitCode {
+    // A release is built to abort at a panic. Other builds must not go on without a thread either.
+    #[cfg(panic = "unwind")]
+    std::panic::set_hook(Box::new(|panic| {
+        _ = writeln!(io::stderr(), "slotup {panic}");
+        process::abort()
+    }));
     let arguments = CommandLine::try_parse().unwrap_or_else(|error| {
         if !error.use_stderr() {
             error.exit();

@@ -25,7 +25,7 @@ pub fn confirm(board: &Board, force: bool) -> Result<String> {
         ));
     }
     if before.situation() == Situation::Trial {
-        board.hooks.after_confirming(slot, &after)?;
+        board.hooks.after_confirming(slot, &after, false)?;
     }
     Ok(format!("confirmed {}", after.name_of(slot)))
 }

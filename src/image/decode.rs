@@ -25,7 +25,7 @@ const WINDOW_LOG: u32 = 26;
 const MAX_TRAILER: usize = 64 << 10;
 
 /// A compression format that slotup can decode.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Hash)]
 pub enum Compression {
     Zstd,
     Gzip,

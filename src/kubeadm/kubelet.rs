@@ -5,6 +5,7 @@ use std::io::Write;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use log::info;
@@ -13,6 +14,7 @@ use rustix::fs::{Access, access};
 use crate::config::Config;
 use crate::host::{Host, process, visible_files};
 use crate::text::{self, Tree};
+use crate::wait::{self, Deadline};
 
 /// A flag that kubeadm writes up to 1.34, and that makes kubelet 1.35 exit. It has had no effect
 /// since 1.29.
@@ -20,6 +22,9 @@ pub const OBSOLETE_FLAG: &str = "--pod-infra-container-image";
 /// A flag that has no effect. It is written if no other flag is left, because `kubeadm upgrade` up
 /// to 1.35.0 fails on an empty list.
 const PLACEHOLDER_FLAG: &str = "--version=false";
+
+/// An init script may return before the kubelet that it starts is running.
+const LONGEST_START: Duration = Duration::from_secs(5);
 
 /// The folder in which kubeadm puts the kubelet's files, and the kubelet keeps its state.
 pub const KUBELET_FOLDER: &str = "/var/lib/kubelet";
@@ -69,6 +74,19 @@ impl Kubelet {
         let mut all = visible_files(&self.host.path("/proc")).unwrap_or_default();
         all.retain(is_kubelet);
         all
+    }
+
+    /// Whether the kubelet is running, and in none of its `old` processes. If those have ended, a
+    /// new one gets a moment to start.
+    pub fn has_restarted(&self, old: &[PathBuf]) -> Result<bool> {
+        let deadline = Deadline::after(LONGEST_START);
+        loop {
+            let now = self.processes();
+            if !now.is_empty() || old.is_empty() || deadline.has_passed() {
+                return Ok(!now.is_empty() && !now.iter().any(|it| old.contains(it)));
+            }
+            wait::sleep(Duration::from_millis(100))?;
+        }
     }
 
     pub fn config_file(&self) -> PathBuf {

@@ -180,7 +180,8 @@ impl Action {
         )
     }
 
-    /// Whether going on with this action is the same as taking the `other`.
+    /// Whether going on with this action is the same as taking the `other`. A wait that has another
+    /// message is begun anew, which reports that message and changes nothing else.
     pub fn is_like(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Stage(a), Self::Stage(b)) | (Self::Verify(a), Self::Verify(b)) => {

@@ -49,7 +49,7 @@ pub fn check(
     let advice = found.remedy.advice(file, compression);
     fail!(
         UnsupportedImage,
-        symptom = what,
+        symptom = (&found.kind, compression),
         "the image is {what}; {advice} (--raw takes any bytes as they are)"
     )
 }

@@ -21,7 +21,7 @@ impl Unbootable {
 
 /// The kind of some unbootable content. If the running slot holds content of an equal kind, the
 /// board can evidently boot it after all.
-#[derive(PartialEq)]
+#[derive(PartialEq, Hash)]
 pub enum ContentKind {
     /// The content is still compressed after slotup has decompressed it once.
     Compressed(Compression),

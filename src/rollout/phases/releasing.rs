@@ -148,8 +148,9 @@ fn label_image(facts: &Facts, soaking: &soaking::State) -> Step {
     labels::set(facts, changes)
 }
 
-/// Lifts slotup's cordon, unless a person is just rolling back from the running image. That image
-/// has never shown that it works, so the node keeps its cordon, and with it its locks.
+/// Lifts slotup's cordon, unless a person is just rolling back from a confirmed image that still
+/// has that cordon. Such an image has not passed its final check, so the node keeps its cordon, and
+/// with it its locks, until it has rebooted.
 fn uncordon(facts: &Facts) -> Step {
     let is_being_left =
         records::kept_record(&facts.board).is_none() && facts.board.situation() == Situation::Armed;

@@ -73,15 +73,19 @@ pub fn halting_lock<'a>(
             .iter()
             .find(|one| one.reports(&[Reason::RolloutHalted]))?;
         let status = waiting.status?;
-        let lock_for = |version: &Version| {
-            let is_for_it = |lock: &&Lock| lock.spec.version.parse().ok().as_ref() == Some(version);
-            // A lock of an earlier attempt stays for as long as its holder is switched off.
-            failed()
-                .filter(is_for_it)
-                .min_by_key(|lock| !is_of_this_attempt(lock))
+        let is_for = |lock: &Lock, version: &Option<Version>| {
+            version.is_some() && lock.spec.version.parse().ok() == *version
         };
-        // The node waits to install its next image, or else to run kubeadm for its running one.
-        status.next.iter().chain(&status.current).find_map(lock_for)
+        // The node waits to install its next image, or else to run kubeadm for its running one. A
+        // halt goes by the checksum, so the lock may name another version if the image was renamed.
+        // A lock of an earlier attempt stays for as long as its holder is switched off.
+        failed().max_by_key(|lock| {
+            (
+                is_for(lock, &status.next),
+                is_of_this_attempt(lock),
+                is_for(lock, &status.current),
+            )
+        })
     })
 }
 

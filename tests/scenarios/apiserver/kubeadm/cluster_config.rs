@@ -322,7 +322,7 @@ fn a_kubelet_that_is_not_restarted_after_kubeadm_keeps_the_node_from_finishing()
     fleet.ask_for(&[Image::new("v1.32.0")], json!({}));
     board
         .slotup(&["run"])
-        .exits(1, "the kubelet was not restarted");
+        .exits(1, "cannot see that the kubelet was restarted");
     assert_eq!(
         cluster.cordons_and_locks(),
         "cp-1 control-plane, cp-1 reboot-0"
@@ -332,7 +332,7 @@ fn a_kubelet_that_is_not_restarted_after_kubeadm_keeps_the_node_from_finishing()
 }
 
 #[test]
-fn after_kubeadm_a_failed_hook_counts_only_if_the_kubelets_process_is_still_there() {
+fn after_kubeadm_a_failed_hook_counts_unless_the_kubelet_runs_in_a_new_process() {
     let fleet = made_by_kubeadm(&["cp-1"], "v1.31.9");
     let board = &fleet.members[0].board;
     board.program("usr/bin/kubelet", "true");
@@ -342,9 +342,22 @@ fn after_kubeadm_a_failed_hook_counts_only_if_the_kubelets_process_is_still_ther
     fleet.ask_for(&[Image::new("v1.32.0")], json!({}));
     board
         .slotup(&["run"])
-        .exits(1, "the kubelet was not restarted");
+        .exits(1, "cannot see that the kubelet was restarted");
 
-    board.hook("post-confirm.d/90-services", "rm -r $SLOTUP_ROOT/proc/77");
+    // The kubelet is stopped, and does not start again.
+    board.hook(
+        "post-confirm.d/90-services",
+        "mv $SLOTUP_ROOT/proc/77 $SLOTUP_ROOT/stopped",
+    );
+    board
+        .slotup(&["run"])
+        .exits(1, "cannot see that the kubelet was restarted");
+
+    fs::rename(board.path("stopped"), board.path("proc/77")).unwrap();
+    board.hook(
+        "post-confirm.d/90-services",
+        "mv $SLOTUP_ROOT/proc/77 $SLOTUP_ROOT/proc/78",
+    );
     let outcome = board.slotup(&["run"]).exits(0, "up to date");
     assert!(outcome.log().contains("10-notify failed"));
     assert_eq!(fleet.cluster.cordons_and_locks(), "");

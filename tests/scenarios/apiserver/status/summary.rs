@@ -172,6 +172,25 @@ fn a_halt_stalls_the_upgrade_and_names_the_node_until_the_image_is_corrected() {
 }
 
 #[test]
+fn a_halt_still_stalls_the_upgrade_if_its_image_is_renamed_while_the_failed_node_is_off() {
+    let fleet = Fleet::of(&["node-1", "node-2"]);
+    let (cluster, failed) = (&fleet.cluster, &fleet.members[0]);
+    let mut image = Image::unhealthy("v1.32.1");
+    failed.board.configure(json!({"health": {"timeout": "0s"}}));
+    fleet.ask_for(std::slice::from_ref(&image), json!({}));
+    failed.board.slotup(&["run"]).exits(0, "rebooting");
+    for _ in ["the trial", "the fallback"] {
+        failed.boot(&cluster.api);
+        failed.board.slotup(&["run"]).exits(1, "10-rig failed");
+    }
+
+    image.version = "v1.32.2".into();
+    fleet.ask_for(&[image], json!({}));
+    let _waiting = fleet.members[1].board.spawn(&["run", "--watch"]);
+    fleet.until_condition("Stalled/RolloutHalted: halted by node-1");
+}
+
+#[test]
 fn the_summary_names_a_node_that_never_comes_back_even_if_the_leader_dies() {
     let fleet = Fleet::of(&["node-1", "node-2", "node-3", "node-4"]);
     let (cluster, lost) = (&fleet.cluster, &fleet.members[0]);
