@@ -16,7 +16,7 @@ pub enum Reason {
     NotSelected,
     Paused,
     Superseded,
-    // It is not this node's turn.
+    // It is not this node's turn. The shipped alerts ignore any reason that begins `WaitingFor`.
     ControlPlaneNotReady,
     NodesNotReady,
     OutsideWindow,
@@ -71,13 +71,13 @@ pub enum Reason {
 /// The kinds of [`Reason`], by what slotup does about them.
 #[derive(PartialEq)]
 enum Kind {
-    /// The node waits for its turn, and nothing is wrong.
+    /// Nothing is wrong with the node. It waits within its pass, and goes on as soon as it may.
     Waiting,
     /// Something went wrong that may be gone at the next attempt.
     Transient,
     /// The image is marked `bad`.
     BadImage,
-    /// Nothing changes until a person acts.
+    /// The pass ends, and the same command would end in the same way until a person acts.
     Lasting,
 }
 

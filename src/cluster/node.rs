@@ -252,7 +252,7 @@ impl Node {
         client.patch(&self.path(), &patch)?.json()
     }
 
-    /// Sets or lifts the cordon together with slotup's mark, and returns the Node as it is
+    /// Sets or releases the cordon together with slotup's mark, and returns the Node as it is
     /// afterwards. If the Node has changed since it was read, an admin may have acted, so this
     /// changes nothing and returns `None`.
     pub fn set_cordon(&self, client: &Client, on: bool) -> Result<Option<Self>> {

@@ -31,6 +31,12 @@ impl Findings {
         results.find_map(|result| result.as_ref().err())
     }
 
+    /// Whether the node is on its way down for an update that only runs kubeadm. Only such an update
+    /// runs the preflight before the node takes its lock.
+    pub fn is_about_to_run_kubeadm(&self) -> bool {
+        self.has_passed_preflight
+    }
+
     /// Drops the findings that do not outlast `action`, which is about to be taken.
     pub(super) fn begin(&mut self, action: &Action) {
         // A slot that has been left alone is read again, and `slotup install` may want it meanwhile.

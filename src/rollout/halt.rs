@@ -154,7 +154,7 @@ fn failure_of_running_image(facts: &Facts, lock: &Lock) -> Option<String> {
     }
     // If kubeadm is about to run again, the verdict of the gates is about the attempt before.
     let verdict = facts.findings.health.clone();
-    let verdict = verdict.filter(|_| !facts.findings.has_passed_preflight);
+    let verdict = verdict.filter(|_| !facts.findings.is_about_to_run_kubeadm());
     Some(verdict?.err()?.message)
 }
 

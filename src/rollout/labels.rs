@@ -1,4 +1,5 @@
-//! The rules that keep slotup's labels on the Node true. docs/rollouts.md lists the labels.
+//! Writes the labels that slotup itself puts on its Node, and keeps them true. docs/rollouts.md
+//! lists those labels.
 
 use super::action::Call;
 use super::control_plane;

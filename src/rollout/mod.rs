@@ -10,6 +10,7 @@
 //! `model` checks them.
 
 mod action;
+mod catch_up;
 mod changes;
 pub mod control_plane;
 mod duties;
@@ -65,12 +66,12 @@ pub enum Phase {
     Upgrading,
     /// The node runs pods again but keeps its lock, to show that the image goes on working.
     Soaking,
-    /// The node lifts its cordon and releases its locks.
+    /// The node releases its cordon and its locks.
     Releasing,
 }
 
-/// The phases between [`Phase::Idle`] and the arming, in order. They work towards the [`Update`]
-/// that `idle` has chosen.
+/// The phases between [`Phase::Idle`] and [`Phase::Armed`], in order. They work towards the
+/// [`Update`] that `idle` has chosen. When all are finished, `armed::arm` commits the node to it.
 #[rustfmt::skip]
 const GOING_DOWN: [(Phase, StepTowards); 3] = [
     (Phase::Staging,  |pass, update| staging::step(&pass.facts, &pass.staging, update)),
@@ -78,8 +79,8 @@ const GOING_DOWN: [(Phase, StepTowards); 3] = [
     (Phase::Draining, |pass, update| draining::step(&pass.facts, &pass.draining, update)),
 ];
 
-/// The phases after the arming, in order. They follow from the slot records and the node's locks,
-/// so the node gets through them whatever has become of the OSUpgrade.
+/// The phases of a node that has armed its slot, in order. They follow from the slot records and
+/// the node's locks, so the node gets through them whatever has become of the OSUpgrade.
 #[rustfmt::skip]
 const COMING_UP: [(Phase, StepOnward); 5] = [
     (Phase::Armed,     |pass| armed::step(&pass.facts, &pass.armed)),
@@ -108,8 +109,8 @@ pub fn decide(pass: &Pass) -> Decision {
     Decision { phase, action }
 }
 
-/// The node is in the first phase that is not finished. It finishes the update that it has begun
-/// before it looks for the next, so the search starts at [`Phase::Armed`].
+/// Finds the first phase that is not finished. A node finishes the update that it has begun before
+/// it looks for the next, so this asks the phases of [`COMING_UP`] first.
 fn by_phase(pass: &Pass) -> (Phase, Action) {
     let facts = &pass.facts;
     let release = || releasing::release(facts, &pass.soaking);

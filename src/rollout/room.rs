@@ -19,9 +19,9 @@ pub fn selected(spec: &Spec) -> Peers {
     Peers::selected_by(spec.node_selector.clone())
 }
 
-/// Returns the set of nodes that have proven an image. If one of them is Ready, the image needs no
-/// canary. Where a soak is asked for, a node that got the image without one has not proven it.
-pub fn provers(times: &SoakTimes, image: Digest) -> Peers {
+/// Returns the set of nodes that count as having been the canary of an image. If one of them is
+/// Ready, the image needs no other. Where a soak is asked for, only a node that has soaked counts.
+pub fn past_canaries(times: &SoakTimes, image: Digest) -> Peers {
     match times.canary.0.is_zero() {
         true => Peers::Completed(image),
         false => Peers::Soaked(image),
@@ -113,16 +113,19 @@ pub fn wait_for_not_ready_nodes(facts: &Facts, update: &Update) -> Step {
 /// Finishes with the name of the reboot lock that the node has to take, or with `None` if it holds
 /// that lock already. Waits while no lock is free for it.
 ///
-/// The first name whose lock has not failed is the canary's. An image that no node has proven needs
-/// that very lock, so only one node at a time tries it.
+/// The first name whose lock has not failed is the canary's. An image that still needs a canary
+/// needs that very lock, so only one node at a time tries it.
 pub fn choose_reboot_lock(facts: &Facts, update: &Update) -> Step<Option<String>> {
     let (me, locks) = (&need!(facts.node()).name, need!(facts.locks()));
     let (spec, soak) = (update.resolved.spec, &update.resolved.upgrade.soak);
     let named = |name: &str| locks.iter().find(|lock| lock.name == name);
     let mut usable = Lock::reboot_names().filter(|it| named(it).is_none_or(|it| !it.spec.failed));
     let canary = usable.next().unwrap_or_default();
-    let provers = update.request().digest.map(|image| provers(soak, image));
-    if need!(with_image(facts, spec, provers.as_ref()))
+    let past_canaries = update
+        .request()
+        .digest
+        .map(|image| past_canaries(soak, image));
+    if need!(with_image(facts, spec, past_canaries.as_ref()))
         .iter()
         .any(|peer| peer.is_ready)
     {
@@ -143,7 +146,11 @@ pub fn choose_reboot_lock(facts: &Facts, update: &Update) -> Step<Option<String>
     };
     if locks.iter().any(is_in_the_way) {
         let message = describe_wait(locks, "one node to complete this image");
-        return Step::wait_watching(Vec::from_iter(provers), Reason::WaitingForCanary, message);
+        return Step::wait_watching(
+            Vec::from_iter(past_canaries),
+            Reason::WaitingForCanary,
+            message,
+        );
     }
     Step::Finished(named(&canary).is_none().then_some(canary))
 }

@@ -3,7 +3,7 @@
 use super::action::{Action, Call, Ending};
 use super::fact::{Subject, Unknown};
 use super::facts::Facts;
-use crate::cluster::Peers;
+use crate::cluster::{Peers, ProgressPhase};
 use crate::fault::Reason;
 
 /// What a phase or a rule needs before the update can go on.
@@ -52,8 +52,11 @@ impl<T> Step<T> {
         Self::Do(Action::Call(call))
     }
 
-    /// Waits, with no cordon and no lock, until the rule gives another answer. The node's own Node,
-    /// the locks and the OSUpgrades are watched meanwhile, so a change of those is seen at once.
+    /// Waits until the rule gives another answer. The node's own Node, the locks and the OSUpgrades
+    /// are watched meanwhile, so a change of those is seen at once.
+    ///
+    /// Before the arming, a node that works first releases its cordon and its locks. A node that is
+    /// down already, for example because its kubeadm has failed, keeps them while it waits.
     pub fn wait(reason: Reason, message: impl Into<String>) -> Self {
         Self::wait_watching(Vec::new(), reason, message)
     }
@@ -72,6 +75,11 @@ impl<T> Step<T> {
     /// Ends the pass.
     pub fn end(ending: Ending) -> Self {
         Self::Do(Action::End(ending))
+    }
+
+    /// Ends the pass, and reports that the node has nothing to do for this OSUpgrade.
+    pub fn skip(reason: Option<Reason>, message: String) -> Self {
+        Self::end(Ending::Fine(ProgressPhase::Skipped, reason, message))
     }
 
     /// Returns this step unless it is finished, and otherwise the `next` one.

@@ -3,12 +3,14 @@
 //! It finds the OSUpgrade that applies to it, and looks that up in the catalog. If there is nothing
 //! to do, or nothing may be done, the pass ends here. Otherwise the phase finishes with an
 //! [`Update`], and `staging` is next.
+//!
+//! Nearly every update installs an image. `catch_up` has the rare one that only runs kubeadm.
 
 use super::soaking;
 use crate::boot::{self, Record, Situation, SlotStep};
 use crate::cluster::{ProgressPhase, VERSION_LABEL};
 use crate::fault::{Cause, Reason};
-use crate::release::{CatalogEntry, Kubernetes, Tag, UpgradePath, Version};
+use crate::release::{Tag, UpgradePath, Version};
 use crate::rollout::action::{Action, Call, Change, Ending};
 use crate::rollout::fact::{Known, Subject};
 use crate::rollout::facts::Facts;
@@ -16,7 +18,7 @@ use crate::rollout::outcome::Outcome;
 use crate::rollout::selection::{self, Resolved};
 use crate::rollout::step::{Step, need};
 use crate::rollout::update::{self, Update, Work};
-use crate::rollout::{control_plane, labels, records};
+use crate::rollout::{catch_up, control_plane, labels, records};
 
 /// What this phase remembers in a pass.
 #[derive(Clone, Default, Hash)]
@@ -47,8 +49,8 @@ pub fn step<'a>(facts: &'a Facts, state: &State) -> Step<Update<'a>> {
     if let Some(failure) = need!(failed_soak(facts, &resolved)) {
         return Step::end(Ending::Failed(failure));
     }
-    let work = match need!(unfinished_kubernetes(facts, &resolved)) {
-        Some(version) => choose_kubeadm(facts, &resolved, version),
+    let work = match need!(catch_up::pending_version(facts, &resolved)) {
+        Some(version) => catch_up::step(facts, &resolved, version),
         None => labels::set_kubernetes(facts, resolved.kubernetes)
             .then(|()| choose_image(facts, &resolved)),
     };
@@ -62,7 +64,7 @@ fn end_unselected<T>(facts: &Facts) -> Step<T> {
         if let Some(version) = control_plane::installed_by_cluster(facts) {
             need!(control_plane::blocking_version(facts, version));
         }
-        skip(None, "no OSUpgrade selects this node".into())
+        Step::skip(None, "no OSUpgrade selects this node".into())
     })
 }
 
@@ -74,75 +76,6 @@ fn failed_soak(facts: &Facts, resolved: &Resolved) -> Known<Option<Cause>> {
         !lock.is_still_down && (is_same_upgrade || resolved.path == UpgradePath::Reached)
     });
     Ok(failure.map(|(_, cause)| cause))
-}
-
-/// Returns the running image's Kubernetes version, if kubeadm has work left for it that comes before
-/// any new image. That happens when a node came by its image without an update, as by `install`.
-fn unfinished_kubernetes(facts: &Facts, resolved: &Resolved) -> Known<Option<Kubernetes>> {
-    let Some(version) = resolved.kubernetes else {
-        return Ok(None);
-    };
-    let is_deferred = control_plane::is_kubeadm_deferred(facts);
-    let leaves_minor =
-        |next: &CatalogEntry| next.kubernetes().is_some_and(|it| it.minor > version.minor);
-    let comes_first = match &resolved.path {
-        // kubeadm cannot skip a minor, so the control plane has to reach this one before the next.
-        UpgradePath::Images(path) if leaves_minor(&path[0]) => {
-            is_deferred
-                || control_plane::blocking_version(facts, version)?
-                    .is_some_and(|it| it.minor < version.minor)
-        }
-        path => *path == UpgradePath::Reached,
-    };
-    if !comes_first
-        || facts.board.is_kubeadm_due()
-        || control_plane::config(facts)?.is_none() && !is_deferred
-    {
-        return Ok(None);
-    }
-    // kubeadm gives the kubelet its configuration, which an admin may have corrected since the
-    // final check failed. A new `retryNonce` says so.
-    let nonce = facts.board.running_record().and_then(|record| record.nonce);
-    let is_retry = facts.setup.has_kubeadm
-        && matches!(facts.findings.health, Some(Err(_)))
-        && nonce != Some(resolved.spec.nonce());
-    let is_mismatched = mismatch_to_repair(facts, version)?.is_some();
-    Ok((is_mismatched || is_retry || is_deferred).then_some(version))
-}
-
-/// Returns the control plane's version if it does not fit `version`, unless this node does not work.
-fn mismatch_to_repair(facts: &Facts, version: Kubernetes) -> Known<Option<Kubernetes>> {
-    let runs = control_plane::blocking_version(facts, version)?;
-    Ok(runs.filter(|_| facts.findings.problem().is_none()))
-}
-
-/// Chooses to run kubeadm for the running image, unless that is not this node's job or cannot help.
-fn choose_kubeadm(facts: &Facts, resolved: &Resolved, version: Kubernetes) -> Step<Work> {
-    let request = update::record_of_running_image(facts, resolved).into();
-    let run_kubeadm = Step::Finished(Work::Kubeadm { request, version });
-    let Some(runs) = need!(mismatch_to_repair(facts, version)) else {
-        return run_kubeadm;
-    };
-    let name = facts.board.name_of(facts.running());
-    let message = format!("{name} holds Kubernetes {version}, but the control plane runs {runs}");
-    if !need!(facts.node()).is_control_plane() {
-        return control_plane::wait_for_upgrade(message);
-    }
-    let may_downgrade = resolved.spec.allow_downgrade && runs.minor == version.minor;
-    labels::set_kubernetes(facts, Some(runs)).then(|()| {
-        if runs > version && !may_downgrade {
-            let rule = "; it goes back only within a minor, and with allowDowngrade";
-            skip(Some(Reason::AlreadyNewer), message + rule)
-        } else if !facts.setup.has_kubeadm {
-            let lack = ", and this node has no kubeadm (cluster.kubeadm)";
-            control_plane::wait_for_upgrade(message + lack)
-        } else if facts.findings.kubeadm.is_some() {
-            let hint = ", though kubeadm has succeeded; see cluster.kubeadmArgs";
-            Step::fail(Reason::KubeadmFailed, message + hint)
-        } else {
-            run_kubeadm
-        }
-    })
 }
 
 /// Chooses the next image on the upgrade path, or ends the pass if there is none to install.
@@ -162,7 +95,7 @@ fn choose_image(facts: &Facts, resolved: &Resolved) -> Step<Work> {
             "staying on {running}: at {version} OSUpgrade {} would select this node, and undo that",
             rival.name
         );
-        return skip(Some(Reason::Superseded), message);
+        return Step::skip(Some(Reason::Superseded), message);
     }
     let target = match update::first_image(facts, resolved, path) {
         Ok(target) => Box::new(target),
@@ -197,7 +130,7 @@ fn end_already_newer<T>(facts: &Facts, running: &str, wanted: &Version) -> Step<
             return Step::end(Ending::Failed(Reason::UnknownVersion.cause(message)));
         }
     }
-    skip(Some(Reason::AlreadyNewer), message)
+    Step::skip(Some(Reason::AlreadyNewer), message)
 }
 
 /// Ends the pass if the OSUpgrade is paused or the board is on hold.
@@ -214,10 +147,6 @@ fn unless_stopped<'a>(facts: &Facts, update: Update<'a>) -> Step<Update<'a>> {
     } else {
         Step::Finished(update)
     }
-}
-
-fn skip<T>(reason: Option<Reason>, message: String) -> Step<T> {
-    Step::end(Ending::Fine(ProgressPhase::Skipped, reason, message))
 }
 
 /// Ends the pass on a board that a person has armed, rolled back, or booted in some other way.
@@ -266,7 +195,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::rollout::Phase;
     use crate::rollout::examples::Example;
 
     #[test]
@@ -290,14 +218,5 @@ mod tests {
         held.pass.facts.board.hold = true;
         assert_eq!(held.run_to_end(), Ending::held());
         assert_eq!(held.pass.facts.board.records[held.pass.facts.spare()], None);
-    }
-
-    #[test]
-    fn a_control_plane_that_is_behind_its_own_image_runs_kubeadm_with_no_reboot() {
-        let mut example = Example::control_plane().with_spec(json!({"version": "v1.32.0"}));
-        example.kubeadm.version = "v1.31.9".parse().ok();
-        example.run_to(Phase::Upgrading);
-        assert_eq!(example.boots, 0);
-        assert!(matches!(example.next().action, Action::Kubeadm(Some(it)) if it.is_apply));
     }
 }

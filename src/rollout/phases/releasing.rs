@@ -1,8 +1,10 @@
-//! Releasing: the node lifts its cordon and releases its locks.
+//! Releasing: the node releases its cordon and its locks.
 //!
 //! A node takes its lock before its cordon, and releases it after the cordon. So a crash never leaves
 //! more nodes cordoned than there are locks. This phase ends every update, and the node is `idle`
-//! again. A node also passes through here whenever it breaks off its way to the arming.
+//! again. A node also passes through here whenever it has to stop before the arming.
+//!
+//! [`release`] has the order: the final check, the labels, the cordon, and last the locks.
 
 use super::soaking;
 use crate::boot::{Record, Requester, Situation, SlotState};
@@ -53,9 +55,10 @@ impl State {
 }
 
 pub fn step(facts: &Facts, soaking: &soaking::State) -> Step {
-    // Such a node may hold its turn for the next update. If it does not need it, it comes back here.
+    // A node that has staged an image, or is about to run kubeadm, may hold its locks for that next
+    // update. It keeps them here. If it turns out to have to wait, `by_phase` releases them.
     let may_be_going_down = facts.board.state_of(facts.spare()) == Some(SlotState::Staged)
-        || facts.findings.has_passed_preflight;
+        || facts.findings.is_about_to_run_kubeadm();
     match may_be_going_down {
         true => halt::lift(facts),
         false => release(facts, soaking).then(|()| halt::lift(facts)),
@@ -95,7 +98,7 @@ pub fn release(facts: &Facts, soaking: &soaking::State) -> Step {
     }
     soaking::prepare(facts, soaking).then(|soak| match soak {
         Some(_) => Step::Finished(()),
-        None => check_unproven_image(facts)
+        None => check_running_image(facts)
             .then(|()| label_image(facts, soaking))
             .then(|()| match need!(facts.node()).has_cordon_mark {
                 true => uncordon(facts),
@@ -105,22 +108,23 @@ pub fn release(facts: &Facts, soaking: &soaking::State) -> Step {
 }
 
 /// Runs the final check if the node has yet to show that it works with the running image.
-fn check_unproven_image(facts: &Facts) -> Step {
+fn check_running_image(facts: &Facts) -> Step {
     let (node, mut turns) = (need!(facts.node()), need!(facts.own_locks()));
     turns.retain(|lock| lock.counts_as_down());
     // A node that has failed its soak and runs pods again is not checked until it soaks anew.
     let is_past_failed_soak = need!(soaking::failure(facts)).is_some() && turns.is_empty();
     match records::kept_record(&facts.board) {
-        Some(running) if is_unproven(running, node, &turns) && !is_past_failed_soak => {
+        Some(running) if needs_final_check(running, node, &turns) && !is_past_failed_soak => {
             soaking::final_check(facts)
         }
         _ => Step::Finished(()),
     }
 }
 
-/// The image's label says that the node has proven the `running` image, and outlasts a crash. A lock
-/// for that same image says that kubeadm may have changed the node since.
-fn is_unproven(running: &Record, node: &Node, turns: &[&Lock]) -> bool {
+/// Whether the `running` image has yet to pass a final check on this node. A node that has passed one
+/// labels itself with the image, and that label outlasts a crash. But if a labelled node holds a
+/// lock for that same image, kubeadm may have changed the node since.
+fn needs_final_check(running: &Record, node: &Node, turns: &[&Lock]) -> bool {
     let is_labelled = |digest| node.labels.get(IMAGE_LABEL) == Some(&Node::image_label(digest));
     match running.digest.is_none_or(is_labelled) {
         true => turns.iter().any(|lock| records::is_for(lock, running)),
@@ -148,7 +152,7 @@ fn label_image(facts: &Facts, soaking: &soaking::State) -> Step {
     labels::set(facts, changes)
 }
 
-/// Lifts slotup's cordon, unless a person is just rolling back from a confirmed image that still
+/// Releases slotup's cordon, unless a person is just rolling back from a confirmed image that still
 /// has that cordon. Such an image has not passed its final check, so the node keeps its cordon, and
 /// with it its locks, until it has rebooted.
 fn uncordon(facts: &Facts) -> Step {

@@ -1,8 +1,10 @@
 //! Soaking: the node runs pods again but keeps its lock, if the OSUpgrade asks for a soak.
 //!
-//! It does not label itself with the image yet, so no other node takes the image for proven. The lock
-//! records in which boot and at which uptime the soak began. So the soak outlasts the process, a
-//! reboot shows, and no two clocks are compared. `releasing` is next.
+//! The node first has to pass its final check. It does not label itself with the image yet, so the
+//! other nodes go on waiting for the canary.
+//!
+//! The lock records in which boot and at which uptime the soak began. So the soak outlasts the
+//! process, a reboot shows, and no two clocks are compared. `releasing` is next.
 
 use crate::cluster::{Lock, SoakStart, Upgrade};
 use crate::fault::{Cause, Reason};
@@ -47,12 +49,13 @@ pub fn step(facts: &Facts, state: &State) -> Step {
 /// way, or with `None` if the node has no soak ahead of it.
 pub fn prepare(facts: &Facts, state: &State) -> Step<Option<Soak>> {
     // A node that is about to run kubeadm again soaks after that.
-    if facts.is_down() || state.has_soaked || facts.findings.has_passed_preflight {
+    if facts.is_down() || state.has_soaked || facts.findings.is_about_to_run_kubeadm() {
         return Step::Finished(None);
     }
     let Some((lock, upgrade)) = need!(soak_lock(facts)) else {
         return Step::Finished(None);
     };
+    // The soak belongs to this boot, and to the present `retryNonce`.
     let nonce = upgrade.spec.as_ref().ok().map(|spec| spec.nonce());
     let mut wanted = Lock {
         nonce: nonce.or(lock.nonce),
@@ -60,12 +63,7 @@ pub fn prepare(facts: &Facts, state: &State) -> Step<Option<Soak>> {
         ..lock.clone()
     };
     if lock.spec.failed {
-        // A new `retryNonce` asks for another soak.
-        (wanted.spec.failed, wanted.spec.message, wanted.soak) = (false, None, None);
-        return match lock.is_still_down || wanted.nonce == lock.nonce {
-            true => Step::Finished(None),
-            false => Step::call(Call::StoreLock(wanted.into())),
-        };
+        return retry_failed_soak(lock, wanted);
     }
     find_start(facts, lock, upgrade).then(|start| {
         let length = match start.is_canary {
@@ -86,6 +84,16 @@ pub fn prepare(facts: &Facts, state: &State) -> Step<Option<Soak>> {
         .then(|()| Step::unless(is_uncordoned, Action::Call(Call::Uncordon)))
         .then(|()| Step::Finished(Some(Soak { start, length })))
     })
+}
+
+/// Clears the failure in the `stored` lock if the `renewed` one has another `retryNonce`, so that
+/// the node soaks again. A node that is still down cannot soak, and keeps its failed lock.
+fn retry_failed_soak(stored: &Lock, mut renewed: Lock) -> Step<Option<Soak>> {
+    if stored.is_still_down || renewed.nonce == stored.nonce {
+        return Step::Finished(None);
+    }
+    (renewed.spec.failed, renewed.spec.message, renewed.soak) = (false, None, None);
+    Step::call(Call::StoreLock(renewed.into()))
 }
 
 /// Finishes with the start that `lock` records. If it records none in this boot, the soak starts as
@@ -110,13 +118,15 @@ pub fn final_check(facts: &Facts) -> Step {
     Step::unless(is_done, Action::FinalCheck)
 }
 
-/// Whether no other Ready node has proven the image of this `lock`.
+/// Whether this node is the canary of the image of `lock`, because no other Ready node has been.
 fn is_canary(facts: &Facts, lock: &Lock, upgrade: &Upgrade) -> Known<bool> {
     let Ok(image) = lock.spec.checksum.parse() else {
         return Ok(true);
     };
-    let mut provers = facts.peers(&room::provers(&upgrade.soak, image))?.iter();
-    Ok(!provers.any(|peer| peer.is_ready && peer.name != lock.spec.node_name))
+    let mut earlier = facts
+        .peers(&room::past_canaries(&upgrade.soak, image))?
+        .iter();
+    Ok(!earlier.any(|peer| peer.is_ready && peer.name != lock.spec.node_name))
 }
 
 /// Returns the failed lock and its cause, if the running image has failed in its soak. The image

@@ -52,7 +52,8 @@ fn wait_while_halted(facts: &Facts, update: &Update) -> Step {
     let Some(lock) = need!(halt::halting_lock(facts, locks, update.request())) else {
         return Step::Finished(());
     };
-    // A leader that runs an earlier release finds the holder by the first three words.
+    // Keep the first three words and their comma. In a fleet that is partly updated, a leader that
+    // still runs an earlier release reads the holder's name from them.
     let message = format!(
         "waiting for {}, which rolled back from {} or does not work with it, and holds the \
          failed lock {}; correct the image or change retryNonce",

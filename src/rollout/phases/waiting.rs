@@ -2,7 +2,7 @@
 //!
 //! These rules are asked before the node takes a lock, and again before every later action up to the
 //! arming. So of two nodes that both saw room for one, the later sees the other's lock. If a rule
-//! then makes the node wait, the node first lifts its cordon and releases its locks.
+//! then makes the node wait, the node first releases its cordon and its locks.
 //!
 //! The phase is finished once the node holds its locks and nothing stands in the way. `draining`
 //! is next.
@@ -16,8 +16,12 @@ use crate::rollout::step::{Step, first_unfinished, need};
 use crate::rollout::update::{Update, Work};
 use crate::rollout::{control_plane, records, room};
 
-/// What has to be true before a node in a cluster goes down, in the order in which it is asked. The
-/// first rule that waits gives the node's status. A new condition belongs before [`take_locks`].
+/// What has to be true before a node in a cluster goes down. [`step`] asks these rules in order,
+/// after the window, and the first that waits gives the node's status. A new condition belongs
+/// before [`take_locks`].
+///
+/// Each of these rules also stops a drain that is under way, and an update that only runs kubeadm.
+/// None stops a node that has armed its slot.
 const RULES: &[fn(&Facts, &Update) -> Step] = &[
     |facts, _| control_plane::wait_for_quorum(facts),
     control_plane::wait_for_version_skew,
@@ -58,7 +62,8 @@ pub fn step(facts: &Facts, state: &State, update: &Update) -> Step {
         })
 }
 
-/// Waits for the maintenance window. What has begun inside the window is seen through.
+/// Waits for the maintenance window. Unlike the [`RULES`], this also applies without a cluster, and
+/// does not stop a drain that has begun inside the window.
 fn wait_for_window(facts: &Facts, state: &State, update: &Update) -> Step {
     let has_begun = state.has_begun_drain || facts.findings.have_pre_reboot_hooks_passed;
     let Some(window) = update.resolved.spec.window.as_ref().filter(|_| !has_begun) else {
