@@ -49,11 +49,11 @@ fn a_signal_ends_slotup_and_frees_its_file_locks() {
     for (_reader, output) in [stopped_terminal(), full_pipe()] {
         let board = Board::new();
         board.install(&Image::unhealthy("v1.32.1")).ok();
-        board.hook("health.d/0-note", "touch $SLOTUP_ROOT/judging");
+        board.hook("health.d/0-note", "touch $SLOTUP_ROOT/probing");
         board.boot();
         let run = spawn(&board, &["run", "--watch"], &output);
-        eventually("it judges", || {
-            std::fs::exists(board.path("judging")).unwrap()
+        eventually("the gates run", || {
+            std::fs::exists(board.path("probing")).unwrap()
         });
         run.terminate().ok();
         board.slotup(&["confirm"]).ok();

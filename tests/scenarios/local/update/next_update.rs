@@ -149,7 +149,7 @@ fn a_manual_install_or_rollback_passes_its_trial_despite_flaws_that_it_does_not_
     board.configure(json!({"download": {"caFile": "/absent.pem"}}));
     board.write(
         "etc/slotup/hooks/health.d/README.md",
-        "These hooks judge a trial.",
+        "These hooks test a trial.",
     );
     board.slotup(&["run"]).exits(0, "confirmed");
 
