@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 
 const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/0cba12c");
 
-/// A name, and the steps that lead there from a factory board.
+/// Each state to record has a name, and the steps that lead to it from a factory board.
 const LIVES: [(&str, &str); 16] = [
     ("factory", ""),
     ("held", "hold"),
@@ -34,7 +34,7 @@ const LIVES: [(&str, &str); 16] = [
 ];
 
 fn released_board() -> Board {
-    let board = Board::new().impatient();
+    let board = Board::new().without_health_timeout();
     board.as_released();
     board.make_environment(
         &fs::read_to_string(format!("{HERE}/boot.env")).unwrap(),
@@ -44,7 +44,7 @@ fn released_board() -> Board {
     board
 }
 
-/// With a hook of this name that fails.
+/// Runs slotup with these `arguments`, while the board has a failing hook of this name.
 fn run_against(board: &Board, hook: &str, arguments: &[&str]) {
     board.hook(hook, "exit 1");
     board.slotup(arguments).exits(1, "");
@@ -61,7 +61,7 @@ fn take(board: &Board, step: &str) {
             let server = Server::stalling(image.bytes.clone());
             board.ask(&upgrade(&[image.entry(&server.url("/"))]));
             let _killed = board.spawn(&run);
-            rig::eventually("it writes", || board.summary().ends_with("writing"));
+            rig::eventually("it writes", || board.slot_states().ends_with("writing"));
         }
         "wrong-checksum" => {
             let wrong = ["--sha256", &"0".repeat(64)];
@@ -108,15 +108,16 @@ fn boards() -> Map<String, Value> {
         let mut entry = snapshot(&board, name);
         let exit = board.slotup(&["run", "--wait", "0s", "--no-reboot"]).status;
         let records = ["slotup_a", "slotup_b"].map(|name| board.fw_printenv(name));
-        entry["afterRun"] = json!({"exit": exit, "summary": board.summary(), "records": records});
+        entry["afterRun"] =
+            json!({"exit": exit, "summary": board.slot_states(), "records": records});
         (name.to_owned(), entry)
     };
     LIVES.into_iter().map(record).collect()
 }
 
-/// A node that has gone down for an image, and the same after rolling back.
+/// Records the objects of a node that has gone down for an image, and those after its rollback.
 fn clusters() -> Map<String, Value> {
-    let (board, image) = (released_board(), Image::sick("v1.32.1").released());
+    let (board, image) = (released_board(), Image::unhealthy("v1.32.1").released());
     let cluster = Cluster::with(&board);
     cluster.join(&Board::new(), "node-2");
     cluster.apply(&upgrade(&[image.entry(&Server::of(image.zstd()).url("/"))]));
