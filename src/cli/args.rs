@@ -68,7 +68,7 @@ Examples:
         /// Print metrics in Prometheus's text format
         #[arg(long, conflicts_with = "json")]
         prometheus: bool,
-        /// Exit with 10 during a trial, and with 11 if the running slot is not on trial
+        /// Exit with 10 in a trial, and 11 outside one
         #[arg(long, conflicts_with_all = ["json", "prometheus"])]
         check_trial: bool,
     },
