@@ -197,7 +197,6 @@ fn a_node_may_not_write_anothers_lock_or_progress() {
         (forge("reboot-1", lock.clone(), "node-1"), "only its own"),
         (forge("reboot-2", lock, "node-2"), "its holder's Node alone"),
         (forge("december-node-3", progress, "node-2"), "is named"),
-        (status.into(), "only its own"),
         (status.replace("--subresource=status ", ""), "only its own"),
         (
             r#"patch osup december-node-1 --type=merge -p {"spec":{"nodeName":"node-2"}}"#.into(),
@@ -206,4 +205,13 @@ fn a_node_may_not_write_anothers_lock_or_progress() {
     ] {
         as_node("node-2", &words).exits(1, refusal);
     }
+
+    // kubectl reads the status before it patches it, which a node may not do without this role.
+    cluster.admin("create clusterrole status --verb=get --resource=osupgradeprogresses/status");
+    cluster.admin("create clusterrolebinding status --clusterrole=status --group=system:nodes");
+    eventually("a node can write its own status", || {
+        as_node("node-1", status).status == Some(0)
+    });
+    as_node("node-2", &status.replace(":1}", ":2}")).exits(1, "only its own");
+    cluster.admin("delete clusterrolebinding/status clusterrole/status");
 }
