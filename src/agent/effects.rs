@@ -39,7 +39,7 @@ pub enum Message {
     Progress(Progress),
     /// The gates have no verdict yet.
     Health(Note),
-    /// A second `run` is to be told that this is going on.
+    /// The action is doing this, which a second `run` shows when it finds the first at work.
     Activity(&'static str),
     /// The apiserver has answered with this fact.
     Read(Versioned),

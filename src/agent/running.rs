@@ -66,14 +66,10 @@ impl Running {
             cancel_at: None,
             if_cut_short: None,
         };
-        if running.is_a_wait() {
+        if running.action.is_a_wait() {
             memory::trim();
         }
         running
-    }
-
-    fn is_a_wait(&self) -> bool {
-        matches!(self.action, Action::Wait { .. } | Action::End(_))
     }
 
     /// Waits a moment for the action, and passes on what it reports. Returns its outcome once it has
@@ -119,7 +115,7 @@ impl Running {
         if !self.action.is_cancellable() || self.if_cut_short.is_some() {
             return None;
         }
-        if view.refresh(&self.action, self.is_a_wait()) || needs_revision {
+        if view.refresh(&self.action) || needs_revision {
             match rollout::revise(&view.pass, &self.action) {
                 Revision::GoOn => self.cancel_at = None,
                 Revision::Cancel => self.plan_cancellation(view),
@@ -132,7 +128,7 @@ impl Running {
         let interrupted = |message| Err(Reason::Interrupted.error(message));
         if self.deadline.has_passed() {
             self.cancel(interrupted("there is no time left"));
-        } else if self.is_a_wait() && view.board.has_rebooted() {
+        } else if self.action.is_a_wait() && view.board.has_rebooted() {
             self.cancel(interrupted("the board has rebooted"));
         } else if self.cancel_at.is_some_and(Deadline::has_passed) {
             self.cancel(Ok(Outcome::Cancelled));
@@ -148,7 +144,7 @@ impl Running {
             .facts
             .has_same_board_and_upgrades(&self.began_with);
         let delay = match self.action {
-            _ if !(self.is_a_wait() && is_of_other_nodes) => Duration::ZERO,
+            _ if !(self.action.is_a_wait() && is_of_other_nodes) => Duration::ZERO,
             _ if self.cancel_at.is_some() => return,
             // Whatever has undone the node's cordon or labels may do so again and again.
             Action::End(_) => view.session.throttle.next_pause(),

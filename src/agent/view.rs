@@ -95,7 +95,7 @@ impl<'a> View<'a> {
             reports, remote, ..
         } = self.session;
         reports.announce(&self.board, &self.pass, action);
-        if let Action::Wait { .. } | Action::End(_) = action {
+        if action.is_a_wait() {
             let applies = reports.upgrade(&self.pass.facts).map(|it| it.tag);
             remote.writer.observe(Observation::Applies(applies));
         }
@@ -133,7 +133,8 @@ impl<'a> View<'a> {
         }
     }
 
-    /// If the status does not arrive in time, the next boot makes up for that.
+    /// Sends the node's last status before a reboot. If the status does not arrive in time, the
+    /// next boot makes up for that.
     fn announce(&self, ending: &Ending) -> Outcome {
         self.deliver_briefly();
         if let Ending::Failed(cause) = ending {
@@ -188,13 +189,13 @@ impl<'a> View<'a> {
         }
     }
 
-    /// Takes in what has changed during `action`, and returns whether that may be anything.
-    pub fn refresh(&mut self, action: &Action, is_a_wait: bool) -> bool {
+    /// Takes in what has changed during `action`, and returns whether any fact may have changed.
+    pub fn refresh(&mut self, action: &Action) -> bool {
         let is_due = self.next_look.has_passed();
         // An environment that cannot be read is noticed when the action ends.
         let board = is_due.then(|| self.board.store.read().ok()).flatten();
         if is_due {
-            self.look_at_host(if is_a_wait {
+            self.look_at_host(if action.is_a_wait() {
                 IDLE_INTERVAL
             } else {
                 BUSY_INTERVAL
@@ -213,7 +214,7 @@ impl<'a> View<'a> {
         if has_changed {
             self.pass.observe(action, board, changes);
         }
-        if is_a_wait {
+        if action.is_a_wait() {
             watches.guard_progress(reports.upgrade(&self.pass.facts), remote);
         }
         has_changed

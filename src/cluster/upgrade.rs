@@ -68,6 +68,17 @@ impl Object for Upgrade {
 impl Upgrade {
     pub const COLLECTION: &str = "/apis/monok8s.io/v1alpha1/osupgrades";
 
+    /// Returns the tag of the `retryNonce`, or `None` if the spec is invalid.
+    pub fn nonce(&self) -> Option<Tag> {
+        self.spec.as_ref().ok().map(|spec| spec.nonce())
+    }
+
+    /// Whether something that was done for the OSUpgrade with this `uid` and `nonce` belongs to the
+    /// present attempt of this one. The nonces are compared only if both are known.
+    pub fn is_same_attempt(&self, uid: &str, nonce: Option<Tag>) -> bool {
+        self.uid == uid && nonce.zip(self.nonce()).is_none_or(|(a, b)| a == b)
+    }
+
     /// Returns an OSUpgrade that is not stored in any cluster, such as one that `--from` names.
     pub fn of(spec: Result<Spec, String>) -> Self {
         Self {

@@ -62,7 +62,7 @@ pub fn copy(
         let written = writer
             .join()
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        // So does a cancellation, and an image that was cut short by one is not a bad image.
+        // A cancellation also cuts the stream short, and must not be taken for a wrong size.
         written.and(wait::check_cancelled()).and(received)
     })?;
     device.flush()?;

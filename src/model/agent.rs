@@ -124,7 +124,7 @@ pub fn act(
     world.member(node).pass.begin(action);
     report(world, node, action);
     promises::check_action(world, node, action)?;
-    if let Action::Wait { .. } | Action::End(_) = **action {
+    if action.is_a_wait() {
         let member = world.member(node);
         let (subjects, seen) = (
             watched(&member.pass.facts, action),

@@ -11,14 +11,13 @@ use super::cluster::{Cluster, Image, Offer};
 use super::common::fingerprint;
 use super::pods::Workload;
 use super::witness::Witness;
-use crate::boot::{Boot, Record, SlotState, State};
+use crate::boot::State;
 use crate::cluster::{Node, ProgressPhase};
 use crate::fault::Reason;
-use crate::host::OsRelease;
 use crate::release::{Tag, Version};
+use crate::rollout::examples::factory_pass;
 use crate::rollout::{self, Action, Fact, Pass, Setup, Subject, still_holds};
-use crate::slot::{PerSlot, Slot};
-use crate::source::UpgradeOrigin;
+use crate::slot::Slot;
 
 /// Returns the action that `rollout::decide` chooses. That function is pure, so its results are
 /// cached.
@@ -137,29 +136,7 @@ impl World {
     /// Returns a fleet whose nodes all run the factory image from slot a. A node whose name begins
     /// with `cp` is a control plane.
     pub fn new(names: &[&str], offer: Offer, has_kubeadm: bool) -> Self {
-        let factory = Record {
-            version: Image::Old.version().parse().ok(),
-            ..Record::new(SlotState::Good)
-        };
-        let board = State {
-            boot: Boot {
-                running: Some(Slot::A),
-                id: boot_id(0),
-                os: OsRelease::default(),
-            },
-            next: Some(Slot::A),
-            counting: false,
-            hold: false,
-            records: PerSlot([Some(factory), None]),
-            failure: None,
-        };
-        let setup = Setup {
-            origin: UpgradeOrigin::Cluster,
-            board_names: Default::default(),
-            has_kubeadm,
-            was_joined_by_kubeadm: has_kubeadm,
-            may_reboot: true,
-        };
+        let pass = factory_pass(Image::Old.version(), boot_id(0), has_kubeadm);
         let old = Image::Old.version().parse().ok();
         let node = |name: &&str| {
             let role = name.starts_with("cp").then(|| {
@@ -181,8 +158,8 @@ impl World {
             })
         };
         let member = Member {
-            pass: Pass::new(setup, board.clone()),
-            board,
+            board: pass.facts.board.clone(),
+            pass,
             idle: None,
             boots: 0,
             is_dead: false,

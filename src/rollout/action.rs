@@ -171,13 +171,15 @@ impl Action {
         )
     }
 
-    /// Whether the node starts its way to the arming anew after this action. What it has verified
-    /// and drained until then does not count any more.
+    /// Whether the node only waits during this action, either for its turn or for the next pass.
+    pub fn is_a_wait(&self) -> bool {
+        matches!(self, Self::Wait { .. } | Self::End(_))
+    }
+
+    /// Whether the node has to verify its slot and drain again after this action, even if it has
+    /// done so before.
     pub(super) fn restarts_the_way_down(&self) -> bool {
-        matches!(
-            self,
-            Self::Stage(_) | Self::Wait { .. } | Self::Verify(_) | Self::End(_)
-        )
+        self.is_a_wait() || matches!(self, Self::Stage(_) | Self::Verify(_))
     }
 
     /// Whether going on with this action is the same as taking the `other`. A wait that has another

@@ -19,6 +19,35 @@ use crate::source::UpgradeOrigin;
 /// No example needs this many actions, so a test that gets there would go on for ever.
 const MOST_ACTIONS: usize = 200;
 
+/// Returns the first pass of a node in a cluster that runs the factory image `version` from slot a.
+/// The nodes of `model` start from this too.
+pub fn factory_pass(version: &str, boot: Tag, has_kubeadm: bool) -> Pass {
+    let factory = Record {
+        version: version.parse().ok(),
+        ..Record::new(SlotState::Good)
+    };
+    let board = State {
+        boot: Boot {
+            running: Some(Slot::A),
+            id: boot,
+            os: Default::default(),
+        },
+        next: Some(Slot::A),
+        counting: false,
+        hold: false,
+        records: PerSlot([Some(factory), None]),
+        failure: None,
+    };
+    let setup = Setup {
+        origin: UpgradeOrigin::Cluster,
+        board_names: Default::default(),
+        has_kubeadm,
+        was_joined_by_kubeadm: has_kubeadm,
+        may_reboot: true,
+    };
+    Pass::new(setup, board)
+}
+
 /// One node with its pass, and the objects of its cluster.
 pub struct Example {
     pub pass: Pass,
@@ -49,39 +78,17 @@ impl Example {
     }
 
     fn new(has_kubeadm: bool) -> Self {
-        let factory = Record {
-            version: "v1.32.0".parse().ok(),
-            ..Record::new(SlotState::Good)
-        };
-        let board = State {
-            boot: Boot {
-                running: Some(Slot::A),
-                id: Tag::of("0"),
-                os: Default::default(),
-            },
-            next: Some(Slot::A),
-            counting: false,
-            hold: false,
-            records: PerSlot([Some(factory), None]),
-            failure: None,
-        };
-        let setup = Setup {
-            origin: UpgradeOrigin::Cluster,
-            board_names: Default::default(),
-            has_kubeadm,
-            was_joined_by_kubeadm: has_kubeadm,
-            may_reboot: true,
-        };
+        let pass = factory_pass("v1.32.0", Tag::of("0"), has_kubeadm);
         let node = |name: &str| Node {
             name: name.into(),
             is_ready: true,
-            boot: Some(board.boot.id),
+            boot: Some(pass.facts.board.boot.id),
             ..Node::default()
         };
         let example = Self {
             node: node("this-node"),
             other: node("other-node"),
-            pass: Pass::new(setup, board),
+            pass,
             locks: Vec::new(),
             upgrades: Vec::new(),
             pods: vec![Pod::default()],

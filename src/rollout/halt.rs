@@ -111,7 +111,7 @@ fn missing_halt(facts: &Facts, record: &Record) -> Known<Option<Lock>> {
                     checksum,
                     ..LockSpec::default()
                 },
-                nonce: upgrade.spec.as_ref().ok().map(|spec| spec.nonce()),
+                nonce: upgrade.nonce(),
                 ..Lock::default()
             }));
         }
@@ -190,10 +190,8 @@ fn same_attempt<'a>(facts: &'a Facts, lock: &Lock) -> Known<Option<&'a Upgrade>>
     let slot = slot_of(&facts.board, lock).filter(|_| is_own);
     let record = slot.and_then(|slot| facts.board.records[slot].as_ref());
     let nonce = lock.nonce.or(record.and_then(|record| record.nonce));
-    Ok(facts.upgrades()?.iter().find(|upgrade| {
-        let asked = upgrade.spec.as_ref().ok().map(|spec| spec.nonce());
-        upgrade.uid == lock.spec.upgrade_uid && nonce.zip(asked).is_none_or(|(a, b)| a == b)
-    }))
+    let mut upgrades = facts.upgrades()?.iter();
+    Ok(upgrades.find(|it| it.is_same_attempt(&lock.spec.upgrade_uid, nonce)))
 }
 
 /// Whether `upgrade` would send any node through the image with this `checksum`, whatever this node

@@ -16,7 +16,7 @@ pub mod control_plane;
 mod duties;
 mod evictions;
 #[cfg(test)]
-mod examples;
+pub mod examples;
 mod fact;
 mod facts;
 mod findings;

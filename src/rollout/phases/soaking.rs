@@ -3,8 +3,9 @@
 //! The node first has to pass its final check. It does not label itself with the image yet, so the
 //! other nodes go on waiting for the canary.
 //!
-//! The lock records in which boot and at which uptime the soak began. So the soak outlasts the
-//! process, a reboot shows, and no two clocks are compared. `releasing` is next.
+//! The lock records in which boot and at which uptime the soak began. So the soak survives a
+//! restart of slotup, slotup can tell if the board has rebooted, and no two clocks are compared.
+//! `releasing` is next.
 
 use crate::cluster::{Lock, SoakStart, Upgrade};
 use crate::fault::{Cause, Reason};
@@ -56,9 +57,8 @@ pub fn prepare(facts: &Facts, state: &State) -> Step<Option<Soak>> {
         return Step::Finished(None);
     };
     // The soak belongs to this boot, and to the present `retryNonce`.
-    let nonce = upgrade.spec.as_ref().ok().map(|spec| spec.nonce());
     let mut wanted = Lock {
-        nonce: nonce.or(lock.nonce),
+        nonce: upgrade.nonce().or(lock.nonce),
         boot: Some(facts.board.boot.id),
         ..lock.clone()
     };

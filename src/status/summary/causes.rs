@@ -50,11 +50,9 @@ pub fn halting_lock<'a>(
     members: &[Member],
 ) -> Option<&'a Lock> {
     use ProgressPhase::{Completed, Confirming, Failed, Rebooting, Soaking};
-    let nonce = upgrade.spec.as_ref().ok().map(|spec| spec.nonce());
     let failed = || census.locks.iter().filter(|lock| lock.spec.failed);
-    let is_of_this_attempt = |lock: &Lock| {
-        lock.spec.upgrade_uid == upgrade.uid && lock.nonce.zip(nonce).is_none_or(|(a, b)| a == b)
-    };
+    let is_of_this_attempt =
+        |lock: &Lock| upgrade.is_same_attempt(&lock.spec.upgrade_uid, lock.nonce);
     let is_confirmed_by_holder = |lock: &&Lock| {
         let holder = members
             .iter()
