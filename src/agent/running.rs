@@ -18,9 +18,6 @@ use crate::wait::{self, CancelToken, Deadline};
 /// The loop looks for changes at least this often while an action runs.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// A node that lets others take a lock first waits this much longer than they do.
-const YIELD: Duration = Duration::from_secs(5);
-
 /// An action that the worker thread is taking.
 pub struct Running {
     pub action: Action,
@@ -30,8 +27,6 @@ pub struct Running {
     deadline: Deadline,
     /// The facts as they were when the action began.
     began_with: Facts,
-    /// A canary has soaked while the action ran.
-    has_seen_canary: bool,
     /// A call has been made beside the action, so the decision has to be made again.
     needs_revision: bool,
     /// A wait that is no longer the decision is cancelled at this moment.
@@ -67,7 +62,6 @@ impl Running {
             messages,
             deadline,
             began_with: view.pass.facts.clone(),
-            has_seen_canary: false,
             needs_revision: false,
             cancel_at: None,
             if_cut_short: None,
@@ -121,11 +115,9 @@ impl Running {
         if !self.action.is_cancellable() || self.if_cut_short.is_some() {
             return None;
         }
-        self.has_seen_canary |= rollout::is_canary_soaking(&view.pass.facts);
         if view.refresh(&self.action) || needs_revision {
             match rollout::revise(&view.pass, &self.action) {
-                // If a cancellation was planned, another node has taken the turn after the canary's.
-                Revision::GoOn => self.has_seen_canary &= self.cancel_at.take().is_none(),
+                Revision::GoOn => self.cancel_at = None,
                 Revision::Cancel => self.plan_cancellation(view),
                 Revision::Meanwhile(call) => {
                     self.needs_revision = true;
@@ -156,9 +148,6 @@ impl Running {
             _ if self.cancel_at.is_some() => return,
             // Whatever has undone the node's cordon or labels may do so again and again.
             Action::End(_) => view.session.throttle.next_pause(),
-            _ if rollout::should_yield(&view.pass.facts, self.has_seen_canary) => {
-                YIELD + wait::staggered_delay(fastrand::f64())
-            }
             _ => wait::staggered_delay(fastrand::f64()),
         };
         self.cancel_at = Some(Deadline::after(delay));

@@ -35,7 +35,7 @@ pub use lock::{Lock, LockSpec, SoakStart};
 pub use node::DOUBTED_LABEL;
 pub use node::{
     Baseline, CANARY_LABEL, Doubts, IMAGE_LABEL, KUBERNETES_LABEL, LabelChanges, Node, OWN_LABELS,
-    Profile, SOAKED_LABEL, VERSION_LABEL, WATCHING_LABEL, is_pause_image,
+    Profile, SOAKED_LABEL, TESTER_LABEL, VERSION_LABEL, WATCHING_LABEL, is_pause_image,
 };
 pub use object::{Listing, Object};
 pub use peer::{Peer, Peers};

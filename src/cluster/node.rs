@@ -27,8 +27,10 @@ pub const CANARY_LABEL: &str = "monok8s.io/canary";
 pub const DOUBTED_LABEL: &str = "monok8s.io/doubted";
 /// A canary on probation has this label. It holds the tag of the turns that the canary knows of.
 pub const WATCHING_LABEL: &str = "monok8s.io/watching";
+/// This label names the image that the node has yet to boot, if the node has pods to test it with.
+pub const TESTER_LABEL: &str = "monok8s.io/can-test";
 /// All labels that slotup sets on a Node.
-pub const OWN_LABELS: [&str; 7] = [
+pub const OWN_LABELS: [&str; 8] = [
     VERSION_LABEL,
     IMAGE_LABEL,
     SOAKED_LABEL,
@@ -36,6 +38,7 @@ pub const OWN_LABELS: [&str; 7] = [
     CANARY_LABEL,
     DOUBTED_LABEL,
     WATCHING_LABEL,
+    TESTER_LABEL,
 ];
 /// The annotation that marks a cordon as slotup's own, and not an admin's.
 const CORDON_MARK: &str = "monok8s.io/cordoned";

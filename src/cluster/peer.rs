@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::client::escape;
 use super::node::{
     CANARY_LABEL, DOUBTED_LABEL, IMAGE_LABEL, KUBERNETES_LABEL, Node, OWN_LABELS, QUORUM_ROLES,
-    ROLE_PREFIX, SOAKED_LABEL, VERSION_LABEL, WATCHING_LABEL,
+    ROLE_PREFIX, SOAKED_LABEL, TESTER_LABEL, VERSION_LABEL, WATCHING_LABEL,
 };
 use super::object::{Metadata, Object};
 use crate::release::{Digest, Kubernetes, Selector, Tag, Version};
@@ -44,6 +44,8 @@ pub enum Peers {
     Doubting(Digest),
     /// The canaries of this image that are on probation, and do not know of the turns with this tag.
     Unaware(Digest, Tag),
+    /// The nodes that want this image, and have pods of the site to test it with.
+    Testers(Digest),
     /// The nodes that ran this version when they last became idle.
     Running(Version),
 }
@@ -74,6 +76,7 @@ impl Peers {
             Self::Unaware(image, turns) => {
                 having(IMAGE_LABEL, image).and_other_value(WATCHING_LABEL, turns.to_string())
             }
+            Self::Testers(image) => having(TESTER_LABEL, image),
             Self::Running(version) => {
                 Selector::default().and_label(VERSION_LABEL, version.as_label())
             }

@@ -39,6 +39,8 @@ pub struct Pod {
     pub namespace: String,
     pub name: String,
     pub uid: String,
+    /// The name of the pod's node, which is empty until the pod has been scheduled.
+    pub node: String,
     pub labels: Labels,
     /// The UID of the controller that would replace the pod.
     pub controller: Option<String>,
@@ -135,6 +137,8 @@ struct StoredPod {
 
 #[derive(Deserialize)]
 struct PodSpec {
+    #[serde(default, rename = "nodeName")]
+    node_name: String,
     #[serde(default)]
     volumes: Vec<Value>,
     containers: Vec<Container>,
@@ -283,6 +287,7 @@ impl From<StoredPod> for Pod {
             is_node_bound: mirror.is_some() || is_live && daemon_set.is_some(),
             is_unmanaged: is_live && controller.is_none() && !is_ours,
             has_local_data: is_live && volumes.clone().any(|item| item["emptyDir"].is_object()),
+            node: pod.spec.node_name.clone(),
             volumes: volumes
                 .filter_map(|item| Volume::of(item, &metadata.namespace, &metadata.name))
                 .collect(),

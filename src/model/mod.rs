@@ -47,7 +47,9 @@ use self::moves::{Edit, Fault, Move};
 use self::pods::Workload::{self, Dependent, Movable, Pinned, Siblings, Single, Stateful, Storage};
 use self::settling::settle;
 use self::world::World;
+use crate::boot::SlotState;
 use crate::rollout::{Action, Call};
+use crate::slot::Slot;
 use crate::sweep;
 
 /// The faults that delay or interrupt a node's requests. `REQUESTS[5..]` leaves out the slow reads.
@@ -112,6 +114,19 @@ fn with_soak(mut world: World) -> World {
 /// Lets an admin cordon the first node before the rollout.
 fn with_cordon(mut world: World) -> World {
     world.cluster.node_mut(0).is_cordoned = true;
+    world
+}
+
+/// Returns a fleet whose nodes have all staged `image`. All but the second run the site's pods.
+fn with_empty_node(names: &[&str], image: Image, max_unavailable: usize) -> World {
+    let mut world = fleet(names, image, max_unavailable, 0).with_workload(Movable);
+    (world.cluster.pods[1], world.empty_node) = (Rc::default(), Some(1));
+    for node in 0..names.len() {
+        while world.members[node].board.state_of(Slot::B) != Some(SlotState::Staged) {
+            world = moves::make(&world, Move::Step(node)).unwrap().unwrap();
+        }
+    }
+    (world.faults_left, world.takes_strides) = (1, true);
     world
 }
 
@@ -423,6 +438,16 @@ fn the_promises_hold_where_an_admin_has_cordoned_a_node() {
     assert_promises(world, &[Fault::Hold, Fault::Dies], &[Edit::Pause]);
 }
 
+#[test]
+fn the_promises_hold_where_a_node_has_none_of_the_sites_pods() {
+    let faults = [Fault::Crash, Fault::Hold, Fault::Cordon, Fault::Dies];
+    for (names, max_unavailable) in [(["a", "b", "c"], 2), (["a", "b", "cp-1"], 1)] {
+        let world = with_empty_node(&names, Good, max_unavailable);
+        assert_promises(world, &faults, &[Edit::Pause]);
+    }
+    assert_promises(with_empty_node(&["a", "b", "c"], Toxic, 2), &[], &[]);
+}
+
 const SITE_REQUESTS: [SiteRequest; 3] =
     [SiteRequest::Objects, SiteRequest::Hook, SiteRequest::Pods];
 
@@ -475,6 +500,11 @@ fn a_planted_bug_breaks_each_promise_to_the_site() {
             "6: a node that can get no pods",
             Bug::OverlooksWhoCanGo,
             with_cordon(pair(Good)),
+        ),
+        (
+            "6: a node with no pods to test",
+            Bug::OverlooksWhoCanGo,
+            with_empty_node(&["a", "b", "c"], Good, 1),
         ),
         (
             "7: the nodes never become idle",

@@ -53,10 +53,16 @@ pub fn check_action(
                     && (0..nodes.len()).all(has_yet_to_go),
                 "6: a node that can get no pods is the canary",
             )?;
+            let have_gone = (0..nodes.len()).filter(|&other| !has_yet_to_go(other));
+            broken_if(
+                world.empty_node == Some(node) && world.is_undisturbed && have_gone.count() == 1,
+                "6: a node with no pods to test the image is the second to boot it",
+            )?;
             let is_waiting_worker = |other: usize| {
                 !nodes[other].is_control_plane()
                     && !nodes[other].is_cordoned
                     && has_yet_to_go(other)
+                    && world.empty_node != Some(other)
             };
             broken_if(
                 nodes[node].is_control_plane()

@@ -46,6 +46,8 @@ pub struct World {
     /// Whether `Image::Good` has turned out to kill the kubelet. What the site asks for, and the
     /// budgets, then stay in the way for as long as any node runs that image.
     pub is_outage: bool,
+    /// The node that had none of the site's pods when all nodes had staged the image, if there was one.
+    pub empty_node: Option<usize>,
     /// Whether no fault or edit has happened yet.
     pub is_undisturbed: bool,
     /// How many more faults and edits may happen.
@@ -201,6 +203,7 @@ impl World {
             is_kubeadm_broken: false,
             do_hooks_refuse: false,
             is_outage: false,
+            empty_node: None,
             is_undisturbed: true,
             faults_left: 0,
             in_stride: None,

@@ -4,8 +4,7 @@ use super::action::{Action, Call, Hooks};
 use super::fact::{Fact, Subject};
 use super::facts::Facts;
 use super::pass::Pass;
-use super::{decide, probation};
-use crate::cluster::{Lock, Pod};
+use super::{decide, probation, testers};
 use crate::fault::Reason;
 
 /// What to do about the action that is running, now that the facts may have changed.
@@ -44,24 +43,6 @@ pub fn revise(pass: &Pass, running: &Action) -> Revision {
     }
 }
 
-/// Whether the node should let others take a lock that has come free in its wait. The node after the
-/// canary is the one whose pods show whether the image runs the site's workloads, so it should have
-/// some. `has_seen_canary` says whether a canary has soaked during the wait.
-pub fn should_yield(facts: &Facts, has_seen_canary: bool) -> bool {
-    let is_of_the_site =
-        |pod: &Pod| pod.workload.is_some() && pod.is_ready && pod.namespace != "kube-system";
-    has_seen_canary
-        && facts
-            .pods()
-            .is_ok_and(|pods| !pods.iter().any(is_of_the_site))
-}
-
-/// Whether some node is known to be soaking as the canary.
-pub fn is_canary_soaking(facts: &Facts) -> bool {
-    let is_canary = |lock: &Lock| lock.soak.is_some_and(|soak| soak.is_canary);
-    facts.locks().is_ok_and(|locks| locks.iter().any(is_canary))
-}
-
 /// Whether `action` is still the one to take. kubeadm and the hooks that follow a change of the
 /// slots always are.
 pub fn still_holds(pass: &Pass, action: &Action) -> bool {
@@ -96,6 +77,9 @@ pub fn watched(facts: &Facts, action: &Action) -> Vec<Subject> {
                 .filter(|it| !subjects.contains(it))
                 .collect::<Vec<_>>(),
         );
+    }
+    if testers::watches_for_pods(facts, action) && !subjects.contains(&Subject::Pods) {
+        subjects.push(Subject::Pods);
     }
     // A halt or a soak ends when the catalog names another image, which a URL can do at any time.
     if depends_on_catalog {

@@ -182,7 +182,7 @@ pub fn turns_tag(facts: &Facts, record: &Record) -> Known<Tag> {
 }
 
 /// Returns the image of the `update`, unless it needs no test by the site's pods.
-fn image_to_test(facts: &Facts, update: &Update) -> Option<Digest> {
+pub fn image_to_test(facts: &Facts, update: &Update) -> Option<Digest> {
     let request = &update.target()?.request;
     request
         .digest

@@ -36,10 +36,11 @@ pub mod selection;
 mod setbacks;
 pub mod site;
 mod step;
+pub mod testers;
 mod update;
 
 pub use action::{Action, Call, Change, Ending, Hooks, Target};
-pub use changes::{Revision, is_canary_soaking, revise, should_yield, still_holds, watched};
+pub use changes::{Revision, revise, still_holds, watched};
 pub use duties::halt_call;
 pub use fact::{Fact, Subject};
 pub use facts::{Facts, Setup};

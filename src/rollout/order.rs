@@ -59,7 +59,7 @@ pub fn let_others_go_first(facts: &Facts, update: &Update) -> Step {
 }
 
 /// Whether a node is being updated, or waits for nothing that this node would not wait for too.
-fn is_on_its_way(status: &PeerStatus, update: &Update) -> bool {
+pub fn is_on_its_way(status: &PeerStatus, update: &Update) -> bool {
     use Reason::{
         NodesNotReady, OutsideWindow, WaitingForCanary, WaitingForLock, WaitingForObjects,
     };

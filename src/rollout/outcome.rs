@@ -86,7 +86,10 @@ impl Outcome {
                         | Statuses(_)
                         | Objects(..)
                         | Fact::Hooks(..)
-                        | Fact::Peers(Peers::Doubting(_), _)
+                        | Fact::Peers(
+                            Peers::Completed(_) | Peers::Doubting(_) | Peers::Testers(_),
+                            _
+                        )
                 )
             }
             // The document of `--from` may have been seen while it was being saved.

@@ -8,7 +8,7 @@
 
 use super::{reverting, soaking};
 use crate::boot::{self, Record, Situation, SlotStep};
-use crate::cluster::{ProgressPhase, VERSION_LABEL};
+use crate::cluster::{ProgressPhase, TESTER_LABEL, VERSION_LABEL};
 use crate::fault::{Cause, Reason};
 use crate::release::{Tag, UpgradePath, Version};
 use crate::rollout::action::{Action, Call, Change, Ending};
@@ -167,14 +167,14 @@ pub fn leave_to_the_console(facts: &Facts) -> Action {
 }
 
 /// Adds what has to happen before a pass ends with `action`. A node that does not work reports that
-/// problem, since no corrected image is on offer. Any other node updates its version label, and
+/// problem, since no corrected image is on offer. Any other node updates its labels, and
 /// looks after the image that it has completed, as it also does while it waits.
 pub fn conclude(facts: &Facts, action: Action) -> Action {
     let problem = reverting::failure(facts).or(facts.findings.problem().cloned());
     let first = match (&action, problem) {
         (Action::End(_) | Action::Fail(_), Some(problem)) => return Action::Fail(problem),
         (Action::End(ending), None) => {
-            label_version(facts, ending).then(|()| probation::step(facts))
+            label_as_idle(facts, ending).then(|()| probation::step(facts))
         }
         (Action::Wait { .. }, None) => probation::step(facts),
         _ => Step::Finished(()),
@@ -182,9 +182,9 @@ pub fn conclude(facts: &Facts, action: Action) -> Action {
     first.action().unwrap_or(action)
 }
 
-/// Labels a node that has finished, and corrects a label that is no longer true. A node in the
-/// middle of its upgrade path keeps its old label, or a selector on that label would lose it.
-fn label_version(facts: &Facts, ending: &Ending) -> Step {
+/// Labels a node that has finished, and corrects the labels that are no longer true. A node in the
+/// middle of its upgrade path keeps its old version, or a selector on that label would lose it.
+fn label_as_idle(facts: &Facts, ending: &Ending) -> Step {
     let is_due = match ending {
         Ending::Fine(ProgressPhase::Completed, ..) => true,
         Ending::Fine(ProgressPhase::Pending, ..) => false,
@@ -192,10 +192,10 @@ fn label_version(facts: &Facts, ending: &Ending) -> Step {
             .node()
             .is_ok_and(|node| node.labels.contains_key(VERSION_LABEL)),
     };
-    match facts.board.running_version().filter(|_| is_due) {
-        Some(version) => labels::set(facts, vec![(VERSION_LABEL, Some(version.as_label()))]),
-        None => Step::Finished(()),
-    }
+    let version = facts.board.running_version().filter(|_| is_due);
+    let mut changes = vec![(TESTER_LABEL, None)];
+    changes.extend(version.map(|version| (VERSION_LABEL, Some(version.as_label()))));
+    labels::set(facts, changes)
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use crate::rollout::facts::Facts;
 use crate::rollout::outcome::Outcome;
 use crate::rollout::step::{Step, need};
 use crate::rollout::update::Update;
-use crate::rollout::{control_plane, halt};
+use crate::rollout::{control_plane, halt, testers};
 
 /// What this phase remembers in a pass.
 #[derive(Clone, Default, Hash)]
@@ -31,6 +31,7 @@ impl State {
 pub fn step(facts: &Facts, state: &State, update: &Update) -> Step {
     give_way_to_install(facts)
         .then(|()| wait_while_halted(facts, update))
+        .then(|()| testers::announce(facts, update))
         .then(|()| write_slot(facts, update))
         .then(|()| pull_container_images(facts, state, update))
 }

@@ -14,7 +14,7 @@ use crate::rollout::facts::Facts;
 use crate::rollout::outcome::Outcome;
 use crate::rollout::step::{Step, first_unfinished, need};
 use crate::rollout::update::{Update, Work};
-use crate::rollout::{control_plane, handover, order, records, room, site};
+use crate::rollout::{control_plane, handover, order, records, room, site, testers};
 
 /// What has to be true before a node in a cluster goes down. [`step`] asks these rules in order,
 /// after the window, and the first that waits gives the node's status. A new condition belongs
@@ -35,6 +35,7 @@ const RULES: &[(Rule, InRescue)] = &[
     (order::let_canary_finish,                           InRescue::Skipped),
     (handover::wait_for_no_doubts,                       InRescue::Skipped),
     (order::let_others_go_first,                         InRescue::Skipped),
+    (testers::let_a_tester_go_first,                     InRescue::Skipped),
     (site::wait_for_objects_and_hooks,                   InRescue::Skipped),
     (take_locks,                                         InRescue::Asked),
 ];

@@ -3,13 +3,12 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use serde::Deserialize;
-use serde_json::value::RawValue;
 
 use super::budget::DisruptionBudget;
 use crate::cluster::{Client, Node, Object, Pod};
 use crate::release::Drain;
 use crate::rollout::site::protection_of;
+use crate::rollout::testers::can_test_with;
 
 /// A page of this many objects stays under the client's limit of 16 MiB if each has up to 64 KiB.
 const PAGE_SIZE: usize = 250;
@@ -28,37 +27,28 @@ pub fn nodes(client: &Client) -> Result<Vec<Node>> {
 }
 
 /// Returns the pods that can affect the forecast, by the name of their node. Only the `selected`
-/// nodes have an entry.
+/// nodes have an entry. One pod of the site is enough to show that its node can test an image.
 pub fn pods(
     client: &Client,
     selected: &[&Node],
     budgets: &[DisruptionBudget],
     settings: &Drain,
 ) -> Result<HashMap<String, Vec<Pod>>> {
-    #[derive(Deserialize)]
-    struct Placed {
-        spec: Placement,
-    }
-    #[derive(Deserialize)]
-    struct Placement {
-        #[serde(default, rename = "nodeName")]
-        node_name: String,
-    }
-
     let path_on = |node: &&Node| Pod::path_on_node(&node.name);
     let paths = match selected.len() {
         ..=FEW_NODES => selected.iter().map(path_on).collect(),
         _ => vec!["/api/v1/pods".into()],
     };
     let entries = selected.iter().map(|node| (node.name.clone(), Vec::new()));
-    let mut pods: HashMap<_, _> = entries.collect();
+    let mut pods: HashMap<_, Vec<Pod>> = entries.collect();
     for path in paths {
-        client.for_each_page(&path, Pod::ACCEPT, PAGE_SIZE, |page: Vec<Box<RawValue>>| {
-            for text in page {
-                let pod = serde_json::from_str(text.get())?;
-                if affects_forecast(&pod, budgets, settings) {
-                    let Placed { spec } = serde_json::from_str(text.get())?;
-                    pods.entry(spec.node_name).and_modify(|kept| kept.push(pod));
+        client.for_each_page(&path, Pod::ACCEPT, PAGE_SIZE, |page: Vec<Pod>| {
+            for pod in page {
+                if let Some(kept) = pods.get_mut(&pod.node)
+                    && (affects_forecast(&pod, budgets, settings)
+                        || can_test_with(&pod) && !kept.iter().any(can_test_with))
+                {
+                    kept.push(pod);
                 }
             }
             Ok(())

@@ -81,31 +81,62 @@ fn version_skew_orders_the_nodes_of_a_cluster_without_kubeadm() {
     fleet.completes(&images[0]);
 }
 
+/// Starts a pod of the site on this `node`.
+fn start_pod_on(fleet: &Fleet, node: &str) {
+    let mut application = pods::application("shop", 1, "main");
+    application["spec"]["template"]["spec"]["nodeName"] = node.into();
+    fleet.cluster.apply(&application);
+    fleet.until("the pod runs", |api| {
+        let running = api.list("/api/v1/pods?fieldSelector=status.phase=Running");
+        running.unwrap().len() == 1
+    });
+}
+
 #[test]
-fn a_node_with_the_sites_pods_goes_second() {
-    let (fleet, image) = (
-        Fleet::of(&["node-1", "node-2", "node-3", "node-4"]),
-        Image::new("v1.32.1"),
-    );
+fn a_node_without_pods_waits_for_a_slow_one_that_got_some_during_the_soak() {
+    let fleet = Fleet::of(&["node-1", "node-2", "node-3"]);
+    let (image, tester) = (Image::new("v1.32.1"), fleet.member("node-3"));
     fleet.cluster.apply(&bare(&image));
     fleet.members[0].is_on.store(true, Relaxed);
     fleet.until_phase("node-1", "Soaking");
-    let mut application = pods::application("shop", 1, "main");
-    application["spec"]["template"]["spec"]["nodeName"] = "node-3".into();
-    fleet.cluster.apply(&application);
-    fleet.until("the pod runs", |api| {
-        api.list("/api/v1/pods?fieldSelector=status.phase=Running")
-            .unwrap()
-            .len()
-            == 1
-    });
     fleet.switch_on();
-    for node in ["node-2", "node-3", "node-4"] {
+    for node in ["node-2", "node-3"] {
         fleet.until_phase(node, "Pending/WaitingForLock");
     }
-    fleet.cluster.edit_spec(json!({"soak": {"canary": "20s"}}));
+    start_pod_on(&fleet, "node-3");
+    fleet.until("node-3 says that it has pods", |api| {
+        let testers = api.list("/api/v1/nodes?labelSelector=monok8s.io/can-test");
+        testers.unwrap().len() == 1
+    });
+    fleet.until_phase("node-3", "Pending/WaitingForLock");
+    // Its last report stands while its slotup is killed, as it would on a slow link.
+    tester.is_on.store(false, Relaxed);
+    tester.kill();
+    fleet.cluster.edit_spec(json!({"soak": {"canary": "1s"}}));
+    let message = fleet.until_phase("node-2", "Pending/WaitingForOtherNodes");
+    assert!(message.starts_with("waiting for node-3 to go"), "{message}");
+    assert_eq!(fleet.cluster.cordons_and_locks(), "");
+
+    // A node that cannot go is not waited for.
+    tester.board.slotup(&["hold", "on"]).ok();
+    fleet.switch_on();
+    fleet.until_phase("node-2", "Completed");
+}
+
+#[test]
+fn a_control_plane_goes_second_as_planned_if_no_worker_has_pods() {
+    let (fleet, image) = (Fleet::of(&["cp-1", "w-1", "w-2"]), Image::new("v1.32.1"));
+    start_pod_on(&fleet, "cp-1");
+    introduce(&fleet);
+    let (turns, _) = plan(&fleet, &bare(&image));
+    assert_eq!(turns[1], "2 cp-1 v1.32.0>v1.32.1 updated");
+
+    fleet.ask_for(&[image], json!({"soak": {"canary": "1s"}}));
+    fleet.member("cp-1").is_on.store(true, Relaxed);
+    fleet.until_phase("cp-1", "Pending/WaitingForOtherNodes");
+    fleet.switch_on();
     fleet.until("a second node boots", |_| fleet.journal("boots").len() > 1);
-    assert_eq!(fleet.journal("boots")[1], "node-3 boots v1.32.1");
+    assert_eq!(fleet.journal("boots")[1], "cp-1 boots v1.32.1");
 }
 
 #[test]

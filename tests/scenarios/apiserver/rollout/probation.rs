@@ -174,6 +174,21 @@ fn no_second_node_goes_while_the_canarys_slotup_is_down_before_or_during_the_dra
 }
 
 #[test]
+fn a_good_image_goes_on_once_the_canarys_slotup_is_back() {
+    let (fleet, images) = (Fleet::of(&NAMES[..2]), [Image::new("v1.32.1")]);
+    be_impatient(&fleet);
+    fleet.cluster.apply(&pods::application("shop", 1, "main"));
+    fleet.ask_for(&images, json!({"soak": {"canary": "1s"}}));
+    update_the_canary(&fleet, "1h");
+    fleet.members[0].is_on.store(false, Relaxed);
+    fleet.members[0].kill();
+    fleet.members[1].is_on.store(true, Relaxed);
+    fleet.until_phase("node-2", "Pending/WaitingForCanary");
+    fleet.switch_on();
+    fleet.completes(&images[0]);
+}
+
+#[test]
 fn a_pod_that_crashes_after_it_was_steady_halts_the_image_at_the_next_turn() {
     let fleet = after_the_canary(&[pods::application("shop", 6, "main")]);
     let (api, third) = (&fleet.cluster.api, &fleet.members[2]);
