@@ -117,7 +117,7 @@ impl Running {
         }
         if view.refresh(&self.action) || needs_revision {
             match rollout::revise(&view.pass, &self.action) {
-                Revision::GoOn => self.cancel_at = None,
+                Revision::GoOn => self.go_on(view),
                 Revision::Cancel => self.plan_cancellation(view),
                 Revision::Meanwhile(call) => {
                     self.needs_revision = true;
@@ -134,6 +134,19 @@ impl Running {
             self.cancel(Ok(Outcome::Cancelled));
         }
         None
+    }
+
+    /// A download outlasts an edit of the OSUpgrade, and then has to report on the new spec.
+    fn go_on(&mut self, view: &mut View) {
+        self.cancel_at = None;
+        let facts = &view.pass.facts;
+        if matches!(self.action, Action::Stage(_))
+            && facts.upgrades().ok() != self.began_with.upgrades().ok()
+        {
+            self.began_with = facts.clone();
+            let reports = &mut view.session.reports;
+            reports.announce(&view.board, &view.pass, &self.action);
+        }
     }
 
     /// An action is cancelled at once. Only a wait that another node's doing has ended goes on for a

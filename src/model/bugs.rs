@@ -67,6 +67,8 @@ pub enum Bug {
     OverlooksOtherTurns,
     /// The node believes that all others have failed, and so lets none go first.
     OverlooksWhoCanGo,
+    /// The node does not see which others have pods to test the image with.
+    OverlooksTesters,
     /// The node does not record that kubeadm has run.
     ForgetsKubeadm,
     /// The node records that kubeadm has run although it has not, and so never goes back.
@@ -115,6 +117,7 @@ pub fn as_read(
             pods.iter_mut().for_each(|pod| pod.do_not_disturb = None)
         }
         (Some(Bug::OverlooksDoubts), Fact::Peers(Peers::Doubting(_), peers)) => peers.clear(),
+        (Some(Bug::OverlooksTesters), Fact::Peers(Peers::Testers(..), peers)) => peers.clear(),
         (Some(Bug::OverlooksWorkloads), Fact::Pods(pods)) => pods
             .iter_mut()
             .filter(|pod| !pod.is_ready)

@@ -446,6 +446,10 @@ fn the_promises_hold_where_a_node_has_none_of_the_sites_pods() {
         assert_promises(world, &faults, &[Edit::Pause]);
     }
     assert_promises(with_empty_node(&["a", "b", "c"], Toxic, 2), &[], &[]);
+    // With a new Kubernetes, the worker that has pods has to wait for the control plane that has none.
+    let mut world = with_empty_node(&["cp-1", "cp-2", "c"], Good, 1);
+    world.empty_node = None;
+    assert_promises(world, &[], &[]);
 }
 
 const SITE_REQUESTS: [SiteRequest; 3] =
@@ -503,7 +507,7 @@ fn a_planted_bug_breaks_each_promise_to_the_site() {
         ),
         (
             "6: a node with no pods to test",
-            Bug::OverlooksWhoCanGo,
+            Bug::OverlooksTesters,
             with_empty_node(&["a", "b", "c"], Good, 1),
         ),
         (

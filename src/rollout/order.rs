@@ -7,7 +7,7 @@ use super::facts::Facts;
 use super::step::{Step, need};
 use super::update::Update;
 use super::{control_plane, room};
-use crate::cluster::{Peer, PeerStatus, Peers, ProgressPhase};
+use crate::cluster::{Peer, PeerStatus, Peers, ProgressPhase, TESTER_LABEL};
 use crate::fault::Reason;
 
 /// A worker that has not reported this long after an edit of the OSUpgrade is not waited for.
@@ -42,10 +42,16 @@ pub fn let_others_go_first(facts: &Facts, update: &Update) -> Step {
         .now
         .zip(upgrade.edited)
         .is_none_or(|(now, edited)| now < edited + TIME_TO_REPORT);
+    // A node that waits for a tester is on its way too, unless this node may be that tester.
+    let may_be_awaited = !node.is_cordoned && node.labels.contains_key(TESTER_LABEL);
+    let will_go = |status: &PeerStatus| {
+        is_on_its_way(status, update)
+            || !may_be_awaited && status.known_reason() == Some(Reason::WaitingForOtherNodes)
+    };
     for peer in need!(facts.peers(&selected)).iter().filter(can_go) {
         let mut statuses = need!(facts.statuses(upgrade)).into_iter();
         let status = statuses.find(|status| status.node == peer.name);
-        if status.map_or(is_fresh, |status| is_on_its_way(status, update)) {
+        if status.map_or(is_fresh, will_go) {
             let on = vec![Subject::Peers(selected), Subject::Statuses];
             let who = match has_admins_cordon {
                 true => "nodes that are not cordoned",
@@ -59,7 +65,7 @@ pub fn let_others_go_first(facts: &Facts, update: &Update) -> Step {
 }
 
 /// Whether a node is being updated, or waits for nothing that this node would not wait for too.
-pub fn is_on_its_way(status: &PeerStatus, update: &Update) -> bool {
+fn is_on_its_way(status: &PeerStatus, update: &Update) -> bool {
     use Reason::{
         NodesNotReady, OutsideWindow, WaitingForCanary, WaitingForLock, WaitingForObjects,
     };

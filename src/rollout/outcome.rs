@@ -87,7 +87,7 @@ impl Outcome {
                         | Objects(..)
                         | Fact::Hooks(..)
                         | Fact::Peers(
-                            Peers::Completed(_) | Peers::Doubting(_) | Peers::Testers(_),
+                            Peers::Completed(_) | Peers::Doubting(_) | Peers::Testers(..),
                             _
                         )
                 )

@@ -2,21 +2,22 @@
 //!
 //! An image is tested by the pods that the next node's drain sends to it, so that node needs to have
 //! some. A node that has pods of the site is a *tester*, and says so in a label. A node that has none
-//! lets the testers go first.
+//! lets the testers go first, whatever those are waiting for. A tester that is on hold, or has given
+//! the image up, removes its label when it becomes idle.
 
 use super::action::Action;
 use super::fact::{Known, Subject};
 use super::facts::Facts;
 use super::step::{Step, need};
 use super::update::Update;
-use super::{handover, labels, order, room};
-use crate::cluster::{Node, Peer, PeerStatus, Peers, Pod, TESTER_LABEL};
+use super::{control_plane, handover, labels, room};
+use crate::cluster::{Node, Peer, Peers, Pod, TESTER_LABEL};
 use crate::fault::Reason;
 use crate::release::Digest;
 
 /// Testers go first until this many workers have the image. Control planes do not count, because a
 /// taint may keep all pods away from them.
-pub const FIRST_WORKERS: usize = 2;
+const FIRST_WORKERS: usize = 2;
 
 /// Whether the eviction of `pod` would test an image with one of the site's own applications.
 pub fn can_test_with(pod: &Pod) -> bool {
@@ -42,7 +43,7 @@ pub fn watches_for_pods(facts: &Facts, action: &Action) -> bool {
             .is_ok_and(|pods| !pods.iter().any(can_test_with))
 }
 
-/// Makes a node without the site's pods wait for a tester that is on its way.
+/// Makes a node without the site's pods wait for a tester.
 pub fn let_a_tester_go_first(facts: &Facts, update: &Update) -> Step {
     let Some(image) = need!(image_before_drain(facts, update)) else {
         return Step::Finished(());
@@ -52,16 +53,17 @@ pub fn let_a_tester_go_first(facts: &Facts, update: &Update) -> Step {
     }
     // The label goes first, or two nodes that have lost their pods could wait for each other.
     labels::set(facts, vec![(TESTER_LABEL, None)]).then(|()| {
-        let Some(tester) = need!(tester_to_wait_for(facts, update, image)) else {
+        let testers = Peers::Testers(update.resolved.spec.node_selector.clone(), image);
+        let Some(tester) = need!(first_to_go(facts, update, &testers, image)) else {
             return Step::Finished(());
         };
         let message = format!(
-            "waiting for {tester} to go first, since it has pods to test the image with, and this \
-             node has none"
+            "waiting for {} to go first, since it has pods to test the image with; to go on without \
+             it, cordon it",
+            tester.name
         );
-        let peers = [Peers::Testers(image), Peers::Completed(image)].map(Subject::Peers);
-        let on = peers.into_iter().chain([Subject::Statuses]).collect();
-        Step::wait_watching(on, Reason::WaitingForOtherNodes, message)
+        let on = [testers, Peers::Completed(image)].map(Subject::Peers);
+        Step::wait_watching(on.into(), Reason::WaitingForOtherNodes, message)
     })
 }
 
@@ -79,9 +81,19 @@ fn image_before_drain(facts: &Facts, update: &Update) -> Known<Option<Digest>> {
     Ok((update.resolved.spec.drain.enabled && is_up && !may_have_begun).then_some(image))
 }
 
-fn tester_to_wait_for(facts: &Facts, update: &Update, image: Digest) -> Known<Option<String>> {
-    let (me, testers) = (&facts.node()?.name, facts.peers(&Peers::Testers(image))?);
-    if testers.iter().all(|tester| tester.name == *me) {
+/// Returns one of the `testers` that has to boot `image` before this node, if there is one.
+fn first_to_go<'a>(
+    facts: &'a Facts,
+    update: &Update,
+    testers: &Peers,
+    image: Digest,
+) -> Known<Option<&'a Peer>> {
+    let (me, holders) = (facts.node()?, room::other_holders(facts)?);
+    let can_go = |peer: &&Peer| {
+        peer.name != me.name && (peer.is_ready && !peer.is_cordoned || holders.contains(&peer.name))
+    };
+    let mut testers = Vec::from_iter(facts.peers(testers)?.iter().filter(can_go));
+    if testers.is_empty() {
         return Ok(None);
     }
     let completed = facts.peers(&Peers::Completed(image))?;
@@ -89,27 +101,20 @@ fn tester_to_wait_for(facts: &Facts, update: &Update, image: Digest) -> Known<Op
     if completed.is_empty() || workers >= FIRST_WORKERS {
         return Ok(None);
     }
-    let (holders, statuses) = (
-        room::other_holders(facts)?,
-        facts.statuses(update.resolved.upgrade)?,
-    );
-    // A control plane that lets the workers go first stops doing so once they all wait for it.
-    let is_on_its_way = |status: &PeerStatus| {
-        order::is_on_its_way(status, update)
-            || status.known_reason() == Some(Reason::WaitingForOtherNodes)
-    };
-    let will_go = |tester: &&Peer| {
-        let mut reports = statuses.iter().filter(|it| it.node == tester.name);
-        tester.name != *me
-            && completed.iter().all(|peer| peer.name != tester.name)
-            && (tester.is_ready && !tester.is_cordoned || holders.contains(&tester.name))
-            && reports.any(|status| is_on_its_way(status))
-    };
-    Ok(testers.iter().find(will_go).map(|it| it.name.clone()))
+    let is_among = |peers: &[Peer], peer: &Peer| peers.iter().any(|it| it.name == peer.name);
+    testers.retain(|peer| !is_among(completed, peer));
+    // With a new version of Kubernetes, a tester of the other kind may have to wait for this node.
+    if control_plane::kubernetes_change(facts, update)?.is_some() {
+        let control_planes = facts.peers(&Peers::ControlPlanes)?;
+        testers.retain(|peer| is_among(control_planes, peer) == me.is_control_plane());
+    }
+    Ok(testers.first().copied())
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
     use crate::release::Tag;
     use crate::rollout::examples::Example;
@@ -121,6 +126,18 @@ mod tests {
         example.pods[0].is_ready = true;
         while !matches!(example.take().action, Action::Stage(_)) {}
         assert!(example.node.labels.contains_key(TESTER_LABEL));
+        example.run_to_end();
+        assert!(!example.node.labels.contains_key(TESTER_LABEL));
+    }
+
+    #[test]
+    fn a_pause_keeps_the_label_and_a_hold_removes_it() {
+        let mut example = Example::worker().with_spec(json!({"paused": true}));
+        example.node.labels.insert(TESTER_LABEL.into(), "0".into());
+        example.run_to_end();
+        assert!(example.node.labels.contains_key(TESTER_LABEL));
+        let mut example = example.with_spec(json!({}));
+        example.pass.facts.board.hold = true;
         example.run_to_end();
         assert!(!example.node.labels.contains_key(TESTER_LABEL));
     }

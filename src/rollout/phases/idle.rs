@@ -193,7 +193,9 @@ fn label_as_idle(facts: &Facts, ending: &Ending) -> Step {
             .is_ok_and(|node| node.labels.contains_key(VERSION_LABEL)),
     };
     let version = facts.board.running_version().filter(|_| is_due);
-    let mut changes = vec![(TESTER_LABEL, None)];
+    // After a pause all nodes start at once, so a tester has to be known as one already.
+    let is_paused = matches!(ending, Ending::Fine(_, Some(Reason::Paused), _));
+    let mut changes = Vec::from_iter((!is_paused).then_some((TESTER_LABEL, None)));
     changes.extend(version.map(|version| (VERSION_LABEL, Some(version.as_label()))));
     labels::set(facts, changes)
 }

@@ -238,9 +238,11 @@ pub fn explain_progress(members: &[Member], nodes: Counts) -> Explanation {
     use Reason::{WaitingForCanary, WaitingForLock, WaitingForOtherNodes};
     let rank = |one: &&Member| match one.standing {
         Standing::HasTurn => 0,
-        Standing::Silent => 4,
-        // That a node waits for another node's lock says little about the rollout.
-        _ if one.reports(&[WaitingForLock, WaitingForCanary, WaitingForOtherNodes]) => 3,
+        Standing::Silent => 5,
+        // That a node waits for another's lock says little, and may be the last word of a slotup that
+        // has stopped.
+        _ if one.reports(&[WaitingForLock]) => 4,
+        _ if one.reports(&[WaitingForCanary, WaitingForOtherNodes]) => 3,
         _ if one.status.is_some_and(|status| status.reason.is_empty()) => 2,
         _ => 1,
     };

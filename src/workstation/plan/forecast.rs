@@ -3,7 +3,6 @@
 
 use super::node::{NodeForecast, SimulatedNode};
 use super::snapshot::Snapshot;
-use crate::rollout::testers::{FIRST_WORKERS, can_test_with};
 
 /// Returns the forecast for each selected node, in the order in which the nodes would go down.
 pub fn forecast(mut cluster: Snapshot) -> Vec<NodeForecast> {
@@ -18,15 +17,8 @@ pub fn forecast(mut cluster: Snapshot) -> Vec<NodeForecast> {
     let mut nodes: Vec<_> = selected
         .map(|index| SimulatedNode::new(&cluster, index))
         .collect();
-    // The nodes are asked in the order in which they let each other go first.
-    let usual_order = Vec::from_iter(0..nodes.len());
-    let mut testers_first = usual_order.clone();
-    testers_first.sort_by_cached_key(|&at| {
-        let node = &cluster.nodes[nodes[at].index];
-        let mut pods = cluster.pods.get(&node.name).into_iter().flatten();
-        node.is_cordoned || !(cluster.spec.drain.enabled && pods.any(can_test_with))
-    });
-    let (mut down, mut turn, mut updated_workers) = (Vec::<usize>::new(), 1, 0);
+    nodes.iter().for_each(|node| node.announce(&mut cluster));
+    let (mut down, mut turn) = (Vec::<usize>::new(), 1);
     loop {
         let coming_up = std::mem::take(&mut down);
         for &at in &coming_up {
@@ -34,16 +26,11 @@ pub fn forecast(mut cluster: Snapshot) -> Vec<NodeForecast> {
         }
         // Once a worker has to wait in this turn, those that were last waiting for the same are not
         // asked. All are asked at the end, so that each has its final reason.
-        let mut waits = Vec::new();
-        let order = match turn > 1 && updated_workers < FIRST_WORKERS {
-            true => &testers_first,
-            false => &usual_order,
-        };
-        for &at in order {
-            let node = &mut nodes[at];
+        let (mut waits, mut has_any_ended) = (Vec::new(), false);
+        for (at, node) in nodes.iter_mut().enumerate() {
             let may_be_the_end = coming_up.is_empty() && down.is_empty();
             let would_wait = !may_be_the_end && node.wait.is_some_and(|wait| waits.contains(&wait));
-            if would_wait || down.contains(&at) {
+            if would_wait || !node.is_unfinished || down.contains(&at) {
                 continue;
             }
             if node.run_pass(&mut cluster) {
@@ -53,16 +40,13 @@ pub fn forecast(mut cluster: Snapshot) -> Vec<NodeForecast> {
                 break;
             }
             waits.extend(node.wait);
+            has_any_ended |= !node.is_unfinished;
         }
         for &at in &down {
-            let (node, turns) = (
-                &cluster.nodes[nodes[at].index],
-                &mut nodes[at].forecast.turns,
-            );
-            updated_workers += usize::from(turns.is_empty() && !node.is_in_quorum());
-            turns.push(turn);
+            nodes[at].forecast.turns.push(turn);
         }
-        if coming_up.is_empty() && down.is_empty() {
+        // Others may have been waiting for a node that has just turned out not to go.
+        if coming_up.is_empty() && down.is_empty() && !has_any_ended {
             break;
         }
         turn += usize::from(!down.is_empty());

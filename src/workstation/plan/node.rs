@@ -4,10 +4,11 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::snapshot::Snapshot;
 use crate::boot::{Boot, Record, SlotState, State};
-use crate::cluster::{Node, Profile, ProgressPhase};
+use crate::cluster::{Node, Profile, ProgressPhase, TESTER_LABEL};
 use crate::fault::Reason;
 use crate::host::OsRelease;
 use crate::release::{BoardNames, CatalogEntry, Tag, UpgradePath, Version};
+use crate::rollout::testers::can_test_with;
 use crate::rollout::{
     Action, Call, Change, Ending, Outcome, Pass, Setup, Subject, decide, selection,
 };
@@ -53,7 +54,7 @@ pub struct SimulatedNode {
     /// pass ended in a wait. Workers with the same hash can go on at the same time.
     pub wait: Option<u64>,
     /// Whether the node has yet to reach its end, and so may still go down.
-    is_unfinished: bool,
+    pub is_unfinished: bool,
 }
 
 impl SimulatedNode {
@@ -112,6 +113,16 @@ impl SimulatedNode {
                 end: end.unwrap_or(Ending::Fine(ProgressPhase::Pending, None, String::new())),
             },
         }
+    }
+
+    /// Labels the node if it is a tester. Real nodes do that at the same time, before any has a turn.
+    pub fn announce(&self, cluster: &mut Snapshot) {
+        let mut pods = cluster.pods.get(&self.forecast.node).into_iter().flatten();
+        let is_tester = self.is_unfinished && pods.any(can_test_with);
+        let image = self.forecast.path.first().filter(|_| is_tester);
+        let label = image.map(|it| Node::image_label(it.checksum));
+        let call = Call::Label(vec![(TESTER_LABEL, label)]);
+        cluster.nodes.change(self.index, |node| call.apply_to(node));
     }
 
     /// Whether the node waits because all reboot locks are taken. This is never said of a control

@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use crate::rig::{Fleet, Image, Running, UPGRADES, pods};
+use crate::rig::{Fleet, Image, LOCKS, Running, UPGRADES, pods};
 
 const STAGED: &str = "running a, next a; a good, b staged";
 
@@ -200,7 +200,7 @@ fn a_pause_just_after_the_lock_is_taken_is_noticed_even_with_no_watch() {
         if request.path.contains("watch=1") {
             return reply.head(200, "").stall();
         }
-        if request.path.starts_with("/api/v1/pods") {
+        if request.path.starts_with("/api/v1/pods") && api.list(LOCKS) != Some(Vec::new()) {
             let pause = json!({"spec": {"paused": true}});
             api.send("PATCH", &format!("{UPGRADES}/december"), &pause);
         }

@@ -1,11 +1,14 @@
 //! Tests which node goes first, and how long it soaks, when the OSUpgrade says nothing about that.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
 use crate::apiserver::status::plan::{introduce, plan};
-use crate::rig::{Fleet, Image, RUN_WITHOUT_WAITING, pods};
+use crate::rig::{Fleet, Image, RUN_WITHOUT_WAITING, Server, pods, upgrade};
 
 /// Returns an OSUpgrade that has only a version and a catalog.
 fn bare(image: &Image) -> Value {
@@ -93,34 +96,79 @@ fn start_pod_on(fleet: &Fleet, node: &str) {
 }
 
 #[test]
-fn a_node_without_pods_waits_for_a_slow_one_that_got_some_during_the_soak() {
-    let fleet = Fleet::of(&["node-1", "node-2", "node-3"]);
-    let (image, tester) = (Image::new("v1.32.1"), fleet.member("node-3"));
+fn a_node_without_pods_waits_for_one_that_got_some_during_the_soak_until_that_is_cordoned() {
+    let fleet = Fleet::of(&["cp-1", "w-1", "w-2", "w-3"]);
+    let image = Image::new("v1.32.1");
+    let [canary, tester] = ["w-1", "w-3"].map(|name| fleet.member(name));
     fleet.cluster.apply(&bare(&image));
-    fleet.members[0].is_on.store(true, Relaxed);
-    fleet.until_phase("node-1", "Soaking");
+    canary.is_on.store(true, Relaxed);
+    fleet.until_phase("w-1", "Soaking");
     fleet.switch_on();
-    for node in ["node-2", "node-3"] {
-        fleet.until_phase(node, "Pending/WaitingForLock");
-    }
-    start_pod_on(&fleet, "node-3");
-    fleet.until("node-3 says that it has pods", |api| {
+    fleet.until_phase("w-3", "Pending/WaitingForLock");
+    start_pod_on(&fleet, "w-3");
+    fleet.until("w-3 says that it has pods", |api| {
         let testers = api.list("/api/v1/nodes?labelSelector=monok8s.io/can-test");
         testers.unwrap().len() == 1
     });
-    fleet.until_phase("node-3", "Pending/WaitingForLock");
-    // Its last report stands while its slotup is killed, as it would on a slow link.
+
+    // The soak ends only after the tester's slotup has reported on the new spec and has stopped.
+    canary.is_on.store(false, Relaxed);
+    canary.kill();
+    fleet.cluster.edit_spec(json!({"soak": {"canary": "1s"}}));
+    fleet.until("w-3 has reported again", |_| {
+        fleet.cluster.status_of("w-3")["sourceGeneration"] == 2
+    });
     tester.is_on.store(false, Relaxed);
     tester.kill();
-    fleet.cluster.edit_spec(json!({"soak": {"canary": "1s"}}));
-    let message = fleet.until_phase("node-2", "Pending/WaitingForOtherNodes");
-    assert!(message.starts_with("waiting for node-3 to go"), "{message}");
-    assert_eq!(fleet.cluster.cordons_and_locks(), "");
+    canary.is_on.store(true, Relaxed);
+    let message = fleet.until_phase("w-2", "Pending/WaitingForOtherNodes");
+    assert!(message.starts_with("waiting for w-3 to go"), "{message}");
+    fleet.until_condition("Reconciling/WaitingForOtherNodes: ");
+    let (turns, _) = plan(&fleet, &bare(&image));
+    assert_eq!(turns[0], "1 w-3 v1.32.0>v1.32.1 updated");
 
-    // A node that cannot go is not waited for.
-    tester.board.slotup(&["hold", "on"]).ok();
+    fleet.cluster.admin("cordon w-3");
+    fleet.until_phase("cp-1", "Completed");
+    assert_eq!(fleet.journal("boots")[1], "w-2 boots v1.32.1");
+}
+
+#[test]
+fn a_node_without_pods_waits_through_an_edit_for_one_that_downloads_and_then_asks_its_hook() {
+    let fleet = Fleet::of(&["w-1", "w-2", "w-3"]);
+    let (image, tester) = (Image::new("v1.32.1"), fleet.member("w-3"));
+    let (is_slow, file) = (Arc::new(AtomicBool::new(false)), image.zstd());
+    let throttle = is_slow.clone();
+    let server = Server::new(move |_, reply| {
+        reply.head(200, &format!("Content-Length: {}\r\n", file.len()));
+        for part in file.chunks(file.len() / 200) {
+            reply.raw(part);
+            std::thread::sleep(Duration::from_secs(throttle.load(Relaxed).into()));
+        }
+    });
+    start_pod_on(&fleet, "w-3");
+    tester.board.hook("pre-drain.d/later", "exit 75");
+    let mut document = upgrade(&[image.entry(&server.url("/"))]);
+    document["spec"]["soak"] = json!({"canary": "1h"});
+    fleet.cluster.apply(&document);
+    for (node, phase) in [("w-1", "Soaking"), ("w-2", "Pending/WaitingForLock")] {
+        fleet.member(node).is_on.store(true, Relaxed);
+        fleet.until_phase(node, phase);
+    }
+    is_slow.store(true, Relaxed);
     fleet.switch_on();
-    fleet.until_phase("node-2", "Completed");
+    fleet.until_phase("w-3", "Downloading");
+    fleet.cluster.edit_spec(json!({"soak": {"canary": "1s"}}));
+    fleet.until_phase("w-2", "Pending/WaitingForOtherNodes");
+    fleet.until("the download reports on the new spec", |_| {
+        let status = fleet.cluster.status_of("w-3");
+        status["sourceGeneration"] == 2 && status["phase"] == "Downloading"
+    });
+
+    is_slow.store(false, Relaxed);
+    fleet.until_condition("Reconciling/WaitingForHook: w-3");
+    tester.board.hook("pre-drain.d/later", "exit 0");
+    fleet.completes(&image);
+    assert_eq!(fleet.journal("boots")[1], "w-3 boots v1.32.1");
 }
 
 #[test]
