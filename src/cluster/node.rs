@@ -274,6 +274,11 @@ impl Node {
         format!("{}?fieldSelector=metadata.name={name}", Self::COLLECTION)
     }
 
+    /// Returns the value of [`TESTER_LABEL`] for this `image`, under the OSUpgrade with this tag.
+    pub fn tester_label(image: Digest, upgrade: Tag) -> String {
+        format!("{}-{upgrade}", Self::image_label(image))
+    }
+
     /// Returns the label value that stands for `image`. It is the first half of the checksum,
     /// because a whole one is too long for a label.
     pub fn image_label(image: Digest) -> String {

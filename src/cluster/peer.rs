@@ -44,8 +44,8 @@ pub enum Peers {
     Doubting(Digest),
     /// The canaries of this image that are on probation, and do not know of the turns with this tag.
     Unaware(Digest, Tag),
-    /// The nodes that match this selector, want this image, and have pods to test it with.
-    Testers(Selector, Digest),
+    /// The nodes that want this image for the OSUpgrade with this tag, and have pods to test it with.
+    Testers(Digest, Tag),
     /// The nodes that ran this version when they last became idle.
     Running(Version),
 }
@@ -76,9 +76,8 @@ impl Peers {
             Self::Unaware(image, turns) => {
                 having(IMAGE_LABEL, image).and_other_value(WATCHING_LABEL, turns.to_string())
             }
-            Self::Testers(selector, image) => {
-                let selector = selector.clone();
-                selector.and_label(TESTER_LABEL, Node::image_label(*image))
+            Self::Testers(image, upgrade) => {
+                Selector::default().and_label(TESTER_LABEL, Node::tester_label(*image, *upgrade))
             }
             Self::Running(version) => {
                 Selector::default().and_label(VERSION_LABEL, version.as_label())

@@ -31,12 +31,17 @@ pub struct PodClock {
 impl PodClock {
     /// Returns the workloads that are known to work on the image that runs these `pods`.
     pub fn working(&self, pods: &[Pod]) -> Vec<Tag> {
-        let works = |pod: &&Pod| match pod.restart_count {
+        let working = pods.iter().filter(|pod| self.works(pod));
+        let workloads = BTreeSet::from_iter(working.flat_map(|pod| pod.workload));
+        workloads.into_iter().collect()
+    }
+
+    /// Whether `pod` has been Ready for too long to be just between two crashes.
+    pub fn works(&self, pod: &Pod) -> bool {
+        match pod.restart_count {
             0 => self.has_run_for(pod, SHORTEST_PROOF.min(self.min_uptime)),
             _ => self.has_run_for(pod, self.min_uptime),
-        };
-        let working = pods.iter().filter(works).flat_map(|pod| pod.workload);
-        BTreeSet::from_iter(working).into_iter().collect()
+        }
     }
 
     /// Whether the `workload` has a steady pod among these `pods`.

@@ -446,10 +446,10 @@ fn the_promises_hold_where_a_node_has_none_of_the_sites_pods() {
         assert_promises(world, &faults, &[Edit::Pause]);
     }
     assert_promises(with_empty_node(&["a", "b", "c"], Toxic, 2), &[], &[]);
-    // With a new Kubernetes, the worker that has pods has to wait for the control plane that has none.
-    let mut world = with_empty_node(&["cp-1", "cp-2", "c"], Good, 1);
-    world.empty_node = None;
-    assert_promises(world, &[], &[]);
+    // With a new Kubernetes, the canary is a control plane, and a node of either kind may be empty.
+    for names in [["cp-1", "cp-2", "c"], ["cp-1", "b", "cp-2"]] {
+        assert_promises(with_empty_node(&names, Good, 1), &[], &[]);
+    }
 }
 
 const SITE_REQUESTS: [SiteRequest; 3] =

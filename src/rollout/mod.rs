@@ -133,7 +133,8 @@ fn by_phase(pass: &Pass) -> (Phase, Action) {
     }
     // So does a pass on a board whose next boot a person has chosen.
     if boot::required_step(&facts.board) == Some(RequiredStep::NeedsPerson) {
-        return match release().if_reachable(facts).action() {
+        let release = release().then(|()| testers::withdraw(facts));
+        return match release.if_reachable(facts).action() {
             Some(action) => (Phase::Releasing, action),
             None => (Phase::Idle, idle::leave_to_the_console(facts)),
         };

@@ -8,7 +8,7 @@
 
 use super::{reverting, soaking};
 use crate::boot::{self, Record, Situation, SlotStep};
-use crate::cluster::{ProgressPhase, TESTER_LABEL, VERSION_LABEL};
+use crate::cluster::{ProgressPhase, TESTER_LABEL, Upgrade, VERSION_LABEL};
 use crate::fault::{Cause, Reason};
 use crate::release::{Tag, UpgradePath, Version};
 use crate::rollout::action::{Action, Call, Change, Ending};
@@ -18,7 +18,7 @@ use crate::rollout::outcome::Outcome;
 use crate::rollout::selection::{self, Resolved};
 use crate::rollout::step::{Step, need};
 use crate::rollout::update::{self, Update, Work};
-use crate::rollout::{catch_up, control_plane, labels, probation, records};
+use crate::rollout::{catch_up, control_plane, labels, probation, records, testers};
 
 /// What this phase remembers in a pass.
 #[derive(Clone, Default, Hash)]
@@ -42,6 +42,10 @@ pub fn step<'a>(facts: &'a Facts, state: &State) -> Step<Update<'a>> {
     let Some(upgrade) = need!(selection::current(facts)) else {
         return end_unselected(facts);
     };
+    testers::withdraw_from_others(facts, upgrade).then(|()| follow(facts, state, upgrade))
+}
+
+fn follow<'a>(facts: &'a Facts, state: &State, upgrade: &'a Upgrade) -> Step<Update<'a>> {
     if facts.follows_cluster() && state.opened_progress != Some(upgrade.tag) {
         return Step::Read(Subject::Progress(upgrade.clone().into()));
     }

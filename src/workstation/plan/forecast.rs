@@ -27,7 +27,9 @@ pub fn forecast(mut cluster: Snapshot) -> Vec<NodeForecast> {
         // Once a worker has to wait in this turn, those that were last waiting for the same are not
         // asked. All are asked at the end, so that each has its final reason.
         let (mut waits, mut has_any_ended) = (Vec::new(), false);
-        for (at, node) in nodes.iter_mut().enumerate() {
+        let others = (0..nodes.len()).filter(|at| !coming_up.contains(at));
+        for at in others.chain(coming_up.iter().copied()) {
+            let node = &mut nodes[at];
             let may_be_the_end = coming_up.is_empty() && down.is_empty();
             let would_wait = !may_be_the_end && node.wait.is_some_and(|wait| waits.contains(&wait));
             if would_wait || !node.is_unfinished || down.contains(&at) {

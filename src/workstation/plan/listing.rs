@@ -8,7 +8,7 @@ use super::budget::DisruptionBudget;
 use crate::cluster::{Client, Node, Object, Pod};
 use crate::release::Drain;
 use crate::rollout::site::protection_of;
-use crate::rollout::testers::can_test_with;
+use crate::rollout::testers::is_of_the_site;
 
 /// A page of this many objects stays under the client's limit of 16 MiB if each has up to 64 KiB.
 const PAGE_SIZE: usize = 250;
@@ -41,12 +41,14 @@ pub fn pods(
     };
     let entries = selected.iter().map(|node| (node.name.clone(), Vec::new()));
     let mut pods: HashMap<_, Vec<Pod>> = entries.collect();
+    // The forecast takes a protected pod to have ended, so such a pod will not do.
+    let is_sample = |pod: &Pod| is_of_the_site(pod) && protection_of(pod, settings).is_none();
     for path in paths {
         client.for_each_page(&path, Pod::ACCEPT, PAGE_SIZE, |page: Vec<Pod>| {
             for pod in page {
                 if let Some(kept) = pods.get_mut(&pod.node)
                     && (affects_forecast(&pod, budgets, settings)
-                        || can_test_with(&pod) && !kept.iter().any(can_test_with))
+                        || is_sample(&pod) && !kept.iter().any(is_sample))
                 {
                     kept.push(pod);
                 }

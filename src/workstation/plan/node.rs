@@ -8,7 +8,7 @@ use crate::cluster::{Node, Profile, ProgressPhase, TESTER_LABEL};
 use crate::fault::Reason;
 use crate::host::OsRelease;
 use crate::release::{BoardNames, CatalogEntry, Tag, UpgradePath, Version};
-use crate::rollout::testers::can_test_with;
+use crate::rollout::testers::is_of_the_site;
 use crate::rollout::{
     Action, Call, Change, Ending, Outcome, Pass, Setup, Subject, decide, selection,
 };
@@ -53,6 +53,8 @@ pub struct SimulatedNode {
     /// A hash of how far the node has come and of what it waits for, if it is a worker whose last
     /// pass ended in a wait. Workers with the same hash can go on at the same time.
     pub wait: Option<u64>,
+    /// Whether the node has gone down in its last pass.
+    is_down: bool,
     /// Whether the node has yet to reach its end, and so may still go down.
     pub is_unfinished: bool,
 }
@@ -103,6 +105,7 @@ impl SimulatedNode {
             setup: Setup::clone(&pass.facts.setup),
             board: pass.facts.board,
             wait: None,
+            is_down: false,
             is_unfinished: end.is_none(),
             forecast: NodeForecast {
                 node: node.name.clone(),
@@ -118,9 +121,9 @@ impl SimulatedNode {
     /// Labels the node if it is a tester. Real nodes do that at the same time, before any has a turn.
     pub fn announce(&self, cluster: &mut Snapshot) {
         let mut pods = cluster.pods.get(&self.forecast.node).into_iter().flatten();
-        let is_tester = self.is_unfinished && pods.any(can_test_with);
+        let is_tester = self.is_unfinished && pods.any(is_of_the_site);
         let image = self.forecast.path.first().filter(|_| is_tester);
-        let label = image.map(|it| Node::image_label(it.checksum));
+        let label = image.map(|it| Node::tester_label(it.checksum, cluster.upgrade.tag));
         let call = Call::Label(vec![(TESTER_LABEL, label)]);
         cluster.nodes.change(self.index, |node| call.apply_to(node));
     }
@@ -150,8 +153,9 @@ impl SimulatedNode {
             }
         });
         let is_down = self.take_actions(&mut pass, cluster);
+        let was_down = std::mem::replace(&mut self.is_down, is_down);
         self.board = pass.facts.board;
-        let is_waiting = self.is_unfinished && !is_down;
+        let is_waiting = self.is_unfinished && !is_down && !was_down;
         self.wait = (is_waiting && !cluster.nodes[self.index].is_in_quorum()).then(|| {
             let (forecast, mut hasher) = (&self.forecast, DefaultHasher::new());
             (&forecast.path, forecast.turns.len(), &forecast.end).hash(&mut hasher);
@@ -160,9 +164,10 @@ impl SimulatedNode {
         is_down
     }
 
-    /// Takes the actions of `pass` until the node waits, ends or goes down. Returns whether it has
-    /// gone down.
+    /// Takes the actions of `pass` until the node waits, ends or goes down, or has come up and is about
+    /// to download its next image. Returns whether it has gone down.
     fn take_actions(&mut self, pass: &mut Pass, cluster: &mut Snapshot) -> bool {
+        let is_coming_up = self.is_down;
         let (index, forecast) = (self.index, &mut self.forecast);
         let finished = || Ending::Fine(ProgressPhase::Completed, None, "would be updated".into());
         forecast.end = loop {
@@ -188,6 +193,8 @@ impl SimulatedNode {
                 {
                     break finished();
                 }
+                // A download takes time, in which the nodes that are waiting take the free lock.
+                Action::Stage(_) if is_coming_up => return false,
                 Action::Reboot => {
                     let boot = &mut pass.facts.board.boot;
                     (boot.running, boot.id) = (board.next, Tag::of(&boot.id.to_string()));

@@ -30,14 +30,18 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Removes what only delays a rollout: a pause, the window, and the locks of nodes that are
-    /// being updated now. Failed locks stay, and so do the locks of nodes that are NotReady.
+    /// Removes what only delays a rollout: a pause, the window, the labels of a probation, and the
+    /// locks of nodes that are being updated now. Failed locks stay, and so do the locks of nodes that are NotReady.
     pub(super) fn prepare(&mut self) {
         let mut spec = Spec::clone(&self.spec);
         (spec.paused, spec.window) = (false, None);
         self.upgrade.soak = spec.soak.clone();
         self.upgrade.selector = Ok(spec.node_selector.clone());
         self.upgrade.spec = Ok(spec.into());
+        for index in 0..self.nodes.len() {
+            self.nodes
+                .change(index, |node| Call::Doubt(None).apply_to(node));
+        }
         let nodes = &self.nodes;
         let is_down = |name: &str| nodes.iter().any(|node| node.name == name && !node.is_ready);
         self.locks
@@ -170,6 +174,7 @@ impl Snapshot {
             ),
             node: peer.name,
             upgrade_uid: self.upgrade.uid.clone(),
+            generation: self.upgrade.generation,
             ..PeerStatus::default()
         };
         let selected = Peers::selected_by(self.spec.node_selector.clone());

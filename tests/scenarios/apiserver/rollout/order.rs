@@ -99,14 +99,14 @@ fn start_pod_on(fleet: &Fleet, node: &str) {
 fn a_node_without_pods_waits_for_one_that_got_some_during_the_soak_until_that_is_cordoned() {
     let fleet = Fleet::of(&["cp-1", "w-1", "w-2", "w-3"]);
     let image = Image::new("v1.32.1");
-    let [canary, tester] = ["w-1", "w-3"].map(|name| fleet.member(name));
+    let [canary, tester] = ["w-3", "w-1"].map(|name| fleet.member(name));
     fleet.cluster.apply(&bare(&image));
     canary.is_on.store(true, Relaxed);
-    fleet.until_phase("w-1", "Soaking");
+    fleet.until_phase("w-3", "Soaking");
     fleet.switch_on();
-    fleet.until_phase("w-3", "Pending/WaitingForLock");
-    start_pod_on(&fleet, "w-3");
-    fleet.until("w-3 says that it has pods", |api| {
+    fleet.until_phase("w-1", "Pending/WaitingForLock");
+    start_pod_on(&fleet, "w-1");
+    fleet.until("w-1 says that it has pods", |api| {
         let testers = api.list("/api/v1/nodes?labelSelector=monok8s.io/can-test");
         testers.unwrap().len() == 1
     });
@@ -115,19 +115,20 @@ fn a_node_without_pods_waits_for_one_that_got_some_during_the_soak_until_that_is
     canary.is_on.store(false, Relaxed);
     canary.kill();
     fleet.cluster.edit_spec(json!({"soak": {"canary": "1s"}}));
-    fleet.until("w-3 has reported again", |_| {
-        fleet.cluster.status_of("w-3")["sourceGeneration"] == 2
+    fleet.until("w-1 has reported again", |_| {
+        fleet.cluster.status_of("w-1")["sourceGeneration"] == 2
     });
     tester.is_on.store(false, Relaxed);
     tester.kill();
     canary.is_on.store(true, Relaxed);
     let message = fleet.until_phase("w-2", "Pending/WaitingForOtherNodes");
-    assert!(message.starts_with("waiting for w-3 to go"), "{message}");
+    assert!(message.starts_with("waiting for w-1 to go"), "{message}");
     fleet.until_condition("Reconciling/WaitingForOtherNodes: ");
-    let (turns, _) = plan(&fleet, &bare(&image));
-    assert_eq!(turns[0], "1 w-3 v1.32.0>v1.32.1 updated");
+    let (turns, obstacles) = plan(&fleet, &bare(&image));
+    assert_eq!(obstacles, [""; 0]);
+    assert_eq!(turns[0], "1 w-1 v1.32.0>v1.32.1 updated");
 
-    fleet.cluster.admin("cordon w-3");
+    fleet.cluster.admin("cordon w-1");
     fleet.until_phase("cp-1", "Completed");
     assert_eq!(fleet.journal("boots")[1], "w-2 boots v1.32.1");
 }

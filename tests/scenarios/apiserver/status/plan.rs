@@ -100,14 +100,14 @@ fn the_plan_shows_each_nodes_path_and_turn_and_changes_nothing() {
     let (nodes, obstacles) = plan(&fleet, &document);
     let path = "v1.32.0>v1.33.4,v1.34.3 updated";
     let expected =
-        ["1,4 cp-1", "2,3 cp-2", "3,5 a", "3,5 b", "4,5 c"].map(|start| format!("{start} {path}"));
+        ["1,4 cp-1", "2,5 cp-2", "3,6 a", "3,6 b", "3,6 c"].map(|start| format!("{start} {path}"));
     assert_eq!((&nodes[..5], &obstacles[..]), (&expected[..], &[][..]));
     assert_eq!(nodes[5], " e v1.35.0> skipped");
     let text = run_plan(&fleet, &document.to_string(), &[])
         .exits(0, "could finish")
         .text();
     assert!(
-        text.contains("3,5   a     gateway  v1.32.0  v1.33.4 > v1.34.3  updated"),
+        text.contains("3,6   a     gateway  v1.32.0  v1.33.4 > v1.34.3  updated"),
         "{text}"
     );
     assert!(text.contains("the first soaks for 1h"), "{text}");
