@@ -1,5 +1,5 @@
 //! Measures the time and the peak memory of `slotup plan` in clusters of COUNT Nodes, each of which
-//! runs four pods. Run it with `cargo bench --bench plan [-- COUNT...]`. It needs GNU time.
+//! runs four Ready pods. Run it with `cargo bench --bench plan [-- COUNT...]`. It needs GNU time.
 
 #[allow(dead_code, unused_imports)]
 #[path = "../scenarios/rig/mod.rs"]
@@ -127,5 +127,8 @@ fn add_node(api: &Api, number: usize) {
             {"apiVersion": "apps/v1", "kind": kind, "name": app, "uid": app, "controller": true},
         ]);
         api.send("POST", PODS, &pod).unwrap();
+        let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
+        let path = format!("{PODS}/{app}-{number}/status");
+        api.send("PATCH", &path, &ready).unwrap();
     }
 }
