@@ -136,7 +136,8 @@ impl Running {
         None
     }
 
-    /// A download outlasts an edit of the OSUpgrade, and then has to report on the new spec.
+    /// Lets the action go on. A download goes on even after an edit of the OSUpgrade, so it is then
+    /// reported again under the new spec.
     fn go_on(&mut self, view: &mut View) {
         self.cancel_at = None;
         let facts = &view.pass.facts;

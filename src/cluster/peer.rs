@@ -161,6 +161,11 @@ impl Peer {
         self.is_cordoned && !self.is_in_quorum
     }
 
+    /// Whether the node is Ready and not cordoned, so that the scheduler may give it pods.
+    pub fn can_get_pods(&self) -> bool {
+        self.is_ready && !self.is_cordoned
+    }
+
     /// Returns the last Kubernetes version to which the node has been fully upgraded. A kubelet
     /// reports its new version before kubeadm has run, so slotup's label counts if there is one.
     pub fn finished_version(&self) -> Option<Kubernetes> {

@@ -88,7 +88,7 @@ pub(super) fn wait_for_lock(facts: &Facts) -> Step {
 }
 
 /// Takes the `control-plane` lock for the image of `record`, if this node needs it and lacks it.
-/// The lock names no OSUpgrade, since it starts no update. The summary relies on that.
+/// The lock names no OSUpgrade, so the summary does not mistake it for the start of an update.
 pub(super) fn take_lock(facts: &Facts, record: &Record) -> Step {
     if !need!(can_take_lock(facts)) {
         return wait_for_lock(facts);

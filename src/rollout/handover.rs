@@ -161,7 +161,7 @@ fn wait_until_watched(facts: &Facts, state: &State, update: &Update) -> Step {
     let unaware = Peers::Unaware(image, need!(turns_tag(facts, update.request())));
     let Some(canary) = need!(facts.peers(&unaware))
         .iter()
-        .find(|peer| can_get_pods(peer))
+        .find(|peer| peer.can_get_pods())
     else {
         return Step::Finished(());
     };
@@ -215,10 +215,6 @@ fn is_sending(lock: &Lock, record: &Record) -> bool {
     !lock.workloads.is_empty() && lock.is_turn() && records::is_for(lock, record)
 }
 
-fn can_get_pods(peer: &Peer) -> bool {
-    peer.is_ready && !peer.is_cordoned
-}
-
 /// Whether this node or another is sending pods that an updated node could get. If not, the drain
 /// waits for no pod to arrive.
 fn are_pods_being_tested(facts: &Facts, update: &Update) -> Known<bool> {
@@ -233,7 +229,7 @@ fn are_pods_being_tested(facts: &Facts, update: &Update) -> Known<bool> {
         && facts
             .peers(&Peers::Completed(image))?
             .iter()
-            .any(can_get_pods))
+            .any(Peer::can_get_pods))
 }
 
 #[cfg(test)]

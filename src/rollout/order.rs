@@ -34,15 +34,13 @@ pub fn let_others_go_first(facts: &Facts, update: &Update) -> Step {
         room::selected(update.resolved.spec),
         need!(room::other_holders(facts)),
     );
-    let can_go = |peer: &&Peer| {
-        (has_admins_cordon || !peer.is_in_quorum)
-            && (peer.is_ready && !peer.is_cordoned || holders.contains(&peer.name))
-    };
+    let can_go =
+        |peer: &&Peer| (has_admins_cordon || !peer.is_in_quorum) && room::can_go(peer, &holders);
     let is_fresh = facts
         .now
         .zip(upgrade.edited)
         .is_none_or(|(now, edited)| now < edited + TIME_TO_REPORT);
-    // A node that waits for a tester is on its way too, unless this node may be that tester.
+    // A peer that waits for other nodes is still on its way, unless it may be waiting for this one.
     let may_be_awaited = !node.is_cordoned && node.labels.contains_key(TESTER_LABEL);
     let will_go = |status: &PeerStatus| {
         is_on_its_way(status, update)
@@ -104,7 +102,7 @@ pub fn let_canary_finish(facts: &Facts, update: &Update) -> Step {
     let canaries = Peers::Canaries(resolved.spec.node_selector.clone(), image);
     let me = &need!(facts.node()).name;
     let mut peers = need!(facts.peers(&canaries)).iter();
-    match peers.find(|peer| peer.is_ready && !peer.is_cordoned && peer.name != *me) {
+    match peers.find(|peer| peer.can_get_pods() && peer.name != *me) {
         Some(peer) => {
             let message = format!(
                 "waiting for {} to finish its soak with this image",

@@ -53,6 +53,11 @@ pub fn other_holders(facts: &Facts) -> Known<HashSet<&String>> {
     Ok(holders.filter(|holder| *holder != me).collect())
 }
 
+/// Whether `peer` is in service, or is out of service only because it is one of the lock `holders`.
+pub fn can_go(peer: &Peer, holders: &HashSet<&String>) -> bool {
+    peer.can_get_pods() || holders.contains(&peer.name)
+}
+
 /// Returns the nodes in `which`, a set of nodes that have the image. If all nodes go one at a time,
 /// it does not matter which have the image, so this saves the read and returns none.
 fn with_image<'a>(facts: &'a Facts, spec: &Spec, which: Option<&Peers>) -> Known<&'a [Peer]> {

@@ -1,4 +1,4 @@
-//! Which node goes after the canary.
+//! Decides which node goes after the canary.
 //!
 //! An image is tested by the pods that the next node's drain sends to it, so that node needs to have
 //! some. A node that has pods of the site is a *tester*, and says so in a label. A node that has none
@@ -30,7 +30,7 @@ fn has_pods_to_test_with(facts: &Facts) -> Known<bool> {
 }
 
 /// Labels the node if it is a tester. This comes before the download, so that a slow node is waited
-/// for. The label stays when a pod ends, or a pod that keeps restarting would keep changing it.
+/// for. The label stays when a pod ends, because a pod that keeps restarting would otherwise make it flap.
 pub fn announce(facts: &Facts, update: &Update) -> Step {
     match need!(image_before_drain(facts, update)) {
         Some(image) if need!(has_pods_to_test_with(facts)) => {
@@ -72,7 +72,8 @@ pub fn let_a_tester_go_first(facts: &Facts, update: &Update) -> Step {
         Some(image) if !need!(has_pods_to_test_with(facts)) => image,
         _ => return Step::Finished(()),
     };
-    // The label goes first, or two nodes that have lost their pods could wait for each other.
+    // The node first removes its own label. Otherwise two nodes that have lost their pods could
+    // wait for each other.
     withdraw(facts).then(|()| {
         let testers = Peers::Testers(image, update.resolved.upgrade.tag);
         let Some(Peer { name, .. }) = need!(first_to_go(facts, update, &testers, image)) else {
@@ -91,8 +92,8 @@ pub fn let_a_tester_go_first(facts: &Facts, update: &Update) -> Step {
 }
 
 /// Returns the image that the site's pods have to test, if this node is up and has yet to begin its
-/// drain. A node that is no tester asks again once it has its lock, in case it took that lock on an
-/// old view of the cluster.
+/// drain. A node without the label looks for testers again once it has its lock,
+/// in case it took that lock on an old view of the cluster.
 fn image_before_drain(facts: &Facts, update: &Update) -> Known<Option<Digest>> {
     let Some(image) = handover::image_to_test(facts, update) else {
         return Ok(None);
@@ -112,9 +113,7 @@ fn first_to_go<'a>(
     image: Digest,
 ) -> Known<Option<&'a Peer>> {
     let (me, holders) = (facts.node()?, room::other_holders(facts)?);
-    let can_go = |peer: &&Peer| {
-        peer.name != me.name && (peer.is_ready && !peer.is_cordoned || holders.contains(&peer.name))
-    };
+    let can_go = |peer: &&Peer| peer.name != me.name && room::can_go(peer, &holders);
     let mut testers = Vec::from_iter(facts.peers(testers)?.iter().filter(can_go));
     if testers.is_empty() {
         return Ok(None);
@@ -124,21 +123,37 @@ fn first_to_go<'a>(
     if completed.is_empty() || workers >= FIRST_WORKERS {
         return Ok(None);
     }
-    let is_among = |peers: &[Peer], peer: &Peer| peers.iter().any(|it| it.name == peer.name);
     testers.retain(|peer| !is_among(completed, peer));
-    // Version skew may make a tester wait for this node, which then must not wait for that tester.
-    if let Some((from, to)) = control_plane::kubernetes_change(facts, update)? {
-        let control_planes = facts.peers(&Peers::ControlPlanes)?;
-        if from.minor != to.minor || !control_planes.iter().any(|it| is_among(completed, it)) {
-            let has_same_minor =
-                |peer: &Peer| peer.kubelet.is_some_and(|it| it.minor == from.minor);
-            testers.retain(|peer| match me.is_control_plane() {
-                true => is_among(control_planes, peer) && has_same_minor(peer),
-                false => !is_among(control_planes, peer),
-            });
-        }
-    }
+    drop_those_behind_this_node(facts, update, completed, &mut testers)?;
     Ok(testers.first().copied())
+}
+
+/// Drops the `testers` that version skew may force to wait for this node. If this node waited for
+/// them in turn, neither would ever go. A patch holds no node back once a control plane has
+/// `completed` it.
+fn drop_those_behind_this_node(
+    facts: &Facts,
+    update: &Update,
+    completed: &[Peer],
+    testers: &mut Vec<&Peer>,
+) -> Known<()> {
+    let Some((from, to)) = control_plane::kubernetes_change(facts, update)? else {
+        return Ok(());
+    };
+    let (me, control_planes) = (facts.node()?, facts.peers(&Peers::ControlPlanes)?);
+    if from.minor == to.minor && control_planes.iter().any(|it| is_among(completed, it)) {
+        return Ok(());
+    }
+    let has_same_minor = |peer: &Peer| peer.kubelet.is_some_and(|it| it.minor == from.minor);
+    testers.retain(|peer| match me.is_control_plane() {
+        true => is_among(control_planes, peer) && has_same_minor(peer),
+        false => !is_among(control_planes, peer),
+    });
+    Ok(())
+}
+
+fn is_among(peers: &[Peer], peer: &Peer) -> bool {
+    peers.iter().any(|it| it.name == peer.name)
 }
 
 #[cfg(test)]

@@ -239,8 +239,8 @@ pub fn explain_progress(members: &[Member], nodes: Counts) -> Explanation {
     let rank = |one: &&Member| match one.standing {
         Standing::HasTurn => 0,
         Standing::Silent => 5,
-        // That a node waits for another's lock says little, and may be the last word of a slotup that
-        // has stopped.
+        // A wait for a lock says little about the rollout. It may also be the last report of a node
+        // whose slotup has stopped.
         _ if one.reports(&[WaitingForLock]) => 4,
         _ if one.reports(&[WaitingForCanary, WaitingForOtherNodes]) => 3,
         _ if one.status.is_some_and(|status| status.reason.is_empty()) => 2,

@@ -22,11 +22,12 @@ pub fn forecast(mut cluster: Snapshot) -> Vec<NodeForecast> {
     loop {
         let coming_up = std::mem::take(&mut down);
         for &at in &coming_up {
-            down.extend(nodes[at].run_pass(&mut cluster).then_some(at));
+            down.extend(nodes[at].run_pass(&mut cluster, true).then_some(at));
         }
         // Once a worker has to wait in this turn, those that were last waiting for the same are not
         // asked. All are asked at the end, so that each has its final reason.
         let (mut waits, mut has_any_ended) = (Vec::new(), false);
+        // The nodes that have just come up are asked last, since they have an image to download first.
         let others = (0..nodes.len()).filter(|at| !coming_up.contains(at));
         for at in others.chain(coming_up.iter().copied()) {
             let node = &mut nodes[at];
@@ -35,7 +36,7 @@ pub fn forecast(mut cluster: Snapshot) -> Vec<NodeForecast> {
             if would_wait || !node.is_unfinished || down.contains(&at) {
                 continue;
             }
-            if node.run_pass(&mut cluster) {
+            if node.run_pass(&mut cluster, false) {
                 down.push(at);
             } else if node.waits_for_reboot_lock(&cluster) && !down.is_empty() {
                 // This worker finds no free lock, so the workers after it would find none either.

@@ -27,7 +27,7 @@ pub fn nodes(client: &Client) -> Result<Vec<Node>> {
 }
 
 /// Returns the pods that can affect the forecast, by the name of their node. Only the `selected`
-/// nodes have an entry. One pod of the site is enough to show that its node can test an image.
+/// nodes have an entry. Each also keeps one of the site's pods as a sample, to show that it is a tester.
 pub fn pods(
     client: &Client,
     selected: &[&Node],
@@ -41,7 +41,7 @@ pub fn pods(
     };
     let entries = selected.iter().map(|node| (node.name.clone(), Vec::new()));
     let mut pods: HashMap<_, Vec<Pod>> = entries.collect();
-    // The forecast takes a protected pod to have ended, so such a pod will not do.
+    // The forecast takes a protected pod to have ended, so such a pod cannot be the sample.
     let is_sample = |pod: &Pod| is_of_the_site(pod) && protection_of(pod, settings).is_none();
     for path in paths {
         client.for_each_page(&path, Pod::ACCEPT, PAGE_SIZE, |page: Vec<Pod>| {
@@ -59,8 +59,8 @@ pub fn pods(
     Ok(pods)
 }
 
-/// Whether a rule could decide differently because of `pod`. The rules never see the other pods, so
-/// a rule that looks for a new kind of pod needs a term here.
+/// Whether a rule could decide differently because of `pod`. Of the other pods, the rules see only
+/// one on each node. So a rule that looks for a new kind of pod needs a term here.
 fn affects_forecast(pod: &Pod, budgets: &[DisruptionBudget], settings: &Drain) -> bool {
     let may_block_drain = || {
         pod.is_unmanaged || pod.has_local_data || DisruptionBudget::refusal(budgets, pod).is_some()

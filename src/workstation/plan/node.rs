@@ -53,8 +53,6 @@ pub struct SimulatedNode {
     /// A hash of how far the node has come and of what it waits for, if it is a worker whose last
     /// pass ended in a wait. Workers with the same hash can go on at the same time.
     pub wait: Option<u64>,
-    /// Whether the node has gone down in its last pass.
-    is_down: bool,
     /// Whether the node has yet to reach its end, and so may still go down.
     pub is_unfinished: bool,
 }
@@ -105,7 +103,6 @@ impl SimulatedNode {
             setup: Setup::clone(&pass.facts.setup),
             board: pass.facts.board,
             wait: None,
-            is_down: false,
             is_unfinished: end.is_none(),
             forecast: NodeForecast {
                 node: node.name.clone(),
@@ -118,7 +115,7 @@ impl SimulatedNode {
         }
     }
 
-    /// Labels the node if it is a tester. Real nodes do that at the same time, before any has a turn.
+    /// Labels the node if it is a tester. Real nodes all do that before the first of them has a turn.
     pub fn announce(&self, cluster: &mut Snapshot) {
         let mut pods = cluster.pods.get(&self.forecast.node).into_iter().flatten();
         let is_tester = self.is_unfinished && pods.any(is_of_the_site);
@@ -138,7 +135,7 @@ impl SimulatedNode {
 
     /// Runs one pass of the node. Returns whether the node has gone down, in which case it comes up
     /// in its next pass.
-    pub fn run_pass(&mut self, cluster: &mut Snapshot) -> bool {
+    pub fn run_pass(&mut self, cluster: &mut Snapshot, is_coming_up: bool) -> bool {
         if !self.is_unfinished {
             return false;
         }
@@ -152,10 +149,9 @@ impl SimulatedNode {
                 node.kubelet = running.and_then(Record::kubernetes_inside);
             }
         });
-        let is_down = self.take_actions(&mut pass, cluster);
-        let was_down = std::mem::replace(&mut self.is_down, is_down);
+        let is_down = self.take_actions(&mut pass, cluster, is_coming_up);
         self.board = pass.facts.board;
-        let is_waiting = self.is_unfinished && !is_down && !was_down;
+        let is_waiting = self.is_unfinished && !is_down && !is_coming_up;
         self.wait = (is_waiting && !cluster.nodes[self.index].is_in_quorum()).then(|| {
             let (forecast, mut hasher) = (&self.forecast, DefaultHasher::new());
             (&forecast.path, forecast.turns.len(), &forecast.end).hash(&mut hasher);
@@ -164,10 +160,14 @@ impl SimulatedNode {
         is_down
     }
 
-    /// Takes the actions of `pass` until the node waits, ends or goes down, or has come up and is about
-    /// to download its next image. Returns whether it has gone down.
-    fn take_actions(&mut self, pass: &mut Pass, cluster: &mut Snapshot) -> bool {
-        let is_coming_up = self.is_down;
+    /// Takes the actions of `pass` until the node waits, ends or goes down. A node that
+    /// `is_coming_up` also stops before it downloads its next image. Returns whether it has gone down.
+    fn take_actions(
+        &mut self,
+        pass: &mut Pass,
+        cluster: &mut Snapshot,
+        is_coming_up: bool,
+    ) -> bool {
         let (index, forecast) = (self.index, &mut self.forecast);
         let finished = || Ending::Fine(ProgressPhase::Completed, None, "would be updated".into());
         forecast.end = loop {
