@@ -33,6 +33,9 @@ pub struct Config {
     pub compatible: Option<String>,
     /// The folder of public keys. If it holds a key, only signed images are installed.
     pub keys: Option<PathBuf>,
+    /// The file or URL from which `run` reads its OSUpgrade, in place of a cluster.
+    #[serde(default, deserialize_with = "text::unless_empty")]
+    pub from: Option<String>,
     #[serde(deserialize_with = "or_default")]
     pub cluster: ClusterSettings,
     #[serde(deserialize_with = "or_default")]
@@ -169,6 +172,13 @@ impl Config {
                 .is_none_or(|word| word.starts_with('-')),
             "cluster.kubeadmArgs must begin with a flag, such as \
              [--patches, /etc/kubernetes/patches]"
+        );
+        ensure!(
+            config
+                .from
+                .as_ref()
+                .is_none_or(|it| it.starts_with('/') || it.contains("://")),
+            "from must be a URL or an absolute path"
         );
         check_variable_name(&config.env.slot_variable).context("env.slotVariable")?;
         check_object_name(&config.cluster.namespace).context("cluster.namespace")?;

@@ -9,6 +9,7 @@ use crate::fault::Reason;
 use crate::image::delta::{self, segment::Excerpt};
 use crate::image::packed::{self, PackedHeader, index::Index, search::Matches};
 use crate::release::ImageMetadata;
+use crate::slot::SlotPath;
 use crate::slot::running::Cmdline;
 use crate::uboot::{Env, format::Form, fw_config};
 
@@ -96,7 +97,11 @@ pub fn packed_index(file: &[u8]) {
         Ok(index) => index,
     };
     let slots = packed::SlotPaths {
-        spare: "".into(),
+        spare: SlotPath {
+            root: "".into(),
+            parts: Default::default(),
+            others: Vec::new(),
+        },
         other: None,
     };
     let mut end = header.index.end;

@@ -1,6 +1,5 @@
 # slotup's configuration for the Mono Gateway. Install this as /etc/slotup/config.yaml.
 compatible: mono-gateway
-slots: {a: PARTLABEL=rootfs.a, b: PARTLABEL=rootfs.b}
 # etcd is on the same eMMC as the slots, so an update must leave it some of the write speed.
 writeLimit: 20MiB
 # minUptime is longer than the watchdog's timeout of 60 s, so that an image which does not feed the

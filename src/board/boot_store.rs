@@ -1,17 +1,18 @@
 //! The slot records and the choice of slot, as the U-Boot environment stores them.
 
 use std::fs;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
+use log::warn;
 
-use super::overlap;
-use crate::boot::{Boot, Record, Requester, Situation, State, check_fallback};
+use super::environment::open_environment;
+use crate::boot::{Boot, Evidence, Record, Requester, Situation, SlotState, State, check_fallback};
 use crate::config::Config;
 use crate::fault::{Reason, fail};
 use crate::host::Host;
 use crate::kubeadm::{Kubelet, flag_changes};
+use crate::release::Parts;
 use crate::slot::{Layout, Slot};
 use crate::uboot::{Env, Store};
 
@@ -47,6 +48,33 @@ impl BootStore {
         environment.map_err(|error| Reason::of(error).error(error))
     }
 
+    /// Whether the board keeps its state in a state partition, and so boots with `boot.scr`.
+    pub fn is_in_state_partition(&self) -> bool {
+        self.environment().is_ok_and(Store::is_in_state_partition)
+    }
+
+    /// Tells `boot.scr` that this boot has reached slotup. After ten boots in a row that have not,
+    /// the script tries the other slot. The count of a trial stays as it is.
+    pub fn note_boot(&self) {
+        if !self.is_in_state_partition() {
+            return;
+        }
+        let state = self
+            .environment()
+            .and_then(|store| store.update(|env| self.state_in(env)));
+        match state {
+            Ok(state) if state.situation() == Situation::StrayFlag && state.counting => {
+                let spare = self.boot.running.map(Slot::other);
+                if let Some(spare) = spare.filter(|&it| state.state_of(it) == Some(SlotState::Good))
+                {
+                    warn!("the boot script has left slot {spare}, which no longer boots");
+                }
+            }
+            Ok(_) => {}
+            Err(error) => warn!("{error:#}"),
+        }
+    }
+
     pub fn read(&self) -> Result<State> {
         self.state_in(&self.environment()?.read()?)
     }
@@ -68,10 +96,10 @@ impl BootStore {
             }
             // A rollback leads to an image that has booted before, so any `altbootcmd` will do.
             let is_rollback = |slot| state.requester_of(slot) == Some(Requester::Rollback);
-            let may_roll_back =
-                state.next.is_some_and(is_rollback) && env.get("altbootcmd").is_some();
+            let has_script = self.is_in_state_partition() || env.get("altbootcmd").is_some();
+            let may_roll_back = state.next.is_some_and(is_rollback) && has_script;
             if state.counting && state.next != before.next && !may_roll_back {
-                check_fallback(env, &self.slot_variable)?;
+                self.check_fallback_in(env)?;
             }
             Ok((result, before.situation(), state))
         })?;
@@ -115,7 +143,22 @@ impl BootStore {
 
     /// Checks that the boot script would switch slots once a trial has used up its boots.
     pub fn check_fallback(&self) -> Result<()> {
-        check_fallback(&self.environment()?.read()?, &self.slot_variable)
+        self.check_fallback_in(&self.environment()?.read()?)
+    }
+
+    fn check_fallback_in(&self, env: &Env) -> Result<()> {
+        if !self.is_in_state_partition() {
+            return check_fallback(env, &self.slot_variable);
+        }
+        // A script that does not read the state could boot a slot that is half written.
+        if Evidence::parse(&self.host.cmdline()).has_read_state == Some(false) {
+            fail!(
+                NoFallback,
+                "the boot script could not read the A/B state in this boot; reboot, and if that \
+                 does not help, see `slotup doctor`"
+            );
+        }
+        Ok(())
     }
 
     /// Checks that a power cut cannot lose the environment, unless the configuration accepts that.
@@ -136,28 +179,27 @@ impl BootStore {
     }
 
     /// Checks that `env`, if it were stored, would have room for every later transition.
-    pub fn check_room_in(&self, mut env: Env) -> Result<()> {
+    pub fn check_room_in(&self, env: Env) -> Result<()> {
+        let records = self.state_in(&env)?.records.0;
+        let parts = records.into_iter().flatten().map(|it| it.parts);
+        let longest = parts.max_by_key(|it| it.to_string().len());
+        self.check_room_with(env, longest.unwrap_or_default())
+    }
+
+    /// Checks that the stored environment has room for every transition of the image in `record`.
+    pub fn check_room_for(&self, record: &Record) -> Result<()> {
+        if record.parts.is_empty() {
+            return Ok(());
+        }
+        self.check_room_with(self.environment()?.read()?, record.parts.clone())
+    }
+
+    fn check_room_with(&self, mut env: Env, parts: Parts) -> Result<()> {
         let mut fullest = self.state_in(&env)?;
         (fullest.next, fullest.counting) = (Some(Slot::A), true);
-        fullest.records.0.fill(Some(Record::longest()));
+        let longest = Record::longest();
+        fullest.records.0.fill(Some(Record { parts, ..longest }));
         fullest.write(&mut env, &self.slot_variable)?;
         self.environment()?.check_could_store(&env)
     }
-}
-
-/// Returns the path of the file that says where the environment is stored.
-pub fn fw_env_config(host: &Host, config: &Config) -> PathBuf {
-    host.path_or(config.env.config.as_deref(), "/etc/fw_env.config")
-}
-
-/// A rescue system has no `fw_env.config` of the board's, so there the disk is searched.
-fn open_environment(host: &Host, config: &Config, layout: &Layout) -> Result<Store> {
-    let path = fw_env_config(host, config);
-    let is_bare_rescue =
-        config.env.config.is_none() && !path.exists() && matches!(layout.running(), Ok(None));
-    let disk = layout.disk().filter(|_| is_bare_rescue);
-    let found = disk.and_then(|disk| Store::discover(&disk, host));
-    let store = found.map_or_else(|| Store::open(&path, host), Ok)?;
-    overlap::check_environment(&store)?;
-    Ok(store)
 }

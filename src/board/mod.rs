@@ -7,6 +7,7 @@
 
 mod boot_store;
 mod clients;
+mod environment;
 mod hook_runner;
 pub mod overlap;
 
@@ -15,14 +16,16 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-pub use self::boot_store::{BootStore, fw_env_config};
+pub use self::boot_store::BootStore;
 pub use self::clients::Clients;
+pub use self::environment::fw_env_config;
 pub use self::hook_runner::HookRunner;
 use crate::boot::Boot;
 use crate::config::Config;
+use crate::fault::fail;
 use crate::host::Host;
-use crate::release::{BoardNames, Tag};
-use crate::slot::{BlockDevice, Extent, Layout, Slot};
+use crate::release::{BoardNames, Parts, Tag};
+use crate::slot::{BlockDevice, Extent, Layout, Slot, SlotPath};
 
 /// A board, as it is in this boot.
 pub struct Board {
@@ -83,15 +86,50 @@ impl Board {
         overlap::check_slot(&self.layout, self.store.environment().ok(), slot)
     }
 
+    /// Returns the devices that an image with these `parts` is written to in `slot`. Fails if the
+    /// board's partitions do not suit that image.
+    pub fn devices_to_write(&self, slot: Slot, parts: &Parts) -> Result<SlotPath> {
+        let path = self.layout.devices_for(slot, parts)?;
+        let (store, label) = (self.store.environment().ok(), format!("boot.{slot}"));
+        if self.store.is_in_state_partition()
+            && !parts.has("boot")
+            && self.layout.beside(slot, &label).is_some()
+        {
+            fail!(
+                IncompatibleImage,
+                symptom = (),
+                "the image has no part boot, so this board would start it with whatever kernel is \
+                 in the partition {label}; pack it with `--part boot=FILE`"
+            );
+        }
+        overlap::check_parts(&self.layout, store, &path)?;
+        Ok(path)
+    }
+
+    /// Returns the devices of the image that `slot` holds now, according to its record.
+    pub fn devices_in_use(&self, slot: Slot) -> Result<SlotPath> {
+        let record = self
+            .store
+            .read()
+            .ok()
+            .and_then(|mut it| it.records[slot].take());
+        let parts = record.map(|it| it.parts).unwrap_or_default();
+        self.layout.devices_for(slot, &parts)
+    }
+
     /// Whether `path` lies in a file system on one of the slots, and so is lost by an update.
     pub fn is_inside_a_slot(&self, path: &Path) -> bool {
         let beneath = BlockDevice::holding(path).map(|block| block.underlying_devices());
-        let extents = beneath
+        let mut extents = beneath
             .iter()
             .flatten()
             .flat_map(|it| Extent::of(&it.node()));
-        let slots = Slot::BOTH.map(|slot| self.layout.device(slot).and_then(Extent::of).ok());
-        extents.map(Some).any(|extent| slots.contains(&extent))
+        let devices = Slot::BOTH
+            .into_iter()
+            .flat_map(|it| self.devices_in_use(it));
+        let devices = devices.flat_map(|it| it.others.into_iter().chain([it.root]));
+        let slots: Vec<_> = devices.flat_map(|it| Extent::of(&it)).collect();
+        extents.any(|extent| slots.contains(&extent))
     }
 
     /// Returns the names by which an image can say that it is for this board.

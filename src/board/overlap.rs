@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::fault::{Because, Reason, fail};
 use crate::image;
-use crate::slot::{BlockDevice, Device, Extent, Layout, Slot};
+use crate::slot::{BlockDevice, Device, Extent, Layout, Slot, SlotPath};
 use crate::uboot::Store;
 
 /// Refuses a `slot` that shares bytes with the other slot, the environment or another partition.
@@ -38,6 +38,35 @@ pub fn check_slot(layout: &Layout, store: Option<&Store>, slot: Slot) -> Result<
             "{name} overlaps the partition {}; correct `slots` or the partition table",
             partition.node().display()
         );
+    }
+    Ok(())
+}
+
+/// Refuses a part of a slot whose partition shares bytes with a root, the environment or another
+/// partition.
+pub fn check_parts(layout: &Layout, store: Option<&Store>, slot: &SlotPath) -> Result<()> {
+    if slot.others.is_empty() {
+        return Ok(());
+    }
+    let mut taken = store.map_or(Ok(Vec::new()), Store::extents)?;
+    taken.extend(
+        Slot::BOTH
+            .iter()
+            .flat_map(|&it| Extent::of(layout.device(it)?)),
+    );
+    for (part, path) in slot.parts.iter().zip(&slot.others) {
+        let extent = Extent::of(path).because(Reason::SlotUnusable)?;
+        if taken.iter().any(|it| it.overlaps(&extent))
+            || !partitions_overlapping(path, &extent).is_empty()
+        {
+            fail!(
+                SlotUnusable,
+                "the partition for the part {} ({}) overlaps a slot, the environment or another \
+                 partition",
+                part.name,
+                path.display()
+            );
+        }
     }
     Ok(())
 }

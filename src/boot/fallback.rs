@@ -49,7 +49,7 @@ mod tests {
 
     #[test]
     fn the_shipped_scripts_can_fall_back() {
-        let gateway = include_str!("../../board/mono-gateway/state.env");
+        let gateway = include_str!("../../tests/released/0cba12c/gateway-state.env");
         assert!(can_fall_back(SHIPPED));
         assert!(can_fall_back(&format!("{SHIPPED}{gateway}")));
         assert!(can_fall_back(include_str!(

@@ -21,12 +21,16 @@
 //! - `decide` chooses the next step towards a wanted image.
 //! - `script` inspects the boot script in the environment, and `hush` parses its commands.
 //! - `fallback` checks that the boot script can fall back, by running it in `interpreter`.
+//! - `mistyped` finds values that U-Boot would not read as their writer meant them.
+//! - `evidence` reads what the boot script says about this boot.
 //! - `model` is a test that explores the states which a board can reach.
 
 mod decide;
+mod evidence;
 mod fallback;
 mod hush;
 mod interpreter;
+pub mod mistyped;
 #[cfg(test)]
 mod model;
 mod record;
@@ -35,7 +39,10 @@ mod state;
 mod transition;
 
 pub use decide::{RequiredStep, SlotStep, next_step_towards, required_step};
+pub use evidence::Evidence;
 pub use fallback::check_fallback;
 pub use record::{Record, Requester, SlotState, Why};
-pub use state::{Boot, RECORDS, Situation, State, counts_without_limit, is_state_variable};
+pub use state::{
+    Boot, RECORDS, Situation, State, counts_without_limit, initial_environment, is_state_variable,
+};
 pub use transition::Rollback;

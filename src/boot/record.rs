@@ -6,13 +6,14 @@
 use std::fmt;
 
 use crate::fault::Reason;
-use crate::release::{Digest, Kubernetes, Tag, Version};
+use crate::release::{Digest, Kubernetes, Parts, Tag, Version};
 
 const FORMAT: &str = "v1";
 const KUBEADM_DUE: &str = "owed";
 const KUBEADM_DEFERRED: &str = "wait";
 const KUBEADM_HAS_RUN: &str = "ran";
 const RETURN: &str = "back";
+const FROM_CONFIGURATION: &str = "from";
 const MAX_HOOK_NAME: usize = 12;
 
 /// The state of the image in a slot, as the slot record gives it.
@@ -266,6 +267,8 @@ pub struct Record {
     pub digest: Option<Digest>,
     /// The size of the raw image, in bytes.
     pub size: Option<u64>,
+    /// The parts that the image has besides its root.
+    pub parts: Parts,
     /// The Kubernetes version in the image. It is set only if `version` does not imply it.
     pub kubernetes: Option<Kubernetes>,
     /// Whether `kubeadm upgrade` has yet to succeed for this image, and may run in the node's
@@ -282,6 +285,9 @@ pub struct Record {
     pub is_return: bool,
     /// Who asked for the image.
     pub by: Option<Requester>,
+    /// Whether the image came by the `from` of the configuration, so that it needs one too. It is
+    /// stored as `from`.
+    pub is_from_configuration: bool,
     /// A tag of the boot in which the slot was armed, or was rolled back from.
     pub boot: Option<Tag>,
     /// The reason for which the slot is `bad`. A `good` slot has one only while the node leaves it.
@@ -305,12 +311,14 @@ impl Record {
             version: None,
             digest: None,
             size: None,
+            parts: Parts::default(),
             kubernetes: None,
             is_kubeadm_due: false,
             is_kubeadm_deferred: false,
             has_run_kubeadm: false,
             is_return: false,
             by: None,
+            is_from_configuration: false,
             boot: None,
             why: None,
             os: None,
@@ -320,7 +328,8 @@ impl Record {
         }
     }
 
-    /// Returns a record whose line is as long as any that a transition can write.
+    /// Returns a record whose line is as long as any that a transition can write for an image of one
+    /// part.
     pub fn longest() -> Self {
         let tag = Some(Tag::of(""));
         Self {
@@ -353,6 +362,7 @@ impl Record {
                 KUBEADM_DEFERRED => record.is_kubeadm_deferred = true,
                 KUBEADM_HAS_RUN => record.has_run_kubeadm = true,
                 RETURN => record.is_return = true,
+                FROM_CONFIGURATION => record.is_from_configuration = true,
                 _ if record.parse_field(word).is_none() => record.unknown.push(word.into()),
                 _ => {}
             }
@@ -368,6 +378,7 @@ impl Record {
             "ver" => self.version = Some(value.parse().ok()?),
             "sha" => self.digest = Some(value.parse().ok()?),
             "size" => self.size = Some(value.parse().ok()?),
+            "parts" => self.parts = value.parse().ok()?,
             "k8s" => self.kubernetes = Some(value.parse().ok()?),
             "by" => self.by = Some(value_of(&REQUESTER_WORDS, value)?),
             "boot" => self.boot = Some(value.parse().ok()?),
@@ -425,12 +436,15 @@ impl fmt::Display for Record {
             field("ver", self.version.as_ref()),
             field("sha", self.digest),
             field("size", self.size),
+            field("parts", Some(&self.parts).filter(|it| !it.is_empty())),
             field("k8s", self.kubernetes.map(Kubernetes::bare)),
             self.is_kubeadm_due.then(|| KUBEADM_DUE.into()),
             self.is_kubeadm_deferred.then(|| KUBEADM_DEFERRED.into()),
             self.has_run_kubeadm.then(|| KUBEADM_HAS_RUN.into()),
             self.is_return.then(|| RETURN.into()),
             field("by", self.by.map(Requester::word)),
+            self.is_from_configuration
+                .then(|| FROM_CONFIGURATION.into()),
             field("boot", self.boot),
             field("why", self.why.as_ref().map(Why::word)),
             field("os", self.os),

@@ -7,8 +7,12 @@ use std::collections::BTreeSet;
 use super::hush;
 use crate::uboot::Env;
 
-/// The current version of the shipped script, which that script assigns to `ab_version`.
-pub const VERSION: u32 = 2;
+/// The first version of the shipped script that counts boots where U-Boot does not. The script
+/// assigns its version to `ab_version`.
+pub const FIRST_THAT_COUNTS: u32 = 3;
+
+/// The first version that does not strand a board after a load error.
+pub const FIRST_THAT_RESCUES: u32 = 2;
 
 /// The variables that the shipped script cannot boot without, and that the board's own file has to
 /// set.
@@ -28,8 +32,8 @@ pub fn is_shipped(env: &Env) -> bool {
         .any(|word| word == "ab_other")
 }
 
-/// Whether this environment calls the shipped script without holding it. On a Mono Gateway, for
-/// example, this environment has the A/B state, and the firmware's environment has the script.
+/// Whether this environment calls the shipped script without holding it. On a Mono Gateway that
+/// was set up with `state.env`, this environment has the A/B state, and the firmware's environment has the script.
 pub fn is_elsewhere(env: &Env) -> bool {
     is_shipped(env) && env.get("ab_other").is_none() && env.get("ab_boot").is_none()
 }
@@ -107,7 +111,8 @@ mod tests {
         );
         for (end, _) in shipped.match_indices('\n') {
             let env = Env::from_text(&format!("{outdated}{}", &shipped[..end])).unwrap();
-            let seems_current = version(&env) == Some(VERSION) && missing_parts(&env).is_empty();
+            let seems_current =
+                version(&env) == Some(FIRST_THAT_COUNTS) && missing_parts(&env).is_empty();
             assert_eq!(seems_current, end + 1 == shipped.len(), "{end}");
         }
     }

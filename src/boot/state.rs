@@ -339,6 +339,16 @@ impl State {
     }
 }
 
+/// Returns the variables of a new state partition, from which `slot` boots.
+pub fn initial_environment(slot: Slot) -> Result<Env> {
+    let mut env = Env::default();
+    env.set("slot", slot.to_string())?;
+    env.set("upgrade_available", "0")?;
+    env.set("bootcount", "0")?;
+    env.set("bootlimit", DEFAULT_BOOTLIMIT)?;
+    Ok(env)
+}
+
 /// Whether the variable `name` is part of the A/B state, which only transitions may change.
 pub fn is_state_variable(name: &str, slot_variable: &str) -> bool {
     [

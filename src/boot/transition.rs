@@ -142,8 +142,9 @@ impl State {
     }
 
     /// Puts `slot` on `trial`: U-Boot boots it next, and counts its boots. The slot's record is
-    /// replaced by `request`, with the checksum and size of the verified `image`. If the other slot
-    /// is of no use as a fallback, `slot` is instead marked `good` and boots with no trial.
+    /// replaced by `request`, with the checksum and size of the verified `image`, and with what
+    /// staging has added. If the other slot is of no use as a fallback, `slot` is instead marked
+    /// `good` and boots with no trial.
     ///
     /// This reconciles first, and writes nothing to the environment. It fails if
     /// [`Self::writable_slot`] refuses the slot, or unless the slot's record says `staged`.
@@ -151,9 +152,12 @@ impl State {
         self.reconcile();
         self.writable_slot(Some(slot))?;
         self.check_state(slot, SlotState::Staged)?;
+        let staged = self.record_mut(slot).clone();
         self.records[slot] = Some(Record {
             digest: Some(image.digest()),
             size: Some(image.size()),
+            parts: staged.parts,
+            is_from_configuration: staged.is_from_configuration,
             ..request.clone()
         });
         if self.can_be_fallback(slot.other()) || self.has_booted(slot.other()) {

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::agent;
-use crate::config::Span;
+use crate::config::{Config, Span};
 use crate::release::{Digest, Version};
 use crate::slot::Slot;
 use crate::source::Location;
@@ -152,20 +152,16 @@ pub struct RunArguments {
     pub dry_run: bool,
 }
 
-impl TryFrom<RunArguments> for agent::Options {
-    type Error = anyhow::Error;
-
-    fn try_from(run: RunArguments) -> anyhow::Result<Self> {
-        Ok(Self {
-            watch: run.watch,
-            wait: run.wait.map(|span| span.0),
-            from: run
-                .from
-                .as_deref()
-                .map(Location::from_argument)
-                .transpose()?,
-            reboot: !run.no_reboot,
-            dry_run: run.dry_run,
+impl RunArguments {
+    // Returns the options of the agent. `--from` goes before the `from` of the configuration.
+    pub fn into_options(self, config: &Config) -> anyhow::Result<agent::Options> {
+        let from = self.from.as_deref().or(config.from.as_deref());
+        Ok(agent::Options {
+            watch: self.watch,
+            wait: self.wait.map(|span| span.0),
+            from: from.map(Location::from_argument).transpose()?,
+            reboot: !self.no_reboot,
+            dry_run: self.dry_run,
         })
     }
 }
@@ -229,10 +225,13 @@ pub enum EnvCommand {
     /// Set a file's variables in one write, except the A/B state
     #[command(after_help = "Example:\n  slotup env import /etc/slotup/uboot.env")]
     Import { file: PathBuf },
-    /// Rebuild a destroyed environment from NAME=VALUE lines
-    #[command(after_help = "Example:\n  slotup env init /etc/slotup/uboot.env")]
+    /// Rebuild a destroyed A/B state, or a whole environment from a file
+    #[command(after_help = "\
+Examples:
+  slotup env init                          # on a board that boots with boot.scr
+  slotup env init /etc/slotup/uboot.env    # on a board with a stored script")]
     Init {
-        file: PathBuf,
+        file: Option<PathBuf>,
         /// Replace the environment even if it is valid
         #[arg(long)]
         force: bool,

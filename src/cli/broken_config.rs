@@ -53,6 +53,7 @@ pub fn open_board(
         BoardCommand::Run(run)
             if !run.dry_run && (!has_lost_env || board.store.check_fallback().is_ok()) =>
         {
+            board.store.note_boot();
             fail_trial(&board, &mistake, !run.no_reboot)?;
             return Err(mistake);
         }

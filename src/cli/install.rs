@@ -113,6 +113,12 @@ fn write_without_environment(board: &Board, job: &Job, observer: Observer) -> Re
     job.check_slot_and_signature(board, observer)?;
     let (device, stream) = job.start(board, observer)?;
     job.write(board, &device, stream, observer)?;
+    if board.store.is_in_state_partition() {
+        return Ok(format!(
+            "slot {slot} is written and verified, but NOT armed. Run `slotup env init`, and then \
+             `slotup env set slot={slot}`"
+        ));
+    }
     Ok(format!(
         "slot {slot} is written and verified, but NOT armed. At the U-Boot prompt:\n  \
          setenv {} {slot}; setenv {}; setenv upgrade_available 0; boot",

@@ -105,7 +105,11 @@ fn run_on_board(board: &Board, command: BoardCommand, meter: Observer) -> Result
         BoardCommand::Status { json, .. } => return status::run(board, json),
         BoardCommand::Verify { slot } => return verify::run(board, slot, meter),
         BoardCommand::Run(arguments) => {
-            return output::result(&agent::run(board, arguments.try_into()?, meter)?);
+            if !arguments.dry_run {
+                board.store.note_boot();
+            }
+            let options = arguments.into_options(&board.config)?;
+            return output::result(&agent::run(board, options, meter)?);
         }
         BoardCommand::Install(arguments) => install::run(board, arguments, meter),
         BoardCommand::Confirm { force } => transitions::confirm(board, force),

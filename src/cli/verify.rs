@@ -6,7 +6,7 @@ use super::output;
 use crate::board::Board;
 use crate::boot::{Record, Requester, SlotState, Why};
 use crate::image::{self, Observer};
-use crate::slot::{Device, Slot};
+use crate::slot::{Slot, SlotDevice};
 
 /// Verifies the slot that was `asked` for, or else both slots. Fails if a slot is corrupt or
 /// incomplete, or if the slot that was asked for has no checksum.
@@ -56,13 +56,13 @@ fn inspect(board: &Board, slot: Slot, meter: Observer) -> Result<Integrity> {
     let Some((digest, size)) = record.digest.zip(record.size) else {
         return Ok(Integrity::Unrecorded);
     };
-    let device = Device::open(board.layout.device(slot)?)?;
+    let device = SlotDevice::open(&board.devices_in_use(slot)?)?;
     let verified = image::verify(&device, digest, size, meter)?;
     let unbooted = state.changed_in_this_boot(slot) || state.next == Some(slot);
     let has_run = state.boot.running == Some(slot) || may_have_run(record, unbooted);
     Ok(match verified {
         Some(_) => Integrity::Intact,
-        None if has_run && !image::is_immutable(&device)? => Integrity::Changed,
+        None if has_run && !image::is_immutable(device.root())? => Integrity::Changed,
         None => Integrity::Corrupt,
     })
 }

@@ -9,6 +9,8 @@ use crate::board::Board;
 use crate::cluster::{Node, try_permissions};
 use crate::fault::Reason;
 use crate::kubeadm::{ETCD_FOLDER, KUBELET_FOLDER};
+use crate::release::Spec;
+use crate::source::Location;
 
 /// The fix for a cluster that lacks the CRDs or the RBAC.
 pub const APPLY_MANIFESTS: &str = "run `slotup manifests | kubectl apply -f -` as a cluster admin";
@@ -48,12 +50,28 @@ fn is_lost_by_updating(board: &Board, path: &Path) -> bool {
     board.is_inside_a_slot(path) || !board.host.is_simulated() && (is_on_root || is_volatile)
 }
 
+/// Checks that the OSUpgrade which `from` names can be read.
+fn document(board: &Board, from: &str, notes: &mut Notes) {
+    let read = || {
+        let location = Location::from_argument(from)?;
+        Spec::from_document(&location.read_text(&board.config.download)?)?;
+        Ok(location)
+    };
+    let fix = "correct `from` in /etc/slotup/config.yaml, or the document that it names";
+    if let Some(location) = notes.require(read(), fix) {
+        notes.fine(format!("the board follows {location}, and no cluster"));
+    }
+}
+
 /// Checks that the node can reach its cluster, is Ready, and has the permissions that it needs.
 pub fn access(board: &Board, notes: &mut Notes) {
+    if let Some(from) = &board.config.from {
+        return document(board, from, notes);
+    }
     let client = board.clients.apiserver();
     if !client.has_kubeconfig() {
-        let fix =
-            "join a cluster, or set cluster.kubeconfig; `run --from` and `install` need neither";
+        let fix = "join a cluster, or set `cluster.kubeconfig` or `from` in \
+                   /etc/slotup/config.yaml; `install` needs neither";
         return notes.warn("there is no kubeconfig", fix);
     }
     let node = match Node::get(&client) {

@@ -15,11 +15,18 @@ pub fn check(board: &Board, notes: &mut Notes) {
         .and_then(|store| store.read().map(|_| store))
     {
         Ok(store) => store,
+        Err(error) if board.store.is_in_state_partition() => {
+            return notes.fail(format!("{error:#}"), "run `slotup env init`, and reboot");
+        }
         Err(error) => return notes.fail(format!("{error:#}"), &suggest_place(board)),
     };
     for (copy, is_valid) in store.validity() {
         match is_valid {
             true => notes.fine(format!("the copy in {copy} is valid")),
+            false if store.is_in_state_partition() => notes.warn(
+                format!("the copy in {copy} is not valid"),
+                "any write repairs it, such as `slotup hold on; slotup hold off`",
+            ),
             false => notes.warn(
                 format!("the copy in {copy} is not valid"),
                 "first check that U-Boot has a copy at that offset; any write then repairs it, \

@@ -1,41 +1,46 @@
-//! Checks that the board would fall back to the previous image if a new one crashed or hung.
+//! Checks that the board would fall back to the previous image if a new one crashed.
 //!
 //! These checks only read the boot script, and do not run it. A script that does not switch slots
 //! is a failure. Anything else that it lacks is a warning, because the board still boots.
 
 use super::notes::Notes;
 use crate::board::Board;
-use crate::boot::{check_fallback, script};
+use crate::boot::{Evidence, check_fallback, script};
 use crate::text;
 use crate::uboot::Env;
-
-const USE_SHIPPED_SCRIPT: &str = "use the boot script from slotup's release, which installs it as \
-                                  /usr/share/slotup/boot.env";
 
 /// The default of `TRIAL_LIMIT` in board/common/slotup-service, in seconds.
 const DEFAULT_TRIAL_LIMIT: u64 = 1800;
 
-/// Checks the boot script, the reset after a kernel panic, the watchdog and the service's limit on
-/// a trial.
+const IMPORT: &str = "run `slotup env import FILE`, where FILE holds this release's boot.env followed \
+                      by the board's own variables; an image usually has such a file as \
+                      /etc/slotup/uboot.env";
+
+/// Checks the stored script, the reset after a kernel panic, and the service's limit on a trial.
 pub fn check(board: &Board, notes: &mut Notes) {
-    let cmdline = board.host.cmdline();
-    let argument = |key: &str| {
-        let mut words = cmdline.split_whitespace().rev();
-        words.find_map(|word| word.strip_prefix(key))
-    };
+    let (cmdline, is_stored) = (board.host.cmdline(), !board.store.is_in_state_partition());
     let slot_variable = &board.config.env.slot_variable;
     if let Ok(env) = board.store.environment().and_then(|store| store.read())
+        && is_stored
         && notes
-            .require(check_fallback(&env, slot_variable), USE_SHIPPED_SCRIPT)
+            .require(check_fallback(&env, slot_variable), IMPORT)
             .is_some()
     {
-        let booted = argument("slotup.script=").and_then(|text| text.parse().ok());
-        boot_script(board, &env, booted, notes);
+        stored_script(board, &env, Evidence::parse(&cmdline).script, notes);
     }
 
+    let mut words = cmdline.split_whitespace().rev();
+    let argument = words.find_map(|word| word.strip_prefix("panic="));
     let setting = text::read_file(&board.host.path("/proc/sys/kernel/panic")).ok();
-    let fix = "add panic=5 to the kernel command line";
-    match argument("panic=").or(setting.as_deref().map(str::trim)) {
+    let fix = match is_stored {
+        true => {
+            "add panic=5 to the variable that holds the kernel's arguments, with `slotup env set`"
+        }
+        false => {
+            "remove panic= from ab_args, in board.env on the partition `boot` or in /boot/boot.env"
+        }
+    };
+    match argument.or(setting.as_deref().map(str::trim)) {
         Some("0") => notes.fail(
             "a kernel panic would hang the board, so U-Boot could not fall back",
             fix,
@@ -43,39 +48,39 @@ pub fn check(board: &Board, notes: &mut Notes) {
         Some(_) => notes.fine("a kernel panic resets the board"),
         None => notes.warn("nothing shows that a kernel panic resets the board", fix),
     }
-    watchdog(board, notes);
     trial_limit(board, notes);
 }
 
-/// Checks that the boot script is current and complete. `booted` is the version of the script that
+/// Checks that the stored script is current and complete. `booted` is the version of the script that
 /// started the running kernel.
-fn boot_script(board: &Board, env: &Env, booted: Option<u32>, notes: &mut Notes) {
-    const OUTDATED: &str = "the boot script is outdated: after a load error it can leave the \
-                            board retrying a slot that never worked";
-    const IMPORT: &str = "`slotup env import FILE`, where FILE holds this release's boot.env \
-                          followed by the board's own variables; an image usually has such a file \
-                          as /etc/slotup/uboot.env";
+fn stored_script(board: &Board, env: &Env, booted: Option<u32>, notes: &mut Notes) {
+    const STRANDS: &str = "the boot script is outdated: after a load error it can leave the \
+                           board retrying a slot that never worked";
     if script::is_elsewhere(env) {
-        return match booted < Some(script::VERSION) {
+        return match booted < Some(script::FIRST_THAT_RESCUES) {
             true => notes.warn(
-                OUTDATED,
-                "it is in the firmware's environment, so run `provision FILE` from \
-                 board/mono-gateway in slotup's source, which does `slotup env import` there. This \
-                 check passes after the next boot",
+                STRANDS,
+                "it is in the firmware's environment, so run `provision FILE` with the files of \
+                 slotup 0.1.0, which does `slotup env import` there. This check passes after the \
+                 next boot",
             ),
             false => notes.fine("a current boot script started this kernel"),
         };
     }
-    if script::is_shipped(env) && script::version(env) < Some(script::VERSION) {
-        notes.warn(OUTDATED, IMPORT);
+    match script::version(env).unwrap_or(1) {
+        _ if !script::is_shipped(env) => {}
+        ..script::FIRST_THAT_RESCUES => notes.warn(STRANDS, IMPORT),
+        script::FIRST_THAT_RESCUES..script::FIRST_THAT_COUNTS => notes.warn(
+            "the boot script is outdated: it never falls back on a U-Boot that does not count boots",
+            IMPORT,
+        ),
+        _ => {}
     }
     match &gaps(env, &board.config.env.slot_variable)[..] {
         [] => notes.fine(
             "altbootcmd switches the slot, clears upgrade_available and saves the environment",
         ),
-        gaps => gaps
-            .iter()
-            .for_each(|gap| notes.warn(gap, USE_SHIPPED_SCRIPT)),
+        gaps => gaps.iter().for_each(|gap| notes.warn(gap, IMPORT)),
     }
 }
 
@@ -109,21 +114,6 @@ fn trial_limit_in(settings: &str) -> Option<u64> {
         Some(value) => value.trim_matches(['"', '\'']).parse().ok(),
         None => Some(DEFAULT_TRIAL_LIMIT),
     }
-}
-
-fn watchdog(board: &Board, notes: &mut Notes) {
-    let state = text::read_file(&board.host.path("/sys/class/watchdog/watchdog0/state"));
-    let fault = match board.host.path("/dev/watchdog").exists() {
-        false => "there is no /dev/watchdog",
-        true if state.is_ok_and(|state| state.trim() == "inactive") => {
-            "no program has opened /dev/watchdog"
-        }
-        true => return notes.fine("there is a watchdog"),
-    };
-    notes.warn(
-        format!("{fault}, so an image that hangs would not fall back"),
-        "start the watchdog in U-Boot (ab_watchdog), and feed it from Linux",
-    );
 }
 
 /// Returns a message for each thing that a fallback needs, and that the boot script does not seem

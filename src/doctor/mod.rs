@@ -1,5 +1,6 @@
 //! The checks of `slotup doctor`. They cover all that an update needs, and change nothing.
 
+mod bootloader;
 mod cluster;
 mod environment;
 mod fallback;
@@ -8,6 +9,7 @@ mod kubeadm;
 mod kubelet;
 mod notes;
 mod system;
+mod watchdog;
 
 use self::notes::Notes;
 pub use self::notes::{Finding, Level};
@@ -17,10 +19,12 @@ use crate::board::Board;
 /// that use the network may take a while.
 pub fn examine(board: &Board, found: &mut dyn FnMut(Finding)) {
     type Check = fn(&Board, &mut Notes);
-    let checks: [(&str, Check); 13] = [
+    let checks: [(&str, Check); 15] = [
         ("slots", system::slots),
         ("environment", environment::check),
         ("fallback", fallback::check),
+        ("bootloader", bootloader::check),
+        ("watchdog", watchdog::check),
         ("state", system::state),
         ("keys", system::keys),
         ("logins", system::logins),

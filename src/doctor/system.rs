@@ -42,6 +42,31 @@ pub fn slots(board: &Board, notes: &mut Notes) {
             )),
         }
     }
+    if let Some(running) = running {
+        further_parts(board, running, notes);
+    }
+}
+
+/// Checks that the spare slot could take an image with the same parts as the `running` one.
+fn further_parts(board: &Board, running: Slot, notes: &mut Notes) {
+    let spare = running.other();
+    let Ok(state) = board.store.read() else {
+        return;
+    };
+    let Some(parts) = state.running_record().map(|it| &it.parts) else {
+        return;
+    };
+    if parts.is_empty() {
+        return;
+    }
+    let fix = format!("make sure that each partition NAME.{spare} exists, and is not mounted");
+    let devices = notes.require(board.devices_to_write(spare, parts), &fix);
+    for (part, path) in parts.iter().zip(devices.iter().flat_map(|it| &it.others)) {
+        if notes.require(Device::check_writable(path), &fix).is_some() {
+            let (name, path) = (&part.name, path.display());
+            notes.fine(format!("the part {name} of slot {spare} is {path}"));
+        }
+    }
 }
 
 /// Checks that the board's situation allows an update, and that the running version is known.
@@ -62,7 +87,7 @@ pub fn state(board: &Board, notes: &mut Notes) {
         ),
         Situation::BootloaderIgnored => notes.fail(
             state.describe(),
-            "check that U-Boot reads this environment, and that bootcmd follows the slot variable",
+            "follow the fixes for `bootloader` above, and run `slotup rollback` to disarm the slot",
         ),
         _ if state.hold => notes.warn("the hold is on", "to allow updates, run `slotup hold off`"),
         _ => notes.fine(state.describe()),

@@ -22,7 +22,7 @@ use crate::install::Keys;
 use crate::kubeadm::ETCD_FOLDER;
 use crate::net;
 use crate::release::{BoardNames, Digest, Spec};
-use crate::slot::Device;
+use crate::slot::{Device, SlotDevice};
 use crate::source::{Attempt, Location, UpgradeOrigin, read_catalog};
 use crate::wait::Task;
 
@@ -54,9 +54,11 @@ pub fn check(board: &Board, record: &Record, source: UpdateSource) -> Result<()>
     };
     board.store.check_fit_for_update()?;
     board.check_no_overlap(running.other())?;
-    let spare = board.layout.device(running.other())?;
-    Device::check_writable(spare)?;
-    image::check_capacity(record.size.unwrap_or(0), &Device::open(spare)?)?;
+    let spare = board.layout.devices_for(running.other(), &record.parts)?;
+    for path in spare.others.iter().chain([&spare.root]) {
+        Device::check_writable(path)?;
+    }
+    image::check_capacity(record.size.unwrap_or(0), &SlotDevice::open(&spare)?)?;
     let keys = Keys::of(board)?;
     for point in [
         HookPoint::PreInstall,
@@ -74,6 +76,9 @@ pub fn check(board: &Board, record: &Record, source: UpdateSource) -> Result<()>
     if let Some(from) = source.from.filter(|from| !from.is_trusted()) {
         keys.check_protects(Some(&from.to_string()))?;
     }
+    if record.is_from_configuration {
+        check_still_follows(board, source.from)?;
+    }
     if let Some((client, node)) = source.cluster {
         check_may_follow_upgrades(client, &board.config.cluster.namespace)
             .context("check cluster.kubeconfig and cluster.namespace")?;
@@ -82,6 +87,27 @@ pub fn check(board: &Board, record: &Record, source: UpdateSource) -> Result<()>
         }
     }
     check_board_name(board, record, source)
+}
+
+/// Fails if a board that has followed the `from` of its configuration would now hear of no update.
+/// A URL has to answer, just as the apiserver has to for a node in a cluster.
+fn check_still_follows(board: &Board, from: Option<&Location>) -> Result<()> {
+    let Some(from) = from.cloned() else {
+        if !board.clients.apiserver().has_kubeconfig() {
+            fail!(
+                InvalidConfig,
+                "the previous image followed a `from` in its configuration, and this one has \
+                 neither that nor a kubeconfig"
+            );
+        }
+        return Ok(());
+    };
+    if from.is_remote() {
+        let (name, settings) = (from.to_string(), board.config.download.clone());
+        let answer = Task::spawn(move || from.read_text(&settings)).wait(CATALOG_TIMEOUT)?;
+        answer.with_context(|| format!("{name} does not answer"))??;
+    }
+    Ok(())
 }
 
 /// Fails if etcd keeps its data inside a slot. The next image would not see that data, and the

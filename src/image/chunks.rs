@@ -7,7 +7,7 @@ use std::thread;
 use anyhow::Result;
 
 use super::{ImageStep, Observer, Progress};
-use crate::slot::{ALIGNMENT, Device};
+use crate::slot::{ALIGNMENT, SlotDevice};
 use crate::wait::{self, Task};
 
 /// The size of a chunk, which is the unit in which an image is decoded, hashed and written.
@@ -146,7 +146,7 @@ impl ChunkQueue {
     /// Passes the first `size` bytes of a slot to `consume`, chunk by chunk, until `consume` breaks
     /// off. Returns how many bytes it has passed.
     pub fn read_device(
-        device: &Device,
+        device: &SlotDevice,
         size: u64,
         step: ImageStep,
         observer: Observer,

@@ -12,7 +12,7 @@ use std::thread::Scope;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::chunks::{AlignedBuffer, CHUNK_SIZE};
-use crate::slot::Device;
+use crate::slot::SlotDevice;
 
 /// The reading may be this many chunks ahead of the writer. That is 256 MiB of the slot, and takes
 /// 512 KiB of hashes.
@@ -50,7 +50,7 @@ pub struct Comparer {
 
 impl Comparer {
     /// Starts the thread that reads the slot. It reads only the chunks of the first `size` bytes.
-    pub fn spawn<'a>(scope: &'a Scope<'a, '_>, device: &'a Device, size: u64) -> Self {
+    pub fn spawn<'a>(scope: &'a Scope<'a, '_>, device: &'a SlotDevice, size: u64) -> Self {
         let ((requests, numbers), (hashes, replies)) = (mpsc::channel(), mpsc::channel());
         let (unit, seed) = (device.unit(), fastrand::u64(..));
         scope.spawn(move || {

@@ -18,7 +18,7 @@ use super::{ExpectedImage, Observer, Progress, Stream, Verified};
 use crate::config::Rate;
 use crate::fault::{Reason, Symptom, fail};
 use crate::release::Digest;
-use crate::slot::Device;
+use crate::slot::SlotDevice;
 use crate::wait::{self, CancelToken};
 
 /// Makes the slot hold the image, flushes the slot, and reads all of the image back from the
@@ -26,7 +26,7 @@ use crate::wait::{self, CancelToken};
 /// other bytes. `limit` is the highest rate of writing.
 pub fn copy(
     stream: Stream,
-    device: &Device,
+    device: &SlotDevice,
     expected: ExpectedImage,
     limit: Option<Rate>,
     observer: Observer,
@@ -76,7 +76,7 @@ pub fn copy(
     if verified.is_none() && !writer.cleared.is_empty() {
         warn!(
             "{} reads back wrong; writing the zeros that it was told to clear",
-            device.path().display()
+            device.name()
         );
         let zeros = AlignedBuffer::new();
         for offset in writer.cleared {
@@ -96,7 +96,7 @@ pub fn copy(
             ReadBackMismatch,
             "the image arrived intact, but {} reads back different bytes; the medium may be \
              failing",
-            device.path().display()
+            device.name()
         ),
     }
 }
@@ -106,7 +106,7 @@ pub fn copy(
 fn receive(
     mut stream: Stream,
     writer: Sender<Chunk>,
-    device: &Device,
+    device: &SlotDevice,
     expected: ExpectedImage,
     observer: Observer,
 ) -> Result<(ImageHashes, Option<Digest>)> {

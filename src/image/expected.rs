@@ -8,7 +8,7 @@ use super::Stream;
 use super::stream::SizeHint;
 use crate::fault::fail;
 use crate::release::{Digest, ImageMetadata};
-use crate::slot::Device;
+use crate::slot::SlotDevice;
 
 /// The checksum and the size that the raw image has to have, as far as the catalog, the command
 /// line or the image's metadata has declared them.
@@ -20,13 +20,13 @@ pub struct ExpectedImage {
 
 impl ExpectedImage {
     /// Checks that the slot can hold an image of the declared size.
-    pub fn check_fits(self, device: &Device) -> Result<()> {
+    pub fn check_fits(self, device: &SlotDevice) -> Result<()> {
         check_capacity(self.size.unwrap_or(0), device)
     }
 
     /// Checks that a packed image's metadata has the expected checksum and size, and that the slot can
     /// hold that size.
-    pub fn check_metadata(self, metadata: &ImageMetadata, device: &Device) -> Result<()> {
+    pub fn check_metadata(self, metadata: &ImageMetadata, device: &SlotDevice) -> Result<()> {
         self.check_digest(metadata)?;
         check_capacity(
             self.compare(SizeHint::Exactly(metadata.size), None)?,
@@ -67,7 +67,12 @@ impl ExpectedImage {
     }
 
     /// Checks that `size` agrees with the declared size, and that the slot can hold it.
-    pub(super) fn check_size(self, size: SizeHint, stream: &Stream, device: &Device) -> Result<()> {
+    pub(super) fn check_size(
+        self,
+        size: SizeHint,
+        stream: &Stream,
+        device: &SlotDevice,
+    ) -> Result<()> {
         check_capacity(self.compare(size, stream.compressed().0)?, device)
     }
 
@@ -123,15 +128,35 @@ impl ExpectedImage {
     }
 }
 
-/// Checks that the slot can hold an image of `size` bytes.
-pub fn check_capacity(size: u64, device: &Device) -> Result<()> {
+/// Checks that the slot can hold an image of `size` bytes, with the parts that it was opened for.
+pub fn check_capacity(size: u64, device: &SlotDevice) -> Result<()> {
+    let (parts, root) = (device.parts(), device.root());
+    for (part, partition) in parts.iter().zip(device.devices()) {
+        if part.size > partition.size() {
+            fail!(
+                ImageTooLarge,
+                symptom = part,
+                "the image is too large: its part {} has {} bytes, and {} holds {}",
+                part.name,
+                part.size,
+                partition.path().display(),
+                partition.size()
+            );
+        }
+    }
     if size > device.size() {
+        let what = if parts.is_empty() {
+            "its"
+        } else {
+            "its root's"
+        };
         fail!(
             ImageTooLarge,
             symptom = size,
-            "the image is too large: its size is at least {size} bytes, and the slot {} holds {}",
-            device.path().display(),
-            device.size()
+            "the image is too large: {what} size is at least {} bytes, and the slot {} holds {}",
+            size - parts.root_offset(),
+            root.path().display(),
+            root.size()
         );
     }
     Ok(())

@@ -25,10 +25,14 @@ mod stream;
 mod verify;
 mod writer;
 
+#[cfg(feature = "workstation")]
+pub use content::Filesystem;
 pub use copy::copy;
 pub use expected::{ExpectedImage, check_capacity};
 pub use input::is_caused_by_source;
 pub use opened::{Format, OpenedImage};
 pub use progress::{ImageStep, Observer, Progress};
 pub use stream::Stream;
-pub use verify::{Verified, holds_filesystem, is_immutable, verify, verify_unsized};
+pub use verify::{
+    Verified, check_mountable, holds_filesystem, is_immutable, verify, verify_unsized,
+};

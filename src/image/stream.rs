@@ -15,7 +15,7 @@ use super::packed::{self, Fetch, Repairer, SlotPaths};
 use super::verify::{ImageHashes, first_chunk_of};
 use super::{Format, ImageStep, Observer, OpenedImage, Progress};
 use crate::fault::fail;
-use crate::release::Digest;
+use crate::release::{Digest, Parts};
 use crate::slot::Device;
 use crate::source::{END, Location};
 use crate::wait::locked;
@@ -39,11 +39,13 @@ pub struct Stream {
     early_error: Option<anyhow::Error>,
     pub(super) size: SizeHint,
     compression: Option<Compression>,
-    /// Whether the image is accepted whatever it holds. That is so with `--raw`, and for a packed
-    /// image, whose content `pack` has checked already.
+    /// Whether the image is accepted whatever it holds. That is so with `--raw`, and for an image
+    /// that `pack` has made, and so has checked already.
     skips_content_check: bool,
     /// Whether the image is made from a delta and the running slot.
     pub is_from_delta: bool,
+    /// The parts that the image has besides its root.
+    pub parts: Parts,
     /// The file system that the image begins with, unless the check of the content is skipped.
     pub(super) filesystem: Option<Filesystem>,
     /// The digest that the encoded file has to have, if one is required.
@@ -57,6 +59,7 @@ impl Stream {
     pub fn patched(opened: OpenedImage, delta: Delta) -> Result<Self> {
         let header = opened.header.context("the image is not packed")?;
         let size = SizeHint::Exactly(header.metadata.size);
+        let parts = header.metadata.parts.clone();
         let mut patcher = Patcher::new(delta, Repairer::new(opened.source, header)?)?;
         Ok(Self {
             location: opened.location,
@@ -67,6 +70,7 @@ impl Stream {
             compression: None,
             skips_content_check: true,
             is_from_delta: true,
+            parts,
             filesystem: None,
             file_digest: None,
             counters: Arc::default(),
@@ -83,6 +87,7 @@ impl Stream {
         let compression = Compression::of(&head).filter(|_| !is_raw);
         let skips_content_check = is_raw || opened.header.is_some();
         let file_digest = opened.file_digest;
+        let declared = opened.header.as_ref().map(|it| it.metadata.parts.clone());
         let stream = |chunks, size, counters| Self {
             location: location.clone(),
             chunks,
@@ -92,6 +97,7 @@ impl Stream {
             compression,
             skips_content_check,
             is_from_delta: false,
+            parts: declared.clone().unwrap_or_default(),
             filesystem: None,
             file_digest,
             counters,
@@ -135,6 +141,10 @@ impl Stream {
         if first.len() < CHUNK_SIZE {
             stream.early_error = stream.chunks.next(tick).err();
             stream.size = SizeHint::Exactly(first.len() as u64);
+        }
+        if !skips_content_check {
+            stream.parts = Parts::of_image(&first);
+            stream.skips_content_check = !stream.parts.is_empty();
         }
         stream.filesystem = Filesystem::of(&first).filter(|_| !skips_content_check);
         stream.first = Some(first);
@@ -208,34 +218,41 @@ impl Stream {
     }
 
     /// Checks that Linux could mount the image's file system from a device with these sectors.
-    ///
-    /// If the first chunk has not arrived yet, this waits for it. An error of the source is then
-    /// kept for whoever reads the stream next.
     pub fn check_fits_sectors(&mut self, device: &Device, observer: Observer) -> Result<()> {
         let Some(sector) = device.sector_size().filter(|&size| size > 512) else {
             return Ok(());
         };
-        if self.first.is_none() {
+        let found = self.peek(observer)?.and_then(Filesystem::of);
+        found.map_or(Ok(()), |it| it.check_fits_sectors(sector))
+    }
+
+    /// Checks that the raw image begins with the table of parts that its header has declared. That
+    /// table decides which partitions are written, and no checksum covers the header.
+    pub fn check_table_of_parts(&mut self, observer: Observer) -> Result<()> {
+        if self.parts.is_empty() {
+            return Ok(());
+        }
+        let found = self.peek(observer)?.map(Parts::of_image);
+        if found.is_some_and(|found| found != self.parts) {
+            fail!(
+                CorruptImage,
+                symptom = &self.parts,
+                "the packed image's header lists other parts than the image has"
+            );
+        }
+        Ok(())
+    }
+
+    /// Returns the first chunk, and waits for it if it has not arrived yet. An error of the source
+    /// is then kept for whoever reads the stream next.
+    pub fn peek(&mut self, observer: Observer) -> Result<Option<&[u8]>> {
+        if self.first.is_none() && self.early_error.is_none() {
             match self.chunks.next(|| observer(Progress::WAITING)) {
                 Err(error) if is_caused_by_source(&error) => self.early_error = Some(error),
                 first => self.first = first?,
             }
         }
-        match self.first.as_deref().and_then(Filesystem::of) {
-            Some(Filesystem {
-                name,
-                block_size: Some(block),
-                ..
-            }) if block < sector => fail!(
-                UnsupportedImage,
-                symptom = block,
-                "the image's {name} file system has blocks of {block} bytes, and Linux cannot \
-                 mount it from {}, whose sectors have {sector} bytes; make the file system with \
-                 blocks of at least that size, for example with `mke2fs -b {sector}`",
-                device.path().display()
-            ),
-            _ => Ok(()),
-        }
+        Ok(self.first.as_deref())
     }
 
     /// Checks that an image of `size` bytes is at least as large as its file system says. The

@@ -12,7 +12,7 @@ use super::content::Filesystem;
 use super::hasher::DeferringHasher;
 use super::{ImageStep, Observer};
 use crate::release::Digest;
-use crate::slot::Device;
+use crate::slot::{Device, SlotDevice};
 
 /// Proof that a slot was read back and holds the image with this digest and size. Only this module
 /// makes such a proof, and no slot is staged or armed without one.
@@ -65,7 +65,11 @@ impl ImageHashes {
 
     /// Reads the slot, and returns `None` if it does not begin with the bytes that were added.
     /// Another thread finishes the SHA-256 meanwhile.
-    pub fn read_back(&mut self, device: &Device, observer: Observer) -> Result<Option<Verified>> {
+    pub fn read_back(
+        &mut self,
+        device: &SlotDevice,
+        observer: Observer,
+    ) -> Result<Option<Verified>> {
         let (size, mut found) = (self.size, Xxh3Default::new());
         let add = |bytes: &[u8]| {
             found.update(bytes);
@@ -83,7 +87,7 @@ impl ImageHashes {
 
 /// Reads the first `size` bytes of the slot, and returns `None` if they do not have this `digest`.
 pub fn verify(
-    device: &Device,
+    device: &SlotDevice,
     digest: Digest,
     size: u64,
     observer: Observer,
@@ -100,7 +104,7 @@ pub fn verify(
 /// Reads the slot until the bytes so far have this `digest`, and returns `None` if they never do.
 /// This is for a factory image, whose size nobody has recorded, so it may end after any sector.
 pub fn verify_unsized(
-    device: &Device,
+    device: &SlotDevice,
     digest: Digest,
     observer: Observer,
 ) -> Result<Option<Verified>> {
@@ -123,6 +127,13 @@ pub fn verify_unsized(
 /// Whether the slot holds SquashFS or EROFS, which a system cannot change while it runs from them.
 pub fn is_immutable(device: &Device) -> Result<bool> {
     Ok(Filesystem::of(&first_chunk_of(device)?).is_some_and(|found| found.is_immutable))
+}
+
+/// Checks that Linux could mount the file system on `device` from a disk whose sectors have
+/// `sector` bytes.
+pub fn check_mountable(device: &Device, sector: u64) -> Result<()> {
+    let found = Filesystem::of(&first_chunk_of(device)?);
+    found.map_or(Ok(()), |it| it.check_fits_sectors(sector))
 }
 
 /// Whether the device begins with one of Linux's usual file systems.

@@ -11,13 +11,13 @@ use super::packed::index::is_zero;
 use crate::config::Rate;
 use crate::host::pace::RateLimiter;
 use crate::host::traffic::WRITTEN;
-use crate::slot::Device;
+use crate::slot::SlotDevice;
 use crate::wait;
 
 /// Writes those parts of an image that the slot does not hold yet, within the configured write
 /// limit.
 pub struct SlotWriter<'a> {
-    device: &'a Device,
+    device: &'a SlotDevice,
     pace: RateLimiter,
     /// Whether the kernel may be asked to clear a chunk of zeros. It may not under a write limit,
     /// which the kernel would not keep to, or after such a request has failed.
@@ -29,7 +29,7 @@ pub struct SlotWriter<'a> {
 }
 
 impl<'a> SlotWriter<'a> {
-    pub fn new(device: &'a Device, limit: Option<Rate>) -> Self {
+    pub fn new(device: &'a SlotDevice, limit: Option<Rate>) -> Self {
         Self {
             device,
             pace: RateLimiter::new(limit),
@@ -79,13 +79,18 @@ impl<'a> SlotWriter<'a> {
         if !self.may_clear || part.len() < CHUNK_SIZE || !is_zero(part) {
             return false;
         }
-        if let Err(error) = self.device.clear(offset, CHUNK_SIZE as u64) {
-            debug!("cannot clear {}: {error}", self.device.path().display());
-            self.may_clear = false;
-            return false;
+        let cleared = self.device.clear(offset, CHUNK_SIZE as u64);
+        match &cleared {
+            Ok(true) => {
+                self.cleared.push(offset);
+                self.count(CHUNK_SIZE);
+            }
+            Ok(false) => {}
+            Err(error) => {
+                debug!("cannot clear {}: {error}", self.device.name());
+                self.may_clear = false;
+            }
         }
-        self.cleared.push(offset);
-        self.count(CHUNK_SIZE);
-        true
+        cleared.unwrap_or(false)
     }
 }

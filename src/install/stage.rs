@@ -2,7 +2,6 @@
 //! beforehand is made before the slot is touched.
 
 use std::cell::Cell;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,14 +11,14 @@ use super::refetch::refetch_if_damaged;
 use super::trust::Provenance;
 use crate::board::Board;
 use crate::boot::{Record, Requester, State, Why};
-use crate::fault::Reason;
+use crate::fault::{Reason, fail};
 use crate::host::hooks::HookPoint;
 use crate::host::priority::LowPriority;
 use crate::image::delta::{self, DeltaOffers};
 use crate::image::packed::SlotPaths;
 use crate::image::{self, ExpectedImage, Format, Observer, OpenedImage, Stream, Verified};
-use crate::release::Digest;
-use crate::slot::{Device, Slot};
+use crate::release::{Digest, Parts};
+use crate::slot::{Device, Slot, SlotDevice};
 use crate::source::{Attempt, Location};
 use crate::wait;
 
@@ -66,7 +65,7 @@ enum Reuse {
 /// A verified slot, which no other process can write or mount for as long as this value exists.
 pub struct Staged {
     pub image: Verified,
-    _claim: Device,
+    claim: SlotDevice,
 }
 
 impl Job {
@@ -89,7 +88,10 @@ impl Job {
     pub fn check_slot_and_signature(&self, board: &Board, observer: Observer) -> Result<()> {
         board.check_no_overlap(self.slot)?;
         let device = Device::open(board.layout.device(self.slot)?)?;
-        self.expected().check_fits(&device)?;
+        // Only the image says whether it has further parts, which would give it more room.
+        if !board.layout.has_further_parts() {
+            self.expected().check_fits(&device.into())?;
+        }
         self.provenance.check(board, &self.request, || {
             let opened = self.take_source(board, false, observer)?;
             let metadata = opened.metadata().cloned();
@@ -115,17 +117,14 @@ impl Job {
     }
 
     /// Claims the slot, and waits for the image's first bytes and checks them. This writes nothing.
-    pub fn start(&self, board: &Board, observer: Observer) -> Result<(Device, Stream)> {
-        let device = Device::claim(board.layout.device(self.slot)?, CLAIM_TIMEOUT)?;
+    pub fn start(&self, board: &Board, observer: Observer) -> Result<(SlotDevice, Stream)> {
+        let root = Device::claim(board.layout.device(self.slot)?, CLAIM_TIMEOUT)?;
         let stream = refetch_if_damaged(&self.source, |is_repeat| {
             let opened = self.take_source(board, is_repeat, observer)?;
-            self.open(board, opened, &device, Reuse::Delta, observer)
+            self.open(board, opened, Reuse::Delta, observer)
         })?;
-        Ok((device, stream))
-    }
-
-    fn other_device<'a>(&self, board: &'a Board) -> Option<&'a Path> {
-        board.layout.device(self.slot.other()).ok()
+        let path = board.devices_to_write(self.slot, &stream.parts)?;
+        Ok((SlotDevice::claim(root, &path, CLAIM_TIMEOUT)?, stream))
     }
 
     /// Returns the stream of an opened image, after checking its metadata and its first bytes.
@@ -133,19 +132,22 @@ impl Job {
         &self,
         board: &Board,
         mut opened: OpenedImage,
-        device: &Device,
         reuse: Reuse,
         observer: Observer,
     ) -> Result<Stream> {
         opened.file_digest = self.file_digest;
+        let declared = opened.metadata().map(|it| it.parts.clone());
+        let slots = SlotPaths {
+            spare: board
+                .layout
+                .devices_for(self.slot, &declared.unwrap_or_default())?,
+            other: board.devices_in_use(self.slot.other()).ok(),
+        };
         if let Some(metadata) = opened.metadata() {
-            self.expected().check_metadata(metadata, device)?;
+            let device = SlotDevice::open(&slots.spare)?;
+            self.expected().check_metadata(metadata, &device)?;
         }
         board.names().check(opened.board_name().as_deref())?;
-        let slots = SlotPaths {
-            spare: device.path().into(),
-            other: self.other_device(board).map(Into::into),
-        };
         let delta = match reuse {
             Reuse::Delta => delta::choose(&self.deltas, &opened, &slots, observer)?,
             _ => None,
@@ -155,24 +157,58 @@ impl Job {
             None => Stream::new(opened, (reuse != Reuse::Nothing).then_some(slots), observer)?,
         };
         let has_booted = matches!(board.layout.running(), Ok(Some(_)));
-        let running = self.other_device(board).filter(|_| has_booted);
-        image::check_capacity(self.expected().check_start(&mut stream, running)?, device)?;
+        let other = board.layout.device(self.slot.other());
+        let running = other.ok().filter(|_| has_booted);
+        let least = self.expected().check_start(&mut stream, running)?;
+        stream.check_table_of_parts(observer)?;
+        let device = SlotDevice::open(&board.devices_to_write(self.slot, &stream.parts)?)?;
+        image::check_capacity(least.max(self.request.size.unwrap_or(0)), &device)?;
         if self.format == Format::Detected {
-            stream.check_fits_sectors(device, observer)?;
+            stream.check_fits_sectors(device.root(), observer)?;
         }
         Ok(stream)
     }
 
+    /// Returns the slot record for the image, once its `parts` are known.
+    fn record(&self, board: &Board, parts: &Parts) -> Record {
+        let is_by_document = self.request.by == Some(Requester::File);
+        Record {
+            parts: parts.clone(),
+            is_from_configuration: is_by_document && board.config.from.is_some(),
+            ..self.request.clone()
+        }
+    }
+
     /// Writes the image to the slot and reads it back. This does not change the slot's record.
+    pub fn write(
+        &self,
+        board: &Board,
+        device: &SlotDevice,
+        stream: Stream,
+        observer: Observer,
+    ) -> Result<Verified> {
+        let image = self.copy(board, device, stream, observer)?;
+        // The file systems of several parts do not show in the image's first bytes.
+        if let Some(sector) = device.root().sector_size()
+            && !device.parts().is_empty()
+        {
+            for partition in device.devices() {
+                image::check_mountable(partition, sector)?;
+            }
+        }
+        Ok(image)
+    }
+
+    /// Copies the image to the slot, and reads it back.
     ///
     /// If the image comes out wrong, it is fetched again, and each attempt reuses less than the one
     /// before. The attempt after a delta reuses blocks, since the slot holds whatever the delta got
     /// right. Later attempts fetch the whole file, because the fault may lie in a packed image's
     /// index.
-    pub fn write(
+    fn copy(
         &self,
         board: &Board,
-        device: &Device,
+        device: &SlotDevice,
         mut stream: Stream,
         observer: Observer,
     ) -> Result<Verified> {
@@ -204,14 +240,17 @@ impl Job {
     fn reopen(
         &self,
         board: &Board,
-        device: &Device,
+        device: &SlotDevice,
         reuse: Reuse,
         observer: Observer,
     ) -> Result<Stream> {
         let stream = refetch_if_damaged(&self.source, |_| {
             let opened = self.take_source(board, true, observer)?;
-            self.open(board, opened, device, reuse, observer)
+            self.open(board, opened, reuse, observer)
         });
+        if stream.as_ref().is_ok_and(|it| it.parts != *device.parts()) {
+            fail!(DownloadFailed, "the parts of {} have changed", self.source);
+        }
         stream.map_err(|error| match Reason::of(&error) {
             Reason::CorruptImage => error,
             reason if reason.marks_image_bad() => Reason::DownloadFailed.error(error),
@@ -243,7 +282,7 @@ impl Job {
             .run(HookPoint::PreInstall, slot, Some(&self.request))?;
         let _priority = self.lower_priority();
         if let Some(staged) = self.find_in_slot(board, observer)? {
-            let (request, image) = (&self.request, &staged.image);
+            let (request, image) = (&self.record(board, staged.claim.parts()), &staged.image);
             board
                 .store
                 .change(|state| admit(state).and_then(|()| state.restage(slot, request, image)))?;
@@ -254,10 +293,12 @@ impl Job {
             return Ok(staged);
         }
         let (device, stream) = self.start(board, observer)?;
+        let request = &self.record(board, device.parts());
+        board.store.check_room_for(request)?;
 
         board
             .store
-            .change(|state| admit(state).and_then(|()| state.begin_write(slot, &self.request)))?;
+            .change(|state| admit(state).and_then(|()| state.begin_write(slot, request)))?;
         let copied = self.write(board, &device, stream, observer);
         if let Err(error) = &copied
             && let Some(why) = Why::of_wrong_bytes(Reason::of(error))
@@ -270,7 +311,7 @@ impl Job {
         board.store.change(|state| state.stage(slot, &image))?;
         Ok(Staged {
             image,
-            _claim: device,
+            claim: device,
         })
     }
 
@@ -310,7 +351,8 @@ impl Job {
 
     /// Claims and reads the slot, and returns `None` unless it holds the image.
     fn read_slot(&self, board: &Board, observer: Observer) -> Result<Option<Staged>> {
-        let device = Device::claim(board.layout.device(self.slot)?, CLAIM_TIMEOUT)?;
+        let root = Device::claim(board.layout.device(self.slot)?, CLAIM_TIMEOUT)?;
+        let device = SlotDevice::claim(root, &board.devices_in_use(self.slot)?, CLAIM_TIMEOUT)?;
         let recorded = board.store.read()?.records[self.slot].take();
         let size = self
             .request
@@ -323,7 +365,7 @@ impl Job {
         };
         Ok(image.map(|image| Staged {
             image,
-            _claim: device,
+            claim: device,
         }))
     }
 }

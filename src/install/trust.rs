@@ -158,6 +158,7 @@ impl Provenance {
                 compatible: compatible.clone(),
                 size,
                 digest,
+                parts: Default::default(),
                 signature: None,
             };
             keys.iter().any(|key| key.has_signed(&metadata, &signature))

@@ -18,6 +18,12 @@ impl Digest {
     pub fn of(bytes: impl AsRef<[u8]>) -> Self {
         Sha256::new_with_prefix(bytes).into()
     }
+
+    /// Returns the first 16 bytes, which are enough for a UUID.
+    #[cfg(feature = "workstation")]
+    pub fn first_half(self) -> [u8; 16] {
+        std::array::from_fn(|index| self.0[index])
+    }
 }
 
 impl From<Sha256> for Digest {

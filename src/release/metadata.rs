@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 
-use super::{Digest, Signature, Version};
+use super::{Digest, Parts, Signature, Version};
 
 /// The description of an image: its version, board, size and digest, and optionally a signature
 /// over those four. A packed image carries its metadata inside it.
@@ -17,6 +17,9 @@ pub struct ImageMetadata {
     pub size: u64,
     /// The SHA-256 digest of the raw image.
     pub digest: Digest,
+    /// The parts besides the root. The raw image begins with the same table, so the digest and the
+    /// signature cover it.
+    pub parts: Parts,
     pub signature: Option<Signature>,
 }
 
@@ -33,6 +36,7 @@ impl ImageMetadata {
             compatible: Some(value("compatible")?.into()).filter(|name: &String| !name.is_empty()),
             size: value("size")?.parse()?,
             digest: value("sha256")?.parse()?,
+            parts: value("parts").map_or(Ok(Parts::default()), str::parse)?,
             signature: value("signature").ok().map(str::parse).transpose()?,
         })
     }
@@ -52,6 +56,9 @@ impl ImageMetadata {
 impl fmt::Display for ImageMetadata {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.lines(&self.version.to_string()))?;
+        if !self.parts.is_empty() {
+            writeln!(f, "parts={}", self.parts)?;
+        }
         self.signature
             .map_or(Ok(()), |signature| writeln!(f, "signature={signature}"))
     }

@@ -7,6 +7,7 @@ mod digest;
 mod json_path;
 mod kubernetes;
 mod metadata;
+mod parts;
 mod path;
 mod public_key;
 mod selector;
@@ -22,6 +23,9 @@ pub use catalog::{Catalog, CatalogEntry, ListedDelta};
 pub use digest::{Digest, Tag};
 pub use kubernetes::{Kubernetes, Minor};
 pub use metadata::ImageMetadata;
+#[cfg(feature = "workstation")]
+pub use parts::Part;
+pub use parts::{Parts, ROOT_PART};
 pub use path::{RunningImage, UpgradePath};
 pub use public_key::PublicKey;
 pub use selector::{Labels, Selector};

@@ -22,7 +22,7 @@ use crate::host::lock;
 /// in whole sectors, and this is a multiple of every sector size that Linux supports.
 pub const ALIGNMENT: usize = 64 << 10;
 
-/// The open block device or file of a slot.
+/// The open block device or file that holds a slot, or one part of a slot.
 pub struct Device {
     file: File,
     path: PathBuf,

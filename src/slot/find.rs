@@ -12,10 +12,12 @@ use anyhow::{Result, anyhow, bail, ensure};
 use super::partitions::Partition;
 use super::running::{self, Cmdline};
 use super::sysfs::BlockDevice;
-use super::{PerSlot, Slot};
+use super::{PerSlot, Slot, SlotPath};
 use crate::config::{self, Locator};
-use crate::fault::Reason;
+use crate::fault::{Reason, fail};
 use crate::host::lock::{self, Access};
+use crate::host::visible_files;
+use crate::release::{Parts, ROOT_PART};
 use crate::wait::Deadline;
 
 /// How long slotup waits for udev to finish having a partition table read again.
@@ -94,6 +96,70 @@ impl Layout {
     pub fn device(&self, slot: Slot) -> Result<&Path> {
         let device = self.devices[slot].as_deref();
         device.map_err(|error| Reason::SlotUnusable.error(format!("slot {slot}: {error:#}")))
+    }
+
+    /// Returns the label and the path of each partition on the disk of `slot`. If the slot is a
+    /// file, the files in its folder stand for those partitions.
+    fn neighbours(&self, slot: Slot) -> Vec<(String, PathBuf)> {
+        let Ok(root) = self.device(slot) else {
+            return Vec::new();
+        };
+        if root.is_file() {
+            let named = |path: PathBuf| Some((path.file_name()?.to_str()?.into(), path));
+            let files = visible_files(&root.with_file_name(".")).unwrap_or_default();
+            return files.into_iter().filter_map(named).collect();
+        }
+        let disk = BlockDevice::at(root).as_ref().and_then(disk_of);
+        let partitions = Partition::scan(|it| Some(it) == disk.as_ref()).into_iter();
+        let named = |it: Partition| Some((it.label?, it.block.node()));
+        partitions.filter_map(named).collect()
+    }
+
+    /// Returns the partition with this `label` on the disk of `slot`.
+    pub fn beside(&self, slot: Slot, label: &str) -> Option<PathBuf> {
+        let found = self.neighbours(slot).into_iter().find(|it| it.0 == label);
+        found.map(|(_, path)| path)
+    }
+
+    /// Whether the slots' disk has a partition `NAME.a` for a part other than the root.
+    pub fn has_further_parts(&self) -> bool {
+        let is_part = |label: &str| label.strip_suffix(".a").is_some_and(|it| it != ROOT_PART);
+        let neighbours = self.neighbours(Slot::A);
+        neighbours.iter().any(|(label, _)| is_part(label))
+    }
+
+    /// Returns the devices that hold an image with these `parts` in `slot`. Fails unless both slots
+    /// have a partition for each part, since the image after this one would need the other slot's.
+    pub fn devices_for(&self, slot: Slot, parts: &Parts) -> Result<SlotPath> {
+        let root = self.device(slot)?.into();
+        let find = |slot: Slot, name: &str| match self.beside(slot, &format!("{name}.{slot}")) {
+            Some(path) => anyhow::Ok(path),
+            None => fail!(
+                IncompatibleImage,
+                symptom = name,
+                "the image has the part {name}, and this board has no partition {name}.{slot}"
+            ),
+        };
+        let mut others = Vec::new();
+        for part in parts.iter() {
+            others.push(find(slot, &part.name)?);
+            find(slot.other(), &part.name)?;
+        }
+        let parts = parts.clone();
+        Ok(SlotPath {
+            root,
+            parts,
+            others,
+        })
+    }
+
+    /// Returns another disk that has a partition with the UUID of slot a, as a clone would.
+    pub fn clone_of_disk(&self, simulated: bool) -> Option<PathBuf> {
+        let own = BlockDevice::at(self.device(Slot::A).ok()?)?;
+        let all = Partition::scan(|disk| is_searched(disk, simulated));
+        let uuid = &all.iter().find(|it| it.block == own)?.uuid;
+        let twin = all.iter().find(|it| it.uuid == *uuid && it.block != own);
+        Some(twin?.disk.node())
     }
 
     /// Returns the disk that slot a is a partition of, or `None` if it is not a partition.

@@ -3,6 +3,7 @@
 mod device;
 mod extent;
 mod find;
+mod joined;
 mod partitions;
 pub mod running;
 mod sysfs;
@@ -15,10 +16,12 @@ use std::str::FromStr;
 pub use device::{ALIGNMENT, Device, is_read_only};
 pub use extent::Extent;
 pub use find::Layout;
+pub use joined::{SlotDevice, SlotPath};
 pub use sysfs::BlockDevice;
 pub use table::PartitionTable;
 
-/// One of the two partitions, `a` and `b`, that each hold a root file system.
+/// One of the two places, `a` and `b`, that each hold an image. A slot is the partition of a root
+/// file system, with one more partition for each further part of the image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Slot {

@@ -10,15 +10,17 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use log::{debug, info, warn};
 
 use super::area::Area;
+use super::counter::{BootCounter, CopyHeader};
 use super::create;
 use super::env::Env;
 use super::format::{FlagScheme, Form};
 use super::fw_config::{self, CopyLocation, FwConfig};
+use super::partition;
 use super::search::search_pair;
 use crate::fault::{Because, Reason, fail};
 use crate::host::Host;
 use crate::host::lock::{self, Access};
-use crate::slot::Extent;
+use crate::slot::{BlockDevice, Extent};
 use crate::text;
 
 /// How long slotup waits for a lock on the environment. Other tools hold theirs for milliseconds.
@@ -32,9 +34,11 @@ const CHOSEN_NAMESPACE: &str = "/proc/device-tree/chosen/u-boot,env-config";
 
 /// The stored environment of a board, with its one or two copies.
 pub struct Store {
-    /// The path of `fw_env.config`, for messages.
+    /// The path of `fw_env.config` or of the state partition, for messages.
     config: PathBuf,
     copies: Vec<Area>,
+    /// The block of the boot counter, if the environment is in a state partition.
+    counter: Option<Area>,
     /// The lock files that keep `fw_printenv` and `fw_setenv` out.
     tool_locks: Vec<PathBuf>,
 }
@@ -44,6 +48,17 @@ struct LiveCopy {
     index: usize,
     flag: u8,
     env: Env,
+    /// The boot counter, if there is one that builds on this copy.
+    counter: Option<BootCounter>,
+}
+
+impl LiveCopy {
+    /// Returns the variables as the next boot would see them.
+    fn with_counter(&self) -> Result<Env> {
+        let mut env = self.env.clone();
+        self.counter.map_or(Ok(()), |it| it.apply(&mut env))?;
+        Ok(env)
+    }
 }
 
 impl Store {
@@ -63,6 +78,20 @@ impl Store {
         Self::open(config, host)
     }
 
+    /// Locates the environment in the state partition at `device`, without reading it.
+    pub fn in_partition(device: &Path, host: &Host) -> Result<Self> {
+        let block = BlockDevice::at(device).map_or(512, |it| it.sector_size());
+        let (copies, counter) = partition::places(device, block);
+        Ok(Self {
+            counter: Some(Area::locate(counter)?),
+            ..Self::new(device, Self::locate(copies.into())?, None, host)
+        })
+    }
+
+    pub fn is_in_state_partition(&self) -> bool {
+        self.counter.is_some()
+    }
+
     /// Searches `disk` for a redundant environment that is set up for A/B booting. A rescue system
     /// needs this, because it does not have the board's `fw_env.config`.
     pub fn discover(disk: &Path, host: &Host) -> Option<Self> {
@@ -79,6 +108,7 @@ impl Store {
         Self {
             config: config.into(),
             copies,
+            counter: None,
             tool_locks: usual.chain(lock).collect(),
         }
     }
@@ -143,11 +173,14 @@ impl Store {
     /// Returns the environment that U-Boot would load. Fails if no copy is valid.
     pub fn read(&self) -> Result<Env> {
         let _locks = self.lock(Access::Shared)?;
-        Ok(self.live()?.env)
+        self.live()?.with_counter()
     }
 
     /// Applies `change` to the environment under the locks, and stores the result with one write.
-    /// Nothing is written if `change` fails or changes nothing.
+    /// Nothing is written if `change` fails, and the copies stay as they are if they say the same.
+    ///
+    /// Afterwards no boot counter is left. What it said is in the live copy, except the number of
+    /// boots that have not reached slotup: this one has.
     pub fn update<T>(&self, change: impl FnOnce(&mut Env) -> Result<T>) -> Result<T> {
         let _locks = self.lock(Access::Exclusive)?;
         let live = self.live()?;
@@ -158,12 +191,30 @@ impl Store {
             .flush()
             .with_context(|| format!("cannot flush the environment in {copy}"))
             .because(Reason::EnvironmentUnusable)?;
-        let mut env = live.env.clone();
+        let mut env = live.with_counter()?;
         let outcome = change(&mut env)?;
         if env != live.env {
             self.supersede(live.index, live.flag, &env)?;
+        } else if live.counter.is_some() {
+            self.clear_counter()?;
         }
         Ok(outcome)
+    }
+
+    fn clear_counter(&self) -> Result<()> {
+        let Some(counter) = &self.counter else {
+            return Ok(());
+        };
+        counter
+            .write(&vec![partition::CLEARED; counter.size])
+            .with_context(|| format!("cannot clear the boot counter in {counter}"))
+            .because(Reason::EnvironmentUnusable)
+    }
+
+    /// Reads the boot counter that builds on the copy with this `header`. A counter that cannot be
+    /// read counts as torn, as it does for the script.
+    fn read_counter(&self, header: CopyHeader) -> Option<BootCounter> {
+        BootCounter::parse(&read_patiently(self.counter.as_ref()?), header)
     }
 
     /// Writes `env` to every copy, as `mkenvimage` would make it. Unless `replace` is set, this
@@ -176,6 +227,8 @@ impl Store {
             Err(error) if !replace && self.may_hold_environment() => return Err(error),
             _ => self.copies.len() - 1,
         };
+        // A new copy may have the same CRC and flag as the one that the counter builds on.
+        self.clear_counter()?;
         // The newest copy is overwritten last. So whichever copy a power cut destroys from here on,
         // U-Boot cannot load an old environment.
         for _ in &self.copies {
@@ -242,17 +295,10 @@ impl Store {
     /// Reads all copies, and returns the one that U-Boot would load.
     fn live(&self) -> Result<LiveCopy> {
         let mut winner: Option<(usize, u8, Vec<u8>)> = None;
+        let mut header = CopyHeader::default();
         for (index, copy) in self.copies.iter().enumerate() {
-            // A transient read error must not bring back the older copy, so the read is tried three
-            // times. If the error persists, the other copy is used, as U-Boot would do.
-            let read = copy
-                .read()
-                .or_else(|_| copy.read())
-                .or_else(|_| copy.read());
-            let bytes = read.unwrap_or_else(|error| {
-                warn!("cannot read the environment from {copy}: {error}");
-                Vec::new()
-            });
+            // If a copy cannot be read, the other one is used, as U-Boot would do.
+            let bytes = read_patiently(copy);
             match self.form().decode(&bytes) {
                 Some((flag, data))
                     if winner
@@ -260,6 +306,7 @@ impl Store {
                         .is_none_or(|w| self.flag_scheme().second_wins(w.1, flag)) =>
                 {
                     winner = Some((index, flag, data.to_vec()));
+                    header = *bytes.first_chunk().unwrap_or(&header);
                 }
                 Some(_) => {}
                 None => debug!("the environment in {copy} has a wrong CRC"),
@@ -271,7 +318,13 @@ impl Store {
         let env = Env::parse(&data)
             .with_context(|| format!("the environment in {}", self.copies[index]))
             .because(Reason::EnvironmentUnusable)?;
-        Ok(LiveCopy { index, flag, env })
+        let counter = self.read_counter(header);
+        Ok(LiveCopy {
+            index,
+            flag,
+            env,
+            counter,
+        })
     }
 
     /// Returns the error for an environment that has no valid copy. slotup does not make a new one
@@ -280,6 +333,12 @@ impl Store {
         let config = self.config.display();
         if let Some((copy, error)) = self.unreadable_copy() {
             return anyhow!("no valid environment: cannot read {copy}: {error}");
+        }
+        if self.is_in_state_partition() {
+            return anyhow!(
+                "no valid A/B state in the partition {} ({config}); `slotup env init` makes a new one",
+                partition::LABEL
+            );
         }
         if let Some((copy, form, size)) = self.copy_of_another_form() {
             return anyhow!(
@@ -350,6 +409,16 @@ impl Store {
         }
         Ok(held)
     }
+}
+
+/// Reads `area`, or returns no bytes if that fails. A transient read error must not bring back an
+/// older state, so the read is tried three times.
+fn read_patiently(area: &Area) -> Vec<u8> {
+    let read = area.read().or_else(|_| area.read());
+    read.or_else(|_| area.read()).unwrap_or_else(|error| {
+        warn!("cannot read the environment from {area}: {error}");
+        Vec::new()
+    })
 }
 
 fn read_config(path: &Path, host: &Host) -> Result<FwConfig> {

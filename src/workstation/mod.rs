@@ -1,8 +1,12 @@
 //! Implements the commands for a workstation. A board's build has `absent.rs` in place of this
 //! whole folder.
 
+mod disk;
+mod hangup;
+mod output;
 mod pack;
 mod plan;
+mod unpack;
 
 use std::path::PathBuf;
 
@@ -31,6 +35,15 @@ Example:
   slotup pack rootfs.ext4 --version v1.34.3 --output v1.34.3.img.zst \\
     --from v1.34.0.img.zst")]
     Pack(Box<pack::PackArguments>),
+    /// Make the whole disk of a new board, with a packed image in slot a
+    #[command(after_help = "\
+A SIZE or an OFFSET is a number of bytes, with K, M or G for powers of 1024.
+
+Examples:
+  slotup disk v1.34.0.img.zst --output disk.img --slot-size 4G
+  slotup disk v1.34.0.img.zst --output disk.img \\
+    --firmware u-boot-rockchip.bin@32K")]
+    Disk(disk::DiskArguments),
 }
 
 /// Runs `command`, and passes its output to `print`. `root` and `config` are the options that every
@@ -44,6 +57,7 @@ pub fn run(
 ) -> Result<()> {
     match command {
         Command::Pack(arguments) => print(pack::run(*arguments, root, config, meter)?.as_bytes()),
+        Command::Disk(arguments) => print(disk::run(arguments, meter)?.as_bytes()),
         // Whatever goes wrong, the exit status of `plan` is 1.
         Command::Plan(arguments) => {
             plan::run(arguments, root, config, print).map_err(|error| Reason::Error.error(error))

@@ -2,7 +2,7 @@
 //!
 //! This is the only imitation of them: the model, the scenarios, the crash
 //! harness and the demo all boot through it. It shares no code with slotup, and
-//! the scenarios in `qemu::boot_script` hold it to the real U-Boot.
+//! the scenarios in `qemu::stored_script` hold it to the real U-Boot.
 
 use std::collections::BTreeMap;
 
@@ -15,6 +15,8 @@ pub struct Faults {
     pub unloadable: &'static str,
     /// U-Boot cannot save the environment.
     pub read_only: bool,
+    /// U-Boot was built without boot counting.
+    pub does_not_count: bool,
 }
 
 pub struct Boot {
@@ -54,7 +56,7 @@ struct UBoot {
 impl UBoot {
     /// U-Boot's own part, before any script.
     fn is_past_the_limit(&mut self) -> bool {
-        if !self.is_counting() {
+        if !self.is_counting() || self.faults.does_not_count {
             return false;
         }
         let count = self.number("bootcount") + 1;
@@ -73,11 +75,26 @@ impl UBoot {
     }
 
     fn ab_boot(&mut self) -> Option<&'static str> {
+        self.ab_tally();
         self.ab_guard();
         match self.loads(self.chosen()) {
             true => Some(self.chosen()),
             false => self.ab_rescue(),
         }
+    }
+
+    /// A count with a leading zero is the script's own, so U-Boot has not counted this boot.
+    fn ab_tally(&mut self) {
+        let is_own = self.get("bootcount").is_empty() || self.get("bootcount").starts_with('0');
+        if !self.is_counting() || !is_own {
+            return;
+        }
+        let count = self.number("bootcount");
+        if count == 9 || count > 0 && count == self.number("bootlimit") {
+            return self.altbootcmd();
+        }
+        self.set("bootcount", &format!("0{}", count + 1));
+        self.ab_save();
     }
 
     fn ab_guard(&mut self) {
@@ -109,7 +126,7 @@ impl UBoot {
     fn ab_try(&mut self) {
         if !self.is_counting() {
             self.set("upgrade_available", "1");
-            self.set("bootcount", "1");
+            self.set("bootcount", "01");
         }
         if self.number("bootlimit") == 0 {
             self.set("bootlimit", "3");
@@ -140,23 +157,11 @@ impl UBoot {
     }
 
     fn is_good(&self, slot: &str) -> bool {
-        self.record_has(slot, &["good"])
+        is_good(&self.variables, slot)
     }
 
     fn is_whole(&self, slot: &str) -> bool {
-        let damage = [
-            "writing",
-            "why=checksum",
-            "why=corrupt",
-            "why=size",
-            "why=too-large",
-        ];
-        !self.record_has(slot, &damage)
-    }
-
-    fn record_has(&self, slot: &str, words: &[&str]) -> bool {
-        let record = self.get(if slot == "a" { "slotup_a" } else { "slotup_b" });
-        record.split(' ').any(|word| words.contains(&word))
+        is_whole(&self.variables, slot)
     }
 
     fn number(&self, name: &str) -> u32 {
@@ -170,6 +175,28 @@ impl UBoot {
     fn set(&mut self, name: &str, value: &str) {
         self.variables.insert(name.into(), value.into());
     }
+}
+
+/// Whether the record of `slot` says `good`.
+pub fn is_good(variables: &Variables, slot: &str) -> bool {
+    record_has(variables, slot, &["good"])
+}
+
+/// Whether `slot` is neither half written nor holds wrong bytes, by its record.
+pub fn is_whole(variables: &Variables, slot: &str) -> bool {
+    let damage = [
+        "writing",
+        "why=checksum",
+        "why=corrupt",
+        "why=size",
+        "why=too-large",
+    ];
+    !record_has(variables, slot, &damage)
+}
+
+fn record_has(variables: &Variables, slot: &str, words: &[&str]) -> bool {
+    let record = variables.get(&format!("slotup_{slot}"));
+    record.is_some_and(|record| record.split(' ').any(|word| words.contains(&word)))
 }
 
 /// Reads `NAME=VALUE` lines, as `fw_printenv` prints them.

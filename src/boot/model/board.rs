@@ -1,6 +1,8 @@
 //! The board that the model explores. Its decisions, transitions and environment are the real ones.
 //! U-Boot, the images and the person at the console are modelled.
 
+#[path = "../../../board/sim/bootloader/boot_scr.rs"]
+mod boot_scr;
 #[expect(dead_code, reason = "the scenarios use the rest")]
 #[path = "../../../board/sim/bootloader/imitation.rs"]
 mod bootloader;
@@ -13,6 +15,7 @@ use std::rc::Rc;
 use anyhow::Result;
 use foldhash::quality::FixedState;
 
+use self::boot_scr::Counter;
 use self::bootloader::{Faults, Variables};
 use crate::boot::{
     Boot, Record, Requester, RequiredStep, SlotState, SlotStep, State, Why, next_step_towards,
@@ -22,7 +25,7 @@ use crate::host::OsRelease;
 use crate::image::Verified;
 use crate::release::{Digest, Tag};
 use crate::slot::{PerSlot, Slot};
-use crate::uboot::Env;
+use crate::uboot::{BootCounter, Env};
 
 /// An image in the model, which is known only by how it behaves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -96,6 +99,12 @@ pub enum Bootloader {
     LoadErrors(&'static str, u8),
     /// The imitation runs, but cannot save the environment.
     ReadOnly,
+    /// The imitation runs, but U-Boot counts no boots, so the stored script has to.
+    DoesNotCount,
+    /// The imitation runs, but this many boots end before slotup starts.
+    EarlyResets(u8),
+    /// The imitation runs, but a power cut tears the boot counter after this many resets.
+    TornCounter(u8),
     /// The bootloader starts the same slot again, whatever the environment says.
     IgnoresEnvironment,
     /// The bootloader never falls back. This is a planted bug.
@@ -119,7 +128,10 @@ pub enum InstallProgress {
 /// One state of the modelled board.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ModelBoard {
+    /// The environment as slotup reads it, which is with the boot counter laid over it.
     env: Env,
+    /// Whether the board boots with `boot.scr`, and not with the stored script.
+    pub has_boot_scr: bool,
     /// The running slot, or `None` if the board runs a rescue system or has not booted yet.
     pub running: Option<Slot>,
     /// What each slot really holds, whatever its record says.
@@ -131,9 +143,10 @@ pub struct ModelBoard {
 impl ModelBoard {
     /// Returns a new board that runs a factory image in slot a. Its `spare` slot holds a second
     /// factory image, or is blank, which the model treats as an image that does not boot.
-    pub fn new(spare: ImageKind, env: &[u8]) -> Self {
+    pub fn new(spare: ImageKind, env: &[u8], has_boot_scr: bool) -> Self {
         Self {
             env: Env::parse(env).unwrap(),
+            has_boot_scr,
             running: Some(Slot::A),
             slots: PerSlot([ImageKind::Factory, spare]),
             install: None,
@@ -215,18 +228,21 @@ impl ModelBoard {
                 ..board
             });
         }
-        for resets in 0..30 {
+        let mut counter = None;
+        for resets in 0..50 {
             let slot;
-            (board, slot) = board.run_bootloader(bootloader, resets);
+            (board, slot) = board.run_bootloader(bootloader, resets, &mut counter);
             match slot.map(|slot| (slot, board.slots[slot])) {
                 Some((slot, ImageKind::Corrupt)) => {
                     return Err(format!("unbootable: slot {slot} is half written"));
                 }
                 None | Some((_, ImageKind::Panicking)) => {}
+                _ if matches!(bootloader, Bootloader::EarlyResets(count) if resets < count) => {}
+                _ if bootloader == Bootloader::TornCounter(resets) => {}
                 Some((slot, _)) => {
                     return Ok(Self {
                         running: Some(slot),
-                        ..board
+                        ..board.with_counter(counter)
                     });
                 }
             }
@@ -234,13 +250,42 @@ impl ModelBoard {
         Err("unbootable: it resets for ever".into())
     }
 
+    /// Returns the board once slotup has started, and has taken over what the boot `counter` says.
+    fn with_counter(self, counter: Option<Counter>) -> Self {
+        let Some(Counter {
+            slot,
+            is_trial,
+            boots,
+        }) = counter
+        else {
+            return self;
+        };
+        let slot = slot.parse().unwrap();
+        self.edit(|env| {
+            BootCounter {
+                slot,
+                is_trial,
+                boots,
+            }
+            .apply(env)
+            .unwrap()
+        })
+    }
+
     /// Runs the bootloader once, after this number of earlier `resets`. Returns the board with the
-    /// environment that it has saved, and the slot whose kernel starts, if any does.
-    fn run_bootloader(&self, bootloader: Bootloader, resets: u8) -> (Self, Option<Slot>) {
+    /// environment that it has saved, and the slot whose kernel starts, if any does. `boot.scr` saves
+    /// only the `counter`.
+    fn run_bootloader(
+        &self,
+        bootloader: Bootloader,
+        resets: u8,
+        counter: &mut Option<Counter>,
+    ) -> (Self, Option<Slot>) {
         let mut faults = Faults::default();
         match bootloader {
             Bootloader::LoadErrors(slots, count) if resets < count => faults.unloadable = slots,
             Bootloader::ReadOnly => faults.read_only = true,
+            Bootloader::DoesNotCount => faults.does_not_count = true,
             Bootloader::NeverFallsBack => return (self.clone(), Some(next_slot(&self.env))),
             Bootloader::SwitchesAtFirstError => {
                 let slot =
@@ -255,6 +300,12 @@ impl ModelBoard {
         let stored: Variables = stored
             .map(|(name, value)| (text(name), text(value)))
             .collect();
+        if self.has_boot_scr {
+            let boot = boot_scr::boot(&stored, *counter, faults);
+            let is_torn = bootloader == Bootloader::TornCounter(resets);
+            *counter = boot.saves.last().copied().or(*counter).filter(|_| !is_torn);
+            return (self.clone(), boot.started.map(|it| it.0.parse().unwrap()));
+        }
         let boot = bootloader::boot(&stored, faults);
         let board = self.edit(|env| {
             for (name, value) in boot.changes(&stored) {

@@ -6,12 +6,15 @@
 //! - **`run` stops.** If nobody interferes, `run` stops after at most one install, and no reboot
 //!   makes it start again.
 //! - **The board can be updated.** A new, healthy image can still be installed.
+//!
+//! With `boot.scr` there is a fourth: if a good slot stops working, the board comes up in the other
+//! good slot.
 
 mod board;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use self::board::Bootloader::LoadErrors;
+use self::board::Bootloader::{EarlyResets, LoadErrors, TornCounter};
 use self::board::ImageKind::{Corrupt, Healthy, Panicking, Unhealthy};
 use self::board::{
     Bootloader, ImageKind, InstallProgress, ModelBoard, StopReason, WantedImage, next_slot,
@@ -29,6 +32,10 @@ const SAMPLE_STATES: usize = 2400;
 struct Exploration {
     /// The environment that the board starts with, in its stored form.
     env: &'static [u8],
+    /// Whether the board boots with `boot.scr`, and not with the stored script.
+    has_boot_scr: bool,
+    /// Whether the board has to leave a good slot whose kernel has begun to panic.
+    must_leave_broken_slot: bool,
     /// The images that the cluster may ask for.
     targets: &'static [WantedImage],
     /// The images that a person may install.
@@ -47,6 +54,8 @@ struct Exploration {
 /// The exploration of ordinary use, in which nobody overrides slotup.
 const ORDINARY: Exploration = Exploration {
     env: b"slot=a",
+    has_boot_scr: false,
+    must_leave_broken_slot: false,
     targets: &[
         WantedImage(Healthy, Some("1")),
         WantedImage(Healthy, Some("2")),
@@ -71,6 +80,26 @@ const ORDINARY: Exploration = Exploration {
     ],
     has_overrides: false,
     planted_bug: |board| board,
+};
+
+/// The same, on a board that boots with `boot.scr`.
+const WITH_BOOT_SCR: Exploration = Exploration {
+    env: b"bootcount=0\0bootlimit=3\0slot=a\0upgrade_available=0",
+    has_boot_scr: true,
+    must_leave_broken_slot: true,
+    faults: &[
+        LoadErrors("a", 1),
+        LoadErrors("b", 1),
+        LoadErrors("a", 9),
+        LoadErrors("b", 9),
+        LoadErrors("ab", 5),
+        Bootloader::ReadOnly,
+        EarlyResets(10),
+        EarlyResets(13),
+        TornCounter(0),
+        TornCounter(3),
+    ],
+    ..ORDINARY
 };
 
 impl Exploration {
@@ -257,6 +286,19 @@ impl Exploration {
         Err("dead end: a healthy image cannot be installed".into())
     }
 
+    /// Checks that a board with two good slots still comes up if either one begins to panic.
+    fn check_leaves_broken_slot(self, board: &ModelBoard) -> Result<(), String> {
+        let is_good = |&slot: &Slot| board.state().state_of(slot) == Some(SlotState::Good);
+        if !self.must_leave_broken_slot || !Slot::BOTH.iter().all(is_good) {
+            return Ok(());
+        }
+        Slot::BOTH.into_iter().try_for_each(|slot| {
+            let mut broken = board.clone();
+            broken.slots[slot] = Panicking;
+            broken.reboot(self.bootloader).map(drop)
+        })
+    }
+
     /// Checks one state. That the board boots is checked by the reboots among its successors.
     fn check(self, board: &ModelBoard) -> Result<(), String> {
         let state = board.state();
@@ -273,6 +315,7 @@ impl Exploration {
         if board.install.is_none() {
             self.check_run_stops(board)?;
             self.check_can_update(board)?;
+            self.check_leaves_broken_slot(board)?;
         }
         Ok(())
     }
@@ -282,8 +325,8 @@ impl Exploration {
     /// mostly goes on from the states that it has just found.
     fn explore(self) -> Result<HashSet<Situation>, String> {
         let mut boards = vec![
-            ModelBoard::new(Panicking, self.env),
-            ModelBoard::new(ImageKind::Factory, self.env),
+            ModelBoard::new(Panicking, self.env, self.has_boot_scr),
+            ModelBoard::new(ImageKind::Factory, self.env, self.has_boot_scr),
         ];
         let mut came_from: HashMap<ModelBoard, Option<(usize, String)>> =
             boards.iter().map(|board| (board.clone(), None)).collect();
@@ -329,9 +372,8 @@ impl Exploration {
     }
 }
 
-#[test]
-fn ordinary_use_never_bricks_loops_or_needs_a_console() {
-    let situations = ORDINARY
+fn check_ordinary_use(exploration: Exploration) {
+    let situations = exploration
         .explore()
         .unwrap_or_else(|violation| panic!("{violation}"));
     assert!(
@@ -341,24 +383,51 @@ fn ordinary_use_never_bricks_loops_or_needs_a_console() {
 }
 
 #[test]
-fn manual_overrides_never_brick_loop_or_lead_to_a_dead_end() {
-    let exploration = Exploration {
-        // Overrides multiply the number of states, so the other settings are kept small.
-        env: b"bootcount=0\0bootlimit=1\0slot=a\0upgrade_available=0",
-        targets: &[WantedImage(Unhealthy, Some("1"))],
-        installs: &[Healthy, Panicking],
-        faults: &[LoadErrors("a", 2), LoadErrors("b", 2)],
-        has_overrides: true,
+fn ordinary_use_never_bricks_loops_or_needs_a_console() {
+    check_ordinary_use(ORDINARY);
+}
+
+#[test]
+fn nor_does_it_with_boot_scr() {
+    check_ordinary_use(WITH_BOOT_SCR);
+}
+
+#[test]
+fn nor_does_it_on_a_u_boot_that_counts_no_boots() {
+    check_ordinary_use(Exploration {
+        targets: &[
+            WantedImage(Healthy, Some("1")),
+            WantedImage(Unhealthy, Some("1")),
+            WantedImage(Panicking, Some("1")),
+        ],
+        installs: &[Panicking],
+        bootloader: Bootloader::DoesNotCount,
+        faults: &[],
         ..ORDINARY
-    };
-    let situations = exploration
-        .explore()
-        .unwrap_or_else(|violation| panic!("{violation}"));
-    assert_eq!(
-        situations.len(),
-        10,
-        "every situation is reached: {situations:?}"
-    );
+    });
+}
+
+#[test]
+fn manual_overrides_never_brick_loop_or_lead_to_a_dead_end() {
+    for script in [ORDINARY, WITH_BOOT_SCR] {
+        let exploration = Exploration {
+            // Overrides multiply the number of states, so the other settings are kept small.
+            env: b"bootcount=0\0bootlimit=1\0slot=a\0upgrade_available=0",
+            targets: &[WantedImage(Unhealthy, Some("1"))],
+            installs: &[Healthy, Panicking],
+            faults: &[LoadErrors("a", 2), LoadErrors("b", 2)],
+            has_overrides: true,
+            ..script
+        };
+        let situations = exploration
+            .explore()
+            .unwrap_or_else(|violation| panic!("{violation}"));
+        assert_eq!(
+            situations.len(),
+            10,
+            "every situation is reached: {situations:?}"
+        );
+    }
 }
 
 #[test]
@@ -389,7 +458,13 @@ fn each_check_can_fail() {
         planted_bug: |board| rewrite(board, SlotState::Good, SlotState::Staged),
         ..ORDINARY
     };
+    // The stored script counts no boots of a good slot, so it never leaves one that panics.
+    let stays_on_a_broken_slot = Exploration {
+        must_leave_broken_slot: true,
+        ..ORDINARY
+    };
     for (exploration, expected) in [
+        (stays_on_a_broken_slot, "unbootable"),
         (never_falls_back, "unbootable"),
         (switches_at_first_error, "unbootable"),
         (forgets_failures, "loop"),

@@ -6,9 +6,10 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 use log::warn;
 
-use super::mistyped;
 use crate::board::Board;
-use crate::boot::{RECORDS, check_fallback, counts_without_limit, is_state_variable, script};
+use crate::boot::{
+    RECORDS, check_fallback, counts_without_limit, is_state_variable, mistyped, script,
+};
 use crate::fault::fail;
 use crate::slot::Slot;
 use crate::uboot::{Env, EnvText};
@@ -39,8 +40,8 @@ pub fn import(board: &Board, file: &EnvText) -> Result<String> {
         ensure!(
             !script::is_elsewhere(env) || !variables.keys().any(|name| name.starts_with("ab_")),
             "this environment holds only the A/B state, and the firmware's environment holds the \
-             boot script; on a Mono Gateway, use `provision FILE` from board/mono-gateway in \
-             slotup's source"
+             boot script; on a Mono Gateway, use the `provision FILE` with which the board was \
+             set up"
         );
         variables.retain(|name, value| before.get(name).unwrap_or_default() != &value[..]);
         for (name, value) in &variables {

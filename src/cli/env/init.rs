@@ -2,10 +2,27 @@
 
 use anyhow::{Result, ensure};
 
-use super::{import, mistyped};
+use super::import;
 use crate::board::{Board, fw_env_config, overlap};
-use crate::boot::{RECORDS, script};
+use crate::boot::{RECORDS, initial_environment, mistyped, script};
+use crate::fault::fail;
+use crate::slot::Slot;
 use crate::uboot::{Assignment, Env, EnvText, Store};
+
+/// Writes a new A/B state to the state partition, and returns the result in words. The running slot
+/// boots next, and neither slot has a record. A valid state is overwritten only with `replace`.
+pub fn init_state_partition(board: &Board, replace: bool) -> Result<String> {
+    if !board.store.is_in_state_partition() {
+        fail!(
+            InvalidConfig,
+            "this board has no state partition, so give the FILE that holds its whole environment"
+        );
+    }
+    let slot = board.layout.running()?.unwrap_or(Slot::A);
+    let env = initial_environment(slot)?;
+    board.store.environment()?.init(&env, replace)?;
+    Ok(format!("wrote the A/B state; slot {slot} boots next"))
+}
 
 /// Stores `file` as the whole environment, and returns the result in words. The file may be an old
 /// backup, so its slot records and its trial are dropped, and the running slot boots next. A valid

@@ -3,7 +3,6 @@
 
 mod import;
 mod init;
-mod mistyped;
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
@@ -16,15 +15,19 @@ use super::args::EnvCommand;
 use super::output;
 use crate::board::Board;
 use crate::config::check_variable_name;
-use crate::fault::{Because, Reason};
+use crate::fault::{Because, Reason, fail};
 use crate::text;
 use crate::uboot::{self, Assignment, EnvText, Store};
 
 pub fn run(board: &Board, command: EnvCommand) -> Result<()> {
+    if let EnvCommand::Import { .. } | EnvCommand::Init { file: Some(_), .. } = command {
+        check_takes_script(board)?;
+    }
     match command {
-        EnvCommand::Init { file, force } => {
-            output::result(&init::init_environment(board, &read(&file)?, force)?)
-        }
+        EnvCommand::Init { file, force } => output::result(&match file {
+            Some(file) => init::init_environment(board, &read(&file)?, force)?,
+            None => init::init_state_partition(board, force)?,
+        }),
         EnvCommand::Import { file } => output::result(&import::import(board, &read(&file)?)?),
         EnvCommand::List => print(
             board
@@ -61,6 +64,19 @@ pub fn run(board: &Board, command: EnvCommand) -> Result<()> {
             )
         }
     }
+}
+
+/// Refuses to put a boot script into a state partition, where nothing would run it.
+fn check_takes_script(board: &Board) -> Result<()> {
+    if board.store.is_in_state_partition() {
+        fail!(
+            InvalidConfig,
+            "this board boots with boot.scr, which takes its variables from board.env on the \
+             partition `boot`, and from /boot/boot.env in the image; to rebuild the A/B state, run \
+             `slotup env init` with no file"
+        );
+    }
+    Ok(())
 }
 
 fn read(file: &Path) -> Result<EnvText> {

@@ -1,6 +1,9 @@
 //! Recognises the file systems that a slot usually holds, by their superblocks.
 
+use anyhow::Result;
+
 use super::bytes::{has, number};
+use crate::fault::fail;
 
 /// What the superblock at the start of an image or a slot says about its file system.
 pub struct Filesystem {
@@ -16,6 +19,21 @@ pub struct Filesystem {
 }
 
 impl Filesystem {
+    /// Checks that Linux could mount this from a disk whose sectors have `sector` bytes.
+    pub fn check_fits_sectors(&self, sector: u64) -> Result<()> {
+        match self.block_size.filter(|&block| block < sector) {
+            Some(block) => fail!(
+                UnsupportedImage,
+                symptom = block,
+                "the image's {} file system has blocks of {block} bytes, and Linux cannot mount it \
+                 from a disk whose sectors have {sector} bytes; make the file system with blocks \
+                 of at least that size, for example with `mke2fs -b {sector}`",
+                self.name
+            ),
+            None => Ok(()),
+        }
+    }
+
     /// Returns the file system whose superblock is in `start`, the first chunk of an image.
     pub fn of(start: &[u8]) -> Option<Self> {
         let at = |offset, length| number(start, offset, length);

@@ -14,7 +14,7 @@ use crate::fault::fail;
 use crate::image::decode::explain_decoding_error;
 use crate::image::input::Input;
 use crate::image::packed::Repairer;
-use crate::slot::Device;
+use crate::slot::SlotDevice;
 
 /// A delta is fetched in about this many requests, because a power cut loses what the server has
 /// sent of the current one.
@@ -25,8 +25,8 @@ const SHORTEST_REQUEST: u64 = 128 << 10;
 /// a wrong segment repaired from the packed image.
 pub struct Patcher {
     segments: Vec<Segment>,
-    old: Device,
-    spare: Device,
+    old: SlotDevice,
+    spare: SlotDevice,
     /// The reader of the segments that the spare slot lacks, one after the other.
     input: Input,
     decoder: SegmentDecoder,

@@ -14,7 +14,7 @@ use crate::image::packed::SlotPaths;
 use crate::image::packed::index::BLOCK;
 use crate::image::{ImageStep, Observer, OpenedImage, Progress};
 use crate::release::{ImageMetadata, Version};
-use crate::slot::Device;
+use crate::slot::SlotDevice;
 use crate::source::{Location, Source};
 use crate::wait;
 
@@ -45,8 +45,8 @@ pub struct Delta {
     pub(super) source: Box<dyn Source>,
     pub(super) segments: Vec<Segment>,
     /// The slot that holds the image which the delta was made from.
-    pub(super) old: Device,
-    pub(super) spare: Device,
+    pub(super) old: SlotDevice,
+    pub(super) spare: SlotDevice,
 }
 
 /// A delta that fits the running slot, and may yet be chosen.
@@ -87,7 +87,7 @@ fn find_best(
     observer: Observer,
 ) -> Result<Delta> {
     let metadata = image.metadata().context("the image is not packed")?;
-    let old = Device::open(
+    let old = SlotDevice::open(
         slots
             .other
             .as_ref()
@@ -126,7 +126,7 @@ fn find_best(
     let best = best.context("none of the deltas in the catalog can be used")?;
 
     let (from, length, mut segments) = (&best.offer.from, best.length, best.segments);
-    let spare = Device::open(&slots.spare)?;
+    let spare = SlotDevice::open(&slots.spare)?;
     mark_segments_in_spare(&spare, &mut segments, observer)?;
     let delta = Delta {
         source: best.source,
@@ -155,7 +155,7 @@ fn check_fit<'a>(
     offer: &'a DeltaOffer,
     image: &OpenedImage,
     metadata: &ImageMetadata,
-    old: &Device,
+    old: &SlotDevice,
     observer: Observer,
 ) -> Result<FittingDelta<'a>> {
     let (open, size, metadata) = (
@@ -221,7 +221,7 @@ fn check_fit<'a>(
 /// Marks the segments that the spare slot holds already. An interrupted install may have written
 /// them, or they may be left from an earlier trial.
 fn mark_segments_in_spare(
-    spare: &Device,
+    spare: &SlotDevice,
     segments: &mut [Segment],
     observer: Observer,
 ) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use super::segment::Excerpt;
 use crate::image::chunks::{AlignedBuffer, CHUNK_SIZE};
-use crate::slot::Device;
+use crate::slot::SlotDevice;
 
 /// Two excerpts that are at most this far apart are read together, because reading the gap costs
 /// less than another request.
@@ -23,7 +23,7 @@ impl Gatherer {
 
     /// Copies each excerpt from `device` to its offset in `target`. Bytes that cannot be read stay
     /// as they are in `target`, so the caller has to check the result's hash.
-    pub fn gather(&mut self, device: &Device, excerpts: &mut [Excerpt], target: &mut [u8]) {
+    pub fn gather(&mut self, device: &SlotDevice, excerpts: &mut [Excerpt], target: &mut [u8]) {
         sort_by_source(excerpts);
         let (unit, mut held) = (device.unit() as u64, 0..0);
         for (number, excerpt) in excerpts.iter().enumerate() {
@@ -51,7 +51,7 @@ impl Gatherer {
 
     /// Fills `target` with the bytes of `device` from the offset `from` on, as far as they can be
     /// read.
-    pub fn read(&mut self, device: &Device, from: u64, target: &mut [u8]) {
+    pub fn read(&mut self, device: &SlotDevice, from: u64, target: &mut [u8]) {
         let (to, length) = (0, target.len() as u32);
         self.gather(device, &mut [Excerpt { from, to, length }], target);
     }

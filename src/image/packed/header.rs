@@ -13,6 +13,9 @@ pub const MAGIC: [u8; 4] = 0x184d_2a5b_u32.to_le_bytes();
 pub const NAME: &str = "slotup-packed ";
 /// The version of the format, which follows [`NAME`].
 pub const FORMAT: &str = "1";
+/// The version of the format for an image of several parts. A slotup that knows only [`FORMAT`]
+/// would write such an image to one partition, unless it found the header of a newer format.
+pub const FORMAT_WITH_PARTS: &str = "2";
 
 /// The header of a packed image, which says what the image is and where its index lies.
 pub struct PackedHeader {
@@ -79,6 +82,6 @@ fn split(bytes: &[u8]) -> Result<(&str, usize)> {
     let text = std::str::from_utf8(&bytes[..end])?;
     let metadata = text
         .split_once('\n')
-        .filter(|(format, _)| *format == FORMAT);
+        .filter(|(format, _)| [FORMAT, FORMAT_WITH_PARTS].contains(format));
     Ok((metadata.context("it is of a newer format")?.1, end + 2))
 }

@@ -1,7 +1,6 @@
 //! Searches the two slots for the blocks of a packed image.
 
 use std::ops::{ControlFlow, Range};
-use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use log::warn;
@@ -10,7 +9,7 @@ use super::index::{self, BLOCK, BLOCKS_IN_FRAME, Index};
 use crate::fault::Reason;
 use crate::image::chunks::ChunkQueue;
 use crate::image::{ImageStep, Observer};
-use crate::slot::Device;
+use crate::slot::{SlotDevice, SlotPath};
 
 /// Two ranges that are at most this far apart are fetched as one, because fetching the gap costs
 /// less than another request.
@@ -18,10 +17,10 @@ const MERGED_GAP: u64 = 16 << 10;
 
 /// The devices of the slots that are searched for parts of a new image.
 pub struct SlotPaths {
-    /// The device of the slot that is about to be written.
-    pub spare: PathBuf,
-    /// The device of the other slot, which is usually the running one.
-    pub other: Option<PathBuf>,
+    /// The slot that is about to be written, with the parts of the new image.
+    pub spare: SlotPath,
+    /// The other slot, which is usually the running one, with the parts of the image in it.
+    pub other: Option<SlotPath>,
 }
 
 /// The address of a block in one of the slots. It is the block's number, with the bit
@@ -51,7 +50,7 @@ impl BlockAddress {
 pub struct Matches {
     pub index: Index,
     /// The devices of the spare slot and of the other slot, as far as they were opened.
-    devices: [Option<Device>; 2],
+    devices: [Option<SlotDevice>; 2],
     /// One position in `index.hashes` for each distinct hash. The positions are sorted by their
     /// hashes.
     sorted: Vec<u32>,
@@ -92,12 +91,12 @@ impl Matches {
     /// is no error, since that only means that more is fetched.
     fn scan(
         &mut self,
-        path: &Path,
+        path: &SlotPath,
         start: BlockAddress,
         observer: Observer,
-    ) -> Result<Option<Device>> {
+    ) -> Result<Option<SlotDevice>> {
         let mut opened = None;
-        let scanned = Device::open(path).and_then(|device| {
+        let scanned = SlotDevice::open(path).and_then(|device| {
             let device = opened.insert(device);
             // In a large slot, what lies far beyond the image's size is older than both the old and
             // the new image.

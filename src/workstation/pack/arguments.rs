@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 
-use crate::release::{Signature, Version};
+use crate::release::{Parts, Signature, Version};
 
 /// The arguments of `slotup pack`.
 #[derive(Args)]
@@ -18,6 +18,9 @@ pub struct PackArguments {
     /// The file to write
     #[arg(long, value_name = "FILE")]
     pub output: PathBuf,
+    /// Add a part for the partitions NAME.a and NAME.b
+    #[arg(long, value_name = "NAME=FILE", value_parser = parse_part)]
+    pub part: Vec<(String, PathBuf)>,
     /// Where it will be served [default: its file name]
     #[arg(long)]
     pub url: Option<String>,
@@ -40,6 +43,13 @@ pub struct PackArguments {
     #[arg(long, value_name = "N", default_value_t = 17)]
     #[arg(value_parser = clap::value_parser!(i32).range(1..=19))]
     pub level: i32,
+}
+
+fn parse_part(text: &str) -> Result<(String, PathBuf)> {
+    let pair = text.split_once('=').filter(|(_, file)| !file.is_empty());
+    let (name, file) = pair.context("expected NAME=FILE, such as boot=boot.ext4")?;
+    Parts::check_name(name)?;
+    Ok((name.into(), file.into()))
 }
 
 /// Accepts a board's name only if it is short and printable, so that it cannot add a line to the

@@ -1,20 +1,18 @@
 //! Keeps `pack` from replacing a file that it reads with one that it writes.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
 use super::arguments::PackArguments;
-use crate::fault::fail;
 use crate::source::Location;
-use crate::text;
+use crate::workstation::output::{check_is_no_private_key, check_is_not_among};
 
 /// The local files that `pack` reads.
 pub struct InputFiles {
     /// The image to pack, unless it is on a server.
     image: Option<PathBuf>,
-    /// The old images, the signing key and the files of the configuration.
+    /// The old images, the further parts, the signing key and the files of the configuration.
     others: Vec<PathBuf>,
 }
 
@@ -28,7 +26,11 @@ impl InputFiles {
             Location::Url(_) | Location::Oci(_) => None,
         };
         let others = arguments.from.iter().map(file_of);
-        let others = others.chain([arguments.key.clone()]).chain(settings);
+        let parts = arguments.part.iter().map(|(_, file)| Some(file.clone()));
+        let others = others
+            .chain(parts)
+            .chain([arguments.key.clone()])
+            .chain(settings);
         Self {
             image: file_of(&arguments.image),
             others: others.flatten().collect(),
@@ -42,40 +44,7 @@ impl InputFiles {
 
     /// Fails if `output` is an input other than the image, or if it holds any private key at all.
     pub fn check_is_no_other_input(&self, output: &Path) -> Result<()> {
-        if output.is_file() && text::read_file_bytes(output).is_ok_and(|it| is_private_key(&it)) {
-            fail!(
-                InvalidConfig,
-                "writing {} would replace a private key; choose another --output",
-                output.display()
-            );
-        }
+        check_is_no_private_key(output)?;
         check_is_not_among(&self.others, output)
     }
-}
-
-/// Whether the file has a private key of any algorithm, in PEM, also an encrypted one, or in DER.
-fn is_private_key(file: &[u8]) -> bool {
-    // In DER a key is a sequence that begins with its version, 0 or 1.
-    let is_der = matches!(
-        file,
-        [0x30, _, 2, 1, 0 | 1, ..]
-            | [0x30, 0x81, _, 2, 1, 0 | 1, ..]
-            | [0x30, 0x82, _, _, 2, 1, 0 | 1, ..]
-    );
-    let is_pem = || str::from_utf8(file).is_ok_and(|text| text.contains("PRIVATE KEY"));
-    is_der || is_pem()
-}
-
-/// Fails if `output` is one of these files, under any name.
-fn check_is_not_among(inputs: &[PathBuf], output: &Path) -> Result<()> {
-    let identity = |path: &Path| path.metadata().map(|it| (it.dev(), it.ino())).ok();
-    let own = identity(output);
-    if own.is_some() && inputs.iter().any(|input| identity(input) == own) {
-        fail!(
-            InvalidConfig,
-            "writing {} would replace one of the inputs; choose another --output",
-            output.display()
-        );
-    }
-    Ok(())
 }

@@ -5,6 +5,7 @@ mod delta;
 mod encoded;
 mod entry;
 mod inputs;
+mod join;
 mod packer;
 mod signing;
 
@@ -13,7 +14,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use log::{info, warn};
-use signal_hook::consts::SIGHUP;
 use tempfile::NamedTempFile;
 
 pub use self::arguments::PackArguments;
@@ -26,9 +26,11 @@ use crate::fault::{Because, Reason, fail};
 use crate::host::{ConfigFile, Host, temporary_beside};
 use crate::image::delta::choose::saves_enough;
 use crate::image::{ExpectedImage, Format, Observer, OpenedImage, Stream};
-use crate::release::ImageMetadata;
+use crate::release::{ImageMetadata, Parts};
 use crate::source::{Attempt, Authenticity, Location, Reference};
-use crate::{text, wait};
+use crate::text;
+use crate::workstation::hangup::catch_hangup;
+use crate::workstation::unpack::check_against_header;
 
 /// An older image that `--from` names, and from which a delta is made.
 struct DeltaBase {
@@ -93,7 +95,7 @@ pub fn run(
     let opened = require_authentic(open(&source, Format::raw_if(arguments.raw))?, &source)?;
     let earlier = opened.metadata().cloned();
     // A packed image may be packed again in place, since the result holds the same image.
-    if earlier.is_none() {
+    if earlier.is_none() || !arguments.part.is_empty() {
         inputs.check_is_not_image(path)?;
     }
     inputs.check_is_no_other_input(path)?;
@@ -101,19 +103,36 @@ pub fn run(
         inputs.check_is_not_image(&base.path)?;
         inputs.check_is_no_other_input(&base.path)?;
     }
+    let opened = match &arguments.part[..] {
+        [] => opened,
+        files => {
+            let joined = temporary_beside(path)?;
+            let open_part = |file: &Location| {
+                require_authentic(open(file, Format::raw_if(arguments.raw))?, file)
+            };
+            join::join(opened, files, &open_part, joined.as_file(), observer)?;
+            open(&Location::File(joined.path().into()), Format::Raw)?
+        }
+    };
+    let header = opened.metadata().cloned();
     let mut image = Stream::new(opened, None, observer)?;
     ExpectedImage::default().check_start(&mut image, None)?;
+    let parts = Parts::of_image(image.peek(observer)?.unwrap_or_default());
     let packer = Packer::compress(image, arguments.level, frames, observer)?;
     let (digest, size) = packer.digest_and_size();
+    if let Some(header) = &header {
+        check_against_header(header, digest, size).with_context(|| source.to_string())?;
+    }
     let mut metadata = ImageMetadata {
         version: arguments.version,
         compatible: arguments.compatible,
         size,
         digest,
+        parts,
         signature: arguments.signature,
     };
     if let Some(earlier) = &earlier {
-        carry_over(earlier, &mut metadata).with_context(|| source.to_string())?;
+        carry_over(earlier, &mut metadata);
     }
     if let Some(key) = key {
         metadata.signature = Some(key.sign(&metadata)?);
@@ -162,18 +181,6 @@ pub fn run(
     Ok(entry)
 }
 
-/// Makes SIGHUP cancel the work, so that the drafts are also removed if the terminal goes away. It
-/// leaves the signal alone if it is ignored, as under `nohup`.
-fn catch_hangup() -> Result<()> {
-    let status = text::read_file("/proc/self/status".as_ref()).unwrap_or_default();
-    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    let ignored = ignored.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
-    if ignored.unwrap_or(0) & 1 << (SIGHUP - 1) == 0 {
-        signal_hook::flag::register(SIGHUP, &wait::SIGNALLED)?;
-    }
-    Ok(())
-}
-
 /// Returns the image if its bytes can be known to be the right ones, and fails otherwise. Those
 /// bytes are about to get a checksum, and perhaps a signature.
 fn require_authentic(mut opened: OpenedImage, source: &Location) -> Result<OpenedImage> {
@@ -195,25 +202,13 @@ fn require_authentic(mut opened: OpenedImage, source: &Location) -> Result<Opene
     Ok(opened)
 }
 
-/// Checks an image that was packed before against its `earlier` metadata. The new `metadata` keeps the
-/// earlier board unless another is named, and keeps a signature that is still valid.
-fn carry_over(earlier: &ImageMetadata, metadata: &mut ImageMetadata) -> Result<()> {
-    if (earlier.size, earlier.digest) != (metadata.size, metadata.digest) {
-        fail!(
-            CorruptImage,
-            "it is cut short or damaged: it has {} bytes with the SHA-256 {}, and its header says \
-             {} with {}",
-            metadata.size,
-            metadata.digest,
-            earlier.size,
-            earlier.digest
-        );
-    }
+/// Has the new `metadata` of an image that was packed before keep the `earlier` board, unless another
+/// is named, and keep a signature that is still valid.
+fn carry_over(earlier: &ImageMetadata, metadata: &mut ImageMetadata) {
     metadata.compatible = metadata.compatible.take().or(earlier.compatible.clone());
     if metadata.statement() == earlier.statement() {
         metadata.signature = metadata.signature.or(earlier.signature);
     }
-    Ok(())
 }
 
 /// Opens and checks the images that `--from` names. This comes before the packing, which takes

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use zstd::bulk::Compressor;
 
 use super::encoded::Encoded;
-use crate::image::packed::header::{FORMAT, MAGIC, NAME};
+use crate::image::packed::header::{FORMAT, FORMAT_WITH_PARTS, MAGIC, NAME};
 use crate::image::packed::index::{BLOCK, FRAME, hash};
 use crate::image::{ImageStep, Observer, Stream};
 use crate::release::{Digest, ImageMetadata};
@@ -37,7 +37,11 @@ impl Packer {
 
     /// Writes the whole packed image, with this `metadata`, to `output`.
     pub fn write(self, metadata: &ImageMetadata, output: &mut File) -> Result<()> {
-        let text = format!("{NAME}{FORMAT}\n{metadata}\n");
+        let format = match metadata.parts.is_empty() {
+            true => FORMAT,
+            false => FORMAT_WITH_PARTS,
+        };
+        let text = format!("{NAME}{format}\n{metadata}\n");
         let length =
             u32::try_from(text.len() + self.0.table.len()).context("the image is too large")?;
         let header = [&MAGIC, &length.to_le_bytes(), text.as_bytes()].concat();

@@ -2,7 +2,8 @@
 
 pub mod console;
 pub mod crash;
-pub mod documents;
+pub mod disk;
+mod documents;
 pub mod downloads;
 pub mod environment;
 pub mod images;

@@ -5,18 +5,18 @@ use std::collections::HashSet;
 
 use super::appliance::{Appliance, COPIES};
 use crate::local::crash::environment;
-use crate::local::crash::life::{LIVES, record};
+use crate::local::crash::life::{Kind, LIVES, record};
 use crate::local::crash::medium::every_crash;
-use crate::rig::{ENV_SIZE, sweep};
+use crate::rig::{ENV_SIZE, stored, sweep};
 
 #[test]
 #[ignore = "needs the QEMU board"]
 fn u_boot_chooses_and_saves_as_the_crash_harness_assumes() {
     let (mut seen, mut disks) = (HashSet::new(), Vec::new());
     for life in &LIVES {
-        let (_, start, operations) = record(life);
+        let (_, start, operations) = record(Kind::Stored, life);
         every_crash(&start, &operations, &mut |_, disk| {
-            if seen.insert(environment::copies(disk.env())) {
+            if seen.insert(stored::copies(disk.env())) {
                 disks.push((life, disk));
             }
         });
@@ -26,7 +26,7 @@ fn u_boot_chooses_and_saves_as_the_crash_harness_assumes() {
         for (offset, copy) in COPIES.into_iter().zip(disk.env().chunks(ENV_SIZE)) {
             appliance.files.overwrite("disk.img", offset, copy);
         }
-        let (slot, saves) = environment::boot(disk.env()).unwrap();
+        let environment::Boot { slot, saves, .. } = environment::boot(disk.env()).unwrap();
         let mut serial = appliance.power_on();
         serial.expect("chose ");
         assert_eq!(serial.expect("."), slot, "{}", life.name);

@@ -2,12 +2,13 @@
 //! script. They are ignored by default; `tests/run board` builds what they need and runs them.
 
 mod appliance;
-mod boot_script;
 mod bootloader;
 mod crash_states;
 mod media;
-mod mono_gateway;
 mod recipes;
+mod released_gateway;
 mod runbook;
 mod serial;
+mod stock;
+mod stored_script;
 mod updates;

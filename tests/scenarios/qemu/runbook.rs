@@ -5,12 +5,27 @@ use super::serial::Serial;
 
 const ON_A: &str = "slot a  v1.34.0, good, running, boots next";
 
-/// Types the commands of the section with this `heading`. If they begin at U-Boot's prompt, it
-/// first interrupts the next boot.
+/// Types the commands of the section with this `heading`, in its last block of them. That is the one
+/// for a board with the stored script.
 fn follow(serial: &mut Serial, heading: &str) {
+    type_in(serial, blocks_of(heading).last().unwrap());
+}
+
+/// Returns the blocks of commands in the section with this `heading`.
+pub fn blocks_of(heading: &str) -> Vec<&'static str> {
     let runbook = include_str!("../../../docs/recovery.md");
     let (_, section) = runbook.split_once(&format!("\n## {heading}\n")).unwrap();
-    let commands = section.split("```").nth(1).unwrap().trim();
+    let section = section.split("\n## ").next().unwrap();
+    section
+        .split("```")
+        .skip(1)
+        .step_by(2)
+        .map(str::trim)
+        .collect()
+}
+
+/// Types these `commands`. If they begin at U-Boot's prompt, it first interrupts the next boot.
+pub fn type_in(serial: &mut Serial, commands: &str) {
     if commands.starts_with("=> ") {
         serial.stop_autoboot();
     }

@@ -17,8 +17,12 @@ pub struct Serial {
 impl Serial {
     pub fn power_on(directory: &str, arguments: &[String]) -> Self {
         let mut command = Command::new(format!("{BOARD}/boot"));
-        command.arg(directory).args(arguments).stdin(Stdio::piped());
-        let qemu = Running::start(&mut command);
+        Self::of(command.arg(directory).args(arguments))
+    }
+
+    /// Starts a `command` that runs QEMU with the serial line on its standard input and output.
+    pub fn of(command: &mut Command) -> Self {
+        let qemu = Running::start(command.stdin(Stdio::piped()));
         Self { qemu, seen: 0 }
     }
 
@@ -52,6 +56,13 @@ impl Serial {
         self.expect("DRAM:");
         self.send(" ");
         self.expect("=> ");
+    }
+
+    /// Has U-Boot boot at once, in place of its next countdown.
+    #[track_caller]
+    pub fn skip_countdown(&mut self) {
+        self.expect("Hit any key");
+        self.send(" boot\n");
     }
 
     /// Runs a command at U-Boot's prompt, and returns its output.

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::bootloader::{self, Faults};
-use super::{Image, Outcome, Running, tool, upgrade};
+use super::{Image, Outcome, Running, state_partition, tool, upgrade};
 
 pub const SLOT_SIZE: usize = 4 << 20;
 pub const ENV_SIZE: usize = 0x4000;
@@ -91,6 +91,23 @@ impl Board {
         let image = Image::sized("v1.32.0", SLOT_SIZE).released();
         self.write("slot-a", image.bytes);
         self.runs_released.store(true, Relaxed);
+        self
+    }
+
+    /// Makes the board one that boots with `boot.scr`: its file `env` becomes a state partition,
+    /// whose flag is about to wrap from 255 to 0, and it has no `fw_env.config`.
+    pub fn with_boot_scr(self) -> Self {
+        let state = bootloader::parse("slot=a\nupgrade_available=0\nbootcount=0\nbootlimit=3");
+        self.write("env", state_partition::encode(&state, [253, 252]));
+        std::os::unix::fs::symlink("env", self.path("ab-state")).unwrap();
+        fs::remove_file(self.path("etc/fw_env.config")).unwrap();
+        self
+    }
+
+    /// Gives the slots the partitions `boot.a` and `boot.b`, as files of `size` bytes of 0xEE.
+    pub fn with_boot_partitions(self, size: usize) -> Self {
+        self.write("boot.a", vec![0xee; size]);
+        self.write("boot.b", vec![0xee; size]);
         self
     }
 
@@ -199,6 +216,9 @@ impl Board {
     /// Boots the board while the bootloader meets these `faults`. Returns the slot that has booted,
     /// or `None` if the board resets before a kernel starts.
     pub fn boot_with(&self, faults: Faults) -> Option<String> {
+        if fs::exists(self.path("ab-state")).unwrap() {
+            return self.run_boot_scr(faults);
+        }
         let listing = tool("fw_printenv", &["-c", &self.path("etc/fw_env.config")]);
         let stored = bootloader::parse(&listing);
         let boot = bootloader::boot(&stored, faults);
@@ -208,6 +228,27 @@ impl Board {
         self.load_image(boot.slot?);
         self.start_with(&format!("console=ttyS0 {}", boot.command_line()?));
         boot.slot.map(String::from)
+    }
+
+    fn run_boot_scr(&self, faults: Faults) -> Option<String> {
+        let partition = self.read("env");
+        let boot = state_partition::boot(&partition, faults);
+        let saved = boot.saves.last().copied();
+        if let Some(counter) = saved {
+            self.overwrite(
+                "env",
+                0,
+                &state_partition::encode_counter(&partition, counter),
+            );
+        }
+        let ((slot, is_trial), boots) = (boot.started?, saved.map_or(0, |it| it.boots));
+        self.load_image(slot);
+        self.start_with(&format!(
+            "panic=3 slotup.slot={slot} slotup.trial={} slotup.script=3 slotup.read=1 \
+             slotup.boots={boots} slotup.watchdog=0",
+            u8::from(is_trial)
+        ));
+        Some(slot.into())
     }
 
     /// Starts a new boot of `slot` without the bootloader, whatever the environment says.

@@ -69,6 +69,18 @@ impl Image {
         Self { version, bytes }
     }
 
+    /// Returns the raw image that has this image as its root, and `part` as its part `boot`. It is
+    /// built as docs/packed-images.md describes it.
+    pub fn with_boot_part(&self, part: &[u8]) -> Self {
+        let mut bytes = format!("slotup-parts 1\nboot:{}", part.len()).into_bytes();
+        bytes.resize(1 << 20, b'\n');
+        bytes.extend(part);
+        bytes.resize(bytes.len().next_multiple_of(1 << 20), 0);
+        bytes.extend(&self.bytes);
+        let version = self.version.clone();
+        Self { version, bytes }
+    }
+
     pub fn sha256(&self) -> String {
         Sha256::digest(&self.bytes)
             .iter()

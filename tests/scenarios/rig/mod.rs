@@ -3,6 +3,8 @@
 
 mod api;
 mod board;
+#[path = "../../../board/sim/bootloader/boot_scr.rs"]
+pub mod boot_scr;
 #[path = "../../../board/sim/bootloader/imitation.rs"]
 pub mod bootloader;
 mod cluster;
@@ -18,6 +20,8 @@ mod process;
 pub mod registry;
 mod server;
 pub mod site;
+pub mod state_partition;
+pub mod stored;
 pub mod sweep;
 
 pub use api::Api;

@@ -2,6 +2,7 @@
 
 pub mod block_devices;
 pub mod clearing;
+pub mod first_boot;
 pub mod init_systems;
 pub mod other_partitions;
 pub mod proxies;

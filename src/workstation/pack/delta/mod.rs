@@ -184,7 +184,10 @@ mod tests {
         assert!(encoded.len() <= LONGEST_ENCODED);
         let mut slot = tempfile::NamedTempFile::new().unwrap();
         slot.write_all(old).unwrap();
-        let (slot, mut built) = (Device::open(slot.path()).unwrap(), vec![0xee; new.len()]);
+        let (slot, mut built) = (
+            Device::open(slot.path()).unwrap().into(),
+            vec![0xee; new.len()],
+        );
         let decoded = SegmentDecoder::new().unwrap().decode(
             &encoded,
             start,

@@ -4,5 +4,6 @@ pub mod bad_input;
 pub mod blocked_output;
 pub mod commands;
 pub mod doctor;
+mod evidence;
 pub mod interruptions;
 pub mod recovery;

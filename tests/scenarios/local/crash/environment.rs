@@ -1,69 +1,67 @@
-//! A model of how U-Boot reads and saves the bytes of an environment. It shares no code with
-//! slotup, and `qemu::crash_states` compares it with the real U-Boot.
-
-use std::ffi::CStr;
+//! What the bootloader does with the environment of a board in the crash tests. That is U-Boot's own
+//! environment with the stored script, or else a state partition.
 
 use super::medium::{Operation, Part};
-use crate::rig::ENV_SIZE;
 pub use crate::rig::bootloader::Variables;
 use crate::rig::bootloader::{self, Faults};
+use crate::rig::{ENV_SIZE, state_partition, stored};
 
-/// Returns the flag and the variables of each of the two copies, or `None` for a copy whose CRC is
-/// wrong. The flag is a counter that tells which copy is newer.
-pub fn copies(env: &[u8]) -> [Option<(u8, Variables)>; 2] {
-    let size = env.len() / 2;
-    [0, 1].map(|index| {
-        let (header, data) = env[index * size..][..size].split_at(5);
-        (header[..4] == crc32fast::hash(data).to_le_bytes()).then(|| {
-            let (mut variables, mut rest) = (Variables::new(), data);
-            while let Ok(entry) = CStr::from_bytes_until_nul(rest)
-                && let Some((name, value)) = entry.to_string_lossy().split_once('=')
-            {
-                variables.insert(name.into(), value.into());
-                rest = &rest[entry.count_bytes() + 1..];
-            }
-            (header[4], variables)
-        })
-    })
+fn is_state_partition(env: &[u8]) -> bool {
+    env.len() == state_partition::SIZE
 }
 
-/// Returns the index, the flag and the variables of the copy that U-Boot uses, or `None` if neither
-/// copy is valid.
+/// Returns the bytes of both copies, one after the other.
+pub fn both_copies(env: &[u8]) -> Vec<u8> {
+    match is_state_partition(env) {
+        true => state_partition::copies(env),
+        false => env.into(),
+    }
+}
+
+/// Returns the index, the flag and the variables of the copy that the bootloader uses.
 pub fn live(env: &[u8]) -> Option<(usize, u8, Variables)> {
-    let valid = copies(env).into_iter().enumerate();
-    let valid =
-        valid.filter_map(|(index, copy)| copy.map(|(flag, variables)| (index, flag, variables)));
-    valid.reduce(|first, second| match (first.1, second.1) {
-        (255, 0) => second,
-        (0, 255) => first,
-        (one, other) if other > one => second,
-        _ => first,
-    })
+    stored::live(&both_copies(env))
 }
 
-/// Returns the `size` bytes of one copy of a redundant environment.
-pub fn encode(variables: &Variables, flag: u8, size: usize) -> Vec<u8> {
-    let entries = variables
-        .iter()
-        .map(|(name, value)| format!("{name}={value}\0"));
-    let mut data = entries.collect::<String>().into_bytes();
-    data.extend_from_slice(&vec![0; size - 5 - data.len()]);
-    [&crc32fast::hash(&data).to_le_bytes()[..], &[flag], &data].concat()
+/// One boot, up to the start of a kernel.
+pub struct Boot {
+    pub slot: String,
+    pub is_trial: bool,
+    /// The writes and flushes that the bootloader has made.
+    pub saves: Vec<Operation>,
 }
 
-/// Returns the slot that U-Boot boots from this environment, and the writes and flushes with which
-/// it saves the environment before that.
-pub fn boot(env: &[u8]) -> Option<(String, Vec<Operation>)> {
-    let (mut index, mut flag, stored) = live(env)?;
-    let boot = bootloader::boot(&stored, Faults::default());
-    let mut operations = Vec::new();
+/// Boots once from this environment. Returns `None` if no copy is valid.
+pub fn boot(env: &[u8]) -> Option<Boot> {
+    let (mut index, mut flag, variables) = live(env)?;
+    let mut saves = Vec::new();
+    if is_state_partition(env) {
+        let boot = state_partition::boot(env, Faults::default());
+        // U-Boot sends no flush after the script's write.
+        for counter in boot.saves {
+            let block = state_partition::encode_counter(env, counter);
+            saves.push(Operation::Write(Part::Env, 0, block));
+        }
+        let (slot, is_trial) = boot.started?;
+        let slot = slot.into();
+        return Some(Boot {
+            slot,
+            is_trial,
+            saves,
+        });
+    }
+    let boot = bootloader::boot(&variables, Faults::default());
     for variables in boot.saves {
         (index, flag) = (1 - index, flag.wrapping_add(1));
-        let copy = encode(&variables, flag, ENV_SIZE);
-        operations.extend([
+        let copy = stored::encode(&variables, flag, ENV_SIZE);
+        saves.extend([
             Operation::Write(Part::Env, index * ENV_SIZE, copy),
             Operation::Flush(Part::Env),
         ]);
     }
-    Some((boot.slot?.into(), operations))
+    Some(Boot {
+        slot: boot.slot?.into(),
+        is_trial: boot.is_trial,
+        saves,
+    })
 }

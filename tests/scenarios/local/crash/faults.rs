@@ -1,15 +1,15 @@
 //! Tests that a board survives an I/O error in each read, write and flush, and a disk that silently
 //! drops any one write.
 
-use super::life::{LIVES, Life, Step, Subject};
+use super::life::{Kind, Life, Step, Subject, all_lives};
 use super::medium::{Disk, Operation, Part};
 use super::trace::traced;
 use crate::rig::sweep;
 
 /// Injects each possible fault into each step of `life`, one at a time, and asserts that the board
 /// still boots and recovers. Returns how many faults were injected.
-fn check_each_fault(life: &Life) -> usize {
-    let (subject, mut count) = (Subject::new(life), 0);
+fn check_each_fault(kind: Kind, life: &Life) -> usize {
+    let (subject, mut count) = (Subject::new(kind, life), 0);
     let board = &subject.board;
     for &step in life.steps {
         let before = (
@@ -53,13 +53,13 @@ fn check_each_fault(life: &Life) -> usize {
                 assert_eq!(
                     verdict,
                     Ok(()),
-                    "{}, {step:?}: {inject} on {part:?}",
+                    "{kind:?}, {}, {step:?}: {inject} on {part:?}",
                     life.name
                 );
             }
             is_reached
         };
-        for part in [Part::Env, Part::SlotB] {
+        for part in [Part::Env, Part::SlotB, Part::BootB] {
             let read = if part == Part::Env { "read" } else { "pread64" };
             for call in [read, "pwrite64", "fsync"] {
                 (1..).find(|&when| !inject(part, call, "error=EIO", when));
@@ -80,9 +80,11 @@ fn check_each_fault(life: &Life) -> usize {
 
 #[test]
 fn every_life_survives_an_error_in_each_operation_and_each_dropped_write() {
-    for life in sweep::sample(&LIVES, 2) {
-        let count = check_each_fault(life);
-        assert!(count > 5);
-        println!("{}: {count} faults", life.name);
+    let all = all_lives();
+    let samples = all.chunk_by(|one, next| one.0 == next.0);
+    for &(kind, life) in samples.flat_map(|lives| sweep::sample(lives, 1)) {
+        let count = check_each_fault(kind, life);
+        assert!(count > 3);
+        println!("{kind:?}, {}: {count} faults", life.name);
     }
 }

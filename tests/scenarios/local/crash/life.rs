@@ -7,12 +7,33 @@ use std::collections::HashSet;
 use serde_json::json;
 
 use super::environment::{self, Variables};
-use super::medium::{Disk, Operation};
+use super::medium::{Disk, Operation, Part};
 use super::trace;
-use crate::rig::{Board, ENV_SIZE, Image, upgrade};
+use crate::rig::boot_scr::Counter;
+use crate::rig::{Board, ENV_SIZE, Image, state_partition, stored, upgrade};
 
 /// The size of each image. slotup writes it as one whole chunk and a short last one.
 const IMAGE_SIZE: usize = (512 << 10) + 5000;
+
+/// The size of the part `boot`, where an image has one. It ends within a sector.
+const BOOT_SIZE: usize = 4000;
+
+/// The two kinds of board that are taken through each life.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    /// The board has the stored script, and its images have one part.
+    Stored,
+    /// The board has `boot.scr` and a state partition, and its images have two parts.
+    BootScr,
+}
+
+/// Returns each life with each kind of board.
+pub fn all_lives() -> Vec<(Kind, &'static Life)> {
+    let lives_of = |kind| LIVES.iter().map(move |life| (kind, life));
+    lives_of(Kind::Stored)
+        .chain(lives_of(Kind::BootScr))
+        .collect()
+}
 
 /// One command or boot in a life. The number in a step is the index of an image, such as `GOOD`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,7 +70,7 @@ pub struct Life {
 }
 
 use Step::*;
-pub const LIVES: [Life; 6] = [
+pub const LIVES: [Life; 7] = [
     Life {
         name: "update and confirm",
         past: &[],
@@ -92,16 +113,26 @@ pub const LIVES: [Life; 6] = [
         wanted: NEWER,
         end: NEWER,
     },
+    Life {
+        name: "an ordinary boot",
+        past: &[Run(GOOD), Boot, Run(GOOD)],
+        steps: &[Boot, Boot, Run(GOOD)],
+        wanted: GOOD,
+        end: GOOD,
+    },
 ];
 
-/// What tells one disk from another: the valid copies of its environment, and a hash of each slot.
-/// Copies with a wrong CRC all count as the same, because every reader ignores them.
-type DiskKey = ([Option<(u8, Variables)>; 2], [u64; 2]);
+/// What tells one disk from another: the valid copies of its environment, its boot counter, and a
+/// hash of each partition of the slots. Copies with a wrong CRC all count as the same, because every
+/// reader ignores them.
+type DiskKey = ([Option<(u8, Variables)>; 2], Option<Counter>, [u64; 4]);
 
-/// The board under test. Its environment holds the shipped boot script, which prints the chosen
-/// slot in place of starting a kernel. The environment's flag is about to wrap from 255 to 0.
+/// The board under test. A stored script prints the chosen slot in place of starting a kernel. The
+/// environment's flag is about to wrap from 255 to 0.
 pub struct Subject {
     pub board: Board,
+    kind: Kind,
+    /// The root of each image.
     images: [Image; 4],
     /// The variables that no step may change, with their original values.
     others: Variables,
@@ -113,7 +144,7 @@ const BOARD_VARIABLES: &str = "bootdelay=0\nethaddr=02:00:00:00:00:01\nab_watchd
     ab_disk=mmc 0\nab_part_a=1\nab_part_b=2\nab_start=echo chose ${slot}.; poweroff\n";
 
 impl Subject {
-    pub fn new(life: &Life) -> Self {
+    pub fn new(kind: Kind, life: &Life) -> Self {
         // The board is kept in memory. The tests model the write cache themselves, so real flushes
         // would only take time.
         let board = Board::beneath("/dev/shm").without_health_timeout();
@@ -124,6 +155,10 @@ impl Subject {
             // `trace` parses only hex, and strace prints a write in hex only if it is not all
             // ASCII.
             image.bytes[100..].iter_mut().for_each(|byte| *byte |= 0x80);
+            let image = match kind {
+                Kind::Stored => image.clone(),
+                Kind::BootScr => image.with_boot_part(&boot_part(kind, number)),
+            };
             board.write(&format!("image-{number}"), &image.bytes);
             let document = upgrade(&[image.entry(&format!("image-{number}"))]);
             board.write(&format!("upgrade-{number}"), document.to_string());
@@ -138,14 +173,23 @@ impl Subject {
         board.write(
             "env",
             [253, 252]
-                .map(|flag| environment::encode(&variables, flag, ENV_SIZE))
+                .map(|flag| stored::encode(&variables, flag, ENV_SIZE))
                 .concat(),
         );
         board.hook("pre-reboot.d/veto", "! rm $SLOTUP_ROOT/veto 2>/dev/null");
         board.configure(json!({"rebootCommand": ["true"]}));
-        let others = others(variables);
+        let board = match kind {
+            Kind::Stored => board,
+            Kind::BootScr => {
+                let board = board.with_boot_scr().with_boot_partitions(BOOT_SIZE);
+                board.write("boot.a", boot_part(kind, FACTORY));
+                board
+            }
+        };
+        let others = others(environment::live(&board.read("env")).unwrap().2);
         let subject = Self {
             board,
+            kind,
             images,
             others,
             recovered: RefCell::default(),
@@ -193,7 +237,8 @@ impl Subject {
     }
 
     fn boot(&self) -> (String, Vec<Operation>) {
-        let (slot, saves) = environment::boot(&self.board.read("env")).unwrap();
+        let environment::Boot { slot, saves, .. } =
+            environment::boot(&self.board.read("env")).unwrap();
         for save in &saves {
             if let Operation::Write(part, offset, bytes) = save {
                 self.board.overwrite(part.file(), *offset, bytes);
@@ -208,11 +253,22 @@ impl Subject {
     /// checks that no unrelated variable is lost.
     pub fn check_bootable(&self, disk: &Disk) -> Result<(), String> {
         let mut disk = disk.clone();
-        for _ in 0..5 {
+        let mut has_left_trial = false;
+        // With boot.scr, this is enough boots for the slot that it tries after ten.
+        for boots in 1..=15 {
             let (.., variables) = environment::live(disk.env()).ok_or("no valid environment")?;
-            let (slot, saves) = environment::boot(disk.env()).unwrap();
-            let bytes = &disk.0[if slot == "a" { 1 } else { 2 }];
-            let image = self.images.iter().position(|image| image.bytes == **bytes);
+            let environment::Boot {
+                slot,
+                is_trial,
+                saves,
+            } = environment::boot(disk.env()).unwrap();
+            let [root, boot] = match &*slot {
+                "a" => [Part::SlotA, Part::BootA],
+                _ => [Part::SlotB, Part::BootB],
+            }
+            .map(|part| &*disk.0[part as usize]);
+            let image = self.images.iter().position(|image| image.bytes == *root);
+            let image = image.filter(|&number| boot_part(self.kind, number) == *boot);
             let image = image.ok_or(format!("slot {slot} boots, and holds no whole image"))?;
             let record = variables
                 .get(&format!("slotup_{slot}"))
@@ -231,20 +287,23 @@ impl Subject {
             if saves.is_empty() {
                 return Ok(());
             }
+            has_left_trial |= !is_trial;
+            if boots == 5 && !has_left_trial {
+                return Err("the trial goes on for ever".into());
+            }
             saves.iter().for_each(|save| disk.apply(save));
         }
-        Err("U-Boot counts for ever".into())
+        Ok(())
     }
 
     /// Boots the board from `disk`, and runs slotup until it asks for no more reboots. Checks that
     /// the board is then settled on the image that `life` has to end with.
     pub fn check_recovery(&self, life: &Life, disk: &Disk) -> Result<(), String> {
-        let slots = [1, 2].map(|part| xxhash_rust::xxh3::xxh3_64(&disk.0[part]));
-        if !self
-            .recovered
-            .borrow_mut()
-            .insert((environment::copies(disk.env()), slots))
-        {
+        let slots = [1, 2, 3, 4].map(|part| xxhash_rust::xxh3::xxh3_64(&disk.0[part]));
+        let copies = stored::copies(&environment::both_copies(disk.env()));
+        let counter = (self.kind == Kind::BootScr).then(|| state_partition::counter(disk.env()));
+        let key = (copies, counter.flatten(), slots);
+        if !self.recovered.borrow_mut().insert(key) {
             return Ok(());
         }
         disk.put_into(&self.board);
@@ -281,6 +340,14 @@ impl Subject {
     }
 }
 
+/// Returns the part `boot` of the image with this `number`, which is empty if there is no such part.
+fn boot_part(kind: Kind, number: usize) -> Vec<u8> {
+    match kind {
+        Kind::Stored => Vec::new(),
+        Kind::BootScr => vec![0x80 + number as u8; BOOT_SIZE],
+    }
+}
+
 /// Returns the variables that an update must not change.
 fn others(mut variables: Variables) -> Variables {
     let ours = [
@@ -297,8 +364,8 @@ fn others(mut variables: Variables) -> Variables {
 
 /// Takes a new board through `life`. Returns the board, its disk as it was before the recorded
 /// steps, and all the writes and flushes of those steps.
-pub fn record(life: &Life) -> (Subject, Disk, Vec<Operation>) {
-    let subject = Subject::new(life);
+pub fn record(kind: Kind, life: &Life) -> (Subject, Disk, Vec<Operation>) {
+    let subject = Subject::new(kind, life);
     let start = Disk::of(&subject.board);
     let operations: Vec<_> = life
         .steps

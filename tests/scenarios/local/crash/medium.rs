@@ -6,20 +6,29 @@ use crate::rig::Board;
 
 const SECTOR: usize = 512;
 
-/// A region of the disk. Each is a file of its own on the simulated board.
+/// A region of the disk. Each is a file of its own on the simulated board. The boot partitions
+/// are empty on a board that has none.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Part {
     Env,
     SlotA,
     SlotB,
+    BootA,
+    BootB,
 }
 
 impl Part {
-    pub const ALL: [Self; 3] = [Self::Env, Self::SlotA, Self::SlotB];
+    pub const ALL: [Self; 5] = [
+        Self::Env,
+        Self::SlotA,
+        Self::SlotB,
+        Self::BootA,
+        Self::BootB,
+    ];
 
     /// Returns the name of the board's file for this part.
     pub fn file(self) -> &'static str {
-        ["env", "slot-a", "slot-b"][self as usize]
+        ["env", "slot-a", "slot-b", "boot.a", "boot.b"][self as usize]
     }
 }
 
@@ -32,7 +41,7 @@ pub enum Operation {
 
 /// The bytes of each [`Part`]. The clones of a disk share a part until one of them writes to it.
 #[derive(Clone, PartialEq)]
-pub struct Disk(pub [Rc<Vec<u8>>; 3]);
+pub struct Disk(pub [Rc<Vec<u8>>; 5]);
 
 impl Disk {
     /// Reads the disk from the board's files.

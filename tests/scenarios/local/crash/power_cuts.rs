@@ -2,7 +2,7 @@
 //! right image.
 
 use super::environment;
-use super::life::{LIVES, Life, Subject, record};
+use super::life::{Kind, LIVES, Life, Subject, record};
 use super::medium::{Disk, Operation, Part, every_crash};
 use crate::rig::{ENV_SIZE, sweep};
 
@@ -26,27 +26,36 @@ fn check_each(
     });
 }
 
-fn survives(life: &Life) {
-    let (subject, start, operations) = record(life);
+fn survives(kind: Kind, life: &Life) {
+    let (subject, start, operations) = record(kind, life);
     let mut disks = 0;
     check_each(&subject, &start, &operations, &mut |disk, verdict| {
         disks += 1;
         let verdict = verdict.and_then(|()| subject.check_recovery(life, &disk));
-        assert_eq!(verdict, Ok(()), "{}, disk {disks}", life.name);
+        assert_eq!(verdict, Ok(()), "{kind:?}, {}, disk {disks}", life.name);
     });
     let (name, count, distinct) = (
         life.name,
         operations.len(),
         subject.recovered.borrow().len(),
     );
-    println!("{name}: {count} writes and flushes, {disks} disks, {distinct} of them run again");
+    println!(
+        "{kind:?}, {name}: {count} writes and flushes, {disks} disks, {distinct} of them run again"
+    );
 }
 
 #[test]
 fn every_life_survives_a_power_cut_at_every_point() {
-    sweep::sample(&LIVES, LIVES.len())
-        .into_iter()
-        .for_each(survives);
+    for life in sweep::sample(&LIVES, LIVES.len()) {
+        survives(Kind::Stored, life);
+    }
+}
+
+#[test]
+fn so_does_every_life_with_boot_scr_and_two_parts() {
+    for life in sweep::sample(&LIVES, LIVES.len()) {
+        survives(Kind::BootScr, life);
+    }
 }
 
 /// Plants a bug: every write to the environment goes to the copy that is in use at the start.
@@ -86,8 +95,12 @@ fn a_missing_flush_or_a_write_to_the_live_copy_is_caught() {
             "a flushed state is lost",
         ),
     ];
-    for (bug, life, words) in sweep::sample(bugs, bugs.len()) {
-        let (subject, start, mut operations) = record(&LIVES[life]);
+    let no_flush_of_a_part: Bug =
+        |_, all| all.retain(|one| !matches!(one, Operation::Flush(Part::BootB)));
+    let bugs = bugs.map(|bug| (Kind::Stored, bug)).into_iter();
+    let bugs = bugs.chain([(Kind::BootScr, (no_flush_of_a_part, 0, "no whole image"))]);
+    for (kind, (bug, life, words)) in sweep::sample(bugs, 5) {
+        let (subject, start, mut operations) = record(kind, &LIVES[life]);
         bug(&start, &mut operations);
         let mut faults = Vec::new();
         check_each(&subject, &start, &operations, &mut |_, verdict| {

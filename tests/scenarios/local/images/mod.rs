@@ -3,6 +3,7 @@
 pub mod deltas;
 pub mod pack_inputs;
 pub mod packed;
+mod parts;
 pub mod refused_kinds;
 pub mod signatures;
 pub mod sizes_and_encodings;

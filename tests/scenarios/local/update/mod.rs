@@ -1,5 +1,6 @@
 //! Tests an update from start to finish on a single board, with no cluster.
 
+mod boot_scr;
 pub mod downgrade;
 pub mod hooks;
 pub mod lifecycle;

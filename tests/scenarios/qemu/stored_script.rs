@@ -1,17 +1,16 @@
-//! Tests the boot script on the real U-Boot. The script has to behave like the imitation that the
+//! Tests the stored script on the real U-Boot. The script has to behave like the imitation that the
 //! other tests boot with, and has to keep the fallback working.
 
 use super::appliance::{Appliance, COPIES, image};
-use super::mono_gateway::{STATE, STATE_SIZE, gateway_script};
 use super::serial::{BOARD, Serial};
-use crate::local::crash::environment::{encode, live};
 use crate::rig::bootloader::{self, Faults, Variables};
+use crate::rig::stored::{encode, live};
 use crate::rig::{ENV_SIZE, sweep};
 
 const SCRIPT: &str = include_str!("../../../board/qemu-aarch64/u-boot.env");
 
 /// The slot records that are tried in every combination for the two slots.
-const RECORDS: [&str; 7] = [
+pub const RECORDS: [&str; 7] = [
     "",
     "v1 writing ver=v1.34.1",
     "v1 staged ver=v1.34.1",
@@ -23,7 +22,7 @@ const RECORDS: [&str; 7] = [
 
 /// Slot records that are tried only beside a good slot: once in the chosen slot, and once in the
 /// other.
-const RARE_RECORDS: [&str; 5] = [
+pub const RARE_RECORDS: [&str; 5] = [
     "v1 bad why=corrupt",
     "v1 bad why=size",
     "v1 bad why=too-large",
@@ -31,8 +30,17 @@ const RARE_RECORDS: [&str; 5] = [
     "v1 good colour=red",
 ];
 
-/// The values to try for `upgrade_available`, `bootcount` and `bootlimit`.
-const COUNTERS: [[&str; 3]; 3] = [["0", "0", "0"], ["1", "0", "3"], ["1", "3", "3"]];
+/// The values to try for `upgrade_available`, `bootcount` and `bootlimit`, and whether U-Boot
+/// counts boots.
+const COUNTERS: [([&str; 3], bool); 7] = [
+    (["0", "0", "0"], true),
+    (["1", "0", "3"], true),
+    (["1", "3", "3"], true),
+    (["1", "0", "3"], false),
+    (["1", "02", "3"], false),
+    (["1", "03", "3"], false),
+    (["1", "09", "20"], false),
+];
 
 /// Returns every pair of records with all counters and all load errors. Some of these cases are
 /// repeated with an environment that cannot be saved.
@@ -43,7 +51,7 @@ fn cases() -> Vec<(Variables, Faults)> {
         .flat_map(|rare| [[*rare, RECORDS[4]], [RECORDS[4], *rare]]);
     let mut cases = Vec::new();
     for [chosen, other] in common.chain(rare) {
-        for [counting, count, limit] in COUNTERS {
+        for ([counting, count, limit], does_count) in COUNTERS {
             let faults = [
                 (false, false, false),
                 (true, false, false),
@@ -72,6 +80,7 @@ fn cases() -> Vec<(Variables, Faults)> {
                     Faults {
                         unloadable,
                         read_only,
+                        does_not_count: !does_count,
                     },
                 ));
             }
@@ -92,6 +101,15 @@ fn rigged(script: &str, faults: Faults) -> Variables {
     let mut text = script.replace("sleep 1; reset", "setenv ab_boot true");
     text +=
         "bootdelay=-2\nab_watchdog=true\nab_start=echo \"<${bootargs}>\"; setenv ab_rescue true\n";
+    // On a real board the boot that follows a fallback never returns, so the script would not go on.
+    text = text.replace(
+        "run ab_tally; run ab_guard;",
+        "run ab_tally; run ab_rest\nab_rest=run ab_guard;",
+    );
+    text = text.replace(
+        "then run altbootcmd;",
+        "then run altbootcmd; setenv ab_rest true;",
+    );
     text += &format!("ab_load=true{loads}\n");
     if faults.read_only {
         text += "ab_save=false\n";
@@ -108,13 +126,13 @@ fn rigged(script: &str, faults: Faults) -> Variables {
 /// output and both stored copies of the state.
 fn assert_matches_imitation(
     script: &str,
-    mut boot: impl FnMut(Variables, &Variables) -> (String, Vec<u8>),
+    mut boot: impl FnMut(Variables, &Variables, Faults) -> (String, Vec<u8>),
 ) {
     let cases = sweep::sample(cases(), 100);
     for (state, faults) in &cases {
         let case = format!("{state:?} {faults:?}");
         let expected = bootloader::boot(state, *faults);
-        let (output, stored) = boot(rigged(script, *faults), state);
+        let (output, stored) = boot(rigged(script, *faults), state, *faults);
         let started: Vec<_> = output
             .lines()
             .filter_map(|line| {
@@ -157,10 +175,10 @@ impl Appliance {
 
 #[test]
 #[ignore = "needs the QEMU board"]
-fn the_common_script_does_as_its_imitation_for_every_pair_of_states() {
+fn the_stored_script_does_as_its_imitation_for_every_pair_of_states() {
     let appliance = Appliance::new("");
     let mut serial = appliance.at_the_prompt();
-    assert_matches_imitation(SCRIPT, |mut variables, state| {
+    assert_matches_imitation(SCRIPT, |mut variables, state, faults| {
         variables.extend(state.clone());
         appliance.store(COPIES, ENV_SIZE, &variables);
         // U-Boot increments `bootcount` only when it starts, and a reset is slow. So the cases with
@@ -168,6 +186,7 @@ fn the_common_script_does_as_its_imitation_for_every_pair_of_states() {
         let is_faultless = variables["ab_load"] == "true" && variables["ab_save"] == "saveenv";
         let output = serial.u_boot(match (&*state["upgrade_available"], &*state["bootcount"]) {
             ("0", _) => "env load; run bootcmd",
+            _ if faults.does_not_count => "env load; run bootcmd",
             _ if is_faultless => "reset",
             (_, "0") => "env load; setenv bootcount 1; run ab_save; run bootcmd",
             _ => "env load; setenv bootcount 4; run ab_save; run altbootcmd",
@@ -175,23 +194,6 @@ fn the_common_script_does_as_its_imitation_for_every_pair_of_states() {
         let stored = COPIES.map(|offset| appliance.disk(offset, ENV_SIZE));
         (output, stored.concat())
     });
-}
-
-#[test]
-#[ignore = "needs the QEMU board"]
-fn the_gateways_script_does_as_the_same_imitation_for_every_pair_of_states() {
-    let appliance = Appliance::new("");
-    let mut serial = appliance.at_the_prompt();
-    assert_matches_imitation(
-        &format!("{SCRIPT}{}", gateway_script()),
-        |firmware, state| {
-            appliance.store(COPIES, ENV_SIZE, &firmware);
-            appliance.store(STATE, STATE_SIZE, state);
-            let output = serial.u_boot("env load; run bootcmd");
-            let stored = STATE.map(|offset| appliance.disk(offset, STATE_SIZE));
-            (output, stored.concat())
-        },
-    );
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use crate::boot::script;
+use super::script;
 use crate::fault::fail;
 use crate::uboot::{Env, EnvText};
 
@@ -14,7 +14,7 @@ const PASTED_CHARACTERS: &str = "\u{a0}\u{2013}\u{2014}\u{2018}\u{2019}\u{201c}\
 /// The no-break space, the long dashes and the curly quotes, as Windows-1252 encodes them.
 const PASTED_IN_WINDOWS_1252: &[u8] = b"\xa0\x96\x97\x91\x92\x93\x94";
 
-const ADVICE: &str = "retype the value, or use `slotup env set` if you do mean it";
+const ADVICE: &str = "retype the value; only `slotup env set` takes any value as it is";
 
 /// Checks the values that `file` has put into `env`, as far as a boot depends on them. Fails if one
 /// has pasted characters, is in quotes, or ends in a blank that would split a word.
@@ -30,13 +30,7 @@ pub fn check_boot_values(file: &EnvText, env: &Env) -> Result<()> {
         if !names.contains(name) || env.get(name) != Some(value) {
             continue;
         }
-        check_not_pasted(name, value)?;
-        if is_quoted(value) {
-            fail!(
-                InvalidConfig,
-                "the value of {name} is in quotes, which U-Boot would keep; {ADVICE}"
-            );
-        }
+        check_typed_value(name, value)?;
         if value.trim_ascii_end() != value && begins_a_word(name, &script) {
             fail!(
                 InvalidConfig,
@@ -44,6 +38,18 @@ pub fn check_boot_values(file: &EnvText, env: &Env) -> Result<()> {
                  {ADVICE}"
             );
         }
+    }
+    Ok(())
+}
+
+/// Fails if `value` has pasted characters, or is in quotes.
+pub fn check_typed_value(name: &str, value: &[u8]) -> Result<()> {
+    check_not_pasted(name, value)?;
+    if is_quoted(value) {
+        fail!(
+            InvalidConfig,
+            "the value of {name} is in quotes, which U-Boot would keep; {ADVICE}"
+        );
     }
     Ok(())
 }

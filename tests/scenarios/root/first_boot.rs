@@ -1,0 +1,194 @@
+//! Tests a disk from `slotup disk` on a loop device: slotup with no configuration, and the script
+//! that grows and formats `data`.
+
+use std::fs;
+use std::process::Command;
+
+use crate::rig::{Board, Image, Loop, Outcome, Running, binary, sweep, tool};
+
+const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/board/common/slotup-data");
+
+/// A new board whose disk lies on a medium of 512 MiB. It has neither a `config.yaml` nor a
+/// `fw_env.config`.
+struct NewBoard {
+    disk: Loop,
+    board: Board,
+}
+
+impl NewBoard {
+    fn new(sector_size: usize) -> Self {
+        let board = Board::new();
+        for name in ["etc/slotup/config.yaml", "etc/fw_env.config"] {
+            fs::remove_file(board.path(name)).unwrap();
+        }
+        // The part is random, so that the disks of tests that run at once have different UUIDs.
+        let part = fastrand::u128(..).to_le_bytes();
+        let root = board.write("root", Image::new("v1.32.0").with_boot_part(&part).bytes);
+        let (packed, file) = (board.path("packed"), board.path("disk"));
+        board
+            .slotup(&[
+                "pack",
+                &root,
+                "--version=v1.32.0",
+                "--level=1",
+                "--output",
+                &packed,
+            ])
+            .ok();
+        let sector = format!("--sector-size={sector_size}");
+        board
+            .slotup(&["disk", &packed, "--output", &file, &sector])
+            .ok();
+        tool("truncate", &["-s", "512M", &file]);
+        let disk = Loop::over(&file, sector_size);
+        tool("partx", &["--update", &disk.0]);
+        let uuid = tool("partx", &["-gro", "UUID", "--nr", "3", &disk.0]);
+        board.start_with(&format!("root=PARTUUID={uuid} slotup.slot=a"));
+        board.program(
+            "bin/slotup",
+            &format!("exec {} --root {} \"$@\"", binary(), board.path("")),
+        );
+        Self { disk, board }
+    }
+
+    /// Runs slotup-data, which finds the board's own programs first.
+    fn prepare(&self) -> Outcome {
+        let path = format!(
+            "{}:{}",
+            self.board.path("bin"),
+            std::env::var("PATH").unwrap()
+        );
+        let mut command = Command::new(SCRIPT);
+        command
+            .env("PATH", path)
+            .env("CMDLINE", self.board.path("proc/cmdline"));
+        Running::start(&mut command).finish()
+    }
+
+    /// Checks that `data` reaches to the end of the medium, and is filled by a sound file system.
+    fn assert_is_prepared(&self) {
+        let data = self.disk.partition(7);
+        let size: usize = tool("blockdev", &["--getsize64", &data]).parse().unwrap();
+        assert!(size > 173 << 20, "{size}");
+        tool("e2fsck", &["-fn", &data]);
+        let blocks =
+            "dumpe2fs -h $0 | awk '/^Block (count|size)/ { n = n ? n * $3 : $3 } END { print n }'";
+        assert!(tool("sh", &["-c", blocks, &data]).parse::<usize>().unwrap() > 173 << 20);
+        let verified =
+            Running::start(Command::new("sfdisk").args(["--verify", &self.disk.0])).finish();
+        assert_eq!(verified.exits(0, "No errors").log(), "");
+        self.board
+            .slotup(&["env", "get", "slotup_data"])
+            .exits(1, "not set");
+    }
+
+    fn digest(&self) -> String {
+        tool("cksum", &[&self.board.path("disk")])
+    }
+}
+
+#[test]
+#[ignore = "needs root for loop devices"]
+fn a_new_board_needs_no_configuration_and_prepares_its_data_once() {
+    for sector_size in [512, 4096] {
+        let new = NewBoard::new(sector_size);
+        new.board.slotup(&["verify"]).exits(0, "slot a: intact");
+        let mbr = || tool("od", &["-N512", &new.disk.0]);
+        let before = mbr();
+        new.prepare().ok();
+        new.assert_is_prepared();
+        assert_eq!(mbr(), before);
+        let digest = new.digest();
+        new.prepare().ok();
+        assert_eq!(new.digest(), digest);
+
+        let image = Image::new("v1.32.1").with_boot_part(&[5; 70_001]);
+        new.board.install(&image).ok();
+        new.board.slotup(&["verify", "b"]).exits(0, "intact");
+        assert!(
+            fs::read(new.disk.partition(6))
+                .unwrap()
+                .starts_with(&[5; 70_001])
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs root for loop devices"]
+fn a_partition_that_holds_anything_is_left_alone() {
+    for offset in [0, 1080, (16 << 20) - 1] {
+        let new = NewBoard::new(512);
+        let poke = "printf x | dd of=$0 bs=1 seek=$1 conv=fsync";
+        tool(
+            "sh",
+            &["-c", poke, &new.disk.partition(7), &offset.to_string()],
+        );
+        let digest = new.digest();
+        new.prepare().ok();
+        assert_eq!(new.digest(), digest, "{offset}");
+    }
+    // That also holds if a person has made a file system after an interrupted first boot.
+    let new = NewBoard::new(512);
+    new.board
+        .slotup(&["env", "set", "slotup_data=unfinished"])
+        .ok();
+    tool("mkfs.vfat", &[&new.disk.partition(7)]);
+    new.prepare().ok();
+    assert!(tool("blkid", &["--probe", &new.disk.partition(7)]).contains("vfat"));
+}
+
+#[test]
+#[ignore = "needs root for loop devices"]
+fn the_first_boot_starts_again_wherever_it_was_cut_short() {
+    let cuts = [
+        ("sfdisk", "write", 1..5),
+        ("mke2fs", "fsync", 1..4),
+        ("mke2fs", "pwrite64", 1..40),
+    ];
+    let cuts = cuts.into_iter().flat_map(|(program, call, numbers)| {
+        sweep::sample(numbers, 4)
+            .into_iter()
+            .map(move |number| (program, call, number))
+    });
+    for (program, call, number) in cuts {
+        let new = NewBoard::new(512);
+        let device = if program == "sfdisk" {
+            new.disk.0.clone()
+        } else {
+            new.disk.partition(7)
+        };
+        let real = tool("which", &[program]);
+        let cut = format!(
+            "exec strace -o /dev/null -P {device} -e inject={call}:signal=KILL:error=EIO:when={number} {real} \"$@\""
+        );
+        new.board.program(&format!("bin/{program}"), &cut);
+        assert_ne!(new.prepare().status, Some(0), "{program} {call} {number}");
+        fs::remove_file(new.board.path(&format!("bin/{program}"))).unwrap();
+        new.prepare().ok();
+        new.assert_is_prepared();
+    }
+}
+
+#[test]
+#[ignore = "needs root for loop devices"]
+fn a_part_with_blocks_smaller_than_the_sectors_is_never_armed() {
+    let new = NewBoard::new(4096);
+    tool(
+        "mke2fs",
+        &[
+            "-q",
+            "-t",
+            "ext4",
+            "-b",
+            "1024",
+            &new.board.path("small"),
+            "1M",
+        ],
+    );
+    let image = Image::new("v1.32.1").with_boot_part(&new.board.read("small"));
+    new.board.install(&image).exits(1, "blocks of 1024 bytes");
+    assert_eq!(
+        new.board.slot_states(),
+        "running a, next a; a good, b writing"
+    );
+}
