@@ -14,7 +14,7 @@ type Volume<'f> = FatVolume<&'f File>;
 /// The partition's size is a multiple of this.
 const SIZE_STEP: u64 = 64 * MIB;
 
-/// No cluster of a FAT16 that has under 2 GiB is larger than this.
+/// No partition of up to 1 GiB gets larger clusters than this.
 const LARGEST_CLUSTER: u64 = 32 << 10;
 
 /// Returns the size of a partition that holds `files`, and has room for more.
@@ -27,9 +27,12 @@ pub fn size_for(files: &Folder) -> u64 {
 pub fn write(volume: &File, size: u64, sector_size: u64, files: &Folder) -> Result<()> {
     volume.set_len(size)?;
     let sector = SectorSize::try_from(sector_size as usize);
+    // FAT16 needs between 4085 and 65524 clusters.
+    let cluster = (size / 32768).next_power_of_two().max(sector_size);
     let options = FatFormatOptions::new(size)
         .fat_type(FatTypeSelection::Fat16)
         .sector_size(sector.map_err(|()| anyhow!("FAT has no such sectors"))?)
+        .sectors_per_cluster((cluster / sector_size) as u8)
         .volume_label("BOOT")
         .volume_id(0x5107_0ab0);
     let fat = FatVolumeFormatter::format(volume, options).map_err(Error::msg)?;

@@ -163,7 +163,7 @@ fn loaders_lie_at_their_offsets_and_the_table_and_the_partitions_make_room() {
 #[test]
 fn what_overlaps_does_not_fit_or_could_not_boot_is_refused_and_nothing_is_lost() {
     let shop = Workshop::new();
-    shop.0.write("loader", [1; 1 << 20]);
+    shop.0.write("loader", vec![1; 1 << 20]);
     shop.0.write("disk.img", "the earlier disk");
     shop.shell(
         "mkdir -p scr ext/extlinux case colon quotes txt circle tree

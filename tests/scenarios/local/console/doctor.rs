@@ -54,7 +54,7 @@ fn each_fault_of_a_board_comes_with_its_fix() {
                 )
             },
             0,
-            "retrying a slot that never worked fix: `slotup env import FILE`",
+            "retrying a slot that never worked fix: run `slotup env import FILE`",
         ),
         (
             |b| {
@@ -85,7 +85,7 @@ fn each_fault_of_a_board_comes_with_its_fix() {
         (
             |b| _ = b.write("sys/class/watchdog/watchdog0/state", "inactive\n"),
             0,
-            "no program has opened /dev/watchdog",
+            "no program feeds a watchdog",
         ),
         (
             |b| std::fs::remove_dir_all(b.path("etc/slotup/keys")).unwrap(),

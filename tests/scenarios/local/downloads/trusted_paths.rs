@@ -144,7 +144,7 @@ fn an_image_for_a_named_board_needs_that_name_in_the_configuration_or_the_device
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     let (packed, entry) = pack(&board, &image, &["--compatible", "acme,toaster"]);
     let mut later_format = packed.clone();
-    later_format[22] = b'2';
+    later_format[22] = b'9';
     let later = board.write("later.zst", later_format);
     let mut listed = image.entry("image.zst");
     listed["compatible"] = entry["compatible"].clone();

@@ -289,7 +289,7 @@ fn a_wrong_index_costs_a_whole_download_and_marks_no_image_bad() {
             "the index is damaged",
         ),
         (
-            edit(&|file| file["....llllslotup-packed ".len()] = b'2'),
+            edit(&|file| file["....llllslotup-packed ".len()] = b'9'),
             "newer format",
         ),
     ] {

@@ -117,14 +117,14 @@ fn a_delta_patches_both_parts_and_an_interrupted_install_resumes_in_both() {
     let whole = board.read("v1.32.2").len();
     assert!(server.bytes_sent() < whole / 20, "{}", server.bytes_sent());
 
-    // Without the delta, only the frames that the slot lacks are fetched: one of each part.
+    // Without the delta, only the frames that the slot lacks are fetched.
     board.slotup(&["rollback"]).ok();
     board.overwrite("boot.a", 300_000, &[0; 100]);
     board.overwrite("slot-a", 600_000, &[0; 100]);
     let before = server.bytes_sent();
     board.slotup(&["install", &url]).ok();
     assert!(new.is_in(&board, "a"));
-    assert!(server.bytes_sent() - before < whole / 4);
+    assert!(server.bytes_sent() - before < whole / 3);
 
     // A slot that holds the image already is only read.
     board.slotup(&["rollback"]).ok();

@@ -57,7 +57,11 @@ fn a_good_slot_that_stops_working_is_left_and_then_repaired() {
     board.overwrite("slot-b", 5000, b"decay");
     for _ in 0..10 {
         assert_eq!(board.boot(), "b");
-        for command in [&["status"][..], &["doctor"], &["run", "--dry-run"]] {
+        for command in [
+            &["status"][..],
+            &["doctor"],
+            &["run", "--dry-run", "--wait=0s"],
+        ] {
             _ = board.untouched_by(|| board.slotup(command));
         }
     }

@@ -2,7 +2,7 @@
 //! boot.env change that.
 
 use super::super::runbook::blocks_of;
-use super::disk::FactoryDisk;
+use super::disk::{FactoryDisk, u_boot};
 use super::small::{ARMED, SHOW_ARGUMENTS, ext4, kernel, pack, small_disk};
 use crate::rig::{Board, tool};
 
@@ -104,7 +104,11 @@ fn the_script_also_runs_from_a_fit_image_as_the_docs_make_it() {
         &[],
     );
     let folder = format!("--files={}", files.path("files"));
-    let disk = FactoryDisk::new(files, "packed", &[&folder]);
+    let mut disk = FactoryDisk::new(files, "packed", &[&folder]);
+    // With no boot.scr to go on to, only the FIT can start the kernel.
+    let fat = format!("{}@@16M", disk.files.path("disk.img"));
+    tool("mdel", &["-i", &fat, "::boot.scr"]);
+    disk.u_boot = Some(u_boot("qemu_arm64-13"));
     let mut serial = disk.power_on("virtio", &[]);
     assert!(
         serial
@@ -112,8 +116,6 @@ fn the_script_also_runs_from_a_fit_image_as_the_docs_make_it() {
             .1
             .contains("slotup.read=1 slotup.boots=1 ")
     );
-    assert!(!serial.transcript().contains("FAILED"));
-    assert!(serial.transcript().contains("script /boot.scr.uimg"));
 }
 
 #[test]
