@@ -18,6 +18,7 @@ SLOTUP_LICENSE = \
 	Apache-2.0 or ISC or MIT (crates), \
 	Apache-2.0 or MIT (crates), \
 	Apache-2.0 with LLVM-exception or Apache-2.0 or MIT (crates), \
+	BSD-2-Clause or Apache-2.0 or MIT (crates), \
 	BSD-3-Clause (crates), \
 	BSD-3-Clause and BSD-2-Clause (crates), \
 	BSL-1.0 (crates), \
@@ -27,7 +28,8 @@ SLOTUP_LICENSE = \
 	MIT or Apache-2.0 (crates), \
 	MIT or Zlib or Apache-2.0 (crates), \
 	MIT-0 (crates), \
-	Unlicense or MIT (crates)
+	Unlicense or MIT (crates), \
+	Zlib or Apache-2.0 or MIT (crates)
 SLOTUP_LICENSE_FILES = LICENSE-MIT LICENSE-APACHE NOTICES-crates
 
 # Copy only what the build reads. This leaves out target/, and any Buildroot output folder inside
@@ -77,7 +79,34 @@ define SLOTUP_INSTALL_SERVICE
 endef
 SLOTUP_POST_INSTALL_TARGET_HOOKS += SLOTUP_INSTALL_SERVICE
 
+ifeq ($(BR2_PACKAGE_SLOTUP_DATA),y)
+define SLOTUP_INSTALL_DATA
+	$(INSTALL) -D -m 0755 $(@D)/board/common/slotup-data \
+		$(TARGET_DIR)/usr/sbin/slotup-data
+	mkdir -p $(TARGET_DIR)/data
+endef
+SLOTUP_POST_INSTALL_TARGET_HOOKS += SLOTUP_INSTALL_DATA
+
+define SLOTUP_INSTALL_DATA_SYSV
+	$(INSTALL) -D -m 0755 $(@D)/board/common/S01slotup-data \
+		$(TARGET_DIR)/etc/init.d/S01slotup-data
+endef
+
+define SLOTUP_INSTALL_DATA_OPENRC
+	$(INSTALL) -D -m 0755 $(@D)/board/common/slotup-data.openrc \
+		$(TARGET_DIR)/etc/init.d/slotup-data
+	mkdir -p $(TARGET_DIR)/etc/runlevels/boot
+	ln -sf /etc/init.d/slotup-data $(TARGET_DIR)/etc/runlevels/boot/slotup-data
+endef
+
+define SLOTUP_INSTALL_DATA_SYSTEMD
+	$(INSTALL) -D -m 0644 $(@D)/board/common/slotup-data.service \
+		$(TARGET_DIR)/usr/lib/systemd/system/slotup-data.service
+endef
+endif
+
 define SLOTUP_INSTALL_INIT_SYSV
+	$(SLOTUP_INSTALL_DATA_SYSV)
 	$(INSTALL) -D -m 0755 $(SLOTUP_PKGDIR)/S90slotup \
 		$(TARGET_DIR)/etc/init.d/S90slotup
 	$(INSTALL) -D -m 0755 $(@D)/board/common/S00slotup-guard \
@@ -85,6 +114,7 @@ define SLOTUP_INSTALL_INIT_SYSV
 endef
 
 define SLOTUP_INSTALL_INIT_OPENRC
+	$(SLOTUP_INSTALL_DATA_OPENRC)
 	$(INSTALL) -D -m 0755 $(@D)/board/common/slotup.openrc \
 		$(TARGET_DIR)/etc/init.d/slotup
 	$(INSTALL) -D -m 0755 $(@D)/board/common/slotup-guard.openrc \
@@ -95,6 +125,7 @@ define SLOTUP_INSTALL_INIT_OPENRC
 endef
 
 define SLOTUP_INSTALL_INIT_SYSTEMD
+	$(SLOTUP_INSTALL_DATA_SYSTEMD)
 	$(INSTALL) -D -m 0644 $(@D)/board/common/slotup.service \
 		$(TARGET_DIR)/usr/lib/systemd/system/slotup.service
 endef

@@ -3,7 +3,8 @@
 use std::fs;
 
 use super::appliance::{Appliance, image};
-use crate::rig::{Board, Image, Server, tool};
+use super::serial::Serial;
+use crate::rig::{Board, Image, Server, binary, tool};
 
 /// Returns the first two code blocks of a section: its shell commands, and its boot variables.
 fn recipe(heading: &str) -> [&'static str; 2] {
@@ -57,4 +58,42 @@ fn a_board_with_a_fit_image_and_dm_verity_updates() {
     assert_eq!(serial.sh("ls /sys/block/dm-0/slaves | cat"), "mmcblk0p2");
     serial.sh("grep \"$(cat /sys/block/dm-0/dev) / / \" /proc/1/mountinfo && slotup verify b");
     assert_eq!(serial.transcript().matches("kernel from FIT").count(), 2);
+}
+
+/// This board's kernel has dm-verity built in, and Debian's has not. Its U-Boot has a redundant
+/// environment, so this also shows that `boot.scr` can import the state in such a build.
+#[test]
+#[ignore = "needs the QEMU board"]
+fn a_disk_with_a_hash_tree_as_a_part_boots_and_finds_its_slot() {
+    let files = Board::new();
+    files.write("rootfs.img", image("v1.0.0", "rm etc/init.d/S02data").bytes);
+    files.write("boot/boot.env", "ab_args=console=ttyAMA0 quiet\n");
+    let manual = include_str!("../../../docs/integrating.md");
+    let (_, section) = manual.split_once("\n## A hash tree as a part\n").unwrap();
+    let commands = section
+        .split("```")
+        .nth(1)
+        .unwrap()
+        .trim_start_matches("sh");
+    let commands = format!(
+        "cd \"$0\"; slotup() {{ {} \"$@\"; }}; debugfs -R 'dump /boot/Image boot/Image' rootfs.img
+        {}
+        slotup disk packed --output disk.img; truncate -s 1G disk.img",
+        binary(),
+        commands.replace("--output packed", "--output packed --level 1")
+    );
+    tool("sh", &["-ec", &commands, &files.path("")]);
+    let mut serial = Serial::power_on(&files.path(""), &[]);
+    serial.stop_autoboot();
+    serial.send(
+        "setenv devtype mmc; setenv devnum 0; setenv distro_bootpart 1; \
+         load mmc 0:1 40200000 boot.scr; source 40200000\n",
+    );
+    serial.log_in();
+    assert_eq!(
+        serial.sh("ls /sys/block/dm-0/slaves | xargs"),
+        "mmcblk0p3 mmcblk0p7"
+    );
+    assert_eq!(serial.sh("slotup verify a 2>/dev/null"), "slot a: intact");
+    assert!(serial.sh("slotup doctor; true").contains("ok   bootloader"));
 }

@@ -3,7 +3,7 @@
 
 use serde_json::json;
 
-use crate::rig::{Board, Cluster, Fleet, Image};
+use crate::rig::{Board, Cluster, Fleet, Image, Server, upgrade};
 
 /// Whether the board runs this build. Only this build accepts the key `env.allowSingleCopy`.
 fn runs_today(board: &Board) -> bool {
@@ -84,4 +84,33 @@ fn the_release_shares_a_cluster_and_todays_manifests_with_todays_binary() {
     fleet.completes(&good[0]);
     assert_eq!((fleet.journal("boots").len(), cordons.most()), (8, 1));
     assert!(fleet.members.iter().all(|member| runs_today(&member.board)));
+}
+
+#[test]
+fn the_released_binary_refuses_an_image_of_several_parts_before_it_writes() {
+    let (board, image) = (
+        Board::new().with_boot_partitions(4096),
+        Image::new("v1.32.1"),
+    );
+    let (root, packed) = (board.write("root", &image.bytes), board.path("packed"));
+    let part = format!("--part=boot={}", board.write("part", [1; 512]));
+    let pack = [
+        "pack",
+        &root,
+        &part,
+        "--version=v1.32.1",
+        "--level=1",
+        "--output",
+        &packed,
+    ];
+    let mut entry: serde_json::Value =
+        serde_norway::from_str(&board.slotup(&pack).ok().text()).unwrap();
+    board.as_released().untouched_by(|| {
+        board.slotup(&["install", &packed]).exits(2, "--version");
+        let install = ["install", &packed, "--version=v1.32.1"];
+        board.slotup(&install).exits(1, "the image is text");
+        entry["url"] = Server::of(board.read("packed")).url("/").into();
+        board.ask(&upgrade(&[entry]));
+        board.run().exits(1, "the image is text");
+    });
 }
