@@ -24,8 +24,8 @@ use crate::status::SummaryWriter;
 use crate::status::election::Observation;
 use crate::wait::{self, Deadline, Task};
 
-/// A fact with a number that is greater for each later fact about the same subject. The number tells
-/// whether a watch is behind a direct read.
+/// A fact with a number that is greater for each later fact about the same subject. The number
+/// tells whether a watch is behind a direct read.
 #[derive(Clone)]
 pub struct Versioned {
     pub fact: Fact,
@@ -33,7 +33,8 @@ pub struct Versioned {
 }
 
 impl Versioned {
-    /// The number of objects from the apiserver is their `resourceVersion`, which grows with each write.
+    /// The number of objects from the apiserver is their `resourceVersion`, which grows with each
+    /// write.
     pub fn of_listing<T>(all: Listing<T>, fact: impl FnOnce(Vec<T>) -> Fact) -> Self {
         let (fact, version) = (fact(all.items), all.version.parse().unwrap_or_default());
         Self { fact, version }

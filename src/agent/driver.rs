@@ -9,8 +9,8 @@ use crate::wait;
 /// Runs a pass for as long as there is something to do, and returns how it has ended. That is at a
 /// reboot, at the end of the update, or after a failure once the node has released what it holds.
 ///
-/// Between two passes of `run --watch`, the ending itself is the `running` action. This then returns
-/// when that ending no longer holds, or its pause is over.
+/// Between two passes of `run --watch`, the ending itself is the `running` action. This then
+/// returns when that ending no longer holds, or its pause is over.
 pub fn drive(view: &mut View, mut running: Option<Running>, meter: Observer) -> Ending {
     loop {
         // Observe: wait a moment for the running action, and take in how it has gone.
@@ -32,7 +32,8 @@ pub fn drive(view: &mut View, mut running: Option<Running>, meter: Observer) -> 
             },
         };
 
-        // Act. After a failure the node has a cordon and locks to release, whatever signal has come.
+        // Act. After a failure the node has a cordon and locks to release, whatever signal has
+        // come.
         view.begin(&action);
         if let Action::End(ending) = action {
             return ending;

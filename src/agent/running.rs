@@ -72,8 +72,8 @@ impl Running {
         running
     }
 
-    /// Waits a moment for the action, and passes on what it reports. Returns its outcome once it has
-    /// ended.
+    /// Waits a moment for the action, and passes on what it reports. Returns its outcome once it
+    /// has ended.
     pub fn poll(&mut self, view: &mut View, meter: Observer) -> Option<Result<Outcome>> {
         let pause = if self.needs_revision {
             Duration::ZERO
@@ -150,8 +150,8 @@ impl Running {
         }
     }
 
-    /// An action is cancelled at once. Only a wait that another node's doing has ended goes on for a
-    /// moment, so that a whole fleet does not react at the same time.
+    /// An action is cancelled at once. Only a wait that another node's doing has ended goes on for
+    /// a moment, so that a whole fleet does not react at the same time.
     fn plan_cancellation(&mut self, view: &mut View) {
         let is_of_other_nodes = view
             .pass

@@ -13,7 +13,8 @@ use crate::wait::{self, Backoff, Deadline};
 const DEFAULT_WAIT: Duration = Duration::from_secs(2 * 60);
 /// The cluster gets this long in all when a trial, a reboot or an exit is waiting for it.
 pub const BRIEFLY: Duration = Duration::from_secs(3);
-/// After a failure the node has this long to release what it holds, since a shutdown may be waiting.
+/// After a failure the node has this long to release what it holds, since a shutdown may be
+/// waiting.
 const FOR_RELEASING: Duration = Duration::from_secs(8);
 
 /// The time limits of one pass. Each deadline starts when it is first needed.
@@ -65,7 +66,8 @@ impl Timeouts {
                 let deadline = Deadline::after(self.for_server());
                 self.turn.get_or_insert(deadline).left()
             }
-            // Only a caller that has set `--wait` is trusted to come back to a trial that is left open.
+            // Only a caller that has set `--wait` is trusted to come back to a trial that is left
+            // open.
             Action::RunTrial | Action::FinalCheck => self.wait.unwrap_or(Duration::MAX),
             _ => self.for_server(),
         }

@@ -8,7 +8,8 @@ use crate::wait::CancelToken;
 
 /// A handle on the worker thread.
 ///
-/// All actions share one thread, so all of a pass's writes to the environment come from it, in order.
+/// All actions share one thread, so all of a pass's writes to the environment come from it, in
+/// order.
 pub struct Worker(Sender<Box<dyn FnOnce() + Send>>);
 
 impl Worker {

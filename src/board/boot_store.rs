@@ -134,7 +134,8 @@ impl BootStore {
             .and_then(|()| fs::write(self.host.runtime_file("trial-over"), boot + "\n"));
     }
 
-    /// Checks that U-Boot would fall back from a bad image, and that an update can be stored safely.
+    /// Checks that U-Boot would fall back from a bad image, and that an update can be stored
+    /// safely.
     pub fn check_fit_for_update(&self) -> Result<()> {
         self.check_fallback()?;
         self.check_redundant()?;

@@ -95,7 +95,8 @@ impl HookRunner {
         Ok(!all.is_empty() || !errors.is_empty())
     }
 
-    /// Runs one `hook` about the `image` in `slot`. It gets `timeout`, but never over `hooks.timeout`.
+    /// Runs one `hook` about the `image` in `slot`. It gets `timeout`, but never over
+    /// `hooks.timeout`.
     pub fn run_one(
         &self,
         hook: &Hook,

@@ -328,8 +328,8 @@ impl Record {
         }
     }
 
-    /// Returns a record whose line is as long as any that a transition can write for an image of one
-    /// part.
+    /// Returns a record whose line is as long as any that a transition can write for an image of
+    /// one part.
     pub fn longest() -> Self {
         let tag = Some(Tag::of(""));
         Self {

@@ -33,7 +33,8 @@ pub fn is_shipped(env: &Env) -> bool {
 }
 
 /// Whether this environment calls the shipped script without holding it. On a Mono Gateway that
-/// was set up with `state.env`, this environment has the A/B state, and the firmware's environment has the script.
+/// was set up with `state.env`, this environment has the A/B state, and the firmware's environment
+/// has the script.
 pub fn is_elsewhere(env: &Env) -> bool {
     is_shipped(env) && env.get("ab_other").is_none() && env.get("ab_boot").is_none()
 }

@@ -32,8 +32,9 @@ impl Object for AnyObject {
 }
 
 impl Resource {
-    /// Asks the apiserver where it serves the objects of `item`. A mistake in the item has the reason
-    /// `InvalidSpec`. A group that is not served does not, since its CRDs may be yet to come.
+    /// Asks the apiserver where it serves the objects of `item`. A mistake in the item has the
+    /// reason `InvalidSpec`. A group that is not served does not, since its CRDs may be yet to
+    /// come.
     pub fn of(client: &Client, item: &WaitFor) -> Result<Self> {
         let (version, kind) = (item.api_version(), item.kind());
         let group = match version.contains('/') {

@@ -40,7 +40,8 @@ pub struct Lock {
     /// The workloads that ran steadily on the holder when it took the lock. Their pods have to run
     /// on the new image too.
     pub workloads: Vec<Tag>,
-    /// Whether the holder has evicted all its pods. It sets this to make the canary answer once more.
+    /// Whether the holder has evicted all its pods. It sets this to make the canary answer once
+    /// more.
     pub is_drained: bool,
 }
 

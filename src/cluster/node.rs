@@ -111,8 +111,8 @@ pub struct Doubts {
     pub cleared: BTreeSet<Tag>,
     /// The value of [`WATCHING_LABEL`], if the node is the canary.
     pub turns: Option<Tag>,
-    /// The workloads that other nodes were sending when the canary last looked. With these, it can check
-    /// their pods even if its slotup was down for the rest of the turn.
+    /// The workloads that other nodes were sending when the canary last looked. With these, it can
+    /// check their pods even if its slotup was down for the rest of the turn.
     pub sent: BTreeSet<Tag>,
 }
 
@@ -334,8 +334,8 @@ impl Node {
         self.change(client, json!({"annotations": {BASELINE: null}}))
     }
 
-    /// Stores or removes the node's `doubts` together with the label that shows them to other nodes.
-    /// Returns the Node as it is afterwards.
+    /// Stores or removes the node's `doubts` together with the label that shows them to other
+    /// nodes. Returns the Node as it is afterwards.
     pub fn set_doubts(&self, client: &Client, doubts: Option<&Doubts>) -> Result<Self> {
         let metadata = json!({
             "labels": BTreeMap::from_iter(Doubts::labels(doubts)),

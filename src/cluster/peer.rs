@@ -42,9 +42,11 @@ pub enum Peers {
     Canaries(Selector, Digest),
     /// The nodes that have completed this image, but have doubts about it now.
     Doubting(Digest),
-    /// The canaries of this image that are on probation, and do not know of the turns with this tag.
+    /// The canaries of this image that are on probation, and do not know of the turns with this
+    /// tag.
     Unaware(Digest, Tag),
-    /// The nodes that want this image for the OSUpgrade with this tag, and have pods to test it with.
+    /// The nodes that want this image for the OSUpgrade with this tag, and have pods to test it
+    /// with.
     Testers(Digest, Tag),
     /// The nodes that ran this version when they last became idle.
     Running(Version),
@@ -155,8 +157,8 @@ impl From<StoredPeer> for Peer {
 }
 
 impl Peer {
-    /// Whether the node is a worker that an admin has taken out of service. Only its lock tells such
-    /// a node from one that slotup has cordoned.
+    /// Whether the node is a worker that an admin has taken out of service. Only its lock tells
+    /// such a node from one that slotup has cordoned.
     pub fn is_set_aside(&self) -> bool {
         self.is_cordoned && !self.is_in_quorum
     }

@@ -69,7 +69,8 @@ pub struct Pod {
     pub restart_count: u64,
     /// The start of the last run of a container that has ended, and is not running again.
     pub crashed_run: Option<SystemTime>,
-    /// Whether the kubelet has refused to run the pod, for a cause that may lie in the node's image.
+    /// Whether the kubelet has refused to run the pod, for a cause that may lie in the node's
+    /// image.
     pub is_refused: bool,
     pub is_terminating: bool,
     /// Whether the pod's phase is `Succeeded` or `Failed`.
@@ -302,7 +303,8 @@ impl From<StoredPod> for Pod {
 }
 
 /// Returns the tag of a pod's workload. Nodes compare these tags, so all releases have to agree on
-/// them. The pods of a StatefulSet cannot stand in for one another, so each is a workload of its own.
+/// them. The pods of a StatefulSet cannot stand in for one another, so each is a workload of its
+/// own.
 fn workload_of(controller: &Owner, metadata: &Metadata, spec: &PodSpec) -> Tag {
     let mut words = vec![&controller.uid];
     words.extend(metadata.labels.get("controller-revision-hash"));

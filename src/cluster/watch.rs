@@ -1,9 +1,9 @@
 //! Keeps a set of objects up to date, by listing them and then watching them for changes.
 //!
 //! A watch that has ended or was cut resumes from its last `resourceVersion`, which is cheaper than
-//! a list. That is wrong if etcd has been restored meanwhile: the apiserver accepts the version, and
-//! never sends the changes that the restore has made. So the objects are listed again whenever the
-//! apiserver may have been away for long enough.
+//! a list. That is wrong if etcd has been restored meanwhile: the apiserver accepts the version,
+//! and never sends the changes that the restore has made. So the objects are listed again whenever
+//! the apiserver may have been away for long enough.
 
 use std::io::{BufRead, BufReader, ErrorKind, Read};
 use std::time::{Duration, Instant};
@@ -33,8 +33,8 @@ const LONGEST_GAP: Duration = Duration::from_secs(3);
 const TRUST_AFTER_CUT: Duration = Duration::from_secs(5 * 60);
 
 /// Passes the objects at `path` to `on_change`, at first and whenever the fields that `T` keeps of
-/// them change, until the work is cancelled. After any failure other than a cut, including a 410, it
-/// lists the objects again.
+/// them change, until the work is cancelled. After any failure other than a cut, including a 410,
+/// it lists the objects again.
 pub fn watch<T: Object>(client: &Client, path: &str, on_change: impl Fn(Listing<T>)) {
     let mut backoff = Backoff::new();
     while !wait::is_cancelled() {

@@ -51,8 +51,8 @@ pub fn check(board: &Board, notes: &mut Notes) {
     trial_limit(board, notes);
 }
 
-/// Checks that the stored script is current and complete. `booted` is the version of the script that
-/// started the running kernel.
+/// Checks that the stored script is current and complete. `booted` is the version of the script
+/// that started the running kernel.
 fn stored_script(board: &Board, env: &Env, booted: Option<u32>, notes: &mut Notes) {
     const STRANDS: &str = "the boot script is outdated: after a load error it can leave the \
                            board retrying a slot that never worked";

@@ -215,7 +215,8 @@ impl Gates<'_> {
         }
     }
 
-    /// `kubeadm upgrade` cannot be undone, so its preflight runs while a rollback is still possible.
+    /// `kubeadm upgrade` cannot be undone, so its preflight runs while a rollback is still
+    /// possible.
     fn preflight(
         &self,
         node: &Node,

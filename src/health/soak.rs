@@ -1,8 +1,8 @@
 //! The verdict of a soak, as a pure function of the rounds' results and the time.
 //!
 //! A hook that fails, or a Node that is not Ready, fails the soak at once. Pods are also replaced
-//! on purpose, so the kubelet's gates get `health.timeout` to pass again. An apiserver that does not
-//! answer only delays the end. All times here are uptimes.
+//! on purpose, so the kubelet's gates get `health.timeout` to pass again. An apiserver that does
+//! not answer only delays the end. All times here are uptimes.
 
 use std::time::Duration;
 

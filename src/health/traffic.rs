@@ -57,8 +57,8 @@ impl PodNetwork {
         })
     }
 
-    /// Notes in the `baseline` what the pod can reach. Returns the checks that a new image is spared
-    /// because they do not pass now, each with its cause.
+    /// Notes in the `baseline` what the pod can reach. Returns the checks that a new image is
+    /// spared because they do not pass now, each with its cause.
     pub fn survey(
         &self,
         client: &Client,

@@ -61,7 +61,8 @@ impl PodClock {
             .collect()
     }
 
-    /// Whether the pod is down, and has crashed so often since it came here that more time would not help.
+    /// Whether the pod is down, and has crashed so often since it came here that more time would
+    /// not help.
     pub fn keeps_crashing(&self, pod: &Pod) -> bool {
         pod.crashed_run.is_some() && pod.restart_count >= MOST_RESTARTS && self.is_young(pod)
     }
@@ -77,8 +78,8 @@ impl PodClock {
         pod.started.is_none_or(|time| self.age(time) < YOUNG)
     }
 
-    /// Whether the pod has been Ready for this `length` of time, with no restart. If a container's last
-    /// run was a [`SHORT_RUN`], the present one has to be longer than that run by `length`.
+    /// Whether the pod has been Ready for this `length` of time, with no restart. If a container's
+    /// last run was a [`SHORT_RUN`], the present one has to be longer than that run by `length`.
     fn has_run_for(&self, pod: &Pod, length: Duration) -> bool {
         let restarts = pod.restarts.iter().map(|restart| {
             let last_run = restart.last_ended.duration_since(restart.last_began);

@@ -24,8 +24,8 @@ impl ExpectedImage {
         check_capacity(self.size.unwrap_or(0), device)
     }
 
-    /// Checks that a packed image's metadata has the expected checksum and size, and that the slot can
-    /// hold that size.
+    /// Checks that a packed image's metadata has the expected checksum and size, and that the slot
+    /// can hold that size.
     pub fn check_metadata(self, metadata: &ImageMetadata, device: &SlotDevice) -> Result<()> {
         self.check_digest(metadata)?;
         check_capacity(

@@ -251,7 +251,8 @@ fn take(world: &mut World, node: usize, action: &Action) -> Outcome {
     }
 }
 
-/// Schedules the successor of a pod that `from` has evicted, if a node with a new image can take it.
+/// Schedules the successor of a pod that `from` has evicted, if a node with a new image can take
+/// it.
 fn send_pod(world: &mut World, from: usize) {
     let can_take_it = |&node: &usize| {
         let me = &world.cluster.nodes[node];
@@ -265,8 +266,8 @@ fn send_pod(world: &mut World, from: usize) {
     }
 }
 
-/// Schedules pods on the node that has been `uncordoned`. It gets the database that `Dependent` pods
-/// need, or the successors of the `Stateful` pods that another kubelet has refused.
+/// Schedules pods on the node that has been `uncordoned`. It gets the database that `Dependent`
+/// pods need, or the successors of the `Stateful` pods that another kubelet has refused.
 fn note_uncordon(world: &mut World, uncordoned: usize) {
     for node in 0..world.members.len() {
         let has_refused = world.cluster.pods[node].0.iter().any(|pod| pod.is_refused);

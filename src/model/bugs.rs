@@ -83,8 +83,8 @@ pub enum Bug {
     LeadsWithItsLock,
 }
 
-/// Returns `fact` as the `node` of this `cluster` reads it with this `bug`. `has_rebooted` says whether
-/// any node has rebooted.
+/// Returns `fact` as the `node` of this `cluster` reads it with this `bug`. `has_rebooted` says
+/// whether any node has rebooted.
 pub fn as_read(
     bug: Option<Bug>,
     cluster: &Cluster,

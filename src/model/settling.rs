@@ -90,8 +90,8 @@ fn has_condemned(world: &World, node: usize) -> bool {
         && locks.any(|lock| lock.spec.failed && running.as_ref() == Some(&lock.spec.checksum))
 }
 
-/// Checks an idle node whose image has failed. It has to have halted the image if others have yet to
-/// go, and to have left it if it can.
+/// Checks an idle node whose image has failed. It has to have halted the image if others have yet
+/// to go, and to have left it if it can.
 fn check_failed_image(world: &World, node: usize) -> Result<(), String> {
     let (member, me) = (&world.members[node], &world.cluster.nodes[node]);
     let has_room = !world

@@ -48,7 +48,8 @@ pub struct History {
     pub is_refused: bool,
     /// Whether a pod that the node has evicted has gone to a node on whose image it crashes.
     pub has_sent_pod_in_vain: bool,
-    /// Whether another node had decayed on `Image::Late`, and shown that, when this one took its lock.
+    /// Whether another node had decayed on `Image::Late`, and shown that, when this one took its
+    /// lock.
     pub was_doubted_at_lock: bool,
     /// Whether kubeadm has run on the node since it last armed a slot.
     pub has_run_kubeadm: bool,

@@ -46,7 +46,8 @@ pub struct World {
     /// Whether `Image::Good` has turned out to kill the kubelet. What the site asks for, and the
     /// budgets, then stay in the way for as long as any node runs that image.
     pub is_outage: bool,
-    /// The node that had none of the site's pods when all nodes had staged the image, if there was one.
+    /// The node that had none of the site's pods when all nodes had staged the image, if there was
+    /// one.
     pub empty_node: Option<usize>,
     /// Whether no fault or edit has happened yet.
     pub is_undisturbed: bool,
@@ -76,7 +77,8 @@ pub struct Member {
     pub is_dead: bool,
     /// Whether slotup is not running, while the kubelet is.
     pub is_stopped: bool,
-    /// Whether the running image, which is `Brittle`, `Fading` or `Late`, has begun to fail its gates.
+    /// Whether the running image, which is `Brittle`, `Fading` or `Late`, has begun to fail its
+    /// gates.
     pub is_broken: bool,
     /// What the node has last reported for each OSUpgrade, sorted by the OSUpgrade's tag.
     pub statuses: Vec<ReportedStatus>,
@@ -108,8 +110,8 @@ pub struct ReportedStatus {
     pub target: Option<Version>,
     /// The next version on the upgrade path.
     pub next: Option<Version>,
-    /// The running version, if the node waits because of a halt. It is left out in other cases, where
-    /// it would only multiply the states.
+    /// The running version, if the node waits because of a halt. It is left out in other cases,
+    /// where it would only multiply the states.
     pub current: Option<Version>,
 }
 
@@ -255,8 +257,9 @@ impl World {
         (member.pass, member.idle) = (pass, None);
     }
 
-    /// Returns the node's uptime. It is past `health.timeout`, so no node waits for its own kubelet.
-    /// Once the node has shown a doubt, another `health.timeout` has passed at its next look.
+    /// Returns the node's uptime. It is past `health.timeout`, so no node waits for its own
+    /// kubelet. Once the node has shown a doubt, another `health.timeout` has passed at its next
+    /// look.
     pub fn uptime(&self, node: usize) -> Duration {
         let doubts = self.cluster.nodes[node].doubts.iter();
         let since = doubts

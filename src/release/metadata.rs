@@ -24,7 +24,8 @@ pub struct ImageMetadata {
 }
 
 impl ImageMetadata {
-    /// Parses the text of the metadata. Unknown lines are ignored, because old boards read new images.
+    /// Parses the text of the metadata. Unknown lines are ignored, because old boards read new
+    /// images.
     pub fn parse(text: &str) -> Result<Self> {
         let value = |key: &str| {
             let mut lines = text.lines();

@@ -1,7 +1,7 @@
 //! The table of an image that has several parts, such as a boot partition beside the root.
 //!
-//! The raw image begins with the table. Each further part follows at the next multiple of 1 MiB, and
-//! the root comes last. docs/packed-images.md has the format.
+//! The raw image begins with the table. Each further part follows at the next multiple of 1 MiB,
+//! and the root comes last. docs/packed-images.md has the format.
 
 use std::fmt;
 use std::str::FromStr;
@@ -27,8 +27,8 @@ pub struct Part {
     pub size: u64,
 }
 
-/// The parts that an image has besides its root, in the order of their names. Most images have none.
-/// As text they look like `boot:33554432,verity:1048576`.
+/// The parts that an image has besides its root, in the order of their names. Most images have
+/// none. As text they look like `boot:33554432,verity:1048576`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Parts(Vec<Part>);
 

@@ -180,7 +180,8 @@ impl Catalog {
         self.images.iter().filter(move |it| it.checksum == digest)
     }
 
-    /// Returns a tag of the checksums of all images of this `version`, whichever board they are for.
+    /// Returns a tag of the checksums of all images of this `version`, whichever board they are
+    /// for.
     pub fn images_tag(&self, version: &Version) -> Tag {
         let images = self.images.iter().filter(|it| it.version == *version);
         let checksums = BTreeSet::from_iter(images.map(|it| it.checksum.to_string()));

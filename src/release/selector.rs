@@ -127,8 +127,8 @@ impl Selector {
     }
 
     /// Returns the selector in the syntax that `kubectl -l` takes, provided that it has no
-    /// [`Self::impossible_text`]. Any other key or value that no label can have makes no difference.
-    /// It is left out, because the apiserver would refuse the whole query.
+    /// [`Self::impossible_text`]. Any other key or value that no label can have makes no
+    /// difference. It is left out, because the apiserver would refuse the whole query.
     pub fn query(&self) -> String {
         let expressions = self.match_expressions.iter().filter_map(|term| {
             let values = term.values.iter().filter(|value| is_label_value(value));

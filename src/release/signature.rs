@@ -6,8 +6,8 @@ use std::str::FromStr;
 use anyhow::{Result, anyhow};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-/// An Ed25519 signature over the statement of an image's metadata. As text it is base64, which may be
-/// wrapped over several lines.
+/// An Ed25519 signature over the statement of an image's metadata. As text it is base64, which may
+/// be wrapped over several lines.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Signature(pub [u8; 64]);
 

@@ -43,8 +43,8 @@ const DEFAULT_CANARY_SOAK: Span = Span::seconds(10 * 60);
 
 /// The `spec` of an OSUpgrade: which version a set of nodes should run, and how to roll it out.
 ///
-/// Keys from a later CRD are ignored, except in the selector, the window and `waitFor`. Ignoring a key there
-/// could take down a node that the key was meant to protect.
+/// Keys from a later CRD are ignored, except in the selector, the window and `waitFor`. Ignoring a
+/// key there could take down a node that the key was meant to protect.
 #[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Spec {

@@ -148,7 +148,8 @@ pub struct Target {
     pub deltas: DeltaOffers,
     /// This image's entry in the catalog, and the entries of the images that follow it.
     pub path: Vec<CatalogEntry>,
-    /// The slot has held this image before. It is read first, and nothing is fetched if it still does.
+    /// The slot has held this image before. It is read first, and nothing is fetched if it still
+    /// does.
     pub may_be_in_slot: bool,
 }
 

@@ -122,8 +122,9 @@ pub(super) fn wait_for_upgrade<T>(situation: String) -> Step<T> {
 
 /// Returns the Kubernetes versions before and after the `update`, if they decide the nodes' order.
 ///
-/// kubeadm has to run for any new version. Without kubeadm only a new minor matters, and the image's
-/// version is taken for that of Kubernetes only if the catalog says so or the kubelet bears it out.
+/// kubeadm has to run for any new version. Without kubeadm only a new minor matters, and the
+/// image's version is taken for that of Kubernetes only if the catalog says so or the kubelet bears
+/// it out.
 pub(super) fn kubernetes_change(
     facts: &Facts,
     update: &Update,

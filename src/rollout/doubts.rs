@@ -3,8 +3,8 @@
 //! The node looks at its Node, its `health` hooks, and the pods that another node's drain sends it.
 //! What it remembers is stored on the Node, and so survives a restart of slotup.
 //!
-//! A pod may fail only because it needs another that the drain has taken away, such as a database on
-//! a local disk. So a pod's timer runs only while no node has a turn. If the pod then runs, its
+//! A pod may fail only because it needs another that the drain has taken away, such as a database
+//! on a local disk. So a pod's timer runs only while no node has a turn. If the pod then runs, its
 //! workload is not doubted again, and the other node's next turn gets through.
 
 use std::collections::BTreeSet;
@@ -30,8 +30,8 @@ const MAX_MESSAGE: usize = 512;
 struct Doubt {
     /// The thing's key in [`Doubts::since`].
     thing: String,
-    /// A message, and the time after which the doubt condemns the image. This is `None` for a pod that
-    /// is Ready or has gone, which only makes other nodes wait.
+    /// A message, and the time after which the doubt condemns the image. This is `None` for a pod
+    /// that is Ready or has gone, which only makes other nodes wait.
     failure: Option<(String, Duration)>,
 }
 
@@ -148,7 +148,8 @@ pub fn sent_workloads(facts: &Facts, record: &Record) -> Known<BTreeSet<Tag>> {
     Ok(locks.flat_map(|lock| &lock.workloads).copied().collect())
 }
 
-/// Returns the locks that other nodes hold for the image of `record`, except those that have failed.
+/// Returns the locks that other nodes hold for the image of `record`, except those that have
+/// failed.
 pub fn locks_of_others<'a>(facts: &'a Facts, record: &Record) -> Known<Vec<&'a Lock>> {
     let (me, locks) = (&facts.node()?.name, facts.locks()?.iter());
     let is_for_image = |lock: &&Lock| {

@@ -1,5 +1,5 @@
-//! Empties a node as `kubectl drain --ignore-daemonsets` does: all pods are evicted at once, and those
-//! that are refused are evicted again after a pause.
+//! Empties a node as `kubectl drain --ignore-daemonsets` does: all pods are evicted at once, and
+//! those that are refused are evicted again after a pause.
 
 use std::time::Duration;
 
@@ -14,7 +14,8 @@ use crate::cluster::{Peers, Pod, Volume};
 use crate::fault::Reason;
 use crate::release::{Drain, Spec};
 
-/// The pause between two rounds of evictions grows with the drain's time, between these two lengths.
+/// The pause between two rounds of evictions grows with the drain's time, between these two
+/// lengths.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// A budget often refuses for a moment. The drain counts as blocked only after this long.
@@ -65,8 +66,8 @@ pub struct Draining<'a> {
     pub leaves_bad_image: bool,
 }
 
-/// Whether the node is to be drained. The only node of a cluster is not, since its pods have nowhere
-/// to go.
+/// Whether the node is to be drained. The only node of a cluster is not, since its pods have
+/// nowhere to go.
 pub fn is_needed(facts: &Facts, spec: &Spec) -> Known<bool> {
     let is_alone = |which: &Peers| facts.peers(which).map(|peers| peers.len() < 2);
     Ok(facts.follows_cluster()

@@ -48,7 +48,8 @@ pub fn before(action: Action, facts: &Facts, state: &State) -> Action {
     duty.action().unwrap_or(action)
 }
 
-/// Returns the next call that halts an image which `slotup rollback` has just left, if there is one.
+/// Returns the next call that halts an image which `slotup rollback` has just left, if there is
+/// one.
 pub fn halt_call(facts: &Facts) -> Option<Action> {
     halt::raise_if_rejected(facts).if_reachable(facts).action()
 }

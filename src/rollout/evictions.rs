@@ -16,7 +16,8 @@ pub struct Evictions {
     refusals: BTreeMap<String, String>,
     /// The UIDs of all pods whose eviction was requested. Each of them has to go.
     requested: BTreeSet<String>,
-    /// The controllers whose pods were all evicted in the last round, until the pods are listed again.
+    /// The controllers whose pods were all evicted in the last round, until the pods are listed
+    /// again.
     unrefused: Vec<String>,
     /// Each controller is in here once for each round that has left it no Ready pod on this node.
     clearances: Vec<String>,
@@ -64,8 +65,8 @@ impl Evictions {
         self.requested.contains(&pod.uid)
     }
 
-    /// Whether `pod` has to be gone before the reboot. A pinned pod may stay, since the budgets have
-    /// already let the node be without any pod of its controller.
+    /// Whether `pod` has to be gone before the reboot. A pinned pod may stay, since the budgets
+    /// have already let the node be without any pod of its controller.
     pub fn has_to_go(&self, pod: &Pod) -> bool {
         let controller = pod.controller.as_ref();
         let is_pinned = controller.is_some_and(|it| self.has_pinned(it));

@@ -43,12 +43,14 @@ pub struct Facts {
     pub pod_clock: PodClock,
     /// The value of `health.timeout`.
     pub health_timeout: Duration,
-    /// `run` was given `--watch`, so the node can go on looking after an image that it has completed.
+    /// `run` was given `--watch`, so the node can go on looking after an image that it has
+    /// completed.
     pub is_resident: bool,
     pub has_kubeconfig: bool,
     /// A person is running `slotup install`.
     pub is_installing: bool,
-    /// A tag of the image and the `retryNonce` that the `pre-reboot` hooks last refused in this boot.
+    /// A tag of the image and the `retryNonce` that the `pre-reboot` hooks last refused in this
+    /// boot.
     pub refused: Option<Tag>,
     pub findings: Findings,
     pub setbacks: Setbacks,
@@ -122,7 +124,8 @@ impl Facts {
 
     /// Returns the OSUpgrade of `lock`, unless that is gone or has another `retryNonce` by now.
     pub(super) fn upgrade_of(&self, lock: &Lock) -> Known<Option<&Upgrade>> {
-        // A stored lock may lack the annotation. The nonce is then only in its holder's slot record.
+        // A stored lock may lack the annotation. The nonce is then only in its holder's slot
+        // record.
         let is_own = self.node()?.name == lock.spec.node_name;
         let slot = records::slot_of(&self.board, lock).filter(|_| is_own);
         let record = slot.and_then(|slot| self.board.records[slot].as_ref());

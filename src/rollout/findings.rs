@@ -31,15 +31,16 @@ impl Findings {
         results.find_map(|result| result.as_ref().err())
     }
 
-    /// Whether the node is on its way down for an update that only runs kubeadm. Only such an update
-    /// runs the preflight before the node takes its lock.
+    /// Whether the node is on its way down for an update that only runs kubeadm. Only such an
+    /// update runs the preflight before the node takes its lock.
     pub fn is_about_to_run_kubeadm(&self) -> bool {
         self.has_passed_preflight
     }
 
     /// Drops the findings that do not outlast `action`, which is about to be taken.
     pub(super) fn begin(&mut self, action: &Action) {
-        // A slot that has been left alone is read again, and `slotup install` may want it meanwhile.
+        // A slot that has been left alone is read again, and `slotup install` may want it
+        // meanwhile.
         if action.restarts_the_way_down() {
             self.verified = None;
             self.have_pre_reboot_hooks_passed &= matches!(action, Action::End(_));

@@ -5,7 +5,8 @@
 //! has doubts until those pods run on it, and the draining node waits meanwhile. `probation` is the
 //! updated node's side of this. No node has to read another's pods.
 //!
-//! If the doubts last, the node gives up its turn, so that the pods which only it can run come back.
+//! If the doubts last, the node gives up its turn, so that the pods which only it can run come
+//! back.
 
 use std::time::Duration;
 
@@ -55,8 +56,8 @@ impl State {
     }
 }
 
-/// Moves one pod of each application that has several here, and waits to see it run. If the new image
-/// cannot run an application, its other pods then go on serving.
+/// Moves one pod of each application that has several here, and waits to see it run. If the new
+/// image cannot run an application, its other pods then go on serving.
 pub fn send_samples(draining: &Draining, state: &State, update: &Update) -> Step {
     let facts = draining.facts;
     if state.is_past_samples {
@@ -103,8 +104,8 @@ fn let_pods_arrive(facts: &Facts, state: &State, update: &Update) -> Step {
     Step::Finished(())
 }
 
-/// The canary's slotup may have stopped during the drain. So a node that would be the second to have
-/// the image changes its lock, and waits until the canary has seen that too.
+/// The canary's slotup may have stopped during the drain. So a node that would be the second to
+/// have the image changes its lock, and waits until the canary has seen that too.
 fn ask_canary_again(facts: &Facts, state: &State, update: &Update) -> Step {
     let sends_pods = |lock: &&Lock| is_sending(lock, update.request());
     if let Some(image) = image_to_test(facts, update)
@@ -132,7 +133,8 @@ fn wait_while_doubted(facts: &Facts, state: &State, update: &Update) -> Step {
     }
 }
 
-/// Waits while an updated node has doubts about the image. This does not stop a drain that has begun.
+/// Waits while an updated node has doubts about the image. This does not stop a drain that has
+/// begun.
 pub fn wait_for_no_doubts(facts: &Facts, update: &Update) -> Step {
     if let Some(image) = image_to_test(facts, update)
         && !(need!(room::has_live_lock(facts)) && need!(facts.node()).is_cordoned)
@@ -152,8 +154,8 @@ pub fn ask_canary_first(facts: &Facts, state: &State, update: &Update) -> Step {
     }
 }
 
-/// Waits until the canary shows that it knows of this node's lock. Otherwise its slotup may be down,
-/// and its lack of doubts would prove nothing.
+/// Waits until the canary shows that it knows of this node's lock. Otherwise its slotup may be
+/// down, and its lack of doubts would prove nothing.
 fn wait_until_watched(facts: &Facts, state: &State, update: &Update) -> Step {
     let Some(image) = image_to_test(facts, update) else {
         return Step::Finished(());

@@ -107,7 +107,8 @@ type StepOnward = fn(&Pass) -> Step;
 /// The next action, and the phase that needs it.
 #[derive(Debug, PartialEq)]
 pub struct Decision {
-    /// While the action is a read, the node's phase is not known yet, and this is the phase that asks.
+    /// While the action is a read, the node's phase is not known yet, and this is the phase that
+    /// asks.
     pub phase: Phase,
     pub action: Action,
 }

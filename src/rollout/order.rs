@@ -14,10 +14,11 @@ use crate::fault::Reason;
 const TIME_TO_REPORT: Duration = Duration::from_secs(45);
 
 /// A control plane lets the workers go first, unless it has to bring a new version of Kubernetes.
-/// A site can better spare a worker, and only a worker is sure to run the site's pods. A node that an
-/// admin has cordoned gets no pods at all, so it lets all others go first.
+/// A site can better spare a worker, and only a worker is sure to run the site's pods. A node that
+/// an admin has cordoned gets no pods at all, so it lets all others go first.
 ///
-/// The others' reports say which of them are on their way. A wrong report can only change the order.
+/// The others' reports say which of them are on their way. A wrong report can only change the
+/// order.
 pub fn let_others_go_first(facts: &Facts, update: &Update) -> Step {
     let (node, upgrade) = (need!(facts.node()), update.resolved.upgrade);
     let has_admins_cordon = node.is_cordoned && !node.has_cordon_mark;

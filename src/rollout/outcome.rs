@@ -18,7 +18,8 @@ pub enum Outcome {
     Done,
     /// The action was cut short, because it was no longer the decision.
     Cancelled,
-    /// A call has failed and may or may not have taken effect. It is made again if it is still needed.
+    /// A call has failed and may or may not have taken effect. It is made again if it is still
+    /// needed.
     Uncertain,
     Failed(Cause),
     /// The answer to a call is this fact.

@@ -116,7 +116,8 @@ impl Pass {
         self.facts.setbacks.has_given_up = true;
     }
 
-    /// Takes in a new state of the `board`, and the `changes` that watches have seen during `action`.
+    /// Takes in a new state of the `board`, and the `changes` that watches have seen during
+    /// `action`.
     ///
     /// A pass that has ended forgets how it ended if another pass could end differently. That is so
     /// if the board has changed or, after a failure, if the OSUpgrade for this node has.
@@ -160,7 +161,8 @@ impl Pass {
         self.idle.opened_progress
     }
 
-    /// Whether the node has asked for a lock or a cordon in this pass, or brought one from its last boot.
+    /// Whether the node has asked for a lock or a cordon in this pass, or brought one from its last
+    /// boot.
     pub fn may_hold_something(&self) -> bool {
         self.releasing.may_hold_something
     }

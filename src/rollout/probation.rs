@@ -28,7 +28,8 @@ pub fn step(facts: &Facts) -> Step {
         true => Default::default(),
         false => need!(doubts::find(facts, upgrade, record)),
     };
-    // A node does not condemn an image that it has gone back to, since its other slot has the bad one.
+    // A node does not condemn an image that it has gone back to, since its other slot has the bad
+    // one.
     if let Some(message) = condemning.filter(|_| !record.is_return)
         && need!(has_another_node_to_go(facts, record, upgrade))
     {
@@ -51,8 +52,8 @@ pub fn watched(facts: &Facts) -> impl Iterator<Item = Subject> {
         && facts.node().is_ok_and(|node| !node.is_cordoned)
         && matches!(image_on_probation(facts), Ok(Some(_)));
     let subjects = [Subject::Pods, Subject::Hooks(HookPoint::Health)];
-    // A doubt condemns the image only if another node reports that it has yet to go. A node that has
-    // looked for such a report keeps watching for one.
+    // A doubt condemns the image only if another node reports that it has yet to go. A node that
+    // has looked for such a report keeps watching for one.
     let reports = Some(Subject::Statuses).filter(|it| facts.is_cached(it));
     subjects
         .into_iter()
@@ -255,7 +256,8 @@ mod tests {
         example.pods.push(crashing("web", 9));
         example.take();
         example.pass.facts.uptime += TIMEOUT;
-        // The other node's drain may be the cause, so the node only notes that the pod is still there.
+        // The other node's drain may be the cause, so the node only notes that the pod is still
+        // there.
         assert!(matches!(
             example.take().action,
             Action::Call(Call::Doubt(_))

@@ -77,7 +77,8 @@ impl Setbacks {
         }
     }
 
-    /// Notes the outcome of an action. If that fails the pass, the `findings` lose the verified slot.
+    /// Notes the outcome of an action. If that fails the pass, the `findings` lose the verified
+    /// slot.
     pub(super) fn note(&mut self, action: &Action, outcome: &Outcome, findings: &mut Findings) {
         if let Some(thing) = Changing::behind(action)
             && !matches!(outcome, Outcome::Cancelled | Outcome::Uncertain)

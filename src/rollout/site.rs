@@ -1,6 +1,7 @@
 //! The waits that a site asks for: for its pods, for its objects and for its hooks.
 //!
-//! A node that waits for one of these is not cordoned and holds no lock, so other nodes may go first.
+//! A node that waits for one of these is not cordoned and holds no lock, so other nodes may go
+//! first.
 
 use super::action::Action;
 use super::fact::Subject;

@@ -1,9 +1,9 @@
 //! Decides which node goes after the canary.
 //!
-//! An image is tested by the pods that the next node's drain sends to it, so that node needs to have
-//! some. A node that has pods of the site is a *tester*, and says so in a label. A node that has none
-//! lets the testers go first, whatever those are waiting for. A tester that is on hold, or has given
-//! the image up, removes its label when it becomes idle.
+//! An image is tested by the pods that the next node's drain sends to it, so that node needs to
+//! have some. A node that has pods of the site is a *tester*, and says so in a label. A node that
+//! has none lets the testers go first, whatever those are waiting for. A tester that is on hold, or
+//! has given the image up, removes its label when it becomes idle.
 
 use super::action::Action;
 use super::fact::{Known, Subject};
@@ -30,7 +30,8 @@ fn has_pods_to_test_with(facts: &Facts) -> Known<bool> {
 }
 
 /// Labels the node if it is a tester. This comes before the download, so that a slow node is waited
-/// for. The label stays when a pod ends, because a pod that keeps restarting would otherwise make it flap.
+/// for. The label stays when a pod ends, because a pod that keeps restarting would otherwise make
+/// it flap.
 pub fn announce(facts: &Facts, update: &Update) -> Step {
     match need!(image_before_drain(facts, update)) {
         Some(image) if need!(has_pods_to_test_with(facts)) => {
@@ -60,7 +61,8 @@ pub fn withdraw_from_others(facts: &Facts, upgrade: &Upgrade) -> Step {
     }
 }
 
-/// Whether the node has to watch its pods during `action`, since another's drain may make it a tester.
+/// Whether the node has to watch its pods during `action`, since another's drain may make it a
+/// tester.
 pub fn watches_for_pods(facts: &Facts, action: &Action) -> bool {
     matches!(action, Action::Stage(_) | Action::Wait { .. })
         && matches!(has_pods_to_test_with(facts), Ok(false))

@@ -113,7 +113,8 @@ pub fn first_image(facts: &Facts, resolved: &Resolved, path: &[CatalogEntry]) ->
     })
 }
 
-/// Adds to the `request` for an earlier version what sets such an update apart from one that goes up.
+/// Adds to the `request` for an earlier version what sets such an update apart from one that goes
+/// up.
 pub fn note_going_back(facts: &Facts, request: &mut Record) -> Known<()> {
     let is_earlier = request.version < facts.board.running_version();
     let Some(version) = request
@@ -125,8 +126,9 @@ pub fn note_going_back(facts: &Facts, request: &mut Record) -> Known<()> {
     };
     let (node, spare) = (facts.node()?, facts.board.records[facts.spare()].as_ref());
     let spare = spare.filter(|spare| spare.is_same_image(request));
-    // The image needs no test if this node has run it, if the node is down anyway, or if another node
-    // runs it. A node that a rollout has given the image may be its canary, and does not count.
+    // The image needs no test if this node has run it, if the node is down anyway, or if another
+    // node runs it. A node that a rollout has given the image may be its canary, and does not
+    // count.
     let is_run_elsewhere = || -> Known<bool> {
         let completed = request
             .digest
@@ -145,7 +147,8 @@ pub fn note_going_back(facts: &Facts, request: &mut Record) -> Known<()> {
     request.is_return = spare.is_some_and(|it| it.state == SlotState::Good || it.is_return)
         || !node.is_ready
         || is_run_elsewhere()?;
-    // kubeadm refuses to run until all control planes are Ready, so it has to come after all of them.
+    // kubeadm refuses to run until all control planes are Ready, so it has to come after all of
+    // them.
     if node.is_in_quorum() && !node.is_ready && request.is_kubeadm_due {
         (request.is_kubeadm_due, request.is_kubeadm_deferred) = (false, true);
     }

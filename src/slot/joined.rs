@@ -21,8 +21,8 @@ pub struct SlotPath {
 
 /// The open devices of a slot, at the offsets that its parts have in the raw image.
 ///
-/// No device stores the table of parts, or the zeros between two parts. A read makes those bytes up,
-/// and a write drops them. An image of one part has neither, and is simply the root's device.
+/// No device stores the table of parts, or the zeros between two parts. A read makes those bytes
+/// up, and a write drops them. An image of one part has neither, and is simply the root's device.
 pub struct SlotDevice {
     parts: Parts,
     /// The device of each of `parts`, and then the root's.

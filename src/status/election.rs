@@ -1,10 +1,10 @@
 //! Which node writes the status of an OSUpgrade, and when. This does no I/O, and is given the time.
 //!
 //! One node under `run --watch`, the leader, watches the whole fleet for the OSUpgrade. The other
-//! nodes see only the stored status. When that seems to be behind, each plans a check after a random
-//! pause, and any new status cancels the check. A node that has to correct the status becomes the
-//! leader by that same write. So there is no vote and no lease, and a dead leader is replaced as soon
-//! as its silence matters.
+//! nodes see only the stored status. When that seems to be behind, each plans a check after a
+//! random pause, and any new status cancels the check. A node that has to correct the status
+//! becomes the leader by that same write. So there is no vote and no lease, and a dead leader is
+//! replaced as soon as its silence matters.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -23,7 +23,8 @@ const UNSEEN_TIME: Duration = Duration::from_secs(10);
 /// While a status cannot be written, the pause between two attempts doubles up to this time.
 const LONGEST_RETRY: Duration = Duration::from_secs(10 * 60);
 
-// The leader may have died, so about one node of the fleet checks the status in each of these times.
+// The leader may have died, so about one node of the fleet checks the status in each of these
+// times.
 const AFTER_A_CHANGE: Duration = Duration::from_secs(1);
 const WHILE_UNCHANGED: Duration = Duration::from_secs(60);
 const ONCE_READY: Duration = Duration::from_secs(10 * 60);
@@ -57,8 +58,8 @@ pub struct Election {
     applies: Option<Tag>,
     /// The time at which to look for an OSUpgrade that the node has reported to, but never seen.
     look_for_unseen: Option<Duration>,
-    /// The time at which to list the OSUpgrades, because the watch shows an older one than this node
-    /// has seen. Either the watch lags and catches up before then, or etcd has been restored.
+    /// The time at which to list the OSUpgrades, because the watch shows an older one than this
+    /// node has seen. Either the watch lags and catches up before then, or etcd has been restored.
     look_for_restore: Option<Duration>,
     /// A selector may have changed, or another node has found the leader's watches to be behind.
     pub are_watches_outdated: bool,
@@ -315,8 +316,8 @@ impl Election {
         self.finish_check(tag, now);
     }
 
-    /// Puts off the next attempt at a status that could not be worked out or stored. Returns whether
-    /// this is the first such failure in a row.
+    /// Puts off the next attempt at a status that could not be worked out or stored. Returns
+    /// whether this is the first such failure in a row.
     pub fn note_failure(&mut self, tag: Tag, now: Duration) -> bool {
         let Some(tracked) = self.tracked.get_mut(&tag) else {
             return false;

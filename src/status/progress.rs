@@ -75,8 +75,8 @@ pub fn of(facts: &Facts, action: &Action) -> Option<ProgressStatus> {
 fn of_ending(facts: &Facts, ending: &Ending) -> ProgressStatus {
     match ending {
         Ending::Fine(phase, reason, message) => status(facts, *phase, *reason, message.clone()),
-        // The next boot reports the first part of this message again. The progress object then keeps
-        // the whole, and with it what the environment had no room for.
+        // The next boot reports the first part of this message again. The progress object then
+        // keeps the whole, and with it what the environment had no room for.
         Ending::Failed(cause) if facts.board.situation() == Situation::RollingBack => {
             let Cause {
                 reason,
@@ -130,8 +130,8 @@ fn status(
     }
 }
 
-/// Returns the reports that the node sends with this `status`. Each OSUpgrade that does not apply to
-/// the node gets a final report, and the report that carries `status` itself comes last.
+/// Returns the reports that the node sends with this `status`. Each OSUpgrade that does not apply
+/// to the node gets a final report, and the report that carries `status` itself comes last.
 pub fn reports(pass: &Pass, action: &Action, mut status: ProgressStatus) -> Vec<Report> {
     let facts = &pass.facts;
     if !facts.follows_cluster() {
@@ -155,7 +155,8 @@ pub fn reports(pass: &Pass, action: &Action, mut status: ProgressStatus) -> Vec<
     let recipient = match current {
         Some(Some(upgrade)) => {
             let (plan, has_finished) = plan_fields(facts, upgrade);
-            // Without its catalog the node cannot tell whether it has finished, but its last report can.
+            // Without its catalog the node cannot tell whether it has finished, but its last report
+            // can.
             if has_transient_fault
                 && plan.target_version.is_none()
                 && was_idle_on_this_version(facts)

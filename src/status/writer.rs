@@ -156,8 +156,8 @@ impl WriterThread {
         Ok(())
     }
 
-    /// Writes those of these statuses that need it. A status that fails is put off by itself, so that
-    /// it holds up no other. Returns `false` after a conflict or a transient failure.
+    /// Writes those of these statuses that need it. A status that fails is put off by itself, so
+    /// that it holds up no other. Returns `false` after a conflict or a transient failure.
     fn review(&mut self, client: &Client, tags: Vec<Tag>, lists: &mut Lists) -> bool {
         let mut is_done = true;
         for tag in tags {

@@ -21,8 +21,8 @@ pub struct BootCounter {
     /// The slot that the script has chosen.
     pub slot: Slot,
     pub is_trial: bool,
-    /// In a trial this is the number of its boots. Otherwise it is the number of boots in a row that
-    /// have not reached slotup.
+    /// In a trial this is the number of its boots. Otherwise it is the number of boots in a row
+    /// that have not reached slotup.
     pub boots: u8,
 }
 
@@ -39,8 +39,8 @@ impl BootCounter {
         })
     }
 
-    /// Sets the variables of `env` as the script would have saved them. The count is kept only for a
-    /// trial, since outside one it starts again whenever slotup writes.
+    /// Sets the variables of `env` as the script would have saved them. The count is kept only for
+    /// a trial, since outside one it starts again whenever slotup writes.
     pub fn apply(self, env: &mut Env) -> Result<()> {
         let boots = if self.is_trial { self.boots } else { 0 };
         env.set("slot", self.slot.to_string())?;

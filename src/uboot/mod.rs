@@ -3,8 +3,8 @@
 //!
 //! Start reading in `store`. A board stores one or two *copies* of its environment, and the *live*
 //! copy is the one that U-Boot would load. A board that boots with `boot.scr` has an environment
-//! that holds only the A/B state: `partition` says where it is, and `counter` how the script adds to
-//! it.
+//! that holds only the A/B state: `partition` says where it is, and `counter` how the script adds
+//! to it.
 
 mod area;
 mod counter;

@@ -13,8 +13,8 @@ pub const COPY_SIZE: usize = 0x2000;
 /// The numbers of the blocks at which the two copies start. The boot counter is in block 0.
 pub const COPY_BLOCKS: [u64; 2] = [0x40, 0x80];
 
-/// The byte that fills a cleared boot counter. It is not 0, so that `dd conv=sparse` also clears the
-/// counter of an earlier life of the disk.
+/// The byte that fills a cleared boot counter. It is not 0, so that `dd conv=sparse` also clears
+/// the counter of an earlier life of the disk.
 pub const CLEARED: u8 = 0xff;
 
 /// Returns the places of the two copies and of the boot counter, in the partition at `device` whose

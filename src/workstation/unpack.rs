@@ -10,8 +10,8 @@ use crate::image::packed::index::{BLOCK, is_zero};
 use crate::image::{ImageStep, Observer, Stream};
 use crate::release::{Digest, ImageMetadata};
 
-/// Writes `bytes` at `offset` of a `file` that has only zeros there so far. Blocks of zeros are left
-/// out, so that they stay holes.
+/// Writes `bytes` at `offset` of a `file` that has only zeros there so far. Blocks of zeros are
+/// left out, so that they stay holes.
 pub fn write_sparse(file: &File, bytes: &[u8], mut offset: u64) -> Result<()> {
     let blocks: Vec<_> = bytes.chunks(BLOCK).collect();
     let mut rest = bytes;

@@ -1,6 +1,6 @@
 //! Measures how many requests a fleet of SIZE boards sends to its apiserver, during an update and
-//! when idle. Run it with `cargo bench --bench fleet [-- [--haproxy] SIZE...]`. With `--haproxy`, the
-//! boards reach the apiserver through an HAProxy that has kubeadm's recommended timeouts.
+//! when idle. Run it with `cargo bench --bench fleet [-- [--haproxy] SIZE...]`. With `--haproxy`,
+//! the boards reach the apiserver through an HAProxy that has kubeadm's recommended timeouts.
 
 #[allow(dead_code, unused_imports)]
 #[path = "../scenarios/rig/mod.rs"]

@@ -87,7 +87,8 @@ fn name_of(number: usize) -> String {
     format!("node-{number:04}")
 }
 
-/// Creates the Node of a board that has kubeadm, with two pods of DaemonSets and two of ReplicaSets.
+/// Creates the Node of a board that has kubeadm, with two pods of DaemonSets and two of
+/// ReplicaSets.
 fn add_node(api: &Api, number: usize) {
     let name = name_of(number);
     let profile = json!({"version": "v1.32.0", "deviceTree": ["mono,gateway-dk"], "kubeadm": true});

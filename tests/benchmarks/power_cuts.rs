@@ -1,5 +1,5 @@
-//! Cuts the power of a board with Debian's unmodified U-Boot and kernel, in its first boot and during
-//! updates of two parts. Run it with `cargo bench --bench power_cuts -- [COUNT] [SEED]`.
+//! Cuts the power of a board with Debian's unmodified U-Boot and kernel, in its first boot and
+//! during updates of two parts. Run it with `cargo bench --bench power_cuts -- [COUNT] [SEED]`.
 
 #[allow(dead_code, unused_imports)]
 #[path = "../scenarios/rig/mod.rs"]
@@ -65,8 +65,9 @@ fn state(disk: &FactoryDisk) -> Variables {
     stored::live(&copies).expect("no valid state").2
 }
 
-/// Cuts the power `count` times while new boards prepare their data. Each board is cut at most twice,
-/// and then has to come up with its data mounted. Returns the last board, with a file in its data.
+/// Cuts the power `count` times while new boards prepare their data. Each board is cut at most
+/// twice, and then has to come up with its data mounted. Returns the last board, with a file in its
+/// data.
 fn cut_first_boots(vendor: &Vendor, mut count: u64, cuts: &mut Cuts) -> FactoryDisk {
     let mut span = Duration::ZERO;
     loop {

@@ -273,8 +273,8 @@ impl ModelBoard {
     }
 
     /// Runs the bootloader once, after this number of earlier `resets`. Returns the board with the
-    /// environment that it has saved, and the slot whose kernel starts, if any does. `boot.scr` saves
-    /// only the `counter`.
+    /// environment that it has saved, and the slot whose kernel starts, if any does. `boot.scr`
+    /// saves only the `counter`.
     fn run_bootloader(
         &self,
         bootloader: Bootloader,

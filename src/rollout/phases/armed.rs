@@ -1,8 +1,8 @@
 //! Armed: the node arms the spare slot, and reboots into it.
 //!
-//! From the arming on, the node goes by its slot records, whatever becomes of the OSUpgrade. `trial`
-//! is next, in the new boot. A node that has failed its trial comes back here once more, for the
-//! reboot into its old slot.
+//! From the arming on, the node goes by its slot records, whatever becomes of the OSUpgrade.
+//! `trial` is next, in the new boot. A node that has failed its trial comes back here once more,
+//! for the reboot into its old slot.
 
 use super::staging;
 use crate::boot::{self, RequiredStep, Situation};

@@ -1,8 +1,8 @@
 //! Draining: the node evicts its pods, and makes its last checks before the slot is armed.
 //!
-//! `drain` has the evictions, and `handover` the waits for the nodes that get the pods. The phase is
-//! finished once the node is empty, no updated node has doubts, the hooks have agreed, and every fact
-//! has been read one more time. `armed` is next.
+//! `drain` has the evictions, and `handover` the waits for the nodes that get the pods. The phase
+//! is finished once the node is empty, no updated node has doubts, the hooks have agreed, and every
+//! fact has been read one more time. `armed` is next.
 
 use crate::rollout::action::{Action, Call, Change, Hooks};
 use crate::rollout::drain::{self, Draining};
@@ -41,7 +41,8 @@ impl State {
         match (action, outcome) {
             (Action::TakeBaseline, _) => self.has_taken_baseline |= outcome.is_success(),
             (Action::Reread, Outcome::Done) => self.has_reread = true,
-            // A read that has to be repeated may take long, and the others are then no longer fresh.
+            // A read that has to be repeated may take long, and the others are then no longer
+            // fresh.
             (Action::Call(Call::Read(_)), _) => self.has_reread &= outcome.is_success(),
             _ => {}
         }
@@ -53,7 +54,8 @@ pub fn step(facts: &Facts, state: &State, update: &Update) -> Step {
         .then(|()| handover::finish(facts, &state.handover, update))
         .then(|()| take_baseline(facts, state))
         .then(|()| run_pre_reboot_hooks(facts, update))
-        // All phases so far are asked again on fresh facts, so all of their rules hold at the arming.
+        // All phases so far are asked again on fresh facts, so all of their rules hold at the
+        // arming.
         .then(|()| Step::unless(state.has_reread, Action::Reread))
 }
 
@@ -67,7 +69,8 @@ fn drain(facts: &Facts, state: &State, update: &Update) -> Step {
         facts,
         state: &state.drain,
         settings: &spec.drain,
-        // A node that has become NotReady only since it took its lock may still be running its pods.
+        // A node that has become NotReady only since it took its lock may still be running its
+        // pods.
         is_node_down: need!(facts.own_locks())
             .iter()
             .any(|lock| lock.was_not_ready),

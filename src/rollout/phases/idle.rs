@@ -45,7 +45,8 @@ pub fn step<'a>(facts: &'a Facts, state: &State) -> Step<Update<'a>> {
     testers::withdraw_from_others(facts, upgrade).then(|()| follow(facts, state, upgrade))
 }
 
-/// Works out the update that `upgrade` asks of this node, or ends the pass if there is none to make.
+/// Works out the update that `upgrade` asks of this node, or ends the pass if there is none to
+/// make.
 fn follow<'a>(facts: &'a Facts, state: &State, upgrade: &'a Upgrade) -> Step<Update<'a>> {
     if facts.follows_cluster() && state.opened_progress != Some(upgrade.tag) {
         return Step::Read(Subject::Progress(upgrade.clone().into()));

@@ -1,8 +1,8 @@
 //! Releasing: the node releases its cordon and its locks.
 //!
-//! A node takes its lock before its cordon, and releases it after the cordon. So a crash never leaves
-//! more nodes cordoned than there are locks. This phase ends every update, and the node is `idle`
-//! again. A node also passes through here whenever it has to stop before the arming.
+//! A node takes its lock before its cordon, and releases it after the cordon. So a crash never
+//! leaves more nodes cordoned than there are locks. This phase ends every update, and the node is
+//! `idle` again. A node also passes through here whenever it has to stop before the arming.
 //!
 //! [`release`] has the order: the final check, the labels, the cordon, and last the locks.
 
@@ -20,7 +20,8 @@ use crate::rollout::{control_plane, halt, labels, records};
 /// What this phase remembers in a pass.
 #[derive(Clone, Default, Hash)]
 pub struct State {
-    /// The node has asked for a lock or a cordon, whatever the answer was, or took one before its reboot.
+    /// The node has asked for a lock or a cordon, whatever the answer was, or took one before its
+    /// reboot.
     pub may_hold_something: bool,
     /// The cordon and the locks that the node was last known to hold, in words for a message.
     pub held: Vec<String>,
@@ -122,9 +123,9 @@ fn check_running_image(facts: &Facts) -> Step {
     }
 }
 
-/// Whether the `running` image has yet to pass a final check on this node. A node that has passed one
-/// labels itself with the image, and that label outlasts a crash. But if a labelled node holds a
-/// lock for that same image, kubeadm may have changed the node since.
+/// Whether the `running` image has yet to pass a final check on this node. A node that has passed
+/// one labels itself with the image, and that label outlasts a crash. But if a labelled node holds
+/// a lock for that same image, kubeadm may have changed the node since.
 fn needs_final_check(running: &Record, node: &Node, turns: &[&Lock]) -> bool {
     let is_labelled = |digest| node.labels.get(IMAGE_LABEL) == Some(&Node::image_label(digest));
     match running.digest.is_none_or(is_labelled) {
@@ -144,7 +145,8 @@ fn label_image(facts: &Facts, soaking: &soaking::State) -> Step {
     let image = digest.filter(|_| !has_failed_soak).map(Node::image_label);
     let has_soaked =
         |image: &String| soaking.has_soaked || node.labels.get(SOAKED_LABEL) == Some(image);
-    // A canary whose soak was cut short stays the canary, in case another OSUpgrade wants the image.
+    // A canary whose soak was cut short stays the canary, in case another OSUpgrade wants the
+    // image.
     let is_still_canary =
         |image: &String| !has_soaked(image) && node.labels.get(CANARY_LABEL) == Some(image);
     // From here on, other nodes expect the canary to show that it watches the pods that they send.

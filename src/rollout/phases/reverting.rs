@@ -1,8 +1,10 @@
-//! Reverting: the node leaves a confirmed image that it has halted, and goes back to its other slot.
+//! Reverting: the node leaves a confirmed image that it has halted, and goes back to its other
+//! slot.
 //!
-//! That image has failed its final check, its soak or its probation. The node may be running pods by
-//! now, so it takes a turn and is drained first. `armed` then reboots it. If it cannot go back, the
-//! phase is finished once it is drained. It stays cordoned, and `idle` looks for a corrected image.
+//! That image has failed its final check, its soak or its probation. The node may be running pods
+//! by now, so it takes a turn and is drained first. `armed` then reboots it. If it cannot go back,
+//! the phase is finished once it is drained. It stays cordoned, and `idle` looks for a corrected
+//! image.
 
 use super::staging;
 use crate::boot::{Record, SlotState, Why};
@@ -68,7 +70,8 @@ fn take_turn(facts: &Facts, lock: &Lock, spec: &Spec) -> Step {
         .then(|()| first_unfinished(running.map(|record| control_plane::take_lock(facts, record))))
 }
 
-/// A node that is not Ready takes nothing from the site by going down, and waits only for the locks.
+/// A node that is not Ready takes nothing from the site by going down, and waits only for the
+/// locks.
 fn wait_for_room(facts: &Facts, spec: &Spec) -> Step {
     if need!(room::other_holders(facts)).len() >= spec.max_unavailable() {
         return room::wait_for_a_lock(facts);
@@ -147,7 +150,8 @@ fn obstacle(facts: &Facts) -> Option<&'static str> {
     }
 }
 
-/// Returns what a node reports while it runs an image that it has condemned, with what happens next.
+/// Returns what a node reports while it runs an image that it has condemned, with what happens
+/// next.
 pub fn failure(facts: &Facts) -> Option<Cause> {
     let (lock, _) = facts.condemning_lock().ok()??;
     let reason = if lock.soak.is_some() {

@@ -74,7 +74,8 @@ pub fn prepare(facts: &Facts, state: &State) -> Step<Option<Soak>> {
         if length.0.is_zero() {
             return Step::Finished(None);
         }
-        // The node works now, whatever it did before, so from here a failure counts against the image.
+        // The node works now, whatever it did before, so from here a failure counts against the
+        // image.
         (wanted.soak, wanted.was_not_ready) = (Some(start), false);
         let image = lock.spec.checksum.parse().ok().map(Node::image_label);
         let workloads = lock.workloads.clone();
@@ -116,8 +117,8 @@ fn canary_time(facts: &Facts, upgrade: &Upgrade) -> Known<Span> {
     })
 }
 
-/// Takes a lock to soak again, if this node is a canary whose soak was cut short and `upgrade` needs
-/// one for the same image. Otherwise the node stops being the canary. `idle` asks this.
+/// Takes a lock to soak again, if this node is a canary whose soak was cut short and `upgrade`
+/// needs one for the same image. Otherwise the node stops being the canary. `idle` asks this.
 pub fn resume(facts: &Facts, upgrade: &Upgrade) -> Step {
     let record =
         records::kept_record(&facts.board).filter(|_| facts.follows_cluster() && !facts.is_down());

@@ -1,8 +1,8 @@
 //! Waiting: the node waits for its turn, and then takes its locks.
 //!
-//! These rules are asked before the node takes a lock, and again before every later action up to the
-//! arming. So of two nodes that both saw room for one, the later sees the other's lock. If a rule
-//! then makes the node wait, the node first releases its cordon and its locks.
+//! These rules are asked before the node takes a lock, and again before every later action up to
+//! the arming. So of two nodes that both saw room for one, the later sees the other's lock. If a
+//! rule then makes the node wait, the node first releases its cordon and its locks.
 //!
 //! The phase is finished once the node holds its locks and nothing stands in the way. `draining`
 //! is next.

@@ -44,8 +44,8 @@ impl Explanation {
 }
 
 /// Returns the failed lock that halts `upgrade`. Only the nodes read the catalog, so a failed lock
-/// counts once a node has shown that it still halts the present spec. That node is the lock's holder,
-/// or one that waits for the halt.
+/// counts once a node has shown that it still halts the present spec. That node is the lock's
+/// holder, or one that waits for the halt.
 pub fn halting_lock<'a>(
     upgrade: &Upgrade,
     census: &Census<'a>,
@@ -59,7 +59,8 @@ pub fn halting_lock<'a>(
         let holder = members
             .iter()
             .find(|one| one.peer.name == lock.spec.node_name);
-        // A control plane that is going back holds the `control-plane` lock, which then names no OSUpgrade.
+        // A control plane that is going back holds the `control-plane` lock, which then names no
+        // OSUpgrade.
         let is_updating = |one: &Member| one.lock.is_some_and(|it| !it.spec.upgrade_uid.is_empty());
         let holder = holder.filter(|one| !is_updating(one) || one.standing == Standing::Failed);
         is_of_this_attempt(lock)
@@ -104,7 +105,8 @@ pub fn explain_halt(lock: &Lock, members: &[Member]) -> Explanation {
         .filter(|one| one.standing == Standing::Failed);
     let holder = failed.find(|one| one.peer.name == *node);
     match holder.and_then(|one| Explanation::quoting(one, RolloutState::Stalled)) {
-        // A node that still runs the image says more than its lock: what happens next, or what to do.
+        // A node that still runs the image says more than its lock: what happens next, or what to
+        // do.
         Some(quote)
             if lock.is_still_down
                 && holder
@@ -126,9 +128,9 @@ pub fn explain_failure(members: &[Member]) -> Option<Explanation> {
     Explanation::quoting(failed?, RolloutState::Stalled)
 }
 
-/// Returns the node whose absence holds the rollout up. That is a node which has its turn and is not
-/// there, or any absent node if no other can go on. It stays the same node for as long as it can, so
-/// that its time runs out.
+/// Returns the node whose absence holds the rollout up. That is a node which has its turn and is
+/// not there, or any absent node if no other can go on. It stays the same node for as long as it
+/// can, so that its time runs out.
 pub fn absent_member<'a>(members: &'a [Member<'a>], last: &Summary) -> Option<&'a Member<'a>> {
     use Reason::{ControlPlaneNotReady, NodesNotReady, VersionSkew, WaitingForOtherNodes};
     let unfinished = || members.iter().filter(|one| !one.is_finished());

@@ -19,8 +19,8 @@ use crate::text;
 /// The CRD allows a condition's message to be this long.
 const MAX_MESSAGE: usize = 1024;
 
-/// Returns the status of `upgrade`. The leader, and the times of all that has not changed, are taken
-/// over from the `last` status.
+/// Returns the status of `upgrade`. The leader, and the times of all that has not changed, are
+/// taken over from the `last` status.
 pub fn of(upgrade: &Upgrade, census: &Census, last: &Summary) -> Summary {
     let members = members(upgrade, census);
     let halt = halting_lock(upgrade, census, &members);

@@ -28,8 +28,8 @@ pub enum Entry {
 }
 
 impl Folder {
-    /// Returns `boot.scr`, and all that the folder of `--files` holds. Fails if U-Boot would boot by
-    /// one of those files in place of the script.
+    /// Returns `boot.scr`, and all that the folder of `--files` holds. Fails if U-Boot would boot
+    /// by one of those files in place of the script.
     pub fn for_boot_partition(files: Option<&Path>) -> Result<Self> {
         let mut room = MAX_TOTAL_SIZE;
         let read = files.map(|path| Self::read(path, "", &mut room));

@@ -13,8 +13,8 @@ use super::arguments::DiskArguments;
 use crate::release::{ImageMetadata, ROOT_PART};
 use crate::uboot::partition;
 
-/// Each partition starts at a multiple of this. `boot.scr` relies on that, to find the blocks of the
-/// state partition.
+/// Each partition starts at a multiple of this. `boot.scr` relies on that, to find the blocks of
+/// the state partition.
 pub const MIB: u64 = 1 << 20;
 
 /// The label of the FAT partition, which holds `boot.scr`.
@@ -121,8 +121,8 @@ fn part_sizes(arguments: &DiskArguments, image: &ImageMetadata) -> Result<Vec<(S
     [root].into_iter().chain(others).map(size_of).collect()
 }
 
-/// Returns how many entries the GPT can have in front of the `firmware`. Fails if that is fewer than
-/// `needed`, or if two loaders overlap.
+/// Returns how many entries the GPT can have in front of the `firmware`. Fails if that is fewer
+/// than `needed`, or if two loaders overlap.
 fn table_entries(firmware: &[Firmware], sector_size: u64, needed: u64) -> Result<u64> {
     let table_start = 2 * sector_size;
     let table_end = (table_start + needed * ENTRY_SIZE).next_multiple_of(sector_size);

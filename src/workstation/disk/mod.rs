@@ -36,8 +36,8 @@ use crate::source::{Attempt, Location};
 use crate::uboot::format::Form;
 use crate::uboot::partition;
 
-/// Writes the disk, and returns a table of its partitions. The disk is written as a temporary draft,
-/// and gets its name only once it is complete.
+/// Writes the disk, and returns a table of its partitions. The disk is written as a temporary
+/// draft, and gets its name only once it is complete.
 pub fn run(arguments: DiskArguments, observer: Observer) -> Result<String> {
     catch_hangup()?;
     let output = &arguments.output;

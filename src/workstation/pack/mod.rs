@@ -202,8 +202,8 @@ fn require_authentic(mut opened: OpenedImage, source: &Location) -> Result<Opene
     Ok(opened)
 }
 
-/// Has the new `metadata` of an image that was packed before keep the `earlier` board, unless another
-/// is named, and keep a signature that is still valid.
+/// Has the new `metadata` of an image that was packed before keep the `earlier` board, unless
+/// another is named, and keep a signature that is still valid.
 fn carry_over(earlier: &ImageMetadata, metadata: &mut ImageMetadata) {
     metadata.compatible = metadata.compatible.take().or(earlier.compatible.clone());
     if metadata.statement() == earlier.statement() {

@@ -9,7 +9,8 @@ use std::ops::Deref;
 use crate::cluster::{Node, OWN_LABELS, Peer, Peers};
 use crate::release::{Kubernetes, Selector, Spec};
 
-/// A list has this many Ready workers of each class, so one is left if the reader leaves itself out.
+/// A list has this many Ready workers of each class, so one is left if the reader leaves itself
+/// out.
 const READY_LISTED: usize = 2;
 /// The most NotReady nodes that a rule names in its message.
 const NOT_READY_NAMED: usize = 5;

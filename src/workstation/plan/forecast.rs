@@ -27,7 +27,8 @@ pub fn forecast(mut cluster: Snapshot) -> Vec<NodeForecast> {
         // Once a worker has to wait in this turn, those that were last waiting for the same are not
         // asked. All are asked at the end, so that each has its final reason.
         let (mut waits, mut has_any_ended) = (Vec::new(), false);
-        // The nodes that have just come up are asked last, since they have an image to download first.
+        // The nodes that have just come up are asked last, since they have an image to download
+        // first.
         let others = (0..nodes.len()).filter(|at| !coming_up.contains(at));
         for at in others.chain(coming_up.iter().copied()) {
             let node = &mut nodes[at];

@@ -27,7 +27,8 @@ pub fn nodes(client: &Client) -> Result<Vec<Node>> {
 }
 
 /// Returns the pods that can affect the forecast, by the name of their node. Only the `selected`
-/// nodes have an entry. Each also keeps one of the site's pods as a sample, to show that it is a tester.
+/// nodes have an entry. Each also keeps one of the site's pods as a sample, to show that it is a
+/// tester.
 pub fn pods(
     client: &Client,
     selected: &[&Node],

@@ -115,7 +115,8 @@ impl SimulatedNode {
         }
     }
 
-    /// Labels the node if it is a tester. Real nodes all do that before the first of them has a turn.
+    /// Labels the node if it is a tester. Real nodes all do that before the first of them has a
+    /// turn.
     pub fn announce(&self, cluster: &mut Snapshot) {
         let mut pods = cluster.pods.get(&self.forecast.node).into_iter().flatten();
         let is_tester = self.is_unfinished && pods.any(is_of_the_site);
@@ -161,7 +162,8 @@ impl SimulatedNode {
     }
 
     /// Takes the actions of `pass` until the node waits, ends or goes down. A node that
-    /// `is_coming_up` also stops before it downloads its next image. Returns whether it has gone down.
+    /// `is_coming_up` also stops before it downloads its next image. Returns whether it has gone
+    /// down.
     fn take_actions(
         &mut self,
         pass: &mut Pass,

@@ -31,7 +31,8 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// Removes what only delays a rollout: a pause, the window, the labels of a probation, and the
-    /// locks of nodes that are being updated now. Failed locks stay, and so do the locks of nodes that are NotReady.
+    /// locks of nodes that are being updated now. Failed locks stay, and so do the locks of nodes
+    /// that are NotReady.
     pub(super) fn prepare(&mut self) {
         let mut spec = Spec::clone(&self.spec);
         (spec.paused, spec.window) = (false, None);
@@ -69,7 +70,8 @@ impl Snapshot {
                 Outcome::Verified(Some(image))
             }
             Action::Evict(going) => {
-                // On the way back to an earlier version, a dead pod may stay if it cannot be evicted.
+                // On the way back to an earlier version, a dead pod may stay if it cannot be
+                // evicted.
                 let spare = board
                     .boot
                     .running
@@ -158,8 +160,8 @@ impl Snapshot {
         })
     }
 
-    /// Returns the reports that a control plane reads to let the workers go first. The forecast asks
-    /// the workers before it, so each worker that could go now has a lock.
+    /// Returns the reports that a control plane reads to let the workers go first. The forecast
+    /// asks the workers before it, so each worker that could go now has a lock.
     fn statuses(&self) -> Vec<PeerStatus> {
         let report = |peer: Peer| PeerStatus {
             phase: Some(

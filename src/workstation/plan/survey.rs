@@ -32,7 +32,8 @@ pub struct Plan {
     pub target: Option<Version>,
     pub nodes: Vec<NodeForecast>,
     pub obstacles: Vec<Obstacle>,
-    /// The manifests that let the nodes read the objects of `waitFor`. It is empty if there are none.
+    /// The manifests that let the nodes read the objects of `waitFor`. It is empty if there are
+    /// none.
     pub rbac: String,
 }
 

@@ -1,4 +1,5 @@
-//! Scenarios that need a real kube-apiserver, or another program that `tests/run` fetches or builds.
+//! Scenarios that need a real kube-apiserver, or another program that `tests/run` fetches or
+//! builds.
 
 pub mod compatibility;
 pub mod kubeadm;

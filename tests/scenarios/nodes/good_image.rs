@@ -38,7 +38,8 @@ fn a_broken_deployment_an_unschedulable_pod_and_a_bad_release_do_not_halt_a_good
         site.until("the canary soaks", |view| {
             !view.in_phase("Soaking").is_empty()
         });
-        // By the next node's drain, a pod of this release has crashed on the canary again and again.
+        // By the next node's drain, a pod of this release has crashed on the canary again and
+        // again.
         let release = deployment("released", "sleep 1; exit 1", json!({}));
         let mut release: Value = serde_json::from_str(&release).unwrap();
         release["spec"]["strategy"] =

@@ -1,6 +1,6 @@
 //! Tests that a Mono Gateway which was set up with the released `state.env` keeps working. The
-//! environment of the QEMU board's U-Boot stands in for the gateway firmware's, which an update must
-//! never write.
+//! environment of the QEMU board's U-Boot stands in for the gateway firmware's, which an update
+//! must never write.
 
 use super::appliance::{Appliance, image};
 use crate::rig::bootloader::parse;

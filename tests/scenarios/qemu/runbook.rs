@@ -5,8 +5,8 @@ use super::serial::Serial;
 
 const ON_A: &str = "slot a  v1.34.0, good, running, boots next";
 
-/// Types the commands of the section with this `heading`, in its last block of them. That is the one
-/// for a board with the stored script.
+/// Types the commands of the section with this `heading`, in its last block of them. That is the
+/// one for a board with the stored script.
 fn follow(serial: &mut Serial, heading: &str) {
     type_in(serial, blocks_of(heading).last().unwrap());
 }

@@ -101,7 +101,8 @@ fn rigged(script: &str, faults: Faults) -> Variables {
     let mut text = script.replace("sleep 1; reset", "setenv ab_boot true");
     text +=
         "bootdelay=-2\nab_watchdog=true\nab_start=echo \"<${bootargs}>\"; setenv ab_rescue true\n";
-    // On a real board the boot that follows a fallback never returns, so the script would not go on.
+    // On a real board the boot that follows a fallback never returns, so the script would not go
+    // on.
     text = text.replace(
         "run ab_tally; run ab_guard;",
         "run ab_tally; run ab_rest\nab_rest=run ab_guard;",

@@ -1,4 +1,5 @@
-//! A real HAProxy in front of the apiserver, in TCP mode, as kubeadm recommends for a control plane.
+//! A real HAProxy in front of the apiserver, in TCP mode, as kubeadm recommends for a control
+//! plane.
 
 use std::fs;
 use std::net::TcpListener;

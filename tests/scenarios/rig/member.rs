@@ -33,8 +33,9 @@ pub struct Member {
     /// While this is set, the rig keeps `slotup run --watch` running, and reboots the board when
     /// slotup asks for that.
     pub is_on: AtomicBool,
-    /// If this is set, each slotup is killed after a random time, drawn from this generator. That is
-    /// mostly 16 ms to 4 s. One in five lives for 14 s, in which it can wait for its evicted pods.
+    /// If this is set, each slotup is killed after a random time, drawn from this generator. That
+    /// is mostly 16 ms to 4 s. One in five lives for 14 s, in which it can wait for its evicted
+    /// pods.
     pub killer: Mutex<Option<fastrand::Rng>>,
     slotup: Mutex<Option<Running>>,
     log: Mutex<String>,

@@ -49,8 +49,8 @@ pub fn is_serving(pod: &Value) -> bool {
 
 /// Takes each pod one step further: it is scheduled, started or, if it is being deleted, removed. A
 /// pod does not start if the name of its image contains `absent`. It keeps crashing if its image is
-/// `crashes`, or is `crashes-on-VERSION` and its node's kubelet has that version. The kubelet refuses
-/// a pod with the image `refused-on-VERSION` there.
+/// `crashes`, or is `crashes-on-VERSION` and its node's kubelet has that version. The kubelet
+/// refuses a pod with the image `refused-on-VERSION` there.
 pub fn advance(api: &Api) -> Option<()> {
     let pods = api.list("/api/v1/pods")?;
     let mut is_idle = true;

@@ -49,8 +49,8 @@ fn after_the_canary(applications: &[Value]) -> Fleet {
     fleet
 }
 
-/// Waits until `node-1` is back on its old image, and checks that no other node has rebooted. Returns
-/// the OSUpgrade's condition.
+/// Waits until `node-1` is back on its old image, and checks that no other node has rebooted.
+/// Returns the OSUpgrade's condition.
 #[track_caller]
 fn goes_back_alone(fleet: &Fleet) -> String {
     fleet.until("node-1 is back in service", |_| {

@@ -90,7 +90,8 @@ fn the_status_names_the_gates_that_could_not_run_and_the_others_run_without_kube
         "Ready/Finished: 1 of 1 nodes updated; these gates could not run on node-1: the pause pod",
     );
 
-    // The folder of static pods is found in its usual place, and a kubelet that cannot start one fails.
+    // The folder of static pods is found in its usual place, and a kubelet that cannot start one
+    // fails.
     member.board.write("etc/kubernetes/manifests/.keep", "");
     member
         .board

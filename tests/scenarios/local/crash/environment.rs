@@ -1,5 +1,5 @@
-//! What the bootloader does with the environment of a board in the crash tests. That is U-Boot's own
-//! environment with the stored script, or else a state partition.
+//! What the bootloader does with the environment of a board in the crash tests. That is U-Boot's
+//! own environment with the stored script, or else a state partition.
 
 use super::medium::{Operation, Part};
 pub use crate::rig::bootloader::Variables;

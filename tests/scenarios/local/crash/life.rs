@@ -123,8 +123,8 @@ pub const LIVES: [Life; 7] = [
 ];
 
 /// What tells one disk from another: the valid copies of its environment, its boot counter, and a
-/// hash of each partition of the slots. Copies with a wrong CRC all count as the same, because every
-/// reader ignores them.
+/// hash of each partition of the slots. Copies with a wrong CRC all count as the same, because
+/// every reader ignores them.
 type DiskKey = ([Option<(u8, Variables)>; 2], Option<Counter>, [u64; 4]);
 
 /// The board under test. A stored script prints the chosen slot in place of starting a kernel. The
@@ -340,7 +340,8 @@ impl Subject {
     }
 }
 
-/// Returns the part `boot` of the image with this `number`, which is empty if there is no such part.
+/// Returns the part `boot` of the image with this `number`, which is empty if there is no such
+/// part.
 fn boot_part(kind: Kind, number: usize) -> Vec<u8> {
     match kind {
         Kind::Stored => Vec::new(),

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use proc_macro2::{TokenStream, TokenTree};
 
-/// The segments of a path such as `boot::State`. A module is named by its path from the crate's root.
+/// The segments of a path such as `boot::State`. A module is named by its path from the crate's
+/// root.
 pub type Segments = Vec<String>;
 
 /// For each module, the modules that define the items which it uses.

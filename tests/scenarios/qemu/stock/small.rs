@@ -55,7 +55,8 @@ pub fn kernel(name: &str, bus: &str) -> Vec<u8> {
     words.into_iter().flat_map(u32::to_le_bytes).collect()
 }
 
-/// Makes the ext4 file system `name` in `files`, which holds these `contents`, and returns its path.
+/// Makes the ext4 file system `name` in `files`, which holds these `contents`, and returns its
+/// path.
 pub fn ext4(files: &Board, name: &str, contents: &[(&str, &[u8])]) -> String {
     files.write(&format!("{name}.tree/empty"), "");
     for (path, bytes) in contents {
@@ -74,8 +75,8 @@ pub fn pack(files: &Board, root: &str, more: &[&str]) {
     files.slotup(&[&arguments, more].concat()).ok();
 }
 
-/// Returns a disk whose slots hold the kernels `a` and `b` for this `bus`. Its FAT partition has this
-/// `board_env`, and `slotup disk` gets `more` arguments.
+/// Returns a disk whose slots hold the kernels `a` and `b` for this `bus`. Its FAT partition has
+/// this `board_env`, and `slotup disk` gets `more` arguments.
 pub fn small_disk(bus: &str, board_env: &str, more: &[&str]) -> FactoryDisk {
     let files = Board::new();
     let [a, _] = ["a", "b"].map(|name| ext4(&files, name, &[("boot/Image", &kernel(name, bus))]));

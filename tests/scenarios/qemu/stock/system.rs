@@ -54,9 +54,9 @@ impl Vendor {
             .insert(format!("/{name}"), bytes.into());
     }
 
-    /// Builds and publishes an image, with deltas from the versions in `bases`, and returns its catalog
-    /// entry. The shell `command` can change the trees `boot` and `root`. The image's two parts stay
-    /// in the folder that is named for the version.
+    /// Builds and publishes an image, with deltas from the versions in `bases`, and returns its
+    /// catalog entry. The shell `command` can change the trees `boot` and `root`. The image's two
+    /// parts stay in the folder that is named for the version.
     pub fn publish(&self, version: &str, bases: &[&str], command: &str) -> Value {
         let files = &self.files;
         let config = json!({"from": self.url("upgrade"), "health": {"minUptime": "0s"}});
