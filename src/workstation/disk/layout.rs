@@ -4,6 +4,7 @@
 //! table | firmware | boot | ab-state | rootfs.a | rootfs.b | NAME.a | NAME.b | ... | data
 //! ```
 
+use std::fs::File;
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -36,6 +37,7 @@ const USUAL_ENTRIES: u64 = 128;
 /// A loader, and the bytes of the disk that it takes.
 pub struct Firmware {
     pub name: String,
+    pub file: File,
     pub range: Range<u64>,
 }
 
@@ -127,7 +129,7 @@ fn table_entries(firmware: &[Firmware], sector_size: u64, needed: u64) -> Result
     let table_start = 2 * sector_size;
     let table_end = (table_start + needed * ENTRY_SIZE).next_multiple_of(sector_size);
     let mut entries = USUAL_ENTRIES;
-    for (number, Firmware { name, range }) in firmware.iter().enumerate() {
+    for (number, Firmware { name, range, .. }) in firmware.iter().enumerate() {
         ensure!(
             range.start >= table_end,
             "{name} at byte {} overlaps the partition table, which ends at byte {table_end}",

@@ -57,8 +57,8 @@ pub fn run(arguments: DiskArguments, observer: Observer) -> Result<String> {
     let write_all_but_slots = || {
         disk.set_len(layout.size())?;
         table::write(disk, &layout, metadata.digest)?;
-        for (file, offset) in &firmware {
-            copy(file, disk, *offset)?;
+        for loader in &firmware {
+            copy(&loader.file, disk, loader.range.start)?;
         }
         let volume = temporary_beside(output)?.into_file();
         fat::write(&volume, fat::size_for(&files), layout.sector_size, &files)?;
@@ -74,12 +74,12 @@ pub fn run(arguments: DiskArguments, observer: Observer) -> Result<String> {
     Ok(describe(&layout))
 }
 
-/// Reads and checks all input but the image's bytes. Returns the files for the FAT partition, each
-/// loader with its offset, and the layout.
+/// Reads and checks all input but the image's bytes. Returns the files for the FAT partition, the
+/// loaders, and the layout.
 fn plan(
     arguments: &DiskArguments,
     image: &ImageMetadata,
-) -> Result<(Folder, Vec<(File, u64)>, Layout)> {
+) -> Result<(Folder, Vec<Firmware>, Layout)> {
     let loaders = arguments.firmware.iter().map(|(path, _)| path.clone());
     let inputs: Vec<PathBuf> = loaders.chain([arguments.image.clone()]).collect();
     check_is_not_among(&inputs, &arguments.output)?;
@@ -89,21 +89,23 @@ fn plan(
     }
     let files = Folder::for_boot_partition(arguments.files.as_deref()).context("--files")?;
 
-    let (mut opened, mut firmware) = (Vec::new(), Vec::new());
-    for (path, offset) in &arguments.firmware {
-        let name = path.display().to_string();
-        let metadata = fs::metadata(path).with_context(|| format!("cannot read {name}"))?;
-        ensure!(
-            metadata.is_file() && metadata.len() > 0,
-            "the loader {name} is empty, or is not a plain file"
-        );
-        let file = File::open(path).with_context(|| format!("cannot read {name}"))?;
-        let range = *offset..offset + metadata.len();
-        opened.push((file, *offset));
-        firmware.push(Firmware { name, range });
-    }
+    let open = |(path, offset): &(PathBuf, u64)| open_loader(path, *offset);
+    let firmware = arguments.firmware.iter().map(open);
+    let firmware = firmware.collect::<Result<Vec<_>>>()?;
     let layout = Layout::new(arguments, image, &firmware, fat::size_for(&files))?;
-    Ok((files, opened, layout))
+    Ok((files, firmware, layout))
+}
+
+fn open_loader(path: &Path, offset: u64) -> Result<Firmware> {
+    let name = path.display().to_string();
+    let metadata = fs::metadata(path).with_context(|| format!("cannot read {name}"))?;
+    ensure!(
+        metadata.is_file() && metadata.len() > 0,
+        "the loader {name} is empty, or is not a plain file"
+    );
+    let file = File::open(path).with_context(|| format!("cannot read {name}"))?;
+    let range = offset..offset + metadata.len();
+    Ok(Firmware { name, file, range })
 }
 
 /// Fails if `output` lies in `folder`. It could replace one of the files, and the next disk would
