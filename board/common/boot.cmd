@@ -161,14 +161,15 @@ setenv ab_is_valid '
 	itest.l *${ab_mem}4000 -eq *${ab_mem}0000 && itest.b *${ab_mem}4004 -eq *${ab_mem}0004 && itest.l *${ab_mem}4004 -eq *${ab_mem}4008'
 
 # ab_save writes the boot counter and reads it back. It fails if there is no valid state.
-setenv ab_save '
+setenv ab_save 'test ${ab_was_read} = 1 && run ab_write_counter'
+setenv ab_write_counter '
 	mw.b ${ab_mem}0005 ${slot}
 	mw.b ${ab_mem}0006 ${upgrade_available}
 	mw.b ${ab_mem}0007 ${bootcount}
 	mw.b ${ab_mem}4000 0 1000
 	cp.b ${ab_mem}0000 ${ab_mem}4000 8
 	cp.b ${ab_mem}0004 ${ab_mem}4008 4
-	if test ${ab_was_read} = 1 && ${devtype} dev ${devnum} && ${devtype} write ${ab_mem}4000 ${ab_state}00 1; then
+	if ${devtype} dev ${devnum} && ${devtype} write ${ab_mem}4000 ${ab_state}00 1; then
 		mw.b ${ab_mem}4000 ff 10
 		${devtype} read ${ab_mem}4000 ${ab_state}00 1 && run ab_is_valid && itest.l *${ab_mem}4004 -eq *${ab_mem}0004
 	else
@@ -211,8 +212,10 @@ setenv ab_places 0000000 000000 00000 0000
 run ab_strip
 setenv ab_mem ${ab_high}
 
+# ab_mem is wrong if this U-Boot lacks `itest`, or loads kernels above 4 GiB. The script then touches
+# neither that memory nor the state.
 setenv ab_was_read 0
-if ${devtype} dev ${devnum} && part start ${ab_disk} ab-state ab_number; then
+if itest ${kernel_addr_r} -le ffffffff && ${devtype} dev ${devnum} && part start ${ab_disk} ab-state ab_number; then
 	setenv ab_places 0000000 000000 00000 0000 000 00
 	run ab_strip
 	setenv ab_state ${ab_high}
@@ -224,11 +227,11 @@ if test ${ab_was_read} = 0; then
 fi
 if test "${slot}" != b; then setenv slot a; fi
 if itest 0${bootlimit} -eq 0; then setenv bootlimit 3; fi
-if itest 0${upgrade_available} -eq 0; then
+if itest 0${upgrade_available} -ne 0; then
+	setenv upgrade_available 1
+else
 	setenv upgrade_available 0
 	setenv bootcount 0
-else
-	setenv upgrade_available 1
 fi
 if test ${ab_was_read} = 1; then run ab_read_counter; fi
 

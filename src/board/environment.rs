@@ -1,6 +1,6 @@
 //! Finds the environment that holds a board's A/B state.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
@@ -10,7 +10,7 @@ use crate::config::Config;
 use crate::fault::{Because, Reason, fail};
 use crate::host::Host;
 use crate::slot::{Layout, Slot};
-use crate::uboot::{Store, partition};
+use crate::uboot::{Store, partition, search};
 
 /// Returns the path of the file that says where the environment is stored.
 pub fn fw_env_config(host: &Host, config: &Config) -> PathBuf {
@@ -29,34 +29,45 @@ pub fn open_environment(host: &Host, config: &Config, layout: &Layout) -> Result
         // The state partition is found through the slots, so their fault is the real cause.
         layout.device(Slot::A)?;
     }
-    let state = layout.beside(Slot::A, partition::LABEL);
-    let state = state.map(|device| Store::in_partition(&device, host));
     // An image may have a fw_env.config for U-Boot's own environment, which boot.scr does not read.
     // And a partition of this label may also hold an environment that a stored script reads.
-    let is_valid = |store: &Store| store.validity().iter().any(|(_, is_valid)| *is_valid);
-    let is_in_use = |state: &Result<Store>| is_from_boot_scr || state.as_ref().is_ok_and(is_valid);
-    if !state.as_ref().is_some_and(is_in_use) {
-        if path.exists() {
-            return checked(Store::open(&path, host)?);
-        }
+    let is_valid = |store: Store| store.validity().iter().any(|(_, is_valid)| *is_valid);
+    let is_in_use =
+        |device: &Path| is_from_boot_scr || Store::in_partition(device, host).is_ok_and(is_valid);
+    let labelled = layout.beside(Slot::A, partition::LABEL);
+    match labelled {
+        Some(device) if is_in_use(&device) => open_state_partition(&device, host, config),
         // A rescue system has no fw_env.config of the board's, so there the disk is searched.
-        let disk = layout
-            .disk()
-            .filter(|_| matches!(layout.running(), Ok(None)));
-        if let Some(found) = disk.and_then(|disk| Store::discover(&disk, host)) {
-            return checked(found);
+        _ if path.exists() || !matches!(layout.running(), Ok(None)) => {
+            checked(Store::open(&path, host)?)
+        }
+        _ => {
+            let mut places = layout.disk().into_iter().chain(labelled.clone());
+            if let Some(found) = places.find_map(|place| Store::discover(&place, host)) {
+                return checked(found);
+            }
+            match labelled.filter(|device| has_lost_its_state(device, layout)) {
+                Some(device) => open_state_partition(&device, host, config),
+                None => checked(Store::open(&path, host)?),
+            }
         }
     }
-    let Some(state) = state else {
-        return checked(Store::open(&path, host)?);
-    };
+}
+
+/// Whether `device`, which has no valid A/B state, is the state partition of a disk with
+/// `boot.scr`. Otherwise `slotup env init` must not write to it.
+fn has_lost_its_state(device: &Path, layout: &Layout) -> bool {
+    layout.beside(Slot::A, partition::SCRIPT_LABEL).is_some() && search(device).is_empty()
+}
+
+fn open_state_partition(device: &Path, host: &Host, config: &Config) -> Result<Store> {
     if config.env.slot_variable != "slot" {
         fail!(
             InvalidConfig,
             "boot.scr reads only the variable `slot`; remove env.slotVariable from the configuration"
         );
     }
-    checked(state.because(Reason::EnvironmentUnusable)?)
+    checked(Store::in_partition(device, host).because(Reason::EnvironmentUnusable)?)
 }
 
 fn checked(store: Store) -> Result<Store> {

@@ -61,8 +61,9 @@ fn stored_script(board: &Board, env: &Env, evidence: Evidence, notes: &mut Notes
     const STORE_A_RECORD: &str = "store a slot record with `slotup hold on; slotup hold off`, \
                                   reboot, and run `slotup doctor` again. If this stays, correct \
                                   fw_env.config by what `env info` says at U-Boot's prompt";
-    const TRY_IT: &str = "on a board that you can reach, run `slotup install FILE --version 0.0.1 \
-                          --reboot` with a FILE of random bytes, and see that the board comes back";
+    const GET_EVIDENCE: &str = "store the current boot script with `slotup env import \
+                                /etc/slotup/uboot.env`, and reboot. If the board has to keep its \
+                                script, run `slotup doctor` during the trial of its next update";
     let is_trial = board
         .store
         .read()
@@ -88,14 +89,14 @@ fn stored_script(board: &Board, env: &Env, evidence: Evidence, notes: &mut Notes
         ),
         None => notes.warn(
             "nothing in this boot shows that U-Boot reads this environment",
-            TRY_IT,
+            GET_EVIDENCE,
         ),
     }
     match evidence.script >= Some(script::FIRST_THAT_COUNTS) {
         true => notes.fine("the script that has started this kernel counts boots by itself"),
         false => notes.warn(
             "nothing in this boot shows that U-Boot counts boots",
-            TRY_IT,
+            GET_EVIDENCE,
         ),
     }
 }

@@ -8,6 +8,7 @@ use super::notes::Notes;
 use crate::board::Board;
 use crate::cluster::{Node, try_permissions};
 use crate::fault::Reason;
+use crate::health::next_update::check_data_is_mounted;
 use crate::kubeadm::{ETCD_FOLDER, KUBELET_FOLDER};
 use crate::release::Spec;
 use crate::source::Location;
@@ -19,6 +20,8 @@ const STATE_FOLDERS: [&str; 3] = [KUBELET_FOLDER, ETCD_FOLDER, "/var/lib/contain
 
 /// Checks that the node's credentials and state are kept outside the slots, and not only in memory.
 pub fn node_data(board: &Board, notes: &mut Notes) {
+    let fix = "mend that, and run `slotup-data /data`";
+    notes.require(check_data_is_mounted(board), fix);
     let mut paths = board.clients.apiserver().credential_files();
     paths.extend(STATE_FOLDERS.map(|path| board.host.path(path)));
     paths.retain(|path| path.exists());
@@ -58,8 +61,18 @@ fn document(board: &Board, from: &str, notes: &mut Notes) {
         Ok(location)
     };
     let fix = "correct `from` in /etc/slotup/config.yaml, or the document that it names";
-    if let Some(location) = notes.require(read(), fix) {
-        notes.fine(format!("the board follows {location}, and no cluster"));
+    let Some(location) = notes.require(read(), fix) else {
+        return;
+    };
+    match board.clients.apiserver().has_kubeconfig() {
+        false => notes.fine(format!("the board follows {location}, and no cluster")),
+        true => notes.warn(
+            format!(
+                "the board has a kubeconfig, but follows {location}, so it reboots with no lock \
+                 and no drain"
+            ),
+            "remove `from` from /etc/slotup/config.yaml, unless this is the cluster's only node",
+        ),
     }
 }
 

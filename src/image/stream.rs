@@ -142,9 +142,9 @@ impl Stream {
             stream.early_error = stream.chunks.next(tick).err();
             stream.size = SizeHint::Exactly(first.len() as u64);
         }
-        if !skips_content_check {
+        if declared.is_none() {
             stream.parts = Parts::of_image(&first);
-            stream.skips_content_check = !stream.parts.is_empty();
+            stream.skips_content_check |= !stream.parts.is_empty();
         }
         stream.filesystem = Filesystem::of(&first).filter(|_| !skips_content_check);
         stream.first = Some(first);
@@ -229,9 +229,6 @@ impl Stream {
     /// Checks that the raw image begins with the table of parts that its header has declared. That
     /// table decides which partitions are written, and no checksum covers the header.
     pub fn check_table_of_parts(&mut self, observer: Observer) -> Result<()> {
-        if self.parts.is_empty() {
-            return Ok(());
-        }
         let found = self.peek(observer)?.map(Parts::of_image);
         if found.is_some_and(|found| found != self.parts) {
             fail!(

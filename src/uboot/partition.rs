@@ -7,6 +7,9 @@ use super::fw_config::CopyLocation;
 /// The label of the partition that holds the A/B state and the boot counter.
 pub const LABEL: &str = "ab-state";
 
+/// The label of the FAT partition that holds `boot.scr`.
+pub const SCRIPT_LABEL: &str = "boot";
+
 /// The size of one copy of the A/B state, in bytes.
 pub const COPY_SIZE: usize = 0x2000;
 

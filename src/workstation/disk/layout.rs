@@ -19,7 +19,7 @@ use crate::uboot::partition;
 pub const MIB: u64 = 1 << 20;
 
 /// The label of the FAT partition, which holds `boot.scr`.
-pub const BOOT: &str = "boot";
+pub const BOOT: &str = partition::SCRIPT_LABEL;
 
 /// No partition starts before this offset, which leaves room for the loader of most boards.
 const LEAST_START: u64 = 16 * MIB;

@@ -12,8 +12,8 @@ use crate::release::ROOT_PART;
 use crate::workstation::unpack::{unpack, write_sparse};
 
 /// Writes each part of the packed `image` to its partition. Fails if the image is not what its
-/// header says, or if the board could not boot it. `has_own_loading` says whether the board has a
-/// command of its own to load a kernel.
+/// header says, or if U-Boot or Linux could not read its file systems. `has_own_loading` says
+/// whether the board has a command of its own to load a kernel.
 pub fn write(
     disk: &File,
     layout: &Layout,

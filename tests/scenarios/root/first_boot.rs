@@ -51,17 +51,24 @@ impl NewBoard {
         Self { disk, board }
     }
 
-    /// Runs slotup-data, which finds the board's own programs first.
     fn prepare(&self) -> Outcome {
+        self.slotup_data(&[])
+    }
+
+    /// Runs slotup-data, which finds the board's own programs first.
+    fn slotup_data(&self, arguments: &[&str]) -> Outcome {
         let path = format!(
             "{}:{}",
             self.board.path("bin"),
             std::env::var("PATH").unwrap()
         );
-        let mut command = Command::new(SCRIPT);
+        // A mount ends with the namespace.
+        let mut command = Command::new("unshare");
         command
+            .args(["--mount", SCRIPT])
+            .args(arguments)
             .env("PATH", path)
-            .env("CMDLINE", self.board.path("proc/cmdline"));
+            .env("SLOTUP_ROOT", self.board.path(""));
         Running::start(&mut command).finish()
     }
 
@@ -135,6 +142,58 @@ fn a_partition_that_holds_anything_is_left_alone() {
     tool("mkfs.vfat", &[&new.disk.partition(7)]);
     new.prepare().ok();
     assert!(tool("blkid", &["--probe", &new.disk.partition(7)]).contains("vfat"));
+}
+
+#[test]
+#[ignore = "needs root for loop devices"]
+fn a_damaged_file_system_is_formatted_only_on_request_even_if_a_copy_of_the_state_is_lost() {
+    for block in [0x40, 0x80] {
+        let new = NewBoard::new(512);
+        new.prepare().ok();
+        let poke = "printf x | dd of=$0 bs=1 seek=$1 conv=fsync";
+        for (number, offset) in [(2, block * 512 + 9), (7, 1080)] {
+            let partition = new.disk.partition(number);
+            tool("sh", &["-c", poke, &partition, &offset.to_string()]);
+        }
+        let digest = || tool("cksum", &[&new.disk.partition(7)]);
+        let (before, folder) = (digest(), new.board.path("etc"));
+        let advice = "slotup env set slotup_data=unfinished";
+        new.slotup_data(&[&folder]).exits(1, advice);
+        assert_eq!(digest(), before);
+
+        tool("wipefs", &["--all", &new.disk.partition(7)]);
+        let advice = Vec::from_iter(advice.split(' ').skip(1));
+        new.board.slotup(&advice).ok();
+        new.slotup_data(&[&folder]).ok();
+        new.assert_is_prepared();
+    }
+}
+
+#[test]
+#[ignore = "needs root for loop devices"]
+fn an_image_passes_its_trial_only_if_it_has_mounted_its_data() {
+    let on_trial = || {
+        let new = NewBoard::new(512);
+        let image = Image::new("v1.32.1").with_boot_part(&[5; 512]);
+        new.board.install(&image).ok();
+        let uuid = tool("partx", &["-gro", "UUID", "--nr", "4", &new.disk.0]);
+        let cmdline = format!("root=PARTUUID={uuid} slotup.slot=b slotup.read=1 slotup.boots=1");
+        new.board.start_with(&cmdline);
+        new.board
+            .write("etc/slotup/config.yaml", "health: {timeout: 0s}");
+        fs::create_dir_all(new.board.path("run")).unwrap();
+        new
+    };
+    let new = on_trial();
+    new.slotup_data(&[&new.board.path("etc")]).ok();
+    new.board.slotup(&["run"]).exits(0, "confirmed v1.32.1");
+
+    let (new, cause) = (on_trial(), "lacks the folder");
+    new.slotup_data(&[&new.board.path("absent")])
+        .exits(1, cause);
+    let report = String::from_utf8(new.board.slotup(&["doctor"]).stdout).unwrap();
+    assert!(report.contains("FAIL node data   slotup-data has not mounted"));
+    new.board.slotup(&["run"]).exits(1, cause);
 }
 
 #[test]

@@ -181,13 +181,19 @@ fn a_board_whose_partitions_do_not_suit_the_image_refuses_it_before_it_writes() 
 
 #[test]
 fn a_header_that_lists_other_parts_than_the_image_writes_nothing() {
-    let board = board();
-    TwoParts::new("v1.32.1").pack(&board, &[]);
-    let mut packed = board.read("v1.32.1");
-    let at = packed.windows(7).position(|it| it == b"1200007").unwrap();
-    packed[at + 6] = b'9';
-    for source in [board.write("forged", &packed), Server::of(packed).url("/")] {
-        board.untouched_by(|| board.slotup(&["install", &source]).exits(1, "other parts"));
+    for (board, old, new) in [
+        (board(), b"1200007", b"1200009"),
+        (Board::new(), b"parts=b", b"qarts=b"),
+    ] {
+        let mut image = TwoParts::new("v1.32.1");
+        image.root = Image::sized("v1.32.1", 4096);
+        image.pack(&board, &[]);
+        let mut packed = board.read("v1.32.1");
+        let at = packed.windows(7).position(|it| it == old).unwrap();
+        packed[at..at + 7].copy_from_slice(new);
+        for source in [board.write("forged", &packed), Server::of(packed).url("/")] {
+            board.untouched_by(|| board.slotup(&["install", &source]).exits(1, "other parts"));
+        }
     }
 }
 

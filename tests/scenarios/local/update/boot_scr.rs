@@ -148,10 +148,47 @@ fn from_in_the_configuration_lets_run_follow_a_document_with_no_cluster() {
 #[test]
 fn an_image_that_would_hear_of_no_further_update_fails_its_trial() {
     let gone = Server::new(|_, reply| reply.whole(404, b""));
-    for from in [json!(null), json!(gone.url("/"))] {
+    for from in [json!(null), json!(gone.url("/")), json!("/absent/upgrade")] {
         let board = following();
         board.configure(json!({"from": from}));
         board.slotup(&["run"]).exits(1, "next update would fail");
         assert_eq!(board.boot(), "a");
     }
+}
+
+#[test]
+fn doctor_warns_of_a_from_that_takes_a_node_out_of_its_clusters_rollouts() {
+    let board = following();
+    board.write("etc/kubernetes/kubelet.conf", "");
+    let report = String::from_utf8(board.slotup(&["doctor"]).stdout).unwrap();
+    assert!(report.contains("with no lock and no drain"), "{report}");
+}
+
+/// A Mono Gateway that was set up with `state.env` has a partition `ab-state` too.
+#[test]
+fn a_partition_of_the_states_label_that_a_stored_script_reads_is_never_taken_for_it() {
+    let board = Board::new();
+    board.make_environment("slot=a\nbootcmd=x\naltbootcmd=y\n", 0x2000, 2);
+    let copy = &board.read("env")[..0x2000];
+    let partition = [copy, &[0; 0x7e000], copy].concat();
+    board.write("ab-state", &partition);
+    std::fs::remove_file(board.path("etc/fw_env.config")).unwrap();
+    board
+        .slotup(&["env", "init"])
+        .exits(2, "no state partition");
+    board.slotup(&["status"]).exits(2, "fw_env.config");
+
+    // A rescue system finds that environment, and makes no other even if a copy is lost.
+    board.start_with("console=ttyS0");
+    assert_eq!(board.slotup(&["env", "get", "altbootcmd"]).ok().text(), "y");
+    board.overwrite("ab-state", 0x80000, &[0; 4]);
+    let damaged = board.read("ab-state");
+    board.write("boot", "");
+    board
+        .slotup(&["env", "init"])
+        .exits(2, "no state partition");
+    assert!(board.read("ab-state") == damaged);
+
+    board.write("ab-state", [0; state_partition::SIZE]);
+    board.slotup(&["env", "init"]).exits(0, "slot a boots next");
 }

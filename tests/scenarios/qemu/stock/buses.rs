@@ -86,12 +86,10 @@ fn with_blocks_of_4_kib_under_the_bootstd_of_debian_13() {
 }
 
 /// The three commands are renamed in a copy of U-Boot, so that the script could not call them.
-#[test]
-#[ignore = "needs Debian's U-Boot"]
-fn without_setexpr_crc32_and_env_export() {
-    let mut disk = armed_disk("virtio");
+/// Gives the `disk` a U-Boot in which the commands with these `names` have other names.
+fn remove_commands(disk: &mut FactoryDisk, names: &[&str]) {
     let mut firmware = std::fs::read(u_boot("qemu_arm64")).unwrap();
-    for name in ["setexpr\0", "crc32\0", "export\0"] {
+    for name in names.iter().map(|name| format!("{name}\0")) {
         for at in 0..firmware.len() {
             if firmware[at..].starts_with(name.as_bytes()) {
                 firmware[at] = b'_';
@@ -99,6 +97,32 @@ fn without_setexpr_crc32_and_env_export() {
         }
     }
     disk.u_boot = Some(disk.files.write("u-boot.bin", firmware));
+}
+
+#[test]
+#[ignore = "needs Debian's U-Boot"]
+fn a_u_boot_that_lacks_a_needed_command_boots_slot_a_and_says_that_it_has_not_read_the_state() {
+    for names in [&["itest"][..], &["cp", "mw"], &["import"]] {
+        let mut disk = small_disk("virtio", SHOW_ARGUMENTS, &[]);
+        remove_commands(&mut disk, names);
+        let mut serial = disk.power_on("virtio", &[]);
+        serial.skip_countdown();
+        let console = serial.expect("kernel a\n");
+        assert!(console.contains("there is no valid A/B state"), "{console}");
+        // Without `env import`, board.env cannot make the script show the arguments.
+        let evidence = "slotup.trial=0 slotup.script=3 slotup.read=0 slotup.boots=0";
+        assert!(
+            console.contains(evidence) || names == ["import"],
+            "{console}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs Debian's U-Boot"]
+fn without_setexpr_crc32_and_env_export() {
+    let mut disk = armed_disk("virtio");
+    remove_commands(&mut disk, &["setexpr", "crc32", "export"]);
     let mut serial = disk.power_on("virtio", &[]);
     serial.stop_autoboot();
     for command in ["setexpr x 1", "crc32 0 1", "env export -t 41000000"] {

@@ -56,8 +56,21 @@ fn provision_spares_the_firmware_and_its_bootcmd_runs_the_common_script() {
     ];
     files.slotup(&usual).ok();
     provision("usual.img").exits(1, "no room for the firmware");
+    files.write("short.img", &files.read("factory.img")[..50 << 20]);
+    provision("short.img").exits(1, "cut short");
+    files.write("page", "404 Not Found");
+    provision("page").exits(1, "does not hold a disk");
+    let wrapper = files.read("bin/slotup");
+    files.write("bin/slotup", "#!/bin/sh\nexit 126");
+    provision("factory.img").exits(1, "cannot run slotup");
+    files.write("bin/slotup", wrapper);
     assert!(files.read("disk.img").starts_with(&emmc));
-    provision("factory.img").ok();
+
+    // A blank environment does not keep bootcmd from the other one.
+    files.overwrite("disk.img", 0x300000, &[0; 0x2000]);
+    provision("factory.img").exits(1, "run `saveenv`");
+    assert!(files.text("nor").contains("boot.scr"));
+    files.overwrite("disk.img", 0x300000, &files.read("env"));
     provision("").ok();
 
     let after = files.read("disk.img");
