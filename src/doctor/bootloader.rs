@@ -2,7 +2,7 @@
 
 use super::notes::Notes;
 use crate::board::Board;
-use crate::boot::{Evidence, Situation, script};
+use crate::boot::{Evidence, Situation, mistyped, script};
 use crate::uboot::Env;
 
 const WATCH_THE_BOOT: &str = "reboot, and read the lines before `slotup:` on the serial console";
@@ -17,6 +17,7 @@ pub fn check(board: &Board, notes: &mut Notes) {
     };
     if board.store.is_in_state_partition() {
         boot_scr(evidence, notes);
+        own_arguments(&board.host.cmdline(), notes);
     } else if evidence.is_from_boot_scr() {
         notes.fail(
             "boot.scr has started this kernel, and it does not read the environment that slotup uses",
@@ -54,6 +55,19 @@ fn boot_scr(evidence: Evidence, notes: &mut Notes) {
             &format!("check that the medium is not write-protected; {WATCH_THE_BOOT}"),
         ),
         _ => notes.fine("boot.scr has read the A/B state, and has counted this boot"),
+    }
+}
+
+/// Checks `ab_args`, which comes last on the command line. No other check sees `boot.env`, because
+/// that file lies inside a file system.
+fn own_arguments(cmdline: &str, notes: &mut Notes) {
+    let last = cmdline.split_once("slotup.watchdog=");
+    let arguments = last.and_then(|(_, rest)| rest.split_once(' '));
+    if arguments.is_some_and(|(_, it)| mistyped::check_typed_value("", it.as_bytes()).is_err()) {
+        notes.warn(
+            "ab_args is in quotes or holds pasted characters, so Linux has misread it",
+            "retype it in the image's boot.env, without quotes around the value",
+        );
     }
 }
 

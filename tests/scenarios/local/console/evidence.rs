@@ -20,6 +20,18 @@ fn a_disk_with_boot_scr_passes_only_if_the_script_has_read_the_state_and_counted
         ("slotup.read=1 slotup.boots=1", "ok"),
         ("slotup.read=1 slotup.boots=0", "FAIL"),
         ("slotup.read=0 slotup.boots=0", "FAIL"),
+        (
+            "slotup.read=1 slotup.boots=1 slotup.watchdog=0 a=\"b c\"",
+            "ok",
+        ),
+        (
+            "slotup.read=1 slotup.boots=1 slotup.watchdog=0 \"a b\"",
+            "ok warn",
+        ),
+        (
+            "slotup.read=1 slotup.boots=1 slotup.watchdog=0 a\u{a0}b",
+            "ok warn",
+        ),
         // Something else has started the kernel, such as an extlinux.conf or a stored script.
         ("", "FAIL"),
         ("slotup.script=3 slotup.read=1", "FAIL"),
