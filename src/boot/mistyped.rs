@@ -42,6 +42,16 @@ pub fn check_boot_values(file: &EnvText, env: &Env) -> Result<()> {
     Ok(())
 }
 
+/// Parses a file that `boot.scr` imports, and checks each of its values.
+#[cfg(feature = "workstation")]
+pub fn parse_checked(text: &[u8]) -> Result<EnvText> {
+    let file = EnvText::parse(text)?;
+    for (name, value) in &file.assignments {
+        check_typed_value(name, value)?;
+    }
+    Ok(file)
+}
+
 /// Fails if `value` has pasted characters, or is in quotes.
 pub fn check_typed_value(name: &str, value: &[u8]) -> Result<()> {
     check_not_pasted(name, value)?;

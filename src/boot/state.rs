@@ -221,7 +221,9 @@ impl State {
             Situation::Trial if self.has_reverted() => {
                 format!("went back from slot {spare} to slot {running}")
             }
-            Situation::Trial => format!("slot {running} is on trial until `confirm` or `rollback`"),
+            Situation::Trial => {
+                format!("slot {running} is on trial until it is confirmed or rolled back")
+            }
             Situation::FellBack => format!("fell back from slot {spare} to slot {running}"),
             Situation::Unconfirmed => {
                 format!("slot {running} runs but is not good; use `rollback` or `confirm --force`")

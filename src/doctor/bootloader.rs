@@ -58,8 +58,8 @@ fn boot_scr(evidence: Evidence, notes: &mut Notes) {
     }
 }
 
-/// Checks `ab_args`, which comes last on the command line. No other check sees `boot.env`, because
-/// that file lies inside a file system.
+/// Checks `ab_args`, which comes last on the command line. Only `slotup disk` reads the `boot.env`
+/// of an image, so no other check sees that of an update.
 fn own_arguments(cmdline: &str, notes: &mut Notes) {
     let last = cmdline.split_once("slotup.watchdog=");
     let arguments = last.and_then(|(_, rest)| rest.split_once(' '));

@@ -112,7 +112,8 @@ fn receive(
 ) -> Result<(ImageHashes, Option<Digest>)> {
     let mut hashes = ImageHashes::default();
     loop {
-        let declared = expected.size.map(|size| hashes.size as f64 / size as f64);
+        let size = expected.size.or(stream.declared_size);
+        let declared = size.map(|size| hashes.size as f64 / size as f64);
         let progress = Progress::writing(hashes.size, declared.or(stream.fraction()));
         let mut chunk = match stream.next(|| observer(progress)) {
             Ok(Some(chunk)) => chunk,

@@ -38,6 +38,8 @@ pub struct Stream {
     /// The error that has cut the first chunk short, until it is reported.
     early_error: Option<anyhow::Error>,
     pub(super) size: SizeHint,
+    /// The size of the raw image, if the header of a packed image gives it.
+    pub(super) declared_size: Option<u64>,
     compression: Option<Compression>,
     /// Whether the image is accepted whatever it holds. That is so with `--raw`, and for an image
     /// that `pack` has made, and so has checked already.
@@ -58,6 +60,7 @@ impl Stream {
     /// wrong are fetched from the packed image.
     pub fn patched(opened: OpenedImage, delta: Delta) -> Result<Self> {
         let header = opened.header.context("the image is not packed")?;
+        let declared_size = Some(header.metadata.size);
         let size = SizeHint::Exactly(header.metadata.size);
         let parts = header.metadata.parts.clone();
         let mut patcher = Patcher::new(delta, Repairer::new(opened.source, header)?)?;
@@ -67,6 +70,7 @@ impl Stream {
             first: None,
             early_error: None,
             size,
+            declared_size,
             compression: None,
             skips_content_check: true,
             is_from_delta: true,
@@ -88,12 +92,14 @@ impl Stream {
         let skips_content_check = is_raw || opened.header.is_some();
         let file_digest = opened.file_digest;
         let declared = opened.header.as_ref().map(|it| it.metadata.parts.clone());
+        let declared_size = opened.header.as_ref().map(|it| it.metadata.size);
         let stream = |chunks, size, counters| Self {
             location: location.clone(),
             chunks,
             first: None,
             early_error: None,
             size,
+            declared_size,
             compression,
             skips_content_check,
             is_from_delta: false,

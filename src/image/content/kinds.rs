@@ -13,15 +13,16 @@ const FOR_FLASH: Remedy = Remedy::Replace(
 );
 const FROM_VIRTUAL: Remedy = convert("convert it with `qemu-img convert -O raw FILE rootfs.img`");
 const NOT_THE_ROOT: Remedy = Remedy::Replace(
-    "take the image of the root file system, or make one with `mksquashfs DIR rootfs.img`",
+    "take the image of the root file system, or make one with \
+     `mke2fs -t ext4 -d DIR rootfs.img SIZE`",
 );
 const FROM_CPIO: Remedy = convert(
     "unpack it with `cpio -idm -F FILE`, and take the image inside or make one with \
-     `mksquashfs DIR rootfs.img`",
+     `mke2fs -t ext4 -d DIR rootfs.img SIZE`",
 );
 const FROM_TAR: Remedy = convert(
     "unpack it with `tar -xf FILE`, and take the image inside or make one with \
-     `mksquashfs DIR rootfs.img`",
+     `mke2fs -t ext4 -d DIR rootfs.img SIZE`",
 );
 
 /// The name of a file format, a test that recognises it by the first chunk, and its remedy.

@@ -138,8 +138,6 @@ fn read_file(path: &Path, inside: &str, room: &mut u64) -> Result<Vec<u8>> {
 /// Reads board.env, and returns it as the plain text that U-Boot can import.
 fn read_board_env(path: &Path) -> Result<Vec<u8>> {
     let text = text::read_file_bytes(path)?;
-    for (name, value) in EnvText::parse(&text)?.assignments {
-        mistyped::check_typed_value(&name, &value)?;
-    }
+    mistyped::parse_checked(&text)?;
     Ok(text)
 }

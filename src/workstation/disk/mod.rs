@@ -2,11 +2,12 @@
 //!
 //! - `layout` decides where everything lies, and `table` writes that down as a GPT.
 //! - `files` collects `boot.scr` from `script` and the user's files, and `fat` stores them.
-//! - `slot` unpacks the image into slot a.
+//! - `slot` unpacks the image into slot a, and `kernel` looks for the kernel there.
 
 mod arguments;
 mod fat;
 mod files;
+mod kernel;
 mod layout;
 mod script;
 mod slot;

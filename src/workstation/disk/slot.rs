@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 
+use super::kernel;
 use super::layout::Layout;
 use crate::fault::fail;
 use crate::image::{Filesystem, Observer, OpenedImage, Stream};
@@ -12,8 +13,8 @@ use crate::release::ROOT_PART;
 use crate::workstation::unpack::{unpack, write_sparse};
 
 /// Writes each part of the packed `image` to its partition. Fails if the image is not what its
-/// header says, or if U-Boot or Linux could not read its file systems. `has_own_loading` says
-/// whether the board has a command of its own to load a kernel.
+/// header says, or if the board could not boot it. `has_own_loading` says whether the board has a
+/// command of its own to load a kernel.
 pub fn write(
     disk: &File,
     layout: &Layout,
@@ -50,7 +51,9 @@ pub fn write(
         let length = (range.end - offset).min(chunk.len() as u64) as usize;
         write_sparse(disk, &chunk[..length], partition + offset - range.start)
     };
-    unpack(stream, Some(&header), observer, store).map(drop)
+    unpack(stream, Some(&header), observer, store)?;
+    let offset = layout.start_of(&format!("{kernel_part}.a"))?;
+    kernel::check(disk, offset, kernel_part, has_own_loading)
 }
 
 /// Fails unless a stock U-Boot can load a kernel from the `filesystem` of the part `name`.

@@ -89,6 +89,13 @@ pub fn run(
         refused.because(Reason::InvalidConfig)?;
     }
     let open = |source: &Location, format| {
+        if matches!(source, Location::File(path) if path.is_dir()) {
+            fail!(
+                SourceUnavailable,
+                "{source} is a folder; make a file system of it, for example with \
+                 `mke2fs -t ext4 -d DIR rootfs.img SIZE`"
+            );
+        }
         OpenedImage::new(source, format, settings, Attempt::default(), &mut |_| {})
     };
     let bases = open_bases(&arguments, &|source| open(source, Format::Detected))?;

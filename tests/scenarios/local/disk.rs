@@ -221,6 +221,44 @@ fn what_overlaps_does_not_fit_or_could_not_boot_is_refused_and_nothing_is_lost()
 }
 
 #[test]
+fn an_image_in_which_the_script_would_find_no_kernel_is_refused() {
+    for (commands, as_part, status, words) in [
+        ("true", false, 1, "no kernel at /boot/Image"),
+        ("true", true, 1, "no kernel at /Image"),
+        ("ln -s absent Image", false, 1, "no kernel"),
+        ("ln -s /boot/vmlinuz-1 Image", true, 1, "no kernel"),
+        ("ln -s /boot/vmlinuz-1 Image", false, 0, ""),
+        ("ln -s vmlinuz-1 Image.gz", true, 0, ""),
+        ("touch Image initrd.img-1", false, 0, "gets no initramfs"),
+        (
+            r"printf '\357\273\277ab_load=x\r\n' >boot.env",
+            false,
+            0,
+            "",
+        ),
+        ("echo 'ab_args=\"a b\"' >boot.env", true, 2, "in quotes"),
+    ] {
+        let shop = Workshop::new();
+        let (tree, image) = match as_part {
+            true => ("tree/boot", "root --part boot=ext4"),
+            false => ("tree", "ext4"),
+        };
+        shop.shell(&format!(
+            "mkdir -p tree/boot; (cd tree/boot; touch vmlinuz-1; {commands})
+            mke2fs -q -t ext4 -b 4096 -O ^has_journal -d {tree} ext4 1M"
+        ));
+        shop.slotup(&format!(
+            "pack {image} --version 1.0.0 --level 1 --output p"
+        ))
+        .ok();
+        let outcome = shop.slotup("disk p --output disk.img");
+        let log = outcome.stderr;
+        assert_eq!(outcome.status, Some(status), "{commands}: {log}");
+        assert!(log.contains(words), "{commands}: {log}");
+    }
+}
+
+#[test]
 fn the_script_calls_only_commands_that_stock_builds_of_u_boot_have() {
     let common = "setenv run test itest echo true false sleep reset load booti part mw.b cp.b itest.b \
                   itest.w itest.l env ${devtype} if then elif else fi for do done";

@@ -273,6 +273,7 @@ fn pack_keeps_the_parts_of_a_packed_image_and_names_each_mistake() {
         ),
         (&root, vec![format!("boot={empty}")], &output, 1, "is empty"),
         (&root, vec!["boot=absent".into()], &output, 1, "cannot read"),
+        (&board.path("etc"), vec![], &output, 1, "mke2fs"),
     ] {
         pack(image, &parts, output).exits(status, words);
     }
