@@ -288,7 +288,9 @@ impl Exploration {
 
     /// Checks that a board with two good slots still comes up if either one begins to panic.
     fn check_leaves_broken_slot(self, board: &ModelBoard) -> Result<(), String> {
-        let is_good = |&slot: &Slot| board.state().state_of(slot) == Some(SlotState::Good);
+        // The script sees only the stored records, and a running slot may not have one yet.
+        let stored = board.power_off().state();
+        let is_good = |&slot: &Slot| stored.state_of(slot) == Some(SlotState::Good);
         if !self.must_leave_broken_slot || !Slot::BOTH.iter().all(is_good) {
             return Ok(());
         }
