@@ -35,27 +35,26 @@ pub fn open_environment(host: &Host, config: &Config, layout: &Layout) -> Result
     let is_in_use =
         |device: &Path| is_from_boot_scr || Store::in_partition(device, host).is_ok_and(is_valid);
     let labelled = layout.beside(Slot::A, partition::LABEL);
-    match labelled {
-        Some(device) if is_in_use(&device) => open_state_partition(&device, host, config),
+    if let Some(device) = labelled.as_ref().filter(|device| is_in_use(device)) {
+        return open_state_partition(device, host, config);
+    }
+    if !path.exists() {
         // A rescue system has no fw_env.config of the board's, so there the disk is searched.
-        _ if path.exists() || !matches!(layout.running(), Ok(None)) => {
-            checked(Store::open(&path, host)?)
+        let is_rescue = matches!(layout.running(), Ok(None));
+        let places = layout.disk().into_iter().chain(labelled.clone());
+        let mut places = places.filter(|_| is_rescue);
+        if let Some(found) = places.find_map(|place| Store::discover(&place, host)) {
+            return checked(found);
         }
-        _ => {
-            let mut places = layout.disk().into_iter().chain(labelled.clone());
-            if let Some(found) = places.find_map(|place| Store::discover(&place, host)) {
-                return checked(found);
-            }
-            match labelled.filter(|device| has_lost_its_state(device, layout)) {
-                Some(device) => open_state_partition(&device, host, config),
-                None => checked(Store::open(&path, host)?),
-            }
+        if let Some(device) = labelled.filter(|device| has_lost_its_state(device, layout)) {
+            return open_state_partition(&device, host, config);
         }
     }
+    checked(Store::open(&path, host)?)
 }
 
 /// Whether `device`, which has no valid A/B state, is the state partition of a disk with
-/// `boot.scr`. Otherwise `slotup env init` must not write to it.
+/// `boot.scr`. Only then may `slotup env init` write to it.
 fn has_lost_its_state(device: &Path, layout: &Layout) -> bool {
     layout.beside(Slot::A, partition::SCRIPT_LABEL).is_some() && search(device).is_empty()
 }

@@ -26,6 +26,11 @@ use crate::fault::fail;
 use crate::host::Host;
 use crate::release::{BoardNames, Parts, Tag};
 use crate::slot::{BlockDevice, Extent, Layout, Slot, SlotPath};
+use crate::text;
+
+/// `slotup-data` keeps this file until it has mounted the data partition, and writes the cause of a
+/// failure to it.
+const DATA_NOT_MOUNTED: &str = "/run/slotup-data.not-mounted";
 
 /// A board, as it is in this boot.
 pub struct Board {
@@ -115,6 +120,18 @@ impl Board {
             .and_then(|mut it| it.records[slot].take());
         let parts = record.map(|it| it.parts).unwrap_or_default();
         self.layout.devices_for(slot, &parts)
+    }
+
+    /// Fails if `slotup-data` has started in this boot, and has not mounted the data partition.
+    pub fn check_data_is_mounted(&self) -> Result<()> {
+        if let Ok(cause) = text::read_file(&self.host.path(DATA_NOT_MOUNTED)) {
+            fail!(
+                SlotUnusable,
+                "slotup-data has not mounted the data partition: {}",
+                cause.trim()
+            );
+        }
+        Ok(())
     }
 
     /// Whether `path` lies in a file system on one of the slots, and so is lost by an update.

@@ -14,6 +14,7 @@ const KUBEADM_DEFERRED: &str = "wait";
 const KUBEADM_HAS_RUN: &str = "ran";
 const RETURN: &str = "back";
 const FROM_CONFIGURATION: &str = "from";
+const NO_DATA: &str = "no-data";
 const MAX_HOOK_NAME: usize = 12;
 
 /// The state of the image in a slot, as the slot record gives it.
@@ -288,6 +289,9 @@ pub struct Record {
     /// Whether the image came by the `from` of the configuration, so that it needs one too. It is
     /// stored as `from`.
     pub is_from_configuration: bool,
+    /// Whether the data partition was not mounted at the install, so that this image is not blamed
+    /// for that. It is stored as `no-data`.
+    pub had_no_data: bool,
     /// A tag of the boot in which the slot was armed, or was rolled back from.
     pub boot: Option<Tag>,
     /// The reason for which the slot is `bad`. A `good` slot has one only while the node leaves it.
@@ -319,6 +323,7 @@ impl Record {
             is_return: false,
             by: None,
             is_from_configuration: false,
+            had_no_data: false,
             boot: None,
             why: None,
             os: None,
@@ -326,6 +331,12 @@ impl Record {
             nonce: None,
             unknown: Vec::new(),
         }
+    }
+
+    /// Stores the reason for which the board leaves this image. It takes the room of the words that
+    /// only a trial needs.
+    pub(super) fn give_up(&mut self, why: Why) {
+        (self.why, self.is_from_configuration, self.had_no_data) = (Some(why), false, false);
     }
 
     /// Returns a record whose line is as long as any that a transition can write for an image of
@@ -363,6 +374,7 @@ impl Record {
                 KUBEADM_HAS_RUN => record.has_run_kubeadm = true,
                 RETURN => record.is_return = true,
                 FROM_CONFIGURATION => record.is_from_configuration = true,
+                NO_DATA => record.had_no_data = true,
                 _ if record.parse_field(word).is_none() => record.unknown.push(word.into()),
                 _ => {}
             }
@@ -445,6 +457,7 @@ impl fmt::Display for Record {
             field("by", self.by.map(Requester::word)),
             self.is_from_configuration
                 .then(|| FROM_CONFIGURATION.into()),
+            self.had_no_data.then(|| NO_DATA.into()),
             field("boot", self.boot),
             field("why", self.why.as_ref().map(Why::word)),
             field("os", self.os),

@@ -158,6 +158,7 @@ impl State {
             size: Some(image.size()),
             parts: staged.parts,
             is_from_configuration: staged.is_from_configuration,
+            had_no_data: staged.had_no_data,
             ..request.clone()
         });
         if self.can_be_fallback(slot.other()) || self.has_booted(slot.other()) {
@@ -232,7 +233,8 @@ impl State {
         self.start_rollback_trial(running.other());
         let boot = Some(self.boot.id);
         let record = self.record_mut(running);
-        (record.why, record.boot, record.nonce) = (Some(why), boot, nonce);
+        (record.boot, record.nonce) = (boot, nonce);
+        record.give_up(why);
         Ok(())
     }
 
@@ -434,7 +436,8 @@ impl State {
 
     fn mark_bad(&mut self, slot: Slot, why: Why) {
         let record = self.record_mut(slot);
-        (record.state, record.boot, record.why) = (SlotState::Bad, None, Some(why));
+        (record.state, record.boot) = (SlotState::Bad, None);
+        record.give_up(why);
         (record.has_run_kubeadm, record.is_return) = (false, false);
     }
 

@@ -8,7 +8,6 @@ use super::notes::Notes;
 use crate::board::Board;
 use crate::cluster::{Node, try_permissions};
 use crate::fault::Reason;
-use crate::health::next_update::check_data_is_mounted;
 use crate::kubeadm::{ETCD_FOLDER, KUBELET_FOLDER};
 use crate::release::Spec;
 use crate::source::Location;
@@ -21,7 +20,7 @@ const STATE_FOLDERS: [&str; 3] = [KUBELET_FOLDER, ETCD_FOLDER, "/var/lib/contain
 /// Checks that the node's credentials and state are kept outside the slots, and not only in memory.
 pub fn node_data(board: &Board, notes: &mut Notes) {
     let fix = "mend that, and run `slotup-data /data`";
-    notes.require(check_data_is_mounted(board), fix);
+    notes.require(board.check_data_is_mounted(), fix);
     let mut paths = board.clients.apiserver().credential_files();
     paths.extend(STATE_FOLDERS.map(|path| board.host.path(path)));
     paths.retain(|path| path.exists());

@@ -25,15 +25,10 @@ use crate::net;
 use crate::release::{BoardNames, Digest, Spec};
 use crate::slot::{Device, SlotDevice};
 use crate::source::{Attempt, Location, UpgradeOrigin, read_catalog};
-use crate::text;
 use crate::wait::Task;
 
 /// How long the catalog's server may hold up the gates.
 const CATALOG_TIMEOUT: Duration = Duration::from_secs(15);
-
-/// `slotup-data` keeps this file until it has mounted the data partition, and writes the cause of a
-/// failure to it.
-const DATA_NOT_MOUNTED: &str = "/run/slotup-data.not-mounted";
 
 /// The place from which this `run` reads its OSUpgrade: the cluster, or the location in `--from`.
 pub struct UpdateSource<'a> {
@@ -65,7 +60,9 @@ pub fn check(board: &Board, record: &Record, source: UpdateSource) -> Result<()>
         Device::check_writable(path)?;
     }
     image::check_capacity(record.size.unwrap_or(0), &SlotDevice::open(&spare)?)?;
-    check_data_is_mounted(board)?;
+    if !record.had_no_data {
+        board.check_data_is_mounted()?;
+    }
     let keys = Keys::of(board)?;
     for point in [
         HookPoint::PreInstall,
@@ -96,18 +93,6 @@ pub fn check(board: &Board, record: &Record, source: UpdateSource) -> Result<()>
     check_board_name(board, record, source)
 }
 
-/// Fails if `slotup-data` has started in this boot, and has not mounted the data partition.
-pub fn check_data_is_mounted(board: &Board) -> Result<()> {
-    match text::read_file(&board.host.path(DATA_NOT_MOUNTED)) {
-        Ok(cause) => fail!(
-            SlotUnusable,
-            "slotup-data has not mounted the data partition: {}",
-            cause.trim()
-        ),
-        Err(_) => Ok(()),
-    }
-}
-
 /// Fails if a board that has followed the `from` of its configuration would now hear of no update.
 /// A URL has to answer, just as the apiserver has to for a node in a cluster.
 fn check_still_follows(board: &Board, from: Option<&Location>) -> Result<()> {
@@ -123,7 +108,7 @@ fn check_still_follows(board: &Board, from: Option<&Location>) -> Result<()> {
     };
     if let Location::File(path) = &from {
         // The file itself may be absent between two updates.
-        let folder = path.parent().unwrap_or(path);
+        let folder = path.with_file_name(".");
         fs::read_dir(folder).with_context(|| format!("cannot read the folder of {from}"))?;
     } else if from.is_remote() {
         let (name, settings) = (from.to_string(), board.config.download.clone());

@@ -175,6 +175,7 @@ impl Job {
         Record {
             parts: parts.clone(),
             is_from_configuration: is_by_document && board.config.from.is_some(),
+            had_no_data: board.check_data_is_mounted().is_err(),
             ..self.request.clone()
         }
     }

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
-use ext4_view::{Ext4, Ext4Read};
+use ext4_view::{Ext4, Ext4Error, Ext4Read};
 use log::warn;
 
 use crate::boot::mistyped;
@@ -32,8 +32,13 @@ pub fn check(disk: &File, offset: u64, part: &str, has_own_loading: bool) -> Res
     let Ok(files) = Ext4::load(Box::new(Partition(disk.try_clone()?, offset))) else {
         return Ok(());
     };
-    let has = |folder: &str, name: &str| files.exists(&format!("{folder}{name}")).unwrap_or(false);
-    let has_kernel = |folder| KERNELS.iter().any(|name| has(folder, name));
+    let look_up = |folder: &str, name: &str| is_file(&files, &format!("{folder}{name}"));
+    let has = |folder, name| look_up(folder, name) == Some(true);
+    let has_kernel = |folder| {
+        KERNELS
+            .iter()
+            .any(|name| look_up(folder, name) != Some(false))
+    };
     let is_in_boot = part == ROOT_PART || has_kernel("/boot/") || has("/boot/", BOOT_ENV);
     let folder = if is_in_boot { "/boot/" } else { "/" };
 
@@ -54,6 +59,20 @@ pub fn check(disk: &File, offset: u64, part: &str, has_own_loading: bool) -> Res
         warn!("the kernel gets no initramfs, because that would have to be {folder}initrd.img");
     }
     Ok(())
+}
+
+/// Whether `path` leads to a file that is not empty. Returns `None` if that cannot be read.
+fn is_file(files: &Ext4, path: &str) -> Option<bool> {
+    // The crate would allocate whatever size a damaged link claims to have.
+    let link = files.symlink_metadata(path);
+    if link.is_ok_and(|it| it.is_symlink() && it.len() > libc::PATH_MAX as u64) {
+        return Some(false);
+    }
+    match files.metadata(path) {
+        Ok(found) => Some(found.file_type().is_regular_file() && found.len() > 0),
+        Err(Ext4Error::NotFound | Ext4Error::NotADirectory) => Some(false),
+        Err(_) => None,
+    }
 }
 
 fn read_boot_env(files: &Ext4, path: &str) -> Result<EnvText> {

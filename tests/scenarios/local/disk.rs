@@ -229,7 +229,13 @@ fn an_image_in_which_the_script_would_find_no_kernel_is_refused() {
         ("ln -s /boot/vmlinuz-1 Image", true, 1, "no kernel"),
         ("ln -s /boot/vmlinuz-1 Image", false, 0, ""),
         ("ln -s vmlinuz-1 Image.gz", true, 0, ""),
-        ("touch Image initrd.img-1", false, 0, "gets no initramfs"),
+        ("mkdir Image; touch Image.gz", false, 1, "no kernel"),
+        (
+            "cp vmlinuz-1 Image; touch initrd.img-1",
+            false,
+            0,
+            "gets no initramfs",
+        ),
         (
             r"printf '\357\273\277ab_load=x\r\n' >boot.env",
             false,
@@ -244,7 +250,7 @@ fn an_image_in_which_the_script_would_find_no_kernel_is_refused() {
             false => ("tree", "ext4"),
         };
         shop.shell(&format!(
-            "mkdir -p tree/boot; (cd tree/boot; touch vmlinuz-1; {commands})
+            "mkdir -p tree/boot; (cd tree/boot; echo x >vmlinuz-1; {commands})
             mke2fs -q -t ext4 -b 4096 -O ^has_journal -d {tree} ext4 1M"
         ));
         shop.slotup(&format!(

@@ -52,11 +52,11 @@ impl NewBoard {
     }
 
     fn prepare(&self) -> Outcome {
-        self.slotup_data(&[])
+        self.slotup_data(&[""])
     }
 
-    /// Runs slotup-data, which finds the board's own programs first.
-    fn slotup_data(&self, arguments: &[&str]) -> Outcome {
+    /// Runs slotup-data once for each of the `folders`. It finds the board's own programs first.
+    fn slotup_data(&self, folders: &[&str]) -> Outcome {
         let path = format!(
             "{}:{}",
             self.board.path("bin"),
@@ -65,8 +65,14 @@ impl NewBoard {
         // A mount ends with the namespace.
         let mut command = Command::new("unshare");
         command
-            .args(["--mount", SCRIPT])
-            .args(arguments)
+            .args([
+                "--mount",
+                "sh",
+                "-ec",
+                r#"for folder; do "$0" $folder; done"#,
+                SCRIPT,
+            ])
+            .args(folders)
             .env("PATH", path)
             .env("SLOTUP_ROOT", self.board.path(""));
         Running::start(&mut command).finish()
@@ -157,13 +163,13 @@ fn a_damaged_file_system_is_formatted_only_on_request_even_if_a_copy_of_the_stat
         }
         let digest = || tool("cksum", &[&new.disk.partition(7)]);
         let (before, folder) = (digest(), new.board.path("etc"));
-        let advice = "slotup env set slotup_data=unfinished";
-        new.slotup_data(&[&folder]).exits(1, advice);
+        new.slotup_data(&[&folder]).exits(1, "cannot mount");
         assert_eq!(digest(), before);
 
         tool("wipefs", &["--all", &new.disk.partition(7)]);
-        let advice = Vec::from_iter(advice.split(' ').skip(1));
-        new.board.slotup(&advice).ok();
+        new.board
+            .slotup(&["env", "set", "slotup_data=unfinished"])
+            .ok();
         new.slotup_data(&[&folder]).ok();
         new.assert_is_prepared();
     }
@@ -171,9 +177,12 @@ fn a_damaged_file_system_is_formatted_only_on_request_even_if_a_copy_of_the_stat
 
 #[test]
 #[ignore = "needs root for loop devices"]
-fn an_image_passes_its_trial_only_if_it_has_mounted_its_data() {
-    let on_trial = || {
+fn an_image_fails_its_trial_if_it_cannot_mount_the_data_that_the_previous_one_has_mounted() {
+    let on_trial = |folder: &str| {
         let new = NewBoard::new(512);
+        fs::create_dir_all(new.board.path("run")).unwrap();
+        fs::create_dir(new.board.path("data")).unwrap();
+        _ = new.slotup_data(&[&new.board.path(folder)]);
         let image = Image::new("v1.32.1").with_boot_part(&[5; 512]);
         new.board.install(&image).ok();
         let uuid = tool("partx", &["-gro", "UUID", "--nr", "4", &new.disk.0]);
@@ -184,16 +193,20 @@ fn an_image_passes_its_trial_only_if_it_has_mounted_its_data() {
         fs::create_dir_all(new.board.path("run")).unwrap();
         new
     };
-    let new = on_trial();
-    new.slotup_data(&[&new.board.path("etc")]).ok();
+    let new = on_trial("data");
+    let folder = new.board.path("data");
+    new.slotup_data(&[&folder, &folder]).ok();
     new.board.slotup(&["run"]).exits(0, "confirmed v1.32.1");
 
-    let (new, cause) = (on_trial(), "lacks the folder");
-    new.slotup_data(&[&new.board.path("absent")])
-        .exits(1, cause);
-    let report = String::from_utf8(new.board.slotup(&["doctor"]).stdout).unwrap();
-    assert!(report.contains("FAIL node data   slotup-data has not mounted"));
-    new.board.slotup(&["run"]).exits(1, cause);
+    let cause = "lacks the folder";
+    for (before, status, words) in [("data", 1, cause), ("absent", 0, "confirmed")] {
+        let new = on_trial(before);
+        new.slotup_data(&[&new.board.path("absent")])
+            .exits(1, cause);
+        let report = String::from_utf8(new.board.slotup(&["doctor"]).stdout).unwrap();
+        assert!(report.contains("FAIL node data   slotup-data has not mounted"));
+        new.board.slotup(&["run"]).exits(status, words);
+    }
 }
 
 #[test]

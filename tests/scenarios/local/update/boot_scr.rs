@@ -191,4 +191,9 @@ fn a_partition_of_the_states_label_that_a_stored_script_reads_is_never_taken_for
 
     board.write("ab-state", [0; state_partition::SIZE]);
     board.slotup(&["env", "init"]).exits(0, "slot a boots next");
+
+    // That also works in a slot whose kernel a person has started at U-Boot's prompt.
+    board.write("ab-state", [0; state_partition::SIZE]);
+    board.start_with("slotup.slot=b");
+    board.slotup(&["env", "init"]).exits(0, "slot b boots next");
 }

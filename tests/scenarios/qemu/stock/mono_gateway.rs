@@ -64,11 +64,16 @@ fn provision_spares_the_firmware_and_its_bootcmd_runs_the_common_script() {
     files.write("bin/slotup", "#!/bin/sh\nexit 126");
     provision("factory.img").exits(1, "cannot run slotup");
     files.write("bin/slotup", wrapper);
-    assert!(files.read("disk.img").starts_with(&emmc));
-
-    // A blank environment does not keep bootcmd from the other one.
-    files.overwrite("disk.img", 0x300000, &[0; 0x2000]);
+    files.write("nor", [0xff; 0x2000]);
     provision("factory.img").exits(1, "run `saveenv`");
+    assert!(files.read("disk.img").starts_with(&emmc));
+    files.write("nor", files.read("env"));
+    provision("factory.img").ok();
+
+    // After a firmware update, a blank environment does not keep bootcmd from the other one.
+    files.write("nor", files.read("env"));
+    files.overwrite("disk.img", 0x300000, &[0; 0x2000]);
+    provision("").exits(1, "run `saveenv`");
     assert!(files.text("nor").contains("boot.scr"));
     files.overwrite("disk.img", 0x300000, &files.read("env"));
     provision("").ok();
