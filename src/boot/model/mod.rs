@@ -335,7 +335,7 @@ impl Exploration {
         let (mut open, mut random) = (VecDeque::from([0, 1]), sweep::random());
         for _ in 0..sweep::size(SAMPLE_STATES) {
             let reach = if random.u8(..20) == 0 { usize::MAX } else { 12 };
-            let next = match sweep::is_full() {
+            let next = match sweep::is_full() || open.is_empty() {
                 true => open.pop_front(),
                 false => open.remove(random.usize(open.len().saturating_sub(reach)..open.len())),
             };
