@@ -62,7 +62,7 @@ fn a_new_disk_grows_its_data_takes_a_signed_delta_of_two_parts_and_falls_back_fr
 #[ignore = "needs Debian's U-Boot and kernel"]
 fn a_person_rescues_the_board_from_its_serial_console() {
     let vendor = Vendor::new();
-    vendor.publish("v1.0.0", &[], "rm boot/Image");
+    vendor.publish("v1.0.0", &[], "echo damaged >boot/Image");
     vendor.publish("v1.0.1", &[], "");
     let (packed, stick) = (vendor.files.path("v1.0.1.zst"), vendor.files.path("stick"));
     let make_stick = format!(
