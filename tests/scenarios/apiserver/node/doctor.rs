@@ -6,6 +6,7 @@ use crate::rig::Cluster;
 #[test]
 fn doctor_checks_the_crds_and_each_permission_and_changes_nothing() {
     let board = healthy();
+    board.start_with("slotup.slot=a slotup.script=3 slotup.read=1 panic=3");
     let cluster = Cluster::with(&board);
     let node = cluster.get("node", "node-1");
     let fine = report(&board, 0);

@@ -25,7 +25,7 @@ pub fn healthy() -> Board {
         ENV_SIZE,
         2,
     );
-    board.start_with("slotup.slot=a slotup.script=3 slotup.read=1 panic=3");
+    board.start_with("slotup.slot=a panic=3");
     board.write("dev/watchdog", "");
     board.write("sys/class/watchdog/watchdog0/state", "active\n");
     crate::local::images::signatures::trusted_key(&board, "vendor");
