@@ -287,8 +287,14 @@ impl Effects {
 
     fn record(&self, action: &Action, change: &Change) -> Result<Outcome> {
         let after = self.board.store.change(|state| {
-            let applied = self.still_holds(action, state).then(|| change.apply(state));
-            Ok(applied.transpose()?.map(|()| state.clone()))
+            if !self.still_holds(action, state) {
+                return Ok(None);
+            }
+            change.apply(state)?;
+            if let Change::Arm(target, _) = change {
+                self.board.note_for_trial(state, target.slot);
+            }
+            Ok(Some(state.clone()))
         })?;
         let Some(after) = after else {
             return Ok(Outcome::Cancelled);

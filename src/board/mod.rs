@@ -20,7 +20,7 @@ pub use self::boot_store::BootStore;
 pub use self::clients::Clients;
 pub use self::environment::fw_env_config;
 pub use self::hook_runner::HookRunner;
-use crate::boot::Boot;
+use crate::boot::{Boot, Requester, State};
 use crate::config::Config;
 use crate::fault::fail;
 use crate::host::Host;
@@ -132,6 +132,16 @@ impl Board {
             );
         }
         Ok(())
+    }
+
+    /// Notes in the record of a `slot` that has just been armed how this boot gets its updates and
+    /// whether it has its data. The trial asks as much of the new image, and no more.
+    pub fn note_for_trial(&self, state: &mut State, slot: Slot) {
+        if let Some(record) = &mut state.records[slot] {
+            let is_by_document = record.by == Some(Requester::File);
+            record.is_from_configuration = is_by_document && self.config.from.is_some();
+            record.had_no_data = self.check_data_is_mounted().is_err();
+        }
     }
 
     /// Whether `path` lies in a file system on one of the slots, and so is lost by an update.

@@ -142,9 +142,9 @@ impl State {
     }
 
     /// Puts `slot` on `trial`: U-Boot boots it next, and counts its boots. The slot's record is
-    /// replaced by `request`, with the checksum and size of the verified `image`, and with what
-    /// staging has added. If the other slot is of no use as a fallback, `slot` is instead marked
-    /// `good` and boots with no trial.
+    /// replaced by `request`, with the checksum and size of the verified `image`, and with the
+    /// parts that were staged. If the other slot is of no use as a fallback, `slot` is instead
+    /// marked `good` and boots with no trial.
     ///
     /// This reconciles first, and writes nothing to the environment. It fails if
     /// [`Self::writable_slot`] refuses the slot, or unless the slot's record says `staged`.
@@ -157,8 +157,6 @@ impl State {
             digest: Some(image.digest()),
             size: Some(image.size()),
             parts: staged.parts,
-            is_from_configuration: staged.is_from_configuration,
-            had_no_data: staged.had_no_data,
             ..request.clone()
         });
         if self.can_be_fallback(slot.other()) || self.has_booted(slot.other()) {

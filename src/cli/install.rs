@@ -100,6 +100,7 @@ pub fn run(board: &Board, arguments: args::InstallArguments, observer: Observer)
     }
     let name = board.store.change(|state| {
         state.arm(slot, &job.request, &staged.image)?;
+        board.note_for_trial(state, slot);
         Ok(state.name_of(slot))
     })?;
     drop((staged, presence));

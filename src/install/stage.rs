@@ -170,12 +170,9 @@ impl Job {
     }
 
     /// Returns the slot record for the image, once its `parts` are known.
-    fn record(&self, board: &Board, parts: &Parts) -> Record {
-        let is_by_document = self.request.by == Some(Requester::File);
+    fn record(&self, parts: &Parts) -> Record {
         Record {
             parts: parts.clone(),
-            is_from_configuration: is_by_document && board.config.from.is_some(),
-            had_no_data: board.check_data_is_mounted().is_err(),
             ..self.request.clone()
         }
     }
@@ -283,7 +280,7 @@ impl Job {
             .run(HookPoint::PreInstall, slot, Some(&self.request))?;
         let _priority = self.lower_priority();
         if let Some(staged) = self.find_in_slot(board, observer)? {
-            let (request, image) = (&self.record(board, staged.claim.parts()), &staged.image);
+            let (request, image) = (&self.record(staged.claim.parts()), &staged.image);
             board
                 .store
                 .change(|state| admit(state).and_then(|()| state.restage(slot, request, image)))?;
@@ -294,7 +291,7 @@ impl Job {
             return Ok(staged);
         }
         let (device, stream) = self.start(board, observer)?;
-        let request = &self.record(board, device.parts());
+        let request = &self.record(device.parts());
         board.store.check_room_for(request)?;
 
         board

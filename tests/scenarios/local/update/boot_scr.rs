@@ -157,6 +157,36 @@ fn an_image_that_would_hear_of_no_further_update_fails_its_trial() {
 }
 
 #[test]
+fn a_trial_asks_for_the_data_partition_if_that_was_mounted_when_the_slot_was_armed() {
+    for is_lost_before_arming in [true, false] {
+        let (board, image) = (Board::new().without_health_timeout(), Image::new("v1.32.1"));
+        let set_data_lost = |is_lost: bool| {
+            let marker = board.write("run/slotup-data.not-mounted", "it is damaged");
+            if !is_lost {
+                std::fs::remove_file(marker).unwrap();
+            }
+        };
+        let document = upgrade(&[image.entry(&Server::of(image.zstd()).url("/"))]);
+        board.configure(json!({"from": board.write("upgrade.json", document.to_string())}));
+        board.hook("pre-drain.d/wait", "exit 75");
+        set_data_lost(!is_lost_before_arming);
+        _ = board.slotup(&["run", "--wait", "0s"]);
+        assert!(board.fw_printenv("slotup_b").contains("staged"));
+
+        board.hook("pre-drain.d/wait", "exit 0");
+        set_data_lost(is_lost_before_arming);
+        board.slotup(&["run"]).ok();
+        assert_eq!(board.boot(), "b");
+        set_data_lost(true);
+        let outcome = board.slotup(&["run"]);
+        match is_lost_before_arming {
+            true => outcome.exits(0, "up to date: running v1.32.1"),
+            false => outcome.exits(1, "it is damaged"),
+        };
+    }
+}
+
+#[test]
 fn doctor_warns_of_a_from_that_takes_a_node_out_of_its_clusters_rollouts() {
     let board = following();
     board.write("etc/kubernetes/kubelet.conf", "");
