@@ -38,13 +38,13 @@ setenv ab_find_digit '
 	setenv ab_high ${ab_high}${ab_best}'
 
 # ab_read_text imports the text file ab_file from the partition ab_part. It accepts the line ends and
-# the byte order mark of Windows.
+# the byte order mark of Windows. It also accepts an empty file, which U-Boot cannot load from ext4.
 setenv ab_read_text '
 	if load ${ab_disk}:${ab_part} ${kernel_addr_r} ${ab_file}; then
 		if itest.w *${kernel_addr_r} -eq bbef; then mw.b ${kernel_addr_r} 20 3; fi
 		env import -t -r ${kernel_addr_r} ${filesize} || echo "slotup: cannot import ${ab_file}"
 	else
-		false
+		size ${ab_disk}:${ab_part} ${ab_file} && test ${filesize} = 0
 	fi'
 
 # ab_defaults says how a kernel is loaded and started, unless board.env or boot.env says otherwise.
@@ -88,7 +88,19 @@ setenv ab_load_initrd '
 	fi'
 
 setenv ab_default_root 'setenv bootargs root=PARTUUID=${ab_uuid}'
-setenv ab_booti 'booti ${kernel_addr_r} ${ab_initrd} ${ab_fdt}'
+setenv ab_booti '
+	if test -z "${kernel_comp_addr_r}"; then run ab_find_room; fi
+	if test -z "${kernel_comp_size}"; then setenv kernel_comp_size 4000000; fi
+	booti ${kernel_addr_r} ${ab_initrd} ${ab_fdt}'
+
+# ab_find_room chooses where `booti` unpacks a compressed kernel, which many boards leave unset. That
+# is the first multiple of 256 MiB that leaves 128 MiB for the initramfs.
+setenv ab_find_room '
+	setenv ab_high f
+	for ab_digit in e d c b a 9 8 7 6 5 4 3 2 1 0; do
+		if itest ${ab_digit}8000000 -ge ${ramdisk_addr_r}; then setenv kernel_comp_addr_r ${ab_high}0000000; fi
+		setenv ab_high ${ab_digit}
+	done'
 
 # ab_enter starts the kernel of the chosen slot, and returns only if that fails. With `gpt`, Linux
 # uses the backup of the partition table if a power cut has torn the primary one.

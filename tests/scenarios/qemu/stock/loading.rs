@@ -69,6 +69,39 @@ fn each_slot_brings_its_own_kernel_initramfs_device_tree_and_arguments() {
 
 #[test]
 #[ignore = "needs Debian's U-Boot"]
+fn a_compressed_kernel_boots_beside_an_initramfs_and_an_empty_boot_env() {
+    let mut disk = small_disk("virtio", SHOW_ARGUMENTS, &[]);
+    tool("gzip", &[&disk.files.write("c", kernel("c", "virtio"))]);
+    let contents: [(&str, &[u8]); 3] = [
+        ("boot/Image", &disk.files.read("c.gz")),
+        ("boot/initrd.img", &[1; 0x345]),
+        ("boot/boot.env", b""),
+    ];
+    ext4(&disk.files, "c", &contents);
+    disk.write("rootfs.b", &disk.files.read("c"));
+    for build in ["qemu_arm64", "qemu_arm64-13"] {
+        disk.store(ARMED);
+        disk.u_boot = Some(u_boot(build));
+        assert_eq!(disk.power_on("virtio", &[]).boot_at_once().0, "c");
+    }
+}
+
+#[test]
+#[ignore = "needs Debian's U-Boot"]
+fn u_boot_cannot_load_a_kernel_from_an_ext4_with_inline_data() {
+    let disk = small_disk("virtio", SHOW_ARGUMENTS, &[]);
+    let (tree, image) = (disk.files.path("b.tree"), disk.files.path("inline"));
+    let options = ["-q", "-t", "ext4", "-O", "inline_data", "-d"];
+    tool("mke2fs", &[&options[..], &[&tree, &image, "3M"]].concat());
+    disk.write("rootfs.b", &disk.files.read("inline"));
+    disk.store(ARMED);
+    let mut serial = disk.power_on("virtio", &[]);
+    serial.skip_countdown();
+    serial.expect("slot b does not boot");
+}
+
+#[test]
+#[ignore = "needs Debian's U-Boot"]
 fn a_slot_whose_own_commands_fail_is_reset_until_the_board_falls_back() {
     let disk = small_disk("virtio", SHOW_ARGUMENTS, &[]);
     let broken = b"ab_load=no_such_command\nslot=c\nupgrade_available=0\nab_save=true\n";

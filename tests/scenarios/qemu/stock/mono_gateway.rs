@@ -87,10 +87,8 @@ fn provision_spares_the_firmware_and_its_bootcmd_runs_the_common_script() {
     files.write("env", files.read("nor"));
     assert_eq!(files.fw_printenv("ethaddr"), "1");
 
-    // QEMU's U-Boot has other addresses, and no `mmc`.
-    let bootcmd = files.fw_printenv("bootcmd").replace("mmc", "virtio");
-    let boot =
-        format!("setenv kernel_comp_addr_r 48000000; setenv kernel_comp_size 10000; {bootcmd}\n");
+    // QEMU's U-Boot has no `mmc`.
+    let boot = files.fw_printenv("bootcmd").replace("mmc", "virtio") + "\n";
     let mut serial = disk.power_on("virtio", &[]);
     serial.stop_autoboot();
     serial.send(&boot);
