@@ -14,8 +14,6 @@ const PASTED_CHARACTERS: &str = "\u{a0}\u{2013}\u{2014}\u{2018}\u{2019}\u{201c}\
 /// The no-break space, the long dashes and the curly quotes, as Windows-1252 encodes them.
 const PASTED_IN_WINDOWS_1252: &[u8] = b"\xa0\x96\x97\x91\x92\x93\x94";
 
-const ADVICE: &str = "retype the value; only `slotup env set` takes any value as it is";
-
 /// Checks the values that `file` has put into `env`, as far as a boot depends on them. Fails if one
 /// has pasted characters, is in quotes, or ends in a blank that would split a word.
 pub fn check_boot_values(file: &EnvText, env: &Env) -> Result<()> {
@@ -35,7 +33,7 @@ pub fn check_boot_values(file: &EnvText, env: &Env) -> Result<()> {
             fail!(
                 InvalidConfig,
                 "the value of {name} ends in a blank, which would split a word of the boot script; \
-                 {ADVICE}"
+                 retype it"
             );
         }
     }
@@ -58,7 +56,7 @@ pub fn check_typed_value(name: &str, value: &[u8]) -> Result<()> {
     if is_quoted(value) {
         fail!(
             InvalidConfig,
-            "the value of {name} is in quotes, which U-Boot would keep; {ADVICE}"
+            "the value of {name} is in quotes, which U-Boot would keep; retype it"
         );
     }
     Ok(())
@@ -77,7 +75,7 @@ pub fn check_not_pasted(name: &str, value: &[u8]) -> Result<()> {
         if let Some(sign) = character.map(String::from).or(byte) {
             fail!(
                 InvalidConfig,
-                "the value of {name} holds {sign}, as pasted or re-encoded text does; {ADVICE}"
+                "the value of {name} holds {sign}, as pasted or re-encoded text does; retype it"
             );
         }
     }

@@ -2,7 +2,8 @@
 //!
 //! - `layout` decides where everything lies, and `table` writes that down as a GPT.
 //! - `files` collects `boot.scr` from `script` and the user's files, and `fat` stores them.
-//! - `slot` unpacks the image into slot a, and `kernel` looks for the kernel there.
+//! - `slot` unpacks the image into slot a, and `kernel` looks for the kernel there, through
+//!   `volume`.
 
 mod arguments;
 mod fat;
@@ -12,6 +13,7 @@ mod layout;
 mod script;
 mod slot;
 mod table;
+mod volume;
 
 use std::fs::{self, File};
 use std::io::{Read, Seek};

@@ -4,10 +4,11 @@ use std::fs::File;
 use std::ops::Range;
 
 use anyhow::{Context, Result};
+use log::warn;
 
 use super::kernel;
 use super::layout::Layout;
-use crate::fault::fail;
+use super::volume::Volume;
 use crate::image::{Filesystem, Observer, OpenedImage, Stream};
 use crate::release::ROOT_PART;
 use crate::workstation::unpack::{unpack, write_sparse};
@@ -33,39 +34,33 @@ pub fn write(
         let partition = layout.start_of(&format!("{name}.a"))?;
         places.push((name, start..start + size, partition));
     }
-    let kernel_part = if parts.has("boot") { "boot" } else { ROOT_PART };
 
     let mut stream = Stream::new(image, None, observer)?;
     stream.check_table_of_parts(observer)?;
     // A part starts at the start of a chunk, so no chunk has bytes of two parts.
     let store = |chunk: &[u8], offset: u64| {
-        let Some((name, range, partition)) = places.iter().find(|it| it.1.contains(&offset)) else {
+        let Some((_, range, partition)) = places.iter().find(|it| it.1.contains(&offset)) else {
             return Ok(());
         };
         if let Some(filesystem) = Filesystem::of(chunk).filter(|_| offset == range.start) {
             filesystem.check_fits_sectors(layout.sector_size)?;
-            if *name == kernel_part && !has_own_loading {
-                check_u_boot_reads(&filesystem, name)?;
-            }
         }
         let length = (range.end - offset).min(chunk.len() as u64) as usize;
         write_sparse(disk, &chunk[..length], partition + offset - range.start)
     };
     unpack(stream, Some(&header), observer, store)?;
-    let offset = layout.start_of(&format!("{kernel_part}.a"))?;
-    kernel::check(disk, offset, kernel_part, has_own_loading)
-}
 
-/// Fails unless a stock U-Boot can load a kernel from the `filesystem` of the part `name`.
-fn check_u_boot_reads(filesystem: &Filesystem, name: &str) -> Result<()> {
-    if filesystem.name != "ext" {
-        fail!(
-            UnsupportedImage,
-            "the kernel would be in the part {name}, which is {}, and a stock U-Boot reads only \
-             ext4 and FAT; pack the kernel in one of those with `--part boot=FILE`, or set ab_load \
-             in board.env if your U-Boot reads more",
-            filesystem.name
-        );
-    }
-    Ok(())
+    let name = if parts.has("boot") { "boot" } else { ROOT_PART };
+    let place = places.iter().find(|it| it.0 == name);
+    let (_, range, start) = place.context("a part has no place on the disk")?;
+    let checked = match Volume::open(disk, *start..start + range.end - range.start) {
+        Ok(Some(files)) => kernel::check(&files, name, has_own_loading),
+        _ if has_own_loading => Ok(()),
+        Ok(None) => {
+            warn!("cannot check the kernel in the part {name}, whose ext4 has rare features");
+            Ok(())
+        }
+        Err(error) => Err(error),
+    };
+    checked.with_context(|| format!("the board would not boot from the part {name}"))
 }

@@ -14,8 +14,12 @@ impl Workshop {
     fn new() -> Self {
         let files = Board::new();
         files.write("root", Image::new("v1.32.1").bytes);
-        files.write("part", Image::sized("v1.32.1", 70_001).bytes);
         let workshop = Self(files);
+        // The part does not end with a whole sector.
+        workshop.shell(
+            "mkdir boot; echo x >boot/Image
+            mke2fs -q -t ext4 -b 4096 -O ^has_journal -d boot part 256K; echo odd >>part",
+        );
         workshop
             .slotup("pack root --part boot=part --version v1.32.1 --level 1 --output packed")
             .ok();
@@ -139,7 +143,7 @@ fn the_same_input_gives_the_same_bytes_at_any_time() {
     );
     shop.shell(&format!("{again}; cmp disk.img again.img"));
 
-    shop.slotup("pack root --version v1.32.2 --level 1 --output other")
+    shop.slotup("pack part --part boot=part --version v1.32.2 --level 1 --output other")
         .ok();
     shop.slotup("disk other --output again.img").ok();
     let uuid = |disk| shop.shell(&format!("sfdisk --part-uuid {disk} 3"));
@@ -220,53 +224,86 @@ fn what_overlaps_does_not_fit_or_could_not_boot_is_refused_and_nothing_is_lost()
     assert_eq!(shop.shell("ls -A | grep -c '^.slotup-' || true"), "0");
 }
 
+/// Runs the `commands` in a folder `boot` that holds `vmlinuz-1`. Then it runs `make`, which has to
+/// make the file system `fs`, and checks what `slotup disk` says of the image that `pack` makes of
+/// these `parts`.
+#[track_caller]
+fn assert_disk_says(commands: &str, make: &str, parts: &str, status: i32, words: &str) {
+    let shop = Workshop::new();
+    shop.shell(&format!(
+        r#"ext4() {{ mke2fs -q -t ext4 -b 4096 -O ^has_journal "$@" fs 1M; }}
+        mkdir -p tree/boot; (cd tree/boot; echo x >vmlinuz-1; {commands}); {make}"#
+    ));
+    let pack = format!("pack {parts} --version 1.0.0 --level 1 --output p");
+    shop.slotup(&pack).ok();
+    let outcome = shop.slotup("disk p --output disk.img");
+    let (log, case) = (outcome.stderr, format!("{commands}; {make}"));
+    assert_eq!(outcome.status, Some(status), "{case}: {log}");
+    assert!(log.contains(words), "{case}: {log}");
+    assert_eq!(log.is_empty(), words.is_empty(), "{case}: {log}");
+}
+
 #[test]
 fn an_image_in_which_the_script_would_find_no_kernel_is_refused() {
-    for (commands, as_part, status, words) in [
-        ("true", false, 1, "no kernel at /boot/Image"),
-        ("true", true, 1, "no kernel at /Image"),
-        ("ln -s absent Image", false, 1, "no kernel"),
-        ("ln -s /boot/vmlinuz-1 Image", true, 1, "no kernel"),
-        ("ln -s /boot/vmlinuz-1 Image", false, 0, ""),
-        ("ln -s vmlinuz-1 Image.gz", true, 0, ""),
-        ("mkdir Image; touch Image.gz", false, 1, "no kernel"),
-        (
-            "cp vmlinuz-1 Image; touch initrd.img-1",
-            false,
-            0,
-            "gets no initramfs",
-        ),
-        (
-            r"printf '\357\273\277ab_load=x\r\n' >boot.env",
-            false,
-            0,
-            "",
-        ),
-        ("echo 'ab_args=\"a b\"' >boot.env", true, 2, "in quotes"),
+    const KERNEL: &str = "cp vmlinuz-1 Image;";
+    for (kernel, commands, status, words) in [
+        ("", "true", 1, "no kernel at /boot/Image"),
+        ("", "ln -s absent Image", 1, "leads to /boot/absent"),
+        ("", "ln -s Image Image", 1, "too many links"),
+        ("", "ln -s /boot/vmlinuz-1 Image", 0, ""),
+        ("", "ln -s ../boot/./l Image; ln -s vmlinuz-1 l", 0, ""),
+        ("", "ln -s absent Image; ln -s vmlinuz-1 Image.gz", 0, ""),
+        ("", "mkdir Image; touch Image.gz", 1, "Image.gz is empty"),
+        ("", r"printf '\357\273\277ab_load=x\r\n' >boot.env", 0, ""),
+        (KERNEL, "cd ..; mv boot b; ln -s b boot", 0, ""),
+        (KERNEL, "touch boot.env", 0, ""),
+        (KERNEL, "touch initrd.img-1", 0, "gets no initramfs"),
+        (KERNEL, "touch initrd.img", 1, "initrd.img is empty"),
+        (KERNEL, "ln -s gone initrd.img", 1, "leads to /boot/gone"),
     ] {
-        let shop = Workshop::new();
-        let (tree, image) = match as_part {
-            true => ("tree/boot", "root --part boot=ext4"),
-            false => ("tree", "ext4"),
-        };
-        shop.shell(&format!(
-            "mkdir -p tree/boot; (cd tree/boot; echo x >vmlinuz-1; {commands})
-            mke2fs -q -t ext4 -b 4096 -O ^has_journal -d {tree} ext4 1M"
-        ));
-        shop.slotup(&format!(
-            "pack {image} --version 1.0.0 --level 1 --output p"
-        ))
-        .ok();
-        let outcome = shop.slotup("disk p --output disk.img");
-        let log = outcome.stderr;
-        assert_eq!(outcome.status, Some(status), "{commands}: {log}");
-        assert!(log.contains(words), "{commands}: {log}");
+        let commands = format!("{kernel}{commands}");
+        assert_disk_says(&commands, "ext4 -d tree", "fs", status, words);
+    }
+}
+
+#[test]
+fn a_boot_part_is_checked_whether_it_is_ext4_or_fat() {
+    let (ext4, parts) = ("ext4 -d tree/boot", "root --part boot=fs");
+    let fat = "mkfs.vfat -C fs 2048; mcopy -s -i fs tree/boot/* ::";
+    for (commands, status, words) in [
+        ("true", 1, "no kernel at /Image"),
+        ("cp vmlinuz-1 Image.gz", 0, ""),
+        ("mkdir boot; cp vmlinuz-1 boot/Image", 0, ""),
+        ("cp vmlinuz-1 Image; touch initrd-1", 0, "gets no initramfs"),
+        ("echo 'ab_args=\"a b\"' >boot.env", 2, "in quotes"),
+    ] {
+        assert_disk_says(commands, ext4, parts, status, words);
+        assert_disk_says(commands, fat, parts, status, words);
+    }
+    let link = "ln -s /boot/vmlinuz-1 Image";
+    assert_disk_says(link, ext4, parts, 1, "is not in this part");
+}
+
+#[test]
+fn a_file_system_that_u_boot_could_not_read_is_refused_and_one_that_slotup_cannot_gets_a_warning() {
+    let damage = |request| format!("ext4 -d tree; debugfs -w -R '{request}' fs");
+    for (make, status, words) in [
+        ("cp root fs", 1, "no known file system"),
+        ("ext4 -d tree -O inline_data", 1, "inline_data"),
+        (&damage("clri /boot"), 1, "corrupt"),
+        (&damage("clri /boot/vmlinuz-1"), 1, "corrupt"),
+        (&damage("sif /boot/l size 0x10000000000"), 1, "is damaged"),
+        ("ext4 -d tree -I 128", 0, "cannot check the kernel"),
+        ("ext4 -d tree -O casefold", 0, "cannot check the kernel"),
+    ] {
+        let links = "ln -s l Image; ln -s vmlinuz-1 l";
+        assert_disk_says(links, make, "fs", status, words);
     }
 }
 
 #[test]
 fn the_script_calls_only_commands_that_stock_builds_of_u_boot_have() {
-    let common = "setenv run test itest echo true false sleep reset load booti part mw.b cp.b itest.b \
+    let common = "setenv run test itest echo true false sleep reset load size booti part mw.b cp.b itest.b \
                   itest.w itest.l env ${devtype} if then elif else fi for do done";
     let source = include_str!("../../../board/common/boot.cmd");
     let lines = source

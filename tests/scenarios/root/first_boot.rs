@@ -36,8 +36,11 @@ impl NewBoard {
             ])
             .ok();
         let sector = format!("--sector-size={sector_size}");
+        // The image has no kernel.
+        board.write("files/board.env", "ab_load=true\n");
+        let files = format!("--files={}", board.path("files"));
         board
-            .slotup(&["disk", &packed, "--output", &file, &sector])
+            .slotup(&["disk", &packed, "--output", &file, &sector, &files])
             .ok();
         tool("truncate", &["-s", "512M", &file]);
         let disk = Loop::over(&file, sector_size);
