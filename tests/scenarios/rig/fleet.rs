@@ -104,6 +104,18 @@ impl Fleet {
         });
     }
 
+    /// Applies the cluster's first [`pods::application`]s, and waits until all their pods have
+    /// started. A pod that comes only after a rollout has begun may never run on the old image.
+    pub fn run_applications(&self, applications: &[Value]) {
+        applications.iter().for_each(|it| self.cluster.apply(it));
+        let replicas = applications.iter().map(|it| &it["spec"]["replicas"]);
+        let count: u64 = replicas.flat_map(Value::as_u64).sum();
+        self.until("the pods have started", |api| {
+            let running = api.list("/api/v1/pods?fieldSelector=status.phase=Running");
+            running.unwrap().len() as u64 == count
+        });
+    }
+
     /// Starts to watch `collection`, and counts in each of its states the objects for which `is_so`
     /// is true.
     pub fn watch(&self, collection: &'static str, is_so: fn(&Value) -> bool) -> Extremes {

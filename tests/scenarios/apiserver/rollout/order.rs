@@ -88,11 +88,7 @@ fn version_skew_orders_the_nodes_of_a_cluster_without_kubeadm() {
 fn start_pod_on(fleet: &Fleet, node: &str) {
     let mut application = pods::application("shop", 1, "main");
     application["spec"]["template"]["spec"]["nodeName"] = node.into();
-    fleet.cluster.apply(&application);
-    fleet.until("the pod runs", |api| {
-        let running = api.list("/api/v1/pods?fieldSelector=status.phase=Running");
-        running.unwrap().len() == 1
-    });
+    fleet.run_applications(&[application]);
 }
 
 #[test]

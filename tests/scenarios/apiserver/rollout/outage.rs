@@ -141,9 +141,7 @@ fn an_earlier_version_that_no_node_has_run_is_soaked_like_any_other() {
 #[test]
 fn an_earlier_version_that_no_node_has_run_has_to_run_the_sites_pods() {
     let fleet = Fleet::of(&["node-1", "node-2"]);
-    fleet
-        .cluster
-        .apply(&pods::application("shop", 2, "crashes-on-v1.31.9"));
+    fleet.run_applications(&[pods::application("shop", 2, "crashes-on-v1.31.9")]);
     be_impatient(&fleet);
     fleet.ask_for(&[Image::new("v1.31.9")], json!({"allowDowngrade": true}));
     update_the_canary(&fleet, "3s");

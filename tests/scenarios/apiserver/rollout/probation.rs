@@ -32,17 +32,7 @@ pub fn update_the_canary(fleet: &Fleet, timeout: &str) {
 /// Returns a fleet in which `node-1` has completed v1.32.1. The other nodes are switched off.
 fn after_the_canary(applications: &[Value]) -> Fleet {
     let fleet = Fleet::of(&NAMES);
-    applications.iter().for_each(|it| fleet.cluster.apply(it));
-    let count: u64 = applications
-        .iter()
-        .flat_map(|it| it["spec"]["replicas"].as_u64())
-        .sum();
-    fleet.until("the pods have started", |api| {
-        api.list("/api/v1/pods?fieldSelector=status.phase=Running")
-            .unwrap()
-            .len() as u64
-            == count
-    });
+    fleet.run_applications(applications);
     be_impatient(&fleet);
     fleet.ask_for(&[Image::new("v1.32.1")], json!({}));
     update_the_canary(&fleet, "3s");
@@ -146,9 +136,7 @@ fn no_second_node_goes_while_the_canarys_slotup_is_down_before_or_during_the_dra
         assert_eq!(second.board.reboots(), 0);
     };
     be_impatient(&fleet);
-    fleet
-        .cluster
-        .apply(&pods::application("shop", 1, "crashes-on-v1.32.1"));
+    fleet.run_applications(&[pods::application("shop", 1, "crashes-on-v1.32.1")]);
     fleet.ask_for(&[Image::new("v1.32.1")], json!({"soak": {"canary": "1s"}}));
     update_the_canary(&fleet, "3s");
     stop_the_canary();
@@ -177,7 +165,7 @@ fn no_second_node_goes_while_the_canarys_slotup_is_down_before_or_during_the_dra
 fn a_good_image_goes_on_once_the_canarys_slotup_is_back() {
     let (fleet, images) = (Fleet::of(&NAMES[..2]), [Image::new("v1.32.1")]);
     be_impatient(&fleet);
-    fleet.cluster.apply(&pods::application("shop", 1, "main"));
+    fleet.run_applications(&[pods::application("shop", 1, "main")]);
     fleet.ask_for(&images, json!({"soak": {"canary": "1s"}}));
     update_the_canary(&fleet, "1h");
     fleet.members[0].is_on.store(false, Relaxed);
