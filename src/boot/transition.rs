@@ -152,11 +152,11 @@ impl State {
         self.reconcile();
         self.writable_slot(Some(slot))?;
         self.check_state(slot, SlotState::Staged)?;
-        let staged = self.record_mut(slot).clone();
+        let parts = self.record_mut(slot).parts.clone();
         self.records[slot] = Some(Record {
             digest: Some(image.digest()),
             size: Some(image.size()),
-            parts: staged.parts,
+            parts,
             ..request.clone()
         });
         if self.can_be_fallback(slot.other()) || self.has_booted(slot.other()) {

@@ -27,6 +27,8 @@ mod writer;
 
 #[cfg(feature = "workstation")]
 pub use content::Filesystem;
+#[cfg(feature = "workstation")]
+pub use content::number;
 pub use copy::copy;
 pub use expected::{ExpectedImage, check_capacity};
 pub use input::is_caused_by_source;

@@ -10,6 +10,8 @@ use std::io::Cursor;
 
 use anyhow::Result;
 
+#[cfg(feature = "workstation")]
+pub use self::bytes::number;
 pub use self::filesystem::Filesystem;
 use self::unbootable::{ContentKind, Remedy, Unbootable};
 use super::chunks::CHUNK_SIZE;

@@ -13,7 +13,7 @@ use ext4_view::{Ext4, Ext4Error, Ext4Read};
 use hadris_fat::FatVolume;
 use memmap2::{Mmap, MmapOptions};
 
-use crate::image::Filesystem;
+use crate::image::{Filesystem, number};
 
 /// U-Boot follows no more links than this in one path.
 const MAX_LINKS: usize = 7;
@@ -21,6 +21,9 @@ const MAX_LINKS: usize = 7;
 /// These are the offsets of two fields in ext4's superblock.
 const INODE_SIZE: usize = 0x458;
 const INCOMPATIBLE_FEATURES: usize = 0x460;
+
+/// This bit of the incompatible features lets ext4 keep small files and folders in their inodes.
+const INLINE_DATA: u64 = 0x8000;
 
 /// A file system from which stock U-Boot can load files.
 pub enum Volume {
@@ -57,12 +60,12 @@ impl Volume {
         };
         ensure!(name == "ext", "it is {name}, {advice}");
 
-        let field = |offset: usize| bytes.get(offset..offset + 2).unwrap_or(&[0, 0]);
         ensure!(
-            field(INCOMPATIBLE_FEATURES)[1] & 0x80 == 0,
+            number(&bytes, INCOMPATIBLE_FEATURES, 4) & INLINE_DATA == 0,
             "it has the feature inline_data, which U-Boot cannot read; make it without that"
         );
-        if matches!(field(INODE_SIZE), [_, 0]) {
+        // ext4-view would take a file system with smaller inodes for a corrupt one.
+        if number(&bytes, INODE_SIZE, 2) < 256 {
             return Ok(None);
         }
         match Ext4::load(Box::new(Partition(bytes))) {

@@ -282,6 +282,7 @@ fn a_boot_part_is_checked_whether_it_is_ext4_or_fat() {
     }
     let link = "ln -s /boot/vmlinuz-1 Image";
     assert_disk_says(link, ext4, parts, 1, "is not in this part");
+    assert_disk_says("ln -s vmlinuz-1 Image.gz", ext4, parts, 0, "");
 }
 
 #[test]
