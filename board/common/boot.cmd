@@ -93,8 +93,8 @@ setenv ab_booti '
 	if test -z "${kernel_comp_size}"; then setenv kernel_comp_size 4000000; fi
 	booti ${kernel_addr_r} ${ab_initrd} ${ab_fdt}'
 
-# ab_find_room chooses where `booti` unpacks a compressed kernel, which many boards leave unset. That
-# is the first multiple of 256 MiB that leaves 128 MiB for the initramfs.
+# `booti` unpacks a compressed kernel at kernel_comp_addr_r, which many boards leave unset.
+# ab_find_room sets it to the first multiple of 256 MiB that leaves 128 MiB for the initramfs.
 setenv ab_find_room '
 	setenv ab_high f
 	for ab_digit in e d c b a 9 8 7 6 5 4 3 2 1 0; do

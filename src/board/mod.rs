@@ -134,8 +134,9 @@ impl Board {
         Ok(())
     }
 
-    /// Notes in the record of a `slot` that has just been armed how this boot gets its updates and
-    /// whether it has its data. The trial asks as much of the new image, and no more.
+    /// Adds two facts to the record of a `slot` that has just been armed: whether the update came by
+    /// the configuration's `from`, and whether the data partition has failed to mount. They decide
+    /// what the trial requires of the new image.
     pub fn note_for_trial(&self, state: &mut State, slot: Slot) {
         if let Some(record) = &mut state.records[slot] {
             let is_by_document = record.by == Some(Requester::File);

@@ -289,8 +289,8 @@ pub struct Record {
     /// Whether the image came by the `from` of the configuration, so that it needs one too. It is
     /// stored as `from`.
     pub is_from_configuration: bool,
-    /// Whether the data partition was not mounted when the slot was armed, so that this image is
-    /// not blamed for that. It is stored as `no-data`.
+    /// Whether the data partition had already failed to mount when the slot was armed. The trial
+    /// then does not require it. This is stored as `no-data`.
     pub had_no_data: bool,
     /// A tag of the boot in which the slot was armed, or was rolled back from.
     pub boot: Option<Tag>,

@@ -2,8 +2,8 @@
 //!
 //! - `layout` decides where everything lies, and `table` writes that down as a GPT.
 //! - `files` collects `boot.scr` from `script` and the user's files, and `fat` stores them.
-//! - `slot` unpacks the image into slot a, and `kernel` looks for the kernel there, through
-//!   `volume`.
+//! - `slot` unpacks the image into slot a, and `kernel` looks for the kernel there.
+//! - `volume` reads the slot's file system for `kernel`.
 
 mod arguments;
 mod fat;

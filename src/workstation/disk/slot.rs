@@ -57,7 +57,10 @@ pub fn write(
         Ok(Some(files)) => kernel::check(&files, name, has_own_loading),
         _ if has_own_loading => Ok(()),
         Ok(None) => {
-            warn!("cannot check the kernel in the part {name}, whose ext4 has rare features");
+            warn!(
+                "cannot check the kernel in the part {name}, because slotup does not read an ext4 \
+                 with inodes of 128 bytes or with a rare feature"
+            );
             Ok(())
         }
         Err(error) => Err(error),

@@ -15,7 +15,7 @@ use memmap2::{Mmap, MmapOptions};
 
 use crate::image::{Filesystem, number};
 
-/// U-Boot follows no more links than this in one path.
+/// U-Boot follows at most this many symbolic links in one path.
 const MAX_LINKS: usize = 7;
 
 /// These are the offsets of two fields in ext4's superblock.
@@ -62,7 +62,7 @@ impl Volume {
 
         ensure!(
             number(&bytes, INCOMPATIBLE_FEATURES, 4) & INLINE_DATA == 0,
-            "it has the feature inline_data, which U-Boot cannot read; make it without that"
+            "it has the feature inline_data, which U-Boot cannot read; run mke2fs without it"
         );
         // ext4-view would take a file system with smaller inodes for a corrupt one.
         if number(&bytes, INODE_SIZE, 2) < 256 {
@@ -109,7 +109,7 @@ impl Volume {
         }
     }
 
-    /// Returns those names in the `folder` that can be read.
+    /// Lists the names in `folder`, up to the first entry that cannot be read.
     pub fn names_in(&self, folder: &str) -> Vec<String> {
         match self {
             Self::Ext4(files) => {
@@ -118,6 +118,7 @@ impl Volume {
                 Vec::from_iter(entries.map(|it| it.file_name().display().to_string()))
             }
             Self::Fat(files) => {
+                // hadris-fat cannot open the top folder by its path.
                 let folder = files.open_dir_path(folder);
                 let entries = folder.unwrap_or_else(|_| files.root_dir()).entries();
                 Vec::from_iter(entries.map_while(Result::ok).map(|it| it.name().into()))
@@ -126,8 +127,9 @@ impl Volume {
     }
 }
 
-/// Returns the place to which `path` leads, and counts the `links` on the way. The crate
-/// would not say which link is broken, and would allocate whatever size a damaged link claims.
+/// Follows the links in `path`, and counts them in `links`. Returns `None` if the file is absent.
+/// ext4-view can follow links too, but it does not say which one is broken, and it allocates
+/// whatever size a damaged link claims to have.
 fn resolve(files: &Ext4, path: &Path, links: &mut usize) -> Result<Option<PathBuf>> {
     let mut place = PathBuf::from("/");
     for component in path.components() {

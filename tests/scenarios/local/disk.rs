@@ -15,7 +15,7 @@ impl Workshop {
         let files = Board::new();
         files.write("root", Image::new("v1.32.1").bytes);
         let workshop = Self(files);
-        // The part does not end with a whole sector.
+        // The appended bytes keep the part's size from being a multiple of a sector.
         workshop.shell(
             "mkdir boot; echo x >boot/Image
             mke2fs -q -t ext4 -b 4096 -O ^has_journal -d boot part 256K; echo odd >>part",
@@ -224,9 +224,9 @@ fn what_overlaps_does_not_fit_or_could_not_boot_is_refused_and_nothing_is_lost()
     assert_eq!(shop.shell("ls -A | grep -c '^.slotup-' || true"), "0");
 }
 
-/// Runs the `commands` in a folder `boot` that holds `vmlinuz-1`. Then it runs `make`, which has to
-/// make the file system `fs`, and checks what `slotup disk` says of the image that `pack` makes of
-/// these `parts`.
+/// Checks the exit `status` and the `words` of `slotup disk` for one image. The shell `commands` run
+/// first, in a folder `tree/boot` that holds `vmlinuz-1`. Then `make` has to write the file system
+/// `fs`, and `slotup pack` gets `parts` as its arguments.
 #[track_caller]
 fn assert_disk_says(commands: &str, make: &str, parts: &str, status: i32, words: &str) {
     let shop = Workshop::new();

@@ -104,8 +104,9 @@ impl Fleet {
         });
     }
 
-    /// Applies the cluster's first [`pods::application`]s, and waits until all their pods have
-    /// started. A pod that comes only after a rollout has begun may never run on the old image.
+    /// Applies these [`pods::application`]s, and waits until all their pods have started. No other
+    /// pod may be running yet. Call this before a rollout, or the pods may never run on the old
+    /// image.
     pub fn run_applications(&self, applications: &[Value]) {
         applications.iter().for_each(|it| self.cluster.apply(it));
         let replicas = applications.iter().map(|it| &it["spec"]["replicas"]);

@@ -36,7 +36,7 @@ impl NewBoard {
             ])
             .ok();
         let sector = format!("--sector-size={sector_size}");
-        // The image has no kernel.
+        // The image has no kernel, which `slotup disk` accepts only if board.env sets ab_load.
         board.write("files/board.env", "ab_load=true\n");
         let files = format!("--files={}", board.path("files"));
         board
