@@ -194,7 +194,8 @@ fn other_board_name(
     if entry.signature.is_some() {
         return Ok(entry.compatible.clone());
     }
-    let (source, attempt) = (origin.locate(&entry.url)?, Attempt::default());
+    let source = origin.locate_listed(&spec.catalog, &entry.url)?;
+    let attempt = Attempt::default();
     let opened = OpenedImage::new(&source, Format::Detected, settings, attempt, &mut |_| {})?;
     Ok(opened.board_name())
 }

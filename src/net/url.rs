@@ -13,7 +13,7 @@ use crate::text::redact;
 
 /// An http or https URL. It is displayed without its credentials and its query, because both may
 /// hold secrets.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Url(Uri);
 
 impl Url {
@@ -67,6 +67,18 @@ impl Url {
         let authority = self.0.authority().map_or("", |it| it.as_str());
         let login = &authority[..authority.rfind('@').map_or(0, |at| at + 1)];
         self.0.to_string().replacen(login, "", 1)
+    }
+
+    /// Resolves a URL that a document at this URL gives. Unlike [`Self::join`], it keeps the
+    /// credentials if the result is on the same server.
+    pub fn resolve(&self, relative: &str) -> Result<Self> {
+        let joined = self.join(relative.as_bytes())?;
+        if joined.origin() != self.origin() || joined.credentials().is_some() {
+            return Ok(joined);
+        }
+        let mut parts = self.0.clone().into_parts();
+        parts.path_and_query = joined.0.path_and_query().cloned();
+        Ok(Self(Uri::from_parts(parts)?))
     }
 
     /// Resolves the value of a `Location` header against this URL. The result has credentials only

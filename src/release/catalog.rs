@@ -139,6 +139,9 @@ impl FromStr for Stepping {
 }
 
 impl Catalog {
+    /// The name of the catalog in a folder of releases.
+    pub const FILE_NAME: &str = "catalog.yaml";
+
     pub fn parse(text: &str) -> Result<Self> {
         let catalog = Tree::parse(text).and_then(|root| Self::read(&root));
         catalog

@@ -12,7 +12,6 @@ use crate::fault::{Because, Reason};
 use crate::image::delta::DeltaOffer;
 use crate::kubeadm::versions;
 use crate::release::{CatalogEntry, Kubernetes, ListedDelta, Version};
-use crate::source::UpgradeOrigin;
 
 /// One change to the node that an OSUpgrade asks for, and for which the node needs its turn.
 pub struct Update<'a> {
@@ -78,13 +77,7 @@ pub fn first_image(facts: &Facts, resolved: &Resolved, path: &[CatalogEntry]) ->
     if facts.setup.has_kubeadm && facts.follows_cluster() {
         versions::check_steps(resolved.kubernetes, path)?;
     }
-    let catalog = resolved.spec.catalog.url.as_ref();
-    let catalog = catalog.map(|url| origin.locate(url));
-    // A catalog that came over the network may name no file on the board.
-    let locate = |url: &str| match &catalog {
-        Some(Ok(catalog)) if catalog.is_remote() => UpgradeOrigin::Cluster.locate(url),
-        _ => origin.locate(url),
-    };
+    let locate = |url: &str| origin.locate_listed(&resolved.spec.catalog, url);
     let source_of = |image: &CatalogEntry| {
         locate(&image.url)
             .with_context(|| format!("the url of {}", image.version))
@@ -107,7 +100,7 @@ pub fn first_image(facts: &Facts, resolved: &Resolved, path: &[CatalogEntry]) ->
         request: record_of_new_image(facts, resolved, &path[0]),
         source: sources.swap_remove(0),
         deltas: path[0].deltas.iter().map(offer).collect(),
-        catalog: catalog.transpose()?,
+        catalog: origin.locate_catalog(&resolved.spec.catalog)?,
         path: path.into(),
         may_be_in_slot: false,
     })

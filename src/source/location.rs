@@ -4,17 +4,18 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::file::LocalFile;
 use super::http::Download;
 use super::{Attempt, Reference, Source};
 use crate::fault::{Because, Reason};
 use crate::net::{Url, Web, proxy};
+use crate::release::Catalog;
 use crate::{config, text};
 
 /// Where an image or a document is: in a file, on standard input, at a URL or in a registry.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Hash)]
 pub enum Location {
     File(PathBuf),
     Stdin,
@@ -76,6 +77,34 @@ impl Location {
             "{shown:?} is not an http or https URL, nor an oci:// one"
         );
         text.parse().map(Self::Url)
+    }
+
+    /// Returns what `url` names in a document at this location. A relative URL names a file beside
+    /// the document. A document that came over the network can name no file on this machine.
+    pub fn resolve(&self, url: &str) -> Result<Self> {
+        let url = url.trim();
+        Ok(match (self, url.parse()?) {
+            (_, Self::Stdin) => bail!("\"-\" is neither a file nor a URL"),
+            (Self::File(document), Self::File(path)) => Self::File(document.with_file_name(path)),
+            (Self::Url(_) | Self::Oci(_), _) if url.contains("://") => Self::remote(url)?,
+            (Self::Url(document), _) => Self::Url(document.resolve(url)?),
+            (Self::Oci(document), _) => Self::Oci(document.sibling(url)),
+            (_, named) => named,
+        })
+    }
+
+    /// Returns the location of the catalog in this folder, or `None` if this is not a folder. A URL
+    /// is taken for a folder if its path ends in `/`.
+    pub fn catalog_inside(&self) -> Option<Self> {
+        match self {
+            Self::File(path) if path.is_dir() || path.to_string_lossy().ends_with('/') => {
+                Some(Self::File(path.join(Catalog::FILE_NAME)))
+            }
+            Self::Url(url) if url.uri().path().ends_with('/') && url.uri().query().is_none() => {
+                url.resolve(Catalog::FILE_NAME).ok().map(Self::Url)
+            }
+            _ => None,
+        }
     }
 
     /// Returns a reader of this location. A server gets no request before the first read.

@@ -22,7 +22,7 @@ const MANIFESTS: &str = "application/vnd.oci.image.manifest.v1+json, \
 
 /// The name of a file in a registry. It is `oci://HOST/REPOSITORY:TAG` or
 /// `oci://HOST/REPOSITORY@sha256:DIGEST`, and may end in `#FILE`.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Hash)]
 pub struct Reference {
     /// The reference as messages show it, without its secrets.
     shown: String,
@@ -42,6 +42,15 @@ impl Reference {
     /// Returns a client for the manifest's URL. [`Self::resolve_blob`] then points it at the file.
     pub fn client(&self, settings: &config::DownloadSettings) -> Result<Web> {
         Web::new(self.manifest.clone(), settings)
+    }
+
+    /// Returns the reference of the file with this percent-encoded `name` in the same artifact.
+    pub fn sibling(&self, name: &str) -> Self {
+        let name = percent_decode_str(name.trim_start_matches("./")).decode_utf8_lossy();
+        Self {
+            file: Some(name.into()),
+            ..self.clone()
+        }
     }
 
     /// Returns the scheme, host and port of the registry.

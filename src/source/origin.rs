@@ -1,8 +1,6 @@
 //! Says where `run` gets its OSUpgrade from, which decides what the URLs in it may name.
 
-use std::path::{Path, PathBuf};
-
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
 use super::location::Location;
 use crate::fault::{Because, Reason};
@@ -15,8 +13,7 @@ pub enum UpgradeOrigin {
     Cluster,
     /// `run --from` names a document that holds the OSUpgrade.
     Document {
-        /// The document's path, unless it came over the network.
-        path: Option<PathBuf>,
+        location: Location,
         /// The name by which a `nodeSelector` in the document can select this board.
         host_name: String,
     },
@@ -25,34 +22,35 @@ pub enum UpgradeOrigin {
 impl UpgradeOrigin {
     /// Returns the origin of an OSUpgrade in the document at `from`.
     pub fn of_document(from: &Location, host_name: String) -> Self {
-        let path = match from {
-            Location::Url(_) | Location::Oci(_) => None,
-            Location::File(path) => Some(path.clone()),
-            Location::Stdin => Some("".into()),
-        };
-        Self::Document { path, host_name }
-    }
-
-    /// Returns what a `url` from this origin names. Only a document on this board may name files,
-    /// and those are relative to the document.
-    pub fn locate(&self, url: &str) -> Result<Location> {
-        let Self::Document {
-            path: Some(document),
-            ..
-        } = self
-        else {
-            return Location::remote(url.trim());
-        };
-        Ok(match url.trim().parse()? {
-            Location::Stdin => bail!("\"-\" is neither a file nor a URL"),
-            Location::File(path) => Location::File(Path::with_file_name(document, path)),
-            url => url,
-        })
+        Self::Document {
+            location: from.clone(),
+            host_name,
+        }
     }
 
     /// Returns where a catalog is, or `None` if it is inline.
     pub fn locate_catalog(&self, source: &CatalogSource) -> Result<Option<Location>> {
         let located = source.url.as_ref().map(|url| self.locate(url)).transpose();
-        located.context("catalog.url").because(Reason::InvalidSpec)
+        let located = located
+            .context("catalog.url")
+            .because(Reason::InvalidSpec)?;
+        Ok(located.map(|it| it.catalog_inside().unwrap_or(it)))
+    }
+
+    /// Returns what a `url` in the catalog from this `source` names.
+    pub fn locate_listed(&self, source: &CatalogSource, url: &str) -> Result<Location> {
+        match self.locate_catalog(source)? {
+            Some(catalog) => catalog.resolve(url),
+            None => self.locate(url),
+        }
+    }
+
+    /// Returns what a `url` in the OSUpgrade itself names. An object in a cluster has no URL of its
+    /// own, so its URLs cannot be relative.
+    fn locate(&self, url: &str) -> Result<Location> {
+        match self {
+            Self::Cluster => Location::remote(url.trim()),
+            Self::Document { location, .. } => location.resolve(url),
+        }
     }
 }

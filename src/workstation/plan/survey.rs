@@ -18,9 +18,9 @@ use crate::fault::{Cause, Reason, fail};
 use crate::host::Host;
 use crate::image::{ExpectedImage, Format, Observer, OpenedImage, Stream};
 use crate::kubeadm::KubeadmConfig;
-use crate::release::{CatalogEntry, Spec, Version};
+use crate::release::{CatalogEntry, CatalogSource, Spec, Version};
 use crate::rollout::Ending;
-use crate::source::{Attempt, Location, UpgradeOrigin, read_catalog};
+use crate::source::{Attempt, UpgradeOrigin, read_catalog};
 use crate::text::Tree;
 
 /// What an OSUpgrade would do to each node that it selects, and what would stop it.
@@ -139,14 +139,11 @@ pub fn plan(file: &str, client: &Client, host: &Host, settings: &DownloadSetting
         budgets,
         kubeadm: KubeadmConfig::get(client, false)?,
     });
-    let (mut asked, listed_in) = (
-        Vec::new(),
-        UpgradeOrigin::Cluster.locate_catalog(&plan.spec.catalog)?,
-    );
+    let mut asked = Vec::new();
     for forecast in &forecasts {
         for image in &forecast.path {
             if !asked.contains(&image)
-                && let Err(error) = check_image(image, listed_in.as_ref(), settings)
+                && let Err(error) = check_image(image, &plan.spec.catalog, settings)
             {
                 plan.add_obstacle(
                     error
@@ -240,11 +237,11 @@ fn name_in(document: &Tree) -> Result<String> {
 /// Fetches and checks as much of an image as a board would before it touches its slot.
 fn check_image(
     image: &CatalogEntry,
-    catalog: Option<&Location>,
+    catalog: &CatalogSource,
     settings: &DownloadSettings,
 ) -> Result<()> {
     // The forecast of each node reports a malformed URL, so it is not reported here too.
-    let Ok(location) = UpgradeOrigin::Cluster.locate(&image.url) else {
+    let Ok(location) = UpgradeOrigin::Cluster.locate_listed(catalog, &image.url) else {
         return Ok(());
     };
     let observer: Observer = &mut |_| {};
@@ -257,6 +254,7 @@ fn check_image(
     )?;
     let is_signed =
         image.signature.is_some() || opened.metadata().is_some_and(|it| it.signature.is_some());
+    let catalog = UpgradeOrigin::Cluster.locate_catalog(catalog)?;
     if let Some(catalog) = catalog.filter(|it| !it.is_trusted() && !is_signed) {
         fail!(
             UntrustedChecksum,
