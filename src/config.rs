@@ -4,13 +4,13 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use smart_default::SmartDefault;
 
-use crate::text::{self, Tree, deserialize_from_str, or_default};
+use crate::release::Version;
+use crate::text::{self, Span, Tree, deserialize_from_str, or_default};
 
 /// The configuration file that is read unless `--config` names another.
 pub const DEFAULT_PATH: &str = "/etc/slotup/config.yaml";
@@ -33,6 +33,8 @@ pub struct Config {
     pub compatible: Option<String>,
     /// The folder of public keys. If it holds a key, only signed images are installed.
     pub keys: Option<PathBuf>,
+    /// No image of a lower version than this is installed.
+    pub min_version: Option<Version>,
     /// The file or URL from which `run` reads its OSUpgrade, in place of a cluster.
     #[serde(default, deserialize_with = "text::unless_empty")]
     pub from: Option<String>,
@@ -249,38 +251,6 @@ impl fmt::Display for Locator {
     }
 }
 
-/// A duration that is written with its unit, such as `90s` or `1h 30m`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Hash)]
-pub struct Span(pub Duration);
-
-impl Span {
-    pub const fn seconds(count: u64) -> Self {
-        Self(Duration::from_secs(count))
-    }
-}
-
-impl fmt::Display for Span {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        humantime::format_duration(self.0).fmt(f)
-    }
-}
-
-impl FromStr for Span {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let duration = humantime::parse_duration(text)
-            .map_err(|_| anyhow!("{text:?} is not a duration such as 30s, 10m or 2h"))?;
-        // To the parser a capital M is a month, which nobody means here.
-        ensure!(
-            !text.contains('M'),
-            "{text:?} has a capital M, which means months; write minutes as m"
-        );
-        ensure!(duration.as_secs() < 1 << 32, "{text:?} is too long");
-        Ok(Self(duration))
-    }
-}
-
 /// A rate in bytes a second, which is written as a size such as `20MiB`.
 #[derive(Clone, Copy)]
 pub struct Rate(pub u64);
@@ -298,7 +268,7 @@ impl FromStr for Rate {
     }
 }
 
-deserialize_from_str!(Locator, Span, Rate);
+deserialize_from_str!(Locator, Rate);
 
 #[cfg(test)]
 mod tests {
@@ -330,6 +300,10 @@ mod tests {
             ("\nhealth: {timeout: 10}", "health.timeout: \"10\" is not a"),
             ("\nhealth: {timeout: 10}", "line 2"),
             ("health: {timeout: 10M}", "write minutes as m"),
+            (
+                "minVersion: 1.34.x",
+                "minVersion: \"1.34.x\" is not a version",
+            ),
             ("writeLimit: fast", "not a rate"),
             ("rebootCommand: []", "rebootCommand is empty"),
             ("cluster: {namespace: ../x}", "cluster.namespace"),

@@ -45,6 +45,7 @@ pub enum Reason {
     ProgressConflict,
     UnknownVersion,
     VersionBlocked,
+    VersionTooOld,
     // Something is wrong with the image.
     ChecksumMismatch,
     CorruptImage,
@@ -121,7 +122,9 @@ impl Reason {
             | NoUpgradePath | NotInCatalog | NotSelected | Paused | ProgressConflict
             | ReadBackMismatch | SignatureInvalid | SignatureMissing | SlotUnusable
             | SoakFailed | SourceUnavailable | Superseded | Unhealthy | UnknownVersion
-            | UnsupportedImage | UntrustedChecksum | VersionBlocked => Kind::Lasting,
+            | UnsupportedImage | UntrustedChecksum | VersionBlocked | VersionTooOld => {
+                Kind::Lasting
+            }
         }
     }
 

@@ -125,8 +125,9 @@ pub fn delta(file: &[u8]) {
     );
     let (metadata, mut rest) = (ImageMetadata::parse(&metadata).unwrap(), file);
     let read: delta::table::ReadExact = &mut |bytes| Ok(rest.read_exact(bytes)?);
-    let segments = delta::table::DeltaHeader::read(read, &metadata)
-        .and_then(|header| header.segments(read, metadata.size, file.len() as u64));
+    let segments = delta::table::DeltaHeader::read(read)
+        .and_then(|header| header.check_makes(&metadata).map(|()| header))
+        .and_then(|header| header.segments(read, file.len() as u64));
     let streams = zstd::bulk::compress(file, -9).unwrap();
     let listed = segments.iter().flatten();
     let listed = listed.map(|it| &file[it.file_range.start as usize..it.file_range.end as usize]);

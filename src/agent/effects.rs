@@ -138,6 +138,9 @@ impl Effects {
     pub fn checked_job(&self, target: &Target) -> Result<Job> {
         let (board, facts) = (&self.board, &self.pass.facts);
         next_update::check_etcd_is_kept(board)?;
+        for image in target.path.iter() {
+            board.check_min_version(&image.version)?;
+        }
         hooks::check_can_run(&board.host, HookPoint::PreDrain)?;
         if facts.setup.may_reboot {
             hooks::check_can_run(&board.host, HookPoint::PreReboot)?;
@@ -162,7 +165,7 @@ impl Effects {
             deltas: target.deltas.clone(),
             request: target.request.clone(),
             provenance: Provenance {
-                signature: target.path[0].signature.clone(),
+                signatures: target.path[0].signatures.clone(),
                 unprotected: documents
                     .find(|it| !it.is_trusted())
                     .map(Location::to_string),

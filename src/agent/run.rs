@@ -24,7 +24,7 @@ use crate::source::{Location, UpgradeOrigin};
 use crate::status::{Reports, SummaryWriter};
 use crate::wait::{self, Backoff, Deadline};
 
-/// An idle node makes a pass at least this often, since a catalog behind a URL can change unseen.
+/// An idle node makes a pass at least this often, in case a watch has missed a change.
 const LONGEST_PAUSE: Duration = Duration::from_secs(70 * 60);
 /// An apiserver that refuses the status of an OSUpgrade holds up an exit for at most this long.
 const LAST_SUMMARY: Duration = Duration::from_secs(10);
@@ -124,6 +124,7 @@ fn open<'a>(board: &Board, session: &'a mut Session, options: &Options) -> Resul
         },
         board_names: board.names(),
         has_kubeadm: board.clients.kubeadm().is_some(),
+        has_kubernetes: board.clients.has_kubernetes(),
         was_joined_by_kubeadm: board.clients.kubelet().was_joined_by_kubeadm(),
         may_reboot: options.reboot,
     };

@@ -36,6 +36,11 @@ impl Clients {
         Kubeadm::find(&self.host, &self.config)
     }
 
+    /// Whether the board has any sign of Kubernetes: kubeadm, a kubelet or a kubeconfig.
+    pub fn has_kubernetes(&self) -> bool {
+        self.kubeadm().is_some() || self.kubelet().is_present() || self.apiserver().has_kubeconfig()
+    }
+
     /// Reads the cluster's kubeadm-config, or returns `None` if kubeadm did not make the cluster.
     pub fn kubeadm_config(&self, client: &Client) -> Result<Option<KubeadmConfig>> {
         KubeadmConfig::get(client, self.kubelet().was_joined_by_kubeadm())

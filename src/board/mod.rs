@@ -24,7 +24,7 @@ use crate::boot::{Boot, Requester, State};
 use crate::config::Config;
 use crate::fault::fail;
 use crate::host::Host;
-use crate::release::{BoardNames, Parts, Tag};
+use crate::release::{BoardNames, Parts, Tag, Version};
 use crate::slot::{BlockDevice, Extent, Layout, Slot, SlotPath};
 use crate::text;
 
@@ -158,6 +158,18 @@ impl Board {
         let devices = devices.flat_map(|it| it.others.into_iter().chain([it.root]));
         let slots: Vec<_> = devices.flat_map(|it| Extent::of(&it)).collect();
         extents.any(|extent| slots.contains(&extent))
+    }
+
+    /// Fails if `minVersion` keeps an image of this `version` off the board.
+    pub fn check_min_version(&self, version: &Version) -> Result<()> {
+        match &self.config.min_version {
+            Some(minimum) if version < minimum => fail!(
+                VersionTooOld,
+                "{version} is older than {minimum}, which is the minVersion in this board's \
+                 configuration"
+            ),
+            _ => Ok(()),
+        }
     }
 
     /// Returns the names by which an image can say that it is for this board.

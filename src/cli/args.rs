@@ -9,10 +9,11 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::agent;
-use crate::config::{Config, Span};
+use crate::config::Config;
 use crate::release::{Digest, Version};
 use crate::slot::Slot;
 use crate::source::Location;
+use crate::text::Span;
 use crate::workstation;
 
 // The whole command line: the options that all commands take, and one command.
@@ -57,7 +58,8 @@ pub enum BoardCommand {
 Examples:
   slotup run --watch
   slotup run --dry-run
-  slotup run --from /mnt/usb/upgrade.yaml")]
+  slotup run --from /mnt/usb/upgrade.yaml
+  slotup run --from https://host/catalog.yaml    # follows its `stable`")]
     Run(RunArguments),
     /// Show both slots, and what boots next
     #[command(after_help = "Example:\n  slotup status --json")]
@@ -76,8 +78,10 @@ Examples:
     #[command(after_help = "\
 The image is raw, or compressed with zstd, gzip or xz. Its SHA-256 and size are
 those of the raw bytes. A packed image states them itself, and its version too.
+From a folder or a catalog, slotup takes `stable`, or else the newest release.
 
 Examples:
+  slotup install /mnt/usb/releases --reboot
   slotup install /mnt/usb/packed.img.zst --reboot
   slotup install appliance.img.zst --version v1.34.3 --reboot
   slotup install https://host/a.img.zst --version v1.34.3 --sha256 9f86...0a08
@@ -114,6 +118,16 @@ Examples:
         #[arg(value_name = "a|b")]
         slot: Option<Slot>,
     },
+    /// Show an image's or a delta's version, board, parts and signatures
+    #[command(after_help = "Example:\n  slotup inspect releases/v1.34.3.img.zst")]
+    Inspect {
+        /// The image or the delta
+        #[arg(value_name = "FILE|URL")]
+        source: String,
+        /// Print JSON, for scripts
+        #[arg(long)]
+        json: bool,
+    },
     /// Read or change the U-Boot environment
     #[command(
         subcommand,
@@ -141,7 +155,7 @@ pub struct RunArguments {
     /// Limit each wait for the cluster [default: 2m]
     #[arg(long, value_name = "DURATION")]
     wait: Option<Span>,
-    /// Read the OSUpgrade from here, not from a cluster
+    /// Follow this OSUpgrade or catalog, not a cluster
     #[arg(long, value_name = "FILE|URL")]
     from: Option<String>,
     /// Stop before the reboot
@@ -156,10 +170,11 @@ impl RunArguments {
     // Returns the options of the agent. `--from` goes before the `from` of the configuration.
     pub fn into_options(self, config: &Config) -> anyhow::Result<agent::Options> {
         let from = self.from.as_deref().or(config.from.as_deref());
+        let from = from.map(Location::from_argument).transpose()?;
         Ok(agent::Options {
             watch: self.watch,
             wait: self.wait.map(|span| span.0),
-            from: from.map(Location::from_argument).transpose()?,
+            from: from.map(|it| it.catalog_inside().unwrap_or(it)),
             reboot: !self.no_reboot,
             dry_run: self.dry_run,
         })
@@ -169,10 +184,10 @@ impl RunArguments {
 // The arguments of `slotup install`.
 #[derive(Args)]
 pub struct InstallArguments {
-    /// The image to install; - means standard input
-    #[arg(value_name = "FILE|URL|-")]
+    /// An image, a folder of releases or a catalog; - is stdin
+    #[arg(value_name = "FILE|DIR|URL|-")]
     pub source: String,
-    /// The image's version, such as v1.34.3
+    /// The image's version, or the one to take from a catalog
     #[arg(long, value_name = "V")]
     pub version: Option<Version>,
     /// The raw image's SHA-256; optional for a local file
@@ -196,6 +211,13 @@ pub struct InstallArguments {
     /// Reboot into the new image
     #[arg(long)]
     pub reboot: bool,
+}
+
+impl InstallArguments {
+    // Whether an option is given that fits one image, and not a catalog.
+    pub fn describes_an_image(&self) -> bool {
+        self.sha256.is_some() || self.size.is_some() || self.signature.is_some() || self.raw
+    }
 }
 
 // The argument of `slotup hold`.

@@ -56,7 +56,8 @@ fn is_lost_by_updating(board: &Board, path: &Path) -> bool {
 fn document(board: &Board, from: &str, notes: &mut Notes) {
     let read = || {
         let location = Location::from_argument(from)?;
-        Spec::from_document(&location.read_text(&board.config.download)?)?;
+        let location = location.catalog_inside().unwrap_or(location);
+        Spec::to_follow(&location.read_text(&board.config.download)?)?;
         Ok(location)
     };
     let fix = "correct `from` in /etc/slotup/config.yaml, or the document that it names";

@@ -63,6 +63,14 @@ pub fn check(board: &Board, record: &Record, source: UpdateSource) -> Result<()>
     if !record.had_no_data {
         board.check_data_is_mounted()?;
     }
+    if let (Some(version), Some(minimum)) = (&record.version, &board.config.min_version)
+        && version < minimum
+    {
+        fail!(
+            InvalidConfig,
+            "minVersion is {minimum}, which is higher than this image's own version {version}"
+        );
+    }
     let keys = Keys::of(board)?;
     for point in [
         HookPoint::PreInstall,
@@ -154,7 +162,7 @@ fn check_board_name(board: &Board, record: &Record, source: UpdateSource) -> Res
                 (Spec::clone(&spec), UpgradeOrigin::Cluster)
             }
             (_, Some(from)) => {
-                let spec = Spec::from_document(&from.read_text(&settings)?)?;
+                let spec = Spec::to_follow(&from.read_text(&settings)?)?;
                 (spec, UpgradeOrigin::of_document(from, String::new()))
             }
             _ => return Ok(None),
@@ -191,7 +199,7 @@ fn other_board_name(
     let Some(entry) = entries.first().filter(|_| !is_ours) else {
         return Ok(None);
     };
-    if entry.signature.is_some() {
+    if !entry.signatures.is_empty() {
         return Ok(entry.compatible.clone());
     }
     let source = origin.locate_listed(&spec.catalog, &entry.url)?;

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use super::verdict::{GateFailure, Verdict};
 use crate::boot::Why;
-use crate::config::Span;
 use crate::fault::Reason;
+use crate::text::Span;
 
 const BETWEEN_ROUNDS: Duration = Duration::from_secs(5);
 const BETWEEN_PAUSE_PODS: Duration = Duration::from_secs(5 * 60);

@@ -10,7 +10,8 @@ use log::{info, warn};
 use nix::sys::reboot::RebootMode;
 
 use super::{Host, process};
-use crate::config::{Config, Span};
+use crate::config::Config;
+use crate::text::Span;
 use crate::wait::{self, Deadline};
 
 const DEFAULT_TIMEOUT: Span = Span::seconds(5 * 60);

@@ -3,7 +3,9 @@
 use anyhow::Result;
 use log::warn;
 
+use super::delta::{DeltaFile, table};
 use super::packed::PackedHeader;
+use super::packed::index::Index;
 use super::{Observer, Progress};
 use crate::fault::fail;
 use crate::release::{Digest, ImageMetadata};
@@ -123,6 +125,28 @@ impl OpenedImage {
     /// Whether the file begins as a packed image does, even if its header cannot be read.
     pub fn is_meant_as_packed(&self) -> bool {
         self.format == Format::Detected && PackedHeader::text_in(&self.head).is_some()
+    }
+
+    /// Whether the file begins with text, in UTF-8 or after a byte order mark.
+    pub fn is_text(&self) -> bool {
+        let is_text = |c: char| !c.is_control() || c.is_whitespace();
+        text::read(&self.head[..]).is_ok_and(|text| text.chars().all(is_text))
+    }
+
+    /// Returns the start of the file as a delta, or `None` if the file is no delta.
+    pub fn read_as_delta(&mut self) -> Result<Option<DeltaFile>> {
+        let is_delta = self.head.starts_with(table::NAME.as_bytes());
+        is_delta
+            .then(|| DeltaFile::read(&mut *self.source))
+            .transpose()
+    }
+
+    /// Returns the index of a packed image, or `None` if the image is not packed or its length is
+    /// unknown. Fails if the index does not fit the file, as when the file is cut short.
+    pub fn read_index(&mut self) -> Result<Option<Index>> {
+        let known = self.header.as_ref().zip(self.source.length());
+        let read = |(header, length)| Index::fetch(&mut *self.source, header, length);
+        known.map(read).transpose()
     }
 
     /// Returns what a packed image says about itself, or `None` if the image is not packed.

@@ -11,7 +11,7 @@ pub enum ImageStep {
     Searching,
     Writing,
     Verifying,
-    /// `slotup pack` is at a step of its own, which these words describe.
+    /// A workstation's command is at a step of its own, which these words describe.
     #[cfg(feature = "workstation")]
     Packing(&'static str),
 }

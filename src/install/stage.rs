@@ -83,9 +83,12 @@ impl Job {
         self.check_slot_and_signature(board, observer)
     }
 
-    /// Checks that the slot is safe to write and large enough, and that the image is trusted. This
-    /// does not need a usable environment.
+    /// Checks that the slot is safe to write and large enough, and that the image is trusted and
+    /// not too old. This does not need a usable environment.
     pub fn check_slot_and_signature(&self, board: &Board, observer: Observer) -> Result<()> {
+        if let Some(version) = &self.request.version {
+            board.check_min_version(version)?;
+        }
         board.check_no_overlap(self.slot)?;
         let device = Device::open(board.layout.device(self.slot)?)?;
         // Only the image says whether it has further parts, which would give it more room.
@@ -146,6 +149,7 @@ impl Job {
         if let Some(metadata) = opened.metadata() {
             let device = SlotDevice::open(&slots.spare)?;
             self.expected().check_metadata(metadata, &device)?;
+            board.check_min_version(&metadata.version)?;
         }
         board.names().check(opened.board_name().as_deref())?;
         let delta = match reuse {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use crate::board::Board;
 use crate::boot::Record;
 use crate::fault::{Because, Reason, fail};
-use crate::release::{ImageMetadata, PublicKey, Signature, Version};
+use crate::release::{BoardNames, ImageMetadata, PublicKey, Signature};
 use crate::{host, text};
 
 const DEFAULT_FOLDER: &str = "/etc/slotup/keys";
@@ -17,8 +17,8 @@ const DEFAULT_FOLDER: &str = "/etc/slotup/keys";
 /// own header.
 #[derive(Clone, Default)]
 pub struct Provenance {
-    /// The signature that the catalog or the command line gives for the image.
-    pub signature: Option<String>,
+    /// The signatures that the catalog or the command line gives for the image.
+    pub signatures: Vec<String>,
     /// The location of the document or header that gave the checksum, unless it came by a trusted
     /// path.
     pub unprotected: Option<String>,
@@ -67,6 +67,22 @@ impl Keys {
             None => Ok(()),
         }
     }
+
+    /// Whether one of the keys has made one of the `signatures` for the image of `request`, either
+    /// for one of the board's `names` or for every board.
+    fn have_signed(&self, request: &Record, signatures: &[Signature], names: &BoardNames) -> bool {
+        let (Some(version), Some(digest), Some(size)) =
+            (&request.version, request.digest, request.size)
+        else {
+            return false;
+        };
+        let mut boards = names.all().iter().cloned().map(Some).chain([None]);
+        boards.any(|board| {
+            let image = ImageMetadata::unsigned(version.clone(), board, size, digest);
+            let mut signatures = signatures.iter();
+            signatures.any(|it| image.signer_of(it, &self.keys).is_some())
+        })
+    }
 }
 
 fn read_keys(folder: &Path, may_be_absent: bool) -> Result<Vec<PublicKey>> {
@@ -90,9 +106,10 @@ impl Provenance {
     /// Checks the image's signature or, on a board without a key, the path by which its checksum
     /// has come.
     ///
-    /// The signature has to cover the version, checksum and size of `request`. The image's bytes
-    /// are compared with that checksum later. `packed` reads the metadata of a packed image, and is
-    /// called only if the signature or the size is still missing.
+    /// One good signature is enough, whether it was given or is in the image's header. It has to
+    /// cover the version, checksum and size of `request`. The image's bytes are compared with that
+    /// checksum later. `packed` reads the metadata of a packed image, and is called only if the
+    /// given signatures do not suffice.
     pub fn check(
         &self,
         board: &Board,
@@ -107,74 +124,43 @@ impl Provenance {
             false => Keys::of(board)?,
         };
         trusted.check_protects(self.unprotected.as_deref())?;
-        let Keys { folder, keys } = trusted;
-        if keys.is_empty() {
+        let (names, name, folder) = (board.names(), request.name(), trusted.folder.display());
+        let mut signatures = Vec::from_iter(self.signatures.iter().flat_map(|it| it.parse()));
+        if trusted.keys.is_empty() || trusted.have_signed(request, &signatures, &names) {
             return Ok(());
         }
-        let (name, folder, names) = (request.name(), folder.display(), board.names());
-        let is_complete = self.signature.is_some() && request.size.is_some();
-        let packed = if is_complete { None } else { packed()? };
-        let given = self.signature.as_deref().map(str::parse::<Signature>);
-        let given = given.transpose().with_context(|| name.clone());
-        let given = given.because(Reason::SignatureInvalid)?;
-        let Some(signature) = given.or(packed.as_ref().and_then(|metadata| metadata.signature))
-        else {
-            fail!(
+        let mut request = request.clone();
+        if let Some(packed) = packed()? {
+            names.check(packed.compatible.as_deref())?;
+            signatures.extend(packed.signatures);
+            request.size.get_or_insert(packed.size);
+            // The catalog may spell the version differently from the signer.
+            let as_packed = Record {
+                version: Some(packed.version),
+                ..request.clone()
+            };
+            let mut spellings = [&request, &as_packed].into_iter();
+            if spellings.any(|it| {
+                it.version == request.version && trusted.have_signed(it, &signatures, &names)
+            }) {
+                return Ok(());
+            }
+        }
+        match self.signatures.first().map(|it| it.parse::<Signature>()) {
+            None if signatures.is_empty() => fail!(
                 SignatureMissing,
                 "{name} is not signed, and this board accepts only signed images because {folder} \
                  holds a key"
-            );
-        };
-        let size = request
-            .size
-            .or(packed.as_ref().map(|metadata| metadata.size));
-        let (Some(version), Some(digest), Some(size)) = (&request.version, request.digest, size)
-        else {
-            fail!(
+            ),
+            Some(Err(error)) if signatures.is_empty() => fail!(SignatureInvalid, "{name}: {error}"),
+            _ if request.digest.zip(request.size).is_none() => fail!(
                 SignatureInvalid,
                 "the signature of {name} cannot be checked without the image's size and SHA-256"
-            );
-        };
-
-        let spelling = packed.as_ref().map(|metadata| metadata.version.clone());
-        names.check(
-            packed
-                .as_ref()
-                .and_then(|metadata| metadata.compatible.as_deref()),
-        )?;
-        let boards: Vec<_> = names
-            .all()
-            .iter()
-            .cloned()
-            .map(Some)
-            .chain([None])
-            .collect();
-        // The catalog may spell the version differently from the signer, so the packed spelling is
-        // tried too.
-        let spelling = spelling.filter(|its| its == version);
-        let is_signed_as = |version: &Version, compatible: &Option<String>| {
-            let metadata = ImageMetadata {
-                version: version.clone(),
-                compatible: compatible.clone(),
-                size,
-                digest,
-                parts: Default::default(),
-                signature: None,
-            };
-            keys.iter().any(|key| key.has_signed(&metadata, &signature))
-        };
-        let is_signed_for = |board| {
-            spelling
-                .iter()
-                .chain([version])
-                .any(|it| is_signed_as(it, board))
-        };
-        if !boards.iter().any(is_signed_for) {
-            fail!(
+            ),
+            _ => fail!(
                 SignatureInvalid,
                 "no key in {folder} has signed {name} with this size and SHA-256 for this board"
-            );
+            ),
         }
-        Ok(())
     }
 }

@@ -49,6 +49,12 @@ pub struct Kubelet {
 }
 
 impl Kubelet {
+    /// Whether the board has a kubelet, or the files of one that is built into k3s, RKE2 or k0s.
+    pub fn is_present(&self) -> bool {
+        let mut folders = [KUBELET_FOLDER, "/var/lib/rancher", "/var/lib/k0s"].iter();
+        self.program.exists() || folders.any(|it| self.host.path(it).exists())
+    }
+
     /// Returns the board's kubelet. Neither its program nor its files need to exist.
     pub fn of(host: &Host, config: &Config) -> Self {
         Self {

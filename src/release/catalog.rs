@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::{Digest, Kubernetes, Version};
+use super::{Digest, Kubernetes, Signature, Version};
 use crate::fault::{Because, Reason};
 use crate::text::{self, Tree};
 
@@ -17,12 +17,14 @@ use crate::text::{self, Tree};
 pub struct Catalog {
     /// The version that `stable` names, or a message that says why it cannot be read. That mistake
     /// stops only an OSUpgrade that asks for `stable`.
-    pub(super) stable: Result<Option<Version>, String>,
+    pub stable: Result<Option<Version>, String>,
     /// The versions that are never installed.
-    pub(super) blocked: Vec<Version>,
-    pub(super) stepping: Stepping,
-    pub(super) images: Vec<CatalogEntry>,
+    pub blocked: Vec<Version>,
+    /// If this is `None`, a path steps through the minors only where the images hold Kubernetes.
+    pub(super) stepping: Option<Stepping>,
+    pub images: Vec<CatalogEntry>,
     pub(super) unusable: Vec<UnusableEntry>,
+    pub pruned: Vec<PrunedImage>,
 }
 
 /// Whether an upgrade path stops at the Kubernetes minors between its start and its target.
@@ -44,11 +46,13 @@ pub struct CatalogEntry {
     /// The size of the raw image, in bytes.
     pub size: Option<u64>,
     /// The Kubernetes version that the entry's `kubernetes` key gives.
-    kubernetes: Option<Kubernetes>,
+    pub declared_kubernetes: Option<Kubernetes>,
     /// The name of the board that the image is for, or `None` if it is for any board.
     pub compatible: Option<String>,
-    /// The signature as it was written. Only a board that has a public key parses it.
-    pub signature: Option<String>,
+    /// The signatures as they were written. Only a board that has a public key parses them.
+    pub signatures: Vec<String>,
+    /// Whether a board has to install this image before any later one.
+    pub is_required: bool,
     /// Each delta that makes this image, or a message that says why its entry cannot be read. The
     /// image can be installed without deltas, so such a mistake affects nothing else.
     pub deltas: Vec<Result<ListedDelta, String>>,
@@ -64,11 +68,23 @@ pub struct ListedDelta {
     pub url: String,
 }
 
+/// One entry of `pruned`: an image that the catalog no longer offers, and that a board may still
+/// run.
+#[derive(Debug, PartialEq, Hash)]
+pub struct PrunedImage {
+    pub version: Version,
+    pub compatible: Option<String>,
+    pub checksum: Digest,
+    pub kubernetes: Option<Kubernetes>,
+}
+
 /// An entry of `images` that is skipped, with as much of it as could be read.
 #[derive(Debug, PartialEq, Hash)]
 pub(super) struct UnusableEntry {
     pub version: Option<Version>,
     pub compatible: Option<String>,
+    /// Whether the entry says `required`, or seems to be meant to.
+    pub may_be_required: bool,
     /// A message that says what is wrong with the entry.
     pub problem: String,
 }
@@ -77,20 +93,36 @@ impl CatalogEntry {
     /// Returns the version of the Kubernetes in the image. That is the entry's `kubernetes`, or
     /// else the image's own version if it looks like one of Kubernetes.
     pub fn kubernetes(&self) -> Option<Kubernetes> {
-        self.kubernetes.or(self.version.kubernetes())
+        self.declared_kubernetes.or(self.version.kubernetes())
+    }
+
+    /// Returns the URLs of the image and of its deltas.
+    #[cfg(feature = "workstation")]
+    pub fn urls(&self) -> impl Iterator<Item = &str> {
+        let deltas = self.deltas.iter().flatten().map(|delta| &*delta.url);
+        [&*self.url].into_iter().chain(deltas)
     }
 
     fn read(entry: &Tree) -> Result<Self> {
         check_spelling(entry, "compatible")?;
         check_spelling(entry, "kubernetes")?;
+        check_spelling(entry, "required")?;
+        let mut signatures = Vec::from_iter(entry.get("signature").optional()?);
+        for other in entry.get("otherSignatures").items()? {
+            signatures.push(other.required()?);
+        }
+        if signatures.len() > Signature::MOST {
+            return Err(entry.mistake(format!("it has over {} signatures", Signature::MOST)));
+        }
         Ok(Self {
             version: entry.get("version").required()?,
             url: entry.get("url").required()?,
             checksum: entry.get("checksum").required()?,
             size: entry.get("size").optional()?.map(|ImageSize(bytes)| bytes),
-            kubernetes: entry.get("kubernetes").optional()?,
+            declared_kubernetes: entry.get("kubernetes").optional()?,
             compatible: entry.get("compatible").optional()?,
-            signature: entry.get("signature").optional()?,
+            signatures,
+            is_required: entry.get("required").flag()?,
             deltas: match entry.get("deltas").items() {
                 Ok(items) => items.iter().map(ListedDelta::read).collect(),
                 Err(problem) => vec![Err(problem.to_string())],
@@ -109,6 +141,17 @@ impl ListedDelta {
             })
         };
         read().map_err(|problem| problem.to_string())
+    }
+}
+
+impl PrunedImage {
+    fn read(item: &Tree) -> Result<Self> {
+        Ok(Self {
+            version: item.get("version").required()?,
+            compatible: item.get("compatible").optional()?,
+            checksum: item.get("checksum").required()?,
+            kubernetes: item.get("kubernetes").optional()?,
+        })
     }
 }
 
@@ -154,10 +197,21 @@ impl Catalog {
         self.unusable.iter().map(|entry| entry.problem.as_str())
     }
 
+    /// Whether the catalog has or had an entry of this `version`, even one that cannot be read.
+    #[cfg(feature = "workstation")]
+    pub fn mentions(&self, version: &Version) -> bool {
+        let listed = self.images.iter().map(|it| &it.version);
+        let skipped = self.unusable.iter().flat_map(|it| &it.version);
+        let pruned = self.pruned.iter().map(|it| &it.version);
+        listed.chain(skipped).chain(pruned).any(|it| it == version)
+    }
+
     fn read(root: &Tree) -> Result<Self> {
         let entries = root.get("images").present()?.items()?;
         check_spelling(root, "blocked")?;
-        check_absent(root, "compatible", "in each entry of `images`")?;
+        for key in ["compatible", "required"] {
+            check_absent(root, key, "in an entry of `images`")?;
+        }
         for entry in &entries {
             check_absent(entry, "blocked", "at the top, as a list of versions")?;
         }
@@ -177,18 +231,20 @@ impl Catalog {
                 Err(error) => return Err(error),
             }
         }
+        let pruned = root.get("pruned").items().unwrap_or_default();
         Ok(Self {
             stable: root.get("stable").optional().map_err(|it| it.to_string()),
             blocked,
-            stepping: root.get("stepping").optional()?.unwrap_or(Stepping::Minor),
+            stepping: root.get("stepping").optional()?,
             images,
             unusable,
+            pruned: pruned.iter().flat_map(PrunedImage::read).collect(),
         })
     }
 }
 
-/// Refuses an unknown key that was probably meant to be `safety_key`. A safety key keeps an image
-/// from some boards, so its misspelling must not be ignored as other unknown keys are.
+/// Refuses an unknown key that was probably meant to be `safety_key`. A safety key decides which images a
+/// board gets, so its misspelling must not be ignored as other unknown keys are.
 fn check_spelling(mapping: &Tree, safety_key: &str) -> Result<()> {
     let is_missing = mapping.keys().all(|key| key != safety_key);
     let is_list = safety_key == "blocked";
@@ -245,6 +301,8 @@ fn read_entries(entries: &[Tree]) -> (Vec<CatalogEntry>, Vec<UnusableEntry>) {
                     .get("compatible")
                     .optional()
                     .unwrap_or(Some(String::new())),
+                may_be_required: check_spelling(entry, "required").is_err()
+                    || entry.get("required").flag().unwrap_or(true),
                 problem: error.to_string(),
             }),
         }

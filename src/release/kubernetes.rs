@@ -37,6 +37,12 @@ impl Kubernetes {
         patch: 999,
     };
 
+    /// Whether a cluster that runs slotup could have this version, or one within its version skew.
+    /// An image that is numbered v1.3.0 or v2.0.0 does not hold a Kubernetes of that number.
+    pub fn is_plausible(self) -> bool {
+        matches!(self.minor, Minor(1, 20..))
+    }
+
     /// Returns the version without its `v`, such as `1.34.3`.
     pub fn bare(self) -> String {
         format!("{}.{}", self.minor, self.patch)

@@ -4,10 +4,10 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 
-use super::{Digest, Parts, Signature, Version};
+use super::{Digest, Parts, PublicKey, Signature, Version};
 
-/// The description of an image: its version, board, size and digest, and optionally a signature
-/// over those four. A packed image carries its metadata inside it.
+/// The description of an image: its version, board, size and digest, and any signatures over those
+/// four. A packed image carries its metadata inside it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ImageMetadata {
     pub version: Version,
@@ -20,17 +20,24 @@ pub struct ImageMetadata {
     /// The parts besides the root. The raw image begins with the same table, so the digest and the
     /// signature cover it.
     pub parts: Parts,
-    pub signature: Option<Signature>,
+    pub signatures: Vec<Signature>,
+    /// The public keys with which `pack` has signed. They only tell a person who has signed, and no
+    /// board trusts them.
+    pub signers: Vec<PublicKey>,
 }
 
 impl ImageMetadata {
     /// Parses the text of the metadata. Unknown lines are ignored, because old boards read new
     /// images.
     pub fn parse(text: &str) -> Result<Self> {
-        let value = |key: &str| {
-            let mut lines = text.lines();
-            let value = lines.find_map(|line| line.strip_prefix(key)?.strip_prefix('='));
-            value.with_context(|| format!("it has no {key}"))
+        let values = |key: &'static str| {
+            let lines = text.lines();
+            lines.filter_map(move |line| line.strip_prefix(key)?.strip_prefix('='))
+        };
+        let value = |key| {
+            values(key)
+                .next()
+                .with_context(|| format!("it has no {key}"))
         };
         Ok(Self {
             version: value("version")?.parse()?,
@@ -38,8 +45,35 @@ impl ImageMetadata {
             size: value("size")?.parse()?,
             digest: value("sha256")?.parse()?,
             parts: value("parts").map_or(Ok(Parts::default()), str::parse)?,
-            signature: value("signature").ok().map(str::parse).transpose()?,
+            // A damaged signature does not spoil the others.
+            signatures: values("signature").flat_map(str::parse).collect(),
+            signers: values("signer").flat_map(str::parse).collect(),
         })
+    }
+
+    /// Returns the metadata of an image of one part that nobody has signed.
+    pub fn unsigned(
+        version: Version,
+        compatible: Option<String>,
+        size: u64,
+        digest: Digest,
+    ) -> Self {
+        Self {
+            version,
+            compatible,
+            size,
+            digest,
+            parts: Parts::default(),
+            signatures: Vec::new(),
+            signers: Vec::new(),
+        }
+    }
+
+    /// Returns the one of these `keys` that has made `signature` for this image.
+    pub fn signer_of(&self, signature: &Signature, keys: &[PublicKey]) -> Option<PublicKey> {
+        let statement = self.statement();
+        let mut keys = keys.iter().copied();
+        keys.find(|key| key.has_signed(&statement, signature))
     }
 
     /// Returns the text that a signature of this metadata is made over.
@@ -60,7 +94,10 @@ impl fmt::Display for ImageMetadata {
         if !self.parts.is_empty() {
             writeln!(f, "parts={}", self.parts)?;
         }
-        self.signature
-            .map_or(Ok(()), |signature| writeln!(f, "signature={signature}"))
+        for signature in &self.signatures {
+            writeln!(f, "signature={signature}")?;
+        }
+        let mut signers = self.signers.iter();
+        signers.try_for_each(|key| writeln!(f, "signer={key}"))
     }
 }

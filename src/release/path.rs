@@ -21,6 +21,8 @@ pub struct RunningImage {
     /// The version that the node's kubelet reports.
     pub kubelet: Option<Kubernetes>,
     pub board: BoardNames,
+    /// Whether the board is in a cluster, or has some sign of Kubernetes.
+    pub has_kubernetes: bool,
 }
 
 /// What a board has to install to reach the wanted version.
@@ -45,9 +47,24 @@ impl Catalog {
             (VersionRef::Stable, Err(problem)) => fail!(InvalidCatalog, "bad catalog: {problem}"),
             (VersionRef::Stable, Ok(None)) => fail!(
                 InvalidCatalog,
-                "the OSUpgrade asks for \"stable\", but the catalog has no `stable` key"
+                "the catalog has no `stable` key; `slotup catalog DIR stable VERSION` sets it"
             ),
         }
+    }
+
+    /// Returns the highest version that is not blocked, among those that this `board` can install.
+    pub fn newest_for(&self, board: &BoardNames) -> Result<&Version> {
+        let unblocked = || {
+            let images = self.images.iter();
+            images.filter(|it| !self.blocked.contains(&it.version))
+        };
+        let ours = unblocked().filter(|it| board.accepts(it.compatible.as_deref()));
+        if let Some(version) = ours.map(|it| &it.version).max() {
+            return Ok(version);
+        }
+        board.check(unblocked().find_map(|it| it.compatible.as_deref()))?;
+        let note = self.skipped_entry_note();
+        fail!(NotInCatalog, "the catalog has no unblocked image{note}")
     }
 
     /// Returns the upgrade path from the running image to the version `to`. If the board already
@@ -62,28 +79,93 @@ impl Catalog {
             return Ok(UpgradePath::AlreadyNewer);
         }
         let board = &from.board;
-        let last = self.image(to, board);
         if from.version == *to {
-            let listed = last.as_ref().ok().map(|image| image.checksum);
+            let listed = self.image(to, board).ok().map(|image| image.checksum);
             if listed.zip(from.digest).is_none_or(|(a, b)| a == b) {
                 return Ok(UpgradePath::Reached);
             }
         }
-        if self.blocked.contains(to) {
-            fail!(VersionBlocked, "the catalog blocks {to}");
-        }
-        let last = last?;
-        let mut path = match self.stepping {
+        let last = self.unblocked_image(to, board)?;
+        let mut path = match self.steps_through_minors(from, last) {
             // A version this high, such as 24.10.0, is probably a year and a month. Such versions
             // leave gaps, so a missing step is not an error.
-            Stepping::Minor if last.kubernetes() > Some(Kubernetes::MAX) => {
+            true if last.kubernetes() > Some(Kubernetes::MAX) => {
                 self.steps_between(from, last).unwrap_or_default()
             }
-            Stepping::Minor => self.steps_between(from, last)?,
-            Stepping::Direct => Vec::new(),
+            true => self.steps_between(from, last)?,
+            false => Vec::new(),
         };
+        for required in self.required_between(from, to)? {
+            let place = path.partition_point(|step| step.version < required.version);
+            if path.get(place) != Some(required) {
+                path.insert(place, required.clone());
+            }
+        }
         path.push(last.clone());
         Ok(UpgradePath::Images(path))
+    }
+
+    /// Whether the path from the running image to `last` has a step for each Kubernetes minor.
+    fn steps_through_minors(&self, from: &RunningImage, last: &CatalogEntry) -> bool {
+        let starts_at_release = self
+            .kubernetes_of(from)
+            .is_some_and(Kubernetes::is_plausible);
+        match self.stepping {
+            None if last.declared_kubernetes.is_none() => {
+                from.has_kubernetes && (starts_at_release || self.counts_minors_of(last))
+            }
+            _ => self.counts_minors_of(last),
+        }
+    }
+
+    /// Whether a board with Kubernetes takes the minor of `image` for a Kubernetes minor, which it
+    /// must not skip.
+    pub fn counts_minors_of(&self, image: &CatalogEntry) -> bool {
+        match &self.stepping {
+            Some(stepping) => *stepping == Stepping::Minor,
+            None => {
+                image.declared_kubernetes.is_some()
+                    || image.kubernetes().is_some_and(Kubernetes::is_plausible)
+            }
+        }
+    }
+
+    /// Returns the required images that lie strictly between the running image and the higher
+    /// version `to`. A required image that is blocked is left out only if the board's next release
+    /// is required too, and so replaces it.
+    fn required_between(&self, from: &RunningImage, to: &Version) -> Result<Vec<&CatalogEntry>> {
+        let is_between = |version: &Version| from.version < *version && version < to;
+        for entry in self.unusable.iter().filter(|it| it.may_be_required) {
+            if from.board.accepts(entry.compatible.as_deref())
+                && from.version < *to
+                && entry.version.as_ref().is_none_or(is_between)
+            {
+                fail!(InvalidCatalog, "bad catalog: {}", entry.problem);
+            }
+        }
+        let images = || {
+            let all = self.images.iter();
+            all.filter(|it| from.board.accepts(it.compatible.as_deref()))
+        };
+        let required = images().filter(|it| it.is_required).map(|it| &it.version);
+        let (required, mut steps) = (BTreeSet::from_iter(required), Vec::new());
+        for &version in required.iter().filter(|it| is_between(it)) {
+            if !self.blocked.contains(version) {
+                steps.push(self.image(version, &from.board)?);
+                continue;
+            }
+            let later = images().map(|it| &it.version);
+            let later = later.filter(|it| *it > version && !self.blocked.contains(it));
+            if !later.min().is_some_and(|next| required.contains(next)) {
+                fail!(
+                    NoUpgradePath,
+                    "the upgrade path from {} to {to} goes through {version}, which is required \
+                     and blocked; to replace it, make the next release required",
+                    from.version
+                );
+            }
+        }
+        Ok(steps)
     }
 
     /// Whether a node that upgrades to `to` may be given the image with this checksum, as its
@@ -102,10 +184,11 @@ impl Catalog {
                     && other.version > image.version
                     && may_be_for_board(other, image.compatible.as_deref())
             };
-            self.stepping == Stepping::Minor
+            let is_last_of_minor = self.counts_minors_of(last)
                 && minor.is_some()
                 && minor < minor_of(last)
-                && !usable().any(is_higher)
+                && !usable().any(is_higher);
+            is_last_of_minor || image.is_required && image.version < *to
         };
         Some(usable().any(|image| {
             image.checksum.to_string() == checksum && (image.version == *to || is_step(image))
@@ -117,9 +200,13 @@ impl Catalog {
     /// be real, the version that the kubelet reports is preferred.
     pub fn kubernetes_of(&self, running: &RunningImage) -> Option<Kubernetes> {
         let listed = self.image(&running.version, &running.board);
+        let pruned = self.pruned.iter().find(|it| {
+            it.version == running.version && running.board.accepts(it.compatible.as_deref())
+        });
         let known = running
             .kubernetes
-            .or(listed.ok().and_then(CatalogEntry::kubernetes));
+            .or(listed.ok().and_then(CatalogEntry::kubernetes))
+            .or(pruned.and_then(|it| it.kubernetes));
         match known.or(running.version.kubernetes()) {
             Some(declared) if declared <= Kubernetes::MAX => Some(declared),
             declared => running.kubelet.or(declared),
@@ -188,9 +275,17 @@ impl Catalog {
         Tag::of(&String::from_iter(checksums))
     }
 
+    /// Returns the entry of `version` for this board, and fails if that version is blocked.
+    pub fn unblocked_image(&self, version: &Version, board: &BoardNames) -> Result<&CatalogEntry> {
+        if self.blocked.contains(version) {
+            fail!(VersionBlocked, "the catalog blocks {version}");
+        }
+        self.image(version, board)
+    }
+
     /// Returns the entry of `version` for this board. An entry that names the board is preferred to
     /// one that names none, and a more specific name is preferred to a less specific one.
-    fn image(&self, version: &Version, board: &BoardNames) -> Result<&CatalogEntry> {
+    pub fn image(&self, version: &Version, board: &BoardNames) -> Result<&CatalogEntry> {
         let listed = || self.images.iter().filter(|it| it.version == *version);
         for name in board.all().iter().map(Some).chain([None]) {
             // If the best entry for this board is unusable, another entry must not take its place.
@@ -257,6 +352,7 @@ mod tests {
             digest: None,
             kubernetes: None,
             kubelet: None,
+            has_kubernetes: true,
             board: BoardNames {
                 configured: Some("gateway".into()),
                 ..BoardNames::default()
@@ -310,6 +406,96 @@ mod tests {
             outcome(&catalog, &running("1.31.0"), "stable", false),
             "InvalidCatalog"
         );
+    }
+
+    #[test]
+    fn only_a_board_with_kubernetes_steps_through_minors() {
+        let versions = ["1.1.0", "1.3.0", "2.0.0", "1.33.0", "1.34.0"];
+        for (head, has_kubernetes, from, to, expected) in [
+            ("", false, "1.0.0", "1.3.0", "v1.3.0"),
+            ("", false, "1.32.0", "1.34.0", "v1.34.0"),
+            ("", false, "1.32.0", "2.0.0", "v2.0.0"),
+            ("", true, "1.32.0", "1.34.0", "v1.33.0 v1.34.0"),
+            ("", true, "1.0.0", "1.3.0", "v1.3.0"),
+            (
+                "stepping: minor",
+                false,
+                "1.32.0",
+                "1.34.0",
+                "v1.33.0 v1.34.0",
+            ),
+            ("stepping: minor", true, "1.0.0", "1.3.0", "NoUpgradePath"),
+        ] {
+            let from = RunningImage {
+                has_kubernetes,
+                ..running(from)
+            };
+            let got = outcome(&catalog(head, &versions), &from, to, false);
+            assert_eq!(got, expected, "{head} {from:?}");
+        }
+    }
+
+    #[test]
+    fn a_required_release_is_never_skipped_on_the_way_up() {
+        let entries = [
+            "1.32.4, required: true",
+            "1.32.5, required: true, compatible: other",
+            "1.32.9",
+            "1.33.1, required: true",
+            "1.33.2, required: true",
+            "1.33.3",
+            "1.34.0",
+        ];
+        for (head, from, to, expected) in [
+            (
+                "",
+                "1.32.0",
+                "1.34.0",
+                "v1.32.4 v1.33.1 v1.33.2 v1.33.3 v1.34.0",
+            ),
+            ("", "1.32.4", "1.33.1", "v1.33.1"),
+            ("", "1.34.0", "1.32.9", "v1.33.3 v1.32.9"),
+            (
+                "stepping: direct",
+                "1.33.0",
+                "1.34.0",
+                "v1.33.1 v1.33.2 v1.34.0",
+            ),
+            (
+                "blocked: [1.33.3]",
+                "1.32.9",
+                "1.34.0",
+                "v1.33.1 v1.33.2 v1.34.0",
+            ),
+            ("blocked: [1.33.1]", "1.32.9", "1.33.3", "v1.33.2 v1.33.3"),
+            ("blocked: [1.33.2]", "1.32.9", "1.33.3", "NoUpgradePath"),
+            ("blocked: [1.33.2]", "1.33.2", "1.33.3", "v1.33.3"),
+        ] {
+            let got = outcome(&catalog(head, &entries), &running(from), to, true);
+            assert_eq!(got, expected, "{head} {from} -> {to}");
+        }
+        let (catalog, last) = (catalog("", &entries), "1.34.0".parse().unwrap());
+        let leads = |entry| catalog.leads_through(&Digest::of(entry).to_string(), &last);
+        assert_eq!(
+            [entries[3], "unlisted"].map(leads),
+            [Some(true), Some(false)]
+        );
+    }
+
+    #[test]
+    fn a_mistake_in_a_required_entry_does_not_let_a_board_skip_it() {
+        for (entry, expected) in [
+            ("1.34.1, requried: true", "InvalidCatalog"),
+            ("1.34.1, required: ture", "InvalidCatalog"),
+            ("1.34.1, required: true, size: big", "InvalidCatalog"),
+            ("1.34.x, required: true", "InvalidCatalog"),
+            ("1.33.1, required: true, size: big", "v1.34.3"),
+            ("1.34.1, required: false, size: big", "v1.34.3"),
+        ] {
+            let catalog = catalog("", &[entry, "1.34.3"]);
+            let got = outcome(&catalog, &running("1.34.0"), "1.34.3", false);
+            assert_eq!(got, expected, "{entry}");
+        }
     }
 
     #[test]

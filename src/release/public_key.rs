@@ -1,18 +1,27 @@
 //! Reads Ed25519 public keys as OpenSSL writes them, and verifies signatures with them.
 
+use std::fmt;
+use std::str::FromStr;
+
 use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::signature::{ED25519, UnparsedPublicKey};
 use rustls::pki_types::SubjectPublicKeyInfoDer;
 use rustls::pki_types::pem::PemObject;
 use x509_cert::spki::{ObjectIdentifier, SubjectPublicKeyInfoRef};
 
-use super::{ImageMetadata, Signature};
+use super::Signature;
 
 /// The identifier of the Ed25519 algorithm, as RFC 8410 defines it.
 const ED25519_OID: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.101.112");
 
-/// An Ed25519 public key, with which a board verifies the signatures of images.
-pub struct PublicKey([u8; 32]);
+/// The base64 with which every Ed25519 public key begins in a PEM file.
+const PREFIX: &str = "MCowBQYDK2VwAyEA";
+
+/// An Ed25519 public key, with which a board verifies the signatures of images. As text it is the
+/// one line of base64 that its PEM file has.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PublicKey(pub [u8; 32]);
 
 impl PublicKey {
     /// Parses all public keys in a PEM file. Fails if there is none, if one is not Ed25519, or if
@@ -36,10 +45,27 @@ impl PublicKey {
         Ok(keys)
     }
 
-    /// Whether `signature` was made with this key over the statement of `metadata`.
-    pub fn has_signed(&self, metadata: &ImageMetadata, signature: &Signature) -> bool {
+    /// Whether `signature` was made with this key over an image's `statement`.
+    pub fn has_signed(&self, statement: &str, signature: &Signature) -> bool {
         let key = UnparsedPublicKey::new(&ED25519, &self.0);
-        key.verify(metadata.statement().as_bytes(), &signature.0)
-            .is_ok()
+        key.verify(statement.as_bytes(), &signature.0).is_ok()
+    }
+}
+
+impl FromStr for PublicKey {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let bytes = text.strip_prefix(PREFIX);
+        let bytes = bytes.and_then(|rest| BASE64_STANDARD.decode(rest).ok()?.try_into().ok());
+        bytes
+            .map(Self)
+            .context("it is not an Ed25519 public key in base64")
+    }
+}
+
+impl fmt::Display for PublicKey {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{PREFIX}{}", BASE64_STANDARD.encode(self.0))
     }
 }

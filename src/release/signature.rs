@@ -11,6 +11,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Signature(pub [u8; 64]);
 
+impl Signature {
+    /// An image has at most this many signatures, so that they fit in its header.
+    pub const MOST: usize = 16;
+}
+
 impl FromStr for Signature {
     type Err = anyhow::Error;
 

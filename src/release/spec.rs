@@ -6,12 +6,11 @@ use std::str::FromStr;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 use serde::de::{self, Deserializer};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::selector_text::SelectorText;
 use super::{Selector, Tag, Version, WaitFor, Window};
-use crate::config::Span;
-use crate::text::{Tree, deserialize_from_str, or_default};
+use crate::text::{Span, Tree, deserialize_from_str, or_default};
 
 /// The `apiVersion` of slotup's custom resources.
 pub const API_VERSION: &str = "monok8s.io/v1alpha1";
@@ -178,9 +177,15 @@ impl Spec {
         Tag::of(&self.retry_nonce)
     }
 
-    /// Parses a whole OSUpgrade that no apiserver has validated.
-    pub fn from_document(text: &str) -> Result<Self> {
-        Self::from_tree(&Tree::parse(text)?)
+    /// Parses the document of `run --from`, which is an OSUpgrade or a catalog. A catalog stands
+    /// for an OSUpgrade that asks for its `stable`, with the defaults for all else.
+    pub fn to_follow(text: &str) -> Result<Self> {
+        let document = Tree::parse(text)?;
+        if document.get("images").is_missing() || !document.get("kind").is_missing() {
+            return Self::from_tree(&document);
+        }
+        let spec = json!({"version": "stable", "catalog": {"inline": text}});
+        Ok(serde_json::from_value(spec)?)
     }
 
     /// Reads the spec of a whole OSUpgrade that no apiserver has validated. An unknown key in the
@@ -208,7 +213,7 @@ mod tests {
 
     fn parse(spec: &str) -> Result<Spec> {
         let header = format!("apiVersion: {API_VERSION}\nkind: OSUpgrade\n");
-        Spec::from_document(&format!("{header}spec:\n  catalog: {{url: u}}\n  {spec}"))
+        Spec::to_follow(&format!("{header}spec:\n  catalog: {{url: u}}\n  {spec}"))
     }
 
     #[test]

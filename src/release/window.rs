@@ -11,8 +11,8 @@ use jiff::civil::{Date, Time};
 use jiff::tz::TimeZone;
 use serde::Deserialize;
 
-use crate::config::Span;
 use crate::fault::{Cause, Reason};
+use crate::text::Span;
 use crate::text::{self, deserialize_from_str, or_default};
 
 const DAYS: [&str; 7] = [

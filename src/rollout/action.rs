@@ -9,7 +9,6 @@ use anyhow::Result;
 use super::fact::Subject;
 use crate::boot::{Record, State};
 use crate::cluster::{Doubts, LabelChanges, Lock, Node, Pod, Profile, ProgressPhase, SoakStart};
-use crate::config::Span;
 use crate::fault::{Cause, Reason};
 use crate::health::GateFailure;
 use crate::image::Verified;
@@ -18,6 +17,7 @@ use crate::kubeadm::KubeadmUpgrade;
 use crate::release::{CatalogEntry, Kubernetes, Tag};
 use crate::slot::Slot;
 use crate::source::Location;
+use crate::text::Span;
 
 /// One thing that the node does. The variants are in the order in which an update meets them.
 #[derive(Clone, Debug, PartialEq)]

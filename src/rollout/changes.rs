@@ -58,19 +58,12 @@ pub fn watched(facts: &Facts, action: &Action) -> Vec<Subject> {
     let mut subjects = vec![Subject::Node, Subject::Locks, Subject::Upgrades];
     // A pass that has failed before it read the OSUpgrades is still tried again when they change.
     subjects.retain(|it| facts.is_cached(it) || *it == Subject::Upgrades && facts.has_failed());
-    let depends_on_catalog = match action {
-        Action::Wait { cause, on } => {
-            subjects.extend(on.iter().cloned());
-            if cause.reason == Reason::VersionSkew && matches!(facts.kubeadm_config(), Ok(Some(_)))
-            {
-                subjects.push(Subject::KubeadmConfig);
-            }
-            cause.reason == Reason::RolloutHalted
+    if let Action::Wait { cause, on } = action {
+        subjects.extend(on.iter().cloned());
+        if cause.reason == Reason::VersionSkew && matches!(facts.kubeadm_config(), Ok(Some(_))) {
+            subjects.push(Subject::KubeadmConfig);
         }
-        Action::End(_) => facts.own_locks().is_ok_and(|own| !own.is_empty()),
-        Action::Soak(_) => true,
-        _ => false,
-    };
+    }
     if action.is_a_wait() {
         subjects.extend(
             probation::watched(facts)
@@ -81,8 +74,12 @@ pub fn watched(facts: &Facts, action: &Action) -> Vec<Subject> {
     if testers::watches_for_pods(facts, action) && !subjects.contains(&Subject::Pods) {
         subjects.push(Subject::Pods);
     }
-    // A halt or a soak ends when the catalog names another image, which a URL can do at any time.
-    if depends_on_catalog {
+    // A catalog behind a URL can name another image at any time. That starts an update on an idle
+    // node, and ends a halt or a soak.
+    if matches!(
+        action,
+        Action::Wait { .. } | Action::End(_) | Action::Soak(_)
+    ) {
         subjects.extend(facts.remote_catalogs().map(Fact::subject));
     }
     subjects

@@ -42,6 +42,7 @@ pub fn factory_pass(version: &str, boot: Tag, has_kubeadm: bool) -> Pass {
         origin: UpgradeOrigin::Cluster,
         board_names: Default::default(),
         has_kubeadm,
+        has_kubernetes: true,
         was_joined_by_kubeadm: has_kubeadm,
         may_reboot: true,
     };

@@ -24,6 +24,8 @@ pub struct Setup {
     pub board_names: BoardNames,
     /// The running image has the kubeadm program.
     pub has_kubeadm: bool,
+    /// The board has programs or files of Kubernetes, whether or not it follows a cluster.
+    pub has_kubernetes: bool,
     /// kubeadm has joined this node to its cluster, so that cluster has to have a kubeadm-config.
     pub was_joined_by_kubeadm: bool,
     /// This is false under `run --no-reboot`.

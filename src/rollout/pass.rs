@@ -120,7 +120,8 @@ impl Pass {
     /// `action`.
     ///
     /// A pass that has ended forgets how it ended if another pass could end differently. That is so
-    /// if the board has changed or, after a failure, if the OSUpgrade for this node has.
+    /// if the board has changed or, after a failure, if the OSUpgrade for this node or its catalog
+    /// has.
     pub fn observe(&mut self, action: &Action, board: Option<State>, changes: Vec<Fact>) {
         let (before, facts) = (self.facts.clone(), &mut self.facts);
         facts.board = board.unwrap_or_else(|| facts.board.clone());
@@ -142,8 +143,9 @@ impl Pass {
             return;
         }
         let current = |facts| Some(selection::current(facts).ok()??.tag);
-        let is_worth_a_retry =
-            facts.has_failed() && (is_edited || current(facts) != current(&before));
+        let has_new_catalog = || !facts.remote_catalogs().eq(before.remote_catalogs());
+        let is_worth_a_retry = facts.has_failed()
+            && (is_edited || current(facts) != current(&before) || has_new_catalog());
         if is_worth_a_retry || facts.board != before.board {
             *self = Self::starting_from(self.facts.clone());
         }

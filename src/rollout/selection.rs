@@ -126,5 +126,6 @@ fn installed(facts: &Facts) -> Result<RunningImage> {
         digest: record.and_then(|record| record.digest),
         kubernetes: record.and_then(|record| record.kubernetes),
         board: facts.setup.board_names.clone(),
+        has_kubernetes: facts.follows_cluster() || facts.setup.has_kubernetes,
     })
 }

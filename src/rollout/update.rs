@@ -11,7 +11,7 @@ use crate::cluster::{Peer, Peers};
 use crate::fault::{Because, Reason};
 use crate::image::delta::DeltaOffer;
 use crate::kubeadm::versions;
-use crate::release::{CatalogEntry, Kubernetes, ListedDelta, Version};
+use crate::release::{CatalogEntry, Kubernetes, Version};
 
 /// One change to the node that an OSUpgrade asks for, and for which the node needs its turn.
 pub struct Update<'a> {
@@ -84,22 +84,12 @@ pub fn first_image(facts: &Facts, resolved: &Resolved, path: &[CatalogEntry]) ->
             .because(Reason::InvalidCatalog)
     };
     let mut sources = path.iter().map(source_of).collect::<Result<Vec<_>>>()?;
-    let offer = |delta: &Result<ListedDelta, String>| {
-        let delta = delta.as_ref()?;
-        Ok(DeltaOffer {
-            from: delta.from.clone(),
-            source: locate(&delta.url).map_err(|error| format!("{error:#}"))?,
-            is_likely: match resolved.digest.zip(delta.from_checksum) {
-                Some((running, its)) => running == its,
-                None => facts.board.running_version().as_ref() == Some(&delta.from),
-            },
-        })
-    };
+    let running = facts.board.running_version();
     Ok(Target {
         slot: facts.spare(),
         request: record_of_new_image(facts, resolved, &path[0]),
         source: sources.swap_remove(0),
-        deltas: path[0].deltas.iter().map(offer).collect(),
+        deltas: DeltaOffer::all_of(&path[0], &locate, running.as_ref(), resolved.digest),
         catalog: origin.locate_catalog(&resolved.spec.catalog)?,
         path: path.into(),
         may_be_in_slot: false,

@@ -6,13 +6,14 @@ use anyhow::{Context, Result};
 
 use super::location::Location;
 use super::origin::UpgradeOrigin;
+use crate::config::DownloadSettings;
 use crate::fault::fail;
 use crate::release::{Catalog, CatalogSource, Spec};
 use crate::wait::locked;
 
 /// Returns the spec in the `text` of the document at `from`, or a message that says what is wrong.
 pub fn read_spec(from: &Location, text: &str) -> Result<Spec, String> {
-    Spec::from_document(text).map_err(|error| format!("{from}: {error:#}"))
+    Spec::to_follow(text).map_err(|error| format!("{from}: {error:#}"))
 }
 
 /// Parses an inline catalog, or else the text that `read` fetches from the catalog's URL.
@@ -28,6 +29,13 @@ pub fn read_catalog(
         }
         _ => fail!(InvalidSpec, "the catalog needs either `inline` or `url`"),
     };
+    catalog.inspect(warn_of_skipped_entries)
+}
+
+/// Fetches and parses the catalog at `location`.
+pub fn read_catalog_at(location: &Location, settings: &DownloadSettings) -> Result<Catalog> {
+    let catalog = Catalog::parse(&location.read_text(settings)?);
+    let catalog = catalog.with_context(|| location.to_string());
     catalog.inspect(warn_of_skipped_entries)
 }
 

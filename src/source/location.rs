@@ -93,15 +93,12 @@ impl Location {
         })
     }
 
-    /// Returns the location of the catalog in this folder, or `None` if this is not a folder. A URL
-    /// is taken for a folder if its path ends in `/`.
+    /// Returns the location of the catalog in this folder, or `None` if this is no local folder. A
+    /// path that ends in `/` counts as one even while it is missing.
     pub fn catalog_inside(&self) -> Option<Self> {
         match self {
             Self::File(path) if path.is_dir() || path.to_string_lossy().ends_with('/') => {
                 Some(Self::File(path.join(Catalog::FILE_NAME)))
-            }
-            Self::Url(url) if url.uri().path().ends_with('/') && url.uri().query().is_none() => {
-                url.resolve(Catalog::FILE_NAME).ok().map(Self::Url)
             }
             _ => None,
         }

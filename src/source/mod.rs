@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-pub use self::documents::{read_catalog, read_spec};
+pub use self::documents::{read_catalog, read_catalog_at, read_spec};
 pub use self::location::Location;
 pub use self::oci::Reference;
 pub use self::origin::UpgradeOrigin;

@@ -2,6 +2,7 @@
 //! saved it, parses it as YAML or JSON within limits, and shows it safely.
 
 mod show;
+mod span;
 mod tree;
 mod typed;
 mod yaml;
@@ -18,6 +19,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::{self, Deserialize, Deserializer};
 
 pub use self::show::{COLUMNS, excerpt, json, loggable, paragraph, printable, redact, wrap};
+pub use self::span::Span;
 pub use self::tree::Tree;
 
 /// The most bytes that a document may have. No real configuration file, catalog or OSUpgrade comes

@@ -2,10 +2,12 @@
 //! whole folder.
 
 mod disk;
+mod folder;
 mod hangup;
 mod output;
 mod pack;
 mod plan;
+mod settings;
 mod unpack;
 
 use std::path::PathBuf;
@@ -13,6 +15,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Subcommand;
 
+use self::settings::download_settings;
 use crate::fault::Reason;
 use crate::image::Observer;
 
@@ -26,7 +29,24 @@ It changes nothing. Exit status: 0 if the rollout could finish, else 1.
 Example:
   slotup plan upgrade.yaml && kubectl apply -f upgrade.yaml")]
     Plan(plan::PlanArguments),
-    /// Make an image of which boards fetch only what they lack
+    /// Pack and sign an image, make its deltas, and list it in a catalog
+    #[command(after_help = "\
+The folder gets the files and a catalog.yaml. Serve it as it is, from a web
+server, a registry or a USB stick.
+
+Example:
+  slotup publish rootfs.ext4 --version v1.34.3 --to releases \\
+    --key vendor.key --stable")]
+    Publish(Box<folder::publish::PublishArguments>),
+    /// Check a folder of releases, move `stable`, block a version, or prune
+    #[command(after_help = "\
+Examples:
+  slotup catalog releases check
+  slotup catalog releases stable v1.34.3
+  slotup catalog releases block v1.34.2
+  slotup catalog releases prune --keep 5")]
+    Catalog(folder::CatalogArguments),
+    /// Pack one image, and print its entry for a catalog of your own
     #[command(after_help = "\
 The result is an ordinary .zst. Its catalog entry goes to standard output.
 Deltas are written beside it, and have to be served beside it too.
@@ -57,6 +77,16 @@ pub fn run(
 ) -> Result<()> {
     match command {
         Command::Pack(arguments) => print(pack::run(*arguments, root, config, meter)?.as_bytes()),
+        Command::Publish(arguments) => {
+            let settings = download_settings(root, config, [&arguments.input.image])?;
+            print(folder::publish::run(&arguments, &settings, meter)?.as_bytes())
+        }
+        Command::Catalog(arguments) => folder::run(
+            arguments,
+            &download_settings(root, config, [])?,
+            meter,
+            print,
+        ),
         Command::Disk(arguments) => print(disk::run(arguments, meter)?.as_bytes()),
         // Whatever goes wrong, the exit status of `plan` is 1.
         Command::Plan(arguments) => {

@@ -13,13 +13,13 @@ use crate::fault::{Reason, fail};
 use crate::image::packed::SlotPaths;
 use crate::image::packed::index::BLOCK;
 use crate::image::{ImageStep, Observer, OpenedImage, Progress};
-use crate::release::{ImageMetadata, Version};
+use crate::release::{CatalogEntry, Digest, ImageMetadata, ListedDelta, Version};
 use crate::slot::SlotDevice;
 use crate::source::{Location, Source};
 use crate::wait;
 
 /// At most this many deltas are tried, because each costs a request.
-const MOST_TRIED: usize = 16;
+pub const MOST_TRIED: usize = 16;
 
 /// Once the spare slot has lacked this many segments in a row, only one segment in this many is
 /// looked for.
@@ -34,6 +34,30 @@ pub struct DeltaOffer {
     /// Whether the catalog says that the delta was made from the running image. Such a delta is
     /// tried first, but only the slot's bytes decide whether it fits.
     pub is_likely: bool,
+}
+
+impl DeltaOffer {
+    /// Returns the deltas that `image` lists, for a board that runs the image with this `version`
+    /// and `digest`. `locate` says what a URL of the catalog names.
+    pub fn all_of(
+        image: &CatalogEntry,
+        locate: &dyn Fn(&str) -> Result<Location>,
+        version: Option<&Version>,
+        digest: Option<Digest>,
+    ) -> DeltaOffers {
+        let offer = |delta: &Result<ListedDelta, String>| {
+            let delta = delta.as_ref()?;
+            Ok(Self {
+                from: delta.from.clone(),
+                source: locate(&delta.url).map_err(|error| format!("{error:#}"))?,
+                is_likely: match digest.zip(delta.from_checksum) {
+                    Some((running, its)) => running == its,
+                    None => version == Some(&delta.from),
+                },
+            })
+        };
+        image.deltas.iter().map(offer).collect()
+    }
 }
 
 /// The deltas that the catalog lists for one image. An item that cannot be used is a message that
@@ -68,7 +92,7 @@ pub fn choose(
     slots: &SlotPaths,
     observer: Observer,
 ) -> Result<Option<Delta>> {
-    if offers.is_empty() || !image.location.is_remote() {
+    if offers.is_empty() {
         return Ok(None);
     }
     let chosen = find_best(offers, image, slots, observer);
@@ -158,14 +182,10 @@ fn check_fit<'a>(
     old: &SlotDevice,
     observer: Observer,
 ) -> Result<FittingDelta<'a>> {
-    let (open, size, metadata) = (
-        image.opener_for(offer.source.clone()),
-        metadata.size,
-        metadata.clone(),
-    );
+    let open = image.opener_for(offer.source.clone());
     let read = move || {
         let (mut source, mut rest) = (open()?, 0..DeltaHeader::LONGEST);
-        let header = DeltaHeader::read(&mut |bytes| source.fill(&mut rest, bytes), &metadata);
+        let header = DeltaHeader::read(&mut |bytes| source.fill(&mut rest, bytes));
         // A file that is too short is corrupt. That error must not count as a server that is down.
         match header {
             Err(error) if source.length() == Some(rest.start) => fail!(CorruptImage, "{error}"),
@@ -173,6 +193,7 @@ fn check_fit<'a>(
         }
     };
     let (mut source, header) = wait::on_thread(read, || observer(Progress::WAITING))?;
+    header.check_makes(metadata)?;
     let length = source
         .length()
         .context("its server does not say how long it is")?;
@@ -199,13 +220,9 @@ fn check_fit<'a>(
         "it would save too little of the download"
     );
 
-    ensure!(
-        header.table.end <= length,
-        "it ends before the end of its table of segments"
-    );
     let read = move || {
         let mut rest = header.table.clone();
-        let segments = header.segments(&mut |bytes| source.fill(&mut rest, bytes), size, length)?;
+        let segments = header.segments(&mut |bytes| source.fill(&mut rest, bytes), length)?;
         Ok((source, segments))
     };
     let (source, segments) = wait::on_thread(read, || observer(Progress::WAITING))?;

@@ -10,10 +10,13 @@
 
 mod apply;
 pub mod choose;
+pub mod description;
+mod file;
 pub mod gather;
 pub mod segment;
 pub mod table;
 
 pub(super) use self::apply::Patcher;
 pub use self::choose::{Delta, DeltaOffer, DeltaOffers, choose};
+pub use self::file::DeltaFile;
 pub use self::segment::SEGMENT;

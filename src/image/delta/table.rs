@@ -3,29 +3,36 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::SEGMENT;
 use super::segment::LONGEST_ENCODED;
-use crate::release::ImageMetadata;
+use crate::release::{Digest, ImageMetadata};
 
 /// The text with which a delta begins.
 pub const NAME: &str = "slotup-delta ";
 /// The version of the format, which follows [`NAME`].
 pub const FORMAT: &str = "1\n";
 
+/// The three lines that follow [`NAME`] end within this many bytes.
+const LONGEST_LINES: usize = 128;
+
 pub const MOST_SAMPLES: usize = 64;
 
 /// The length of a sample, and of a segment's entry in the table. Both are a 32-bit number and a
 /// hash.
-const ENTRY: usize = 12;
+pub const ENTRY: usize = 12;
 
 /// A function that fills a buffer with the next bytes of a delta, or fails.
 pub type ReadExact<'a> = &'a mut dyn FnMut(&mut [u8]) -> Result<()>;
 
 /// The header of a delta, by which a board tells whether the delta fits its running slot.
 pub struct DeltaHeader {
+    /// The size of the raw image that the delta makes.
+    pub size: u64,
+    /// The SHA-256 of the raw image that the delta makes.
+    pub digest: Digest,
     pub samples: Vec<Sample>,
     /// The range of the file that holds the segments' entries. The first segment follows it.
     pub table: Range<u64>,
@@ -52,18 +59,25 @@ impl DeltaHeader {
     /// A header ends within this many bytes of the file.
     pub const LONGEST: u64 = 1024;
 
-    /// Reads the header, and fails unless the delta makes the image with this `metadata`.
-    pub fn read(read_exact: ReadExact, metadata: &ImageMetadata) -> Result<Self> {
-        let image = image_lines(metadata);
-        for (expected, problem) in [
-            (NAME, "it is not a delta"),
-            (FORMAT, "it is of a newer format"),
-            (&image, "it makes another image"),
-        ] {
-            let mut found = vec![0; expected.len()];
-            read_exact(&mut found)?;
-            ensure!(found == expected.as_bytes(), problem);
+    /// Reads the header, whichever image the delta makes.
+    pub fn read(read_exact: ReadExact) -> Result<Self> {
+        let mut name = [0; NAME.len()];
+        read_exact(&mut name)?;
+        ensure!(name == NAME.as_bytes(), "it is not a delta");
+        let mut text = String::new();
+        while text.matches('\n').count() < 3 && text.len() < LONGEST_LINES {
+            let mut byte = [0];
+            read_exact(&mut byte)?;
+            text.push(byte[0].into());
         }
+        let lines = text
+            .strip_prefix(FORMAT)
+            .context("it is of a newer format")?;
+        let parse = || {
+            let (size, digest) = lines.strip_prefix("size=")?.split_once("\nsha256=")?;
+            Some((size.parse().ok()?, digest.strip_suffix('\n')?.parse().ok()?))
+        };
+        let (size, digest): (u64, _) = parse().context("its header is damaged")?;
         let mut count = [0];
         read_exact(&mut count)?;
         let (count, mut samples) = (usize::from(count[0]), Vec::new());
@@ -72,14 +86,30 @@ impl DeltaHeader {
             let (block, hash) = read_entry(read_exact)?;
             samples.push(Sample { block, hash });
         }
-        let start = (NAME.len() + FORMAT.len() + image.len() + 1 + count * ENTRY) as u64;
-        let table = start..start + metadata.size.div_ceil(SEGMENT as u64) * ENTRY as u64;
-        Ok(Self { samples, table })
+        let start = (NAME.len() + text.len() + 1 + count * ENTRY) as u64;
+        let table = start..start + size.div_ceil(SEGMENT as u64) * ENTRY as u64;
+        Ok(Self {
+            size,
+            digest,
+            samples,
+            table,
+        })
     }
 
-    /// Reads the table. `size` is the size of the new image, and `length` is the length of the
-    /// delta's file.
-    pub fn segments(&self, read_exact: ReadExact, size: u64, length: u64) -> Result<Vec<Segment>> {
+    /// Fails unless the delta makes the image with this `metadata`.
+    pub fn check_makes(&self, metadata: &ImageMetadata) -> Result<()> {
+        let is_same = (self.size, self.digest) == (metadata.size, metadata.digest);
+        ensure!(is_same, "it makes another image");
+        Ok(())
+    }
+
+    /// Reads the table. `length` is the length of the delta's file.
+    pub fn segments(&self, read_exact: ReadExact, length: u64) -> Result<Vec<Segment>> {
+        ensure!(
+            self.table.end <= length,
+            "it ends before the end of its table of segments"
+        );
+        let size = self.size;
         let (mut segments, mut end) = (Vec::new(), self.table.end);
         for start in (0..size).step_by(SEGMENT) {
             let (bytes, hash) = read_entry(read_exact)?;
@@ -111,11 +141,6 @@ impl Segment {
     pub fn raw_length(&self) -> usize {
         (self.raw_range.end - self.raw_range.start) as usize
     }
-}
-
-/// Returns the lines by which a delta's header names the image that the delta makes.
-pub fn image_lines(metadata: &ImageMetadata) -> String {
-    format!("size={}\nsha256={}\n", metadata.size, metadata.digest)
 }
 
 fn read_entry(read_exact: ReadExact) -> Result<(u32, u64)> {

@@ -8,7 +8,6 @@
 //! `releasing` is next.
 
 use crate::cluster::{CANARY_LABEL, Lock, Node, Peers, SoakStart, Upgrade};
-use crate::config::Span;
 use crate::fault::{Cause, Reason};
 use crate::release::Tag;
 use crate::rollout::action::{Action, Call, Change, Soak};
@@ -17,6 +16,7 @@ use crate::rollout::facts::Facts;
 use crate::rollout::outcome::Outcome;
 use crate::rollout::step::{Step, need};
 use crate::rollout::{halt, labels, records, room};
+use crate::text::Span;
 
 /// A soak begins this many seconds after the node has read its clock, since it is uncordoned later.
 const MARGIN_SECONDS: u64 = 2;

@@ -6,9 +6,9 @@ use super::members::{Census, Member, Standing};
 use crate::cluster::{
     Absence, Counts, Lock, PeerStatus, ProgressPhase, RolloutState, Summary, Upgrade,
 };
-use crate::config::Span;
 use crate::fault::Reason;
 use crate::release::Version;
+use crate::text::Span;
 
 /// A node gets this long for its reboot, however short `health.timeout` is.
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(30);

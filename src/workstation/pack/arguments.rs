@@ -10,32 +10,39 @@ use crate::release::{Parts, Signature, Version};
 /// The arguments of `slotup pack`.
 #[derive(Args)]
 pub struct PackArguments {
-    /// The image; - is standard input
-    pub image: String,
-    /// Its version, such as v1.34.3
-    #[arg(long, value_name = "V")]
-    pub version: Version,
+    #[command(flatten)]
+    pub input: ImageArguments,
     /// The file to write
     #[arg(long, value_name = "FILE")]
     pub output: PathBuf,
-    /// Add a part for the partitions NAME.a and NAME.b
-    #[arg(long, value_name = "NAME=FILE", value_parser = parse_part)]
-    pub part: Vec<(String, PathBuf)>,
     /// Where it will be served [default: its file name]
     #[arg(long)]
     pub url: Option<String>,
     /// Also write a delta from this packed image; may be repeated
     #[arg(long, value_name = "OLD")]
     pub from: Vec<String>,
+}
+
+/// The arguments that say what to pack, which `pack` and `publish` share.
+#[derive(Args)]
+pub struct ImageArguments {
+    /// The image; - is standard input
+    pub image: String,
+    /// Its version, such as v1.34.3
+    #[arg(long, value_name = "V")]
+    pub version: Version,
     /// The only board that it is for
     #[arg(long, value_name = "BOARD", value_parser = check_board_name)]
     pub compatible: Option<String>,
-    /// Sign it with this Ed25519 key
+    /// Add a part for the partitions NAME.a and NAME.b
+    #[arg(long, value_name = "NAME=FILE", value_parser = parse_part)]
+    pub part: Vec<(String, PathBuf)>,
+    /// Sign it with this Ed25519 key; may be repeated
     #[arg(long, value_name = "FILE")]
-    pub key: Option<PathBuf>,
-    /// Or store a signature that was made elsewhere
-    #[arg(long, value_name = "S", conflicts_with = "key")]
-    pub signature: Option<Signature>,
+    pub key: Vec<PathBuf>,
+    /// Add a signature that was made elsewhere; may be repeated
+    #[arg(long, value_name = "S")]
+    pub signature: Vec<Signature>,
     /// Take the bytes as they are, whatever they look like
     #[arg(long)]
     pub raw: bool,
@@ -59,6 +66,10 @@ fn check_board_name(name: &str) -> Result<String> {
     ensure!(
         is_plain && (1..=128).contains(&name.len()),
         "a board's name is 1 to 128 characters of printable ASCII"
+    );
+    ensure!(
+        name == name.trim(),
+        "a board's name cannot begin or end with a space"
     );
     Ok(name.into())
 }

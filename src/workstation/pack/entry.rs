@@ -1,11 +1,11 @@
-//! Formats the catalog entry that `pack` prints.
+//! Formats the catalog entry that `pack` prints, and that `publish` adds to its catalog.
 
 use std::path::Path;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
-use crate::release::{ImageMetadata, Version};
+use crate::release::{ImageMetadata, Signature, Version};
 use crate::source::Reference;
 use crate::text;
 
@@ -36,10 +36,21 @@ pub fn entry(metadata: &ImageMetadata, url: &str) -> String {
     if let Some(board) = &metadata.compatible {
         entry += &format!("compatible: {}\n", text::json(&json!(board)));
     }
-    if let Some(signature) = metadata.signature {
-        entry += &format!("signature: \"{signature}\"\n");
+    entry + &signature_keys(&metadata.signatures)
+}
+
+/// Returns the keys of an entry that hold these `signatures`.
+pub fn signature_keys(signatures: &[Signature]) -> String {
+    match &Vec::from_iter(signatures.iter().map(|it| format!("\"{it}\"")))[..] {
+        [] => String::new(),
+        [only] => format!("signature: {only}\n"),
+        [first, others @ ..] => {
+            format!(
+                "signature: {first}\notherSignatures: [{}]\n",
+                others.join(", ")
+            )
+        }
     }
-    entry
 }
 
 /// Returns the item of the entry's `deltas` for the delta from the image `old`.
@@ -50,7 +61,7 @@ pub fn delta_entry(old: &ImageMetadata, url: &str) -> String {
 
 /// Returns a version in YAML. It is quoted unless it begins with `v`, because other readers of YAML
 /// would take 2026.10 for a number.
-fn as_yaml(version: &Version) -> String {
+pub fn as_yaml(version: &Version) -> String {
     match version.to_string() {
         text if text.starts_with('v') => text,
         text => json!(text).to_string(),

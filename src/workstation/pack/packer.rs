@@ -27,7 +27,14 @@ impl Packer {
             }
             Ok(frames)
         };
-        Encoded::new(image, &compress, scratch, ImageStep::Writing, observer).map(Self)
+        Encoded::new(
+            image,
+            &compress,
+            scratch,
+            ImageStep::Packing("packing"),
+            observer,
+        )
+        .map(Self)
     }
 
     /// Returns the SHA-256 and the size of the raw image.

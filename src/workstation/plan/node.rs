@@ -246,6 +246,7 @@ fn pass_of(node: &Node, profile: &Profile) -> Pass {
             device_tree: profile.device_tree.clone(),
         },
         has_kubeadm: profile.kubeadm,
+        has_kubernetes: true,
         was_joined_by_kubeadm: false,
         may_reboot: true,
     };

@@ -252,8 +252,10 @@ fn check_image(
         Attempt::default(),
         observer,
     )?;
-    let is_signed =
-        image.signature.is_some() || opened.metadata().is_some_and(|it| it.signature.is_some());
+    let is_signed = !image.signatures.is_empty()
+        || opened
+            .metadata()
+            .is_some_and(|it| !it.signatures.is_empty());
     let catalog = UpgradeOrigin::Cluster.locate_catalog(catalog)?;
     if let Some(catalog) = catalog.filter(|it| !it.is_trusted() && !is_signed) {
         fail!(

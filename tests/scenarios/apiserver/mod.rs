@@ -4,6 +4,7 @@
 pub mod compatibility;
 pub mod kubeadm;
 pub mod node;
+pub mod publishing;
 pub mod registries;
 pub mod rollout;
 pub mod status;

@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io::Write;
 use std::sync::Mutex;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use memmap2::Mmap;
 use xxhash_rust::xxh3::xxh3_64;
 use zstd::bulk::Compressor;
@@ -18,10 +18,13 @@ use self::matcher::Matcher;
 use self::old::OldImage;
 use self::segment::{Piece, PieceKind};
 use super::encoded::Encoded;
+use crate::fault::fail;
 use crate::image::delta::SEGMENT;
+use crate::image::delta::description::DeltaDescription;
 use crate::image::delta::gather::ReadBudget;
 use crate::image::delta::segment::Excerpt;
-use crate::image::delta::table::{FORMAT, MOST_SAMPLES, NAME, Sample, image_lines};
+use crate::image::delta::table::{ENTRY, FORMAT, MOST_SAMPLES, NAME, Sample};
+use crate::image::packed::header::MAGIC;
 use crate::image::packed::index::BLOCK;
 use crate::image::{ImageStep, Observer, Stream};
 use crate::release::ImageMetadata;
@@ -42,7 +45,7 @@ enum BlockUse {
 /// Writes the delta between two images, each given with its metadata, to `output`. Returns whether
 /// boards can gain anything by it. `scratch` makes files that no other process can open.
 pub fn make(
-    (old, old_label): (Stream, &ImageMetadata),
+    (old, old_metadata): (Stream, &ImageMetadata),
     (new, metadata): (Stream, &ImageMetadata),
     level: i32,
     scratch: &dyn Fn() -> Result<File>,
@@ -60,11 +63,13 @@ pub fn make(
         observer,
         store,
     )?;
-    ensure!(
-        digest == old_label.digest,
-        "it is damaged: its SHA-256 is {digest}, and its header says {}",
-        old_label.digest
-    );
+    if digest != old_metadata.digest {
+        fail!(
+            CorruptImage,
+            "it is damaged: its SHA-256 is {digest}, and its header says {}",
+            old_metadata.digest
+        );
+    }
     // SAFETY: nothing can change the file: it has no name, and this is its only handle.
     #[allow(unsafe_code)]
     let bytes = unsafe { Mmap::map(&unpacked) }?;
@@ -74,6 +79,8 @@ pub fn make(
     let budget = Mutex::new(ReadBudget::for_image(metadata.size));
     let encode = |start: u64, batch: &[u8], table: &mut Vec<u8>| {
         let (mut compressor, mut all) = (Compressor::new(level)?, Vec::new());
+        // With checksums, `slotup catalog check` finds damage even if the old image is gone.
+        compressor.include_checksum(true)?;
         for (start, new) in (start..).step_by(SEGMENT).zip(batch.chunks(SEGMENT)) {
             let pieces = Matcher::pieces(&old, new, start as usize);
             note_uses(&mut locked(&uses), &pieces, &old, new, start as usize);
@@ -84,7 +91,7 @@ pub fn make(
         }
         Ok(all)
     };
-    let encoded = Encoded::new(
+    let mut encoded = Encoded::new(
         new,
         &encode,
         scratch()?,
@@ -96,12 +103,31 @@ pub fn make(
         true => Vec::new(),
         false => samples(&locked(&uses), &bytes),
     };
+    let description = DeltaDescription {
+        from_version: old_metadata.version.clone(),
+        from_digest: digest,
+        image: metadata.clone(),
+    };
+    add_to_first_segment(&mut encoded.table, &description.to_string());
     encoded.write(&header(metadata, &samples), output)?;
     Ok(!samples.is_empty())
 }
 
+/// Puts `text` in a skippable frame before the first segment that is not empty, as a part of that
+/// segment. Such a segment follows right after the `table`.
+fn add_to_first_segment(table: &mut Vec<u8>, text: &str) {
+    let frame = [&MAGIC, &(text.len() as u32).to_le_bytes(), text.as_bytes()].concat();
+    let entries = table.chunks_mut(ENTRY);
+    let mut lengths = entries.filter_map(|entry| entry.first_chunk_mut());
+    if let Some(length) = lengths.find(|length| **length != [0; 4]) {
+        *length = (u32::from_le_bytes(*length) + frame.len() as u32).to_le_bytes();
+        table.extend(frame);
+    }
+}
+
 fn header(metadata: &ImageMetadata, samples: &[Sample]) -> Vec<u8> {
-    let mut bytes = format!("{NAME}{FORMAT}{}", image_lines(metadata)).into_bytes();
+    let (size, digest) = (metadata.size, metadata.digest);
+    let mut bytes = format!("{NAME}{FORMAT}size={size}\nsha256={digest}\n").into_bytes();
     bytes.push(samples.len() as u8);
     for sample in samples {
         bytes.extend(table_entry(sample.block, sample.hash));

@@ -12,7 +12,7 @@ use crate::workstation::output::{check_is_no_private_key, check_is_not_among};
 pub struct InputFiles {
     /// The image to pack, unless it is on a server.
     image: Option<PathBuf>,
-    /// The old images, the further parts, the signing key and the files of the configuration.
+    /// The old images, the further parts, the signing keys and the files of the configuration.
     others: Vec<PathBuf>,
 }
 
@@ -26,13 +26,17 @@ impl InputFiles {
             Location::Url(_) | Location::Oci(_) => None,
         };
         let others = arguments.from.iter().map(file_of);
-        let parts = arguments.part.iter().map(|(_, file)| Some(file.clone()));
+        let parts = arguments
+            .input
+            .part
+            .iter()
+            .map(|(_, file)| Some(file.clone()));
         let others = others
             .chain(parts)
-            .chain([arguments.key.clone()])
+            .chain(arguments.input.key.iter().cloned().map(Some))
             .chain(settings);
         Self {
-            image: file_of(&arguments.image),
+            image: file_of(&arguments.input.image),
             others: others.flatten().collect(),
         }
     }

@@ -1,0 +1,94 @@
+//! Verifies the signatures in a catalog and in the headers of its images. This does no I/O.
+//!
+//! Without `--key`, the keys are those that `pack` and `publish` have noted beside the signatures.
+//! They show that a signature is intact, but not that the boards trust it.
+
+use super::report::Report;
+use crate::release::{Catalog, CatalogEntry, ImageMetadata, PublicKey, Signature};
+use crate::text::Tree;
+use crate::workstation::folder::boards::describe;
+
+/// `headers` has an item for each of the catalog's images. If there are `trusted` keys, each image
+/// needs a signature by one of them.
+pub fn check(
+    catalog: &Catalog,
+    tree: &Tree,
+    headers: &[Option<ImageMetadata>],
+    trusted: &[PublicKey],
+    report: &mut Report,
+) {
+    let entries = tree.get("images").items().unwrap_or_default();
+    let in_entries = entries
+        .iter()
+        .flat_map(|it| it.get("signers").items())
+        .flatten();
+    let in_headers = headers.iter().flatten().flat_map(|it| it.signers.clone());
+    let mut known = trusted.to_vec();
+    for key in in_headers.chain(in_entries.flat_map(|it| it.required())) {
+        if !known.contains(&key) {
+            known.push(key);
+        }
+    }
+    let is_any_signed = catalog.images.iter().any(|it| !it.signatures.is_empty());
+    if known.is_empty() && is_any_signed {
+        report.warn("no signature was verified, since the folder names no key; add --key".into());
+    }
+    for (image, header) in catalog.images.iter().zip(headers) {
+        let name = describe(&image.version, &image.compatible);
+        match signers_of(image, header.as_ref(), &known) {
+            Err(problem) => report.fail(format!("{name}: {problem}")),
+            Ok(signers)
+                if !trusted.is_empty() && !signers.iter().any(|it| trusted.contains(it)) =>
+            {
+                report.fail(format!("{name} has no signature by a key of --key"))
+            }
+            Ok(signers) if signers.is_empty() && !known.is_empty() => report.warn(format!(
+                "{name} is not signed, so a board with a key refuses it"
+            )),
+            Ok(_) => {}
+        }
+    }
+}
+
+/// Returns the keys that have signed the image, or a message that says which signature is bad.
+fn signers_of(
+    image: &CatalogEntry,
+    header: Option<&ImageMetadata>,
+    known: &[PublicKey],
+) -> Result<Vec<PublicKey>, String> {
+    let listed = image.signatures.iter().map(|it| it.parse::<Signature>());
+    let listed = listed
+        .collect::<Result<Vec<_>, _>>()
+        .map_err(|it| it.to_string())?;
+    let in_header = header.map_or(&[][..], |it| &it.signatures);
+    if header.is_some_and(|it| it.signatures.len() < it.signers.len()) {
+        return Err("a signature in its header is damaged".into());
+    }
+    let size = image.size.or(header.map(|it| it.size));
+    if size.is_none() && !listed.is_empty() {
+        return Err("its entry has a signature, and so needs a `size`".into());
+    }
+    // A board also accepts a signature for any board, and one of the header's spelling.
+    let mut statements = Vec::from_iter(header.cloned());
+    for board in [image.compatible.clone(), None] {
+        let version = image.version.clone();
+        statements.push(ImageMetadata::unsigned(
+            version,
+            board,
+            size.unwrap_or(0),
+            image.checksum,
+        ));
+    }
+    let mut signers = Vec::new();
+    for (place, signatures) in [("the catalog", &listed[..]), ("its header", in_header)] {
+        for signature in signatures.iter().filter(|_| !known.is_empty()) {
+            let signer = statements
+                .iter()
+                .find_map(|it| it.signer_of(signature, known));
+            signers.push(signer.ok_or_else(|| {
+                format!("a signature in {place} is wrong, or is by a key that --key has to name")
+            })?);
+        }
+    }
+    Ok(signers)
+}

@@ -1,0 +1,120 @@
+//! Tests a board over the years: several signatures, required releases and `minVersion`.
+
+use serde_json::json;
+
+use crate::local::images::signatures::{new_key, trusted_key};
+use crate::rig::{Board, Image, Releases, tool};
+
+#[test]
+fn any_one_good_signature_will_do_in_the_catalog_or_in_the_image() {
+    let (releases, board) = (Releases::new(), Board::new());
+    let (old, new) = (
+        new_key(&board, "old", "ed25519"),
+        trusted_key(&board, "new"),
+    );
+    releases.publish("v1.32.1", &["--key", &old, "--key", &new]);
+    let install = |source: &str| board.slotup(&["install", source]);
+    install(&releases.file("v1.32.1.img.zst")).ok();
+    install(&releases.path).ok();
+
+    let entry = releases.parsed()["images"][0].take();
+    let [first, second] =
+        [&entry["signature"], &entry["otherSignatures"][0]].map(|it| it.as_str().unwrap());
+    releases.edit(second, "damaged");
+    releases.edit(first, &("A".repeat(86) + "=="));
+    install(&releases.path).ok();
+}
+
+#[test]
+fn a_release_that_lacks_a_boards_key_is_warned_of_and_can_get_that_signature_later() {
+    let (releases, board) = (Releases::new(), Board::new());
+    let (old, new) = (
+        trusted_key(&board, "old"),
+        new_key(&board, "new", "ed25519"),
+    );
+    releases.publish("v1.32.0", &["--key", &old]);
+    let image = Releases::image("v1.32.1");
+    let published = releases.spawn(&image, &["--key", &new]).finish().ok();
+    assert!(published.log().contains("will refuse it"));
+    board.untouched_by(|| {
+        board
+            .slotup(&["install", &releases.path])
+            .exits(1, "no key in")
+    });
+
+    let file = releases.listing()["v1.32.1.img.zst"];
+    releases
+        .spawn(&image, &["--key", &old])
+        .finish()
+        .exits(0, "added a signature");
+    assert_eq!(releases.listing()["v1.32.1.img.zst"], file);
+    releases.catalog(&["check"]).ok();
+    board.slotup(&["install", &releases.path]).ok();
+}
+
+#[test]
+fn a_board_that_missed_the_release_with_the_new_key_goes_through_it() {
+    let (releases, board) = (Releases::new(), Board::new());
+    let (old, new) = (
+        trusted_key(&board, "old"),
+        new_key(&board, "new", "ed25519"),
+    );
+    let with_new_key = releases.publish("v1.32.1", &["--key", &old, "--key", &new, "--required"]);
+    releases.publish("v1.32.2", &["--key", &new]);
+    let last = releases.publish("v1.32.3", &["--key", &new, "--stable"]);
+    releases.catalog(&["prune", "--keep", "1"]).ok();
+
+    board.configure(json!({"from": releases.path, "health": {"minUptime": "0s"}}));
+    board.slotup(&["run"]).ok();
+    assert!(board.holds("b", &with_new_key));
+    board.boot();
+    board.write(
+        "etc/slotup/keys/old.pem",
+        tool("openssl", &["pkey", "-in", &new, "-pubout"]),
+    );
+    board.slotup(&["run"]).ok();
+    assert!(board.holds("a", &last));
+}
+
+#[test]
+fn min_version_keeps_out_older_images_whoever_signed_them_but_not_a_rollback() {
+    let (releases, board) = (Releases::new(), Board::new());
+    let key = trusted_key(&board, "vendor");
+    releases.publish("v1.32.1", &["--key", &key]);
+    releases.publish("v1.32.2", &["--key", &key]);
+    board.slotup(&["install", &releases.path]).ok();
+    board.boot();
+    board.configure(json!({"minVersion": "v1.32.2"}));
+    board.slotup(&["confirm"]).ok();
+
+    let old = releases.file("v1.32.1.img.zst");
+    let spec =
+        json!({"version": "v1.32.1", "allowDowngrade": true, "catalog": {"url": releases.path}});
+    board.ask(&json!({"apiVersion": "monok8s.io/v1alpha1", "kind": "OSUpgrade", "spec": spec}));
+    board.untouched_by(|| {
+        board.run().exits(1, "minVersion");
+        for arguments in [
+            &["install", &old][..],
+            &["install", &old, "--allow-unsigned", "--version", "v9.0.0"],
+            &["install", &releases.path, "--version", "v1.32.1"],
+        ] {
+            board.slotup(arguments).exits(1, "minVersion");
+        }
+    });
+    board.slotup(&["rollback"]).ok();
+    assert_eq!(board.boot(), "a");
+    board.configure(json!({"health": {"minUptime": "0s"}}));
+    board.run().exits(1, "minVersion");
+    assert_eq!(board.slot_states(), "running a, next a; a good, b bad");
+}
+
+#[test]
+fn an_image_whose_min_version_is_above_its_own_version_falls_back() {
+    let board = Board::new().without_health_timeout();
+    board.install(&Image::new("v1.32.1")).ok();
+    board.boot();
+    board.configure(json!({"minVersion": "v13.2.1"}));
+    board.slotup(&["run"]).exits(1, "failed its trial");
+    assert!(board.slotup(&["status"]).ok().text().contains("minVersion"));
+    assert_eq!(board.boot(), "a");
+}
