@@ -184,7 +184,7 @@ impl RunArguments {
 // The arguments of `slotup install`.
 #[derive(Args)]
 pub struct InstallArguments {
-    /// An image, a folder of releases or a catalog; - is stdin
+    /// An image, a folder or a catalog; - is standard input
     #[arg(value_name = "FILE|DIR|URL|-")]
     pub source: String,
     /// The image's version, or the one to take from a catalog

@@ -38,7 +38,7 @@ Example:
   slotup publish rootfs.ext4 --version v1.34.3 --to releases \\
     --key vendor.key --stable")]
     Publish(Box<folder::publish::PublishArguments>),
-    /// Check a folder of releases, move `stable`, block a version, or prune
+    /// Check or prune a folder of releases, and promote or block one
     #[command(after_help = "\
 Examples:
   slotup catalog releases check

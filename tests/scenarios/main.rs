@@ -10,3 +10,4 @@ mod nodes;
 mod package;
 mod qemu;
 mod root;
+mod tutorial;

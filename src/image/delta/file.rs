@@ -9,6 +9,7 @@ use crate::source::{END, Source};
 /// All that a delta's file has before the bytes of its segments.
 pub struct DeltaFile {
     pub header: DeltaHeader,
+    #[cfg_attr(not(feature = "workstation"), expect(dead_code))]
     pub segments: Vec<Segment>,
     pub description: Option<DeltaDescription>,
 }

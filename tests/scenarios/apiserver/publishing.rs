@@ -98,7 +98,8 @@ fn the_released_binary_refuses_a_relative_url_by_name_and_installs_all_else() {
     releases.catalog(&["prune", "--keep", "1"]).ok();
     let updated = board.run().ok();
     assert!(updated.log().contains("using the delta") && board.holds("b", &image));
-    assert!(nginx.bytes_sent(".zst") < 20_000, "{}", nginx.log());
+    // The mark of the released binary in the running image costs one frame of the three.
+    assert!(nginx.bytes_sent(".zst") < 250_000, "{}", nginx.log());
     board.slotup(&["rollback"]).ok();
     board
         .slotup(&["install", &releases.file("v1.32.1.img.zst")])

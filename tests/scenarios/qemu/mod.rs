@@ -8,7 +8,7 @@ mod media;
 mod recipes;
 mod released_gateway;
 mod runbook;
-mod serial;
+pub mod serial;
 mod stock;
 mod stored_script;
 mod updates;

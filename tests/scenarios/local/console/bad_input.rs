@@ -57,28 +57,10 @@ fn an_error_in_an_osupgrade_or_a_catalog_names_the_cause() {
         board.untouched_by(|| board.run().exits(1, words));
     }
     board.ask(&far);
+    board.write("var/lib/kubelet/config.yaml", "");
     board.untouched_by(|| board.run().exits(1, "through Kubernetes 1.33"));
-    board.ask(&json!({"images": []}));
+    board.ask(&json!({"kind": "Pod"}));
     board.untouched_by(|| board.run().exits(1, "not an OSUpgrade"));
-}
-
-#[test]
-fn a_document_from_the_network_cannot_name_a_file() {
-    let (board, image) = (Board::new(), Image::new("v1.32.1"));
-    let file = board.write("image", &image.bytes);
-    for url in [format!("file://{file}"), file] {
-        let server = Server::of(upgrade(&[image.entry(&url)]).to_string().into());
-        board.untouched_by(|| {
-            board
-                .slotup(&["run", "--from", &server.url("/")])
-                .exits(1, "not an http or https URL")
-        });
-        let mut document = upgrade(&[image.entry(&url)]);
-        let catalog = Server::of(json!({"images": [image.entry(&url)]}).to_string().into());
-        document["spec"]["catalog"] = json!({"url": catalog.url("/")});
-        board.ask(&document);
-        board.untouched_by(|| board.run().exits(1, "not an http or https URL"));
-    }
 }
 
 #[test]

@@ -483,7 +483,10 @@ fn with_no_usable_delta_the_packed_image_is_used_and_the_log_says_why() {
     // A catalog that came over the network must not name a file on the board.
     let [packed, _] = release.serve(Server::of(Vec::new()));
     let mut entry = release.entry.clone();
-    (entry["url"], entry["deltas"][0]["url"]) = (packed.url("/").into(), board.path(DELTA).into());
+    (entry["url"], entry["deltas"][0]["url"]) = (
+        packed.url("/").into(),
+        format!("file://{}", board.path(DELTA)).into(),
+    );
     let catalog = Server::of(json!({"images": [entry]}).to_string().into());
     let mut document = upgrade(&[entry]);
     document["spec"]["catalog"] = json!({"url": catalog.url("/")});

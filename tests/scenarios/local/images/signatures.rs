@@ -69,18 +69,12 @@ fn a_packed_image_carries_its_signature_and_any_of_several_keys_will_do() {
     for key in &keys {
         // Ed25519 is deterministic, so OpenSSL and `pack` have to agree.
         let signature = sign(&board, key, &image, "gateway");
-        let (file, entry) = pack(&board, &image, &["--compatible=gateway", "--key", key]);
-        assert_eq!(entry["signature"], signature);
-        assert!(
-            pack(
-                &board,
-                &image,
-                &["--compatible=gateway", "--signature", &signature]
-            )
-            .0 == file
-        );
         board.write("proc/device-tree/compatible", "gateway\0");
-        board.slotup(&["install", &path]).exits(0, "armed v1.32.1");
+        for [option, value] in [["--key", key], ["--signature", &signature]] {
+            let (_, entry) = pack(&board, &image, &["--compatible=gateway", option, value]);
+            assert_eq!(entry["signature"], signature);
+            board.slotup(&["install", &path]).exits(0, "armed v1.32.1");
+        }
     }
 
     let file = board.read("packed.zst");

@@ -85,18 +85,27 @@ fn a_board_that_follows_a_folder_takes_a_new_stable_even_after_a_bad_one() {
 }
 
 #[test]
-fn a_catalog_on_a_server_can_name_no_file_of_the_board() {
+fn a_document_on_a_server_can_name_no_file_of_the_board() {
     let (board, image) = (Board::new(), Image::new("v1.32.1"));
     let file = board.write("image", &image.bytes);
     for (url, words) in [(format!("file://{file}"), "not an http"), (file, "404")] {
         let catalog = json!({"stable": "v1.32.1", "images": [image.entry(&url)]}).to_string();
+        let inline = upgrade(&[image.entry(&url)]).to_string();
         let server = Server::new(move |request, reply| match &*request.path {
             "/catalog.yaml" => reply.whole(200, catalog.as_bytes()),
+            "/upgrade.yaml" => reply.whole(200, inline.as_bytes()),
             _ => reply.whole(404, b""),
         });
-        let catalog = server.url("/catalog.yaml");
-        board.untouched_by(|| board.slotup(&["install", &catalog]).exits(1, words));
-        board.untouched_by(|| board.slotup(&["run", "--from", &catalog]).exits(1, words));
+        let (catalog, mut document) = (server.url("/catalog.yaml"), upgrade(&[image.entry("")]));
+        document["spec"]["catalog"] = json!({"url": catalog});
+        board.ask(&document);
+        board.untouched_by(|| {
+            board.run().exits(1, words);
+            board.slotup(&["install", &catalog]).exits(1, words);
+            for from in [catalog, server.url("/upgrade.yaml")] {
+                board.slotup(&["run", "--from", &from]).exits(1, words);
+            }
+        });
     }
 }
 
