@@ -13,11 +13,12 @@ use ureq::http::Uri;
 use ureq::typestate::AgentScope;
 use ureq::unversioned::resolver::{DefaultResolver, ResolvedSocketAddrs, Resolver};
 use ureq::unversioned::transport::{
-    ConnectProxyConnector, ConnectionDetails, Connector, NextTimeout, SocksConnector, TcpConnector,
-    Transport, TransportAdapter,
+    ConnectProxyConnector, ConnectionDetails, Connector, NextTimeout, SocksConnector, Transport,
+    TransportAdapter,
 };
 use ureq::{Agent, Error, Proxy, ProxyProtocol};
 
+use super::tcp::{self, ProbingResolver};
 use super::transport::{ForwardProxyTransport, TlsTransport};
 use super::trickle::TrickleGuard;
 use super::{ProxyRules, Roots, Tls, Url, basic, proxy};
@@ -151,7 +152,7 @@ impl Dialer {
                 false => resolver.empty(),
             },
             config: &config.build(),
-            resolver: &resolver,
+            resolver: if is_http { &resolver } else { &ProbingResolver },
             run_connector: Arc::new(move |details| to_proxy(details.uri, details)),
             ..clone_details(details)
         };
@@ -177,12 +178,7 @@ fn connect_tcp(
     trickle_window: Option<Duration>,
     details: &ConnectionDetails,
 ) -> ConnectResult {
-    let details = ConnectionDetails {
-        uri,
-        addrs: DefaultResolver::default().resolve(uri, details.config, details.timeout)?,
-        ..clone_details(details)
-    };
-    let socket = connect(TcpConnector::default(), &details)?;
+    let socket = tcp::connect(uri, details.config, details.timeout, details.now)?;
     Ok(match trickle_window {
         Some(window) => TrickleGuard::new(socket, window).boxed(),
         None => socket,

@@ -11,6 +11,7 @@ mod failure;
 mod logins;
 pub mod proxy;
 pub mod registry;
+mod tcp;
 mod tls;
 mod transport;
 mod trickle;

@@ -7,3 +7,4 @@ pub mod init_systems;
 pub mod other_partitions;
 pub mod proxies;
 pub mod rescue_system;
+pub mod silent_addresses;
