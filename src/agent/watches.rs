@@ -7,7 +7,7 @@ use crate::cluster::watch::watch;
 use crate::cluster::{Lock, Node, Object, PeerStatus, Pod, ProgressObject, Upgrade};
 use crate::host::clock;
 use crate::kubeadm::KubeadmConfig;
-use crate::release::{Catalog, Tag};
+use crate::release::{Catalog, Digest, Tag};
 use crate::rollout::{Fact, Subject};
 use crate::source::{Location, UpgradeOrigin};
 use crate::wait::{self, Backoff, Deadline, Latest, Throttle};
@@ -213,9 +213,10 @@ fn poll(
         let mut last = None;
         while !wait::is_cancelled() {
             let (began, listed_at) = (clock::uptime(), Instant::now());
-            if let Ok(text) = location.read_text(&settings)
-                && last.as_ref() != Some(&text)
-                && let Some(fact) = parse(last.insert(text))
+            if let Ok(text) = location.poll_text(&settings)
+                && let digest = Some(Digest::of(&text))
+                && std::mem::replace(&mut last, digest) != digest
+                && let Some(fact) = parse(&text)
             {
                 send((Versioned::read_at(began, fact), listed_at));
             }

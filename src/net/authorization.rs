@@ -1,9 +1,11 @@
 //! Decides which credentials a download sends to which server.
 
+use std::cmp::Reverse;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::logins::{Login, Logins, is_same_host};
 use super::{Url, basic};
@@ -23,6 +25,8 @@ pub struct Authorization {
     /// header, or with `None` if it gets no header. A registry gets only what it has asked for,
     /// because some registries refuse anything else.
     overrides: Vec<(String, Option<String>)>,
+    /// The origin that has last answered as only a registry does.
+    registry: Option<String>,
 }
 
 impl Authorization {
@@ -31,6 +35,7 @@ impl Authorization {
             logins: Arc::new(logins(settings)),
             given_url,
             overrides: Vec::new(),
+            registry: None,
         }
     }
 
@@ -41,7 +46,14 @@ impl Authorization {
             logins: Arc::new(Ok(Logins::default())),
             given_url: realm.clone(),
             overrides: vec![(realm.origin(), header)],
+            registry: None,
         }
+    }
+
+    /// Records that the server of `url` is a registry, to which more entries of `download.auth`
+    /// apply than to a web server.
+    pub fn note_registry(&mut self, url: &Url) {
+        self.registry = Some(url.origin());
     }
 
     /// Returns the header that overrides the login for the origin of `url`, so that the caller can
@@ -88,7 +100,8 @@ impl Authorization {
             return Ok(Login::Basic(basic(credentials)));
         }
         let logins = (*self.logins).as_ref();
-        logins.map_err(|error| format!("{error:#}"))?.find(url)
+        let logins = logins.map_err(|error| format!("{error:#}"))?;
+        logins.find(url, self.registry == Some(url.origin()))
     }
 
     /// Returns the login to send to the token server `realm` of `registry`, or a message that says
@@ -107,6 +120,31 @@ impl Authorization {
                 realm.origin()
             )),
         }
+    }
+
+    /// Returns each password and token that a server may have been sent, and so may quote. The
+    /// longest comes first, because it may contain a shorter one.
+    pub fn secrets(&self) -> Vec<String> {
+        let listed = (*self.logins).iter().flat_map(Logins::usable);
+        let listed =
+            listed.map(|(Login::Basic(it) | Login::Bearer(it) | Login::RefreshToken(it))| it);
+        let sent = self.overrides.iter().flat_map(|(_, header)| header);
+        let given = self.given_url.credentials().map(basic);
+        let mut secrets = Vec::new();
+        for value in listed.chain(sent).chain(&given) {
+            let token = value.rsplit(' ').next().unwrap_or_default();
+            secrets.push(token.to_owned());
+            if value.starts_with("Basic ") {
+                let login = BASE64_STANDARD.decode(token).unwrap_or_default();
+                let login = String::from_utf8_lossy(&login);
+                // A login without a password has its token in place of the user's name.
+                let login = login.trim_end_matches(':');
+                secrets.push(login.split_once(':').map_or(login, |it| it.1).into());
+            }
+        }
+        secrets.retain(|secret| !secret.is_empty());
+        secrets.sort_by_key(|secret| Reverse(secret.len()));
+        secrets
     }
 
     pub fn is_auth_file_unreadable(&self) -> bool {

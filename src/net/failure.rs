@@ -74,15 +74,18 @@ pub fn unreachable(url: &Url, error: ureq::Error, reason: Reason) -> anyhow::Err
     }
 }
 
-/// Returns the error for a response with an unwanted status. The error is transient if the server
-/// has timed out, is overloaded or has failed, or if the proxy asks for a login.
-pub fn status_error(url: &Url, status: StatusCode) -> anyhow::Error {
+/// Returns the error for a response with an unwanted status, which quotes the server's
+/// `explanation`. The error is transient if the server has timed out, is overloaded or has failed,
+/// or if the proxy asks for a login.
+pub fn status_error(url: &Url, status: StatusCode, explanation: Option<String>) -> anyhow::Error {
+    let quoted = explanation.map(|words| format!(" ({words})"));
+    let message = format!("{url} answers {status}{}", quoted.unwrap_or_default());
     match status.as_u16() {
         407 => Reason::DownloadFailed.error(format!(
             "the proxy for {url} answers {status}; put its login in the proxy variable, as \
              http://USER:PASSWORD@HOST:PORT"
         )),
-        408 | 429 | 500.. => Reason::DownloadFailed.error(format!("{url} answers {status}")),
-        _ => Reason::SourceUnavailable.error(format!("{url} answers {status}")),
+        408 | 429 | 500.. => Reason::DownloadFailed.error(message),
+        _ => Reason::SourceUnavailable.error(message),
     }
 }

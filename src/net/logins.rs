@@ -38,6 +38,9 @@ struct LoginEntry {
     /// The server that the login is for, or `None` if the entry's key is malformed. The URL may
     /// have a path, because podman writes entries for single repositories.
     scope: Option<Url>,
+    /// Whether the key begins with `https://` or `http://`, as older versions of Docker wrote it.
+    /// The path of such a key need not name a repository.
+    is_url: bool,
     /// The login, or a message that says why the entry cannot be used.
     login: Result<Login, String>,
 }
@@ -60,19 +63,29 @@ impl Logins {
             let login = login.and_then(|_| parse_login(fields));
             let named = |problem| format!("the entry {:?} {problem}", text::redact(key));
             let login = login.map_err(named);
-            entries.push(LoginEntry { scope, login });
+            let is_url = key.starts_with("https://") || key.starts_with("http://");
+            entries.push(LoginEntry {
+                scope,
+                is_url,
+                login,
+            });
         }
         Ok(Self(entries))
     }
 
     /// Returns the login for `url`, or a message that says why there is none. Of the entries that
     /// cover the URL, a usable one is preferred, and then the one with the longest path.
-    pub fn find(&self, url: &Url) -> Result<Login, String> {
+    ///
+    /// If no entry covers the URL of a registry, one whose key is a URL on that server applies,
+    /// whatever its path. oras and Docker read such a key in the same way.
+    pub fn find(&self, url: &Url, is_registry: bool) -> Result<Login, String> {
         let scope =
             |entry: &'_ LoginEntry| entry.scope.clone().filter(|it| is_same_server(it, url));
         let rank = |entry: &&LoginEntry| {
-            let scope = scope(entry).filter(|scope| covers(scope, url))?;
-            Some((entry.login.is_ok(), scope.uri().path().len()))
+            let scope = scope(entry).filter(|scope| allows_scheme(scope, url))?;
+            let is_covered = covers(&scope, url);
+            let rank = (is_covered, entry.login.is_ok(), scope.uri().path().len());
+            (is_covered || is_registry && entry.is_url).then_some(rank)
         };
         let best = self.0.iter().max_by_key(rank);
         if let Some(entry) = best.filter(|it| rank(it).is_some()) {
@@ -90,6 +103,11 @@ impl Logins {
             "download.auth has no entry for {}{hint}",
             url.origin()
         ))
+    }
+
+    /// Returns the logins of all entries that can be used.
+    pub fn usable(&self) -> impl Iterator<Item = &Login> {
+        self.0.iter().flat_map(|entry| &entry.login)
     }
 
     /// Returns one item for each entry: `None` if the entry is usable, or else what is wrong with
@@ -120,12 +138,12 @@ fn allows_scheme(scope: &Url, url: &Url) -> bool {
     url.is_https() || !scope.is_https() || proxy::stays_on_loopback(url)
 }
 
-/// Whether a login for `scope` applies to the scheme and the path of `url`. The scope's path may
-/// leave out a registry's `/v2`.
+/// Whether a login for `scope` applies to the path of `url`. The scope's path may leave out a
+/// registry's `/v2`.
 fn covers(scope: &Url, url: &Url) -> bool {
     let (path, prefix) = (url.uri().path(), scope.uri().path());
     let in_registry = path.strip_prefix("/v2").unwrap_or(path);
-    allows_scheme(scope, url) && (path.starts_with(prefix) || in_registry.starts_with(prefix))
+    path.starts_with(prefix) || in_registry.starts_with(prefix)
 }
 
 /// Parses a key of `auths`, which is `[SCHEME://]HOST[:PORT][/PATH]`. Returns `None` if the key is
@@ -227,9 +245,31 @@ mod tests {
             ("https://plain.example/web/a", Some(7)),
             ("http://bare.example/v2/a", Some(8)),
         ] {
-            let found = logins.find(&url.parse().unwrap()).ok();
+            let found = logins.find(&url.parse().unwrap(), false).ok();
             let login = |key: usize| Login::Bearer(format!("Bearer {}", keys[key]));
             assert!(found == expected.map(login), "{url}");
+        }
+    }
+
+    #[test]
+    fn a_key_that_is_a_url_serves_a_whole_registry_unless_another_entry_covers_the_path() {
+        let auths = json!({"auths": {
+            "https://host/long/path/": {"registrytoken": "old"},
+            "host/team": {"registrytoken": "team"},
+        }});
+        let logins = Logins::parse(&auths.to_string()).unwrap();
+        for (url, is_registry, expected) in [
+            ("https://host/v2/os/blobs/a", true, Some("Bearer old")),
+            ("https://host/v2/team/blobs/a", true, Some("Bearer team")),
+            ("https://host/v2/os/blobs/a", false, None),
+            ("http://host:443/v2/os/blobs/a", true, None),
+            ("https://host:5000/v2/os/blobs/a", true, None),
+        ] {
+            let found = logins.find(&url.parse().unwrap(), is_registry).ok();
+            assert!(
+                found == expected.map(|it| Login::Bearer(it.into())),
+                "{url}"
+            );
         }
     }
 
@@ -241,7 +281,7 @@ mod tests {
             ("https://host:5000/v2/other/a", "that covers this path"),
             ("https://host/v2/team/a", "no entry for https://host:443"),
         ] {
-            let message = logins.find(&url.parse().unwrap()).err().unwrap();
+            let message = logins.find(&url.parse().unwrap(), true).err().unwrap();
             assert!(message.ends_with(end), "{message}");
         }
     }

@@ -139,7 +139,10 @@ fn race<T: Send + 'static>(
         }
     }
     // That a board has no route for IPv6 says nothing about the server, so another error is better.
-    let has_route = |error: &Error| !matches!(error, Error::Io(it) if it.kind() == ErrorKind::NetworkUnreachable);
+    let has_route = |error: &Error| match error {
+        Error::Io(cause) => cause.kind() != ErrorKind::NetworkUnreachable,
+        _ => true,
+    };
     let error = errors.into_iter().max_by_key(has_route);
     Err(error.unwrap_or(Error::HostNotFound))
 }

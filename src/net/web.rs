@@ -3,20 +3,20 @@
 //! A *document* is a small file that is read whole, such as a catalog, an OSUpgrade, a registry's
 //! manifest or a token.
 
-use std::sync::Mutex;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use ureq::http::{Response, StatusCode};
+use ureq::http::Response;
 use ureq::{Agent, Body};
 
 use super::authorization::Authorization;
 use super::challenge::{self, Challenge};
 use super::failure::status_error;
 use super::logins::Login;
-use super::{Dialer, ProxyRules, Roots, Tls, Url, certificates, proxy};
+use super::response::{self, header};
+use super::{Dialer, ProxyRules, Roots, Tls, Url, Validators, certificates, pauses, proxy};
 use crate::fault::{Because, Reason, fail};
-use crate::wait::{Deadline, locked};
+use crate::wait::Deadline;
 use crate::{config, text};
 
 /// The most redirects that one request follows. curl has the same limit.
@@ -26,15 +26,7 @@ const MAX_REDIRECTS: usize = 50;
 /// `download.giveUpAfter` lowers this limit, and a longer `download.stallTimeout` raises it.
 const DOCUMENT_TIMEOUT: Duration = Duration::from_secs(2 * 60);
 
-/// The longest `Retry-After` that is obeyed, so that one wrong header cannot keep a long-running
-/// process away from its server for longer.
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60 * 60);
-
 const WRONG_CREDENTIALS: &str = "the credentials are wrong, or do not allow reading this URL";
-
-/// Each URL whose server has sent `Retry-After`, with the status of that response and the time
-/// until which to wait. The list is global so that later passes wait too.
-static BUSY_URLS: Mutex<Vec<(Url, StatusCode, Deadline)>> = Mutex::new(Vec::new());
 
 /// An HTTP client for one URL. It follows redirects, sends credentials, answers a registry's
 /// authentication challenges, and obeys `Retry-After`.
@@ -63,24 +55,17 @@ pub struct Web {
     login_hint: Option<String>,
 }
 
-/// The name and value of a header to add to a request, which is `Range` or `Accept`.
-type ExtraHeader<'a> = Option<(&'a str, &'a str)>;
+/// What a request has besides its URL and its credentials. The default is a plain GET request.
+#[derive(Clone, Copy, Default)]
+struct Request<'a> {
+    is_head: bool,
+    /// The name and value of a header to add, which is `Range` or `Accept`.
+    header: Option<(&'a str, &'a str)>,
+    /// The validators that make the request conditional.
+    validators: Option<&'a Validators>,
+}
 
 impl Web {
-    /// Fetches a catalog or an OSUpgrade as text. Fails if the server sends a web page instead.
-    pub fn fetch_text(url: Url, settings: &config::DownloadSettings) -> Result<String> {
-        let mut web = Self::new(url, settings)?;
-        let text = text::read(&web.fetch("*/*")?[..])?;
-        if text::is_web_page(text.as_bytes()) {
-            fail!(
-                SourceUnavailable,
-                "{} sent a web page in place of the document",
-                web.url
-            );
-        }
-        Ok(text)
-    }
-
     /// Makes a client for `url`, and sends no request yet. Fails if `download.caFile` is unusable.
     pub fn new(url: Url, settings: &config::DownloadSettings) -> Result<Self> {
         let listed = settings.ca_file.as_ref().map(|path| {
@@ -123,10 +108,35 @@ impl Web {
 
     /// Fetches the whole URL as a document. `types` lists the media types that are accepted.
     pub fn fetch(&mut self, types: &str) -> Result<Vec<u8>> {
+        let response = self.send_for_document(Request {
+            header: Some(("Accept", types)),
+            ..Request::default()
+        })?;
+        self.read_body(response)
+    }
+
+    /// Sends the request of [`Self::fetch`] with the method HEAD.
+    pub fn head(&mut self, types: &str) -> Result<Response<Body>> {
+        self.send_for_document(Request {
+            is_head: true,
+            header: Some(("Accept", types)),
+            validators: None,
+        })
+    }
+
+    /// Requests the URL as a document. With `validators`, the server may answer 304.
+    pub fn get_if_changed(&mut self, validators: Option<&Validators>) -> Result<Response<Body>> {
+        self.send_for_document(Request {
+            validators,
+            ..Request::default()
+        })
+    }
+
+    fn send_for_document(&mut self, request: Request) -> Result<Response<Body>> {
         self.start_document_deadline();
-        let response = self.send(Some(("Accept", types)));
+        let response = self.send(request);
         self.document_deadline = None;
-        self.read_body(response?)
+        response
     }
 
     /// Starts the time limit for a document unless it is running already, and returns its deadline.
@@ -138,19 +148,18 @@ impl Web {
     }
 
     /// Reads the whole body of a document. Fails unless the response has the status 200.
-    fn read_body(&self, response: Response<Body>) -> Result<Vec<u8>> {
+    pub fn read_body(&self, response: Response<Body>) -> Result<Vec<u8>> {
         if response.status() != 200 {
-            return Err(self.refusal(response.status()));
+            return Err(self.refusal(response));
         }
-        text::read_raw(response.into_body().into_reader())
-            .with_context(|| format!("cannot read {}", self.url))
-            .because(Reason::DownloadFailed)
+        response::read_document(response).with_context(|| format!("cannot read {}", self.url))
     }
 
     /// Returns the error for a response with an unwanted status. If the login may be the cause, the
     /// message says what is wrong with the login.
-    pub fn refusal(&self, status: StatusCode) -> anyhow::Error {
-        let error = status_error(&self.url, status);
+    pub fn refusal(&self, response: Response<Body>) -> anyhow::Error {
+        let status = response.status();
+        let error = status_error(&self.url, status, self.explanation(response));
         let is_about_login = match status.as_u16() {
             401 => true,
             403 => self.is_registry || self.authorization.is_auth_file_unreadable(),
@@ -164,6 +173,13 @@ impl Web {
         }
     }
 
+    /// Returns the words with which a registry or a token server explains a refusal.
+    fn explanation(&self, response: Response<Body>) -> Option<String> {
+        let is_json = header(&response, "Content-Type").is_some_and(|it| it.contains("json"));
+        let response = Some(response).filter(|_| self.is_registry || is_json)?;
+        response::explanation(response, &self.authorization.secrets())
+    }
+
     /// Requests the whole file, or a range of its bytes. A range is a start and an optional end,
     /// and the byte at the end is not included.
     pub fn get(&mut self, range: Option<(u64, Option<u64>)>) -> Result<Response<Body>> {
@@ -171,55 +187,34 @@ impl Web {
             let last = end.map(|end| (end - 1).to_string()).unwrap_or_default();
             format!("bytes={start}-{last}")
         });
-        self.send(range.as_deref().map(|range| ("Range", range)))
+        self.send(Request {
+            header: range.as_deref().map(|range| ("Range", range)),
+            ..Request::default()
+        })
     }
 
-    /// Sends a GET request for this client's URL, and follows its redirects. Fails while a
-    /// `Retry-After` is in force, and if the server has encoded the body.
-    fn send(&mut self, extra_header: ExtraHeader) -> Result<Response<Body>> {
-        self.check_not_busy()?;
-        let response = self.follow_redirects(extra_header)?;
-        if let Some(pause) = retry_after(&response) {
-            let until = Deadline::after(pause.min(LONGEST_RETRY_AFTER));
-            locked(&BUSY_URLS).push((self.url.clone(), response.status(), until));
-            self.check_not_busy()?;
-        }
-        match header(&response, "Content-Encoding") {
-            Some(encoding)
-                if response.status().is_success() && !encoding.eq_ignore_ascii_case("identity") =>
-            {
-                fail!(
-                    SourceUnavailable,
-                    "{} arrives with Content-Encoding: {encoding}; make the server or proxy \
-                     send the file as it is",
-                    self.url
-                )
-            }
-            _ => Ok(response),
-        }
+    /// Sends a request for this client's URL, and follows its redirects. Fails while a
+    /// `Retry-After` is in force.
+    fn send(&mut self, request: Request) -> Result<Response<Body>> {
+        pauses::check(&self.url)?;
+        let response = self.follow_redirects(request)?;
+        let Some(pause) = response::retry_after(&response).filter(|it| !it.is_zero()) else {
+            return Ok(response);
+        };
+        Err(pauses::begin(
+            self.url.clone(),
+            pause,
+            &self.refusal(response),
+        ))
     }
 
-    /// Returns how much of the server's `Retry-After` is left, and the status that came with it.
-    /// Returns `None` if the URL may be requested now.
-    pub fn retry_after_left(&self) -> Option<(Duration, StatusCode)> {
-        let mut all = locked(&BUSY_URLS);
-        all.retain(|(.., until)| !until.has_passed());
-        let (_, status, until) = all.iter().find(|(url, ..)| *url == self.url)?;
-        Some((until.left(), *status))
+    /// Returns how much of the server's `Retry-After` is left, or `None` if the URL may be
+    /// requested now.
+    pub fn retry_after_left(&self) -> Option<Duration> {
+        pauses::left(&self.url)
     }
 
-    fn check_not_busy(&self) -> Result<()> {
-        match self.retry_after_left() {
-            Some((_, status)) => fail!(
-                DownloadFailed,
-                "{} answers {status}, and its Retry-After asks for a pause",
-                self.url
-            ),
-            None => Ok(()),
-        }
-    }
-
-    fn follow_redirects(&mut self, extra_header: ExtraHeader) -> Result<Response<Body>> {
+    fn follow_redirects(&mut self, request: Request) -> Result<Response<Body>> {
         let (first, mut url) = (self.url.clone(), self.url.clone());
         // A document is protected only by the path that it is fetched over, so a redirect must not
         // weaken that path. An image or a blob is checked against its digest.
@@ -233,9 +228,9 @@ impl Web {
             self.login_hint = self.authorization.why_no_login(&url);
             let response = match repository_in(&url) {
                 Some(repository) if self.is_registry => {
-                    self.send_to_registry(&url, extra_header, repository)?
+                    self.send_to_registry(&url, request, repository)?
                 }
-                _ => self.send_once(&url, extra_header)?,
+                _ => self.send_once(&url, request)?,
             };
             let location = response.headers().get("Location");
             let Some(location) = location.filter(|_| response.status().is_redirection()) else {
@@ -259,13 +254,24 @@ impl Web {
         fail!(DownloadFailed, "{first} has too many redirects")
     }
 
-    /// Sends one GET request with the credentials for `url`, and follows no redirect.
-    fn send_once(&self, url: &Url, extra_header: ExtraHeader) -> Result<Response<Body>> {
+    /// Sends one request with the credentials for `url`, and follows no redirect.
+    fn send_once(&self, url: &Url, wanted: Request) -> Result<Response<Body>> {
         // The URL's credentials are removed, because ureq would send them even where they are not
         // wanted.
-        let mut request = self.agent.get(url.without_credentials());
-        if let Some((name, value)) = extra_header {
+        let uri = url.without_credentials();
+        let mut request = match wanted.is_head {
+            true => self.agent.head(&uri),
+            false => self.agent.get(&uri),
+        };
+        if let Some((name, value)) = wanted.header {
             request = request.header(name, value);
+        }
+        for (name, value) in wanted
+            .validators
+            .iter()
+            .flat_map(|it| it.conditions_for(&uri))
+        {
+            request = request.header(*name, value);
         }
         if let Some(value) = self.authorization.header_for(url) {
             request = request.header("Authorization", value);
@@ -280,29 +286,32 @@ impl Web {
         request.call().map_err(unreachable)
     }
 
-    /// Sends one GET request to a registry. If the registry asks for authentication, this answers
+    /// Sends one request to a registry. If the registry asks for authentication, this answers
     /// that one challenge and sends the request again.
     fn send_to_registry(
         &mut self,
         url: &Url,
-        extra_header: ExtraHeader,
+        request: Request,
         repository: &str,
     ) -> Result<Response<Body>> {
         let sends_authorization = self.authorization.override_for(url).is_some();
-        let mut response = self.send_once(url, extra_header)?;
+        let mut response = self.send_once(url, request)?;
         // Some registries answer an expired token with 400 or 403, and send a challenge only to a
         // request that has no token.
         if sends_authorization && matches!(response.status().as_u16(), 400 | 403) {
             *self.authorization.override_for(url) = None;
-            response = self.send_once(url, extra_header)?;
+            response = self.send_once(url, request)?;
         }
         if response.status() != 401 {
             return Ok(response);
         }
-        let header = match (
-            Challenge::of(&response, repository),
-            self.authorization.login_for(url),
-        ) {
+        let challenge = Challenge::of(&response, repository);
+        // An `oci://` URL can name any web server. Only the answer shows that it is a registry.
+        if challenge.is_some() || header(&response, "Docker-Distribution-Api-Version").is_some() {
+            self.authorization.note_registry(url);
+            self.login_hint = self.authorization.why_no_login(url);
+        }
+        let header = match (challenge, self.authorization.login_for(url)) {
             (_, Ok(Login::Bearer(header))) | (None, Ok(Login::Basic(header))) => Some(header),
             (Some(Ok(challenge)), _) => self.fetch_token(url, &challenge)?,
             (Some(Err(error)), _) => fail!(SourceUnavailable, "the token server of {url}: {error}"),
@@ -312,7 +321,7 @@ impl Web {
             return Ok(response);
         }
         *self.authorization.override_for(url) = header;
-        self.send_once(url, extra_header)
+        self.send_once(url, request)
     }
 
     /// Fetches a token from the server that `challenge` names, and returns it as the value of an
@@ -326,7 +335,7 @@ impl Web {
         self.login_hint = login.as_ref().err().cloned();
         let mut send_with = |header| {
             server.authorization = Authorization::for_token_server(realm, header);
-            server.send(None)
+            server.send(Request::default())
         };
         let response = match login {
             Ok(Login::RefreshToken(token)) => {
@@ -344,6 +353,10 @@ impl Web {
             _ => send_with(None)?,
         };
         if matches!(response.status().as_u16(), 400 | 401 | 403) {
+            if let Some(words) = self.explanation(response) {
+                let hint = self.login_hint.as_deref().unwrap_or(WRONG_CREDENTIALS);
+                self.login_hint = Some(format!("its token server refuses ({words}); {hint}"));
+            }
             return Ok(None);
         }
         match challenge::bearer_header_from(&server.read_body(response)?) {
@@ -371,25 +384,4 @@ pub fn check_settings(settings: &config::DownloadSettings) -> Result<()> {
         Web::new(url, settings)?;
     }
     Ok(())
-}
-
-/// Returns the trimmed value of a response header, or `None` if it is missing, empty or not ASCII.
-pub fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
-    let value = response.headers().get(name)?.to_str().ok()?.trim();
-    (!value.is_empty()).then_some(value)
-}
-
-/// Returns how long a response with a transient status asks the client to wait. If `Retry-After` is
-/// a date, it is compared with the server's own `Date`, because the board's clock may be wrong.
-fn retry_after(response: &Response<Body>) -> Option<Duration> {
-    let is_transient = matches!(response.status().as_u16(), 408 | 429 | 500..);
-    let value = header(response, "Retry-After").filter(|_| is_transient)?;
-    let date = |text| httpdate::parse_http_date(text).ok();
-    let now = header(response, "Date").and_then(date);
-    let seconds = value.parse().ok().map(Duration::from_secs);
-    seconds.or_else(|| {
-        date(value)?
-            .duration_since(now.unwrap_or_else(SystemTime::now))
-            .ok()
-    })
 }

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use log::warn;
-use ureq::BodyReader;
+use ureq::http::Response;
+use ureq::{Body, BodyReader};
 
 use super::{Attempt, Authenticity, END, Reference, Source};
 use crate::config;
@@ -62,6 +63,8 @@ pub struct Download {
     start: [Option<u8>; 32],
     /// Whether the first response had the type `text/html`, which some servers give to all files.
     was_first_response_html: Option<bool>,
+    /// Whether the first response had a `Content-Encoding`.
+    was_first_response_encoded: Option<bool>,
 }
 
 /// A response whose body has not been read to its end.
@@ -103,6 +106,7 @@ impl Download {
             has_sent_range: false,
             start: [None; 32],
             was_first_response_html: None,
+            was_first_response_encoded: None,
         }
     }
 
@@ -243,7 +247,7 @@ impl Download {
                 }
                 return Ok(());
             }
-            _ => return Err(self.web.refusal(response.status())),
+            _ => return Err(self.web.refusal(response)),
         };
         let kind = net::header(&response, "Content-Type").unwrap_or_default();
         let is_page = kind.starts_with("text/html") && response.status().is_success();
@@ -253,11 +257,15 @@ impl Download {
                 "{url} sent a web page in place of the image"
             );
         }
+        if response.status().is_success() {
+            self.check_encoding(&response, end.map(|end| end - start))?;
+        }
         if let Some(length) = length {
             if self.length.is_some_and(|known| known != length) || length < self.offset {
                 fail!(
                     SourceUnavailable,
-                    "{url} changed its size during the download"
+                    "{} changed its size during the download",
+                    self.web.url
                 );
             }
             self.length = Some(length);
@@ -269,6 +277,40 @@ impl Download {
             end,
             body: response.into_body().into_reader(),
         });
+        Ok(())
+    }
+
+    /// Fails if the response has a `Content-Encoding`, unless that only describes a file which is
+    /// stored compressed. Such a file is passed on as it is, and is decoded like any other image.
+    /// `range_length` is the length of the range that the response announces.
+    ///
+    /// A server that compresses on the fly gives itself away: it sends no length, or one that does
+    /// not fit the range, or it encodes only some responses. Its bytes cannot be resumed. A
+    /// registry's blob is never encoded, since its digest is that of the bytes as they were pushed.
+    fn check_encoding(
+        &mut self,
+        response: &Response<Body>,
+        range_length: Option<u64>,
+    ) -> Result<()> {
+        let encoding = net::content_encoding(response);
+        let is_encoded = encoding.is_some();
+        let is_consistent =
+            *self.was_first_response_encoded.get_or_insert(is_encoded) == is_encoded;
+        let length = response.body().content_length();
+        let is_stored = matches!(encoding.as_deref(), Some("gzip" | "x-gzip" | "xz" | "zstd"))
+            && length.is_some_and(|length| range_length.is_none_or(|it| it == length))
+            && self.reference.is_none();
+        if !is_consistent || is_encoded && !is_stored {
+            let how = match encoding {
+                Some(encoding) => format!("with Content-Encoding: {encoding}"),
+                None => "with a Content-Encoding only at times".into(),
+            };
+            fail!(
+                SourceUnavailable,
+                "{} arrives {how}; make the server or proxy send the file as it is stored",
+                self.web.url
+            );
+        }
         Ok(())
     }
 }
@@ -304,7 +346,7 @@ impl Source for Download {
                 .min(self.trickle_window.saturating_sub(self.shortfall.0));
             let left = timeout.saturating_sub(since.elapsed());
             let (error, asked) = match self.web.retry_after_left() {
-                Some((asked, _)) => {
+                Some(asked) => {
                     let seconds = asked.as_secs_f32().ceil();
                     (
                         Reason::DownloadFailed

@@ -8,7 +8,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::file::LocalFile;
 use super::http::Download;
-use super::{Attempt, Reference, Source};
+use super::{Attempt, Reference, Source, web_text};
 use crate::fault::{Because, Reason};
 use crate::net::{Url, Web, proxy};
 use crate::release::Catalog;
@@ -178,10 +178,19 @@ impl Location {
     /// Reads a whole document, such as a catalog.
     pub fn read_text(&self, settings: &config::DownloadSettings) -> Result<String> {
         match self {
-            Self::Url(url) => Web::fetch_text(url.clone(), settings),
+            Self::Url(url) => web_text::read(url, settings),
             Self::Oci(reference) => reference.read_text(settings),
             Self::File(path) => text::read_file(path).because(Reason::SourceUnavailable),
             Self::Stdin => text::read(std::io::stdin()),
+        }
+    }
+
+    /// Reads a document that is read again and again. Unlike [`Self::read_text`], it lets a web
+    /// server answer that the document has not changed.
+    pub fn poll_text(&self, settings: &config::DownloadSettings) -> Result<String> {
+        match self {
+            Self::Url(url) => web_text::poll(url, settings),
+            _ => self.read_text(settings),
         }
     }
 }

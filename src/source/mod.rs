@@ -1,11 +1,14 @@
 //! Reads the bytes of an image or a document from a file, a web server or a registry.
 
+mod cache;
 mod documents;
 mod file;
 mod http;
 mod location;
+mod manifest;
 mod oci;
 mod origin;
+mod web_text;
 
 use std::ops::Range;
 use std::time::Duration;

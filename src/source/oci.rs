@@ -2,23 +2,34 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use percent_encoding::percent_decode_str;
-use serde_json::Value;
 
+use super::cache::Cache;
+use super::manifest::{Artifact, Manifest};
 use crate::config;
 use crate::fault::{Because, Reason, fail};
-use crate::net::{Url, Web, proxy, registry};
+use crate::net::{Url, Web, header, proxy, registry};
 use crate::release::Digest;
 use crate::text;
 
-/// The media types that a request for a manifest accepts. The last two are indexes, which are
-/// accepted only so that the error can say what they are.
+/// The media types that a request for a manifest accepts. The last two are indexes.
 const MANIFESTS: &str = "application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.v2+json, \
     application/vnd.oci.image.index.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json";
+
+/// The most indexes that may lead to an artifact, one inside the other.
+const MAX_INDEXES: usize = 3;
+
+/// The artifact that was last found at the URL of each manifest, with the digest of the manifest or
+/// index that the registry has sent for that URL.
+static ARTIFACTS: Cache<Url, (Digest, Artifact)> = Cache::new();
+
+/// The last text of each document, with the digest of its blob.
+static TEXTS: Cache<Reference, (Digest, String)> = Cache::new();
 
 /// The name of a file in a registry. It is `oci://HOST/REPOSITORY:TAG` or
 /// `oci://HOST/REPOSITORY@sha256:DIGEST`, and may end in `#FILE`.
@@ -71,87 +82,81 @@ impl Reference {
     /// Reads the manifest, points `web` at the file's blob, and returns the blob's digest.
     pub fn resolve_blob(&self, web: &mut Web) -> Result<Digest> {
         registry::prepare_client(web);
-        let manifest = web.fetch(MANIFESTS)?;
-        if self.pinned.is_some_and(|it| it != Digest::of(&manifest)) {
-            fail!(
-                SourceUnavailable,
-                "the registry sent another manifest than {self}"
-            );
-        }
-        let manifest = text::json_value(&manifest).context("the server sent no manifest");
-        let digest = manifest.and_then(|manifest| self.file_in(&manifest));
-        let digest = digest.with_context(|| self.to_string());
-        let digest = digest.because(Reason::SourceUnavailable)?;
-        web.point_at_blob(
-            web.url
-                .join(format!("../blobs/sha256:{digest}").as_bytes())?,
-        );
+        let (_, artifact) = &*self.current_artifact(web)?;
+        let digest = self.name_in_error(artifact.digest_of(self.file.as_deref()))?;
+        let blob = format!("../blobs/sha256:{digest}");
+        web.point_at_blob(web.url.join(blob.as_bytes())?);
         Ok(digest)
     }
 
-    /// Reads a whole document, such as a catalog, and checks its digest.
+    /// Reads a whole document, such as a catalog, and checks its digest. The document is fetched
+    /// only if the manifest names another blob than the one in the cache.
     pub fn read_text(&self, settings: &config::DownloadSettings) -> Result<String> {
         let mut web = self.client(settings)?;
         let digest = self.resolve_blob(&mut web)?;
+        if let Some(cached) = TEXTS.get(self).filter(|it| it.0 == digest) {
+            return Ok(cached.1.clone());
+        }
         let bytes = web.fetch("*/*")?;
         if Digest::of(&bytes) != digest {
             fail!(DownloadFailed, "{self} has arrived damaged");
         }
-        text::read(&bytes[..])
+        let text = text::read(&bytes[..])?;
+        TEXTS.insert(self.clone(), (digest, text.clone()));
+        Ok(text)
     }
 
-    /// Returns the digest of the file that this reference names in `manifest`. A reference without
-    /// `#FILE` names the only file, or else the only one that is not a delta.
-    fn file_in<'a>(&self, manifest: &'a Value) -> Result<Digest> {
-        ensure!(
-            manifest["manifests"].is_null(),
-            "it is an index; name one of its manifests by its digest"
-        );
-        let layers = manifest["layers"].as_array();
-        let layers = layers.context("the server sent no manifest")?;
-        let having = |fits: &dyn Fn(&str) -> bool| {
-            let fitting = layers.iter().filter(|layer| fits(title_of(layer)));
-            Some(fitting.collect::<Vec<_>>()).filter(|all| !all.is_empty())
-        };
-        let fitting = match &self.file {
-            // oras keeps the whole path that it was given, so the last part of a title matches too.
-            Some(file) => having(&|title| title == file)
-                .or_else(|| having(&|title| title.rsplit('/').next() == Some(file))),
-            None => having(&|title| layers.len() == 1 || !title.ends_with(".delta")),
-        };
-        ensure!(
-            !layers.iter().all(is_container_layer),
-            "it holds no file from `oras push`; a container image cannot be installed"
-        );
-        let named = |title: &'a str| {
-            if title.is_empty() {
-                "a file with no name"
-            } else {
-                title
+    /// Returns the artifact that the registry has under this name now. A cached one is used if a
+    /// HEAD request confirms its digest, because Docker Hub does not count HEAD against its quota.
+    fn current_artifact(&self, web: &mut Web) -> Result<Arc<(Digest, Artifact)>> {
+        if let Some(cached) = ARTIFACTS.get(&self.manifest) {
+            let response = web.head(MANIFESTS)?;
+            let digest = header(&response, "Docker-Content-Digest").and_then(|it| it.parse().ok());
+            if response.status() == 200 && digest == Some(cached.0) {
+                return Ok(cached);
             }
-        };
-        let titles: Vec<_> = layers.iter().map(title_of).map(named).collect();
-        let titles = text::excerpt(&titles.join(", "), 200);
-        match fitting.as_deref() {
-            Some([layer]) if layer["annotations"]["io.deis.oras.content.unpack"] == "true" => {
-                bail!("it holds a folder; push the file itself")
+        }
+        let (digest, mut manifest) = self.fetch_manifest(web, self.pinned)?;
+        for _ in 0..MAX_INDEXES {
+            if let Manifest::Index(inner) = manifest {
+                // The copy keeps `web` at the outer URL, where a retry has to start.
+                let mut web = web.clone();
+                web.url = web.url.join(format!("./sha256:{inner}").as_bytes())?;
+                (_, manifest) = self.fetch_manifest(&mut web, Some(inner))?;
             }
-            Some([layer]) => layer["digest"].as_str().unwrap_or_default().parse(),
-            None if self.file.is_some() => bail!("there is no such file, only {titles}"),
-            _ => bail!("it holds {titles}; name one by adding #FILE to the URL"),
+        }
+        match manifest {
+            Manifest::Artifact(it) => Ok(ARTIFACTS.insert(self.manifest.clone(), (digest, it))),
+            Manifest::Index(_) => fail!(
+                SourceUnavailable,
+                "{self} is an index of indexes; name the artifact's manifest by its digest"
+            ),
         }
     }
-}
 
-fn title_of(layer: &Value) -> &str {
-    let title = &layer["annotations"]["org.opencontainers.image.title"];
-    title.as_str().unwrap_or_default()
-}
+    /// Fetches the manifest at the URL of `web`, and returns it with its digest. Fails if that is
+    /// not the `expected` one.
+    fn fetch_manifest(
+        &self,
+        web: &mut Web,
+        expected: Option<Digest>,
+    ) -> Result<(Digest, Manifest)> {
+        let bytes = web.fetch(MANIFESTS)?;
+        let digest = Digest::of(&bytes);
+        if let Some(expected) = expected.filter(|&it| it != digest) {
+            fail!(
+                SourceUnavailable,
+                "the registry sent another manifest than sha256:{expected} for {self}"
+            );
+        }
+        Ok((digest, self.name_in_error(Manifest::parse(&bytes))?))
+    }
 
-/// Whether `layer` is a layer of a container image, and not a file from `oras push`.
-fn is_container_layer(layer: &Value) -> bool {
-    let kind = layer["mediaType"].as_str().unwrap_or_default();
-    title_of(layer).is_empty() && (kind.contains(".v1.tar") || kind.contains(".rootfs.diff."))
+    /// Names this reference in an error about the content of its manifest.
+    fn name_in_error<T>(&self, result: Result<T>) -> Result<T> {
+        let result = result.with_context(|| self.to_string());
+        result.because(Reason::SourceUnavailable)
+    }
 }
 
 /// Returns the scheme by which the registry is reached, and the part of `text` after `://`. Returns

@@ -125,7 +125,7 @@ impl Registry {
 
     /// Pushes `files` from `folder` under `name`, and returns the manifest's digest.
     pub fn push(&self, name: &str, folder: &str, files: &[&str]) -> String {
-        let logins = format!("{}/auth.json", self.folder.path().display());
+        let logins = self.own_logins();
         if !matches!(self.access, Access::Open) {
             self.log_in(&logins);
         }
@@ -134,6 +134,22 @@ impl Registry {
         let result = self.oras(folder, &logins, &[&push, files].concat());
         let result: Value = serde_json::from_str(&result).unwrap();
         result["digest"].as_str().unwrap().into()
+    }
+
+    /// Pushes the manifest or index in `file` under `name`. The registry has to be open.
+    pub fn push_manifest(&self, name: &str, file: &str) {
+        let push = ["manifest", "push", &format!("{}/{name}", self.host), file];
+        self.oras("/", &self.own_logins(), &push);
+    }
+
+    /// Returns the manifest of `name`, as oras fetches it with the file of `logins`.
+    pub fn manifest(&self, name: &str, logins: &str) -> String {
+        let fetch = ["manifest", "fetch", &format!("{}/{name}", self.host)];
+        self.oras("/", logins, &fetch)
+    }
+
+    fn own_logins(&self) -> String {
+        format!("{}/auth.json", self.folder.path().display())
     }
 
     fn oras(&self, folder: &str, logins: &str, arguments: &[&str]) -> String {
@@ -150,6 +166,15 @@ impl Registry {
     /// Returns the `oci://` URL of `name` in this registry.
     pub fn url(&self, name: &str) -> String {
         format!("oci://{}/{name}", self.host)
+    }
+
+    /// Returns how many of slotup's requests begin with `start`, such as `GET /v2/os/`, and have
+    /// got the status 200, according to the access log.
+    pub fn answered(&self, start: &str) -> usize {
+        let parts = [&format!("\"{start}"), "\" 200 ", "\"slotup/"];
+        let log = self.running.printed();
+        let fits = |line: &&str| parts.iter().all(|part| line.contains(part));
+        log.lines().filter(fits).count()
     }
 
     /// Returns how many bytes of blobs the registry has sent to slotup, according to its access

@@ -1,5 +1,8 @@
 //! Tests `oci://` URLs against the real docker-registry and oras.
 
+mod artifacts;
+mod refusals;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
