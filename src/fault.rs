@@ -7,7 +7,7 @@ use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 /// One word for why a node waits, was skipped or has failed. The names are part of the interface,
-/// and docs/reasons.md explains each.
+/// and docs/osupgrade.md explains each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Reason {
     // Nothing is wrong.

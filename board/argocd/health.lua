@@ -1,4 +1,4 @@
--- Tells Argo CD the health of an OSUpgrade. slotup's docs/argocd.md says how to install this script.
+-- Tells Argo CD the health of an OSUpgrade. slotup's docs/osupgrade.md says how to install it.
 -- It calls no function, because Argo CD turns Lua's standard libraries off by default.
 
 ---@class Condition

@@ -1,5 +1,5 @@
 # The source of boot.scr, which `slotup disk` puts on the partition `boot`. It chooses the slot to
-# boot, counts boots, and falls back. docs/boot-script.md describes it.
+# boot, counts boots, and falls back. docs/integrating.md describes it.
 #
 # No update replaces this script, so it leaves all that may change to two optional files of
 # NAME=VALUE lines: board.env beside this script, and boot.env beside a slot's kernel.

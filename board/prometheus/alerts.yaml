@@ -1,5 +1,5 @@
-# Prometheus alert rules for slotup's metrics. Add this file to `rule_files`. docs/metrics.md
-# explains the alerts.
+# Prometheus alert rules for slotup's metrics. Add this file to `rule_files`. docs/osupgrade.md
+# explains the metrics.
 groups:
   - name: slotup
     rules:

@@ -17,7 +17,7 @@ const MAX_MESSAGE: usize = 1024;
 /// The CRD of an earlier release drops these fields, and a rollout can do without them.
 const OPTIONAL_FIELDS: [&str; 2] = ["skippedGates", "targetImages"];
 
-/// The `phase` of a progress object. docs/status.md explains each value.
+/// The `phase` of a progress object. docs/osupgrade.md explains each value.
 #[derive(Clone, Copy, Debug, PartialEq, Hash, Serialize, Deserialize)]
 pub enum ProgressPhase {
     Pending,

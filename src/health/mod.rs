@@ -1,4 +1,4 @@
-//! Finds out whether the running image works. docs/health.md describes the gates for users.
+//! Finds out whether the running image works. docs/how-it-works.md describes the gates.
 //!
 //! The probes do the I/O, and say only what they saw:
 //! - `gates` runs them in order, once. That is one round.

@@ -1,4 +1,4 @@
-//! All that slotup knows about kubeadm. docs/kubeadm.md describes it for users.
+//! All that slotup knows about kubeadm. docs/how-it-works.md describes it for users.
 //!
 //! - `versions` has kubeadm's rules about versions, as pure functions. `rollout` uses them to
 //!   decide when kubeadm runs.

@@ -1,6 +1,6 @@
 //! The model of a rollout. It runs the real `rollout::decide`, the real verdicts of `health`, and
 //! the real summary and election of `status` on a small simulated fleet. In every state it checks
-//! the promises of docs/rollouts.md.
+//! the promises of docs/how-it-works.md.
 //!
 //! A *move* leads from one state to the next. It is a step of one node, a fault on one node, or an
 //! edit in the cluster. The nodes take their steps in every order, so what a node has read may be

@@ -1,4 +1,4 @@
-//! Checks the promises of docs/rollouts.md against what is true, and not against what a node
+//! Checks the promises of docs/how-it-works.md against what is true, and not against what a node
 //! believes.
 //!
 //! No node can know what has happened since its last read. So an action breaks a promise only if an

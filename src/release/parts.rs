@@ -1,7 +1,7 @@
 //! The table of an image that has several parts, such as a boot partition beside the root.
 //!
 //! The raw image begins with the table. Each further part follows at the next multiple of 1 MiB,
-//! and the root comes last. docs/packed-images.md has the format.
+//! and the root comes last. docs/images.md has the format.
 
 use std::fmt;
 use std::str::FromStr;

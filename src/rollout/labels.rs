@@ -1,4 +1,4 @@
-//! Writes the labels that slotup itself puts on its Node, and keeps them true. docs/rollouts.md
+//! Writes the labels that slotup itself puts on its Node, and keeps them true. docs/osupgrade.md
 //! lists those labels.
 
 use super::action::Call;

@@ -6,7 +6,7 @@
 //!
 //! Nothing here does I/O. A phase answers with a [`Step`]: it needs a fact to be read, it needs an
 //! [`Action`] to be taken, or it is finished. `agent` takes the action, tells the [`Pass`] its
-//! [`Outcome`], and asks again. docs/rollouts.md has the promises that these rules keep, and
+//! [`Outcome`], and asks again. docs/how-it-works.md has the promises that these rules keep, and
 //! `model` checks them.
 
 mod action;

@@ -1,5 +1,5 @@
 //! Applies deltas. A delta describes a new image as pieces of an old one, with small corrections.
-//! docs/deltas.md has the format, and `workstation::pack` makes deltas.
+//! docs/images.md has the format, and `workstation::pack` makes deltas.
 //!
 //! - `choose` picks a delta that fits the running slot, by the header that `table` reads.
 //! - `apply` builds the image. It decodes each segment with `segment`, reads the old bytes with

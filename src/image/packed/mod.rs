@@ -1,5 +1,5 @@
 //! Reads packed images. A packed image is an ordinary .zst file of independent frames, which begins
-//! with a skippable frame that holds metadata and an index. docs/packed-images.md has the format.
+//! with a skippable frame that holds metadata and an index. docs/images.md has the format.
 
 mod assemble;
 mod fetch;

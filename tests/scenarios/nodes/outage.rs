@@ -1,4 +1,4 @@
-//! Tests the way back for a site whose nodes are all dead on a bad image, as docs/outage.md has it.
+//! Tests the way back for a site whose nodes are all dead on a bad image, as in docs/recovery.md.
 
 use super::shop::{self, NODES};
 use super::site::wait_for;

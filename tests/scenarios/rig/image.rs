@@ -70,7 +70,7 @@ impl Image {
     }
 
     /// Returns the raw image that has this image as its root, and `part` as its part `boot`. It is
-    /// built as docs/packed-images.md describes it.
+    /// built as docs/images.md describes it.
     pub fn with_boot_part(&self, part: &[u8]) -> Self {
         let mut bytes = format!("slotup-parts 1\nboot:{}", part.len()).into_bytes();
         bytes.resize(1 << 20, b'\n');

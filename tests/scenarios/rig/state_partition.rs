@@ -1,4 +1,4 @@
-//! The bytes of a state partition, as docs/boot-script.md describes them. This shares no code with
+//! The bytes of a state partition, as docs/design.md describes them. This shares no code with
 //! slotup.
 
 use super::boot_scr::{self, Boot, Counter};

@@ -114,8 +114,10 @@ fn the_documented_commands_add_the_script_to_argocd_cm_and_keep_its_other_keys()
     cluster.admin("-n argocd create configmap argocd-cm --from-literal url=kept");
     let script = std::fs::read_to_string(SCRIPT).unwrap();
     folder.write("health.lua", &script);
-    let page = include_str!("../../../../docs/argocd.md");
-    let commands = page.split("```").nth(1).unwrap().trim_start_matches("sh");
+    let page = include_str!("../../../../docs/osupgrade.md");
+    let (_, section) = page.split_once("\n## Argo CD\n").unwrap();
+    let block = section.split("```").nth(1).unwrap();
+    let commands = block.trim_start_matches("sh");
     let (kubectl, here) = (cluster.path("kubectl"), folder.path(""));
     let program = format!("cd {here}; kubectl() {{ {kubectl} \"$@\"; }}{commands}");
     tool("sh", &["-ec", &program]);

@@ -29,9 +29,9 @@ pub fn trusted_key(board: &Board, name: &str) -> String {
     key
 }
 
-/// Returns a signature for `image`. It is made by the commands in docs/signing.md, without slotup.
+/// Returns a signature for `image`. It is made by the commands in docs/images.md, without slotup.
 pub fn sign(board: &Board, key: &str, image: &Image, compatible: &str) -> String {
-    let manual = include_str!("../../../../docs/signing.md");
+    let manual = include_str!("../../../../docs/images.md");
     let recipe = manual.split("```").find(|block| block.contains("pkeyutl"));
     let recipe = recipe
         .unwrap()

@@ -117,10 +117,10 @@ fn a_slot_whose_own_commands_fail_is_reset_until_the_board_falls_back() {
 #[ignore = "needs Debian's U-Boot"]
 fn the_script_also_runs_from_a_fit_image_as_the_docs_make_it() {
     let files = Board::new();
-    let manual = include_str!("../../../../docs/your-own-board.md");
+    let manual = include_str!("../../../../docs/integrating.md");
     let command = manual
         .lines()
-        .find(|line| line.starts_with("mkimage -f auto"))
+        .find(|line| line.starts_with("mkimage -f auto -A arm64 -T script"))
         .unwrap();
     let command = command.replace(
         "/usr/share/slotup",
