@@ -8,5 +8,6 @@ pub mod downloads;
 pub mod environment;
 pub mod images;
 pub mod layers;
+mod manual;
 pub mod stored_by_releases;
 pub mod update;
