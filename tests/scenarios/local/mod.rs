@@ -8,6 +8,7 @@ pub mod downloads;
 pub mod environment;
 pub mod images;
 pub mod layers;
+mod manual;
 pub mod publishing;
 pub mod stored_by_releases;
 pub mod update;

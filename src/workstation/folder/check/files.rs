@@ -105,6 +105,10 @@ impl Reader<'_, '_> {
             header.is_some() || !opened.is_meant_as_packed(),
             "its header is damaged"
         );
+        ensure!(
+            header.is_some() || image.deltas.is_empty(),
+            "it is not packed, so no board uses its deltas"
+        );
         let index = opened.read_index().context("it is cut short or damaged")?;
         let mut stream = Stream::new(opened, None, self.observer)?;
         let expected = ExpectedImage {
