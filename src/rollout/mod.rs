@@ -2,7 +2,7 @@
 //!
 //! A node is always in one of ten [`Phase`]s. The phase is derived from the facts and never stored,
 //! so a crash loses nothing. Each phase has a file in `phases/`, and those files, read in the order
-//! of the table below, tell the life of an update. docs/design.md has a diagram.
+//! of that enum, tell the life of an update. docs/design.md has a diagram.
 //!
 //! Nothing here does I/O. A phase answers with a [`Step`]: it needs a fact to be read, it needs an
 //! [`Action`] to be taken, or it is finished. `agent` takes the action, tells the [`Pass`] its
