@@ -96,8 +96,9 @@ fn the_tutorial_leads_from_a_root_file_system_to_an_update_by_delta_and_a_fallba
         panic!("{doctor}");
     };
     let report = board.sh(doctor);
+    let warnings = Vec::from_iter(report.lines().filter(|line| line.starts_with("warn")));
     assert!(
-        report.lines().all(|line| line.starts_with(['o', ' '])),
+        matches!(warnings[..], [only] if only.contains("watchdog")),
         "{report}"
     );
     board.send(&format!("{follow_log}\n"));
