@@ -124,6 +124,9 @@ Examples:
         /// The image or the delta
         #[arg(value_name = "FILE|URL")]
         source: String,
+        /// Take the bytes as they are, whatever they look like
+        #[arg(long)]
+        raw: bool,
         /// Print JSON, for scripts
         #[arg(long)]
         json: bool,
@@ -170,11 +173,10 @@ impl RunArguments {
     // Returns the options of the agent. `--from` goes before the `from` of the configuration.
     pub fn into_options(self, config: &Config) -> anyhow::Result<agent::Options> {
         let from = self.from.as_deref().or(config.from.as_deref());
-        let from = from.map(Location::from_argument).transpose()?;
         Ok(agent::Options {
             watch: self.watch,
             wait: self.wait.map(|span| span.0),
-            from: from.map(|it| it.catalog_inside().unwrap_or(it)),
+            from: from.map(Location::from_argument).transpose()?,
             reboot: !self.no_reboot,
             dry_run: self.dry_run,
         })

@@ -24,7 +24,7 @@ struct Findings {
     from: Option<(Version, Digest)>,
 }
 
-pub fn run(board: &Board, source: &str, json: bool, observer: Observer) -> Result<()> {
+pub fn run(board: &Board, source: &str, raw: bool, json: bool, observer: Observer) -> Result<()> {
     let (location, settings) = (Location::from_argument(source)?, &board.config.download);
     if location.catalog_inside().is_some() {
         fail!(
@@ -33,7 +33,7 @@ pub fn run(board: &Board, source: &str, json: bool, observer: Observer) -> Resul
         );
     }
     let attempt = Attempt::default();
-    let opened = OpenedImage::new(&location, Format::Detected, settings, attempt, observer)?;
+    let opened = OpenedImage::new(&location, Format::raw_if(raw), settings, attempt, observer)?;
     let findings = look_into(opened, observer).with_context(|| location.to_string());
     let findings = findings.map_err(|error| match location.is_remote() {
         true => error,

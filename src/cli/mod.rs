@@ -104,7 +104,9 @@ fn run_on_board(board: &Board, command: BoardCommand, meter: Observer) -> Result
             check_trial: true, ..
         } => return status::exit_by_trial(board),
         BoardCommand::Status { json, .. } => return status::run(board, json),
-        BoardCommand::Inspect { source, json } => return inspect::run(board, &source, json, meter),
+        BoardCommand::Inspect { source, raw, json } => {
+            return inspect::run(board, &source, raw, json, meter);
+        }
         BoardCommand::Verify { slot } => return verify::run(board, slot, meter),
         BoardCommand::Run(arguments) => {
             if !arguments.dry_run {

@@ -56,7 +56,6 @@ fn is_lost_by_updating(board: &Board, path: &Path) -> bool {
 fn document(board: &Board, from: &str, notes: &mut Notes) {
     let read = || {
         let location = Location::from_argument(from)?;
-        let location = location.catalog_inside().unwrap_or(location);
         Spec::to_follow(&location.read_text(&board.config.download)?)?;
         Ok(location)
     };

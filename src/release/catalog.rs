@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::{Digest, Kubernetes, Signature, Version};
+use super::{Digest, Kubernetes, PublicKey, Signature, Version};
 use crate::fault::{Because, Reason};
 use crate::text::{self, Tree};
 
@@ -51,6 +51,8 @@ pub struct CatalogEntry {
     pub compatible: Option<String>,
     /// The signatures as they were written. Only a board that has a public key parses them.
     pub signatures: Vec<String>,
+    /// The keys that the entry names as having signed. No board trusts them.
+    pub signers: Vec<PublicKey>,
     /// Whether a board has to install this image before any later one.
     pub is_required: bool,
     /// Each delta that makes this image, or a message that says why its entry cannot be read. The
@@ -76,6 +78,7 @@ pub struct PrunedImage {
     pub compatible: Option<String>,
     pub checksum: Digest,
     pub kubernetes: Option<Kubernetes>,
+    pub signers: Vec<PublicKey>,
 }
 
 /// An entry of `images` that is skipped, with as much of it as could be read.
@@ -122,6 +125,7 @@ impl CatalogEntry {
             declared_kubernetes: entry.get("kubernetes").optional()?,
             compatible: entry.get("compatible").optional()?,
             signatures,
+            signers: read_signers(entry),
             is_required: entry.get("required").flag()?,
             deltas: match entry.get("deltas").items() {
                 Ok(items) => items.iter().map(ListedDelta::read).collect(),
@@ -151,8 +155,15 @@ impl PrunedImage {
             compatible: item.get("compatible").optional()?,
             checksum: item.get("checksum").required()?,
             kubernetes: item.get("kubernetes").optional()?,
+            signers: read_signers(item),
         })
     }
+}
+
+/// Reads an entry's `signers`. Boards do not need them, so a mistake there is ignored.
+fn read_signers(entry: &Tree) -> Vec<PublicKey> {
+    let items = entry.get("signers").items().unwrap_or_default();
+    items.iter().flat_map(Tree::required).collect()
 }
 
 /// The `size` of an entry: a number of bytes that is more than zero.
@@ -197,6 +208,12 @@ impl Catalog {
         self.unusable.iter().map(|entry| entry.problem.as_str())
     }
 
+    /// Whether `stable` names this `version`.
+    #[cfg(feature = "workstation")]
+    pub fn is_stable(&self, version: &Version) -> bool {
+        matches!(&self.stable, Ok(Some(stable)) if stable == version)
+    }
+
     /// Whether the catalog has or had an entry of this `version`, even one that cannot be read.
     #[cfg(feature = "workstation")]
     pub fn mentions(&self, version: &Version) -> bool {
@@ -232,8 +249,12 @@ impl Catalog {
             }
         }
         let pruned = root.get("pruned").items().unwrap_or_default();
+        let stable = match root.get("stable").is_missing() {
+            true => check_spelling(root, "stable").map(|()| None),
+            false => root.get("stable").optional(),
+        };
         Ok(Self {
-            stable: root.get("stable").optional().map_err(|it| it.to_string()),
+            stable: stable.map_err(|it| it.to_string()),
             blocked,
             stepping: root.get("stepping").optional()?,
             images,
@@ -243,8 +264,8 @@ impl Catalog {
     }
 }
 
-/// Refuses an unknown key that was probably meant to be `safety_key`. A safety key decides which images a
-/// board gets, so its misspelling must not be ignored as other unknown keys are.
+/// Refuses an unknown key that was probably meant to be `safety_key`. A safety key decides which
+/// images a board gets, so its misspelling must not be ignored as other unknown keys are.
 fn check_spelling(mapping: &Tree, safety_key: &str) -> Result<()> {
     let is_missing = mapping.keys().all(|key| key != safety_key);
     let is_list = safety_key == "blocked";

@@ -20,7 +20,7 @@ const PREFIX: &str = "MCowBQYDK2VwAyEA";
 
 /// An Ed25519 public key, with which a board verifies the signatures of images. As text it is the
 /// one line of base64 that its PEM file has.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PublicKey(pub [u8; 32]);
 
 impl PublicKey {

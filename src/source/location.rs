@@ -1,10 +1,10 @@
 //! Parses and opens the location of an image or a document, as a user names it.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::file::LocalFile;
 use super::http::Download;
@@ -43,6 +43,20 @@ fn is_mistyped_url(text: &str) -> bool {
         .split_once(':')
         .map(|(scheme, _)| scheme.to_ascii_lowercase());
     matches!(scheme.as_deref(), Some("http" | "https" | "oci"))
+}
+
+/// Whether `path` names a folder. One that ends in `/` does so even while it is missing.
+fn is_folder(path: &Path) -> bool {
+    path.is_dir() || path.to_string_lossy().ends_with('/')
+}
+
+/// Returns the path of the document at `path`, which for a folder is its catalog. This is decided
+/// at each use, because a USB stick may be mounted at any time.
+fn document_at(path: &Path) -> PathBuf {
+    match is_folder(path) {
+        true => path.join(Catalog::FILE_NAME),
+        false => path.into(),
+    }
 }
 
 impl fmt::Display for Location {
@@ -85,7 +99,9 @@ impl Location {
         let url = url.trim();
         Ok(match (self, url.parse()?) {
             (_, Self::Stdin) => bail!("\"-\" is neither a file nor a URL"),
-            (Self::File(document), Self::File(path)) => Self::File(document.with_file_name(path)),
+            (Self::File(document), Self::File(path)) => {
+                Self::File(document_at(document).with_file_name(path))
+            }
             (Self::Url(_) | Self::Oci(_), _) if url.contains("://") => Self::remote(url)?,
             (Self::Url(document), _) => Self::Url(document.resolve(url)?),
             (Self::Oci(document), _) => Self::Oci(document.sibling(url)),
@@ -93,13 +109,10 @@ impl Location {
         })
     }
 
-    /// Returns the location of the catalog in this folder, or `None` if this is no local folder. A
-    /// path that ends in `/` counts as one even while it is missing.
+    /// Returns the location of the catalog in this folder, or `None` if this is no local folder.
     pub fn catalog_inside(&self) -> Option<Self> {
         match self {
-            Self::File(path) if path.is_dir() || path.to_string_lossy().ends_with('/') => {
-                Some(Self::File(path.join(Catalog::FILE_NAME)))
-            }
+            Self::File(path) if is_folder(path) => Some(Self::File(document_at(path))),
             _ => None,
         }
     }
@@ -143,7 +156,7 @@ impl Location {
     /// Whether this location can be read only once, as standard input or a named pipe can.
     pub fn is_pipe(&self) -> bool {
         match self {
-            Self::File(path) => path.exists() && !path.is_file(),
+            Self::File(path) => path.exists() && !path.is_file() && !path.is_dir(),
             _ => *self == Self::Stdin,
         }
     }
@@ -175,9 +188,13 @@ impl Location {
     /// Reads a whole document, such as a catalog.
     pub fn read_text(&self, settings: &config::DownloadSettings) -> Result<String> {
         match self {
+            Self::Url(url) if url.uri().path().ends_with('/') => web_text::read(url, settings)
+                .context("if this is a folder of releases, add catalog.yaml to its address"),
             Self::Url(url) => web_text::read(url, settings),
             Self::Oci(reference) => reference.read_text(settings),
-            Self::File(path) => text::read_file(path).because(Reason::SourceUnavailable),
+            Self::File(path) => {
+                text::read_file(&document_at(path)).because(Reason::SourceUnavailable)
+            }
             Self::Stdin => text::read(std::io::stdin()),
         }
     }

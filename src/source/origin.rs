@@ -31,10 +31,7 @@ impl UpgradeOrigin {
     /// Returns where a catalog is, or `None` if it is inline.
     pub fn locate_catalog(&self, source: &CatalogSource) -> Result<Option<Location>> {
         let located = source.url.as_ref().map(|url| self.locate(url)).transpose();
-        let located = located
-            .context("catalog.url")
-            .because(Reason::InvalidSpec)?;
-        Ok(located.map(|it| it.catalog_inside().unwrap_or(it)))
+        located.context("catalog.url").because(Reason::InvalidSpec)
     }
 
     /// Returns what a `url` in the catalog from this `source` names.

@@ -33,7 +33,7 @@ pub fn choose(
             "{location} is a catalog; --sha256, --size, --signature and --raw are for one image"
         );
     }
-    let (names, running) = (board.names(), running_image(board));
+    let (names, running) = (board.names(), running_image(board, arguments)?);
     let wanted = match (&arguments.version, &catalog.stable) {
         (Some(version), _) => version.clone(),
         (None, Ok(None)) => catalog.newest_for(&names)?.clone(),
@@ -84,17 +84,27 @@ fn nothing(relation: &str, wanted: &Version) -> Choice {
     ))
 }
 
-/// Returns the image that an upgrade path starts from, or `None` if that is unknown, as it is on a
-/// rescue system.
-fn running_image(board: &Board) -> Option<RunningImage> {
-    let state = board.store.read().ok()?;
-    let record = state.running_record();
-    Some(RunningImage {
-        version: state.boot.running.and(state.running_version())?,
+/// Returns the image that an upgrade path starts from. There is none on a rescue system, or if the
+/// running version is unknown and `--version` says what to install.
+fn running_image(board: &Board, arguments: &InstallArguments) -> Result<Option<RunningImage>> {
+    if board.layout.running()?.is_none() {
+        return Ok(None);
+    }
+    let state = board.store.read()?;
+    let (version, record) = (state.running_version(), state.running_record());
+    if version.is_none() && arguments.version.is_none() {
+        fail!(
+            UnknownVersion,
+            "nothing says which version this board runs, so slotup cannot tell which releases it \
+             must not skip; name the one to install with --version"
+        );
+    }
+    Ok(version.map(|version| RunningImage {
+        version,
         digest: record.and_then(|record| record.digest),
         kubernetes: record.and_then(|record| record.kubernetes),
         kubelet: None,
         board: board.names(),
         has_kubernetes: board.clients.has_kubernetes(),
-    })
+    }))
 }

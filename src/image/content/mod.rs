@@ -146,6 +146,10 @@ fn plain_text(start: &[u8]) -> Option<Unbootable> {
         _ if text::is_web_page(text.as_bytes()) => {
             (ContentKind::WebPage, "a web page".into(), instead)
         }
+        // The message must not quote a key.
+        _ if text.contains("PRIVATE KEY") => {
+            (ContentKind::LongText, "a private key".into(), instead)
+        }
         _ if text.len() > 1024 && text.chars().all(is_base64) => (
             ContentKind::Base64,
             "text in base64".into(),

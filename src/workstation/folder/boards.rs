@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use crate::fault::fail;
-use crate::release::{BoardNames, Catalog, CatalogEntry, ImageMetadata, Version};
+use crate::release::{BoardNames, Catalog, CatalogEntry, Version};
 
 /// Returns each board that the catalog has an image for. A board without a name stands for all
 /// those that get only the images for any board.
@@ -34,14 +34,15 @@ pub fn releases_for<'a>(catalog: &'a Catalog, board: &BoardNames) -> Vec<&'a Cat
         .collect()
 }
 
-/// Returns the releases that come before the image with this `metadata` on its board, with the
-/// newest first. Blocked ones count too, because boards may be running them.
+/// Returns the releases of the board `compatible` that come before `version`, with the newest
+/// first. Blocked ones count too, because boards may be running them.
 pub fn earlier_releases<'a>(
     catalog: &'a Catalog,
-    metadata: &ImageMetadata,
+    version: &Version,
+    compatible: &Option<String>,
 ) -> Vec<&'a CatalogEntry> {
-    let mut releases = releases_for(catalog, &named(metadata.compatible.clone()));
-    releases.retain(|it| it.version < metadata.version);
+    let mut releases = releases_for(catalog, &named(compatible.clone()));
+    releases.retain(|it| it.version < *version);
     releases
 }
 

@@ -1,11 +1,13 @@
 //! Keeps a folder of releases: `slotup publish` adds to it, and `slotup catalog` looks after it.
 //!
 //! - `store` reads the folder, and has the locks and the order of writes that keep its catalog true.
-//! - `yaml` edits the catalog's text, and `boards` says what the catalog means for each board.
+//! - `yaml` edits the catalog's text.
+//! - `boards` says what the catalog means for each board, and `paths` follows the upgrade paths.
 //! - `publish`, `check`, `promote` and `prune` are the commands.
 
 mod boards;
 mod check;
+mod paths;
 mod promote;
 mod prune;
 pub mod publish;

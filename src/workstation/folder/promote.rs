@@ -3,11 +3,11 @@
 use anyhow::Result;
 use log::warn;
 
-use super::boards::boards_lacking;
+use super::paths::warn_of_problems;
 use super::store::{CatalogEdit, Folder};
 use super::yaml::Node;
 use crate::fault::fail;
-use crate::release::{Catalog, Version};
+use crate::release::{Catalog, CatalogEntry, Version};
 use crate::workstation::pack::entry::as_yaml;
 
 pub fn set_stable(folder: &Folder, version: &Version) -> Result<String> {
@@ -21,7 +21,7 @@ pub fn set_stable(folder: &Folder, version: &Version) -> Result<String> {
     };
     let earlier = edit.catalog.stable.clone().ok().flatten();
     let said = move_stable(&mut edit, &version)?;
-    warn_of_boards_without_stable(&edit.commit(Vec::new())?);
+    warn_of_problems(&edit.commit(Vec::new())?);
     if let Some(earlier) = earlier.filter(|it| *it > version) {
         warn!("boards that run {earlier} stay on it, unless their OSUpgrade has allowDowngrade");
     }
@@ -31,12 +31,7 @@ pub fn set_stable(folder: &Folder, version: &Version) -> Result<String> {
 /// Sets `stable` in the catalog that is being edited, and returns a line that says so.
 pub fn move_stable(edit: &mut CatalogEdit, version: &Version) -> Result<String> {
     check_is_not_blocked(&edit.catalog, version)?;
-    if edit
-        .catalog
-        .stable
-        .as_ref()
-        .is_ok_and(|it| it.as_ref() == Some(version))
-    {
+    if edit.catalog.is_stable(version) {
         return Ok(format!("stable is {version} already\n"));
     }
     edit.document
@@ -56,14 +51,6 @@ pub fn check_is_not_blocked(catalog: &Catalog, version: &Version) -> Result<()> 
     Ok(())
 }
 
-pub fn warn_of_boards_without_stable(catalog: &Catalog) {
-    for stable in catalog.stable.iter().flatten() {
-        for problem in boards_lacking(catalog, stable) {
-            warn!("{problem}");
-        }
-    }
-}
-
 /// Blocks a version that the catalog knows. Any other is probably mistyped, and blocking it would
 /// leave the bad one on offer.
 pub fn block(folder: &Folder, version: &Version) -> Result<String> {
@@ -80,25 +67,17 @@ pub fn block(folder: &Folder, version: &Version) -> Result<String> {
     let item = Node::parse(&as_yaml(version))?;
     edit.document.root.list("blocked")?.push(item);
     let catalog = edit.commit(Vec::new())?;
-    if catalog
-        .stable
-        .as_ref()
-        .is_ok_and(|it| it.as_ref() == Some(version))
-    {
+    if catalog.is_stable(version) {
         warn!(
             "{version} is still the stable version, so boards that follow `stable` install nothing \
              until you make another version stable"
         );
     }
-    if catalog
-        .images
-        .iter()
-        .any(|it| it.version == *version && it.is_required)
-    {
-        warn!(
-            "{version} is required, so earlier boards cannot get past it until the next release is \
-             published with --required"
-        );
+    let is_required = |it: &CatalogEntry| it.version == *version && it.is_required;
+    let is_newest = catalog.images.iter().all(|it| it.version <= *version);
+    if is_newest && catalog.images.iter().any(is_required) {
+        warn!("{version} is required, so publish the release that replaces it with --required");
     }
+    warn_of_problems(&catalog);
     Ok(format!("{version} is now blocked\n"))
 }

@@ -16,27 +16,25 @@ use crate::fault::fail;
 use crate::image::Format;
 use crate::release::{Catalog, CatalogEntry, Digest};
 use crate::text;
-use crate::workstation::pack::entry::as_yaml;
+use crate::workstation::pack::entry::{as_yaml, signers_key};
 use crate::workstation::pack::open_file;
 
 /// Takes the old releases out of the catalog, and only then deletes their files.
 pub fn run(folder: &Folder, keep: usize) -> Result<String> {
-    let (_files, mut edit) = (folder.lock_files()?, folder.edit()?);
+    // Like `publish`, this takes the lock of the files before that of the catalog.
+    let _files = folder.lock_files()?;
+    let mut edit = folder.edit()?;
     check_all_entries_are_read(&edit.catalog)?;
     if let Err(problem) = &edit.catalog.stable {
         fail!(InvalidCatalog, "correct the catalog first: {problem}");
     }
     let needed = needed(&edit.catalog, keep);
-    let mut is_kept = edit
-        .catalog
-        .images
-        .iter()
-        .map(|it| needed.contains(&identity(it)));
+    let images = edit.catalog.images.iter();
+    let mut is_kept = images.clone().map(|it| needed.contains(&it));
+    let removed = Vec::from_iter(images.filter(|it| !needed.contains(it)).cloned());
     let root = &mut edit.document.root;
     root.list("images")?
         .retain(|_| is_kept.next().unwrap_or(true));
-    let mut removed = edit.catalog.images.clone();
-    removed.retain(|it| !needed.contains(&identity(it)));
     for image in &removed {
         root.list("pruned")?.push(pruned_entry(image)?);
     }
@@ -61,49 +59,56 @@ pub fn run(folder: &Folder, keep: usize) -> Result<String> {
         ))
 }
 
-/// Returns what tells an entry from the others, as words for a message.
-fn identity(image: &CatalogEntry) -> String {
-    describe(&image.version, &image.compatible)
-}
-
-/// Returns the identity of each image that some board may still install.
+/// Returns each image that some board may still install.
 ///
-/// That is each board's newest `keep` releases that are not blocked, `stable`, and every step of
-/// an upgrade path. A board may be running any old release, so every step counts.
-fn needed(catalog: &Catalog, keep: usize) -> HashSet<String> {
-    let mut needed = HashSet::new();
+/// That is each board's newest `keep` releases that are not blocked, `stable`, and every release
+/// that an upgrade path depends on. A board may be running any old release, so every path counts.
+fn needed<'a>(catalog: &'a Catalog, keep: usize) -> Vec<&'a CatalogEntry> {
+    let mut needed = Vec::new();
+    let mut need = |image: &'a CatalogEntry, reason: &str| {
+        if !needed.contains(&image) {
+            needed.push(image);
+            let name = describe(&image.version, &image.compatible);
+            info!("keeping {name}, because {reason}");
+        }
+    };
     for board in boards_of(catalog) {
-        let (mut newer, mut minors) = (0, HashSet::new());
+        let (mut minors, mut keys) = (HashSet::new(), HashSet::new());
+        // These are the unblocked releases that are newer than the one in hand.
+        let mut newer = Vec::new();
         for image in releases_for(catalog, &board) {
-            let is_blocked = catalog.blocked.contains(&image.version);
-            let minor = image
-                .kubernetes()
-                .filter(|_| !is_blocked && catalog.counts_minors_of(image));
-            let is_last_of_minor = minor.is_some_and(|it| minors.insert(it.minor));
-            let is_new = !is_blocked && newer < keep;
-            newer += usize::from(is_new);
-            let why = match () {
-                _ if is_new => None,
-                _ if catalog.stable == Ok(Some(image.version.clone())) => Some("it is stable"),
-                _ if image.is_required => Some("it is required"),
-                _ if is_last_of_minor => Some("upgrade paths go through its Kubernetes minor"),
-                _ => continue,
-            };
-            if needed.insert(identity(image))
-                && let Some(why) = why
-            {
-                info!("keeping {}, because {why}", identity(image));
+            if catalog.is_stable(&image.version) {
+                need(image, "it is stable");
             }
+            if catalog.blocked.contains(&image.version) {
+                if let Some(&next) = newer.last().filter(|_| image.is_required) {
+                    need(next, "it follows a required release that is blocked");
+                }
+                continue;
+            }
+            if newer.len() < keep {
+                need(image, "it is among the newest");
+            }
+            let kubernetes = image
+                .kubernetes()
+                .filter(|_| catalog.counts_minors_of(image));
+            if kubernetes.is_some_and(|it| minors.insert(it.minor)) {
+                need(image, "upgrade paths go through its Kubernetes minor");
+            }
+            for key in &image.signers {
+                if keys.insert(key) {
+                    need(
+                        image,
+                        "it is the last release that one of its keys has signed",
+                    );
+                }
+            }
+            newer.push(image);
         }
     }
-    // An image for any board may be required, while each named board has its own of that version.
-    needed.extend(
-        catalog
-            .images
-            .iter()
-            .filter(|it| it.is_required)
-            .map(identity),
-    );
+    for image in catalog.images.iter().filter(|it| it.is_required) {
+        need(image, "it is required");
+    }
     needed
 }
 
@@ -118,7 +123,7 @@ fn pruned_entry(image: &CatalogEntry) -> Result<Node> {
     if let Some(kubernetes) = image.declared_kubernetes {
         item += &format!("kubernetes: {kubernetes}\n");
     }
-    Node::parse(&item)
+    Node::parse(&(item + &signers_key(&image.signers)))
 }
 
 /// Deletes a file of the image with this `digest`, and returns its length. A catalog can name any
@@ -158,7 +163,9 @@ mod tests {
             .iter()
             .map(|it| format!("- {{url: u, checksum: {checksum}, version: {it}}}\n"));
         let catalog = Catalog::parse(&format!("{head}\nimages:\n{}", String::from_iter(images)));
-        let mut kept = Vec::from_iter(needed(&catalog.unwrap(), keep));
+        let catalog = catalog.unwrap();
+        let kept = needed(&catalog, keep).into_iter();
+        let mut kept = Vec::from_iter(kept.map(|it| describe(&it.version, &it.compatible)));
         kept.sort();
         kept.join(", ")
     }
@@ -185,6 +192,21 @@ mod tests {
             "v1.32.2, v1.33.0, v1.34.1"
         );
         assert_eq!(kept("stepping: direct", &entries, 1), "v1.34.1");
+    }
+
+    #[test]
+    fn the_release_after_a_blocked_and_required_one_stays() {
+        let entries = [
+            "1.0.0, required: true",
+            "1.0.1",
+            "1.0.2",
+            "1.0.3",
+            "1.0.4, required: true",
+        ];
+        assert_eq!(
+            kept("blocked: [1.0.0, 1.0.1]", &entries, 1),
+            "v1.0.0, v1.0.2, v1.0.4"
+        );
     }
 
     #[test]

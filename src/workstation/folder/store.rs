@@ -29,6 +29,9 @@ const DRAFTS: &str = ".slotup-drafts";
 /// The name under which a new catalog is written.
 const CATALOG_DRAFT: &str = ".slotup-catalog";
 
+/// Temporary files, each with the path that it is going to have.
+pub type Drafts = Vec<(NamedTempFile, PathBuf)>;
+
 /// A folder with images, deltas and their catalog.
 pub struct Folder {
     pub path: PathBuf,
@@ -103,19 +106,11 @@ impl Folder {
     /// the folder's own address, if the folder has a file of that name.
     pub fn locate(&self, url: &str) -> Result<Location> {
         let location = Location::File(self.catalog_path()).resolve(url)?;
-        let name = match Reference::is_meant(url) {
-            true => url.split_once('#').map(|(_, name)| name),
-            false => url
-                .split(['?', '#'])
-                .next()
-                .and_then(|it| it.rsplit('/').next()),
-        };
-        let name = percent_decode_str(name.unwrap_or_default()).decode_utf8_lossy();
-        let own = self.path.join(&*name);
+        let own = file_name_in(url).map(|name| self.path.join(name));
         Ok(
-            match location.is_remote() && !name.contains('/') && own.is_file() {
-                true => Location::File(own),
-                false => location,
+            match own.filter(|it| location.is_remote() && it.is_file()) {
+                Some(own) => Location::File(own),
+                None => location,
             },
         )
     }
@@ -139,7 +134,13 @@ impl Folder {
     /// was killed.
     pub fn lock_files(&self) -> Result<FilesLock> {
         let lock = self.lock(".publish.lock")?;
-        _ = fs::remove_dir_all(self.path.join(DRAFTS));
+        let left = self.path.join(DRAFTS);
+        if left.exists() {
+            fs::remove_dir_all(&left).with_context(|| {
+                let left = left.display();
+                format!("an interrupted slotup has left {left}, and its owner has to delete it")
+            })?;
+        }
         let mut drafts = tempfile::Builder::new();
         let drafts = drafts.prefix(DRAFTS).rand_bytes(0).tempdir_in(&self.path);
         Ok(FilesLock {
@@ -190,7 +191,7 @@ impl Folder {
 impl CatalogEdit {
     /// Gives each of the `drafts` its path, and only then replaces the catalog, in one rename. All
     /// that needs room on the disk comes before the first rename. Returns the new catalog.
-    pub fn commit(self, drafts: Vec<(NamedTempFile, PathBuf)>) -> Result<Catalog> {
+    pub fn commit(self, drafts: Drafts) -> Result<Catalog> {
         let text = self.document.to_string();
         let new = text::read(text.as_bytes()).and_then(|text| Catalog::parse(&text));
         let new = new.context("boards could not read the new catalog; prune the folder first")?;
@@ -198,14 +199,14 @@ impl CatalogEdit {
         let catalog = catalog
             .transpose()
             .with_context(|| cannot_write(&self.path))?;
-        for batch in [
-            drafts,
-            Vec::from_iter(catalog.map(|it| (it, self.path.clone()))),
-        ] {
-            for (draft, path) in batch {
-                draft.persist(&path).with_context(|| cannot_write(&path))?;
-            }
-            sync_folder_of(&self.path).with_context(|| cannot_write(&self.path))?;
+        for (draft, path) in drafts {
+            draft.persist(&path).with_context(|| cannot_write(&path))?;
+        }
+        sync_folder_of(&self.path)?;
+        if let Some(draft) = catalog {
+            let renamed = draft.persist(&self.path);
+            renamed.with_context(|| cannot_write(&self.path))?;
+            sync_folder_of(&self.path)?;
         }
         Ok(new)
     }
@@ -234,6 +235,17 @@ impl CatalogEdit {
     }
 }
 
+/// Returns the name of the file that `url` ends in.
+pub fn file_name_in(url: &str) -> Option<String> {
+    let name = match Reference::is_meant(url) {
+        true => url.split_once('#')?.1,
+        false => url.split(['?', '#']).next()?.rsplit('/').next()?,
+    };
+    let name = percent_decode_str(name).decode_utf8_lossy();
+    (!name.is_empty() && !name.contains('/')).then(|| name.into())
+}
+
 fn sync_folder_of(path: &Path) -> Result<()> {
-    Ok(File::open(path.with_file_name("."))?.sync_all()?)
+    let synced = File::open(path.with_file_name(".")).and_then(|folder| folder.sync_all());
+    synced.with_context(|| cannot_write(path))
 }

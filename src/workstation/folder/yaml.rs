@@ -18,7 +18,7 @@ pub struct Node {
     /// The comments on the lines before the value.
     above: Vec<String>,
     value: Value,
-    /// The comment after a scalar, on the same line.
+    /// The comment after the value, on the same line.
     beside: Option<String>,
 }
 
@@ -246,10 +246,10 @@ impl Reader<'_> {
         if let Some(id) = event.anchor_id() {
             self.anchors.insert(id, value.clone());
         }
-        let is_scalar = matches!(event, Event::Scalar(..));
+        // The comment on the first line of a list or a mapping with items has gone to an item.
         Ok(Node {
             above: Vec::new(),
-            beside: is_scalar.then(|| self.comments.remove(&line)).flatten(),
+            beside: self.comments.remove(&line),
             value,
         })
     }
@@ -299,6 +299,17 @@ images:
         root.list("images").unwrap()[0].set("url: b").unwrap();
         assert_eq!(document.to_string(), after);
         assert_eq!(Document::parse(after).unwrap().to_string(), after);
+    }
+
+    #[test]
+    fn the_comment_after_an_empty_list_stays_with_its_key() {
+        let mut document = Document::parse("blocked: [] # Bad ones.\nimages: []\n").unwrap();
+        let blocked = document.root.list("blocked").unwrap();
+        blocked.push(Node::parse("v1").unwrap());
+        assert_eq!(
+            document.to_string(),
+            "blocked: # Bad ones.\n  - v1\nimages: []\n"
+        );
     }
 
     #[test]

@@ -12,7 +12,7 @@ use super::input::open_file;
 use crate::host::temporary_beside;
 use crate::image::delta::choose::saves_enough;
 use crate::image::{Format, Observer, OpenedImage, Stream};
-use crate::release::ImageMetadata;
+use crate::release::{ImageMetadata, Version};
 
 /// An older packed image, from which a delta is going to be made.
 pub struct DeltaBase {
@@ -34,22 +34,22 @@ impl DeltaBase {
         Some(Self { opened, metadata })
     }
 
-    /// Returns the path of the delta from this base to the packed image at `image`.
-    pub fn delta_path(&self, image: &Path) -> PathBuf {
-        let mut path = image.as_os_str().to_owned();
-        path.push(format!(".from-{}.delta", self.metadata.version.as_label()));
-        path.into()
-    }
-
-    /// Makes the delta to the image in the file `packed`, in the same folder as that file. `level`
-    /// is the zstd level at which the image was packed.
-    pub fn make_delta(self, packed: &Path, level: i32, observer: Observer) -> Result<DeltaDraft> {
-        let (mut file, new) = (
-            temporary_beside(packed)?,
-            open_file(packed, Format::Detected)?,
-        );
-        let metadata = new.metadata().context("the new image has changed")?.clone();
-        let scratch = || Ok(temporary_beside(packed)?.into_file());
+    /// Makes the delta to the image in the file `packed`, as a temporary file `beside` that path.
+    /// `level` is the zstd level at which the image was packed.
+    pub fn make_delta(
+        self,
+        packed: &Path,
+        beside: &Path,
+        level: i32,
+        observer: Observer,
+    ) -> Result<DeltaDraft> {
+        let mut file = temporary_beside(beside)?;
+        let new = open_file(packed, Format::Detected)?;
+        let metadata = new
+            .metadata()
+            .context("the new image is not packed")?
+            .clone();
+        let scratch = || Ok(temporary_beside(beside)?.into_file());
         let from = (Stream::new(self.opened, None, observer)?, &self.metadata);
         let to = (Stream::new(new, None, observer)?, &metadata);
         // A delta is small, so higher levels take little time, and they make it a tenth smaller.
@@ -61,4 +61,11 @@ impl DeltaBase {
         let is_useful = has_samples && saves_enough(own.0, whole.0);
         Ok(DeltaDraft { file, is_useful })
     }
+}
+
+/// Returns the path of the delta `from` that version to the packed image at `image`.
+pub fn delta_path(image: &Path, from: &Version) -> PathBuf {
+    let mut path = image.as_os_str().to_owned();
+    path.push(format!(".from-{}.delta", from.as_label()));
+    path.into()
 }

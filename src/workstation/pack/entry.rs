@@ -5,7 +5,7 @@ use std::path::Path;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
-use crate::release::{ImageMetadata, Signature, Version};
+use crate::release::{Digest, ImageMetadata, PublicKey, Signature, Version};
 use crate::source::Reference;
 use crate::text;
 
@@ -53,9 +53,18 @@ pub fn signature_keys(signatures: &[Signature]) -> String {
     }
 }
 
-/// Returns the item of the entry's `deltas` for the delta from the image `old`.
-pub fn delta_entry(old: &ImageMetadata, url: &str) -> String {
-    let (version, digest, url) = (as_yaml(&old.version), old.digest, text::json(&json!(url)));
+/// Returns the key of an entry that names these `signers`, or nothing if there are none.
+pub fn signers_key(signers: &[PublicKey]) -> String {
+    match Vec::from_iter(signers.iter().map(PublicKey::to_string)).join(", ") {
+        keys if keys.is_empty() => keys,
+        keys => format!("signers: [{keys}]\n"),
+    }
+}
+
+/// Returns the item of the entry's `deltas` for the delta from the image with this `version` and
+/// `digest`.
+pub fn delta_entry(version: &Version, digest: Digest, url: &str) -> String {
+    let (version, url) = (as_yaml(version), text::json(&json!(url)));
     format!("  - from: {version}\n    fromChecksum: sha256:{digest}\n    url: {url}\n")
 }
 

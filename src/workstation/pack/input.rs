@@ -25,6 +25,8 @@ pub struct Input<'a> {
     opened: Option<OpenedImage>,
     /// The metadata that the image has already, if it is a packed one.
     pub earlier: Option<ImageMetadata>,
+    /// The metadata that a catalog lists for the image. Its signatures stay first.
+    pub published: Option<ImageMetadata>,
     signers: Signers,
 }
 
@@ -43,6 +45,7 @@ impl<'a> Input<'a> {
             source,
             earlier: opened.metadata().cloned(),
             opened: Some(opened),
+            published: None,
             signers,
         })
     }
@@ -85,9 +88,12 @@ impl<'a> Input<'a> {
         self.checked(header, measured)
     }
 
-    /// Adds the signatures that the arguments ask for to `metadata`, and then those that the image
-    /// had already.
+    /// Adds to `metadata` the published signatures, then those that the arguments ask for, and then
+    /// those that the image had already.
     pub fn sign(&self, metadata: &mut ImageMetadata) -> Result<()> {
+        if let Some(published) = &self.published {
+            keep_signatures(published, metadata)?;
+        }
         self.signers.sign(metadata)?;
         let earlier = self.earlier.as_ref();
         earlier.map_or(Ok(()), |earlier| keep_signatures(earlier, metadata))

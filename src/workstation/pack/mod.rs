@@ -18,7 +18,7 @@ use anyhow::{Context, Result};
 use log::warn;
 
 pub use self::arguments::{ImageArguments, PackArguments};
-pub use self::base::DeltaBase;
+pub use self::base::{DeltaBase, delta_path};
 use self::entry::{beside, delta_entry, entry};
 pub use self::input::{Input, cannot_write, open_file, open_image};
 use self::overwrite::InputFiles;
@@ -59,8 +59,9 @@ pub fn run(
     }
     inputs.check_is_no_other_input(path)?;
     for (_, base) in &bases {
-        inputs.check_is_not_image(&base.delta_path(path))?;
-        inputs.check_is_no_other_input(&base.delta_path(path))?;
+        let path = delta_path(path, &base.metadata.version);
+        inputs.check_is_not_image(&path)?;
+        inputs.check_is_no_other_input(&path)?;
     }
     let (packed, metadata) = input.pack(path, observer)?;
     let was_signed = input.earlier.is_some_and(|it| !it.signatures.is_empty());
@@ -70,19 +71,23 @@ pub fn run(
             .context("its signature would be lost")?;
     }
 
+    if url.is_none() && name_of(path).contains(['#', '?', '%']) {
+        warn!("the file's name is no valid URL, so a catalog on a server needs --url");
+    }
     let mut entry = entry(&metadata, url.unwrap_or(&name_of(path)));
     if !bases.is_empty() {
         entry += "deltas:\n";
     }
     let mut drafts = Vec::new();
     for (source, base) in bases {
-        let path = base.delta_path(path);
+        let path = delta_path(path, &base.metadata.version);
         let name = name_of(&path);
         entry += &delta_entry(
-            &base.metadata,
+            &base.metadata.version,
+            base.metadata.digest,
             &url.map_or(name.clone(), |url| beside(url, &name)),
         );
-        let draft = base.make_delta(packed.path(), arguments.input.level, observer);
+        let draft = base.make_delta(packed.path(), &path, arguments.input.level, observer);
         let draft = draft.with_context(|| format!("--from {source}"))?;
         if !draft.is_useful {
             warn!("it saves too little, so boards will not use it");
@@ -116,10 +121,11 @@ fn open_bases(
                  (--level 1 will do)"
             );
         };
-        let path = base.delta_path(&arguments.output);
+        let path_of = |base: &DeltaBase| delta_path(&arguments.output, &base.metadata.version);
+        let path = path_of(&base);
         temporary_beside(&path)?;
         let mut earlier = bases.iter();
-        match earlier.find(|(_, other)| other.delta_path(&arguments.output) == path) {
+        match earlier.find(|(_, other)| path_of(other) == path) {
             Some((_, other)) if other.metadata.digest == base.metadata.digest => {}
             Some((other, _)) => fail!(
                 InvalidConfig,

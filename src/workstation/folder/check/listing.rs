@@ -3,12 +3,10 @@
 use anyhow::Result;
 
 use super::report::Report;
-use crate::kubeadm::versions::check_steps;
-use crate::release::{
-    BoardNames, Catalog, CatalogEntry, Kubernetes, RunningImage, UpgradePath, Version,
-};
+use crate::release::Catalog;
 use crate::text::Tree;
-use crate::workstation::folder::boards::{boards_lacking, boards_of, describe, releases_for};
+use crate::workstation::folder::boards::boards_lacking;
+use crate::workstation::folder::paths::PathProblems;
 
 const TOP_KEYS: [&str; 5] = ["stable", "blocked", "stepping", "images", "pruned"];
 const IMAGE_KEYS: [&str; 11] = [
@@ -25,7 +23,7 @@ const IMAGE_KEYS: [&str; 11] = [
     "deltas",
 ];
 const DELTA_KEYS: [&str; 3] = ["from", "fromChecksum", "url"];
-const PRUNED_KEYS: [&str; 4] = ["version", "checksum", "compatible", "kubernetes"];
+const PRUNED_KEYS: [&str; 5] = ["version", "checksum", "compatible", "kubernetes", "signers"];
 
 pub fn check(catalog: &Catalog, tree: &Tree, report: &mut Report) -> Result<()> {
     check_keys(tree, report)?;
@@ -61,7 +59,9 @@ pub fn check(catalog: &Catalog, tree: &Tree, report: &mut Report) -> Result<()> 
             .iter()
             .for_each(|it| report.fail(it)),
     }
-    boards_of(catalog).for_each(|board| check_paths(catalog, &board, report));
+    let paths = PathProblems::of(catalog);
+    paths.broken.into_iter().for_each(|it| report.fail(it));
+    paths.key_changes.into_iter().for_each(|it| report.warn(it));
     Ok(())
 }
 
@@ -83,60 +83,4 @@ fn check_keys(tree: &Tree, report: &mut Report) -> Result<()> {
         check(&item, &PRUNED_KEYS);
     }
     Ok(())
-}
-
-/// Checks that the board can get from each of its releases, even a pruned one, to `stable` and to
-/// its newest release. The paths to the releases in between are parts of those. For each target
-/// this reports the newest release that has no path.
-fn check_paths(catalog: &Catalog, board: &BoardNames, report: &mut Report) {
-    let releases = releases_for(catalog, board);
-    let mut targets = releases.clone();
-    targets.retain(|it| !catalog.blocked.contains(&it.version));
-    let newest = targets.first().map(|it| &it.version);
-    targets
-        .retain(|it| Some(&it.version) == newest || catalog.stable == Ok(Some(it.version.clone())));
-    let pruned = catalog
-        .pruned
-        .iter()
-        .filter(|it| board.accepts(it.compatible.as_deref()));
-    let starts = releases
-        .iter()
-        .map(|it| &it.version)
-        .chain(pruned.map(|it| &it.version));
-    for target in targets {
-        let mut paths = starts
-            .clone()
-            .map(|from| check_path(catalog, board, from, target));
-        if let Some(Err(error)) = paths.find(Result::is_err) {
-            report.fail(format!(
-                "{}: {error:#}",
-                describe(&target.version, &board.configured)
-            ));
-        }
-    }
-}
-
-fn check_path(
-    catalog: &Catalog,
-    board: &BoardNames,
-    from: &Version,
-    to: &CatalogEntry,
-) -> Result<()> {
-    let running = RunningImage {
-        version: from.clone(),
-        digest: None,
-        kubernetes: None,
-        kubelet: None,
-        board: board.clone(),
-        has_kubernetes: true,
-    };
-    let kubernetes = catalog
-        .kubernetes_of(&running)
-        .filter(|it| Kubernetes::is_plausible(*it));
-    match catalog.path_to(&running, &to.version, false)? {
-        UpgradePath::Images(path) if kubernetes.is_some() && catalog.counts_minors_of(to) => {
-            check_steps(kubernetes, &path)
-        }
-        _ => Ok(()),
-    }
 }

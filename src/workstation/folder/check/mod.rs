@@ -37,10 +37,15 @@ pub fn run(
         trusted.extend(keys.with_context(|| path.display().to_string())?);
     }
     let (catalog, text) = folder.read()?;
-    let (tree, report) = (Tree::parse(&text)?, &mut Report::default());
-    listing::check(&catalog, &tree, report)?;
+    let report = &mut Report::default();
+    listing::check(&catalog, &Tree::parse(&text)?, report)?;
+    let faults_in_catalog = report.faults;
     let headers = files::check(folder, &catalog, settings, observer, report)?;
-    signatures::check(&catalog, &tree, &headers, &trusted, report);
+    let cure = match report.faults > faults_in_catalog {
+        true => "; to make a damaged file again, delete it and publish its image again",
+        false => "",
+    };
+    signatures::check(&catalog, &headers, &trusted, report);
     warn_of_unlisted_files(folder, &catalog, report)?;
 
     print(report.lines.as_bytes())?;
@@ -48,7 +53,7 @@ pub fn run(
         |count: usize, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     ensure!(
         report.faults == 0,
-        "{} has {}",
+        "{} has {}{cure}",
         folder.path.display(),
         plural(report.faults, "fault")
     );

@@ -5,26 +5,20 @@
 
 use super::report::Report;
 use crate::release::{Catalog, CatalogEntry, ImageMetadata, PublicKey, Signature};
-use crate::text::Tree;
 use crate::workstation::folder::boards::describe;
 
 /// `headers` has an item for each of the catalog's images. If there are `trusted` keys, each image
 /// needs a signature by one of them.
 pub fn check(
     catalog: &Catalog,
-    tree: &Tree,
     headers: &[Option<ImageMetadata>],
     trusted: &[PublicKey],
     report: &mut Report,
 ) {
-    let entries = tree.get("images").items().unwrap_or_default();
-    let in_entries = entries
-        .iter()
-        .flat_map(|it| it.get("signers").items())
-        .flatten();
-    let in_headers = headers.iter().flatten().flat_map(|it| it.signers.clone());
+    let in_entries = catalog.images.iter().flat_map(|it| &it.signers);
+    let in_headers = headers.iter().flatten().flat_map(|it| &it.signers);
     let mut known = trusted.to_vec();
-    for key in in_headers.chain(in_entries.flat_map(|it| it.required())) {
+    for &key in in_headers.chain(in_entries) {
         if !known.contains(&key) {
             known.push(key);
         }

@@ -7,7 +7,7 @@ use clap::Args;
 
 use crate::fault::{Because, Reason, fail};
 use crate::image::delta::choose::MOST_TRIED;
-use crate::release::Kubernetes;
+use crate::release::{Catalog, Kubernetes};
 use crate::source::{Location, Reference};
 use crate::workstation::pack::ImageArguments;
 use crate::workstation::pack::entry::beside;
@@ -35,7 +35,7 @@ pub struct PublishArguments {
     pub kubernetes: Option<Kubernetes>,
     /// List its files under this URL, and not relative ones
     #[arg(long)]
-    url: Option<String>,
+    pub url: Option<String>,
 }
 
 impl PublishArguments {
@@ -72,7 +72,10 @@ impl PublishArguments {
             Some(url) if Reference::is_meant(url) => beside(url, name),
             Some(url) => {
                 let (path, query) = url.split_at(url.find('?').unwrap_or(url.len()));
-                beside(&format!("{}/x{query}", path.trim_end_matches('/')), name)
+                let folder = path
+                    .trim_end_matches(Catalog::FILE_NAME)
+                    .trim_end_matches('/');
+                beside(&format!("{folder}/{}{query}", Catalog::FILE_NAME), name)
             }
         }
     }

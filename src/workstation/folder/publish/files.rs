@@ -1,6 +1,6 @@
 //! Makes the files of a release, which are the packed image and its deltas.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use log::{info, warn};
@@ -11,86 +11,112 @@ use crate::fault::Reason;
 use crate::image::{Format, Observer};
 use crate::release::{Catalog, CatalogEntry, ImageMetadata, Tag};
 use crate::workstation::folder::boards::earlier_releases;
-use crate::workstation::folder::store::Folder;
-use crate::workstation::pack::entry::delta_entry;
-use crate::workstation::pack::{DeltaBase, name_of, open_file};
+use crate::workstation::folder::store::{Drafts, Folder, file_name_in};
+use crate::workstation::pack::entry::{delta_entry, entry, signers_key};
+use crate::workstation::pack::{DeltaBase, delta_path, name_of, open_file};
 
-/// The packed image and the deltas of a release, which have yet to get their names.
-pub struct Files {
-    /// The URL of the packed image.
-    pub url: String,
-    /// The items of the entry's `deltas`, in YAML.
-    pub delta_items: String,
-    /// Each temporary file, and the path that it is going to have.
-    pub drafts: Vec<(NamedTempFile, PathBuf)>,
+/// What making the files of a release needs.
+pub struct Files<'a> {
+    pub folder: &'a Folder,
+    pub catalog: &'a Catalog,
+    pub arguments: &'a PublishArguments,
 }
 
-impl Files {
-    /// Makes the deltas from the board's last releases to the `packed` image. Boards can do without
-    /// a delta, so an earlier image that is gone or damaged only gets a warning.
+impl Files<'_> {
+    /// Makes the deltas from the board's last releases to a new `packed` image. Returns the image's
+    /// catalog entry in YAML, and all its files.
     pub fn make(
-        folder: &Folder,
-        catalog: &Catalog,
-        (packed, metadata): (NamedTempFile, &ImageMetadata),
-        arguments: &PublishArguments,
+        &self,
+        packed: NamedTempFile,
+        metadata: &ImageMetadata,
         observer: Observer,
-    ) -> Result<Self> {
+    ) -> Result<(String, Drafts)> {
         let (draft, path) = (
             packed.path().to_owned(),
-            choose_path(folder, catalog, metadata),
+            choose_path(self.folder, self.catalog, metadata),
         );
-        let mut files = Self {
-            url: arguments.url_of(&name_of(&path)),
-            delta_items: String::new(),
-            drafts: vec![(packed, path.clone())],
-        };
-        let earlier = earlier_releases(catalog, metadata).into_iter();
-        for release in earlier.take(arguments.deltas.into()) {
-            let version = &release.version;
-            let base = open_base(folder, release);
-            let Ok(base) =
-                base.inspect_err(|error| warn!("making no delta from {version}: {error:#}"))
-            else {
-                continue;
-            };
-            let path = base.delta_path(&path);
-            if files.drafts.iter().any(|(_, other)| *other == path) {
-                continue;
-            }
-            info!("making the delta from {version}");
-            let item = delta_entry(&base.metadata, &arguments.url_of(&name_of(&path)));
-            match base.make_delta(&draft, arguments.input.level, observer) {
-                Ok(delta) if delta.is_useful => {
-                    files.delta_items += &item;
-                    files.drafts.push((delta.file, path));
+        let url_of = |path: &Path| self.arguments.url_of(&name_of(path));
+        let mut entry = entry(metadata, &url_of(&path)) + &signers_key(&metadata.signers);
+        let mut drafts = vec![(packed, path.clone())];
+        let earlier = earlier_releases(self.catalog, &metadata.version, &metadata.compatible);
+        for release in earlier.into_iter().take(self.arguments.deltas.into()) {
+            let path = delta_path(&path, &release.version);
+            if drafts.iter().all(|(_, other)| *other != path)
+                && let Some(delta) = self.make_delta(release, &draft, &draft, observer)?
+            {
+                if drafts.len() == 1 {
+                    entry += "deltas:\n";
                 }
-                Ok(_) => warn!("the delta from {version} saves too little, so it is left out"),
-                Err(error) if Reason::of(&error).marks_image_bad() => {
-                    warn!("making no delta from {version}: {error:#}")
-                }
-                Err(error) => return Err(error.context(format!("the delta from {version}"))),
+                entry += &delta_entry(&release.version, release.checksum, &url_of(&path));
+                drafts.push((delta, path));
             }
         }
-        Ok(files)
+        Ok((entry, drafts))
+    }
+
+    /// Makes the lost files of a `listed` release again, and leaves its other files alone. `packed`
+    /// is the image, if that is lost. The new files lie beside `scratch`.
+    pub fn restore(
+        &self,
+        listed: &CatalogEntry,
+        packed: Option<NamedTempFile>,
+        scratch: &Path,
+        observer: Observer,
+    ) -> Result<Drafts> {
+        let image = match &packed {
+            Some(packed) => Some(packed.path().to_owned()),
+            None => self.folder.file_at(&listed.url),
+        };
+        let mut drafts = Vec::from_iter(packed.zip(self.lost(&listed.url)));
+        let earlier = earlier_releases(self.catalog, &listed.version, &listed.compatible);
+        for delta in listed.deltas.iter().flatten() {
+            if let Some((path, image)) = self.lost(&delta.url).zip(image.as_ref())
+                && let Some(base) = earlier.iter().find(|it| it.version == delta.from)
+                && let Some(delta) = self.make_delta(base, image, scratch, observer)?
+            {
+                drafts.push((delta, path));
+            }
+        }
+        Ok(drafts)
+    }
+
+    /// Returns the path of the file at `url`, if that file belongs in the folder and is missing.
+    pub fn lost(&self, url: &str) -> Option<PathBuf> {
+        let name = file_name_in(url).filter(|it| url == it || url == self.arguments.url_of(it))?;
+        Some(self.folder.path.join(name)).filter(|it| it.symlink_metadata().is_err())
+    }
+
+    /// Makes the delta from `release` to the packed `image`, as a temporary file beside `scratch`.
+    /// Boards can do without a delta, so a release that is gone or damaged only gets a warning.
+    fn make_delta(
+        &self,
+        release: &CatalogEntry,
+        image: &Path,
+        scratch: &Path,
+        observer: Observer,
+    ) -> Result<Option<NamedTempFile>> {
+        let version = &release.version;
+        let give_up = |error: anyhow::Error| warn!("making no delta from {version}: {error:#}");
+        let Ok(base) = open_base(self.folder, release).map_err(give_up) else {
+            return Ok(None);
+        };
+        info!("making the delta from {version}");
+        match base.make_delta(image, scratch, self.arguments.input.level, observer) {
+            Ok(delta) if delta.is_useful => return Ok(Some(delta.file)),
+            Ok(_) => warn!("the delta from {version} saves too little, so it is left out"),
+            Err(error) if Reason::of(&error).marks_image_bad() => give_up(error),
+            Err(error) => return Err(error.context(format!("the delta from {version}"))),
+        }
+        Ok(None)
     }
 }
 
 /// Returns the path in the folder for the packed image with this `metadata`, such as
 /// `gateway-v1.34.3.img.zst`. The name needs no escaping in a URL, and suits FAT.
 ///
-/// An image that is listed already keeps its name. If another image has the name, the name also
-/// gets a tag of this image. A file that is this same image may be replaced, because an interrupted
-/// `publish` has left it.
+/// If another image has the name, the name also gets a tag of this image. A file that is this same
+/// image may be replaced, because an interrupted `publish` has left it.
 fn choose_path(folder: &Folder, catalog: &Catalog, metadata: &ImageMetadata) -> PathBuf {
-    let mut listed = catalog.entries_of(metadata.digest);
-    let own = listed
-        .find(|it| (&it.version, &it.compatible) == (&metadata.version, &metadata.compatible));
-    let own = own.and_then(|it| folder.file_at(&it.url));
-    if let Some(path) =
-        own.filter(|it| it.parent() == Some(&folder.path) && name_of(it).ends_with(".img.zst"))
-    {
-        return path;
-    }
     let plain = |c: char| if c.is_ascii_alphanumeric() { c } else { '-' };
     let board = metadata.compatible.as_deref().unwrap_or_default();
     let board = String::from_iter(board.chars().map(plain).take(64));

@@ -1,94 +1,126 @@
 //! Puts a release in the catalog, or adds to the entry that it has there.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use log::warn;
+use serde_json::json;
 
-use super::arguments::PublishArguments;
 use super::files::Files;
-use crate::release::{ImageMetadata, Signature};
+use crate::release::{CatalogEntry, ImageMetadata};
+use crate::text;
 use crate::workstation::folder::boards::{check_all_entries_are_read, describe};
-use crate::workstation::folder::promote::{move_stable, warn_of_boards_without_stable};
-use crate::workstation::folder::store::CatalogEdit;
+use crate::workstation::folder::paths::warn_of_problems;
+use crate::workstation::folder::promote::move_stable;
+use crate::workstation::folder::store::{CatalogEdit, Drafts, file_name_in};
 use crate::workstation::folder::yaml::Node;
-use crate::workstation::pack::entry::{entry, signature_keys};
+use crate::workstation::pack::entry::{signature_keys, signers_key};
 
-/// Lists the image with this `metadata`, and gives its new `files` their names. Returns a line for
-/// each thing that has changed.
-pub fn list(
-    mut edit: CatalogEdit,
-    mut metadata: ImageMetadata,
-    files: Option<Files>,
-    arguments: &PublishArguments,
-) -> Result<String> {
+/// Lists a new release with this `entry`, and gives its files their names. Returns a line for each
+/// thing that has changed.
+pub fn add(files: &Files, metadata: &ImageMetadata, entry: &str, drafts: Drafts) -> Result<String> {
+    let mut edit = files.folder.edit()?;
+    let mut node = Node::parse(entry)?;
+    let name = describe(&metadata.version, &metadata.compatible);
+    let said = set_options(files, &mut node, None, &name)? + &format!("published {name}\n");
+    edit.document.root.list("images")?.push(node);
+    finish(files, edit, drafts, &said)
+}
+
+/// Adds to the entry of a release that is listed already, and puts its restored files in place.
+/// Returns a line for each thing that has changed.
+pub fn update(files: &Files, metadata: &ImageMetadata, drafts: Drafts) -> Result<String> {
+    let mut edit = files.folder.edit()?;
+    // The places of the entries are those in the document only if no entry was skipped.
     check_all_entries_are_read(&edit.catalog)?;
-    let (version, board) = (metadata.version.clone(), &metadata.compatible);
-    let (name, listed) = (describe(&version, board), &edit.catalog.images);
-    let place = listed
-        .iter()
-        .position(|it| (&it.version, &it.compatible) == (&version, board));
-    let old = place.map(|place| &listed[place]);
-    let entries = edit.document.root.list("images")?;
-    if place.is_none() {
-        entries.push(Node::parse("{}")?);
-    }
-    let (node, mut changes) = (&mut entries[place.unwrap_or(listed.len())], Vec::new());
+    let name = describe(&metadata.version, &metadata.compatible);
+    let mut listed = edit.catalog.images.iter().enumerate();
+    let (place, old) = listed
+        .find(|(_, it)| (&it.version, &it.compatible) == (&metadata.version, &metadata.compatible))
+        .with_context(|| format!("{name} has just been removed from the catalog"))?;
+    let node = &mut edit.document.root.list("images")?[place];
 
-    // The signatures that the entry has already stay first.
-    let kept = old
-        .iter()
-        .flat_map(|it| &it.signatures)
-        .flat_map(|it| it.parse());
-    let kept: Vec<Signature> = kept.collect();
-    metadata.signatures.retain(|it| !kept.contains(it));
-    let has_new_signature = !metadata.signatures.is_empty();
-    metadata.signatures.splice(..0, kept);
-    if let Some(files) = &files {
-        node.set(&entry(&metadata, &files.url))?;
-        if !files.delta_items.is_empty() || old.is_some_and(|it| !it.deltas.is_empty()) {
-            node.set(&format!("deltas:\n{}", files.delta_items))?;
-        }
-        changes.extend(
-            files
-                .drafts
-                .iter()
-                .map(|(_, path)| format!("wrote {}", path.display())),
-        );
-    }
-    if old.is_some() && has_new_signature {
+    let mut said = set_options(files, node, Some(old), &name)?;
+    let mut signatures = metadata.signatures.iter();
+    if signatures.any(|it| {
+        !old.signatures
+            .iter()
+            .any(|old| old.parse().ok() == Some(*it))
+    }) {
         // Boards may be downloading the image, so its header stays as it is.
-        node.set(&signature_keys(&metadata.signatures))?;
-        for key in &metadata.signers {
-            node.list("signers")?.push(Node::parse(&key.to_string())?);
-        }
-        changes.push(format!("added a signature to {name}"));
+        node.set(&format!("size: {}", metadata.size))?;
+        node.set(&(signature_keys(&metadata.signatures) + &signers_key(&metadata.signers)))?;
+        said += &format!("added a signature to {name}\n");
     }
-    if let Some(kubernetes) = arguments.kubernetes
+    said += &set_url(files, node, &old.url)?;
+    for (place, delta) in old.deltas.iter().enumerate().rev() {
+        let Ok(delta) = delta else { continue };
+        let is_restored = |path| drafts.iter().any(|(_, draft)| *draft == path);
+        if files.lost(&delta.url).is_none_or(is_restored) {
+            said += &set_url(files, &mut node.list("deltas")?[place], &delta.url)?;
+        } else {
+            node.list("deltas")?.remove(place);
+            said += &format!("the lost delta from {} is no longer listed\n", delta.from);
+        }
+    }
+    finish(
+        files,
+        edit,
+        drafts,
+        &format!("{said}{name} was published already\n"),
+    )
+}
+
+/// Sets the keys of `--kubernetes` and `--required` in the `entry`, unless the `old` one has them.
+fn set_options(
+    files: &Files,
+    entry: &mut Node,
+    old: Option<&CatalogEntry>,
+    name: &str,
+) -> Result<String> {
+    let mut said = String::new();
+    if let Some(kubernetes) = files.arguments.kubernetes
         && old.is_none_or(|it| it.declared_kubernetes != Some(kubernetes))
     {
-        node.set(&format!("kubernetes: {kubernetes}"))?;
-        changes.push(format!("{name} holds Kubernetes {kubernetes}"));
+        entry.set(&format!("kubernetes: {kubernetes}"))?;
+        said += &format!("{name} holds Kubernetes {kubernetes}\n");
     }
-    if arguments.required && old.is_none_or(|it| !it.is_required) {
-        node.set("required: true")?;
-        changes.push(format!("{name} is now required"));
+    if files.arguments.required && old.is_none_or(|it| !it.is_required) {
+        entry.set("required: true")?;
+        said += &format!("{name} is now required\n");
     }
-    changes.push(match old {
-        None => format!("published {name}"),
-        Some(_) => format!("{name} was published already"),
-    });
+    Ok(said)
+}
 
-    let mut said = changes.join("\n") + "\n";
+/// Moves a file of the folder from the `old` URL to the address of `--url`, if that is given.
+fn set_url(files: &Files, item: &mut Node, old: &str) -> Result<String> {
+    let Some(name) = file_name_in(old).filter(|_| files.arguments.url.is_some()) else {
+        return Ok(String::new());
+    };
+    let is_ours = old == name || files.folder.file_at(old) == Some(files.folder.path.join(&name));
+    let url = files.arguments.url_of(&name);
+    if !is_ours || url == old {
+        return Ok(String::new());
+    }
+    item.set(&format!("url: {}", text::json(&json!(url))))?;
+    Ok(format!("{name} is now listed under --url\n"))
+}
+
+/// Applies `--stable`, and commits the change. Returns all its lines, of which `said` is a part.
+fn finish(files: &Files, mut edit: CatalogEdit, drafts: Drafts, said: &str) -> Result<String> {
+    let written = drafts
+        .iter()
+        .map(|(_, path)| format!("wrote {}\n", path.display()));
+    let mut said = String::from_iter(written) + said;
+    let version = &files.arguments.input.version;
     match edit.catalog.stable.clone().ok().flatten() {
-        _ if !arguments.stable => {}
-        // An old job that is run again must not take the boards' stable release back.
-        Some(stable) if place.is_some() && stable > version => {
+        _ if !files.arguments.stable => {}
+        // Neither a fix for an old branch nor an old job that runs again may take `stable` back.
+        Some(stable) if stable > *version && !edit.catalog.blocked.contains(&stable) => {
             warn!(
                 "stable stays at the later {stable}; `slotup catalog DIR stable` can move it back"
             )
         }
-        _ => said += &move_stable(&mut edit, &version)?,
+        _ => said += &move_stable(&mut edit, version)?,
     }
-    let drafts = files.map(|it| it.drafts).unwrap_or_default();
-    warn_of_boards_without_stable(&edit.commit(drafts)?);
+    warn_of_problems(&edit.commit(drafts)?);
     Ok(said)
 }

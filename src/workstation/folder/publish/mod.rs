@@ -5,19 +5,21 @@ mod files;
 mod listing;
 
 use anyhow::Result;
-use log::{info, warn};
+use log::info;
 
 pub use self::arguments::PublishArguments;
 use self::files::Files;
 use super::boards::{check_all_entries_are_read, describe, earlier_releases};
+use super::paths::check_names_kubernetes;
 use super::promote::check_is_not_blocked;
 use super::store::Folder;
 use crate::config::DownloadSettings;
 use crate::fault::fail;
-use crate::image::Observer;
-use crate::release::{Catalog, ImageMetadata};
+use crate::host::visible_files;
+use crate::image::{Format, Observer};
+use crate::release::{Catalog, CatalogEntry, ImageMetadata, Version};
 use crate::workstation::hangup::catch_hangup;
-use crate::workstation::pack::Input;
+use crate::workstation::pack::{Input, name_of, open_file};
 
 /// Publishes the image, and returns a line for each thing that has changed.
 pub fn run(
@@ -35,34 +37,87 @@ pub fn run(
 
     let (version, board) = (&arguments.input.version, input.compatible());
     let (name, scratch) = (describe(version, &board), lock.drafts.path().join("image"));
-    let listed = catalog
-        .images
-        .iter()
-        .find(|it| (&it.version, &it.compatible) == (version, &board));
-    if listed.is_none() || arguments.stable {
+    check_catalog_is_not_lost(&folder, version)?;
+    let mut images = catalog.images.iter();
+    let listed = images.find(|it| (&it.version, &it.compatible) == (version, &board));
+    let mut pruned = catalog.pruned.iter();
+    let is_pruned = pruned.any(|it| (&it.version, &it.compatible) == (version, &board));
+    let is_new = listed.is_none() && !is_pruned;
+    if is_new || arguments.stable {
         check_is_not_blocked(&catalog, version)?;
     }
-    let is_there = |url| folder.file_at(url).is_none_or(|path| path.exists());
-    let (metadata, files) = match listed.filter(|it| it.urls().all(is_there)) {
-        Some(listed) => {
-            info!("{name} is in the catalog already; comparing the images");
-            let (digest, size) = input.measure(&scratch, observer)?;
-            let mut metadata = ImageMetadata::unsigned(listed.version.clone(), board, size, digest);
-            check_is_only_image(&catalog, &metadata)?;
-            input.sign(&mut metadata)?;
-            (metadata, None)
-        }
-        // The release is new, or one of its files has been lost and is made again.
-        None => {
-            info!("packing {name}");
-            let (packed, metadata) = input.pack(&scratch, observer)?;
-            check_is_only_image(&catalog, &metadata)?;
-            warn_of_other_keys(&catalog, &metadata);
-            let files = Files::make(&folder, &catalog, (packed, &metadata), arguments, observer)?;
-            (metadata, Some(files))
-        }
+    if is_new && let Some(previous) = earlier_releases(&catalog, version, &board).first() {
+        check_names_kubernetes(&catalog, previous, version, arguments.kubernetes)?;
+    }
+
+    let files = Files {
+        folder: &folder,
+        catalog: &catalog,
+        arguments,
     };
-    listing::list(folder.edit()?, metadata, files, arguments)
+    input.published = listed.map(metadata_of);
+    let (packed, metadata) = if is_new || listed.is_some_and(|it| files.lost(&it.url).is_some()) {
+        info!("packing {name}");
+        let (packed, metadata) = input.pack(&scratch, observer)?;
+        (Some(packed), metadata)
+    } else {
+        info!("{name} has been published before; comparing the images");
+        let (digest, size) = input.measure(&scratch, observer)?;
+        let mut metadata = ImageMetadata::unsigned(version.clone(), board, size, digest);
+        input.sign(&mut metadata)?;
+        (None, metadata)
+    };
+    check_is_only_image(&catalog, &metadata)?;
+    match (listed, packed) {
+        (None, Some(packed)) => {
+            let (entry, drafts) = files.make(packed, &metadata, observer)?;
+            listing::add(&files, &metadata, &entry, drafts)
+        }
+        (Some(listed), packed) => {
+            let drafts = files.restore(listed, packed, &scratch, observer)?;
+            listing::update(&files, &metadata, drafts)
+        }
+        (None, None) => Ok(format!(
+            "{name} was published already, and has been pruned; to bring it back, first remove it \
+             from `pruned` in the catalog\n"
+        )),
+    }
+}
+
+/// Returns what a catalog's `entry` says of its image, with the signatures that can be read.
+fn metadata_of(entry: &CatalogEntry) -> ImageMetadata {
+    let (version, board) = (entry.version.clone(), entry.compatible.clone());
+    let size = entry.size.unwrap_or(0);
+    let mut metadata = ImageMetadata::unsigned(version, board, size, entry.checksum);
+    metadata.signatures = entry.signatures.iter().flat_map(|it| it.parse()).collect();
+    let signatures = metadata.signatures.iter();
+    let signers = signatures.filter_map(|it| metadata.signer_of(it, &entry.signers));
+    metadata.signers = signers.collect();
+    metadata
+}
+
+/// Fails if the folder has images of other versions and no catalog. A new catalog would lack those
+/// releases, and boards would then skip the ones that are required.
+fn check_catalog_is_not_lost(folder: &Folder, version: &Version) -> Result<()> {
+    if folder.catalog_path().exists() {
+        return Ok(());
+    }
+    for path in visible_files(&folder.path)? {
+        let image = name_of(&path).ends_with(".img.zst");
+        let image = image
+            .then(|| open_file(&path, Format::Detected).ok())
+            .flatten();
+        if image.is_some_and(|it| it.metadata().is_some_and(|it| it.version != *version)) {
+            fail!(
+                Error,
+                "{} is there, but {} is missing; restore that catalog, or write `images: []` in \
+                 it to start a new one",
+                path.display(),
+                folder.catalog_path().display()
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Fails if any board that would get the `new` image has, or once had, another image of the same
@@ -92,30 +147,4 @@ fn check_is_only_image(catalog: &Catalog, new: &ImageMetadata) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Warns if a board that trusts only the keys of the previous release would refuse the `new` one.
-fn warn_of_other_keys(catalog: &Catalog, new: &ImageMetadata) {
-    let Some(&previous) = earlier_releases(catalog, new).first() else {
-        return;
-    };
-    let (version, size) = (previous.version.clone(), previous.size.unwrap_or(0));
-    let old = ImageMetadata::unsigned(
-        version,
-        previous.compatible.clone(),
-        size,
-        previous.checksum,
-    );
-    let mut signatures = previous.signatures.iter().flat_map(|it| it.parse());
-    let knows_all_keys = new.signers.len() == new.signatures.len();
-    if !previous.signatures.is_empty()
-        && knows_all_keys
-        && !signatures.any(|it| old.signer_of(&it, &new.signers).is_some())
-    {
-        warn!(
-            "no key that signed {} has signed {}, so boards that have only those keys will refuse \
-             it; to add a signature, publish the same image again with --key",
-            old.version, new.version
-        );
-    }
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::rig::{Board, Image, Server, upgrade};
+use crate::rig::{Board, Image, upgrade};
 
 #[test]
 fn an_error_in_the_configuration_names_the_file() {

@@ -87,7 +87,11 @@ fn a_file_that_is_cut_short_or_is_no_image_is_refused() {
             board.slotup(&["inspect", &cut]).exits(1, &cut);
         }
     }
+    let catalog = releases.file("catalog.yaml");
+    board.slotup(&["inspect", &catalog]).exits(1, "text");
     board
-        .slotup(&["inspect", &releases.file("catalog.yaml")])
-        .exits(1, "text");
+        .slotup(&["inspect", &catalog, "--raw"])
+        .exits(0, "plain image");
+    let refused = board.slotup(&["inspect", &trusted_key(board, "vendor")]);
+    assert!(!refused.exits(1, "a private key").log().contains("BEGIN"));
 }

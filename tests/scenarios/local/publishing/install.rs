@@ -41,6 +41,38 @@ fn install_goes_back_or_installs_again_only_for_a_version_that_is_named() {
 }
 
 #[test]
+fn install_guesses_neither_the_running_version_nor_a_misspelt_stable() {
+    let (releases, board) = (Releases::new(), Board::new());
+    releases.publish("v1.32.1", &["--stable", "--required"]);
+    releases.publish("v1.32.2", &[]);
+    let install = |more: &[&str]| board.slotup(&[&["install", &releases.path], more].concat());
+    releases.edit("stable:", "Stable:");
+    board.untouched_by(|| install(&[]).exits(1, "write `stable`"));
+    releases.edit("Stable:", "stable:");
+    board.write("etc/os-release", "");
+    board.untouched_by(|| install(&[]).exits(1, "--version"));
+    install(&["--version", "v1.32.1"]).exits(0, "armed v1.32.1");
+}
+
+#[test]
+fn a_board_follows_a_folder_that_appears_after_its_start() {
+    let (releases, board) = (Releases::new(), Board::new());
+    board.configure(json!({"from": releases.path}));
+    let run = board.spawn(&["run", "--watch"]).until("cannot read");
+    let image = releases.publish("v1.32.1", &["--stable"]);
+    eventually("it reboots", || board.reboots() == 1);
+    run.terminate().ok();
+    assert!(board.holds("b", &image));
+}
+
+#[test]
+fn following_a_folder_on_a_server_needs_the_name_of_its_catalog() {
+    let server = Server::new(|_, reply| reply.whole(403, b""));
+    let run = Board::new().slotup(&["run", "--from", &server.url("/os/")]);
+    run.exits(1, "add catalog.yaml");
+}
+
+#[test]
 fn only_a_board_with_kubernetes_steps_through_the_minors() {
     let releases = Releases::new();
     releases.publish("v1.33.0", &[]);

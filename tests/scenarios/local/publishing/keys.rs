@@ -77,6 +77,33 @@ fn a_board_that_missed_the_release_with_the_new_key_goes_through_it() {
 }
 
 #[test]
+fn a_key_change_without_a_required_release_is_named_and_survives_a_prune() {
+    let (releases, board) = (Releases::new(), Board::new());
+    let (old, new) = (
+        trusted_key(&board, "old"),
+        new_key(&board, "new", "ed25519"),
+    );
+    releases.publish("v1.32.0", &["--key", &old]);
+    releases.publish("v1.32.1", &["--key", &old, "--key", &new]);
+    let published = releases.spawn(&Releases::image("v1.32.2"), &["--key", &new]);
+    let cure = "v1.32.1 has both signatures";
+    assert!(published.finish().ok().log().contains(cure));
+    releases
+        .catalog(&["prune", "--keep", "1"])
+        .exits(0, "kept 2 of 3");
+    releases.catalog(&["check"]).exits(0, cure);
+
+    releases.edit(
+        "- version: v1.32.1",
+        "- required: true\n    version: v1.32.1",
+    );
+    assert!(!releases.catalog(&["check"]).ok().text().contains("warn"));
+    board
+        .slotup(&["install", &releases.path])
+        .exits(0, "armed v1.32.1");
+}
+
+#[test]
 fn min_version_keeps_out_older_images_whoever_signed_them_but_not_a_rollback() {
     let (releases, board) = (Releases::new(), Board::new());
     let key = trusted_key(&board, "vendor");

@@ -71,7 +71,10 @@ fn the_same_image_again_changes_nothing_and_another_under_its_version_is_refused
 fn publishing_again_can_add_to_an_entry_and_restores_a_lost_file() {
     let releases = Releases::new();
     releases.publish("2026.10", &["--kubernetes", "1.34.0"]);
-    releases.publish("2026.11", &[]);
+    let forgotten =
+        releases.untouched_by(|| releases.spawn(&Releases::image("2026.11"), &[]).finish());
+    forgotten.exits(1, "--kubernetes");
+    releases.publish("2026.11", &["--kubernetes", "1.34.2"]);
     releases.publish(
         "2026.11",
         &["--required", "--stable", "--kubernetes", "1.34.3"],
@@ -89,6 +92,95 @@ fn publishing_again_can_add_to_an_entry_and_restores_a_lost_file() {
         );
     }
     releases.catalog(&["check"]).ok();
+    releases.edit("kubernetes: v1.34.3", "");
+    let report = releases.catalog(&["check"]).exits(1, "fault").text();
+    assert!(report.contains("--kubernetes"), "{report}");
+}
+
+#[test]
+fn restoring_a_file_keeps_the_other_files_and_the_signatures() {
+    for address in [
+        &[][..],
+        &["--url", "https://images.invalid/os/catalog.yaml"],
+    ] {
+        let releases = Releases::new();
+        let key = new_key(&releases.files, "vendor", "ed25519");
+        for version in ["v1.0.0", "v1.0.1", "v1.0.2"] {
+            releases.publish(version, &[address, &["--key", &key]].concat());
+        }
+        let catalog = releases.text();
+        for name in ["v1.0.2.img.zst", "v1.0.2.img.zst.from-v1.0.0.delta"] {
+            let bytes = fs::read(releases.file(name)).unwrap();
+            fs::remove_file(releases.file(name)).unwrap();
+            let others = releases.listing();
+            releases.publish("v1.0.2", &[address, &["--deltas", "0"]].concat());
+            assert!(fs::read(releases.file(name)).unwrap() == bytes, "{name}");
+            let mut after = releases.listing();
+            after.remove(name);
+            assert_eq!((after, releases.text()), (others, catalog.clone()));
+        }
+    }
+}
+
+#[test]
+fn a_lost_delta_whose_base_has_been_pruned_leaves_the_entry() {
+    let releases = Releases::new();
+    for version in ["v1.0.0", "v1.0.1", "v1.0.2"] {
+        releases.publish(version, &[]);
+    }
+    releases.catalog(&["prune", "--keep", "1"]).ok();
+    fs::remove_file(releases.file("v1.0.2.img.zst.from-v1.0.0.delta")).unwrap();
+    releases
+        .catalog(&["check"])
+        .exits(1, "publish its image again");
+    releases.publish("v1.0.2", &[]);
+    assert_eq!(bases(&releases.parsed()["images"][0]), ["v1.0.1"]);
+    releases.catalog(&["check"]).ok();
+}
+
+#[test]
+fn publishing_again_with_an_address_lists_the_files_under_it() {
+    let releases = Releases::new();
+    releases.publish("v1.0.0", &[]);
+    releases.publish("v1.0.1", &[]);
+    for (address, folder) in [
+        ("https://a.invalid/os/", "https://a.invalid/os/"),
+        ("oci://b.invalid/os:all", "oci://b.invalid/os:all#"),
+    ] {
+        releases.publish("v1.0.1", &["--url", address]);
+        let entry = &releases.parsed()["images"][1];
+        assert_eq!(entry["url"], format!("{folder}v1.0.1.img.zst"));
+        let delta = format!("{folder}v1.0.1.img.zst.from-v1.0.0.delta");
+        assert_eq!(entry["deltas"][0]["url"], delta);
+        releases.untouched_by(|| releases.publish("v1.0.1", &[]));
+    }
+}
+
+#[test]
+fn publish_takes_stable_back_only_from_a_blocked_release() {
+    let releases = Releases::new();
+    releases.publish("v1.1.0", &["--stable"]);
+    releases.publish("v1.0.1", &["--stable"]);
+    assert_eq!(releases.parsed()["stable"], "v1.1.0");
+    releases.catalog(&["block", "v1.1.0"]).ok();
+    releases.publish("v1.0.2", &["--stable"]);
+    assert_eq!(releases.parsed()["stable"], "v1.0.2");
+}
+
+#[test]
+fn a_folder_that_has_lost_its_catalog_gets_no_new_one() {
+    let releases = Releases::new();
+    releases.publish("v1.0.0", &[]);
+    fs::remove_file(releases.file("catalog.yaml")).unwrap();
+    let next = Releases::image("v1.0.1");
+    releases.untouched_by(|| {
+        releases
+            .spawn(&next, &[])
+            .finish()
+            .exits(1, "restore that catalog")
+    });
+    releases.files.write("releases/catalog.yaml", "images: []");
+    releases.spawn(&next, &[]).finish().ok();
 }
 
 #[test]

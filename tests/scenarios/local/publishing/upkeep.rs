@@ -37,6 +37,23 @@ fn stable_and_block_take_only_versions_that_the_catalog_has() {
 }
 
 #[test]
+fn a_change_that_cuts_an_upgrade_path_is_warned_of() {
+    let releases = Releases::new();
+    releases.publish("v1.32.0", &[]);
+    releases.publish("v1.33.0", &[]);
+    releases.publish("v1.34.0", &["--required"]);
+    let log = |version| releases.catalog(&["block", version]).ok().log().to_owned();
+    assert!(log("v1.33.0").contains("goes through Kubernetes 1.33"));
+    assert!(log("v1.34.0").contains("--required"));
+    releases.publish("v1.33.1", &[]);
+    let published = releases
+        .spawn(&Releases::image("v1.34.1"), &[])
+        .finish()
+        .ok();
+    assert!(published.log().contains("required and blocked"));
+}
+
+#[test]
 fn a_new_catalog_keeps_its_permissions_and_never_looks_like_the_old_one_to_a_mirror() {
     let releases = Releases::new();
     releases.publish("v1.0.0", &[]);
@@ -80,6 +97,8 @@ fn after_a_prune_an_old_board_still_has_its_path_and_its_delta() {
             .exits(0, "kept 3 of 3");
         let again = releases.spawn(&Image::new("v5.0.0"), &[]).finish();
         again.exits(1, "another image");
+        let same = releases.spawn(&Releases::image("5.0.0"), &[]).finish();
+        same.exits(0, "has been pruned");
     });
 
     // Only the catalog knows which Kubernetes this factory image holds.

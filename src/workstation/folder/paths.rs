@@ -1,0 +1,158 @@
+//! Follows every upgrade path of a catalog, to find those on which a board would get stuck. This
+//! file does no I/O.
+
+use anyhow::{Result, ensure};
+use log::warn;
+
+use super::boards::{boards_lacking, boards_of, describe, releases_for};
+use crate::kubeadm::versions::check_steps;
+use crate::release::{
+    BoardNames, Catalog, CatalogEntry, Kubernetes, PublicKey, RunningImage, UpgradePath, Version,
+};
+
+/// What is wrong with the upgrade paths. Each list has at most one message for each board and
+/// target, which is about the newest release that is affected.
+#[derive(Default)]
+pub struct PathProblems {
+    /// The paths that no board can follow.
+    pub broken: Vec<String>,
+    /// The paths on which the signing key changes. A board can follow such a path only if it has
+    /// the new key already, and the catalog does not show whether it has.
+    pub key_changes: Vec<String>,
+}
+
+/// A release that a board may be running, and the keys that have signed it.
+type Start<'a> = (&'a Version, &'a [PublicKey]);
+
+impl PathProblems {
+    /// Follows the paths from each release, even a pruned one, to `stable` and to each board's
+    /// newest release. The paths to the releases in between are parts of those.
+    pub fn of(catalog: &Catalog) -> Self {
+        let mut problems = Self::default();
+        for board in boards_of(catalog) {
+            let releases = releases_for(catalog, &board);
+            let pruned = catalog.pruned.iter();
+            let pruned = pruned.filter(|it| board.accepts(it.compatible.as_deref()));
+            let mut starts = Vec::from_iter(pruned.map(|it| (&it.version, &it.signers[..])));
+            starts.extend(releases.iter().map(|it| (&it.version, &it.signers[..])));
+            starts.sort_by(|a, b| b.0.cmp(a.0));
+
+            let unblocked = releases.iter().copied();
+            let unblocked =
+                Vec::from_iter(unblocked.filter(|it| !catalog.blocked.contains(&it.version)));
+            for (place, target) in unblocked.iter().enumerate() {
+                if place > 0 && !catalog.is_stable(&target.version) {
+                    continue;
+                }
+                let (mut broken, mut key_change) = (None, None);
+                for &start in &starts {
+                    match path(catalog, &board, start.0, target) {
+                        Ok(path) => {
+                            key_change = key_change.or(find_key_change(start, &path, &unblocked))
+                        }
+                        Err(error) => broken = broken.or(Some(format!("{error:#}"))),
+                    }
+                }
+                let name = describe(&target.version, &board.configured);
+                let named = |problem| format!("{name}: {problem}");
+                problems.broken.extend(broken.map(named));
+                problems.key_changes.extend(key_change.map(named));
+            }
+        }
+        problems
+    }
+}
+
+/// Logs what would stop a board, after a command has changed the catalog.
+pub fn warn_of_problems(catalog: &Catalog) {
+    let stable = catalog.stable.iter().flatten();
+    let lacking = stable.flat_map(|stable| boards_lacking(catalog, stable));
+    let paths = PathProblems::of(catalog);
+    for problem in lacking.chain(paths.broken).chain(paths.key_changes) {
+        warn!("{problem}");
+    }
+}
+
+/// Fails if the `earlier` release says which Kubernetes it holds, and the later `version` does not.
+/// A board could then skip a Kubernetes minor.
+pub fn check_names_kubernetes(
+    catalog: &Catalog,
+    earlier: &CatalogEntry,
+    version: &Version,
+    declared: Option<Kubernetes>,
+) -> Result<()> {
+    let is_needed = earlier.declared_kubernetes.is_some() && catalog.counts_minors_of(earlier);
+    let is_given = declared.is_some() || version.kubernetes().is_some_and(Kubernetes::is_plausible);
+    ensure!(
+        is_given || !is_needed,
+        "{version} does not say which Kubernetes it holds, although {} does; publish it with \
+         --kubernetes X.Y.Z",
+        earlier.version
+    );
+    Ok(())
+}
+
+/// Returns the images that a board with Kubernetes installs on its way `from` one release `to`
+/// another.
+fn path(
+    catalog: &Catalog,
+    board: &BoardNames,
+    from: &Version,
+    to: &CatalogEntry,
+) -> Result<Vec<CatalogEntry>> {
+    let running = RunningImage {
+        version: from.clone(),
+        digest: None,
+        kubernetes: None,
+        kubelet: None,
+        board: board.clone(),
+        has_kubernetes: true,
+    };
+    let UpgradePath::Images(path) = catalog.path_to(&running, &to.version, false)? else {
+        return Ok(Vec::new());
+    };
+    if let Ok(earlier) = catalog.image(from, board) {
+        check_names_kubernetes(catalog, earlier, &to.version, to.declared_kubernetes)?;
+    }
+    let kubernetes = catalog.kubernetes_of(&running);
+    if kubernetes.is_some_and(Kubernetes::is_plausible) && catalog.counts_minors_of(to) {
+        check_steps(kubernetes, &path)?;
+    }
+    Ok(path)
+}
+
+/// Returns a message about the first step of the `path` that no key of the release before it has
+/// signed. `releases` are those that the board may install, with the newest first.
+fn find_key_change(
+    start: Start,
+    path: &[CatalogEntry],
+    releases: &[&CatalogEntry],
+) -> Option<String> {
+    let before = path.iter().map(|it| (&it.version, &it.signers[..]));
+    let mut steps = [start].into_iter().chain(before).zip(path);
+    let is_signed_by =
+        |image: &CatalogEntry, keys: &[PublicKey]| image.signers.iter().any(|it| keys.contains(it));
+    let ((from, keys), to) = steps.find(|((_, keys), to)| {
+        // Nothing says which key has made a signature of `--signature`.
+        let are_signers_known = !keys.is_empty() && to.signers.len() >= to.signatures.len();
+        are_signers_known && !is_signed_by(to, keys)
+    })?;
+    let mut between = releases.iter();
+    let bridge = between.find(|it| {
+        (*from < it.version && it.version < to.version)
+            && is_signed_by(it, keys)
+            && is_signed_by(it, &to.signers)
+    });
+    let cure = match bridge {
+        Some(bridge) => format!(
+            "{} has both signatures, so give it `required: true` in the catalog",
+            bridge.version
+        ),
+        None => "to add a signature, publish the same image again with --key".into(),
+    };
+    Some(format!(
+        "no key that signed {from} has signed {}, so boards that have only those keys will refuse \
+         it; {cure}",
+        to.version
+    ))
+}
