@@ -64,8 +64,10 @@ impl Watches {
         self.running
             .retain(|(subject, _)| subjects.contains(subject));
         for subject in subjects {
+            let read = self.reads.iter().find(|(its, ..)| *its == subject);
+            let age = read.map_or(Duration::MAX, |(.., at)| at.elapsed());
             if self.running.iter().all(|(its, _)| *its != subject)
-                && let Some(watch) = start(&subject, remote, origin)
+                && let Some(watch) = start(&subject, age, remote, origin)
             {
                 self.running.push((subject, watch));
             }
@@ -114,7 +116,13 @@ impl Watches {
 }
 
 /// Starts a watch of `subject`, or returns `None` if that is not a subject which is watched.
-fn start(subject: &Subject, remote: &Remote, origin: &UpgradeOrigin) -> Option<Watch> {
+/// `age` is the time since the subject was read directly.
+fn start(
+    subject: &Subject,
+    age: Duration,
+    remote: &Remote,
+    origin: &UpgradeOrigin,
+) -> Option<Watch> {
     let writer = remote.writer.clone();
     Some(match (subject.clone(), remote.from.clone()) {
         (Subject::Node, _) => {
@@ -129,7 +137,7 @@ fn start(subject: &Subject, remote: &Remote, origin: &UpgradeOrigin) -> Option<W
         (Subject::Upgrades, None) => follow(remote, Upgrade::COLLECTION.into(), move |all| {
             Some(upgrades_fact(&writer, all))
         }),
-        (Subject::Upgrades, Some(from)) => poll(remote, from.clone(), move |text| {
+        (Subject::Upgrades, Some(from)) => poll(remote, from.clone(), age, move |text| {
             Some(upgrades_in(&from, text))
         })?,
         (Subject::Peers(which), _) => follow(remote, which.query(), move |peers| {
@@ -140,7 +148,7 @@ fn start(subject: &Subject, remote: &Remote, origin: &UpgradeOrigin) -> Option<W
         }),
         (Subject::Catalog(source), _) => {
             let location = origin.locate_catalog(&source).ok()??;
-            poll(remote, location, move |text| {
+            poll(remote, location, age, move |text| {
                 let catalog = Catalog::parse(text).ok()?;
                 Some(Fact::Catalog(source.clone(), catalog.into()))
             })?
@@ -198,9 +206,13 @@ fn keep_asking(mut ask: impl FnMut() -> Option<Fact> + Send + 'static) -> Watch 
 }
 
 /// Reads the document at `location` again and again, and sends what it says whenever that changes.
+///
+/// The first read is timed from the direct read, which has this `age`. Otherwise a document that
+/// differs at each read would start one pass after another.
 fn poll(
     remote: &Remote,
     location: Location,
+    age: Duration,
     parse: impl Fn(&str) -> Option<Fact> + Send + 'static,
 ) -> Option<Watch> {
     let settings = remote.config.download.clone();
@@ -211,6 +223,7 @@ fn poll(
     };
     Some(Latest::spawn(move |send| {
         let mut last = None;
+        _ = wait::sleep(wait::jittered(interval).saturating_sub(age));
         while !wait::is_cancelled() {
             let (began, listed_at) = (clock::uptime(), Instant::now());
             if let Ok(text) = location.poll_text(&settings)

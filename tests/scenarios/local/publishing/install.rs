@@ -1,5 +1,8 @@
 //! Tests a board that installs from a folder or a catalog, or that follows one.
 
+use std::sync::mpsc;
+use std::time::Instant;
+
 use serde_json::json;
 
 use crate::rig::{Board, Image, Releases, Server, eventually, upgrade};
@@ -63,6 +66,27 @@ fn a_board_follows_a_folder_that_appears_after_its_start() {
     eventually("it reboots", || board.reboots() == 1);
     run.terminate().ok();
     assert!(board.holds("b", &image));
+}
+
+#[test]
+fn a_catalog_that_differs_at_each_request_does_not_hasten_a_retry() {
+    let (board, image) = (Board::new(), Image::new("v1.32.1"));
+    let (requests, received) = mpsc::channel();
+    let server = Server::new(move |request, reply| {
+        if request.path != "/catalog.yaml" {
+            return reply.whole(404, b"");
+        }
+        _ = requests.send(Instant::now());
+        let entry = image.entry(&format!("os.zst?token={}", request.number));
+        let catalog = json!({"images": [entry], "blocked": [format!("v0.{}.0", request.number)]});
+        reply.whole(200, catalog.to_string().as_bytes());
+    });
+    let mut document = upgrade(&[json!({"version": "v1.32.1"})]);
+    document["spec"]["catalog"] = json!({"url": server.url("/catalog.yaml")});
+    board.ask(&document);
+    let _run = board.spawn_run(&["--watch"]).until("404");
+    let [first, second] = [(); 2].map(|()| received.recv().unwrap());
+    assert!((second - first).as_secs() >= 4);
 }
 
 #[test]
