@@ -13,7 +13,7 @@ use crate::text::{self, Tree};
 ///
 /// Old boards read new catalogs. So unknown keys are ignored, and an entry that cannot be read
 /// stops only the boards that need it.
-#[derive(Debug, PartialEq, Hash)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub struct Catalog {
     /// The version that `stable` names, or a message that says why it cannot be read. That mistake
     /// stops only an OSUpgrade that asks for `stable`.
@@ -28,7 +28,7 @@ pub struct Catalog {
 }
 
 /// Whether an upgrade path stops at the Kubernetes minors between its start and its target.
-#[derive(Debug, PartialEq, Hash)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub(super) enum Stepping {
     /// The path has one image of each minor on the way.
     Minor,
@@ -72,7 +72,7 @@ pub struct ListedDelta {
 
 /// One entry of `pruned`: an image that the catalog no longer offers, and that a board may still
 /// run.
-#[derive(Debug, PartialEq, Hash)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub struct PrunedImage {
     pub version: Version,
     pub compatible: Option<String>,
@@ -82,7 +82,7 @@ pub struct PrunedImage {
 }
 
 /// An entry of `images` that is skipped, with as much of it as could be read.
-#[derive(Debug, PartialEq, Hash)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub(super) struct UnusableEntry {
     pub version: Option<Version>,
     pub compatible: Option<String>,
@@ -104,6 +104,12 @@ impl CatalogEntry {
     pub fn urls(&self) -> impl Iterator<Item = &str> {
         let deltas = self.deltas.iter().flatten().map(|delta| &*delta.url);
         [&*self.url].into_iter().chain(deltas)
+    }
+
+    /// Whether the entry names a key for each of its signatures.
+    #[cfg(feature = "workstation")]
+    pub fn are_signers_known(&self) -> bool {
+        self.signers.len() >= self.signatures.len()
     }
 
     fn read(entry: &Tree) -> Result<Self> {

@@ -31,6 +31,7 @@ mod pass;
 mod phases;
 mod probation;
 pub mod records;
+mod retry;
 mod room;
 pub mod selection;
 mod setbacks;

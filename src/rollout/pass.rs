@@ -7,7 +7,7 @@ use super::outcome::Outcome;
 use super::phases::{
     armed, draining, idle, releasing, soaking, staging, trial, upgrading, waiting,
 };
-use super::{duties, selection};
+use super::{duties, retry, selection};
 use crate::boot::{self, State};
 use crate::fault::{Cause, Reason};
 use crate::release::Tag;
@@ -120,8 +120,7 @@ impl Pass {
     /// `action`.
     ///
     /// A pass that has ended forgets how it ended if another pass could end differently. That is so
-    /// if the board has changed or, after a failure, if the OSUpgrade for this node has, or what
-    /// its catalog offers.
+    /// if the board has changed, or if a retry is due.
     pub fn observe(&mut self, action: &Action, board: Option<State>, changes: Vec<Fact>) {
         let (before, facts) = (self.facts.clone(), &mut self.facts);
         facts.board = board.unwrap_or_else(|| facts.board.clone());
@@ -142,13 +141,7 @@ impl Pass {
         if !matches!(action, Action::End(_)) {
             return;
         }
-        let current = |facts| Some(selection::current(facts).ok()??.tag);
-        let is_worth_a_retry = facts.setbacks.failure.as_ref().is_some_and(|failure| {
-            let has_new_offer =
-                failure.reason != Reason::KeepsChanging && offers(facts) != offers(&before);
-            is_edited || current(facts) != current(&before) || has_new_offer
-        });
-        if is_worth_a_retry || facts.board != before.board {
+        if retry::is_due(&before, facts) || facts.board != before.board {
             *self = Self::starting_from(self.facts.clone());
         }
         // A change in the cluster is no reason to ask for the same reboot again.
@@ -183,19 +176,4 @@ impl Pass {
         self.facts.setbacks.repeats.fill(0);
         self.releasing.held.clear();
     }
-}
-
-/// Returns what the catalogs behind URLs offer. It leaves out the URLs of the images, because a
-/// server may sign those anew for each request.
-fn offers(facts: &Facts) -> Vec<impl PartialEq> {
-    let catalogs = facts.remote_catalogs().filter_map(|fact| match fact {
-        Fact::Catalog(_, catalog) => Some(catalog),
-        _ => None,
-    });
-    let offer = catalogs.map(|catalog| {
-        let images = catalog.images.iter();
-        let images = Vec::from_iter(images.map(|it| (&it.version, it.checksum, it.is_required)));
-        (&catalog.stable, &catalog.blocked, images)
-    });
-    offer.collect()
 }
