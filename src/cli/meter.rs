@@ -18,7 +18,8 @@ const BAR_WIDTH: usize = 20;
 /// Shows progress on standard error, and limits how often that happens.
 pub struct Meter {
     is_terminal: bool,
-    last: Option<Progress>,
+    /// The last progress, and the moment at which it came.
+    last: Option<(Progress, Instant)>,
     /// The moment at which the present step began.
     started: Instant,
     /// The moment at which progress was last shown, or the present step began.
@@ -36,9 +37,12 @@ impl Meter {
     }
 
     pub fn show(&mut self, progress: Progress) {
-        let last = self.last.replace(progress);
-        let is_new =
-            last.is_none_or(|last| last.step != progress.step || last.bytes > progress.bytes);
+        let last = self.last.replace((progress, Instant::now()));
+        let is_new = last.is_none_or(|(last, at)| {
+            // A wait is reported many times a second, so after a gap this is another wait.
+            let has_gap = last.step == ImageStep::Waiting && at.elapsed() > Duration::from_secs(2);
+            last.step != progress.step || last.bytes > progress.bytes || has_gap
+        });
         if is_new {
             (self.started, self.shown) = (Instant::now(), Instant::now());
         }

@@ -231,7 +231,7 @@ impl Catalog {
             fail!(
                 NoUpgradePath,
                 "no path from Kubernetes {start} ({}) to {end} ({}); give both versions a \
-                 `kubernetes` key in the catalog, or set `stepping: direct`",
+                 `kubernetes` key in the catalog",
                 from.version,
                 to.version
             );

@@ -1,7 +1,7 @@
 //! Follows every upgrade path of a catalog, to find those on which a board would get stuck. This
 //! file does no I/O.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use log::warn;
 
 use super::boards::{boards_lacking, boards_of, describe, releases_for};
@@ -40,10 +40,10 @@ impl PathProblems {
             let unblocked = releases.iter().copied();
             let unblocked =
                 Vec::from_iter(unblocked.filter(|it| !catalog.blocked.contains(&it.version)));
-            for (place, target) in unblocked.iter().enumerate() {
-                if place > 0 && !catalog.is_stable(&target.version) {
-                    continue;
-                }
+            let is_target = |it: &&&CatalogEntry| {
+                Some(*it) == unblocked.first() || catalog.is_stable(&it.version)
+            };
+            for target in unblocked.iter().filter(is_target) {
                 let (mut broken, mut key_change) = (None, None);
                 for &start in &starts {
                     match path(catalog, &board, start.0, target) {
@@ -100,15 +100,22 @@ fn path(
     from: &Version,
     to: &CatalogEntry,
 ) -> Result<Vec<CatalogEntry>> {
-    let running = RunningImage {
+    let mut running = RunningImage {
         version: from.clone(),
         digest: None,
         kubernetes: None,
         kubelet: None,
         board: board.clone(),
-        has_kubernetes: true,
+        has_kubernetes: false,
     };
-    let UpgradePath::Images(path) = catalog.path_to(&running, &to.version, false)? else {
+    // What stops even a board without Kubernetes needs no hint about `stepping`.
+    catalog.path_to(&running, &to.version, false)?;
+    running.has_kubernetes = true;
+    let path = catalog.path_to(&running, &to.version, false);
+    let UpgradePath::Images(path) = path.map_err(|error| {
+        anyhow!("{error:#}; if no board runs Kubernetes, set `stepping: direct` in the catalog")
+    })?
+    else {
         return Ok(Vec::new());
     };
     if let Ok(earlier) = catalog.image(from, board) {
@@ -128,18 +135,24 @@ fn find_key_change(
     path: &[CatalogEntry],
     releases: &[&CatalogEntry],
 ) -> Option<String> {
-    let before = path.iter().map(|it| (&it.version, &it.signers[..]));
-    let mut steps = [start].into_iter().chain(before).zip(path);
-    let is_signed_by =
-        |image: &CatalogEntry, keys: &[PublicKey]| image.signers.iter().any(|it| keys.contains(it));
-    let ((from, keys), to) = steps.find(|((_, keys), to)| {
-        // Nothing says which key has made a signature of `--signature`.
-        let are_signers_known = !keys.is_empty() && to.signers.len() >= to.signatures.len();
-        are_signers_known && !is_signed_by(to, keys)
-    })?;
-    let mut between = releases.iter();
-    let bridge = between.find(|it| {
-        (*from < it.version && it.version < to.version)
+    let (mut from, mut keys) = start;
+    for to in path {
+        if !keys.is_empty() && to.are_signers_known() && !is_signed_by(to, keys) {
+            return Some(describe_key_change((from, keys), to, releases));
+        }
+        (from, keys) = (&to.version, &to.signers);
+    }
+    None
+}
+
+fn describe_key_change(
+    (from, keys): Start,
+    to: &CatalogEntry,
+    releases: &[&CatalogEntry],
+) -> String {
+    let version = &to.version;
+    let bridge = releases.iter().find(|it| {
+        (*from < it.version && it.version < *version)
             && is_signed_by(it, keys)
             && is_signed_by(it, &to.signers)
     });
@@ -148,11 +161,18 @@ fn find_key_change(
             "{} has both signatures, so give it `required: true` in the catalog",
             bridge.version
         ),
-        None => "to add a signature, publish the same image again with --key".into(),
+        None if to.signers.is_empty() => format!("publish {version} again with such a --key"),
+        None => format!(
+            "publish {version} again with such a --key, or {from} again with the new key if its \
+             image has the new public key"
+        ),
     };
-    Some(format!(
-        "no key that signed {from} has signed {}, so boards that have only those keys will refuse \
-         it; {cure}",
-        to.version
-    ))
+    format!(
+        "no key that signed {from} has signed {version}, so boards that have only those keys will \
+         refuse it; {cure}"
+    )
+}
+
+fn is_signed_by(image: &CatalogEntry, keys: &[PublicKey]) -> bool {
+    image.signers.iter().any(|it| keys.contains(it))
 }

@@ -3,11 +3,12 @@
 use anyhow::Result;
 use log::warn;
 
+use super::boards::{boards_of, releases_for};
 use super::paths::warn_of_problems;
 use super::store::{CatalogEdit, Folder};
 use super::yaml::Node;
 use crate::fault::fail;
-use crate::release::{Catalog, CatalogEntry, Version};
+use crate::release::{Catalog, Version};
 use crate::workstation::pack::entry::as_yaml;
 
 pub fn set_stable(folder: &Folder, version: &Version) -> Result<String> {
@@ -73,9 +74,9 @@ pub fn block(folder: &Folder, version: &Version) -> Result<String> {
              until you make another version stable"
         );
     }
-    let is_required = |it: &CatalogEntry| it.version == *version && it.is_required;
-    let is_newest = catalog.images.iter().all(|it| it.version <= *version);
-    if is_newest && catalog.images.iter().any(is_required) {
+    let mut newest =
+        boards_of(&catalog).flat_map(|it| releases_for(&catalog, &it).first().copied());
+    if newest.any(|it| it.version == *version && it.is_required) {
         warn!("{version} is required, so publish the release that replaces it with --required");
     }
     warn_of_problems(&catalog);

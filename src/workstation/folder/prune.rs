@@ -29,14 +29,14 @@ pub fn run(folder: &Folder, keep: usize) -> Result<String> {
         fail!(InvalidCatalog, "correct the catalog first: {problem}");
     }
     let needed = needed(&edit.catalog, keep);
-    let images = edit.catalog.images.iter();
-    let mut is_kept = images.clone().map(|it| needed.contains(&it));
-    let removed = Vec::from_iter(images.filter(|it| !needed.contains(it)).cloned());
-    let root = &mut edit.document.root;
-    root.list("images")?
-        .retain(|_| is_kept.next().unwrap_or(true));
-    for image in &removed {
-        root.list("pruned")?.push(pruned_entry(image)?);
+    let (root, mut removed) = (&mut edit.document.root, Vec::new());
+    // No entry was skipped, so the images have the same places in the catalog as in the document.
+    for (place, image) in edit.catalog.images.iter().enumerate() {
+        if !needed.contains(&image) {
+            root.list("images")?.remove(place - removed.len());
+            root.list("pruned")?.push(pruned_entry(image)?);
+            removed.push(image.clone());
+        }
     }
 
     let catalog = edit.commit(Vec::new())?;
@@ -61,8 +61,9 @@ pub fn run(folder: &Folder, keep: usize) -> Result<String> {
 
 /// Returns each image that some board may still install.
 ///
-/// That is each board's newest `keep` releases that are not blocked, `stable`, and every release
-/// that an upgrade path depends on. A board may be running any old release, so every path counts.
+/// That is each board's newest `keep` releases, `stable`, and every release that an upgrade path
+/// depends on. A board may be running any old release, so every path counts. Blocked releases among
+/// the newest stay, but are not counted.
 fn needed<'a>(catalog: &'a Catalog, keep: usize) -> Vec<&'a CatalogEntry> {
     let mut needed = Vec::new();
     let mut need = |image: &'a CatalogEntry, reason: &str| {
@@ -75,19 +76,19 @@ fn needed<'a>(catalog: &'a Catalog, keep: usize) -> Vec<&'a CatalogEntry> {
     for board in boards_of(catalog) {
         let (mut minors, mut keys) = (HashSet::new(), HashSet::new());
         // These are the unblocked releases that are newer than the one in hand.
-        let mut newer = Vec::new();
+        let mut newer = Vec::<&CatalogEntry>::new();
         for image in releases_for(catalog, &board) {
             if catalog.is_stable(&image.version) {
                 need(image, "it is stable");
+            }
+            if newer.len() < keep {
+                need(image, "it is among the newest");
             }
             if catalog.blocked.contains(&image.version) {
                 if let Some(&next) = newer.last().filter(|_| image.is_required) {
                     need(next, "it follows a required release that is blocked");
                 }
                 continue;
-            }
-            if newer.len() < keep {
-                need(image, "it is among the newest");
             }
             let kubernetes = image
                 .kubernetes()
@@ -102,6 +103,11 @@ fn needed<'a>(catalog: &'a Catalog, keep: usize) -> Vec<&'a CatalogEntry> {
                         "it is the last release that one of its keys has signed",
                     );
                 }
+            }
+            // Nothing says which key has made a signature of `--signature`.
+            let has_fewer = |next: &&CatalogEntry| next.signatures.len() < image.signatures.len();
+            if !image.are_signers_known() && newer.last().is_some_and(has_fewer) {
+                need(image, "it has more signatures than the next release");
             }
             newer.push(image);
         }
@@ -181,7 +187,7 @@ mod tests {
             "1.5.0",
         ];
         let kept = kept("stable: 1.2.0\nblocked: [1.5.0]", &entries, 1);
-        assert_eq!(kept, "v1.1.0, v1.2.0, v1.4.0");
+        assert_eq!(kept, "v1.1.0, v1.2.0, v1.4.0, v1.5.0");
     }
 
     #[test]

@@ -124,6 +124,11 @@ impl Folder {
         }
     }
 
+    /// Whether `url` is that of a server, and the folder has no file of that name.
+    pub fn is_on_server(&self, url: &str) -> bool {
+        self.locate(url).is_ok_and(|it| it.is_remote())
+    }
+
     /// Returns the paths of the images and the deltas that `catalog` lists.
     pub fn listed_files(&self, catalog: &Catalog) -> impl Iterator<Item = PathBuf> {
         let urls = catalog.images.iter().flat_map(|image| image.urls());

@@ -80,17 +80,21 @@ impl<'a> Input<'a> {
         Ok((packed, metadata))
     }
 
-    /// Returns the digest and the size of the raw image, without packing it. Parts are joined in a
-    /// temporary file `beside` that path.
-    pub fn measure(&mut self, beside: &Path, observer: Observer) -> Result<(Digest, u64)> {
+    /// Returns the image's signed metadata, without packing it. Parts are joined in a temporary
+    /// file `beside` that path.
+    pub fn identify(&mut self, beside: &Path, observer: Observer) -> Result<ImageMetadata> {
         let (image, header) = self.stream(beside, observer)?;
         let measured = image.measure(ImageStep::Packing("hashing"), observer, |_| Ok(()))?;
-        self.checked(header, measured)
+        let (digest, size) = self.checked(header, measured)?;
+        let version = self.arguments.version.clone();
+        let mut metadata = ImageMetadata::unsigned(version, self.compatible(), size, digest);
+        self.sign(&mut metadata)?;
+        Ok(metadata)
     }
 
     /// Adds to `metadata` the published signatures, then those that the arguments ask for, and then
     /// those that the image had already.
-    pub fn sign(&self, metadata: &mut ImageMetadata) -> Result<()> {
+    fn sign(&self, metadata: &mut ImageMetadata) -> Result<()> {
         if let Some(published) = &self.published {
             keep_signatures(published, metadata)?;
         }

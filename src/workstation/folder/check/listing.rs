@@ -1,4 +1,4 @@
-//! Checks what a catalog says: its keys, its `stable`, and its upgrade paths. This does no I/O.
+//! Checks what a catalog says: its keys, its entries and its `stable`. This does no I/O.
 
 use anyhow::Result;
 
@@ -6,7 +6,6 @@ use super::report::Report;
 use crate::release::Catalog;
 use crate::text::Tree;
 use crate::workstation::folder::boards::boards_lacking;
-use crate::workstation::folder::paths::PathProblems;
 
 const TOP_KEYS: [&str; 5] = ["stable", "blocked", "stepping", "images", "pruned"];
 const IMAGE_KEYS: [&str; 11] = [
@@ -59,9 +58,6 @@ pub fn check(catalog: &Catalog, tree: &Tree, report: &mut Report) -> Result<()> 
             .iter()
             .for_each(|it| report.fail(it)),
     }
-    let paths = PathProblems::of(catalog);
-    paths.broken.into_iter().for_each(|it| report.fail(it));
-    paths.key_changes.into_iter().for_each(|it| report.warn(it));
     Ok(())
 }
 

@@ -14,6 +14,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 
 use self::report::Report;
+use super::paths::PathProblems;
 use super::store::Folder;
 use crate::config::DownloadSettings;
 use crate::host::visible_files;
@@ -36,7 +37,7 @@ pub fn run(
         let keys = PublicKey::parse_all(&text::read_file(path)?);
         trusted.extend(keys.with_context(|| path.display().to_string())?);
     }
-    let (catalog, text) = folder.read()?;
+    let (mut catalog, text) = folder.read()?;
     let report = &mut Report::default();
     listing::check(&catalog, &Tree::parse(&text)?, report)?;
     let faults_in_catalog = report.faults;
@@ -45,7 +46,10 @@ pub fn run(
         true => "; to make a damaged file again, delete it and publish its image again",
         false => "",
     };
-    signatures::check(&catalog, &headers, &trusted, report);
+    signatures::check(&mut catalog, &headers, &trusted, report);
+    let paths = PathProblems::of(&catalog);
+    paths.broken.into_iter().for_each(|it| report.fail(it));
+    paths.key_changes.into_iter().for_each(|it| report.warn(it));
     warn_of_unlisted_files(folder, &catalog, report)?;
 
     print(report.lines.as_bytes())?;

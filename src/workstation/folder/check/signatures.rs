@@ -8,9 +8,9 @@ use crate::release::{Catalog, CatalogEntry, ImageMetadata, PublicKey, Signature}
 use crate::workstation::folder::boards::describe;
 
 /// `headers` has an item for each of the catalog's images. If there are `trusted` keys, each image
-/// needs a signature by one of them.
+/// needs a signature by one of them. Each entry's `signers` become the keys that were verified.
 pub fn check(
-    catalog: &Catalog,
+    catalog: &mut Catalog,
     headers: &[Option<ImageMetadata>],
     trusted: &[PublicKey],
     report: &mut Report,
@@ -27,29 +27,52 @@ pub fn check(
     if known.is_empty() && is_any_signed {
         report.warn("no signature was verified, since the folder names no key; add --key".into());
     }
-    for (image, header) in catalog.images.iter().zip(headers) {
+    for (image, header) in catalog.images.iter_mut().zip(headers) {
         let name = describe(&image.version, &image.compatible);
-        match signers_of(image, header.as_ref(), &known) {
-            Err(problem) => report.fail(format!("{name}: {problem}")),
-            Ok(signers)
-                if !trusted.is_empty() && !signers.iter().any(|it| trusted.contains(it)) =>
-            {
-                report.fail(format!("{name} has no signature by a key of --key"))
+        let Verified { signers, problem } = match verify(image, header.as_ref(), &known) {
+            Ok(verified) => verified,
+            Err(problem) => {
+                report.fail(format!("{name}: {problem}"));
+                continue;
             }
-            Ok(signers) if signers.is_empty() && !known.is_empty() => report.warn(format!(
+        };
+        let is_trusted = signers.iter().any(|it| trusted.contains(it));
+        match problem {
+            // A wrong signature of `--signature` cannot be taken back, and one good one is enough.
+            Some(problem) if is_trusted && !image.are_signers_known() => {
+                report.warn(format!("{name}: {problem}"))
+            }
+            Some(problem) => report.fail(format!("{name}: {problem}")),
+            None if !trusted.is_empty() && !is_trusted => report.fail(format!(
+                "{name} has no signature by a key of --key; if the keys have changed, give --key \
+                 for each"
+            )),
+            None if signers.is_empty() && !known.is_empty() => report.warn(format!(
                 "{name} is not signed, so a board with a key refuses it"
             )),
-            Ok(_) => {}
+            None => {}
+        }
+        if !signers.is_empty() {
+            image.signers = signers;
         }
     }
 }
 
-/// Returns the keys that have signed the image, or a message that says which signature is bad.
-fn signers_of(
+/// The result of verifying an image's signatures.
+#[derive(Default)]
+struct Verified {
+    /// The known keys that have signed the image.
+    signers: Vec<PublicKey>,
+    /// A message about a signature that none of the known keys has made.
+    problem: Option<String>,
+}
+
+/// Verifies the signatures of an image. Fails with a message if one of them is malformed.
+fn verify(
     image: &CatalogEntry,
     header: Option<&ImageMetadata>,
     known: &[PublicKey],
-) -> Result<Vec<PublicKey>, String> {
+) -> Result<Verified, String> {
     let listed = image.signatures.iter().map(|it| it.parse::<Signature>());
     let listed = listed
         .collect::<Result<Vec<_>, _>>()
@@ -73,16 +96,20 @@ fn signers_of(
             image.checksum,
         ));
     }
-    let mut signers = Vec::new();
-    for (place, signatures) in [("the catalog", &listed[..]), ("its header", in_header)] {
+    let mut verified = Verified::default();
+    for (place, signatures) in [("its header", in_header), ("the catalog", &listed[..])] {
         for signature in signatures.iter().filter(|_| !known.is_empty()) {
-            let signer = statements
-                .iter()
-                .find_map(|it| it.signer_of(signature, known));
-            signers.push(signer.ok_or_else(|| {
-                format!("a signature in {place} is wrong, or is by a key that --key has to name")
-            })?);
+            let mut statements = statements.iter();
+            match statements.find_map(|it| it.signer_of(signature, known)) {
+                Some(key) if verified.signers.contains(&key) => {}
+                Some(key) => verified.signers.push(key),
+                None => {
+                    verified.problem = Some(format!(
+                        "a signature in {place} is wrong, or is by a key that --key has to name"
+                    ))
+                }
+            }
         }
     }
-    Ok(signers)
+    Ok(verified)
 }

@@ -63,6 +63,10 @@ impl Files<'_> {
         scratch: &Path,
         observer: Observer,
     ) -> Result<Drafts> {
+        let mut urls = listed.urls();
+        if self.arguments.url.is_none() && urls.any(|url| self.folder.is_on_server(url)) {
+            warn!("a file of this release is not in the folder; to make it again, add --url");
+        }
         let image = match &packed {
             Some(packed) => Some(packed.path().to_owned()),
             None => self.folder.file_at(&listed.url),
@@ -81,8 +85,10 @@ impl Files<'_> {
     }
 
     /// Returns the path of the file at `url`, if that file belongs in the folder and is missing.
+    /// A file at a server's URL belongs there only if `--url` says that the folder has an address.
     pub fn lost(&self, url: &str) -> Option<PathBuf> {
-        let name = file_name_in(url).filter(|it| url == it || url == self.arguments.url_of(it))?;
+        let is_served = self.arguments.url.is_some() && self.folder.is_on_server(url);
+        let name = file_name_in(url).filter(|name| url == name || is_served)?;
         Some(self.folder.path.join(name)).filter(|it| it.symlink_metadata().is_err())
     }
 

@@ -1,11 +1,13 @@
 //! Puts a release in the catalog, or adds to the entry that it has there.
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 use log::warn;
 use serde_json::json;
 
 use super::files::Files;
-use crate::release::{CatalogEntry, ImageMetadata};
+use crate::release::{Catalog, CatalogEntry, ImageMetadata, Signature, Version};
 use crate::text;
 use crate::workstation::folder::boards::{check_all_entries_are_read, describe};
 use crate::workstation::folder::paths::warn_of_problems;
@@ -39,34 +41,65 @@ pub fn update(files: &Files, metadata: &ImageMetadata, drafts: Drafts) -> Result
     let node = &mut edit.document.root.list("images")?[place];
 
     let mut said = set_options(files, node, Some(old), &name)?;
-    let mut signatures = metadata.signatures.iter();
-    if signatures.any(|it| {
-        !old.signatures
-            .iter()
-            .any(|old| old.parse().ok() == Some(*it))
-    }) {
+    let listed = Vec::from_iter(old.signatures.iter().flat_map(|it| it.parse::<Signature>()));
+    if metadata.signatures.iter().any(|it| !listed.contains(it)) {
         // Boards may be downloading the image, so its header stays as it is.
         node.set(&format!("size: {}", metadata.size))?;
         node.set(&(signature_keys(&metadata.signatures) + &signers_key(&metadata.signers)))?;
         said += &format!("added a signature to {name}\n");
+        warn_of_new_keys(&edit.catalog, old, metadata);
     }
-    said += &set_url(files, node, &old.url)?;
-    for (place, delta) in old.deltas.iter().enumerate().rev() {
+    said += &set_url(files, node, &old.url, &drafts)?;
+    for (index, delta) in old.deltas.iter().enumerate().rev() {
         let Ok(delta) = delta else { continue };
-        let is_restored = |path| drafts.iter().any(|(_, draft)| *draft == path);
-        if files.lost(&delta.url).is_none_or(is_restored) {
-            said += &set_url(files, &mut node.list("deltas")?[place], &delta.url)?;
-        } else {
-            node.list("deltas")?.remove(place);
+        // A delta that the folder lacks may still be on its server.
+        let is_gone = !files.folder.is_on_server(&delta.url)
+            && files.lost(&delta.url).is_some_and(|it| !has(&drafts, &it));
+        let deltas = node.list("deltas")?;
+        if is_gone {
+            deltas.remove(index);
             said += &format!("the lost delta from {} is no longer listed\n", delta.from);
+        } else {
+            said += &set_url(files, &mut deltas[index], &delta.url, &drafts)?;
         }
     }
-    finish(
-        files,
-        edit,
-        drafts,
-        &format!("{said}{name} was published already\n"),
-    )
+    said += &format!("{name} was published already\n");
+    finish(files, edit, drafts, &said)
+}
+
+fn has(drafts: &Drafts, path: &Path) -> bool {
+    drafts.iter().any(|(_, it)| it == path)
+}
+
+/// Warns if a signed release gets the signature of a key that has signed no earlier one. From then
+/// on, the check of the upgrade paths assumes that the release's boards have that key.
+fn warn_of_new_keys(catalog: &Catalog, old: &CatalogEntry, new: &ImageMetadata) {
+    let version = &old.version;
+    let listed = catalog.images.iter().map(|it| (&it.version, &it.signers));
+    let pruned = catalog.pruned.iter().map(|it| (&it.version, &it.signers));
+    let so_far = listed.chain(pruned).filter(|(its, _)| *its <= version);
+    let keys = Vec::from_iter(so_far.flat_map(|(_, keys)| keys));
+    if !old.signers.is_empty() && new.signers.iter().any(|it| !keys.contains(&it)) {
+        warn!(
+            "a signature gives no board a key; unless the image of {version} has the new public \
+             key, its boards still need a required release that has it and the old signature"
+        );
+    }
+}
+
+/// Warns if this release is required for some boards and not for others. Each board's entry decides
+/// that for itself, so --required is easily forgotten.
+fn warn_if_partly_required(catalog: &Catalog, version: &Version) {
+    let images = catalog.images.iter().filter(|it| it.version == *version);
+    if images.clone().any(|it| it.is_required) {
+        for image in images.filter(|it| !it.is_required) {
+            warn!(
+                "{} can be skipped, although it is required for another board; to change that, \
+                 publish it again with --required",
+                describe(version, &image.compatible)
+            );
+        }
+    }
 }
 
 /// Sets the keys of `--kubernetes` and `--required` in the `entry`, unless the `old` one has them.
@@ -91,11 +124,12 @@ fn set_options(
 }
 
 /// Moves a file of the folder from the `old` URL to the address of `--url`, if that is given.
-fn set_url(files: &Files, item: &mut Node, old: &str) -> Result<String> {
+fn set_url(files: &Files, item: &mut Node, old: &str, drafts: &Drafts) -> Result<String> {
     let Some(name) = file_name_in(old).filter(|_| files.arguments.url.is_some()) else {
         return Ok(String::new());
     };
-    let is_ours = old == name || files.folder.file_at(old) == Some(files.folder.path.join(&name));
+    let path = files.folder.path.join(&name);
+    let is_ours = has(drafts, &path) || files.folder.file_at(old) == Some(path);
     let url = files.arguments.url_of(&name);
     if !is_ours || url == old {
         return Ok(String::new());
@@ -121,6 +155,8 @@ fn finish(files: &Files, mut edit: CatalogEdit, drafts: Drafts, said: &str) -> R
         }
         _ => said += &move_stable(&mut edit, version)?,
     }
-    warn_of_problems(&edit.commit(drafts)?);
+    let catalog = edit.commit(drafts)?;
+    warn_if_partly_required(&catalog, version);
+    warn_of_problems(&catalog);
     Ok(said)
 }

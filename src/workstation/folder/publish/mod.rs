@@ -4,7 +4,7 @@ mod arguments;
 mod files;
 mod listing;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use log::info;
 
 pub use self::arguments::PublishArguments;
@@ -38,50 +38,49 @@ pub fn run(
     let (version, board) = (&arguments.input.version, input.compatible());
     let (name, scratch) = (describe(version, &board), lock.drafts.path().join("image"));
     check_catalog_is_not_lost(&folder, version)?;
-    let mut images = catalog.images.iter();
-    let listed = images.find(|it| (&it.version, &it.compatible) == (version, &board));
-    let mut pruned = catalog.pruned.iter();
-    let is_pruned = pruned.any(|it| (&it.version, &it.compatible) == (version, &board));
-    let is_new = listed.is_none() && !is_pruned;
-    if is_new || arguments.stable {
+    if arguments.stable {
         check_is_not_blocked(&catalog, version)?;
     }
-    if is_new && let Some(previous) = earlier_releases(&catalog, version, &board).first() {
-        check_names_kubernetes(&catalog, previous, version, arguments.kubernetes)?;
-    }
-
     let files = Files {
         folder: &folder,
         catalog: &catalog,
         arguments,
     };
-    input.published = listed.map(metadata_of);
-    let (packed, metadata) = if is_new || listed.is_some_and(|it| files.lost(&it.url).is_some()) {
-        info!("packing {name}");
-        let (packed, metadata) = input.pack(&scratch, observer)?;
-        (Some(packed), metadata)
-    } else {
-        info!("{name} has been published before; comparing the images");
-        let (digest, size) = input.measure(&scratch, observer)?;
-        let mut metadata = ImageMetadata::unsigned(version.clone(), board, size, digest);
-        input.sign(&mut metadata)?;
-        (None, metadata)
-    };
-    check_is_only_image(&catalog, &metadata)?;
-    match (listed, packed) {
-        (None, Some(packed)) => {
-            let (entry, drafts) = files.make(packed, &metadata, observer)?;
-            listing::add(&files, &metadata, &entry, drafts)
-        }
-        (Some(listed), packed) => {
-            let drafts = files.restore(listed, packed, &scratch, observer)?;
-            listing::update(&files, &metadata, drafts)
-        }
-        (None, None) => Ok(format!(
-            "{name} was published already, and has been pruned; to bring it back, first remove it \
-             from `pruned` in the catalog\n"
-        )),
+    let mut images = catalog.images.iter();
+    if let Some(listed) = images.find(|it| (&it.version, &it.compatible) == (version, &board)) {
+        input.published = Some(metadata_of(listed));
+        let (packed, metadata) = if files.lost(&listed.url).is_some() {
+            info!("packing {name} again, since the folder lacks its image");
+            let (packed, metadata) = input.pack(&scratch, observer)?;
+            (Some(packed), metadata)
+        } else {
+            (None, input.identify(&scratch, observer)?)
+        };
+        check_is_only_image(&catalog, &metadata)?;
+        let drafts = files.restore(listed, packed, &scratch, observer)?;
+        return listing::update(&files, &metadata, drafts);
     }
+
+    let mut pruned = catalog.pruned.iter();
+    if pruned.any(|it| (&it.version, &it.compatible) == (version, &board)) {
+        check_is_only_image(&catalog, &input.identify(&scratch, observer)?)?;
+        let said = format!(
+            "{name} has been pruned, so nothing was changed; to bring it back, first remove it \
+             from `pruned` in the catalog"
+        );
+        ensure!(!arguments.stable && !arguments.required, said);
+        return Ok(said + "\n");
+    }
+
+    check_is_not_blocked(&catalog, version)?;
+    if let Some(previous) = earlier_releases(&catalog, version, &board).first() {
+        check_names_kubernetes(&catalog, previous, version, arguments.kubernetes)?;
+    }
+    info!("packing {name}");
+    let (packed, metadata) = input.pack(&scratch, observer)?;
+    check_is_only_image(&catalog, &metadata)?;
+    let (entry, drafts) = files.make(packed, &metadata, observer)?;
+    listing::add(&files, &metadata, &entry, drafts)
 }
 
 /// Returns what a catalog's `entry` says of its image, with the signatures that can be read.

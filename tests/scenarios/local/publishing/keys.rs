@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::local::images::signatures::{new_key, trusted_key};
+use crate::local::images::signatures::{new_key, sign, trusted_key};
 use crate::rig::{Board, Image, Releases, tool};
 
 #[test]
@@ -144,4 +144,71 @@ fn an_image_whose_min_version_is_above_its_own_version_falls_back() {
     board.slotup(&["run"]).exits(1, "failed its trial");
     assert!(board.slotup(&["status"]).ok().text().contains("minVersion"));
     assert_eq!(board.boot(), "a");
+}
+
+#[test]
+fn a_key_change_with_signatures_from_elsewhere_survives_a_prune_and_shows_in_a_check() {
+    let (releases, board) = (Releases::new(), Board::new());
+    let keys = ["old", "new"].map(|name| trusted_key(&board, name));
+    let [old, new] = &keys;
+    for (version, keys) in [
+        ("v1.0.0", &[old][..]),
+        ("v1.0.1", &[old, new]),
+        ("v1.0.2", &[new]),
+    ] {
+        let image = Releases::image(version);
+        let option = |key: &&String| format!("--signature={}", sign(&board, key, &image, ""));
+        let options = Vec::from_iter(keys.iter().map(option));
+        releases.publish(version, &Vec::from_iter(options.iter().map(|it| &**it)));
+    }
+    let [old, new] = ["old", "new"].map(|it| board.path(&format!("etc/slotup/keys/{it}.pem")));
+    releases
+        .catalog(&["check", "--key", &old, "--key", &new])
+        .exits(0, "v1.0.1 has both signatures");
+    releases
+        .catalog(&["prune", "--keep", "1"])
+        .exits(0, "kept 2 of 3");
+}
+
+#[test]
+fn a_wrong_signature_from_elsewhere_is_cured_by_adding_the_right_one() {
+    let (releases, board) = (Releases::new(), Board::new());
+    let key = trusted_key(&board, "vendor");
+    let check = ["check", "--key", &board.path("etc/slotup/keys/vendor.pem")];
+    let [wrong, right] =
+        ["v1.0.1", "v1.0.0"].map(|it| sign(&board, &key, &Releases::image(it), ""));
+    releases.publish("v1.0.0", &["--signature", &wrong]);
+    releases.catalog(&check).exits(1, "1 fault");
+    releases.publish("v1.0.0", &["--signature", &right]);
+    releases.catalog(&check).exits(0, "is wrong");
+    board.slotup(&["install", &releases.path]).ok();
+}
+
+#[test]
+fn signing_an_old_release_with_the_new_key_is_said_not_to_bring_that_key() {
+    let releases = Releases::new();
+    let [old, new] = ["old", "new"].map(|name| new_key(&releases.files, name, "ed25519"));
+    let log = |version, key| {
+        let publish = releases.spawn(&Releases::image(version), &["--key", key]);
+        publish.finish().ok().log().to_owned()
+    };
+    log("v1.0.0", &old);
+    assert!(log("v1.0.1", &new).contains("publish v1.0.1 again"));
+    assert!(!log("v1.0.1", &old).contains("gives no board a key"));
+    assert!(log("v1.0.0", &new).contains("gives no board a key"));
+}
+
+#[test]
+fn a_release_that_is_required_for_only_some_boards_is_warned_of() {
+    let releases = Releases::new();
+    releases.publish("v1.0.0", &["--compatible=a", "--required"]);
+    let log = |options| {
+        let publish = releases.spawn(&Releases::image("v1.0.0"), options);
+        publish.finish().ok().log().to_owned()
+    };
+    assert!(log(&["--compatible=b"]).contains(r#"v1.0.0 for "b" can be skipped"#));
+    assert!(!log(&["--compatible=b", "--required"]).contains("can be skipped"));
+    releases.publish("v1.0.1", &["--compatible=b"]);
+    let blocked = releases.catalog(&["block", "v1.0.0"]).ok();
+    assert!(blocked.log().contains("replaces it with --required"));
 }

@@ -157,6 +157,31 @@ fn publishing_again_with_an_address_lists_the_files_under_it() {
 }
 
 #[test]
+fn a_file_that_is_only_on_its_server_stays_listed_and_is_made_again_with_an_address() {
+    let releases = Releases::new();
+    let first = ["--url", "https://a.invalid/os/"];
+    for version in ["v1.0.0", "v1.0.1"] {
+        releases.publish(version, &first);
+    }
+    let (image, delta) = ("v1.0.1.img.zst", "v1.0.1.img.zst.from-v1.0.0.delta");
+    for name in ["v1.0.0.img.zst", image, delta] {
+        fs::remove_file(releases.file(name)).unwrap();
+    }
+    let catalog = releases.text();
+    let again = releases.untouched_by(|| releases.spawn(&Releases::image("v1.0.1"), &[]).finish());
+    assert!(again.ok().log().contains("add --url"));
+    releases.publish("v1.0.1", &first);
+    assert_eq!(releases.text(), catalog);
+
+    fs::remove_file(releases.file(image)).unwrap();
+    releases.publish("v1.0.1", &["--url", "https://b.invalid/"]);
+    let entry = &releases.parsed()["images"][1];
+    assert!(releases.listing().contains_key(image));
+    assert_eq!(entry["url"], format!("https://b.invalid/{image}"));
+    assert_eq!(entry["deltas"][0]["url"], format!("{}{delta}", first[1]));
+}
+
+#[test]
 fn publish_takes_stable_back_only_from_a_blocked_release() {
     let releases = Releases::new();
     releases.publish("v1.1.0", &["--stable"]);

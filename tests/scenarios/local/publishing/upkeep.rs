@@ -43,7 +43,8 @@ fn a_change_that_cuts_an_upgrade_path_is_warned_of() {
     releases.publish("v1.33.0", &[]);
     releases.publish("v1.34.0", &["--required"]);
     let log = |version| releases.catalog(&["block", version]).ok().log().to_owned();
-    assert!(log("v1.33.0").contains("goes through Kubernetes 1.33"));
+    let cut = log("v1.33.0");
+    assert!(cut.contains("goes through Kubernetes 1.33") && cut.contains("`stepping: direct`"));
     assert!(log("v1.34.0").contains("--required"));
     releases.publish("v1.33.1", &[]);
     let published = releases
@@ -99,6 +100,10 @@ fn after_a_prune_an_old_board_still_has_its_path_and_its_delta() {
         again.exits(1, "another image");
         let same = releases.spawn(&Releases::image("5.0.0"), &[]).finish();
         same.exits(0, "has been pruned");
+        for option in ["--required", "--stable"] {
+            let same = releases.spawn(&Releases::image("5.0.0"), &[option]);
+            same.finish().exits(1, "has been pruned");
+        }
     });
 
     // Only the catalog knows which Kubernetes this factory image holds.
