@@ -8,12 +8,15 @@ use bytesize::ByteSize;
 
 use super::output;
 use crate::image::{ImageStep, Progress};
+use crate::text::COLUMNS;
 
 /// The time between two drawings of the bar. It is long enough that the bar takes only a small
 /// share of a serial line at 115200 baud.
 const BAR_INTERVAL: Duration = Duration::from_millis(250);
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 const BAR_WIDTH: usize = 20;
+/// The columns that the brackets of the bar and the figures after it can take.
+const FIGURES_WIDTH: usize = " [] 100% 1023.9 MiB, 1023.9 MiB/s, 99:59 left".len();
 
 /// Shows progress on standard error, and limits how often that happens.
 pub struct Meter {
@@ -70,9 +73,10 @@ fn describe(progress: Progress, elapsed: Duration, with_bar: bool) -> String {
     }
     let fraction = progress.fraction.map(|fraction| fraction.clamp(0.0, 1.0));
     if let Some(fraction) = fraction {
-        if with_bar {
-            let done = "#".repeat((fraction * BAR_WIDTH as f64) as usize);
-            line += &format!(" [{done:.<BAR_WIDTH$}]");
+        let width = BAR_WIDTH.min((COLUMNS - 1).saturating_sub(line.len() + FIGURES_WIDTH));
+        if with_bar && width > 0 {
+            let done = "#".repeat((fraction * width as f64) as usize);
+            line += &format!(" [{done:.<width$}]");
         }
         line += &format!(" {}%", (fraction * 100.0) as u8);
     }
@@ -103,5 +107,16 @@ mod tests {
         );
         progress.fraction = None;
         assert_eq!(line(progress, false), "writing 256.0 MiB, 8.0 MiB/s");
+    }
+
+    #[test]
+    fn a_step_with_a_long_name_gets_a_shorter_bar() {
+        let progress = Progress {
+            step: ImageStep::Packing("unpacking the old image"),
+            bytes: 1000 << 20,
+            fraction: Some(0.1),
+        };
+        let line = describe(progress, Duration::from_secs(1), true);
+        assert!(line.len() < COLUMNS && line.contains("[#."), "{line}");
     }
 }

@@ -78,7 +78,7 @@ pub fn raw(bytes: &[u8]) -> Result<()> {
 pub fn draw_bar(line: &str) {
     if backlog::is_empty() {
         IS_BAR_SHOWN.store(true, Relaxed);
-        backlog::push(format!("\r{line:<0$}", COLUMNS - 1).into());
+        backlog::push(format!("\r{line:<0$.0$}", COLUMNS - 1).into());
     }
 }
 
@@ -91,8 +91,24 @@ fn erase_bar() {
 fn for_display(line: &str, is_terminal: bool) -> String {
     let line = text::loggable(line);
     if is_terminal {
-        text::wrap(&line, "", "  ")
+        let indent = line.len() - line.trim_start_matches(' ').len();
+        text::wrap(&line, "", &" ".repeat(indent.max(2)))
     } else {
         line
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folded_line_keeps_its_indent() {
+        for (first, next) in [("", "  "), ("        ", "        ")] {
+            let line = format!("{first}{}", "word ".repeat(20).trim_end());
+            let folded = for_display(&line, true);
+            assert!(folded.starts_with(&format!("{first}word")), "{folded}");
+            assert!(folded.contains(&format!("\n{next}word")), "{folded}");
+        }
     }
 }
