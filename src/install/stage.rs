@@ -215,9 +215,9 @@ impl Job {
         observer: Observer,
     ) -> Result<Verified> {
         let (name, slot, source) = (self.request.name(), self.slot, &self.source);
-        info!("writing {name} to slot {slot} from {source}");
         let (expected, limit) = (self.expected(), board.config.write_limit);
         if stream.is_from_delta {
+            info!("writing {name} to slot {slot} from the delta");
             match image::copy(stream, device, expected, limit, observer) {
                 Err(error) if image::is_caused_by_source(&error) => {
                     warn!("{error:#}; going on without the delta")
@@ -226,6 +226,7 @@ impl Job {
             }
             stream = self.reopen(board, device, Reuse::Blocks, observer)?;
         }
+        info!("writing {name} to slot {slot} from {source}");
         let mut first = Some(stream);
         refetch_if_damaged(source, |_| {
             let stream = match first.take() {

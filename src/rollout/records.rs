@@ -11,7 +11,7 @@ pub fn bad_image(board: &State, slot: Slot) -> Cause {
     let why = record.and_then(|record| record.why.as_ref());
     let detail = board.failure_of(slot).map(|detail| format!(". {detail}"));
     why.map_or(Reason::RolledBack, Why::reason).cause(format!(
-        "{} is bad: {}; it is tried again only with a new checksum or retryNonce{}",
+        "{} is bad: {}; publish a corrected image, or retry with an OSUpgrade's retryNonce{}",
         board.name_of(slot),
         record.map(Record::explain_why).unwrap_or_default(),
         detail.unwrap_or_default()
