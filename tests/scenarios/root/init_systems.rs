@@ -1,6 +1,7 @@
 //! Tests the shipped service, hooks and units under a real systemd and a real OpenRC. Each runs as
 //! process 1 of a namespace, in which slotup runs without `--root`.
 
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::json;
@@ -171,6 +172,31 @@ fn under_openrc_the_guard_ends_a_trial_that_hangs_before_the_service() {
     node.power_on().reboots();
     assert!(!board.text("console").contains("Starting slotup"));
     assert_eq!(board.slot_states(), "running b, next b; a good, b trial");
+}
+
+#[test]
+#[ignore = "needs root for namespaces"]
+fn under_systemd_the_manuals_commands_keep_a_nodes_folders_in_data() {
+    let manual = include_str!("../../../docs/integrating.md");
+    let (_, section) = manual.split_once("\n## A Kubernetes node\n").unwrap();
+    let commands = section.split("```").nth(1).unwrap().strip_prefix("sh\n");
+    let folders = "etc/kubernetes var/lib/kubelet var/lib/etcd var/lib/containerd";
+    let node = Node::with_systemd(&format!(
+        r#"
+printf '%s\n' '[Service]' Type=oneshot 'ExecStart=sh -c "for it in {folders}; do touch /$$it/kept; done"' \
+    ExecStart=/usr/sbin/reboot '[Install]' WantedBy=multi-user.target >usr/lib/systemd/system/kubelet.service
+chroot . systemctl enable kubelet
+mkdir -p data
+ln -s . rootfs
+"#
+    ));
+    let script = format!("cd \"$0\"\n{}", commands.unwrap());
+    tool("bash", &["-ec", &script, &node.board.path("")]);
+    node.power_on().reboots();
+    for folder in folders.split(' ') {
+        let has = |top| Path::new(&node.board.path(&format!("{top}{folder}/kept"))).exists();
+        assert!(has("data/") && !has(""), "{folder}");
+    }
 }
 
 /// Shell code that replaces `slotup run` with a script that asks for a reboot and then takes three
