@@ -152,6 +152,12 @@ impl SimulatedNode {
         });
         let is_down = self.take_actions(&mut pass, cluster, is_coming_up);
         self.board = pass.facts.board;
+        if let Ending::Failed(cause) = &mut self.forecast.end {
+            // A Node does not say which slot it runs from, so the simulation's slots are made up.
+            for slot in [Slot::A, Slot::B] {
+                cause.message = cause.message.replace(&format!(" in slot {slot}"), "");
+            }
+        }
         let is_waiting = self.is_unfinished && !is_down && !is_coming_up;
         self.wait = (is_waiting && !cluster.nodes[self.index].is_in_quorum()).then(|| {
             let (forecast, mut hasher) = (&self.forecast, DefaultHasher::new());

@@ -246,7 +246,8 @@ fn the_plan_shows_a_halt_and_that_a_retry_ends_it() {
         first.board.slotup(&["run"]).exits(status, words);
         first.boot(&cluster.api);
     }
-    stops(&fleet, &document, "RolledBack node-1:", "10-rig");
+    let names_no_slot = "v1.32.1 is bad: the health hook 10-rig";
+    stops(&fleet, &document, "RolledBack node-1:", names_no_slot);
     stops(&fleet, &document, "RolloutHalted node-2:", "node-1");
 
     document["spec"]["retryNonce"] = "again".into();
