@@ -49,7 +49,7 @@ enum CatalogCommand {
     Stable { version: Version },
     /// Keep all boards from installing this version
     Block { version: Version },
-    /// Delete the old releases that no board needs
+    /// Delete old releases, but keep every upgrade path whole
     Prune {
         /// Keep each board's newest N releases
         #[arg(long, value_name = "N")]

@@ -1,4 +1,4 @@
-//! `slotup catalog DIR prune` deletes the releases that no board needs any more.
+//! `slotup catalog DIR prune` deletes the old releases that no upgrade path needs.
 
 use std::collections::HashSet;
 use std::fs;
