@@ -108,7 +108,7 @@ fn path(
         board: board.clone(),
         has_kubernetes: false,
     };
-    // What stops even a board without Kubernetes needs no hint about `stepping`.
+    // `stepping: direct` cannot cure a fault that also stops a board without Kubernetes.
     catalog.path_to(&running, &to.version, false)?;
     running.has_kubernetes = true;
     let path = catalog.path_to(&running, &to.version, false);
@@ -161,10 +161,10 @@ fn describe_key_change(
             "{} has both signatures, so give it `required: true` in the catalog",
             bridge.version
         ),
-        None if to.signers.is_empty() => format!("publish {version} again with such a --key"),
+        None if to.signers.is_empty() => format!("publish {version} again with one of them"),
         None => format!(
-            "publish {version} again with such a --key, or {from} again with the new key if its \
-             image has the new public key"
+            "publish {version} again with one of them; or, if the image of {from} has the new \
+             public key, publish {from} again with the new key"
         ),
     };
     format!(

@@ -38,7 +38,7 @@ pub fn check(
         };
         let is_trusted = signers.iter().any(|it| trusted.contains(it));
         match problem {
-            // A wrong signature of `--signature` cannot be taken back, and one good one is enough.
+            // No command removes a wrong `--signature`, and a board needs only one good signature.
             Some(problem) if is_trusted && !image.are_signers_known() => {
                 report.warn(format!("{name}: {problem}"))
             }

@@ -82,7 +82,7 @@ fn warn_of_new_keys(catalog: &Catalog, old: &CatalogEntry, new: &ImageMetadata) 
     if !old.signers.is_empty() && new.signers.iter().any(|it| !keys.contains(&it)) {
         warn!(
             "a signature gives no board a key; unless the image of {version} has the new public \
-             key, its boards still need a required release that has it and the old signature"
+             key, its boards need a required release that holds the new key and is signed by the old"
         );
     }
 }
