@@ -8,11 +8,13 @@ use serde_json::json;
 use crate::rig::site::with_only;
 use crate::rig::{Board, Image, Running, sweep, tool};
 
-/// Shell functions for the recipes. `own NAME CN` makes a self-signed certificate, and `by CA NAME
-/// CN [EXTENSIONS] [DAYS]` makes one that CA has signed. Each writes the files NAME and NAME.key.
+/// Shell functions for the recipes. `own NAME CN` makes a self-signed certificate, `bare NAME CN`
+/// makes one without extensions, and `by CA NAME CN [EXTENSIONS] [DAYS]` makes one that CA has
+/// signed. Each writes the files NAME and NAME.key.
 const FUNCTIONS: &str = r#"cd "$0"
 new() { n=$1 cn=$2; shift 2; openssl req -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout $n.key -subj "/CN=$cn" "$@"; }
 own() { n=$1 cn=$2; shift 2; new $n "$cn" -x509 -out $n "$@"; }
+bare() { n=$1 cn=$2; shift 2; new $n "$cn" -out request; openssl x509 -req -in request -key $n.key -out $n "$@"; }
 by() {
     ca=$1 n=$2 cn=$3 days=${5:-2}
     printf "${4:-}" >extensions
@@ -30,16 +32,16 @@ const CASES: &[(&str, bool)] = &[
     ("own server x -addext $ip; cp server ca", true),
     ("own server 127.0.0.1; cp server ca", true),
     ("openssl req -x509 -newkey rsa:2048 -nodes -keyout server.key -subj /CN=127.0.0.1 -out server; sed 's/$/\\r/' server >ca", true),
-    ("new server 127.0.0.1 | openssl x509 -req -key server.key -out server; cp server ca", true),
+    ("bare server 127.0.0.1; cp server ca", true),
     ("by ca server x $ip; cp server ca", true),
     ("by ca chain middle $is_ca; by chain server x $ip", true),
-    ("new ca ca | openssl x509 -req -key ca.key -out ca; cp ca chain; by ca server x $ip", true),
+    ("bare ca ca; cp ca chain; by ca server x $ip", true),
     ("own ca ca -set_serial 0x$(printf %048d 0 | tr 0 1); cp ca chain; by ca server x $ip", true),
     ("own server 127.0.0.1 -set_serial 0x$(printf %048d 0 | tr 0 1); cp server ca", true),
     ("own server x/CN=127.0.0.1; cp server ca", true),
     ("own server x -addext $ip -addext extendedKeyUsage=clientAuth; cp server ca", false),
     ("own ca ca -addext extendedKeyUsage=clientAuth; cp ca chain; by ca server x $ip", false),
-    ("new server 127.0.0.1 | openssl x509 -req -key server.key -days -1 -out server; cp server ca", false),
+    ("bare server 127.0.0.1 -days -1; cp server ca", false),
     ("own server 127.0.0.1 -addext $ip", false),
     ("own server other; cp server ca", false),
     ("own server 127.0.0.1 -addext subjectAltName=DNS:other; cp server ca", false),
