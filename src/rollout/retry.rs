@@ -16,7 +16,9 @@ pub fn is_due(before: &Facts, now: &Facts) -> bool {
         return false;
     };
     let current = |facts| Some(selection::current(facts).ok()??.tag);
-    wishes(now) != wishes(before)
+    // The plain comparison comes first, because `wishes` has to parse each inline catalog.
+    let is_edited = now.upgrades().ok() != before.upgrades().ok() && wishes(now) != wishes(before);
+    is_edited
         || current(now) != current(before)
         || failure.reason != Reason::KeepsChanging && offers(now) != offers(before)
 }

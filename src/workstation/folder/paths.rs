@@ -1,7 +1,7 @@
 //! Follows every upgrade path of a catalog, to find those on which a board would get stuck. This
 //! file does no I/O.
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, bail, ensure};
 use log::warn;
 
 use super::boards::{boards_lacking, boards_of, describe, releases_for};
@@ -106,17 +106,17 @@ fn path(
         kubernetes: None,
         kubelet: None,
         board: board.clone(),
-        has_kubernetes: false,
+        has_kubernetes: true,
     };
-    // `stepping: direct` cannot cure a fault that also stops a board without Kubernetes.
-    catalog.path_to(&running, &to.version, false)?;
-    running.has_kubernetes = true;
-    let path = catalog.path_to(&running, &to.version, false);
-    let UpgradePath::Images(path) = path.map_err(|error| {
-        anyhow!("{error:#}; if no board runs Kubernetes, set `stepping: direct` in the catalog")
-    })?
-    else {
-        return Ok(Vec::new());
+    let path = match catalog.path_to(&running, &to.version, false) {
+        Ok(UpgradePath::Images(path)) => path,
+        Ok(_) => return Ok(Vec::new()),
+        Err(error) => {
+            // `stepping: direct` cannot cure a fault that also stops a board without Kubernetes.
+            running.has_kubernetes = false;
+            catalog.path_to(&running, &to.version, false)?;
+            bail!("{error:#}; if no board runs Kubernetes, set `stepping: direct` in the catalog")
+        }
     };
     if let Ok(earlier) = catalog.image(from, board) {
         check_names_kubernetes(catalog, earlier, &to.version, to.declared_kubernetes)?;
