@@ -8,6 +8,9 @@
 #   DIR/registry/        the container images, served as registry.site.test
 #   DIR/nodes/NAME/      a node's slot-a, slot-b, data/ (the data partition) and console.log
 
+# shellcheck source=board/process.sh
+. "$here/../process.sh"
+
 PATH=$PATH:/usr/sbin:/sbin
 
 # The site is 10.77.0.1. Node N is 10.77.0.1N, and its pods are in 10.244.N.0/24.
@@ -21,8 +24,6 @@ die() {
     echo "$*" >&2
     exit 1
 }
-
-is_alive() { grep -qsv ') Z ' "/proc/$1"/task/*/stat; }
 
 # Prints the ID of the site's process 1. This fails if that process has ended, even if another
 # process has since been given the same ID.
