@@ -34,7 +34,11 @@ pub fn start(fleet: &Fleet, member: &std::sync::Arc<Member>) {
     api.send("PATCH", &format!("/api/v1/nodes/{name}/status"), &images)
         .unwrap();
     let member = member.clone();
-    fleet.repeat(move |api| _ = tick(api, &member));
+    fleet.repeat(move |api| {
+        tick(api, &member);
+        // Each tick writes to etcd, which takes CPU time from the other scenarios.
+        std::thread::sleep(std::time::Duration::from_millis(400));
+    });
 }
 
 /// Renews the node's Lease, and creates the mirror of the pause pod if its manifest exists.

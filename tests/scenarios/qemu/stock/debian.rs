@@ -12,11 +12,7 @@ const ON_B: &str = "slot b  v1.0.1, good, running, boots next";
 fn a_new_disk_grows_its_data_takes_a_signed_delta_of_two_parts_and_falls_back_from_a_panic() {
     let vendor = Vendor::new();
     vendor.ask_for(&vendor.publish("v1.0.0", &[], ""), 0);
-    let next = vendor.publish(
-        "v1.0.1",
-        &["v1.0.0"],
-        "echo ab_args=console=ttyAMA0 quiet second >boot/boot.env",
-    );
+    let next = vendor.publish("v1.0.1", &["v1.0.0"], "sed -i 's/$/ second/' boot/boot.env");
     // The kernel of this image has no driver for its root, since its initramfs is cut short.
     let panics = vendor.publish("v1.0.2", &[], "truncate -s 100K boot/initrd.img");
     let disk = vendor.new_board("v1.0.0");
