@@ -157,7 +157,7 @@ fn plain_text(start: &[u8]) -> Option<Unbootable> {
         ),
         true => (
             ContentKind::ShortText(quote.clone()),
-            format!("only the text {quote:?}"),
+            format!("only the text \"{quote}\""),
             instead,
         ),
         false => (ContentKind::LongText, "text".into(), instead),

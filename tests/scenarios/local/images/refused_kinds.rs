@@ -67,6 +67,7 @@ const NOT_IMAGES: &[(&str, &str)] = &[
     ("echo '\u{41d}\u{435}\u{442} \u{444}\u{430}\u{439}\u{43b}\u{430}' >in", "only the text"),
     ("mkfs.cramfs tree whole; head -c -4096 whole >in", "its cramfs file system"),
     ("sha256sum fs >in", "only the text"),
+    ("printf 'two\\nlines' >in", "only the text \"two\\nlines\""),
     ("printf '404: Not Found' | gzip >in", "only the text \"404: Not Found\" inside gzip"),
     ("printf '\\377\\376n\\0o\\0\\r\\0\\n\\0' >in", "only the text \"no\""),
     ("echo '<?xml version=\"1.0\"?><Error>AccessDenied</Error>' >in", "AccessDenied"),
