@@ -28,7 +28,10 @@ fn fit_on_verity(version: &str) -> Image {
         "cp {dtb} boot; (cd boot; {}rm Image board.dtb); cat {variables} >>etc/slotup/uboot.env",
         fit[0]
     );
-    let path = files.write("rootfs.ext4", image(version, &command).bytes);
+    // The recipe is for a file of exactly this size.
+    let mut root = image(version, &command).bytes;
+    root.resize(32 << 20, 0);
+    let path = files.write("rootfs.ext4", root);
     tool(
         "sh",
         &["-ec", &format!("cd \"$0\"\n{}", verity[0]), &files.path("")],
