@@ -141,7 +141,7 @@ impl Pass {
         if !matches!(action, Action::End(_)) {
             return;
         }
-        if retry::is_due(&before, facts) || facts.board != before.board {
+        if retry::is_due(&before, facts, is_edited) || facts.board != before.board {
             *self = Self::starting_from(self.facts.clone());
         }
         // A change in the cluster is no reason to ask for the same reboot again.

@@ -10,15 +10,14 @@ use crate::release::Catalog;
 use crate::source::UpgradeOrigin;
 
 /// Whether the pass has failed, and something that may cure that has changed since `before`: an
-/// OSUpgrade, the choice among the OSUpgrades, or a catalog.
-pub fn is_due(before: &Facts, now: &Facts) -> bool {
+/// OSUpgrade, the choice among the OSUpgrades, or a catalog. `is_edited` says whether the OSUpgrades
+/// differ at all. Only then are their inline catalogs parsed and compared.
+pub fn is_due(before: &Facts, now: &Facts, is_edited: bool) -> bool {
     let Some(failure) = &now.setbacks.failure else {
         return false;
     };
     let current = |facts| Some(selection::current(facts).ok()??.tag);
-    // The plain comparison comes first, because `wishes` has to parse each inline catalog.
-    let is_edited = now.upgrades().ok() != before.upgrades().ok() && wishes(now) != wishes(before);
-    is_edited
+    is_edited && wishes(now) != wishes(before)
         || current(now) != current(before)
         || failure.reason != Reason::KeepsChanging && offers(now) != offers(before)
 }
