@@ -161,10 +161,10 @@ fn describe_key_change(
             "{} has both signatures, so give it `required: true` in the catalog",
             bridge.version
         ),
-        None if to.signers.is_empty() => format!("publish {version} again with one of them"),
+        None if to.signers.is_empty() => format!("publish {version} again with one of those keys"),
         None => format!(
-            "publish {version} again with one of them; or, if the image of {from} has the new \
-             public key, publish {from} again with the new key"
+            "publish {version} again with one of those keys; or, if the image of {from} has the \
+             new public key, publish {from} again with the new key"
         ),
     };
     format!(
